@@ -1,0 +1,313 @@
+/* Tutti's implementation of RCCL's API. Names, values and layouts match RCCL 2.27.7.
+ *
+ * Buffers are host memory and the stream is null. A call is complete when it, or the outermost ncclGroupEnd,
+ * returns. After any failure, ncclGetLastError gives the cause. */
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <limits.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__HIPCC__)
+#include <hip/hip_runtime.h>
+
+#include <hip/hip_fp16.h>
+#elif defined(__HIP_PLATFORM_AMD__) || defined(__HIP_PLATFORM_NVIDIA__)
+#include <hip/hip_runtime_api.h>
+#else
+typedef struct ihipStream_t *hipStream_t;
+#endif
+
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 27
+#define NCCL_PATCH 7
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION_CODE 22707
+/* Up to 2.8 the minor version had one digit. */
+#define NCCL_VERSION(X, Y, Z) ((X) * ((X) <= 2 && (Y) <= 8 ? 1000 : 10000) + (Y)*100 + (Z))
+
+#define RCCL_BFLOAT16 1
+#define RCCL_FLOAT8 1
+#define RCCL_GATHER_SCATTER 1
+#define RCCL_ALLTOALLV 1
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef struct ncclComm *ncclComm_t;
+typedef struct ncclWindow *ncclWindow_t;
+#define NCCL_COMM_NULL NULL
+
+/* Tells ranks where to meet. It holds a secret: hand it to the job's ranks only. */
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+    char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+typedef enum {
+    ncclSuccess = 0,
+    ncclUnhandledCudaError = 1,
+    ncclSystemError = 2,
+    ncclInternalError = 3,
+    ncclInvalidArgument = 4,
+    ncclInvalidUsage = 5,
+    ncclRemoteError = 6,
+    ncclInProgress = 7,
+    ncclTimeout = 8,
+    ncclNumResults = 9
+} ncclResult_t;
+
+typedef enum {
+    ncclInt8 = 0,
+    ncclChar = 0,
+    ncclUint8 = 1,
+    ncclInt32 = 2,
+    ncclInt = 2,
+    ncclUint32 = 3,
+    ncclInt64 = 4,
+    ncclUint64 = 5,
+    ncclFloat16 = 6,
+    ncclHalf = 6,
+    ncclFloat32 = 7,
+    ncclFloat = 7,
+    ncclFloat64 = 8,
+    ncclDouble = 8,
+    ncclBfloat16 = 9,
+    ncclFloat8e4m3 = 10,
+    ncclFp8E4M3 = 10,
+    ncclFloat8e5m2 = 11,
+    ncclFp8E5M2 = 11,
+    ncclNumTypes = 12
+} ncclDataType_t;
+
+/* Operators made by ncclRedOpCreatePreMulSum have values from ncclNumOps to ncclMaxRedOp. */
+typedef enum {
+    ncclSum = 0,
+    ncclProd = 1,
+    ncclMax = 2,
+    ncclMin = 3,
+    ncclAvg = 4,
+    ncclNumOps = 5,
+    ncclMaxRedOp = 0x7fffffff
+} ncclRedOp_t;
+
+/* When an operator's scalar is read: each time a collective runs, or once when the operator is made. */
+typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
+
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_UNDEF_FLOAT (-1.0f)
+#define NCCL_SPLIT_NOCOLOR (-1)
+
+#define NCCL_WIN_DEFAULT 0x00
+#define NCCL_WIN_COLL_SYMMETRIC 0x01
+
+#define NCCL_CTA_POLICY_DEFAULT 0x00
+#define NCCL_CTA_POLICY_EFFICIENCY 0x01
+
+/* Start from NCCL_CONFIG_INITIALIZER. Fields without a comment are hints for GPUs, which host buffers ignore. */
+typedef struct ncclConfig_v22700 {
+    size_t size;          /* set by the initializer */
+    unsigned int magic;   /* set by the initializer */
+    unsigned int version; /* set by the initializer */
+    int blocking;         /* 0: init and split return ncclInProgress; poll ncclCommGetAsyncError */
+    int cgaClusterSize;
+    int minCTAs;
+    int maxCTAs;
+    const char *netName; /* the one network allowed; NCCL_NET overrides it */
+    int splitShare;
+    int trafficClass;     /* handed to the network plugin */
+    const char *commName; /* shown in messages */
+    int collnetEnable;
+    int CTAPolicy;
+    int shrinkShare;
+    int nvlsCTAs;
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER                                                                                        \
+    {                                                                                                                  \
+        sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,             \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT,                \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,                \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT                                                               \
+    }
+
+/* Start from NCCL_SIM_INFO_INITIALIZER. */
+typedef struct ncclSimInfo_v22200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    float estimatedTime; /* modelled, in microseconds */
+} ncclSimInfo_t;
+
+#define NCCL_SIM_INFO_INITIALIZER                                                                                      \
+    { sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT }
+
+/* ---- Basics ---- */
+
+ncclResult_t ncclGetVersion(int *version);
+const char *ncclGetErrorString(ncclResult_t result);
+/* The calling thread's last error, or else the process's. comm is not looked at, and may be null. */
+const char *ncclGetLastError(ncclComm_t comm);
+/* Memory that ranks on the same host read in place. */
+ncclResult_t ncclMemAlloc(void **ptr, size_t size);
+ncclResult_t ncclMemFree(void *ptr);
+
+/* ---- Communicators ---- */
+
+/* An id serves one communicator. The process that made it must live until that one is initialised. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId);
+/* Waits for all nranks ranks. A thread that holds several ranks joins them in one group. */
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank);
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config);
+/* Spreads the rendezvous over nId ids. Every rank passes the same list. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId, ncclUniqueId *commIds,
+                                      ncclConfig_t *config);
+/* Makes all ndev ranks of a communicator in this process. */
+ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist);
+/* Ranks of one color form a communicator, ordered by key and then by old rank. NCCL_SPLIT_NOCOLOR gives a null
+ * communicator. A null config inherits the parent's. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config);
+/* Ends communication on comm. It is optional before ncclCommDestroy. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+/* Leaves without waiting for peers, and frees comm. What this rank sent can still be received. */
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+/* Fails the communicator on every rank, ends a call that another thread has pending on it, and frees it. */
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+/* Gives ncclSuccess, ncclInProgress or the error that ended comm. Any thread may ask at any time. */
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count);
+/* The device number that ncclCommInitAll gave the rank, or else -1. */
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device);
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
+
+/* ---- Registration: lets the network plugin use a buffer with no copy. Deregister before freeing it. ---- */
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle);
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle);
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+
+/* ---- Operators ---- */
+
+/* A sum in which each rank's input is first multiplied by that rank's own scalar. */
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t datatype,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
+/* ---- Collectives ----
+ *
+ * All ranks make the same calls in the same order. Counts are in elements. The buffers of a call are either
+ * disjoint or in place: the same, or, where one holds a block per rank, the other is this rank's block of it. */
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                           ncclComm_t comm, hipStream_t stream);
+/* An all-reduce whose result each rank then combines with its own acc, which must not overlap recvbuff. */
+ncclResult_t ncclAllReduceWithBias(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                   ncclRedOp_t op, ncclComm_t comm, hipStream_t stream, const void *acc);
+/* recvbuff is used on the root alone. */
+ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                        int root, ncclComm_t comm, hipStream_t stream);
+/* sendbuff holds a block of recvcount elements per rank. Rank i gets the reduction of the blocks numbered i. */
+ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
+                               ncclRedOp_t op, ncclComm_t comm, hipStream_t stream);
+/* Block i of recvbuff gets rank i's sendbuff. */
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, hipStream_t stream);
+/* sendbuff is used on the root alone. */
+ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
+                           ncclComm_t comm, hipStream_t stream);
+ncclResult_t ncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       hipStream_t stream);
+/* Block i of the root's recvbuff gets rank i's sendbuff. */
+ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
+                        ncclComm_t comm, hipStream_t stream);
+/* Rank i gets block i of the root's sendbuff. */
+ncclResult_t ncclScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype, int root,
+                         ncclComm_t comm, hipStream_t stream);
+/* Block j of rank i's sendbuff becomes block i of rank j's recvbuff. */
+ncclResult_t ncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
+                          hipStream_t stream);
+ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
+                          hipStream_t stream);
+/* The same, with a count and a displacement per peer. sendbuff and recvbuff may overlap in any way. */
+ncclResult_t ncclAllToAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
+                           const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
+                           hipStream_t stream);
+ncclResult_t ncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
+                           const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
+                           hipStream_t stream);
+
+/* ---- Point to point ----
+ *
+ * A send meets the peer's next receive from this rank, which must have the same count and type. A send may wait for
+ * its receive, so transfers that depend on each other, or that go to oneself, belong in one group. */
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      hipStream_t stream);
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      hipStream_t stream);
+
+/* ---- Groups ----
+ *
+ * A thread's calls between these advance together in the outermost ncclGroupEnd. If one was rejected, none runs. */
+
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+/* Ends a group without running it, and estimates how long it would have taken. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo);
+
+/* ---- Profiling: every function is a weak alias of its pnccl twin, so that a program can wrap it. ---- */
+
+extern __typeof__(ncclGetVersion) pncclGetVersion;
+extern __typeof__(ncclGetErrorString) pncclGetErrorString;
+extern __typeof__(ncclGetLastError) pncclGetLastError;
+extern __typeof__(ncclMemAlloc) pncclMemAlloc;
+extern __typeof__(ncclMemFree) pncclMemFree;
+extern __typeof__(ncclGetUniqueId) pncclGetUniqueId;
+extern __typeof__(ncclCommInitRank) pncclCommInitRank;
+extern __typeof__(ncclCommInitRankConfig) pncclCommInitRankConfig;
+extern __typeof__(ncclCommInitRankScalable) pncclCommInitRankScalable;
+extern __typeof__(ncclCommInitAll) pncclCommInitAll;
+extern __typeof__(ncclCommSplit) pncclCommSplit;
+extern __typeof__(ncclCommFinalize) pncclCommFinalize;
+extern __typeof__(ncclCommDestroy) pncclCommDestroy;
+extern __typeof__(ncclCommAbort) pncclCommAbort;
+extern __typeof__(ncclCommGetAsyncError) pncclCommGetAsyncError;
+extern __typeof__(ncclCommCount) pncclCommCount;
+extern __typeof__(ncclCommCuDevice) pncclCommCuDevice;
+extern __typeof__(ncclCommUserRank) pncclCommUserRank;
+extern __typeof__(ncclCommRegister) pncclCommRegister;
+extern __typeof__(ncclCommDeregister) pncclCommDeregister;
+extern __typeof__(ncclCommWindowRegister) pncclCommWindowRegister;
+extern __typeof__(ncclCommWindowDeregister) pncclCommWindowDeregister;
+extern __typeof__(ncclRedOpCreatePreMulSum) pncclRedOpCreatePreMulSum;
+extern __typeof__(ncclRedOpDestroy) pncclRedOpDestroy;
+extern __typeof__(ncclAllReduce) pncclAllReduce;
+extern __typeof__(ncclAllReduceWithBias) pncclAllReduceWithBias;
+extern __typeof__(ncclReduce) pncclReduce;
+extern __typeof__(ncclReduceScatter) pncclReduceScatter;
+extern __typeof__(ncclAllGather) pncclAllGather;
+extern __typeof__(ncclBroadcast) pncclBroadcast;
+extern __typeof__(ncclBcast) pncclBcast;
+extern __typeof__(ncclGather) pncclGather;
+extern __typeof__(ncclScatter) pncclScatter;
+extern __typeof__(ncclAllToAll) pncclAllToAll;
+extern __typeof__(ncclAlltoAll) pncclAlltoAll;
+extern __typeof__(ncclAllToAllv) pncclAllToAllv;
+extern __typeof__(ncclAlltoAllv) pncclAlltoAllv;
+extern __typeof__(ncclSend) pncclSend;
+extern __typeof__(ncclRecv) pncclRecv;
+extern __typeof__(ncclGroupStart) pncclGroupStart;
+extern __typeof__(ncclGroupEnd) pncclGroupEnd;
+extern __typeof__(ncclGroupSimulateEnd) pncclGroupSimulateEnd;
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif
