@@ -1,0 +1,99 @@
+#include "plugins/common/interfaces.h"
+
+#include "plugins/common/descriptor.h"
+#include "plugins/common/name_filter.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <stdio.h>
+#include <string.h>
+
+enum class { INFINIBAND, NEAR, ORDINARY, VIRTUAL, LOOPBACK, UNUSABLE };
+
+/* Link-local IPv6 addresses are left out: they need a scope that means nothing to another host. */
+static bool read_usable_address(const struct ifaddrs *entry, struct tutti_address *address) {
+    if (!(entry->ifa_flags & IFF_UP) || !tutti_address_from(entry->ifa_addr, address))
+        return false;
+    return address->family != AF_INET6 || address->ip[0] != 0xfe || (address->ip[1] & 0xc0) != 0x80;
+}
+
+static bool on_subnet(const struct ifaddrs *entry, const struct tutti_address *own, const struct tutti_address *other) {
+    struct tutti_address mask;
+    if (!other || other->family != own->family || !tutti_address_from(entry->ifa_netmask, &mask))
+        return false;
+    for (size_t i = 0; i < sizeof mask.ip; i++)
+        if ((own->ip[i] ^ other->ip[i]) & mask.ip[i])
+            return false;
+    return true;
+}
+
+static enum class classify(const struct ifaddrs *entry, const struct tutti_address *address,
+                           const struct tutti_interface_request *request) {
+    if (request->family != AF_UNSPEC && address->family != request->family) return UNUSABLE;
+    if (request->filter && !tutti_name_filter_accepts(request->filter, entry->ifa_name)) return UNUSABLE;
+    /* Interfaces that the user named are all wanted alike. */
+    if (request->filter && request->filter[0] != '^') return ORDINARY;
+    bool running = entry->ifa_flags & IFF_RUNNING;
+    if (running && tutti_name_filter_accepts("ib", entry->ifa_name)) return INFINIBAND;
+    if (on_subnet(entry, address, request->near)) return NEAR;
+    if (entry->ifa_flags & IFF_LOOPBACK) return LOOPBACK;
+    return !running || tutti_name_filter_accepts("docker,virbr,veth,br-,cni,flannel", entry->ifa_name) ? VIRTUAL
+                                                                                                       : ORDINARY;
+}
+
+static void add(struct tutti_interfaces *chosen, const char *name, const struct tutti_address *address) {
+    for (int i = 0; i < chosen->count; i++)
+        if (strcmp(chosen->list[i].name, name) == 0)
+            return;
+    if (chosen->count == TUTTI_MAX_INTERFACES)
+        return;
+    struct tutti_interface *added = &chosen->list[chosen->count++];
+    snprintf(added->name, sizeof added->name, "%s", name);
+    added->address = *address;
+}
+
+static void explain_none(const struct ifaddrs *all, const struct tutti_interface_request *request,
+                         struct tutti_interfaces *chosen) {
+    size_t size = sizeof chosen->problem;
+    const char *family = request->family == AF_INET ? "IPv4" : request->family == AF_INET6 ? "IPv6" : "IP";
+    size_t used = (size_t)snprintf(
+        chosen->problem, size, "no interface with an %s address%s%.100s. Those that are up:", family,
+        request->filter ? " matches NCCL_SOCKET_IFNAME=" : " is up", request->filter ? request->filter : "");
+    size_t heading = used;
+    for (const struct ifaddrs *entry = all; entry && used < size; entry = entry->ifa_next) {
+        struct tutti_address address;
+        if (read_usable_address(entry, &address))
+            used += (size_t)snprintf(chosen->problem + used, size - used, " %s (%s)", entry->ifa_name,
+                                     tutti_address_format(&address).text);
+    }
+    if (used == heading)
+        snprintf(chosen->problem + used, size - used, " none");
+}
+
+ncclResult_t tutti_interfaces_choose(const struct tutti_interface_request *request, struct tutti_interfaces *chosen) {
+    struct ifaddrs *all;
+    chosen->count = 0;
+    if (getifaddrs(&all) != 0) {
+        snprintf(chosen->problem, sizeof chosen->problem, "cannot list the network interfaces: %s",
+                 tutti_errno_text(errno));
+        return ncclSystemError;
+    }
+    int preferred_family = request->near ? request->near->family : AF_INET;
+    int best = 2 * UNUSABLE;
+    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+        struct tutti_address address;
+        if (!read_usable_address(entry, &address))
+            continue;
+        int order = 2 * (int)classify(entry, &address, request) + (address.family != preferred_family);
+        if (order >= 2 * UNUSABLE || order > best)
+            continue;
+        if (order < best)
+            chosen->count = 0;
+        best = order;
+        add(chosen, entry->ifa_name, &address);
+    }
+    if (!chosen->count)
+        explain_none(all, request, chosen);
+    freeifaddrs(all);
+    return chosen->count ? ncclSuccess : ncclInvalidUsage;
+}

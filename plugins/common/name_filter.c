@@ -1,0 +1,18 @@
+#include "plugins/common/name_filter.h"
+
+#include <string.h>
+
+bool tutti_name_filter_accepts(const char *filter, const char *name) {
+    static const char separators[] = ", \t";
+    bool exclude = *filter == '^';
+    filter += exclude;
+    bool exact = *filter == '=';
+    filter += exact;
+    for (filter += strspn(filter, separators); *filter; filter += strspn(filter, separators)) {
+        size_t length = strcspn(filter, separators);
+        if (strncmp(filter, name, length) == 0 && (!exact || !name[length]))
+            return !exclude;
+        filter += length;
+    }
+    return exclude;
+}

@@ -1,0 +1,149 @@
+#include "plugins/common/tcp.h"
+
+#include "plugins/common/descriptor.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SILENCE_SECONDS = 30 };
+
+union socket_address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+static socklen_t to_socket_address(const struct tutti_address *address, union socket_address *out) {
+    memset(out, 0, sizeof *out);
+    out->any.sa_family = address->family;
+    if (address->family == AF_INET) {
+        out->v4.sin_port = htons(address->port);
+        memcpy(&out->v4.sin_addr, address->ip, sizeof out->v4.sin_addr);
+        return sizeof out->v4;
+    }
+    out->v6.sin6_port = htons(address->port);
+    memcpy(&out->v6.sin6_addr, address->ip, sizeof out->v6.sin6_addr);
+    return sizeof out->v6;
+}
+
+bool tutti_address_from(const struct sockaddr *from, struct tutti_address *address) {
+    union socket_address copy;
+    if (!from || (from->sa_family != AF_INET && from->sa_family != AF_INET6))
+        return false;
+    *address = (struct tutti_address){.family = from->sa_family};
+    if (from->sa_family == AF_INET) {
+        memcpy(&copy, from, sizeof copy.v4);
+        address->port = ntohs(copy.v4.sin_port);
+        memcpy(address->ip, &copy.v4.sin_addr, sizeof copy.v4.sin_addr);
+    } else {
+        memcpy(&copy, from, sizeof copy.v6);
+        address->port = ntohs(copy.v6.sin6_port);
+        memcpy(address->ip, &copy.v6.sin6_addr, sizeof copy.v6.sin6_addr);
+    }
+    return true;
+}
+
+const char *tutti_address_resolve(const char *text, int family, struct tutti_address *address) {
+    const char *colon = strrchr(text, ':');
+    char *end = NULL;
+    long port = colon ? strtol(colon + 1, &end, 10) : 0;
+    if (port < 1 || port > UINT16_MAX || *end)
+        return "it does not end in a port from 1 to 65535";
+
+    int length = (int)(colon - text);
+    int bracket = length >= 2 && text[0] == '[' && colon[-1] == ']';
+    char host[256];
+    snprintf(host, sizeof host, "%.*s", length - 2 * bracket, text + bracket);
+
+    struct addrinfo hints = {.ai_family = family, .ai_socktype = SOCK_STREAM};
+    struct addrinfo *found;
+    int error = getaddrinfo(host, NULL, &hints, &found);
+    if (error)
+        return gai_strerror(error);
+    bool usable = tutti_address_from(found->ai_addr, address);
+    freeaddrinfo(found);
+    if (!usable)
+        return "the host has no IP address";
+    address->port = (uint16_t)port;
+    return NULL;
+}
+
+struct tutti_address_text tutti_address_format(const struct tutti_address *address) {
+    struct tutti_address_text out;
+    char ip[INET6_ADDRSTRLEN] = "?";
+    inet_ntop(address->family, address->ip, ip, sizeof ip);
+    if (!address->port)
+        snprintf(out.text, sizeof out.text, "%s", ip);
+    else
+        snprintf(out.text, sizeof out.text, address->family == AF_INET6 ? "[%s]:%u" : "%s:%u", ip, address->port);
+    return out;
+}
+
+static bool read_local_address(int fd, struct tutti_address *address) {
+    union socket_address local = {0};
+    socklen_t length = sizeof local;
+    return getsockname(fd, &local.any, &length) == 0 && tutti_address_from(&local.any, address);
+}
+
+int tutti_address_towards(const struct tutti_address *remote, struct tutti_address *local) {
+    union socket_address target;
+    socklen_t length = to_socket_address(remote, &target);
+    int fd = tutti_fd_socket(remote->family, SOCK_DGRAM);
+    if (fd < 0)
+        return errno;
+    int error = connect(fd, &target.any, length) == 0 && read_local_address(fd, local) ? 0 : errno;
+    tutti_fd_close(fd);
+    if (!error)
+        local->port = 0;
+    return error;
+}
+
+static void set_option(int fd, int level, int option, int value) {
+    setsockopt(fd, level, option, &value, sizeof value);
+}
+
+int tutti_tcp_listen(struct tutti_address *address) {
+    union socket_address local;
+    socklen_t length = to_socket_address(address, &local);
+    int fd = tutti_fd_socket(address->family, SOCK_STREAM);
+    if (fd < 0)
+        return -1;
+    if (address->port)
+        set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, SILENCE_SECONDS);
+    if (bind(fd, &local.any, length) == 0 && listen(fd, SOMAXCONN) == 0 && read_local_address(fd, address))
+        return fd;
+    tutti_fd_close(fd);
+    return -1;
+}
+
+int tutti_tcp_accept(int listener) {
+    int fd = tutti_fd_accept(listener);
+    if (fd >= 0)
+        set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    else if (errno == ECONNABORTED || errno == EPROTO || errno == EINTR)
+        errno = EAGAIN;
+    return fd;
+}
+
+int tutti_tcp_connect(const struct tutti_address *address) {
+    union socket_address remote;
+    socklen_t length = to_socket_address(address, &remote);
+    int fd = tutti_fd_socket(address->family, SOCK_STREAM);
+    if (fd < 0)
+        return -1;
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    if (connect(fd, &remote.any, length) == 0 || errno == EINPROGRESS || errno == EINTR)
+        return fd;
+    tutti_fd_close(fd);
+    return -1;
+}
+
+bool tutti_should_retry(int error) {
+    return error == EAGAIN || error == EINTR;
+}

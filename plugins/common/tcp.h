@@ -1,0 +1,39 @@
+/* IPv4 and IPv6 addresses, and non-blocking TCP on them. Descriptors follow the rules of descriptor.h. */
+#ifndef TUTTI_COMMON_TCP_H
+#define TUTTI_COMMON_TCP_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/socket.h>
+
+/* Has no padding, and may be sent between hosts. */
+struct tutti_address {
+    uint16_t family;
+    uint16_t port;
+    uint8_t ip[16];
+};
+
+struct tutti_address_text {
+    char text[64];
+};
+
+/* False if the socket address is neither IPv4 nor IPv6. */
+bool tutti_address_from(const struct sockaddr *from, struct tutti_address *address);
+/* Reads HOST:PORT or [IPV6]:PORT. family may be AF_UNSPEC. Returns null, or what is wrong. */
+const char *tutti_address_resolve(const char *text, int family, struct tutti_address *address);
+struct tutti_address_text tutti_address_format(const struct tutti_address *address);
+/* Finds the local address from which remote would be reached, without sending anything. Returns an errno value. */
+int tutti_address_towards(const struct tutti_address *remote, struct tutti_address *local);
+
+/* Port 0 in address is replaced by the one that the system chose. A connection is offered to accept only once it
+ * has sent something, so that silent strangers cost nothing. */
+int tutti_tcp_listen(struct tutti_address *address);
+/* Fails with EAGAIN when no connection waits. */
+int tutti_tcp_accept(int listener);
+/* Starts to connect. Until that is done, sends fail with EAGAIN; if it fails, they give its error. */
+int tutti_tcp_connect(const struct tutti_address *address);
+
+/* Whether a non-blocking call that failed with this error should simply be tried again later. */
+bool tutti_should_retry(int error);
+
+#endif

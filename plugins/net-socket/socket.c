@@ -1,0 +1,176 @@
+/* The socket plugin's devices and its function table. */
+#include "plugins/net-socket/socket.h"
+
+#include "plugins/common/host.h"
+#include "plugins/net-socket/handshake.h"
+#include "plugins/net-socket/stream.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+enum { UNKNOWN_SPEED_MBPS = 10000 };
+
+struct device {
+    int speed;
+    char *pci_path;
+};
+
+/* The ABI numbers devices per process, so they are found by the first init and kept until the last finalize. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int users;
+static struct tutti_interfaces interfaces;
+static struct device devices[TUTTI_MAX_INTERFACES];
+
+static struct device describe(const char *interface) {
+    char path[64], line[32] = "";
+    snprintf(path, sizeof path, "/sys/class/net/%s/speed", interface);
+    FILE *file = fopen(path, "re");
+    long speed = file && fgets(line, sizeof line, file) ? strtol(line, NULL, 10) : 0;
+    if (file)
+        fclose(file);
+    snprintf(path, sizeof path, "/sys/class/net/%s/device", interface);
+    return (struct device){.speed = speed > 0 ? (int)speed : UNKNOWN_SPEED_MBPS, .pci_path = realpath(path, NULL)};
+}
+
+static ncclResult_t find_devices(void) {
+    struct tutti_interface_request request = {.filter = tutti_plugin_setting("NCCL_SOCKET_IFNAME")};
+    const char *family = tutti_plugin_setting("NCCL_SOCKET_FAMILY");
+    if (family && strcasecmp(family, "AF_INET") == 0)
+        request.family = AF_INET;
+    else if (family && strcasecmp(family, "AF_INET6") == 0)
+        request.family = AF_INET6;
+    else if (family && strcasecmp(family, "AF_UNSPEC") != 0)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "NCCL_SOCKET_FAMILY=%s is not AF_INET, AF_INET6 or AF_UNSPEC",
+                                 family);
+    struct tutti_address meeting_point;
+    const char *comm_id = tutti_plugin_setting("NCCL_COMM_ID");
+    if (comm_id && !tutti_address_resolve(comm_id, request.family, &meeting_point))
+        request.near = &meeting_point;
+
+    ncclResult_t result = tutti_interfaces_choose(&request, &interfaces);
+    if (result)
+        return TUTTI_PLUGIN_FAIL(result, "%s", interfaces.problem);
+    for (int i = 0; i < interfaces.count; i++) {
+        const struct tutti_interface *interface = &interfaces.list[i];
+        devices[i] = describe(interface->name);
+        TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "Socket device %d is %s (%s)", i, interface->name,
+                         tutti_address_format(&interface->address).text);
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t init(void **context, uint64_t comm_id, ncclNetCommConfig_v12_t *config, ncclDebugLogger_t logger,
+                         ncclProfilerCallback_t profiler) {
+    tutti_plugin_set_logger(logger);
+    struct tutti_dialer *dialer = tutti_dialer_create();
+    if (!dialer)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a context");
+    pthread_mutex_lock(&lock);
+    ncclResult_t result = users ? ncclSuccess : find_devices();
+    users += result == ncclSuccess;
+    pthread_mutex_unlock(&lock);
+    if (result)
+        tutti_dialer_destroy(dialer);
+    else
+        *context = dialer;
+    return result;
+}
+
+static ncclResult_t finalize(void *context) {
+    tutti_dialer_destroy(context);
+    pthread_mutex_lock(&lock);
+    if (--users == 0)
+        while (interfaces.count)
+            free(devices[--interfaces.count].pci_path);
+    pthread_mutex_unlock(&lock);
+    return ncclSuccess;
+}
+
+static ncclResult_t count_devices(int *count) {
+    *count = interfaces.count;
+    return ncclSuccess;
+}
+
+static ncclResult_t check_device(int device) {
+    if (device >= 0 && device < interfaces.count)
+        return ncclSuccess;
+    return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "there is no device %d among %d", device, interfaces.count);
+}
+
+static ncclResult_t get_properties(int device, ncclNetProperties_v12_t *properties) {
+    ncclResult_t result = check_device(device);
+    if (result)
+        return result;
+    *properties = (ncclNetProperties_v12_t){
+        .name = interfaces.list[device].name,
+        .pciPath = devices[device].pci_path,
+        .guid = (uint64_t)device,
+        .ptrSupport = NCCL_PTR_HOST,
+        .speed = devices[device].speed,
+        .maxComms = 65536,
+        .maxRecvs = 1,
+        .netDeviceType = NCCL_NET_DEVICE_HOST,
+        .vProps = {.ndevs = 1, .devs = {device}},
+        .maxP2pBytes = TUTTI_STREAM_MAX_MESSAGE,
+        .maxCollBytes = TUTTI_STREAM_MAX_MESSAGE,
+        .maxMultiRequestSize = 1,
+        .railId = NCCL_NET_ID_UNDEF,
+        .planeId = NCCL_NET_ID_UNDEF,
+    };
+    return ncclSuccess;
+}
+
+static ncclResult_t listen_on(void *context, int device, void *handle, void **listener) {
+    ncclResult_t result = check_device(device);
+    return result ? result : tutti_listener_open(&interfaces.list[device], handle, listener);
+}
+
+static ncclResult_t connect_from(void *context, int device, void *handle, void **stream,
+                                 ncclNetDeviceHandle_v12_t **device_handle) {
+    ncclResult_t result = check_device(device);
+    return result ? result : tutti_dialer_connect(context, &interfaces.list[device], handle, stream);
+}
+
+/* The kernel reads and writes any host memory, so there is nothing to remember. */
+static ncclResult_t register_memory(void *stream, void *data, size_t size, int type, void **memory) {
+    if (type != NCCL_PTR_HOST)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "sockets carry host memory only");
+    *memory = NULL;
+    return ncclSuccess;
+}
+
+static ncclResult_t deregister_memory(void *stream, void *memory) {
+    return ncclSuccess;
+}
+
+/* Host memory needs no flush, which a null request says. */
+static ncclResult_t flush(void *stream, int count, void **data, int *sizes, void **memory, void **request) {
+    *request = NULL;
+    return ncclSuccess;
+}
+
+#ifdef TUTTI_LOADABLE
+extern const ncclNet_v12_t ncclNetPlugin_v12 __attribute__((alias("tutti_net_socket"), visibility("default")));
+#endif
+
+const ncclNet_v12_t tutti_net_socket = {
+    .name = "Socket",
+    .init = init,
+    .devices = count_devices,
+    .getProperties = get_properties,
+    .listen = listen_on,
+    .connect = connect_from,
+    .accept = tutti_listener_accept,
+    .regMr = register_memory,
+    .deregMr = deregister_memory,
+    .isend = tutti_stream_send,
+    .irecv = tutti_stream_receive,
+    .iflush = flush,
+    .test = tutti_stream_test,
+    .closeSend = tutti_stream_close,
+    .closeRecv = tutti_stream_close,
+    .closeListen = tutti_listener_close,
+    .finalize = finalize,
+};

@@ -1,0 +1,194 @@
+/* On the wire a message is its size as 32 bits, then its bytes. A receive takes one buffer, so tags select nothing
+ * and are not sent. */
+#include "plugins/net-socket/stream.h"
+
+#include "plugins/common/descriptor.h"
+#include "plugins/common/host.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+
+/* A small message and its size arrive in one system call through the read-ahead buffer. */
+enum { READ_AHEAD_BYTES = 8192 };
+
+struct request {
+    struct stream *stream; /* null while the slot is free */
+    char *data;
+    size_t capacity;
+    uint32_t size;
+    size_t moved; /* of the size and the data together */
+    bool done;
+};
+
+struct stream {
+    int fd;
+    bool sending;
+    ncclResult_t failure;
+    struct tutti_address peer;
+    /* Requests are numbered in order. Those from `finished` up to `posted` still have bytes to move. */
+    size_t posted, finished;
+    struct request *queue[NCCL_NET_MAX_REQUESTS];
+    struct request slots[NCCL_NET_MAX_REQUESTS];
+    size_t ahead_start, ahead_end;
+    char ahead[];
+};
+
+ncclResult_t tutti_stream_open(int fd, const struct tutti_address *peer, bool sending, void **stream) {
+    struct stream *opened = calloc(1, sizeof *opened + (sending ? 0 : READ_AHEAD_BYTES));
+    if (!opened) {
+        tutti_fd_close(fd);
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a connection");
+    }
+    opened->fd = fd;
+    opened->sending = sending;
+    opened->peer = *peer;
+    *stream = opened;
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_stream_close(void *stream) {
+    if (stream)
+        tutti_fd_close(((struct stream *)stream)->fd);
+    free(stream);
+    return ncclSuccess;
+}
+
+/* Whether a send or receive call moved bytes. Records the failure, if it was one. */
+static bool moved_bytes(struct stream *stream, ssize_t result) {
+    if (result > 0)
+        return true;
+    if (result < 0 && tutti_should_retry(errno))
+        return false;
+    int error = result ? errno : ECONNRESET;
+    bool local = error == EFAULT || error == ENOMEM || error == ENOBUFS;
+    stream->failure = TUTTI_PLUGIN_FAIL(
+        local ? ncclSystemError : ncclRemoteError, "cannot %s %s: %s", stream->sending ? "send to" : "receive from",
+        tutti_address_format(&stream->peer).text, result ? tutti_errno_text(error) : "the peer closed the connection");
+    return false;
+}
+
+static bool advance_send(struct stream *stream, struct request *request) {
+    const size_t prefix = sizeof request->size;
+    struct iovec parts[2];
+    struct msghdr message = {.msg_iov = parts};
+    size_t data_sent = request->moved > prefix ? request->moved - prefix : 0;
+    if (request->moved < prefix)
+        parts[message.msg_iovlen++] = (struct iovec){(char *)&request->size + request->moved, prefix - request->moved};
+    if (request->size)
+        parts[message.msg_iovlen++] = (struct iovec){request->data + data_sent, request->size - data_sent};
+    ssize_t sent = sendmsg(stream->fd, &message, MSG_NOSIGNAL);
+    if (moved_bytes(stream, sent))
+        request->moved += (size_t)sent;
+    return request->moved == prefix + request->size;
+}
+
+/* Reads up to `wanted` bytes, which is not 0, and returns how many. What comes beyond them is kept for later. */
+static size_t read_some(struct stream *stream, char *into, size_t wanted) {
+    size_t ahead = stream->ahead_end - stream->ahead_start;
+    if (ahead) {
+        size_t taken = ahead < wanted ? ahead : wanted;
+        memcpy(into, stream->ahead + stream->ahead_start, taken);
+        stream->ahead_start += taken;
+        return taken;
+    }
+    struct iovec parts[] = {{into, wanted}, {stream->ahead, READ_AHEAD_BYTES}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    ssize_t got = recvmsg(stream->fd, &message, 0);
+    if (!moved_bytes(stream, got))
+        return 0;
+    if ((size_t)got <= wanted)
+        return (size_t)got;
+    stream->ahead_start = 0;
+    stream->ahead_end = (size_t)got - wanted;
+    return wanted;
+}
+
+static bool advance_receive(struct stream *stream, struct request *request) {
+    const size_t prefix = sizeof request->size;
+    while (request->moved < prefix) {
+        size_t got = read_some(stream, (char *)&request->size + request->moved, prefix - request->moved);
+        if (!got)
+            return false;
+        request->moved += got;
+    }
+    if (request->size > request->capacity) {
+        stream->failure =
+            TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "a message of %u bytes from %s does not fit its receive of %zu bytes",
+                              request->size, tutti_address_format(&stream->peer).text, request->capacity);
+        return false;
+    }
+    while (request->moved < prefix + request->size) {
+        size_t offset = request->moved - prefix;
+        size_t got = read_some(stream, request->data + offset, request->size - offset);
+        if (!got)
+            return false;
+        request->moved += got;
+    }
+    return true;
+}
+
+/* Stops at `last`: reading further would spend system calls on what the caller has not asked about yet. */
+static void advance(struct stream *stream, const struct request *last) {
+    while (!last->done && !stream->failure) {
+        struct request *oldest = stream->queue[stream->finished % NCCL_NET_MAX_REQUESTS];
+        oldest->done = stream->sending ? advance_send(stream, oldest) : advance_receive(stream, oldest);
+        if (!oldest->done)
+            return;
+        stream->finished++;
+    }
+}
+
+/* Null if all slots are taken. */
+static struct request *post(struct stream *stream, void *data, size_t capacity) {
+    for (struct request *slot = stream->slots; slot < stream->slots + NCCL_NET_MAX_REQUESTS; slot++) {
+        if (slot->stream)
+            continue;
+        *slot = (struct request){.stream = stream, .data = data, .capacity = capacity};
+        stream->queue[stream->posted++ % NCCL_NET_MAX_REQUESTS] = slot;
+        return slot;
+    }
+    return NULL;
+}
+
+ncclResult_t tutti_stream_send(void *comm, void *data, size_t size, int tag, void *memory, void *profile,
+                               void **request) {
+    struct stream *stream = comm;
+    if (size > TUTTI_STREAM_MAX_MESSAGE)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a message of %zu bytes is over the limit of %zu", size,
+                                 TUTTI_STREAM_MAX_MESSAGE);
+    if (stream->failure)
+        return stream->failure;
+    struct request *posted = post(stream, data, size);
+    if (posted) {
+        posted->size = (uint32_t)size;
+        if (stream->posted - stream->finished == 1)
+            advance(stream, posted);
+    }
+    *request = posted;
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_stream_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **memory,
+                                  void **profile, void **request) {
+    struct stream *stream = comm;
+    if (count != 1)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a receive takes 1 buffer, not %d", count);
+    if (stream->failure)
+        return stream->failure;
+    *request = post(stream, data[0], sizes[0]);
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_stream_test(void *handle, int *done, int *size) {
+    struct request *request = handle;
+    advance(request->stream, request);
+    *done = request->done;
+    if (!request->done)
+        return request->stream->failure;
+    if (size)
+        *size = (int)request->size;
+    request->stream = NULL;
+    return ncclSuccess;
+}
