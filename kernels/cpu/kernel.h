@@ -1,0 +1,148 @@
+/* The one definition of all reduce kernels. It makes the set KERNEL_SET, called KERNEL_SET_NAME; see vector.h. */
+#ifndef TUTTI_KERNELS_CPU_KERNEL_H
+#define TUTTI_KERNELS_CPU_KERNEL_H
+
+#include "kernels/cpu/elements.h"
+
+enum { UNROLL = 4 };
+
+/* Either UNROLL whole vectors, or the first `tail` lanes of one. */
+struct span {
+    size_t first;
+    int vectors;
+    size_t tail;
+};
+
+#define FOR_EACH_VECTOR(v, span) _Pragma("GCC unroll 4") for (int v = 0; (v) < (span).vectors; (v)++)
+
+INLINE size_t lanes_of(enum element element) {
+    return VECTOR_BYTES / size_of(accumulator_of(element));
+}
+
+INLINE vec load_at(enum element element, struct small_float fp8, const char *buffer, struct span span, int v) {
+    const char *from = buffer + (span.first + (size_t)v * lanes_of(element)) * size_of(element);
+    if (!span.tail)
+        return load(element, fp8, from);
+    vec padded = {0};
+    copy_short(&padded, from, span.tail * size_of(element));
+    return load(element, fp8, &padded);
+}
+
+INLINE void store_at(enum element element, struct small_float fp8, char *buffer, struct span span, int v, vec value) {
+    char *to = buffer + (span.first + (size_t)v * lanes_of(element)) * size_of(element);
+    vec padded = {0};
+    store(element, fp8, span.tail ? (void *)&padded : to, value);
+    if (span.tail)
+        copy_short(to, &padded, span.tail * size_of(element));
+}
+
+INLINE vec load_input(enum element element, enum tutti_fold fold, struct small_float fp8,
+                      const struct tutti_reduction *job, int input, struct span span, int v) {
+    enum element accumulator = accumulator_of(element);
+    vec value = load_at(element, fp8, job->inputs[input], span, v);
+    return fold == TUTTI_FOLD_SCALED_SUM ? multiply(accumulator, value, splat_scalar(accumulator, job->scalars[input]))
+                                         : value;
+}
+
+INLINE void reduce_span(enum element element, enum tutti_fold fold, struct small_float fp8,
+                        const struct tutti_reduction *job, struct span span) {
+    enum element accumulator = accumulator_of(element);
+    vec totals[UNROLL];
+    if (job->first_is_partial) {
+        FOR_EACH_VECTOR (v, span)
+            totals[v] = load_at(accumulator, fp8, job->inputs[0], span, v);
+    } else {
+        FOR_EACH_VECTOR (v, span)
+            totals[v] = load_input(element, fold, fp8, job, 0, span, v);
+    }
+    for (int input = 1; input < job->input_count; input++) {
+        FOR_EACH_VECTOR (v, span)
+            totals[v] = combine(accumulator, fold, totals[v], load_input(element, fold, fp8, job, input, span, v));
+    }
+    if (fold == TUTTI_FOLD_SUM && job->divisor) {
+        FOR_EACH_VECTOR (v, span)
+            totals[v] = divide_floats(accumulator, totals[v], job->divisor);
+    }
+    if (element != accumulator && job->output_is_partial) {
+        FOR_EACH_VECTOR (v, span)
+            store_at(accumulator, fp8, job->output, span, v, totals[v]);
+    } else {
+        FOR_EACH_VECTOR (v, span)
+            store_at(element, fp8, job->output, span, v, unify_nans(accumulator, totals[v]));
+    }
+}
+
+#define DIVIDE_EACH(type, quotient_type)                                                                               \
+    for (size_t i = 0; i < job->count; i++)                                                                            \
+    ((type *)job->output)[i] = (type)(((type *)job->output)[i] / (quotient_type)job->divisor)
+
+INLINE void divide_integers(enum element element, const struct tutti_reduction *job) {
+    if (element == I8)
+        DIVIDE_EACH(int8_t, int32_t);
+    if (element == U8)
+        DIVIDE_EACH(uint8_t, uint32_t);
+    if (element == I32)
+        DIVIDE_EACH(int32_t, int32_t);
+    if (element == U32)
+        DIVIDE_EACH(uint32_t, uint32_t);
+    if (element == I64)
+        DIVIDE_EACH(int64_t, int64_t);
+    if (element == U64)
+        DIVIDE_EACH(uint64_t, uint64_t);
+}
+
+INLINE void reduce(enum element element, enum tutti_fold fold, const struct tutti_reduction *reduction) {
+    /* A local copy cannot be changed by a store to the output, so it stays in registers. */
+    const struct tutti_reduction job = *reduction;
+    const struct small_float fp8 = fp8_formats[job.fp8][job.type == ncclFloat8e5m2];
+    const size_t lanes = lanes_of(element);
+    size_t first = 0;
+    for (; job.count - first >= UNROLL * lanes; first += UNROLL * lanes)
+        reduce_span(element, fold, fp8, &job, (struct span){first, UNROLL, 0});
+    for (; first < job.count; first += lanes)
+        reduce_span(element, fold, fp8, &job,
+                    (struct span){first, 1, job.count - first < lanes ? job.count - first : lanes});
+    if (fold == TUTTI_FOLD_SUM && job.divisor)
+        divide_integers(element, &job);
+}
+
+#define DEFINE_KERNEL(element, fold)                                                                                   \
+    static void reduce_##element##_##fold(const struct tutti_reduction *reduction) {                                   \
+        reduce(element, TUTTI_FOLD_##fold, reduction);                                                                 \
+    }
+#define NAME_KERNEL(element, fold) [TUTTI_FOLD_##fold] = reduce_##element##_##fold,
+#define EACH_FOLD(action, element)                                                                                     \
+    action(element, SUM) action(element, PRODUCT) action(element, MAX) action(element, MIN) action(element, SCALED_SUM)
+
+EACH_FOLD(DEFINE_KERNEL, I8)
+EACH_FOLD(DEFINE_KERNEL, U8)
+EACH_FOLD(DEFINE_KERNEL, I32)
+EACH_FOLD(DEFINE_KERNEL, U32)
+EACH_FOLD(DEFINE_KERNEL, I64)
+EACH_FOLD(DEFINE_KERNEL, U64)
+EACH_FOLD(DEFINE_KERNEL, F16)
+EACH_FOLD(DEFINE_KERNEL, F32)
+EACH_FOLD(DEFINE_KERNEL, F64)
+EACH_FOLD(DEFINE_KERNEL, BF16)
+EACH_FOLD(DEFINE_KERNEL, FP8)
+
+const struct tutti_cpu_kernels KERNEL_SET = {
+    .name = KERNEL_SET_NAME,
+    .reduce =
+        {
+            [ncclInt8] = {EACH_FOLD(NAME_KERNEL, I8)},
+            [ncclUint8] = {EACH_FOLD(NAME_KERNEL, U8)},
+            [ncclInt32] = {EACH_FOLD(NAME_KERNEL, I32)},
+            [ncclUint32] = {EACH_FOLD(NAME_KERNEL, U32)},
+            [ncclInt64] = {EACH_FOLD(NAME_KERNEL, I64)},
+            [ncclUint64] = {EACH_FOLD(NAME_KERNEL, U64)},
+            [ncclFloat16] = {EACH_FOLD(NAME_KERNEL, F16)},
+            [ncclFloat32] = {EACH_FOLD(NAME_KERNEL, F32)},
+            [ncclFloat64] = {EACH_FOLD(NAME_KERNEL, F64)},
+            [ncclBfloat16] = {EACH_FOLD(NAME_KERNEL, BF16)},
+            [ncclFloat8e4m3] = {EACH_FOLD(NAME_KERNEL, FP8)},
+            [ncclFloat8e5m2] = {EACH_FOLD(NAME_KERNEL, FP8)},
+        },
+};
+
+#endif

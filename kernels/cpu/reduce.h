@@ -1,0 +1,49 @@
+/* Fused reductions on the CPU: any number of inputs are read once, combined in order, and written once.
+ *
+ * Every kernel set gives the same bits. Floats narrower than 32 bits accumulate in float32; other types in
+ * themselves. A partial result is one that is still in the accumulator's type, and so has not been rounded. */
+#ifndef TUTTI_KERNELS_CPU_REDUCE_H
+#define TUTTI_KERNELS_CPU_REDUCE_H
+
+#include <rccl/rccl.h>
+#include <stdbool.h>
+
+/* The first four have ncclRedOp_t's values. An average is a sum with a divisor. */
+enum tutti_fold {
+    TUTTI_FOLD_SUM,
+    TUTTI_FOLD_PRODUCT,
+    TUTTI_FOLD_MAX,
+    TUTTI_FOLD_MIN,
+    TUTTI_FOLD_SCALED_SUM,
+    TUTTI_FOLD_COUNT
+};
+
+enum tutti_fp8_encoding { TUTTI_FP8_OCP, TUTTI_FP8_FNUZ };
+
+/* Buffers need only their element's alignment. The output may be exactly one of the inputs. */
+struct tutti_reduction {
+    ncclDataType_t type;
+    enum tutti_fold fold;
+    enum tutti_fp8_encoding fp8;
+    size_t count;
+    void *output;
+    const void *const *inputs;
+    int input_count;
+    const uint64_t *scalars; /* for a scaled sum: one per input, as a partial result in the low bytes */
+    int divisor;             /* of the sum; 0 for none */
+    bool first_is_partial;   /* inputs[0] is a partial result, and is not scaled again */
+    bool output_is_partial;
+};
+
+struct tutti_cpu_kernels {
+    const char *name;
+    void (*reduce[ncclNumTypes][TUTTI_FOLD_COUNT])(const struct tutti_reduction *);
+};
+
+/* The sets that this CPU can run, fastest first. Null past the last, which is "portable". */
+const struct tutti_cpu_kernels *tutti_cpu_kernels_at(int index);
+
+/* Rounds to nearest and keeps subnormals, whatever floating-point mode the calling thread is in. */
+void tutti_cpu_reduce(const struct tutti_cpu_kernels *kernels, const struct tutti_reduction *reduction);
+
+#endif
