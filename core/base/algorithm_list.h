@@ -1,0 +1,10 @@
+/* NCCL_ALGO's syntax: "Ring", "^Ring", "Direct;AllReduce:TwoShot,Ring". */
+#ifndef TUTTI_BASE_ALGORITHM_LIST_H
+#define TUTTI_BASE_ALGORITHM_LIST_H
+
+#include "core/base/terms.h"
+
+/* Sets, for each collective, a bit per allowed algorithm. Null text allows all. False if the text is malformed. */
+bool tutti_algorithm_list_parse(const char *text, uint8_t allowed[TUTTI_COLLECTIVE_COUNT]);
+
+#endif

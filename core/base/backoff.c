@@ -1,0 +1,36 @@
+#include "core/base/backoff.h"
+
+#include "core/base/system.h"
+
+#include <sched.h>
+
+enum { POLLS_PER_CLOCK_READ = 32, SLEEP_SHARE = 32 };
+#define SPIN_TIME (50 * TUTTI_MICROSECOND)
+#define YIELD_TIME (4 * TUTTI_MILLISECOND)
+#define LONGEST_SLEEP TUTTI_MILLISECOND
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded) {
+    if (!crowded && ++backoff->polls < POLLS_PER_CLOCK_READ) {
+        relax();
+        return 0;
+    }
+    int64_t now = tutti_now();
+    if (!backoff->since)
+        backoff->since = now;
+    int64_t waited = now - backoff->since;
+    if (!crowded && waited < SPIN_TIME)
+        backoff->polls = 0;
+    else if (waited < YIELD_TIME)
+        sched_yield();
+    else
+        tutti_sleep(waited / SLEEP_SHARE < LONGEST_SLEEP ? waited / SLEEP_SHARE : LONGEST_SLEEP);
+    return waited;
+}

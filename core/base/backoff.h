@@ -1,0 +1,19 @@
+/* How a poller waits: it spins, then yields, then sleeps. A sleep is a small share of the time waited so far, so
+ * waking late costs little, and nobody has to be woken. */
+#ifndef TUTTI_BASE_BACKOFF_H
+#define TUTTI_BASE_BACKOFF_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Zero it at the start, and after any progress. */
+struct tutti_backoff {
+    unsigned polls;
+    int64_t since;
+};
+
+/* Call it after each poll that achieved nothing. `crowded` skips the spinning. Returns about how long the wait has
+ * lasted, in nanoseconds; 0 at first. */
+int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded);
+
+#endif

@@ -1,0 +1,56 @@
+#include "core/base/health.h"
+
+#include "core/base/system.h"
+
+#include <stdio.h>
+
+void tutti_health_init(struct tutti_health *health, int rank, const char *comm_name) {
+    char host[48];
+    tutti_host_name(host, sizeof host);
+    *health = (struct tutti_health){.bell = -1};
+    pthread_mutex_init(&health->lock, NULL);
+    tutti_append(health->who, sizeof health->who, "rank %d (%s)", rank, host);
+    if (comm_name)
+        tutti_append(health->who, sizeof health->who, " of '%s'", comm_name);
+}
+
+void tutti_health_set_bell(struct tutti_health *health, int bell) {
+    pthread_mutex_lock(&health->lock);
+    health->bell = bell;
+    pthread_mutex_unlock(&health->lock);
+}
+
+void tutti_health_adopt(struct tutti_health *health, ncclResult_t result, const char *message) {
+    pthread_mutex_lock(&health->lock);
+    if (!tutti_health_result(health)) {
+        snprintf(health->message, sizeof health->message, "%s", message);
+        atomic_store_explicit(&health->result, (int)result, memory_order_release);
+        if (health->bell >= 0)
+            tutti_bell_ring(health->bell);
+    }
+    pthread_mutex_unlock(&health->lock);
+}
+
+void tutti_health_fail(struct tutti_health *health, ncclResult_t result, const char *format, ...) {
+    char message[TUTTI_MESSAGE_BYTES];
+    size_t used = (size_t)snprintf(message, sizeof message, "%s: ", health->who);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message + used, sizeof message - used, format, arguments);
+    va_end(arguments);
+    tutti_health_adopt(health, result, message);
+}
+
+void tutti_health_escalate(struct tutti_health *health, ncclResult_t result) {
+    tutti_health_fail(health, result, "%s", tutti_last_error());
+}
+
+ncclResult_t tutti_health_report(struct tutti_health *health) {
+    ncclResult_t result = tutti_health_result(health);
+    if (!result)
+        return ncclSuccess;
+    tutti_set_last_error(health->message);
+    if (!atomic_exchange(&health->printed, true))
+        tutti_log(NCCL_LOG_WARN, "%s", health->message);
+    return result;
+}

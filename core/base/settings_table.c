@@ -1,0 +1,55 @@
+/* Every setting that the library reads. */
+#include "core/base/settings.h"
+
+static const char *const debug_levels[] = {"NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE", NULL};
+static const char *const families[] = {"AF_UNSPEC", "AF_INET", "AF_INET6", NULL};
+static const char *const fp8_encodings[] = {"ocp", "fnuz", NULL};
+const char *const tutti_cpu_kernel_choices[] = {"auto", "portable", "avx2", "avx512", "neon", NULL};
+
+#define FIELD(field) .offset = offsetof(struct tutti_settings, field)
+#define TEXT(field, description) FIELD(field), .kind = TUTTI_TEXT, .form = description
+#define SECRET(field, description) FIELD(field), .kind = TUTTI_SECRET, .form = description
+#define SWITCH(field) FIELD(field), .kind = TUTTI_SWITCH
+#define NUMBER(field, low, high) FIELD(field), .kind = TUTTI_NUMBER, .minimum = (low), .maximum = (high)
+#define CHOICE(field, list) FIELD(field), .kind = TUTTI_CHOICE, .choices = (list)
+
+const struct tutti_setting tutti_setting_table[] = {
+    {"NCCL_DEBUG", "WARN", "How much the library prints.", CHOICE(debug, debug_levels)},
+    {"NCCL_DEBUG_FILE", NULL, "Where messages are appended, in place of stderr.",
+     TEXT(debug_file, "a path; %h is the host name and %p the pid")},
+    {"NCCL_CONF_FILE", NULL, "The config file to read in place of those in the home folder.",
+     TEXT(conf_file, "a path")},
+    {"NCCL_NET_PLUGIN", NULL, "The network plugins to try, in order.",
+     TEXT(net_plugin, "a comma list of names or paths, STATIC_PLUGIN or none")},
+    {"NCCL_NET", NULL, "The one network allowed.", TEXT(net, "a network's name, such as Socket")},
+    {"NCCL_SOCKET_IFNAME", NULL, "The IP interfaces to use.",
+     TEXT(socket_ifname, "a comma list of prefixes; ^ in front excludes, = in front means whole names")},
+    {"NCCL_SOCKET_FAMILY", "AF_UNSPEC", "The IP version to use.", CHOICE(socket_family, families)},
+    {"NCCL_COMM_ID", NULL, "Where rank 0 listens, so that no id needs to be passed around.",
+     TEXT(comm_id, "HOST:PORT or [IPV6]:PORT")},
+    {"TUTTI_JOB_KEY", NULL, "The job's secret under NCCL_COMM_ID.", SECRET(job_key, "any text")},
+    {"NCCL_HOSTID", NULL, "Ranks with different values never share memory.", TEXT(host_id, "any text")},
+    {"NCCL_SHM_DISABLE", "0", "Sends host buffers through the network plugin within a host too.", SWITCH(shm_disable)},
+    {"NCCL_P2P_DISABLE", "0", "Keeps ranks from reading each other's buffers, so that shared memory is staged.",
+     SWITCH(p2p_disable)},
+    {"TUTTI_SHM_PULL", "1", "Lets ranks copy from each other with process_vm_readv.", SWITCH(shm_pull)},
+    {"TUTTI_SHM_MAP", "1", "Lets ranks map each other's ncclMemAlloc buffers.", SWITCH(shm_map)},
+    {"NCCL_ALGO", NULL, "The algorithms to choose among. All ranks must agree.", FIELD(algorithms),
+     .kind = TUTTI_ALGORITHM_LIST,
+     .form = "[COLLECTIVE:][^]NAME,... with ; between lists, and the names Direct, TwoShot and Ring"},
+    {"TUTTI_DETERMINISTIC", "0", "Always reduces in rank order, whatever NCCL_ALGO says. All ranks must agree.",
+     SWITCH(deterministic)},
+    {"TUTTI_FP8", "ocp", "The encoding of 8-bit floats in host buffers. All ranks must agree.",
+     CHOICE(fp8, fp8_encodings)},
+    {"TUTTI_CPU_KERNELS", "auto", "The reduce kernels to use. All give the same bits.",
+     CHOICE(cpu_kernels, tutti_cpu_kernel_choices)},
+    {"NCCL_COMM_BLOCKING", NULL, "Overrides the blocking field of ncclConfig_t.", SWITCH(blocking)},
+    {"TUTTI_TIMEOUT", "1800",
+     "Seconds that init or a call may wait with no progress before ncclTimeout; 0 for no limit.",
+     NUMBER(timeout, 0, INT_MAX)},
+    {"TUTTI_RANK", NULL, "This process's rank, for tuttiCommInitFromEnv.", NUMBER(rank, 0, TUTTI_MAX_RANKS - 1)},
+    {"TUTTI_NRANKS", NULL, "The number of ranks, for tuttiCommInitFromEnv.", NUMBER(nranks, 1, TUTTI_MAX_RANKS)},
+    {"TUTTI_UNIQUE_ID", NULL, "Where tuttiCommInitFromEnv meets the other ranks.",
+     SECRET(unique_id, "an ncclUniqueId in hexadecimal")},
+    {NULL},
+};
