@@ -1,0 +1,30 @@
+/* The algorithms. Each fills in a plan for b->rank. */
+#ifndef TUTTI_PLAN_ALGORITHMS_H
+#define TUTTI_PLAN_ALGORITHMS_H
+
+#include "core/plan/builder.h"
+
+/* direct.c: every rank talks to every rank that it needs, and reductions are in rank order. */
+void tutti_all_reduce_direct(struct tutti_builder *b);
+void tutti_reduce_direct(struct tutti_builder *b);
+void tutti_reduce_scatter_direct(struct tutti_builder *b);
+void tutti_all_gather_direct(struct tutti_builder *b);
+void tutti_broadcast_direct(struct tutti_builder *b);
+void tutti_gather_direct(struct tutti_builder *b);
+void tutti_scatter_direct(struct tutti_builder *b);
+void tutti_all_reduce_two_shot(struct tutti_builder *b);
+void tutti_reduce_two_shot(struct tutti_builder *b);
+void tutti_broadcast_two_shot(struct tutti_builder *b);
+
+/* ring.c: a rank talks to its two neighbours. They need at least two ranks. */
+void tutti_all_reduce_ring(struct tutti_builder *b);
+void tutti_reduce_ring(struct tutti_builder *b);
+void tutti_reduce_scatter_ring(struct tutti_builder *b);
+void tutti_all_gather_ring(struct tutti_builder *b);
+void tutti_broadcast_ring(struct tutti_builder *b);
+
+/* all_to_all.c: they serve all-to-all-v too. */
+void tutti_all_to_all_direct(struct tutti_builder *b);
+void tutti_all_to_all_pairwise(struct tutti_builder *b);
+
+#endif

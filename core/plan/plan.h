@@ -1,0 +1,145 @@
+/* A plan is one rank's part in a collective, as a pure function of the call, the rank and the topology.
+ *
+ * It is a list of rounds. The steps of a round advance together, and a round starts when the one before has ended.
+ * In a round a rank sends to a peer at most once, and receives from a peer at most once.
+ *
+ * A plan's size does not depend on the count. An executor runs it in passes: in each, a step handles one slice of its
+ * range (tutti_plan_window). So ranges that overlap must start at the same element. */
+#ifndef TUTTI_PLAN_PLAN_H
+#define TUTTI_PLAN_PLAN_H
+
+#include "core/base/terms.h"
+
+/* The counts and displacements of an all-to-all-v, one per peer. */
+struct tutti_shares {
+    const size_t *counts, *offsets;
+};
+
+struct tutti_call {
+    size_t count; /* per rank, for collectives with a block per rank */
+    enum tutti_collective collective;
+    ncclDataType_t type;
+    int op;   /* 0 unless it reduces */
+    int root; /* 0 unless it has one */
+    bool in_place, has_bias;
+    struct tutti_shares sent, received;
+};
+
+/* The same on every rank. */
+struct tutti_topology {
+    int nranks;
+    bool networked; /* some pair of ranks is not expected to share memory */
+};
+
+enum tutti_buffer { TUTTI_INPUT, TUTTI_OUTPUT, TUTTI_BIAS, TUTTI_SCRATCH };
+
+/* Where a step's elements start. In scratch, offset numbers a slot, which holds one slice. */
+struct tutti_range {
+    size_t offset;
+    enum tutti_buffer buffer;
+    bool partial; /* the elements are partial results, in the accumulator's type */
+};
+
+enum { TUTTI_LOCAL = -1 };
+
+/* Of a peer's range only `partial` means anything. */
+struct tutti_source {
+    int peer;
+    struct tutti_range range;
+};
+
+enum tutti_action {
+    TUTTI_SEND,
+    TUTTI_COPY,
+    /* Scales the sources that are ranks' inputs, folds all in order, and for an average divides unless the result is
+     * partial. Only the first source may be partial. */
+    TUTTI_REDUCE_SOURCES,
+    TUTTI_APPLY_BIAS, /* folds, with no scaling or division */
+};
+
+struct tutti_step {
+    enum tutti_action action;
+    int peer;                 /* of a send */
+    struct tutti_range range; /* what a send reads, or what any other step writes */
+    size_t count;
+    int first_source, source_count;
+    unsigned lag; /* passes by which the step trails, so that it can forward what the last pass brought */
+    bool reduced; /* a send that the peer reduces rather than copies */
+};
+
+struct tutti_round {
+    int first_step, step_count;
+    /* Steps overwrite what the round sends. Sends must copy their data out, and the others must stay behind them. */
+    bool overwrites_sends;
+};
+
+/* Start from zeros. Building again reuses the memory. */
+struct tutti_plan {
+    struct tutti_round *rounds;
+    struct tutti_step *steps;
+    struct tutti_source *sources;
+    int round_count, step_count, source_count;
+    int round_capacity, step_capacity, source_capacity;
+    bool out_of_memory;
+
+    enum tutti_algorithm algorithm;
+    size_t slice; /* elements; the same on every rank */
+    size_t passes;
+    unsigned max_lag;
+    size_t scratch_slots; /* each exists max_lag + 1 times, so that a trailing step finds its slice intact */
+    int widest_round;     /* in steps and sources together */
+};
+
+/* What limits the choice of an algorithm. The same on every rank. */
+struct tutti_policy {
+    uint8_t allowed[TUTTI_COLLECTIVE_COUNT]; /* a bit per algorithm */
+    bool deterministic;
+};
+
+bool tutti_plan_exists(enum tutti_collective collective, enum tutti_algorithm algorithm);
+/* The modelled time in microseconds. It depends on nothing that ranks may differ in. */
+double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,
+                       enum tutti_algorithm algorithm);
+/* The cheapest allowed algorithm; or the cheapest of all, if the collective has none of the allowed ones. */
+enum tutti_algorithm tutti_plan_choose(const struct tutti_call *call, const struct tutti_topology *topology,
+                                       const struct tutti_policy *policy);
+
+/* slice_bytes bounds a slice where the algorithm needs slices. False if memory ran out. */
+bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, int rank,
+                      const struct tutti_topology *topology, enum tutti_algorithm algorithm, size_t slice_bytes);
+void tutti_plan_free(struct tutti_plan *plan);
+
+enum { TUTTI_SLICE_BYTES = 256 * 1024 };
+
+struct tutti_window {
+    size_t slice_index;
+    size_t first, count; /* elements, from the start of the step's ranges */
+};
+
+/* False if the step has nothing to do in this pass. An empty step still runs once, so that ranks compare calls. */
+static inline bool tutti_plan_window(const struct tutti_plan *plan, const struct tutti_step *step, size_t pass,
+                                     struct tutti_window *window) {
+    if (pass < step->lag)
+        return false;
+    window->slice_index = pass - step->lag;
+    window->first = window->slice_index * plan->slice;
+    if (window->slice_index && window->first >= step->count)
+        return false;
+    window->count = tutti_min(plan->slice, step->count - window->first);
+    return true;
+}
+
+/* The element at which a range's window starts. Scratch is counted in partial results, whatever it holds. */
+static inline size_t tutti_plan_locate(const struct tutti_plan *plan, const struct tutti_range *range,
+                                       const struct tutti_window *window) {
+    if (range->buffer != TUTTI_SCRATCH)
+        return range->offset + window->first;
+    size_t copies = plan->max_lag + 1;
+    return (range->offset * copies + window->slice_index % copies) * plan->slice;
+}
+
+static inline size_t tutti_plan_scratch_elements(const struct tutti_plan *plan) {
+    return plan->scratch_slots * (plan->max_lag + 1) * plan->slice;
+}
+
+#endif
