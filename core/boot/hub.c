@@ -1,0 +1,338 @@
+#include "core/boot/hub.h"
+
+#include "core/base/system.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_STRANGERS = 64, ACCEPTS_PER_POLL = 32, READ_BYTES = 2048 };
+enum { LISTENER_SLOT, BELL_SLOT, OTHER_SLOT, FIXED_SLOTS };
+#define FLUSH_TIME (300 * TUTTI_MILLISECOND)
+
+static const char greeting_magic[8] = "TuttiCtl";
+
+struct greeting {
+    char magic[sizeof greeting_magic];
+    uint32_t version;
+    int32_t rank;
+    struct tutti_secret secret;
+};
+
+struct message_header {
+    uint32_t type, size;
+};
+
+static bool reserve(struct tutti_bytes *bytes, size_t more) {
+    if (bytes->start) {
+        memmove(bytes->data, bytes->data + bytes->start, bytes->end - bytes->start);
+        bytes->end -= bytes->start;
+        bytes->start = 0;
+    }
+    if (bytes->capacity - bytes->end >= more)
+        return true;
+    size_t wanted = tutti_max(bytes->end + more, 2 * bytes->capacity);
+    char *larger = realloc(bytes->data, wanted);
+    if (larger) {
+        bytes->data = larger;
+        bytes->capacity = wanted;
+    }
+    return larger != NULL;
+}
+
+/* A roster is large and comes once, so an empty buffer is not kept. */
+static void release_if_empty(struct tutti_bytes *bytes) {
+    if (bytes->start == bytes->end) {
+        free(bytes->data);
+        *bytes = (struct tutti_bytes){0};
+    }
+}
+
+/* What the peer said before it went may still be unread, so only reading ends a connection. */
+static void stop_writing(struct tutti_connection *connection, int error) {
+    connection->write_error = error;
+    connection->out.start = connection->out.end;
+    shutdown(connection->fd, SHUT_RDWR);
+}
+
+static void flush(struct tutti_connection *connection) {
+    struct tutti_bytes *out = &connection->out;
+    if (out->start < out->end) {
+        ssize_t sent = send(connection->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
+        if (sent >= 0)
+            out->start += (size_t)sent;
+        else if (!tutti_should_retry(errno))
+            stop_writing(connection, errno);
+    }
+    release_if_empty(out);
+}
+
+static void queue(struct tutti_connection *connection, const void *data, size_t size) {
+    if (connection->write_error || !size)
+        return;
+    if (!reserve(&connection->out, size)) {
+        stop_writing(connection, ENOMEM);
+        return;
+    }
+    memcpy(connection->out.data + connection->out.end, data, size);
+    connection->out.end += size;
+}
+
+static void greet(const struct tutti_hub *hub, struct tutti_connection *connection) {
+    struct greeting greeting = {.version = TUTTI_WIRE_VERSION, .rank = hub->rank, .secret = connection->contact.secret};
+    memcpy(greeting.magic, greeting_magic, sizeof greeting_magic);
+    queue(connection, &greeting, sizeof greeting);
+}
+
+void tutti_hub_send_parts(struct tutti_connection *to, enum tutti_message type, const void *head, size_t head_size,
+                          const void *body, size_t body_size) {
+    struct message_header header = {type, (uint32_t)(head_size + body_size)};
+    queue(to, &header, sizeof header);
+    queue(to, head, head_size);
+    queue(to, body, body_size);
+    flush(to);
+}
+
+void tutti_hub_send(struct tutti_connection *to, enum tutti_message type, const void *payload, size_t size) {
+    tutti_hub_send_parts(to, type, payload, size, NULL, 0);
+}
+
+void tutti_hub_spread_failure(struct tutti_hub *hub, ncclResult_t result, const char *message) {
+    struct tutti_failure failure = {.result = result};
+    snprintf(failure.message, sizeof failure.message, "%s", message);
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+        if (!tutti_connection_is_live(connection) || connection->knows_failure)
+            continue;
+        connection->knows_failure = true;
+        tutti_hub_send(connection, TUTTI_FAILURE, &failure, sizeof failure);
+    }
+}
+
+struct tutti_failure tutti_hub_read_failure(struct tutti_connection *from, const char *payload, size_t size) {
+    struct tutti_failure failure = {.message = "a peer failed, and its report is malformed"};
+    from->knows_failure = true;
+    if (size == sizeof failure)
+        memcpy(&failure, payload, size);
+    failure.message[sizeof failure.message - 1] = '\0';
+    /* These two are everybody's failure. Any other is, from here, a peer's. */
+    if (failure.result != ncclInvalidUsage && failure.result != ncclTimeout)
+        failure.result = ncclRemoteError;
+    return failure;
+}
+
+void tutti_hub_drop(struct tutti_connection *connection) {
+    connection->dropped = true;
+}
+
+static struct tutti_connection *add_connection(struct tutti_hub *hub, int fd, const struct tutti_contact *contact,
+                                               int rank) {
+    struct tutti_connection *connection = malloc(sizeof *connection);
+    if (!connection) {
+        tutti_fd_close(fd);
+        errno = ENOMEM;
+        return NULL;
+    }
+    *connection = (struct tutti_connection){.next = hub->connections, .fd = fd, .rank = rank, .contact = *contact};
+    hub->connections = connection;
+    return connection;
+}
+
+struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank) {
+    int fd = tutti_tcp_connect(&contact->address);
+    struct tutti_connection *connection = fd < 0 ? NULL : add_connection(hub, fd, contact, rank);
+    if (connection) {
+        connection->outgoing = true;
+        greet(hub, connection);
+    }
+    return connection;
+}
+
+static void end_connection(struct tutti_hub *hub, struct tutti_connection *connection, int error) {
+    bool known = tutti_connection_is_live(connection);
+    connection->dropped = true;
+    connection->out.start = connection->out.end;
+    if (known)
+        hub->handler->closed(hub->owner, connection, connection->write_error ? connection->write_error : error);
+}
+
+static bool take_greeting(struct tutti_hub *hub, struct tutti_connection *connection) {
+    struct greeting greeting;
+    memcpy(&greeting, connection->in.data + connection->in.start, sizeof greeting);
+    connection->in.start += sizeof greeting;
+    if (memcmp(greeting.magic, greeting_magic, sizeof greeting_magic) != 0 ||
+        !tutti_secrets_match(&greeting.secret, &connection->contact.secret))
+        return false;
+    if (greeting.version != TUTTI_WIRE_VERSION) {
+        tutti_warn_once("dropped a peer with wire version %u, not %d: run one version of Tutti on all ranks",
+                        greeting.version, TUTTI_WIRE_VERSION);
+        return false;
+    }
+    connection->greeted = true;
+    if (!connection->outgoing) {
+        connection->rank = greeting.rank;
+        greet(hub, connection);
+        flush(connection);
+    }
+    return true;
+}
+
+/* False if the peer broke the protocol. */
+static bool deliver(struct tutti_hub *hub, struct tutti_connection *connection) {
+    struct tutti_bytes *in = &connection->in;
+    if (!connection->greeted && in->end - in->start >= sizeof(struct greeting) && !take_greeting(hub, connection))
+        return false;
+    struct message_header header;
+    while (connection->greeted && !connection->dropped && in->end - in->start >= sizeof header) {
+        memcpy(&header, in->data + in->start, sizeof header);
+        if (header.size > TUTTI_MAX_MESSAGE_BYTES)
+            return false;
+        if (in->end - in->start < sizeof header + header.size)
+            break;
+        const char *payload = in->data + in->start + sizeof header;
+        in->start += sizeof header + header.size;
+        hub->handler->message(hub->owner, connection, header.type, payload, header.size);
+    }
+    return true;
+}
+
+static void receive(struct tutti_hub *hub, struct tutti_connection *connection) {
+    struct tutti_bytes *in = &connection->in;
+    while (!connection->dropped) {
+        if (!reserve(in, READ_BYTES)) {
+            end_connection(hub, connection, ENOMEM);
+            break;
+        }
+        ssize_t got = recv(connection->fd, in->data + in->end, in->capacity - in->end, 0);
+        if (got < 0 && tutti_should_retry(errno) && !connection->write_error)
+            break;
+        if (got <= 0) {
+            end_connection(hub, connection, got ? errno : ECONNRESET);
+            break;
+        }
+        in->end += (size_t)got;
+        if (!deliver(hub, connection))
+            end_connection(hub, connection, EPROTO);
+    }
+    release_if_empty(in);
+}
+
+/* Frees dropped connections that have nothing left to send, and the oldest strangers if there are too many. */
+static void sweep(struct tutti_hub *hub) {
+    int strangers = 0;
+    for (struct tutti_connection **place = &hub->connections; *place;) {
+        struct tutti_connection *connection = *place;
+        if (!connection->outgoing && !connection->greeted && ++strangers > MAX_STRANGERS)
+            connection->dropped = true;
+        if (!connection->dropped || connection->out.start < connection->out.end) {
+            place = &connection->next;
+            continue;
+        }
+        *place = connection->next;
+        tutti_fd_close(connection->fd);
+        free(connection->in.data);
+        free(connection->out.data);
+        free(connection);
+    }
+}
+
+static ncclResult_t accept_some(struct tutti_hub *hub) {
+    for (int i = 0; i < ACCEPTS_PER_POLL && hub->listener >= 0; i++) {
+        int fd = tutti_tcp_accept(hub->listener);
+        if (fd < 0 && errno == EAGAIN)
+            break;
+        struct tutti_connection *connection = fd < 0 ? NULL : add_connection(hub, fd, &hub->contact, TUTTI_NO_RANK);
+        if (!connection)
+            return TUTTI_FAIL(ncclSystemError, "cannot accept a connection at %s: %s",
+                              tutti_address_format(&hub->contact.address).text, tutti_errno_text(errno));
+        receive(hub, connection);
+    }
+    return ncclSuccess;
+}
+
+/* Returns how many entries there are, or 0 if memory ran out. */
+static size_t list_polled(struct tutti_hub *hub, int other_fd) {
+    size_t count = FIXED_SLOTS;
+    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        count++;
+    if (count > hub->polled_capacity) {
+        struct pollfd *larger = realloc(hub->polled, 2 * count * sizeof *larger);
+        if (!larger)
+            return 0;
+        hub->polled = larger;
+        hub->polled_capacity = 2 * count;
+    }
+    hub->polled[LISTENER_SLOT] = (struct pollfd){.fd = hub->listener, .events = POLLIN};
+    hub->polled[BELL_SLOT] = (struct pollfd){.fd = hub->bell, .events = POLLIN};
+    hub->polled[OTHER_SLOT] = (struct pollfd){.fd = other_fd, .events = POLLIN};
+    struct pollfd *entry = hub->polled + FIXED_SLOTS;
+    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+        int events = (connection->dropped ? 0 : POLLIN) | (connection->out.start < connection->out.end ? POLLOUT : 0);
+        *entry++ = (struct pollfd){.fd = connection->fd, .events = (short)events};
+    }
+    return count;
+}
+
+static int milliseconds_until(int64_t deadline) {
+    int64_t left = (deadline - tutti_now()) / TUTTI_MILLISECOND + 1;
+    return left < 0 ? 0 : left > INT_MAX ? INT_MAX : (int)left;
+}
+
+ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline, int other_fd) {
+    sweep(hub);
+    size_t count = list_polled(hub, other_fd);
+    int ready = count ? poll(hub->polled, count, milliseconds_until(deadline)) : -1;
+    if (ready < 0 && (!count || errno != EINTR)) {
+        int error = count ? errno : ENOMEM;
+        tutti_hub_stop_listening(hub);
+        tutti_sleep(10 * TUTTI_MILLISECOND); /* the owner polls again */
+        return TUTTI_FAIL(ncclSystemError, "cannot wait for control messages: %s", tutti_errno_text(error));
+    }
+    if (hub->polled[BELL_SLOT].revents)
+        tutti_bell_clear(hub->bell);
+    /* Handlers add connections at the head only, so the rest of the list still lines up with what was polled. */
+    const struct pollfd *entry = hub->polled + FIXED_SLOTS;
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+        if (entry++->revents) {
+            flush(connection);
+            receive(hub, connection);
+        }
+    }
+    ncclResult_t result = hub->polled[LISTENER_SLOT].revents ? accept_some(hub) : ncclSuccess;
+    if (result)
+        tutti_hub_stop_listening(hub);
+    return result;
+}
+
+ncclResult_t tutti_hub_open(struct tutti_hub *hub, const struct tutti_contact *contact, int rank,
+                            const struct tutti_hub_handler *handler, void *owner) {
+    *hub = (struct tutti_hub){.handler = handler, .owner = owner, .rank = rank, .contact = *contact};
+    hub->listener = tutti_tcp_listen(&hub->contact.address);
+    if (hub->listener < 0)
+        return TUTTI_FAIL(ncclSystemError, "cannot listen on %s: %s", tutti_address_format(&contact->address).text,
+                          tutti_errno_text(errno));
+    ncclResult_t result = tutti_bell_open(&hub->bell);
+    if (result)
+        tutti_hub_stop_listening(hub);
+    return result;
+}
+
+void tutti_hub_stop_listening(struct tutti_hub *hub) {
+    tutti_fd_close(hub->listener);
+    hub->listener = -1;
+}
+
+void tutti_hub_close(struct tutti_hub *hub) {
+    int64_t deadline = tutti_now() + FLUSH_TIME;
+    tutti_hub_stop_listening(hub);
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        tutti_hub_drop(connection);
+    for (sweep(hub); hub->connections && tutti_now() < deadline; sweep(hub))
+        tutti_hub_poll(hub, deadline, -1);
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        connection->out.start = connection->out.end;
+    sweep(hub);
+    tutti_fd_close(hub->bell);
+    free(hub->polled);
+}

@@ -1,0 +1,77 @@
+/* A listener and a set of control connections that one thread serves without ever blocking on one of them.
+ *
+ * Both ends open with a greeting that shows the listener's secret. The owner never hears of an incoming connection
+ * that does not. The hub owns the connections; a pointer to one is good until its `closed` call or tutti_hub_drop. */
+#ifndef TUTTI_BOOT_HUB_H
+#define TUTTI_BOOT_HUB_H
+
+#include "core/boot/wire.h"
+
+#include <poll.h>
+
+struct tutti_bytes {
+    char *data;
+    size_t start, end, capacity;
+};
+
+struct tutti_connection {
+    struct tutti_connection *next;
+    int fd;
+    int rank;                     /* the other end's, or TUTTI_NO_RANK */
+    struct tutti_contact contact; /* of the end that listened */
+    bool outgoing, greeted, dropped;
+    int write_error;
+    struct tutti_bytes in, out;
+    /* For the owner. */
+    bool wants_roster, said_goodbye, knows_failure;
+};
+
+struct tutti_hub_handler {
+    /* The payload is not aligned. */
+    void (*message)(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+                    size_t size);
+    void (*closed)(void *owner, struct tutti_connection *connection, int error);
+};
+
+struct tutti_hub {
+    const struct tutti_hub_handler *handler;
+    void *owner;
+    int rank;
+    struct tutti_contact contact;
+    int listener;
+    int bell;                             /* any thread may ring it to end tutti_hub_poll */
+    struct tutti_connection *connections; /* newest first */
+    struct pollfd *polled;
+    size_t polled_capacity;
+};
+
+/* A port of 0 is replaced in hub->contact. On failure there is nothing to close. */
+ncclResult_t tutti_hub_open(struct tutti_hub *hub, const struct tutti_contact *contact, int rank,
+                            const struct tutti_hub_handler *handler, void *owner);
+void tutti_hub_stop_listening(struct tutti_hub *hub);
+/* Gives what is queued a moment to leave. Calls no handler. */
+void tutti_hub_close(struct tutti_hub *hub);
+
+/* Null with errno set if it fails at once; a later failure comes through `closed`. */
+struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank);
+/* These queue. A failure comes through `closed`. The second sends two parts as one payload. */
+void tutti_hub_send(struct tutti_connection *to, enum tutti_message type, const void *payload, size_t size);
+void tutti_hub_send_parts(struct tutti_connection *to, enum tutti_message type, const void *head, size_t head_size,
+                          const void *body, size_t body_size);
+/* Sends a failure on every connection that has neither brought nor been sent one. */
+void tutti_hub_spread_failure(struct tutti_hub *hub, ncclResult_t result, const char *message);
+/* Checks a TUTTI_FAILURE payload. What is malformed becomes a failure too. */
+struct tutti_failure tutti_hub_read_failure(struct tutti_connection *from, const char *payload, size_t size);
+/* Closes it once its queue is sent. The owner hears no more of it. */
+void tutti_hub_drop(struct tutti_connection *connection);
+
+/* Waits for traffic, the bell, the deadline or input on other_fd (which may be -1), and calls the handler. After a
+ * failure the hub no longer listens. */
+ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline, int other_fd);
+
+/* Whether the owner may send on it and count on it. */
+static inline bool tutti_connection_is_live(const struct tutti_connection *connection) {
+    return !connection->dropped && (connection->outgoing || connection->greeted);
+}
+
+#endif

@@ -1,0 +1,98 @@
+/* The control protocol: what ranks and rendezvous roots say to each other. Structs travel as they are, so hosts must
+ * be little-endian. Any change here, or to the formats in link/, needs a new TUTTI_WIRE_VERSION. */
+#ifndef TUTTI_BOOT_WIRE_H
+#define TUTTI_BOOT_WIRE_H
+
+#include "core/base/log.h"
+#include "core/base/terms.h"
+#include "plugins/common/tcp.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
+               "Tutti needs a 64-bit little-endian host");
+
+enum { TUTTI_WIRE_VERSION = 1 };
+
+struct tutti_secret {
+    uint64_t words[2];
+};
+
+/* A listener, and the secret that a connection to it must show. Each listener has its own. */
+struct tutti_contact {
+    struct tutti_secret secret;
+    struct tutti_address address;
+    uint32_t unused;
+};
+
+/* What every rank learns about every other. The roster is the array of all cards. */
+struct tutti_card {
+    struct tutti_contact contact;
+    uint64_t inbox;   /* the hash in its Unix socket's name; 0 if it shares no memory */
+    uint64_t sharing; /* ranks try shared memory only if these are equal: NCCL_HOSTID and the user */
+    uint64_t domain;  /* ranks are expected to succeed if these are equal too: the kernel and network namespace */
+    uint64_t machine; /* ranks with equal values compete for CPUs */
+    uint32_t algorithms_hash;
+    uint16_t first_cpu, last_cpu, cpu_count;
+    uint8_t deterministic, fp8;
+    char host[44];
+    char network[32];
+};
+_Static_assert(sizeof(struct tutti_card) == 160, "the card has padding");
+
+enum tutti_message {
+    TUTTI_CHECK_IN,    /* to a root: struct tutti_check_in, then cards */
+    TUTTI_PLACE,       /* from a root: struct tutti_place */
+    TUTTI_ADOPT,       /* to the parent named there: "pass me the roster" */
+    TUTTI_ROSTER,      /* all cards */
+    TUTTI_BARRIER,     /* the round, as uint32_t */
+    TUTTI_FAILURE,     /* struct tutti_failure */
+    TUTTI_GOODBYE,     /* struct tutti_tally; to a root, empty */
+    TUTTI_HELLO,       /* empty: makes sure of a connection, so that a goodbye will be heard */
+    TUTTI_LINK_OPEN,   /* from a channel's sender: struct tutti_link_note */
+    TUTTI_LINK_SHARED, /* the receiver has mapped the channel's memory: struct tutti_link_note */
+    TUTTI_LINK_HANDLE, /* the receiver listens on the network: struct tutti_link_note */
+};
+
+struct tutti_check_in {
+    struct tutti_contact first_root;
+    int32_t nranks, root_count, root_index;
+    int32_t first_rank, card_count;
+    int32_t timeout;
+    uint32_t from_root; /* another root hands in its share, and wants the roster itself */
+    uint32_t unused;
+};
+
+enum { TUTTI_NO_RANK = -1 };
+
+/* With TUTTI_NO_RANK, the root itself is the parent. */
+struct tutti_place {
+    struct tutti_contact parent;
+    int64_t parent_rank;
+};
+
+struct tutti_failure {
+    uint32_t result;
+    char message[TUTTI_MESSAGE_BYTES];
+};
+
+/* Collectives and point-to-point messages never queue behind each other. */
+enum tutti_lane { TUTTI_COLLECTIVE_LANE, TUTTI_P2P_LANE, TUTTI_LANE_COUNT };
+
+/* The transfers that a leaving rank has finished with one peer, by lane, then received (0) or sent (1). */
+struct tutti_tally {
+    uint64_t transfers[TUTTI_LANE_COUNT][2];
+};
+
+struct tutti_link_note {
+    uint32_t lane;
+    uint32_t offers_memory;
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+};
+
+enum { TUTTI_MAX_MESSAGE_BYTES = sizeof(struct tutti_check_in) + TUTTI_MAX_RANKS * sizeof(struct tutti_card) };
+
+/* Takes the same time wherever they differ. */
+static inline bool tutti_secrets_match(const struct tutti_secret *a, const struct tutti_secret *b) {
+    return !((a->words[0] ^ b->words[0]) | (a->words[1] ^ b->words[1]));
+}
+
+#endif
