@@ -1,0 +1,83 @@
+"""Builds Tutti. The output folder has the layout of an installation; `scons -h` lists the options."""
+
+import os
+import re
+
+from SCons.Script import (
+    ARGUMENTS,
+    BoolVariable,
+    EnumVariable,
+    Environment,
+    Exit,
+    Export,
+    File,
+    Help,
+    SConscript,
+    SetOption,
+    Variables,
+)
+
+SANITIZERS = {"none": "", "address": "address,undefined", "thread": "thread"}
+
+sanitizer = ARGUMENTS.get("sanitize", "none")
+options = Variables(None, ARGUMENTS)
+options.AddVariables(
+    ("prefix", "where `scons install` puts Tutti", "/usr/local"),
+    ("out", "the output folder", "build" if sanitizer == "none" else f"build/{sanitizer}"),
+    EnumVariable("sanitize", "the sanitizer; address includes undefined", "none", list(SANITIZERS)),
+    BoolVariable("werror", "treat warnings as errors", False),
+    ("CC", "the C compiler", os.environ.get("CC", "cc")),
+    ("cflags", "more compiler flags", os.environ.get("CFLAGS", "")),
+    ("ldflags", "more linker flags", os.environ.get("LDFLAGS", "")),
+)
+env = Environment(variables=options, ENV=os.environ, tools=["gcc", "ar", "gnulink", "textfile", "compilation_db"])
+options.Update(env)
+Help("Targets: none (library, plugins and command), tests, install, compile-commands.\n" + options.GenerateHelpText(env))
+if options.UnknownVariables():
+    print(f"Unknown option: {', '.join(options.UnknownVariables())}. `scons -h` lists them.")
+    Exit(2)
+
+out = env.Dir(env["out"])
+os.makedirs(out.abspath, exist_ok=True)
+env.SConsignFile(out.File("signatures").abspath)
+SetOption("num_jobs", len(os.sched_getaffinity(0)))
+
+env.Replace(
+    OUT=out,
+    prefix=os.path.abspath(os.path.expanduser(env["prefix"])),
+    VERSION=re.findall(r'TUTTI_VERSION "(.*)"', File("include/tutti.h").get_text_contents())[0],
+    CPPPATH=["#", "#include"],
+    CPPDEFINES=["_GNU_SOURCE"],
+    # A fused multiply-add would give other bits on some CPUs than on others.
+    CFLAGS="-std=c11 -O2 -g -fPIC -fvisibility=hidden -ffp-contract=off -pthread".split(),
+    CCFLAGS="-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wno-unused-parameter".split(),
+    LINKFLAGS=["-pthread", *env.Split(env["ldflags"])],
+    SYSTEM_LIBS=["m", "dl"],
+    CCCOMSTR="cc $SOURCE",
+    SHCCCOMSTR="cc $SOURCE",
+    ARCOMSTR="ar $TARGET",
+    RANLIBCOMSTR="index $TARGET",
+    LINKCOMSTR="link $TARGET",
+    SHLINKCOMSTR="link $TARGET",
+)
+env.Append(CCFLAGS=env.Split(env["cflags"]) + (["-Werror"] if env["werror"] else []))
+if sanitizer != "none":
+    flags = [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"]
+    env.Append(CCFLAGS=flags, LINKFLAGS=flags)
+Export("env")
+
+
+def folder(name: str) -> list:
+    """Reads a folder's SConscript, and gives what that returns."""
+    return SConscript(f"{name}/SConscript", variant_dir=out.Dir(f"objects/{name}"), duplicate=False)
+
+
+socket_objects, plugins = folder("plugins")
+library = env.StaticLibrary("$OUT/lib/tutti", folder("core") + folder("kernels") + socket_objects)
+Export("library")
+product = library + plugins + folder("include") + folder("tools")
+env.Default(product)
+env.Alias("tests", [product, folder("tests")])
+env.Alias("compile-commands", env.CompilationDatabase("$OUT/compile_commands.json"))
+for built in product:
+    env.Alias("install", env.InstallAs(env.Dir(env["prefix"]).File(out.rel_path(built)), built))

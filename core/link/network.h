@@ -1,0 +1,36 @@
+/* Finding, loading and choosing a network plugin. It all happens on the caller's thread; no plugin is unloaded. */
+#ifndef TUTTI_LINK_NETWORK_H
+#define TUTTI_LINK_NETWORK_H
+
+#include "core/base/log.h"
+#include "core/base/settings.h"
+
+/* An initialised plugin that has a device. */
+struct tutti_network {
+    const ncclNet_v12_t *plugin; /* null once closed */
+    void *context;
+    int device_count;
+    int device;         /* the one in use: the first that the host drives */
+    size_t max_message; /* bytes */
+    char origin[256];   /* the file, "built in" or "STATIC_PLUGIN" */
+};
+
+struct tutti_network_request {
+    const struct tutti_settings *settings;
+    const char *name; /* the one network allowed unless NCCL_NET is set, or null */
+    uint64_t comm_id;
+    int traffic_class;
+};
+
+/* Goes through NCCL_NET_PLUGIN or the defaults, then the built-in sockets. */
+ncclResult_t tutti_network_choose(const struct tutti_network_request *request, struct tutti_network *network);
+/* Tries one item of NCCL_NET_PLUGIN, or the built-in sockets for null, whatever the network's name. It prints no
+ * warning, and on failure says why in `reason`. */
+ncclResult_t tutti_network_try(const struct tutti_network_request *request, const char *item,
+                               struct tutti_network *network, char reason[TUTTI_MESSAGE_BYTES]);
+void tutti_network_close(struct tutti_network *network);
+
+/* What a plugin last warned of on this thread. Taking it clears it. */
+const char *tutti_network_take_complaint(ncclResult_t result);
+
+#endif
