@@ -2,9 +2,12 @@
 
 import os
 import re
+import shlex
+import subprocess
 
 from SCons.Script import (
     ARGUMENTS,
+    COMMAND_LINE_TARGETS,
     BoolVariable,
     EnumVariable,
     Environment,
@@ -32,7 +35,8 @@ options.AddVariables(
 )
 env = Environment(variables=options, ENV=os.environ, tools=["gcc", "ar", "gnulink", "textfile", "compilation_db"])
 options.Update(env)
-Help("Targets: none (library, plugins and command), tests, install, compile-commands.\n" + options.GenerateHelpText(env))
+Help("Targets: none (library, plugins and command), examples, tests, install, compile-commands.\n")
+Help(options.GenerateHelpText(env))
 if options.UnknownVariables():
     print(f"Unknown option: {', '.join(options.UnknownVariables())}. `scons -h` lists them.")
     Exit(2)
@@ -53,6 +57,7 @@ env.Replace(
     CCFLAGS="-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wno-unused-parameter".split(),
     LINKFLAGS=["-pthread", *env.Split(env["ldflags"])],
     SYSTEM_LIBS=["m", "dl"],
+    SANITIZER_FLAGS=[] if sanitizer == "none" else [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"],
     CCCOMSTR="cc $SOURCE",
     SHCCCOMSTR="cc $SOURCE",
     ARCOMSTR="ar $TARGET",
@@ -61,9 +66,7 @@ env.Replace(
     SHLINKCOMSTR="link $TARGET",
 )
 env.Append(CCFLAGS=env.Split(env["cflags"]) + (["-Werror"] if env["werror"] else []))
-if sanitizer != "none":
-    flags = [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"]
-    env.Append(CCFLAGS=flags, LINKFLAGS=flags)
+env.Append(CCFLAGS=env["SANITIZER_FLAGS"], LINKFLAGS=env["SANITIZER_FLAGS"])
 Export("env")
 
 
@@ -72,12 +75,29 @@ def folder(name: str) -> list:
     return SConscript(f"{name}/SConscript", variant_dir=out.Dir(f"objects/{name}"), duplicate=False)
 
 
+def has_header(name: str) -> bool:
+    command = f"{env['CC']} {env['cflags']} -E -x c -include {name} /dev/null"
+    return subprocess.run(command, shell=True, capture_output=True, check=False).returncode == 0
+
+
+def record_options() -> list:
+    """Lets a test repeat this build elsewhere, and find its objects up to date."""
+    words = [shlex.quote(f"{name}={value}") for name, value in ARGUMENTS.items() if name not in ("out", "prefix")]
+    return env.Textfile("$OUT/tests/options.txt", [env.Value(" ".join(words))])
+
+
 socket_objects, plugins = folder("plugins")
 library = env.StaticLibrary("$OUT/lib/tutti", folder("core") + folder("kernels") + socket_objects)
 Export("library")
 product = library + plugins + folder("include") + folder("tools")
 env.Default(product)
-env.Alias("tests", [product, folder("tests")])
+examples = env.Alias("examples", [product, folder("docs")])
+if has_header("cmocka.h"):
+    env.Alias("tests", [examples, record_options(), folder("tests")])
+else:
+    print("Left out: the tests, since the compiler finds no cmocka.h. `tools/setup test` installs libcmocka-dev.")
+    if "tests" in COMMAND_LINE_TARGETS:
+        Exit(2)
 env.Alias("compile-commands", env.CompilationDatabase("$OUT/compile_commands.json"))
 for built in product:
     env.Alias("install", env.InstallAs(env.Dir(env["prefix"]).File(out.rel_path(built)), built))
