@@ -9,6 +9,7 @@ from SCons.Script import (
     ARGUMENTS,
     COMMAND_LINE_TARGETS,
     BoolVariable,
+    Dir,
     EnumVariable,
     Environment,
     Exit,
@@ -17,6 +18,7 @@ from SCons.Script import (
     Help,
     SConscript,
     SetOption,
+    Split,
     Variables,
 )
 
@@ -53,8 +55,8 @@ env.Replace(
     CPPPATH=["#", "#include"],
     CPPDEFINES=["_GNU_SOURCE"],
     # A fused multiply-add would give other bits on some CPUs than on others.
-    CFLAGS="-std=c11 -O2 -g -fPIC -fvisibility=hidden -ffp-contract=off -pthread".split(),
-    CCFLAGS="-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wno-unused-parameter".split(),
+    CFLAGS=Split("-std=c11 -O2 -g -fPIC -fvisibility=hidden -ffp-contract=off -pthread"),
+    CCFLAGS=Split("-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wno-unused-parameter"),
     LINKFLAGS=["-pthread", *env.Split(env["ldflags"])],
     SYSTEM_LIBS=["m", "dl"],
     SANITIZER_FLAGS=[] if sanitizer == "none" else [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"],
@@ -99,5 +101,6 @@ else:
     if "tests" in COMMAND_LINE_TARGETS:
         Exit(2)
 env.Alias("compile-commands", env.CompilationDatabase("$OUT/compile_commands.json"))
+prefix = Dir("#").Dir(env["prefix"])  # env.Dir would expand a $ in the name
 for built in product:
-    env.Alias("install", env.InstallAs(env.Dir(env["prefix"]).File(out.rel_path(built)), built))
+    env.Alias("install", env.InstallAs(prefix.File(out.rel_path(built)), built))
