@@ -1,0 +1,121 @@
+"""Runs cmocka programs side by side, each under a time limit, and adds up their results."""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+from verdict import Verdict, judge
+
+PROGRAMS_AT_ONCE = 2
+POLL_SECONDS = 0.02
+GRACE_SECONDS = 2
+
+interrupted = threading.Event()
+
+
+@dataclass
+class Run:
+    program: Path
+    verdict: Verdict
+    output: str = ""
+    seconds: float = 0
+
+
+def environment(reports: Path) -> dict[str, str]:
+    """Sends sanitizer reports to files, so that one from a child whose stderr a test swallows is seen too."""
+    variables = {**os.environ, "CMOCKA_MESSAGE_OUTPUT": "TAP"}
+    for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"):
+        variables[name] = f"print_stacktrace=1:{os.environ.get(name, '')}:log_path='{reports}'"
+    return variables
+
+
+def wait_or_end(process: subprocess.Popen[bytes], deadline: float) -> int | None:
+    """Gives the status, or None at the deadline. Either way, nothing in the program's process group is left."""
+    while (status := process.poll()) is None and time.monotonic() < deadline and not interrupted.wait(POLL_SECONDS):
+        pass
+    if status is None:
+        process.send_signal(signal.SIGALRM)  # on which the harness kills the groups that it started
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    return status
+
+
+def run(program: Path, limit: float) -> Run:
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="tutti-runner-") as name:
+        folder = Path(name)
+        # A file, since a pipe would stay open for as long as any descendant lives.
+        with (folder / "output").open("ab") as log:
+            try:
+                process = subprocess.Popen(
+                    [program.absolute()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=environment(folder / "report"),
+                    start_new_session=True,
+                )
+            except OSError as error:
+                return Run(program, Verdict(failed=1, problems=[f"cannot be started: {error.strerror}"]))
+            status = wait_or_end(process, start + limit)
+        output = "\n".join(file.read_text(errors="replace") for file in sorted(folder.iterdir()))
+    verdict = judge(output, status, allow_skips=not os.environ.get("CI"))
+    return Run(program, verdict, output, time.monotonic() - start)
+
+
+def show(finished: Run) -> None:
+    verdict = finished.verdict
+    word = "FAIL" if verdict.failed else "ok"
+    lines = [f"{word:4} {finished.program.name:24} {verdict.passed:4} passed in {finished.seconds:5.1f} s"]
+    if verdict.failed:
+        lines += [f"     | {line}" for line in finished.output.splitlines()]
+    lines += [f"     skipped: {name}" for name in verdict.skipped]
+    lines += [f"     {finished.program.name}: {problem}" for problem in verdict.problems]
+    print("\n".join(lines), flush=True)
+
+
+def run_all(programs: list[Path], limit: float) -> list[Run]:
+    pool = ThreadPoolExecutor(PROGRAMS_AT_ONCE)
+    try:
+        futures = [pool.submit(run, program, limit) for program in programs]
+        for future in as_completed(futures):
+            show(future.result())
+    finally:
+        interrupted.set()
+        pool.shutdown(cancel_futures=True)
+    return [future.result() for future in futures]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600, help="each program's time limit (default: %(default)s)")
+    parser.add_argument("programs", type=Path, nargs="+")
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        runs = run_all(arguments.programs, arguments.seconds)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+    if failing := [each.program.name for each in runs if each.verdict.failed]:
+        print("Failures in:", *failing)
+    if skipped := sum(len(each.verdict.skipped) for each in runs):
+        print(f"{skipped} skipped")
+    print(f"{sum(each.verdict.passed for each in runs)} passed, {sum(each.verdict.failed for each in runs)} failed")
+    return 1 if failing else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
