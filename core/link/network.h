@@ -5,14 +5,16 @@
 #include "core/base/log.h"
 #include "core/base/settings.h"
 
+/* The largest message that Tutti hands to a plugin. */
+enum { TUTTI_NET_PIECE_BYTES = 256 * 1024 };
+
 /* An initialised plugin that has a device. */
 struct tutti_network {
     const ncclNet_v12_t *plugin; /* null once closed */
     void *context;
     int device_count;
-    int device;         /* the one in use: the first that the host drives */
-    size_t max_message; /* bytes */
-    char origin[256];   /* the file, "built in" or "STATIC_PLUGIN" */
+    int device;       /* the one in use: the first that the host drives */
+    char origin[256]; /* the file, "built in" or "the program" */
 };
 
 struct tutti_network_request {
@@ -29,6 +31,9 @@ ncclResult_t tutti_network_choose(const struct tutti_network_request *request, s
 ncclResult_t tutti_network_try(const struct tutti_network_request *request, const char *item,
                                struct tutti_network *network, char reason[TUTTI_MESSAGE_BYTES]);
 void tutti_network_close(struct tutti_network *network);
+
+/* Takes the first item off a value of NCCL_NET_PLUGIN. False if none is left. */
+bool tutti_network_next_item(const char **list, char item[PATH_MAX]);
 
 /* What a plugin last warned of on this thread. Taking it clears it. */
 const char *tutti_network_take_complaint(ncclResult_t result);

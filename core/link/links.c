@@ -1,0 +1,90 @@
+#include "core/link/links.h"
+
+#include <stdlib.h>
+
+ncclResult_t tutti_links_open(struct tutti_links *links, struct tutti_card *card) {
+    links->peers = calloc((size_t)links->mesh->nranks, sizeof *links->peers);
+    if (!links->peers)
+        return TUTTI_OUT_OF_MEMORY("the list of peers");
+    links->inbox.listener = -1;
+    if (!links->settings->shm_disable)
+        tutti_inbox_open(&links->inbox, links->mesh->rank, card);
+    return ncclSuccess;
+}
+
+struct tutti_peer *tutti_links_add_peer(struct tutti_links *links, int rank) {
+    struct tutti_peer *peer = calloc(1, sizeof *peer), *earlier = NULL;
+    if (!peer) {
+        tutti_health_fail(links->mesh->health, ncclSystemError, "out of memory for the channels to rank %d", rank);
+        return NULL;
+    }
+    peer->links = links;
+    peer->rank = rank;
+    for (int lane = 0; lane < TUTTI_LANE_COUNT; lane++)
+        for (int sends = 0; sends < 2; sends++)
+            peer->channels[lane][sends] = (struct tutti_channel){.peer = peer, .lane = lane, .sends = sends};
+    if (atomic_compare_exchange_strong(&links->peers[rank], &earlier, peer))
+        return peer;
+    free(peer);
+    return earlier;
+}
+
+static void for_each_channel(struct tutti_links *links, void (*visit)(struct tutti_channel *)) {
+    for (int rank = 0; rank < links->mesh->nranks; rank++) {
+        struct tutti_peer *peer = links->peers[rank];
+        for (int lane = 0; peer && lane < TUTTI_LANE_COUNT; lane++) {
+            visit(&peer->channels[lane][0]);
+            visit(&peer->channels[lane][1]);
+        }
+    }
+}
+
+static void close_path(struct tutti_path **path) {
+    if (*path)
+        (*path)->close(*path);
+    *path = NULL;
+}
+
+static void close_callers_paths(struct tutti_channel *channel) {
+    close_path(&channel->path);
+    close_path(&channel->offer);
+}
+
+static void close_watchers_paths(struct tutti_channel *channel) {
+    close_path(&channel->arrival);
+    if (channel->listener)
+        channel->peer->links->network->plugin->closeListen(channel->listener);
+}
+
+void tutti_links_abandon(struct tutti_links *links) {
+    for_each_channel(links, close_callers_paths);
+}
+
+void tutti_links_close(struct tutti_links *links) {
+    if (!links->peers)
+        return;
+    for_each_channel(links, close_callers_paths);
+    for_each_channel(links, close_watchers_paths);
+    for (int rank = 0; rank < links->mesh->nranks; rank++)
+        free(links->peers[rank]);
+    free(links->peers);
+    links->peers = NULL;
+    tutti_inbox_close(&links->inbox);
+}
+
+struct tutti_tally tutti_links_tally(const struct tutti_links *links, int rank) {
+    struct tutti_tally tally = {0};
+    const struct tutti_peer *peer = links->peers[rank];
+    for (int lane = 0; peer && lane < TUTTI_LANE_COUNT; lane++)
+        for (int sends = 0; sends < 2; sends++)
+            tally.transfers[lane][sends] = peer->channels[lane][sends].finished;
+    return tally;
+}
+
+void tutti_links_note_departure(struct tutti_links *links, int rank, const struct tutti_tally *tally) {
+    struct tutti_peer *peer = tutti_links_peer(links, rank);
+    if (!peer || peer->has_left)
+        return;
+    peer->tally = *tally;
+    atomic_store_explicit(&peer->has_left, true, memory_order_release);
+}

@@ -1,0 +1,73 @@
+/* A rank's channels: one per peer, lane and direction, each opened when it is first used.
+ *
+ * The sender offers shared memory where it can. The receiver's watcher takes that or else listens on the network, so
+ * opening never waits for the receiver's program. Apart from that, channels belong to the thread that runs calls. */
+#ifndef TUTTI_LINK_LINKS_H
+#define TUTTI_LINK_LINKS_H
+
+#include "core/boot/mesh.h"
+#include "core/link/inbox.h"
+#include "core/link/network.h"
+#include "core/link/path.h"
+#include "core/link/registry.h"
+
+struct tutti_channel {
+    struct tutti_path *path;   /* null until it is open */
+    _Atomic uint64_t finished; /* transfers */
+    struct tutti_peer *peer;
+    enum tutti_lane lane;
+    bool sends;
+    bool announced;                      /* the peer has been told that this end is in use */
+    struct tutti_path *offer;            /* a sender's shared memory, until the answer */
+    struct tutti_operation *last_queued; /* for the runner */
+
+    /* From the watcher. The release store of `answered` publishes the rest. */
+    atomic_bool answered;
+    bool networked;
+    char handle[NCCL_NET_HANDLE_MAXSIZE]; /* for a sender */
+    struct tutti_path *arrival;           /* for a receiver */
+
+    /* The watcher's own. */
+    void *listener;
+    struct tutti_channel *next_listening;
+};
+
+struct tutti_peer {
+    struct tutti_channel channels[TUTTI_LANE_COUNT][2]; /* receiving, then sending */
+    struct tutti_links *links;
+    int rank;
+    atomic_bool has_left; /* its release store publishes the tally */
+    struct tutti_tally tally;
+};
+
+struct tutti_links {
+    struct tutti_mesh *mesh;
+    const struct tutti_settings *settings;
+    const struct tutti_network *network;
+    struct tutti_registry *registry;
+    struct tutti_inbox inbox;
+    _Atomic(struct tutti_peer *) *peers; /* by rank; null until needed */
+    int neighbours;
+    struct tutti_channel *listening;
+};
+
+/* Set the first four members first. Completes the card. */
+ncclResult_t tutti_links_open(struct tutti_links *links, struct tutti_card *card);
+/* After a failure, for the thread that runs calls: ends every use of the program's buffers. */
+void tutti_links_abandon(struct tutti_links *links);
+/* Once the watcher has stopped. */
+void tutti_links_close(struct tutti_links *links);
+
+/* For any thread. Null if memory ran out, which fails the communicator. */
+struct tutti_peer *tutti_links_add_peer(struct tutti_links *links, int rank);
+
+static inline struct tutti_peer *tutti_links_peer(struct tutti_links *links, int rank) {
+    struct tutti_peer *peer = atomic_load_explicit(&links->peers[rank], memory_order_acquire);
+    return peer ? peer : tutti_links_add_peer(links, rank);
+}
+
+/* For the watcher. */
+struct tutti_tally tutti_links_tally(const struct tutti_links *links, int rank);
+void tutti_links_note_departure(struct tutti_links *links, int rank, const struct tutti_tally *tally);
+
+#endif

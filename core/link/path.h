@@ -1,0 +1,69 @@
+/* A path carries transfers one way between two ranks, one after the other, through shared memory or a network. */
+#ifndef TUTTI_LINK_PATH_H
+#define TUTTI_LINK_PATH_H
+
+#include "core/link/signature.h"
+
+/* One message, of any size. An empty one still carries its label. Start from zeros. */
+struct tutti_transfer {
+    struct tutti_channel *channel;
+    /* A receive names the signature that it expects, and is given the scalar. */
+    struct tutti_label label;
+    /* A receive without data is shown each piece in `view`, to be taken with tutti_transfer_consume. A piece is a
+     * whole number of elements, and the transfer must not be advanced while some of it is left. */
+    char *data;
+    size_t size;
+    size_t done; /* bytes that a send no longer needs, or that a receive has delivered */
+    const char *view;
+    size_t viewed;
+    bool must_copy; /* a send whose data is overwritten as `done` grows */
+    bool reduced;   /* a send that the peer reduces */
+    bool started;   /* for the path's use */
+    bool finished;
+};
+
+static inline void tutti_transfer_consume(struct tutti_transfer *transfer, size_t bytes) {
+    transfer->view += bytes;
+    transfer->viewed -= bytes;
+    transfer->done += bytes;
+}
+
+/* Hands a piece that has arrived to the receive. */
+static inline void tutti_transfer_deliver(struct tutti_transfer *transfer, const char *piece, size_t bytes) {
+    if (transfer->data) {
+        memcpy(transfer->data + transfer->done, piece, bytes);
+        transfer->done += bytes;
+    } else {
+        transfer->view = piece;
+        transfer->viewed = bytes;
+    }
+}
+
+enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
+
+struct tutti_path {
+    /* Does a bounded amount of work, and never waits. */
+    enum tutti_progress (*advance)(struct tutti_path *path, struct tutti_transfer *transfer);
+    /* Frees the path. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
+    void (*close)(struct tutti_path *path);
+    /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */
+    const char *problem;
+    struct tutti_signature heard;
+};
+
+static inline enum tutti_progress tutti_path_fail(struct tutti_path *path, const char *problem) {
+    path->problem = problem;
+    return TUTTI_FAILED;
+}
+
+/* Whether a label that has arrived belongs to the receive. */
+static inline bool tutti_path_accept_label(struct tutti_path *path, struct tutti_transfer *transfer,
+                                           const struct tutti_label *label) {
+    transfer->label.scalar = label->scalar;
+    if (tutti_signatures_match(&label->signature, &transfer->label.signature))
+        return true;
+    path->heard = label->signature;
+    return false;
+}
+
+#endif

@@ -1,0 +1,186 @@
+/* The receiving end of a shared-memory path. */
+#include "core/link/shm.h"
+#include "core/link/shm_ring.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/uio.h>
+
+enum { REMOTE_PIECE = 1024 * 1024, BOUNCE_BYTES = 128 * 1024 };
+
+static const char *const protocol_names[] = {"staged", "staged", "pulled", "mapped"};
+static const char damaged[] = "the shared ring is damaged";
+
+struct receiver {
+    struct tutti_path path;
+    struct tutti_shm_ends ends;
+    struct tutti_inbox *inbox;
+    struct tutti_ring *ring;
+    struct tutti_mapping ring_mapping;
+    size_t stage_size;
+    uint64_t frames;    /* released */
+    bool holds_frame;   /* the next one is being delivered */
+    size_t frame_end;   /* in its transfer */
+    unsigned announced; /* a bit per kind of frame */
+    char *bounce;       /* for a pull that has no destination */
+    struct {
+        uint64_t id;
+        struct tutti_mapping mapping;
+    } blocks[TUTTI_MAPPED_SLOTS];
+};
+
+static const struct tutti_cell *current_cell(const struct receiver *receiver) {
+    return &receiver->ring->cells[receiver->frames % TUTTI_CELL_COUNT];
+}
+
+static void pass_frame(struct receiver *receiver) {
+    receiver->holds_frame = false;
+    atomic_store_explicit(&receiver->ring->released_frames, ++receiver->frames, memory_order_release);
+}
+
+/* Orders the reads of lent data before the look at the flag. ThreadSanitizer has no fences, and sees no such read. */
+static bool was_withdrawn(const struct receiver *receiver) {
+#ifndef __SANITIZE_THREAD__
+    atomic_thread_fence(memory_order_acquire);
+#endif
+    return atomic_load_explicit(&receiver->ring->withdrawn, memory_order_relaxed);
+}
+
+static enum tutti_progress release_frame(struct receiver *receiver, struct tutti_transfer *transfer) {
+    const struct tutti_cell *cell = current_cell(receiver);
+    if (cell->kind >= TUTTI_FRAME_PULLED && was_withdrawn(receiver))
+        return tutti_path_fail(&receiver->path, "the sender gave up while its data was being read");
+    if (cell->kind == TUTTI_FRAME_STAGED)
+        atomic_store_explicit(&receiver->ring->released_bytes, cell->position + tutti_stage_round_up(cell->size),
+                              memory_order_release);
+    if (cell->kind != TUTTI_FRAME_INLINE && !(receiver->announced >> cell->kind & 1)) {
+        receiver->announced |= 1u << cell->kind;
+        tutti_log(NCCL_LOG_INFO, "rank %d receives %s data from rank %d", receiver->ends.receiver,
+                  protocol_names[cell->kind], receiver->ends.sender);
+    }
+    pass_frame(receiver);
+    transfer->finished = transfer->done == transfer->size;
+    return TUTTI_MOVED;
+}
+
+static enum tutti_progress refuse_frame(struct receiver *receiver, const struct tutti_transfer *transfer,
+                                        const char *reason) {
+    unsigned kind = current_cell(receiver)->kind;
+    tutti_log(NCCL_LOG_INFO, "rank %d cannot take %s data from rank %d, and falls back: %s", receiver->ends.receiver,
+              protocol_names[kind], receiver->ends.sender, reason);
+    atomic_store_explicit(&receiver->ring->refused_at, transfer->done, memory_order_relaxed);
+    atomic_fetch_or_explicit(&receiver->ring->refusals, 1u << kind, memory_order_relaxed);
+    pass_frame(receiver);
+    return TUTTI_MOVED;
+}
+
+/* These two deliver a piece of lent data, or say why they cannot. */
+static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
+    if (!receiver->ends.may_pull)
+        return "it is switched off";
+    if (!transfer->data && !receiver->bounce)
+        receiver->bounce = aligned_alloc(TUTTI_STAGE_ALIGNMENT, BOUNCE_BYTES);
+    char *target = transfer->data ? transfer->data + transfer->done : receiver->bounce;
+    if (!target)
+        return "out of memory";
+    size_t size = tutti_min(transfer->size - transfer->done, transfer->data ? REMOTE_PIECE : BOUNCE_BYTES);
+    uint64_t cookie = 0;
+    struct iovec local[] = {{&cookie, sizeof cookie}, {target, size}};
+    struct iovec remote[] = {{(void *)receiver->ring->cookie_address, sizeof cookie},
+                             {(void *)(current_cell(receiver)->position + transfer->done), size}};
+    ssize_t got = process_vm_readv(receiver->ring_mapping.owner, local, 2, remote, 2, 0);
+    if (got < 0)
+        return tutti_errno_text(errno);
+    if ((size_t)got != sizeof cookie + size || cookie != receiver->ring->cookie)
+        return "the sender's memory is not readable";
+    if (transfer->data)
+        transfer->done += size;
+    else
+        tutti_transfer_deliver(transfer, target, size);
+    return NULL;
+}
+
+static const char *read_mapped_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
+    const struct tutti_cell *cell = current_cell(receiver);
+    size_t slot = cell->slot % TUTTI_MAPPED_SLOTS;
+    struct tutti_mapping *mapping = &receiver->blocks[slot].mapping;
+    if (receiver->blocks[slot].id != cell->block) {
+        receiver->blocks[slot].id = cell->block;
+        tutti_mapping_release(mapping);
+        tutti_inbox_take(receiver->inbox,
+                         (struct tutti_parcel_name){receiver->ends.sender, receiver->ends.lane, cell->block}, mapping);
+    }
+    if (!receiver->ends.may_map) {
+        tutti_mapping_release(mapping);
+        return "it is switched off";
+    }
+    if (!mapping->start || cell->position > mapping->size || transfer->size > mapping->size - cell->position)
+        return "the buffer cannot be mapped";
+    tutti_transfer_deliver(transfer, mapping->start + cell->position + transfer->done,
+                           tutti_min(transfer->size - transfer->done, REMOTE_PIECE));
+    return NULL;
+}
+
+/* Delivers the frame's data if the ring holds it. False if the frame makes no sense. */
+static bool open_frame(struct receiver *receiver, struct tutti_transfer *transfer) {
+    const struct tutti_cell *cell = current_cell(receiver);
+    bool is_inline = cell->kind == TUTTI_FRAME_INLINE;
+    size_t size = is_inline ? cell->inline_size : cell->size;
+    if (size > transfer->size - transfer->done)
+        return false;
+    receiver->holds_frame = true;
+    receiver->frame_end = transfer->done + size;
+    if (cell->kind >= TUTTI_FRAME_PULLED)
+        return cell->kind <= TUTTI_FRAME_MAPPED && size == transfer->size;
+    size_t offset = is_inline ? 0 : cell->position & (receiver->stage_size - 1);
+    if (size > (is_inline ? TUTTI_INLINE_BYTES : receiver->stage_size - offset))
+        return false;
+    tutti_transfer_deliver(transfer, is_inline ? cell->bytes : receiver->ring->stage + offset, size);
+    return true;
+}
+
+static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfer *transfer) {
+    struct receiver *receiver = (struct receiver *)path;
+    const struct tutti_cell *cell = current_cell(receiver);
+    if (!receiver->holds_frame) {
+        if (atomic_load_explicit(&cell->stamp, memory_order_acquire) != (uint32_t)(receiver->frames + 1))
+            return TUTTI_IDLE;
+        if (!tutti_path_accept_label(path, transfer, &cell->label))
+            return TUTTI_FAILED;
+        if (!open_frame(receiver, transfer))
+            return tutti_path_fail(path, damaged);
+    }
+    if (cell->kind >= TUTTI_FRAME_PULLED && transfer->done < receiver->frame_end) {
+        const char *obstacle =
+            cell->kind == TUTTI_FRAME_PULLED ? pull_piece(receiver, transfer) : read_mapped_piece(receiver, transfer);
+        if (obstacle)
+            return refuse_frame(receiver, transfer, obstacle);
+    }
+    return transfer->done == receiver->frame_end ? release_frame(receiver, transfer) : TUTTI_MOVED;
+}
+
+static void close_receiver(struct tutti_path *path) {
+    struct receiver *receiver = (struct receiver *)path;
+    for (size_t slot = 0; slot < TUTTI_MAPPED_SLOTS; slot++)
+        tutti_mapping_release(&receiver->blocks[slot].mapping);
+    tutti_mapping_release(&receiver->ring_mapping);
+    free(receiver->bounce);
+    free(receiver);
+}
+
+struct tutti_path *tutti_shm_open_receiver(struct tutti_shm_ends ends, struct tutti_inbox *inbox) {
+    struct receiver *receiver = malloc(sizeof *receiver);
+    if (!receiver)
+        return NULL;
+    *receiver = (struct receiver){.path = {.advance = advance, .close = close_receiver}, .ends = ends, .inbox = inbox};
+    struct tutti_mapping *mapping = &receiver->ring_mapping;
+    if (!tutti_inbox_take(inbox, (struct tutti_parcel_name){ends.sender, ends.lane, 0}, mapping) ||
+        mapping->size <= sizeof *receiver->ring) {
+        close_receiver(&receiver->path);
+        return NULL;
+    }
+    receiver->ring = (struct tutti_ring *)mapping->start;
+    receiver->stage_size = mapping->size - sizeof *receiver->ring;
+    return &receiver->path;
+}

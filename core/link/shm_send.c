@@ -1,0 +1,215 @@
+/* The sending end of a shared-memory path, which chooses each transfer's protocol. */
+#include "core/base/system.h"
+#include "core/link/memory.h"
+#include "core/link/shm.h"
+#include "core/link/shm_ring.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum {
+    LARGEST_STAGE = 512 * 1024,
+    SMALLEST_STAGE = 64 * 1024,
+    ALL_STAGES = 4 * 1024 * 1024, /* what a rank's stages on one lane may add up to, unless each is the smallest */
+    STAGED_PIECE = 16 * 1024,
+    /* Below these sizes, waiting for the receiver costs more than the copy that it saves. */
+    SMALLEST_MAPPED = 4 * 1024,
+    SMALLEST_PULLED = 64 * 1024,
+};
+
+struct sender {
+    struct tutti_path path;
+    struct tutti_shm_ends ends;
+    const struct tutti_card *receiver;
+    struct tutti_ring *ring;
+    size_t stage_size;
+    uint64_t frames, staged_bytes;
+    uint64_t released_frames, released_bytes; /* as last read */
+    unsigned forbidden;                       /* a bit per kind of frame */
+    enum tutti_frame_kind lent;               /* the kind of frame by which the receiver is reading our data, or 0 */
+    uint64_t cookie;
+    uint64_t blocks[TUTTI_MAPPED_SLOTS], blocks_posted;
+};
+
+static void read_releases(struct sender *sender) {
+    sender->released_frames = atomic_load_explicit(&sender->ring->released_frames, memory_order_acquire);
+    sender->released_bytes = atomic_load_explicit(&sender->ring->released_bytes, memory_order_acquire);
+}
+
+/* The receiver's counters are read only when what is known of them is not enough. */
+static bool has_room(struct sender *sender, size_t bytes) {
+    for (bool fresh = false;; fresh = true) {
+        if (sender->frames - sender->released_frames < TUTTI_CELL_COUNT &&
+            sender->staged_bytes + bytes - sender->released_bytes <= sender->stage_size)
+            return true;
+        if (fresh)
+            return false;
+        read_releases(sender);
+    }
+}
+
+static struct tutti_cell *next_cell(const struct sender *sender) {
+    return &sender->ring->cells[sender->frames % TUTTI_CELL_COUNT];
+}
+
+static enum tutti_progress publish(struct sender *sender, struct tutti_transfer *transfer, enum tutti_frame_kind kind) {
+    struct tutti_cell *cell = next_cell(sender);
+    cell->kind = (uint16_t)kind;
+    cell->label = transfer->label;
+    atomic_store_explicit(&cell->stamp, (uint32_t)++sender->frames, memory_order_release);
+    transfer->started = true;
+    transfer->finished = transfer->done == transfer->size;
+    return TUTTI_MOVED;
+}
+
+static enum tutti_progress send_inline(struct sender *sender, struct tutti_transfer *transfer) {
+    struct tutti_cell *cell = next_cell(sender);
+    if (transfer->size)
+        memcpy(cell->bytes, transfer->data, transfer->size);
+    cell->inline_size = (uint16_t)transfer->size;
+    transfer->done = transfer->size;
+    return publish(sender, transfer, TUTTI_FRAME_INLINE);
+}
+
+static enum tutti_progress send_staged(struct sender *sender, struct tutti_transfer *transfer) {
+    size_t offset = sender->staged_bytes & (sender->stage_size - 1);
+    size_t size = tutti_min(transfer->size - transfer->done, tutti_min(STAGED_PIECE, sender->stage_size - offset));
+    if (!has_room(sender, size))
+        return TUTTI_IDLE;
+    memcpy(sender->ring->stage + offset, transfer->data + transfer->done, size);
+    struct tutti_cell *cell = next_cell(sender);
+    cell->size = size;
+    cell->position = sender->staged_bytes;
+    sender->staged_bytes += tutti_stage_round_up(size);
+    transfer->done += size;
+    return publish(sender, transfer, TUTTI_FRAME_STAGED);
+}
+
+static struct tutti_parcel_name name_parcel(const struct sender *sender, uint64_t block) {
+    return (struct tutti_parcel_name){sender->ends.sender, sender->ends.lane, block};
+}
+
+/* Posts the block unless the receiver has it. It then replaces the oldest. */
+static bool find_slot(struct sender *sender, const struct tutti_memory_block *block, uint64_t *slot) {
+    for (*slot = 0; *slot < TUTTI_MAPPED_SLOTS; ++*slot)
+        if (sender->blocks[*slot] == block->id)
+            return true;
+    if (tutti_inbox_post(sender->receiver, sender->ends.receiver, name_parcel(sender, block->id), block->fd))
+        return false;
+    *slot = sender->blocks_posted++ % TUTTI_MAPPED_SLOTS;
+    sender->blocks[*slot] = block->id;
+    return true;
+}
+
+static bool allows(const struct sender *sender, enum tutti_frame_kind kind) {
+    return !(sender->forbidden >> kind & 1);
+}
+
+/* Describes the data in the next cell, if the receiver had better read it where it is. A reduction gains nothing from
+ * a pull, which would only be another way to copy. */
+static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
+    struct tutti_memory_block block;
+    uint64_t slot = 0;
+    if (allows(sender, TUTTI_FRAME_MAPPED) && tutti_memory_find(transfer->data, transfer->size, &block) &&
+        find_slot(sender, &block, &slot)) {
+        next_cell(sender)->position = (uint64_t)(transfer->data - block.start);
+        next_cell(sender)->block = block.id;
+        next_cell(sender)->slot = slot;
+        sender->lent = TUTTI_FRAME_MAPPED;
+    } else if (allows(sender, TUTTI_FRAME_PULLED) && !transfer->reduced && transfer->size >= SMALLEST_PULLED) {
+        next_cell(sender)->position = (uintptr_t)transfer->data;
+        sender->lent = TUTTI_FRAME_PULLED;
+    } else {
+        return false;
+    }
+    next_cell(sender)->size = transfer->size;
+    return true;
+}
+
+/* What the receiver refuses is staged instead. */
+static enum tutti_progress await_return(struct sender *sender, struct tutti_transfer *transfer) {
+    read_releases(sender);
+    if (sender->released_frames != sender->frames)
+        return TUTTI_IDLE;
+    sender->forbidden |= atomic_load_explicit(&sender->ring->refusals, memory_order_relaxed);
+    transfer->finished = allows(sender, sender->lent);
+    transfer->done =
+        transfer->finished
+            ? transfer->size
+            : tutti_min(transfer->size, atomic_load_explicit(&sender->ring->refused_at, memory_order_relaxed));
+    sender->lent = 0;
+    return TUTTI_MOVED;
+}
+
+static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfer *transfer) {
+    struct sender *sender = (struct sender *)path;
+    if (sender->lent)
+        return await_return(sender, transfer);
+    if (!has_room(sender, 0))
+        return TUTTI_IDLE;
+    if (transfer->size <= TUTTI_INLINE_BYTES)
+        return send_inline(sender, transfer);
+    if (!transfer->started && !transfer->must_copy && transfer->size >= SMALLEST_MAPPED && lend(sender, transfer))
+        return publish(sender, transfer, sender->lent);
+    return send_staged(sender, transfer);
+}
+
+static void close_sender(struct tutti_path *path) {
+    struct sender *sender = (struct sender *)path;
+    /* A read-modify-write, so that none of the caller's later writes to the data can be seen before it. */
+    if (sender->lent)
+        atomic_exchange(&sender->ring->withdrawn, 1);
+    if (sender->ring)
+        munmap(sender->ring, sizeof *sender->ring + sender->stage_size);
+    free(sender);
+}
+
+/* The inbox is full only until the receiver's watcher gets its turn. */
+static int post_ring(const struct sender *sender, int fd) {
+    int64_t deadline = tutti_now() + TUTTI_SECOND;
+    int error;
+    while ((error = tutti_inbox_post(sender->receiver, sender->ends.receiver, name_parcel(sender, 0), fd)) == EAGAIN &&
+           tutti_now() < deadline)
+        tutti_sleep(TUTTI_MILLISECOND);
+    return error;
+}
+
+static int share_ring(struct sender *sender) {
+    int fd;
+    size_t size = sizeof *sender->ring + sender->stage_size;
+    sender->ring = tutti_memory_create("tutti-ring", size, &fd);
+    if (!sender->ring)
+        return errno;
+    madvise(sender->ring, size, MADV_DONTFORK);
+    int error = tutti_random(&sender->cookie, sizeof sender->cookie) ? EIO : 0;
+    sender->ring->cookie = sender->cookie;
+    sender->ring->cookie_address = (uintptr_t)&sender->cookie;
+    if (!error)
+        error = post_ring(sender, fd);
+    tutti_fd_close(fd);
+    return error;
+}
+
+struct tutti_path *tutti_shm_open_sender(struct tutti_shm_ends ends, const struct tutti_card *receiver,
+                                         int neighbours) {
+    struct sender *sender = malloc(sizeof *sender);
+    if (!sender)
+        return NULL;
+    *sender = (struct sender){
+        .path = {.advance = advance, .close = close_sender},
+        .ends = ends,
+        .receiver = receiver,
+        .stage_size = LARGEST_STAGE,
+        .forbidden = (unsigned)!ends.may_pull << TUTTI_FRAME_PULLED | (unsigned)!ends.may_map << TUTTI_FRAME_MAPPED,
+    };
+    while (sender->stage_size > SMALLEST_STAGE && sender->stage_size * (size_t)neighbours > ALL_STAGES)
+        sender->stage_size /= 2;
+    int error = share_ring(sender);
+    if (!error)
+        return &sender->path;
+    close_sender(&sender->path);
+    errno = error;
+    return NULL;
+}

@@ -1,0 +1,36 @@
+/* Every transfer says which call it belongs to, so that ranks that disagree get an error instead of wrong data. */
+#ifndef TUTTI_LINK_SIGNATURE_H
+#define TUTTI_LINK_SIGNATURE_H
+
+#include "core/base/terms.h"
+
+#include <string.h>
+
+/* In place of an operator: the all-gathers inside ncclCommSplit. */
+enum { TUTTI_SPLIT_MARK = 15 };
+#define TUTTI_MAX_COUNT (((size_t)1 << 56) - 1)
+
+/* Has no padding, so that it compares as bytes. */
+struct tutti_signature {
+    uint64_t count : 56, algorithm : 8;
+    uint32_t sequence; /* numbers a communicator's collectives from 1; 0 for a send */
+    uint32_t root : 20, collective : 4, type : 4, op : 4;
+};
+
+struct tutti_label {
+    struct tutti_signature signature;
+    uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as a partial result */
+};
+_Static_assert(sizeof(struct tutti_label) == 24, "the label has padding");
+
+static inline bool tutti_signatures_match(const struct tutti_signature *a, const struct tutti_signature *b) {
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
+/* "AllReduce #7 (count 1024, float32, sum)" */
+struct tutti_call_text {
+    char text[128];
+};
+struct tutti_call_text tutti_signature_describe(const struct tutti_signature *signature);
+
+#endif
