@@ -46,7 +46,8 @@ static bool parse_names(const char **text, uint8_t *mask) {
             tutti_warn_once("NCCL_ALGO names %.*s, which Tutti does not have; it is ignored", (int)word.length,
                             word.start);
     } while (skip(text, ','));
-    *mask = (uint8_t)(exclude ? ALL_ALGORITHMS & ~named : named);
+    /* A list of only ignored names restricts nothing. */
+    *mask = (uint8_t)(exclude || !named ? ALL_ALGORITHMS & ~named : named);
     return true;
 }
 

@@ -69,24 +69,38 @@ static void make_plain(char *text) {
     *out = '\0';
 }
 
-/* Cuts off quotes and a comment, in place. Null if the quotes do not enclose the whole value. */
-static char *unwrap_value(char *text) {
-    char *value = text + strspn(text, blanks);
-    if (*value == '"' || *value == '\'') {
-        char *closing = strchr(value + 1, *value);
-        if (!closing)
-            return NULL;
-        const char *rest = closing + 1 + strspn(closing + 1, blanks);
-        *closing = '\0';
-        return !*rest || *rest == '#' ? value + 1 : NULL;
-    }
-    for (char *at = value; *at; at++) {
-        if (*at == '#' && at > text && strchr(blanks, at[-1])) {
-            *at = '\0';
+/* Whether only blanks, a script's semicolon and a comment are left. */
+static bool is_line_end(const char *rest) {
+    rest += strspn(rest, blanks);
+    rest += *rest == ';';
+    rest += strspn(rest, blanks);
+    return !*rest || *rest == '#';
+}
+
+static bool starts_assignment(const char *text) {
+    return (strncmp(text, "NCCL_", 5) == 0 || strncmp(text, "TUTTI_", 6) == 0) &&
+           text[strspn(text, name_characters)] == '=';
+}
+
+/* These cut the line where the value ends, or return false if that is not clear. */
+static bool end_quoted_value(char *opening) {
+    char *closing = strchr(opening + 1, *opening);
+    if (!closing || !is_line_end(closing + 1))
+        return false;
+    *closing = '\0';
+    return true;
+}
+
+static bool end_bare_value(char *text) {
+    for (char *gap = text; *(gap += strcspn(gap, " \t;")); gap += 1 + strspn(gap + 1, blanks)) {
+        if (is_line_end(gap)) {
+            *gap = '\0';
             break;
         }
+        if (starts_assignment(gap + 1 + strspn(gap + 1, blanks)))
+            return false;
     }
-    return value;
+    return true;
 }
 
 static ncclResult_t parse_line(char *line, const char *source, struct tutti_assignment **list) {
@@ -104,11 +118,16 @@ static ncclResult_t parse_line(char *line, const char *source, struct tutti_assi
         tutti_warn_once("%s: this line is not NAME=VALUE, and is ignored", source);
         return ncclSuccess;
     }
-    char *value = unwrap_value(equals + 1);
-    if (!value)
+    char *value = equals + 1 + strspn(equals + 1, blanks);
+    bool quoted = *value == '"' || *value == '\'';
+    if (quoted && !end_quoted_value(value))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: the quotes of %.*s must enclose its whole value, on one line",
                           source, (int)length, name);
-    return tutti_assignment_add(list, name, length, value, source);
+    if (!quoted && !end_bare_value(equals + 1))
+        return TUTTI_FAIL(ncclInvalidArgument,
+                          "%s: the value of %.*s holds another assignment: give each a line, or quote the value",
+                          source, (int)length, name);
+    return tutti_assignment_add(list, name, length, value + quoted, source);
 }
 
 static ncclResult_t parse(char *text, const char *path, struct tutti_assignment **list) {

@@ -4,14 +4,19 @@
 
 #include <stdio.h>
 
-void tutti_health_init(struct tutti_health *health, int rank, const char *comm_name) {
+void tutti_health_init(struct tutti_health *health) {
+    *health = (struct tutti_health){.bell = -1, .who = "a new rank"};
+    pthread_mutex_init(&health->lock, NULL);
+}
+
+void tutti_health_set_rank(struct tutti_health *health, int rank, const char *comm_name) {
     char host[48];
     tutti_host_name(host, sizeof host);
-    *health = (struct tutti_health){.bell = -1};
-    pthread_mutex_init(&health->lock, NULL);
-    tutti_append(health->who, sizeof health->who, "rank %d (%s)", rank, host);
+    pthread_mutex_lock(&health->lock);
+    snprintf(health->who, sizeof health->who, "rank %d (%s)", rank, host);
     if (comm_name)
         tutti_append(health->who, sizeof health->who, " of '%s'", comm_name);
+    pthread_mutex_unlock(&health->lock);
 }
 
 void tutti_health_set_bell(struct tutti_health *health, int bell) {
@@ -33,7 +38,9 @@ void tutti_health_adopt(struct tutti_health *health, ncclResult_t result, const 
 
 void tutti_health_fail(struct tutti_health *health, ncclResult_t result, const char *format, ...) {
     char message[TUTTI_MESSAGE_BYTES];
+    pthread_mutex_lock(&health->lock);
     size_t used = (size_t)snprintf(message, sizeof message, "%s: ", health->who);
+    pthread_mutex_unlock(&health->lock);
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message + used, sizeof message - used, format, arguments);

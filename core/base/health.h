@@ -17,7 +17,9 @@ struct tutti_health {
     char message[TUTTI_MESSAGE_BYTES]; /* fixed once result is set. It starts with the rank that saw the failure. */
 };
 
-void tutti_health_init(struct tutti_health *health, int rank, const char *comm_name);
+void tutti_health_init(struct tutti_health *health);
+/* comm_name may be null. */
+void tutti_health_set_rank(struct tutti_health *health, int rank, const char *comm_name);
 void tutti_health_set_bell(struct tutti_health *health, int bell);
 
 static inline ncclResult_t tutti_health_result(const struct tutti_health *health) {

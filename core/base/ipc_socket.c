@@ -116,11 +116,11 @@ int tutti_ipc_try_receive(int connection, void *note, size_t size, int *fd) {
     struct iovec part = {note, size};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &space, .msg_controllen = sizeof space};
     ssize_t got = recvmsg(connection, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-    if (got <= 0)
-        return got ? last_error() : ECONNRESET;
+    if (got < 0)
+        return last_error();
     int received = take_descriptor(&message);
     if (received < 0)
-        return message.msg_flags & MSG_CTRUNC ? EMFILE : EBADMSG;
+        return message.msg_flags & MSG_CTRUNC ? EMFILE : got ? EBADMSG : ECONNRESET;
     if ((size_t)got != size) {
         close(received);
         return EBADMSG;
@@ -154,7 +154,8 @@ ncclResult_t ncclIpcSocketGetFd(struct ncclIpcSocket *handle, int *fd) {
 ncclResult_t ncclIpcSocketClose(struct ncclIpcSocket *handle) {
     if (!handle)
         return TUTTI_FAIL(ncclInternalError, "ncclIpcSocketClose: the handle is null");
-    if (handle->fd >= 0)
+    /* A handle that was only zeroed does not own stdin. */
+    if (handle->fd > 0 || (handle->fd == 0 && *handle->socketName))
         close(handle->fd);
     handle->fd = -1;
     return ncclSuccess;
@@ -179,7 +180,7 @@ static int is_listener(int fd, bool *listening) {
 static ncclResult_t conclude(const char *action, int error) {
     if (!error)
         return ncclSuccess;
-    return TUTTI_FAIL(error == ECANCELED ? ncclInternalError : ncclSystemError, "cannot %s a descriptor: %s", action,
+    return TUTTI_FAIL(error == ECANCELED ? ncclInternalError : ncclSystemError, "cannot %s: %s", action,
                       error == EACCES ? "the other process belongs to another user" : tutti_errno_text(error));
 }
 
@@ -189,12 +190,18 @@ ncclResult_t ncclIpcSocketSendFd(struct ncclIpcSocket *handle, int fd, int rank,
     const char note = 0;
     bool listening;
     int error = is_listener(handle->fd, &listening);
+    char action[2 * NCCL_IPC_SOCKNAME_LEN] = "send a descriptor";
     if (error)
-        return conclude("send", error);
+        return conclude(action, error);
     do {
         error = listening ? tutti_ipc_try_send(rank, hash, &note, 1, fd) : send_on(handle->fd, &note, 1, fd);
     } while (error == EAGAIN && (error = pause_for(handle, -1, 0)) == EAGAIN);
-    return conclude("send", error);
+    if (error && listening) {
+        struct sockaddr_un address;
+        make_address(rank, hash, &address);
+        tutti_append(action, sizeof action, " to @%s", address.sun_path + 1);
+    }
+    return conclude(action, error);
 }
 
 static int wait_for_descriptor(const struct ncclIpcSocket *handle, int connection, int *fd) {
@@ -233,5 +240,5 @@ ncclResult_t ncclIpcSocketRecvFd(struct ncclIpcSocket *handle, int *fd) {
         error = check_peer(handle->fd, NULL);
     if (!error)
         error = listening ? wait_for_sender(handle, fd) : wait_for_descriptor(handle, handle->fd, fd);
-    return conclude("receive", error);
+    return conclude("receive a descriptor", error);
 }

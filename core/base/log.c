@@ -34,7 +34,9 @@ static int open_log_file(void) {
     char path[PATH_MAX] = "", host[HOST_NAME_MAX + 1];
     tutti_host_name(host, sizeof host);
     for (const char *at = file_pattern; *at; at++) {
-        if (at[0] != '%' || (at[1] != 'h' && at[1] != 'p'))
+        if (at[0] == '%' && at[1] == '%')
+            tutti_append(path, sizeof path, "%c", *++at);
+        else if (at[0] != '%' || (at[1] != 'h' && at[1] != 'p'))
             tutti_append(path, sizeof path, "%c", *at);
         else if (*++at == 'h')
             tutti_append(path, sizeof path, "%s", host);
@@ -125,7 +127,10 @@ void tutti_report(const char *format, ...) {
 }
 
 void tutti_set_last_error(const char *text) {
-    snprintf(thread_error, sizeof thread_error, "%s", text);
+    /* The text may be what tutti_last_error gave. */
+    size_t length = strnlen(text, sizeof thread_error - 1);
+    memmove(thread_error, text, length);
+    thread_error[length] = '\0';
     tutti_lock(TUTTI_LOCK_LOG);
     memcpy(process_error, thread_error, sizeof process_error);
     tutti_unlock(TUTTI_LOCK_LOG);

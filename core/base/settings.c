@@ -5,6 +5,7 @@
 #include "core/base/system.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,27 +25,40 @@ static bool was_exported(const char *name, size_t length, const char *value) {
     return false;
 }
 
+static bool is_for_export(const struct tutti_settings *settings, const struct tutti_assignment *entry) {
+    return entry == tutti_settings_find(settings, entry->name) && strcmp(entry->source, from_environment) != 0 &&
+           strncmp(entry->name, "TUTTI_", 6) != 0;
+}
+
+/* The environment is written only where it must change, since that can race with the program's getenv. */
 void tutti_settings_export(const struct tutti_settings *settings) {
+    struct tutti_assignment *kept = NULL;
     for (const struct tutti_assignment *entry = settings->assignments; entry; entry = entry->next) {
-        if (entry != tutti_settings_find(settings, entry->name) || strncmp(entry->name, "TUTTI_", 6) == 0)
-            continue;
         const char *current = getenv(entry->name);
         size_t length = strlen(entry->name);
-        if (current && (!was_exported(entry->name, length, current) || strcmp(current, entry->value) == 0))
+        if (!is_for_export(settings, entry) || (current && !was_exported(entry->name, length, current)))
             continue;
-        if (tutti_assignment_add(&exported, entry->name, length, entry->value, entry->source) == ncclSuccess)
+        if (tutti_assignment_add(&kept, entry->name, length, entry->value, entry->source) == ncclSuccess &&
+            (!current || strcmp(current, entry->value) != 0))
             setenv(entry->name, entry->value, 1);
     }
+    for (const struct tutti_assignment *old = exported; old; old = old->next) {
+        const char *current = getenv(old->name);
+        if (current && strcmp(current, old->value) == 0 && !tutti_assignment_find(kept, old->name))
+            unsetenv(old->name);
+    }
+    tutti_assignments_free(exported);
+    exported = kept;
 }
 
 /* Later assignments win, so files are read from the most general to the most personal. */
-static ncclResult_t read_files(struct tutti_assignment **list) {
-    const char *chosen = secure_getenv("NCCL_CONF_FILE"), *home = secure_getenv("HOME");
+static ncclResult_t read_files(const char *chosen, struct tutti_assignment **list) {
+    const char *home = secure_getenv("HOME");
     ncclResult_t result = tutti_config_file_read("/etc/nccl.conf", list);
     if (!result)
         result = tutti_config_file_read("/etc/rccl.conf", list);
-    if (!result && chosen && *chosen) {
-        if (access(chosen, F_OK) != 0)
+    if (!result && chosen) {
+        if (access(chosen, F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR))
             tutti_warn_once("NCCL_CONF_FILE=%s does not exist", chosen);
         return tutti_config_file_read(chosen, list);
     }
@@ -54,6 +68,19 @@ static ncclResult_t read_files(struct tutti_assignment **list) {
         result = tutti_config_file_read(path, list);
     }
     return result;
+}
+
+static void drop_file_choices(struct tutti_assignment **list) {
+    while (*list) {
+        struct tutti_assignment *entry = *list;
+        if (strcmp(entry->name, "NCCL_CONF_FILE") != 0) {
+            list = &entry->next;
+            continue;
+        }
+        tutti_warn_once("%s: NCCL_CONF_FILE works only in the environment, and is ignored", entry->source);
+        *list = entry->next;
+        free(entry);
+    }
 }
 
 static ncclResult_t read_environment(struct tutti_assignment **list) {
@@ -169,18 +196,41 @@ static void warn_if_misspelt(const struct tutti_assignment *given) {
         tutti_warn_once("%s (%s) is not a setting. Did you mean %s?", given->name, given->source, nearest->name);
 }
 
+static const char *value_of(const struct tutti_settings *settings, const char *name) {
+    const struct tutti_assignment *given = tutti_settings_find(settings, name);
+    return given ? given->value : NULL;
+}
+
+/* What is said about the files must already obey the environment. Only the first load does this: a later one would
+ * set the files' word aside for a moment, while other threads print. */
+static void start_logging(const struct tutti_settings *environment) {
+    static bool started;
+    if (started)
+        return;
+    started = true;
+    const char *name = value_of(environment, "NCCL_DEBUG");
+    int level = name ? parse_number(&tutti_setting_table[0], name) : -1;
+    tutti_log_configure(level < 0 ? NCCL_LOG_WARN : (ncclDebugLogLevel)level, value_of(environment, "NCCL_DEBUG_FILE"));
+}
+
+/* The files go behind the environment, which is then found first. */
+static ncclResult_t add_files(struct tutti_settings *settings) {
+    struct tutti_assignment **files = &settings->assignments;
+    while (*files)
+        files = &(*files)->next;
+    ncclResult_t result = read_files(value_of(settings, "NCCL_CONF_FILE"), files);
+    drop_file_choices(files);
+    return result;
+}
+
 ncclResult_t tutti_settings_load(struct tutti_settings *settings) {
     *settings = (struct tutti_settings){0};
     tutti_lock(TUTTI_LOCK_ENVIRONMENT);
-    /* What is said about the files must already obey the environment's level. */
-    const char *level_name = getenv("NCCL_DEBUG");
-    int level = level_name ? parse_number(&tutti_setting_table[0], level_name) : -1;
-    if (level >= 0)
-        tutti_log_configure((ncclDebugLogLevel)level, secure_getenv("NCCL_DEBUG_FILE"));
-    ncclResult_t result = read_files(&settings->assignments);
     /* A set-user-id program must not load plugins or write files at its caller's word. */
-    if (!result && !getauxval(AT_SECURE))
-        result = read_environment(&settings->assignments);
+    ncclResult_t result = getauxval(AT_SECURE) ? ncclSuccess : read_environment(&settings->assignments);
+    start_logging(settings);
+    if (!result)
+        result = add_files(settings);
     tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
     if (!result)
         result = parse_values(settings);

@@ -32,7 +32,14 @@ void tutti_bell_ring(int bell);
 void tutti_bell_clear(int bell);
 
 /* A forked child finds these unlocked. A thread that takes several does so in this order. */
-enum tutti_lock { TUTTI_LOCK_WATCHERS, TUTTI_LOCK_ENVIRONMENT, TUTTI_LOCK_MEMORY, TUTTI_LOCK_LOG, TUTTI_LOCK_COUNT };
+enum tutti_lock {
+    TUTTI_LOCK_WATCHERS,
+    TUTTI_LOCK_PENDING,
+    TUTTI_LOCK_ENVIRONMENT,
+    TUTTI_LOCK_MEMORY,
+    TUTTI_LOCK_LOG,
+    TUTTI_LOCK_COUNT
+};
 void tutti_lock(enum tutti_lock lock);
 void tutti_unlock(enum tutti_lock lock);
 

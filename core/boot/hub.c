@@ -323,7 +323,7 @@ void tutti_hub_stop_listening(struct tutti_hub *hub) {
     hub->listener = -1;
 }
 
-void tutti_hub_close(struct tutti_hub *hub) {
+void tutti_hub_hang_up(struct tutti_hub *hub) {
     int64_t deadline = tutti_now() + FLUSH_TIME;
     tutti_hub_stop_listening(hub);
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
@@ -333,6 +333,10 @@ void tutti_hub_close(struct tutti_hub *hub) {
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
         connection->out.start = connection->out.end;
     sweep(hub);
+}
+
+void tutti_hub_close(struct tutti_hub *hub) {
+    tutti_hub_hang_up(hub);
     tutti_fd_close(hub->bell);
     free(hub->polled);
 }

@@ -49,7 +49,9 @@ struct tutti_hub {
 ncclResult_t tutti_hub_open(struct tutti_hub *hub, const struct tutti_contact *contact, int rank,
                             const struct tutti_hub_handler *handler, void *owner);
 void tutti_hub_stop_listening(struct tutti_hub *hub);
-/* Gives what is queued a moment to leave. Calls no handler. */
+/* Ends all connections, after giving what is queued a moment to leave. Calls no handler. The bell may still be rung. */
+void tutti_hub_hang_up(struct tutti_hub *hub);
+/* Hangs up, and frees the rest. */
 void tutti_hub_close(struct tutti_hub *hub);
 
 /* Null with errno set if it fails at once; a later failure comes through `closed`. */

@@ -21,7 +21,8 @@ struct work {
 
 static struct work count_work(const struct tutti_call *call, double nranks, enum tutti_algorithm algorithm) {
     double others = nranks - 1;
-    double bytes = (double)(call->count << tutti_type_shift(call->type));
+    /* Ranks differ in the size of an all-to-all-v, and must not differ in their choice. */
+    double bytes = call->collective == TUTTI_ALL_TO_ALL_V ? 0 : (double)(call->count << tutti_type_shift(call->type));
     double partial_bytes =
         tutti_reduces(call->collective) ? (double)(call->count << tutti_partial_shift(call->type)) : bytes;
     if (call->collective == TUTTI_SEND_RECV)

@@ -10,7 +10,8 @@
 
 #include "core/base/terms.h"
 
-/* The counts and displacements of an all-to-all-v, one per peer. */
+/* The counts and displacements of an all-to-all-v, one per peer. In place, a peer's share is the same range in both
+ * directions; plans know no other overlap. A rank's two counts for itself must be equal. */
 struct tutti_shares {
     const size_t *counts, *offsets;
 };
@@ -50,7 +51,7 @@ struct tutti_source {
 
 enum tutti_action {
     TUTTI_SEND,
-    TUTTI_COPY,
+    TUTTI_COPY, /* one onto itself must be skipped, since the round may be sending that range */
     /* Scales the sources that are ranks' inputs, folds all in order, and for an average divides unless the result is
      * partial. Only the first source may be partial. */
     TUTTI_REDUCE_SOURCES,
@@ -104,7 +105,7 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
 enum tutti_algorithm tutti_plan_choose(const struct tutti_call *call, const struct tutti_topology *topology,
                                        const struct tutti_policy *policy);
 
-/* slice_bytes bounds a slice where the algorithm needs slices. False if memory ran out. */
+/* The algorithm must exist. slice_bytes bounds a slice where it needs slices. False if memory ran out. */
 bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, int rank,
                       const struct tutti_topology *topology, enum tutti_algorithm algorithm, size_t slice_bytes);
 void tutti_plan_free(struct tutti_plan *plan);

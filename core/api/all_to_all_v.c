@@ -1,0 +1,145 @@
+/* ncclAllToAllv. The plan handles buffers that are disjoint or exactly in place. Any other overlap is resolved here,
+ * by sending from a copy. */
+#include "core/api/arguments.h"
+#include "core/api/export.h"
+#include "core/api/group.h"
+
+#include <stdlib.h>
+
+static const char function[] = "ncclAllToAllv";
+
+/* The program's arrays need not outlive the call, though a group does. */
+static ncclResult_t copy_shares(struct tutti_batch *batch, size_t nranks, struct tutti_shares *shares) {
+    if (!shares->counts || !shares->offsets)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: an array of counts or displacements is null", function);
+    size_t *copy = tutti_batch_allocate(batch, 2 * nranks * sizeof *copy);
+    if (!copy)
+        return ncclSystemError;
+    shares->counts = memcpy(copy, shares->counts, nranks * sizeof *copy);
+    shares->offsets = memcpy(copy + nranks, shares->offsets, nranks * sizeof *copy);
+    return ncclSuccess;
+}
+
+static ncclResult_t check_shares(const char *name, const void *buffer, const struct tutti_shares *shares, size_t nranks,
+                                 ncclDataType_t type, struct tutti_extent *extent) {
+    size_t first = SIZE_MAX, end = 0;
+    for (size_t peer = 0; peer < nranks; peer++) {
+        size_t count = shares->counts[peer], offset = shares->offsets[peer];
+        if (!count)
+            continue;
+        if (count > TUTTI_MAX_COUNT || offset > TUTTI_MAX_COUNT)
+            return TUTTI_FAIL(ncclInvalidArgument, "%s: %s cannot hold %zu elements at %zu, for rank %zu", function,
+                              name, count, offset, peer);
+        first = tutti_min(first, offset);
+        end = tutti_max(end, offset + count);
+    }
+    ncclResult_t result = tutti_check_buffer(function, name, buffer, end, 1, type, extent);
+    extent->start += end ? first << tutti_type_shift(type) : 0;
+    return result;
+}
+
+static int compare_starts(const void *first, const void *second) {
+    const struct tutti_extent *a = first, *b = second;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+static ncclResult_t check_disjoint(struct tutti_batch *batch, const struct tutti_shares *received, size_t nranks) {
+    struct tutti_extent *shares = tutti_batch_allocate(batch, nranks * sizeof *shares);
+    if (!shares)
+        return ncclSystemError;
+    size_t count = 0;
+    for (size_t peer = 0; peer < nranks; peer++)
+        if (received->counts[peer])
+            shares[count++] =
+                (struct tutti_extent){received->offsets[peer], received->offsets[peer] + received->counts[peer]};
+    qsort(shares, count, sizeof *shares, compare_starts);
+    for (size_t i = 1; i < count; i++)
+        if (tutti_extents_overlap(shares[i - 1], shares[i]))
+            return TUTTI_FAIL(ncclInvalidArgument, "%s: two ranks' shares of recvbuff overlap, at element %zu",
+                              function, (size_t)shares[i].start);
+    return ncclSuccess;
+}
+
+static bool is_in_place(const struct tutti_operation *operation, size_t nranks) {
+    const struct tutti_shares *sent = &operation->call.sent, *received = &operation->call.received;
+    for (size_t peer = 0; peer < nranks; peer++)
+        if (sent->counts[peer] != received->counts[peer] ||
+            (sent->counts[peer] && sent->offsets[peer] != received->offsets[peer]))
+            return false;
+    return operation->input == operation->output;
+}
+
+/* The context has room for the new offsets, and then for the shares, packed. */
+static void copy_input(struct tutti_operation *operation) {
+    struct tutti_shares *sent = &operation->call.sent;
+    size_t nranks = (size_t)operation->executor->plans.topology.nranks, *offsets = operation->context, packed = 0;
+    unsigned shift = tutti_type_shift(operation->call.type);
+    char *copy = (char *)(offsets + nranks);
+    for (size_t peer = 0; peer < nranks; packed += sent->counts[peer++]) {
+        offsets[peer] = packed;
+        if (sent->counts[peer])
+            memcpy(copy + (packed << shift), (const char *)operation->input + (sent->offsets[peer] << shift),
+                   sent->counts[peer] << shift);
+    }
+    operation->input = copy;
+    sent->offsets = offsets;
+}
+
+static ncclResult_t resolve_overlap(struct tutti_batch *batch, struct tutti_operation *operation, size_t nranks) {
+    operation->call.in_place = is_in_place(operation, nranks);
+    if (operation->call.in_place)
+        return ncclSuccess;
+    size_t size = nranks * sizeof(size_t);
+    for (size_t peer = 0; peer < nranks && size <= PTRDIFF_MAX; peer++)
+        size += operation->call.sent.counts[peer] << tutti_type_shift(operation->call.type);
+    operation->prepare = copy_input;
+    operation->context = tutti_batch_allocate(batch, size);
+    return operation->context ? ncclSuccess : ncclSystemError;
+}
+
+static ncclResult_t check_exchange(struct tutti_batch *batch, ncclComm_t comm, struct tutti_operation *operation) {
+    struct tutti_call *call = &operation->call;
+    size_t nranks = (size_t)comm->nranks;
+    struct tutti_extent input, output;
+    ncclResult_t result = copy_shares(batch, nranks, &call->sent);
+    if (!result)
+        result = copy_shares(batch, nranks, &call->received);
+    if (!result)
+        result = check_shares("sendbuff", operation->input, &call->sent, nranks, call->type, &input);
+    if (!result)
+        result = check_shares("recvbuff", operation->output, &call->received, nranks, call->type, &output);
+    if (!result)
+        result = check_disjoint(batch, &call->received, nranks);
+    if (result)
+        return result;
+    if (call->sent.counts[comm->rank] != call->received.counts[comm->rank])
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d sends itself %zu elements, but expects %zu", function,
+                          comm->rank, call->sent.counts[comm->rank], call->received.counts[comm->rank]);
+    return tutti_extents_overlap(input, output) ? resolve_overlap(batch, operation, nranks) : ncclSuccess;
+}
+
+ncclResult_t pncclAllToAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
+                            const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
+                            hipStream_t stream) {
+    struct tutti_operation operation = {
+        .call = {.collective = TUTTI_ALL_TO_ALL_V,
+                 .type = datatype,
+                 .sent = {sendcounts, sdispls},
+                 .received = {recvcounts, rdispls}},
+        .input = sendbuff,
+        .output = recvbuff,
+    };
+    struct tutti_batch *batch = tutti_group_enter();
+    ncclResult_t result = tutti_check_call(function, comm, stream, &operation);
+    if (!result)
+        result = check_exchange(batch, comm, &operation);
+    return tutti_group_leave(result ? result : tutti_batch_add(batch, comm, &operation));
+}
+TUTTI_EXPORT(ncclAllToAllv);
+
+ncclResult_t pncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
+                            const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
+                            hipStream_t stream) {
+    return pncclAllToAllv(sendbuff, sendcounts, sdispls, recvbuff, recvcounts, rdispls, datatype, comm, stream);
+}
+TUTTI_EXPORT(ncclAlltoAllv);

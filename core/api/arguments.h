@@ -1,0 +1,53 @@
+/* Checks that the communication calls share. Each reports what is wrong, in the words of `function`. */
+#ifndef TUTTI_API_ARGUMENTS_H
+#define TUTTI_API_ARGUMENTS_H
+
+#include "core/comm/comm.h"
+
+static inline ncclResult_t tutti_check_type(const char *function, ncclDataType_t type) {
+    if ((unsigned)type < ncclNumTypes)
+        return ncclSuccess;
+    return TUTTI_FAIL(ncclInvalidArgument, "%s: datatype %d is not one of 0 to %d", function, (int)type,
+                      ncclNumTypes - 1);
+}
+
+/* Checks the communicator, numbers a collective, and checks the type and the stream. */
+static inline ncclResult_t tutti_check_call(const char *function, ncclComm_t comm, hipStream_t stream,
+                                            struct tutti_operation *operation) {
+    ncclResult_t result = tutti_comm_check_ready(comm, function);
+    if (result)
+        return result;
+    /* A call that is rejected keeps its number, so that the peers' call cannot be paired with this rank's next. */
+    if (operation->call.collective != TUTTI_SEND_RECV)
+        operation->sequence = tutti_comm_next_sequence(comm);
+    if (stream)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: the stream must be null, since buffers are host memory", function);
+    return tutti_check_type(function, operation->call.type);
+}
+
+/* The bytes of a buffer that a call uses. It is empty if the call uses none. */
+struct tutti_extent {
+    uintptr_t start, end;
+};
+
+/* For `blocks` times `count` elements at `buffer`. */
+static inline ncclResult_t tutti_check_buffer(const char *function, const char *name, const void *buffer, size_t count,
+                                              size_t blocks, ncclDataType_t type, struct tutti_extent *extent) {
+    size_t bytes;
+    extent->start = (uintptr_t)buffer;
+    if (count > TUTTI_MAX_COUNT || __builtin_mul_overflow(count << tutti_type_shift(type), blocks, &bytes) ||
+        bytes > TUTTI_MAX_COUNT || __builtin_add_overflow(extent->start, bytes, &extent->end))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: a count of %zu is more than %s can hold", function, count, name);
+    if (bytes && !buffer)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: %s is null, and the count is %zu", function, name, count);
+    return ncclSuccess;
+}
+
+static inline bool tutti_extents_overlap(struct tutti_extent a, struct tutti_extent b) {
+    return tutti_max(a.start, b.start) < tutti_min(a.end, b.end);
+}
+
+/* Makes a created operator into TUTTI_PRE_MUL_SUM and its scalar. */
+ncclResult_t tutti_resolve_operator(const char *function, ncclComm_t comm, struct tutti_operation *operation);
+
+#endif

@@ -1,0 +1,177 @@
+/* The collectives whose blocks are of one size, and send and receive. */
+#include "core/api/arguments.h"
+#include "core/api/export.h"
+#include "core/api/group.h"
+
+/* How many blocks of `count` elements a buffer holds, and on which ranks. */
+enum use { ONE, ONE_ON_ROOT, ALL, ALL_ON_ROOT };
+
+static const struct {
+    enum use input, output;
+} uses[] = {
+    [TUTTI_ALL_REDUCE] = {ONE, ONE},        [TUTTI_REDUCE] = {ONE, ONE_ON_ROOT}, [TUTTI_REDUCE_SCATTER] = {ALL, ONE},
+    [TUTTI_ALL_GATHER] = {ONE, ALL},        [TUTTI_GATHER] = {ONE, ALL_ON_ROOT}, [TUTTI_SCATTER] = {ALL_ON_ROOT, ONE},
+    [TUTTI_BROADCAST] = {ONE_ON_ROOT, ONE}, [TUTTI_ALL_TO_ALL] = {ALL, ALL},
+};
+
+static size_t count_blocks(enum use use, ncclComm_t comm, int root) {
+    if ((use == ONE_ON_ROOT || use == ALL_ON_ROOT) && comm->rank != root)
+        return 0;
+    return use >= ALL ? (size_t)comm->nranks : 1;
+}
+
+static bool is_in_place(struct tutti_extent input, struct tutti_extent output, int rank) {
+    size_t input_size = input.end - input.start, output_size = output.end - output.start;
+    if (input_size < output_size)
+        return input.start == output.start + (size_t)rank * input_size;
+    return output.start == input.start + (input_size > output_size ? (size_t)rank * output_size : 0);
+}
+
+static ncclResult_t check_buffers(const char *function, ncclComm_t comm, struct tutti_operation *operation) {
+    struct tutti_call *call = &operation->call;
+    struct tutti_extent input, output, bias = {0};
+    ncclResult_t result =
+        tutti_check_buffer(function, "sendbuff", operation->input, call->count,
+                           count_blocks(uses[call->collective].input, comm, call->root), call->type, &input);
+    if (!result)
+        result = tutti_check_buffer(function, "recvbuff", operation->output, call->count,
+                                    count_blocks(uses[call->collective].output, comm, call->root), call->type, &output);
+    if (!result && call->has_bias)
+        result = tutti_check_buffer(function, "acc", operation->bias, call->count, 1, call->type, &bias);
+    if (result)
+        return result;
+    uintptr_t addresses = input.start | (output.end > output.start ? output.start : 0) | bias.start;
+    if (tutti_reduces(call->collective) && call->count && addresses & ((1u << tutti_type_shift(call->type)) - 1))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: a buffer is not aligned for %s", function,
+                          tutti_type_names[call->type]);
+    if (tutti_extents_overlap(bias, output))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: acc overlaps recvbuff", function);
+    call->in_place = tutti_extents_overlap(input, output);
+    if (call->in_place && !is_in_place(input, output, comm->rank))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: sendbuff and recvbuff overlap, but are not in place for rank %d",
+                          function, comm->rank);
+    return ncclSuccess;
+}
+
+static ncclResult_t check_rank(const char *function, const char *name, int rank, ncclComm_t comm) {
+    if (rank >= 0 && rank < comm->nranks)
+        return ncclSuccess;
+    return TUTTI_FAIL(ncclInvalidArgument, "%s: %s %d is not one of the ranks 0 to %d", function, name, rank,
+                      comm->nranks - 1);
+}
+
+static ncclResult_t submit(const char *function, struct tutti_call call, const void *input, void *output,
+                           const void *bias, ncclComm_t comm, hipStream_t stream) {
+    struct tutti_operation operation = {.call = call, .input = input, .output = output, .bias = bias};
+    ncclResult_t result = tutti_check_call(function, comm, stream, &operation);
+    if (!result)
+        result = check_rank(function, "root", call.root, comm);
+    if (!result && (unsigned)call.op >= ncclNumOps)
+        result = tutti_resolve_operator(function, comm, &operation);
+    if (!result)
+        result = check_buffers(function, comm, &operation);
+    return tutti_group_submit(comm, &operation, result);
+}
+
+#define CALL(kind, ...) ((struct tutti_call){.collective = (kind), .type = datatype, __VA_ARGS__})
+
+ncclResult_t pncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                            ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclAllReduce", CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), sendbuff, recvbuff, NULL,
+                  comm, stream);
+}
+TUTTI_EXPORT(ncclAllReduce);
+
+ncclResult_t pncclAllReduceWithBias(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                    ncclRedOp_t op, ncclComm_t comm, hipStream_t stream, const void *acc) {
+    return submit("ncclAllReduceWithBias", CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op, .has_bias = true),
+                  sendbuff, recvbuff, acc, comm, stream);
+}
+TUTTI_EXPORT(ncclAllReduceWithBias);
+
+ncclResult_t pncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                         int root, ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclReduce", CALL(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root), sendbuff, recvbuff,
+                  NULL, comm, stream);
+}
+TUTTI_EXPORT(ncclReduce);
+
+ncclResult_t pncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
+                                ncclRedOp_t op, ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclReduceScatter", CALL(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op), sendbuff,
+                  recvbuff, NULL, comm, stream);
+}
+TUTTI_EXPORT(ncclReduceScatter);
+
+ncclResult_t pncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
+                            ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclAllGather", CALL(TUTTI_ALL_GATHER, .count = sendcount), sendbuff, recvbuff, NULL, comm, stream);
+}
+TUTTI_EXPORT(ncclAllGather);
+
+ncclResult_t pncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
+                            ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclBroadcast", CALL(TUTTI_BROADCAST, .count = count, .root = root), sendbuff, recvbuff, NULL, comm,
+                  stream);
+}
+TUTTI_EXPORT(ncclBroadcast);
+
+ncclResult_t pncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                        hipStream_t stream) {
+    return submit("ncclBcast", CALL(TUTTI_BROADCAST, .count = count, .root = root), buff, buff, NULL, comm, stream);
+}
+TUTTI_EXPORT(ncclBcast);
+
+ncclResult_t pncclGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
+                         ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclGather", CALL(TUTTI_GATHER, .count = sendcount, .root = root), sendbuff, recvbuff, NULL, comm,
+                  stream);
+}
+TUTTI_EXPORT(ncclGather);
+
+ncclResult_t pncclScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype, int root,
+                          ncclComm_t comm, hipStream_t stream) {
+    return submit("ncclScatter", CALL(TUTTI_SCATTER, .count = recvcount, .root = root), sendbuff, recvbuff, NULL, comm,
+                  stream);
+}
+TUTTI_EXPORT(ncclScatter);
+
+ncclResult_t pncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
+                           hipStream_t stream) {
+    return submit("ncclAllToAll", CALL(TUTTI_ALL_TO_ALL, .count = count), sendbuff, recvbuff, NULL, comm, stream);
+}
+TUTTI_EXPORT(ncclAllToAll);
+
+ncclResult_t pncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
+                           hipStream_t stream) {
+    return pncclAllToAll(sendbuff, recvbuff, count, datatype, comm, stream);
+}
+TUTTI_EXPORT(ncclAlltoAll);
+
+static ncclResult_t submit_message(const char *function, struct tutti_operation *operation, ncclComm_t comm,
+                                   hipStream_t stream) {
+    struct tutti_extent extent;
+    ncclResult_t result = tutti_check_call(function, comm, stream, operation);
+    if (!result)
+        result = check_rank(function, "peer", operation->peer, comm);
+    if (!result)
+        result = tutti_check_buffer(function, operation->sends ? "sendbuff" : "recvbuff",
+                                    operation->sends ? operation->input : operation->output, operation->call.count, 1,
+                                    operation->call.type, &extent);
+    return tutti_group_submit(comm, operation, result);
+}
+
+ncclResult_t pncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                       hipStream_t stream) {
+    struct tutti_operation send = {
+        .call = CALL(TUTTI_SEND_RECV, .count = count), .input = sendbuff, .peer = peer, .sends = true};
+    return submit_message("ncclSend", &send, comm, stream);
+}
+TUTTI_EXPORT(ncclSend);
+
+ncclResult_t pncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                       hipStream_t stream) {
+    struct tutti_operation receive = {.call = CALL(TUTTI_SEND_RECV, .count = count), .output = recvbuff, .peer = peer};
+    return submit_message("ncclRecv", &receive, comm, stream);
+}
+TUTTI_EXPORT(ncclRecv);

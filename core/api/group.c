@@ -1,0 +1,75 @@
+#include "core/api/group.h"
+
+#include "core/api/export.h"
+#include "core/run/runner.h"
+
+#include <stdio.h>
+
+static _Thread_local struct {
+    int depth;
+    struct tutti_batch batch;
+    ncclResult_t rejection; /* the first */
+    char reason[TUTTI_MESSAGE_BYTES];
+} group;
+
+struct tutti_batch *tutti_group_enter(void) {
+    group.depth++;
+    return &group.batch;
+}
+
+static ncclResult_t discard_rejected(void) {
+    ncclResult_t result = group.rejection;
+    group.rejection = ncclSuccess;
+    tutti_batch_discard(&group.batch, result, group.reason);
+    tutti_set_last_error(group.reason);
+    return result;
+}
+
+ncclResult_t tutti_group_leave(ncclResult_t result) {
+    if (result && !group.rejection) {
+        group.rejection = result;
+        snprintf(group.reason, sizeof group.reason, "%s", tutti_last_error());
+    }
+    if (--group.depth)
+        return result;
+    return group.rejection ? discard_rejected() : tutti_batch_run(&group.batch);
+}
+
+ncclResult_t tutti_group_submit(ncclComm_t comm, struct tutti_operation *operation, ncclResult_t verdict) {
+    if (group.depth) {
+        struct tutti_batch *batch = tutti_group_enter();
+        return tutti_group_leave(verdict ? verdict : tutti_batch_add(batch, comm, operation));
+    }
+    ncclResult_t result = verdict ? verdict : tutti_comm_claim(comm);
+    if (result)
+        return result;
+    operation->executor = &comm->executor;
+    result = tutti_run(operation);
+    tutti_comm_unclaim(comm);
+    return result;
+}
+
+ncclResult_t pncclGroupStart(void) {
+    tutti_group_enter();
+    return ncclSuccess;
+}
+TUTTI_EXPORT(ncclGroupStart);
+
+ncclResult_t pncclGroupEnd(void) {
+    return group.depth ? tutti_group_leave(ncclSuccess)
+                       : TUTTI_FAIL(ncclInvalidUsage, "ncclGroupEnd: no group is open");
+}
+TUTTI_EXPORT(ncclGroupEnd);
+
+ncclResult_t pncclGroupSimulateEnd(ncclSimInfo_t *simInfo) {
+    const ncclSimInfo_t model = NCCL_SIM_INFO_INITIALIZER;
+    if (!group.depth)
+        return TUTTI_FAIL(ncclInvalidUsage, "ncclGroupSimulateEnd: no group is open");
+    if (!simInfo || simInfo->magic != model.magic || simInfo->size < sizeof model)
+        return tutti_group_leave(TUTTI_FAIL(
+            ncclInvalidArgument, "ncclGroupSimulateEnd: simInfo was not initialised with NCCL_SIM_INFO_INITIALIZER"));
+    if (group.depth == 1 && !group.rejection)
+        simInfo->estimatedTime = (float)tutti_batch_simulate(&group.batch);
+    return tutti_group_leave(ncclSuccess);
+}
+TUTTI_EXPORT(ncclGroupSimulateEnd);

@@ -1,0 +1,183 @@
+/* The calls that make communicators. */
+#include "core/api/export.h"
+#include "core/api/group.h"
+#include "core/comm/split.h"
+
+ncclResult_t pncclGetUniqueId(ncclUniqueId *uniqueId) {
+    struct tutti_settings settings;
+    ncclResult_t result = tutti_check_pointer(uniqueId, "ncclGetUniqueId", "uniqueId");
+    if (!result)
+        result = tutti_settings_load(&settings);
+    if (result)
+        return result;
+    result = tutti_id_create(&settings, uniqueId);
+    tutti_settings_free(&settings);
+    return result;
+}
+TUTTI_EXPORT(ncclGetUniqueId);
+
+/* Plugins may log the number, so only a part of the secret goes into it. */
+static uint64_t name_meeting(const struct tutti_meeting *meeting) {
+    return tutti_hash((uint32_t)meeting->root.secret.words[0], &meeting->root.address, sizeof meeting->root.address);
+}
+
+static ncclResult_t add_rank(struct tutti_batch *batch, const struct tutti_options *options,
+                             const struct tutti_launch *launch, ncclComm_t *comm) {
+    ncclResult_t result = tutti_comm_create(options, name_meeting(launch->meetings), comm);
+    struct tutti_member *member = result ? NULL : tutti_batch_enlist(batch, *comm);
+    if (!member) {
+        tutti_root_stop(launch->root);
+        return result ? result : ncclSystemError;
+    }
+    member->is_new = true;
+    member->awaited = (*comm)->options.blocking;
+    return tutti_comm_launch(*comm, launch);
+}
+
+/* A call that fails gives no communicator. One that fails later, in its group or in the background, leaves a handle
+ * to be destroyed. */
+static ncclResult_t conclude(ncclResult_t result, ncclComm_t *comms, int count) {
+    result = tutti_group_leave(result);
+    for (int i = 0; comms && i < count && result && result != ncclInProgress; i++) {
+        if (comms[i])
+            tutti_comm_abort(comms[i]);
+        comms[i] = NULL;
+    }
+    return result;
+}
+
+static ncclResult_t check_size(const char *function, int nranks) {
+    if (nranks >= 1 && nranks <= TUTTI_MAX_RANKS)
+        return ncclSuccess;
+    return TUTTI_FAIL(ncclInvalidArgument, "%s: the number of ranks is %d, but must be from 1 to %d", function, nranks,
+                      TUTTI_MAX_RANKS);
+}
+
+static ncclResult_t check_launch(const char *function, const struct tutti_launch *launch) {
+    ncclResult_t result = check_size(function, launch->nranks);
+    if (!result && (launch->rank < 0 || launch->rank >= launch->nranks))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d is not one of 0 to %d", function, launch->rank,
+                          launch->nranks - 1);
+    if (!result && (launch->meeting_count < 1 || launch->meeting_count > launch->nranks))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: nId is %d, but must be from 1 to the number of ranks, %d", function,
+                          launch->meeting_count, launch->nranks);
+    return result;
+}
+
+static ncclResult_t read_ids(struct tutti_batch *batch, const ncclUniqueId *ids, struct tutti_launch *launch) {
+    struct tutti_settings settings;
+    struct tutti_meeting *meetings = tutti_batch_allocate(batch, (size_t)launch->meeting_count * sizeof *meetings);
+    ncclResult_t result = meetings ? tutti_settings_load(&settings) : ncclSystemError;
+    if (result)
+        return result;
+    for (int i = 0; i < launch->meeting_count && !result; i++)
+        result = tutti_id_unpack(&ids[i], &settings, &meetings[i]);
+    tutti_settings_free(&settings);
+    launch->meetings = meetings;
+    /* Under NCCL_COMM_ID all ids are the same. */
+    if (!result && meetings->fixed)
+        launch->meeting_count = 1;
+    return result;
+}
+
+static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tutti_launch launch,
+                              const ncclUniqueId *ids, const ncclConfig_t *config) {
+    struct tutti_options options = TUTTI_DEFAULT_OPTIONS;
+    struct tutti_batch *batch = tutti_group_enter();
+    ncclResult_t result = tutti_check_pointer(comm, function, "comm");
+    if (!result) {
+        *comm = NULL;
+        result = tutti_check_pointer(ids, function, "commIds");
+    }
+    if (!result)
+        result = check_launch(function, &launch);
+    if (!result)
+        result = tutti_options_read(config, &options);
+    if (!result)
+        result = read_ids(batch, ids, &launch);
+    if (!result)
+        result = add_rank(batch, &options, &launch, comm);
+    return conclude(result, comm, 1);
+}
+
+ncclResult_t pncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
+    struct tutti_launch launch = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    return init_rank("ncclCommInitRank", comm, launch, &commId, NULL);
+}
+TUTTI_EXPORT(ncclCommInitRank);
+
+ncclResult_t pncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                     ncclConfig_t *config) {
+    struct tutti_launch launch = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    return init_rank("ncclCommInitRankConfig", comm, launch, &commId, config);
+}
+TUTTI_EXPORT(ncclCommInitRankConfig);
+
+ncclResult_t pncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId, ncclUniqueId *commIds,
+                                       ncclConfig_t *config) {
+    struct tutti_launch launch = {.rank = myrank, .nranks = nranks, .meeting_count = nId};
+    return init_rank("ncclCommInitRankScalable", newcomm, launch, commIds, config);
+}
+TUTTI_EXPORT(ncclCommInitRankScalable);
+
+static ncclResult_t add_all_ranks(struct tutti_batch *batch, ncclComm_t *comms, int count, const int *devices) {
+    struct tutti_settings settings;
+    struct tutti_meeting meeting;
+    struct tutti_launch launch = {.nranks = count, .meetings = &meeting, .meeting_count = 1};
+    for (int rank = 0; devices && rank < count; rank++)
+        if (devices[rank] < 0)
+            return TUTTI_FAIL(ncclInvalidArgument, "ncclCommInitAll: devlist[%d] is %d", rank, devices[rank]);
+    ncclResult_t result = tutti_settings_load(&settings);
+    if (result)
+        return result;
+    result = tutti_meeting_host_locally(&settings, false, &meeting, &launch.root);
+    tutti_settings_free(&settings);
+    for (; launch.rank < count && !result; launch.rank++, launch.root = NULL) {
+        result = add_rank(batch, &TUTTI_DEFAULT_OPTIONS, &launch, &comms[launch.rank]);
+        if (!result)
+            comms[launch.rank]->device = devices ? devices[launch.rank] : launch.rank;
+    }
+    return result;
+}
+
+ncclResult_t pncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
+    struct tutti_batch *batch = tutti_group_enter();
+    ncclResult_t result = tutti_check_pointer(comm, "ncclCommInitAll", "comm");
+    if (!result)
+        result = check_size("ncclCommInitAll", ndev);
+    if (result)
+        return tutti_group_leave(result);
+    for (int rank = 0; rank < ndev; rank++)
+        comm[rank] = NULL;
+    return conclude(add_all_ranks(batch, comm, ndev, devlist), comm, ndev);
+}
+TUTTI_EXPORT(ncclCommInitAll);
+
+static ncclResult_t add_split(struct tutti_batch *batch, ncclComm_t parent, int color, int key, ncclComm_t *child,
+                              const ncclConfig_t *config) {
+    struct tutti_options options = parent->options;
+    uint32_t sequence = tutti_comm_next_sequence(parent);
+    tutti_comm_next_sequence(parent);
+    if (color < 0 && color != NCCL_SPLIT_NOCOLOR)
+        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommSplit: color %d is negative, and not NCCL_SPLIT_NOCOLOR",
+                          color);
+    ncclResult_t result = tutti_check_pointer(child, "ncclCommSplit", "newcomm");
+    if (!result)
+        result = tutti_options_read(config, &options);
+    if (!result && color != NCCL_SPLIT_NOCOLOR)
+        result = tutti_comm_create(&options, tutti_hash(parent->id + sequence, &color, sizeof color), child);
+    if (result)
+        return result;
+    if (*child)
+        (*child)->device = parent->device;
+    return tutti_split_add(batch, parent, sequence, color, key, *child);
+}
+
+ncclResult_t pncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config) {
+    struct tutti_batch *batch = tutti_group_enter();
+    if (newcomm)
+        *newcomm = NULL;
+    ncclResult_t result = tutti_comm_check_ready(comm, "ncclCommSplit");
+    return conclude(result ? result : add_split(batch, comm, color, key, newcomm, config), newcomm, 1);
+}
+TUTTI_EXPORT(ncclCommSplit);

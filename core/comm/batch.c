@@ -1,0 +1,177 @@
+#include "core/comm/batch.h"
+
+#include "core/base/backoff.h"
+#include "core/comm/split.h"
+#include "core/run/runner.h"
+
+#include <stdlib.h>
+
+struct tutti_allocation {
+    struct tutti_allocation *next;
+    max_align_t bytes[];
+};
+
+void *tutti_batch_allocate(struct tutti_batch *batch, size_t size) {
+    struct tutti_allocation *allocation = size <= PTRDIFF_MAX ? malloc(sizeof *allocation + size) : NULL;
+    if (!allocation) {
+        tutti_report("out of memory for %zu bytes to hold a call", size);
+        return NULL;
+    }
+    allocation->next = batch->allocations;
+    batch->allocations = allocation;
+    return allocation->bytes;
+}
+
+struct tutti_member *tutti_batch_enlist(struct tutti_batch *batch, ncclComm_t comm) {
+    struct tutti_member *member = batch->members;
+    while (member && member->comm != comm)
+        member = member->next;
+    if (!member && (member = tutti_batch_allocate(batch, sizeof *member))) {
+        *member = (struct tutti_member){.next = batch->members, .comm = comm};
+        batch->members = member;
+        comm->references++;
+    }
+    return member;
+}
+
+ncclResult_t tutti_batch_add(struct tutti_batch *batch, ncclComm_t comm, const struct tutti_operation *operation) {
+    struct tutti_member *member = tutti_batch_enlist(batch, comm);
+    struct tutti_operation *copy = member ? tutti_batch_allocate(batch, sizeof *copy) : NULL;
+    if (!copy)
+        return ncclSystemError;
+    if (member->is_new)
+        return TUTTI_FAIL(ncclInvalidArgument, "a communicator cannot be used in the group that makes it");
+    if (!member->first_sequence)
+        member->first_sequence = operation->sequence;
+    *copy = *operation;
+    copy->executor = &comm->executor;
+    *(batch->operations ? &batch->last_operation->next : &batch->operations) = copy;
+    batch->last_operation = copy;
+    return ncclSuccess;
+}
+
+static void clear(struct tutti_batch *batch) {
+    for (const struct tutti_member *member = batch->members; member; member = member->next)
+        tutti_comm_release(member->comm);
+    for (struct tutti_allocation *next; batch->allocations; batch->allocations = next) {
+        next = batch->allocations->next;
+        free(batch->allocations);
+    }
+    *batch = (struct tutti_batch){0};
+}
+
+static void fail_new_members(const struct tutti_batch *batch, ncclResult_t result, const char *reason) {
+    for (const struct tutti_member *member = batch->members; member; member = member->next)
+        if (member->is_new)
+            tutti_health_fail(&member->comm->health, result, "the group that was to make the communicator failed: %s",
+                              reason);
+}
+
+void tutti_batch_discard(struct tutti_batch *batch, ncclResult_t result, const char *reason) {
+    fail_new_members(batch, result, reason);
+    clear(batch);
+}
+
+double tutti_batch_simulate(struct tutti_batch *batch) {
+    double time = 0;
+    for (const struct tutti_operation *operation = batch->operations; operation; operation = operation->next) {
+        const struct tutti_plan_cache *plans = &operation->executor->plans;
+        const struct tutti_call *call = &operation->call;
+        time += tutti_plan_cost(call, &plans->topology, tutti_plan_choose(call, &plans->topology, &plans->policy));
+    }
+    for (const struct tutti_member *member = batch->members; member; member = member->next)
+        if (member->first_sequence)
+            member->comm->sequence = member->first_sequence - 1;
+    tutti_batch_discard(batch, ncclInvalidUsage, "it was only simulated");
+    return time;
+}
+
+static ncclResult_t run_operations(const struct tutti_batch *batch) {
+    ncclResult_t result = ncclSuccess;
+    const struct tutti_member *unclaimed = batch->members;
+    while (unclaimed && (unclaimed->is_new || !(result = tutti_comm_claim(unclaimed->comm))))
+        unclaimed = unclaimed->next;
+    if (!result)
+        result = tutti_run(batch->operations);
+    for (const struct tutti_member *member = batch->members; member != unclaimed; member = member->next)
+        if (!member->is_new)
+            tutti_comm_unclaim(member->comm);
+    return result;
+}
+
+/* Ends at the first failure, since the rest may be waiting for the rank that failed. */
+static ncclResult_t await_joins(const struct tutti_batch *batch) {
+    struct tutti_backoff backoff = {0};
+    for (;; tutti_backoff_wait(&backoff, true)) {
+        bool waiting = false;
+        for (const struct tutti_member *member = batch->members; member; member = member->next) {
+            if (!member->awaited)
+                continue;
+            bool failed = tutti_health_result(&member->comm->health), joined = member->comm->watcher.joined;
+            if (failed && !joined)
+                return tutti_health_report(&member->comm->health);
+            waiting |= !joined;
+        }
+        if (!waiting)
+            return ncclSuccess;
+    }
+}
+
+/* In the background there is no caller to tell that operations did not run, so their communicators must show it. */
+static ncclResult_t carry_out(const struct tutti_batch *batch, bool in_background) {
+    ncclResult_t result = run_operations(batch);
+    for (const struct tutti_member *member = batch->members; member && result && in_background; member = member->next)
+        tutti_health_escalate(&member->comm->health, result);
+    tutti_splits_finish(batch->splits, !result);
+    if (!result)
+        result = await_joins(batch);
+    if (result)
+        fail_new_members(batch, result, tutti_last_error());
+    return result;
+}
+
+static void add_pending(const struct tutti_batch *batch, int change) {
+    tutti_lock(TUTTI_LOCK_PENDING);
+    for (const struct tutti_member *member = batch->members; member; member = member->next)
+        member->comm->pending += change;
+    tutti_unlock(TUTTI_LOCK_PENDING);
+}
+
+static void *carry_out_in_background(void *argument) {
+    struct tutti_batch batch = *(struct tutti_batch *)argument;
+    carry_out(&batch, true);
+    add_pending(&batch, -1);
+    clear(&batch);
+    return NULL;
+}
+
+static ncclResult_t start_in_background(struct tutti_batch *batch) {
+    struct tutti_batch *moved = tutti_batch_allocate(batch, sizeof *moved);
+    pthread_t thread;
+    if (moved)
+        *moved = *batch;
+    add_pending(batch, 1);
+    ncclResult_t result =
+        moved ? tutti_thread_start(&thread, "tutti-split", carry_out_in_background, moved) : ncclSystemError;
+    if (result) {
+        add_pending(batch, -1);
+        tutti_batch_discard(batch, result, tutti_last_error());
+        return result;
+    }
+    pthread_detach(thread);
+    *batch = (struct tutti_batch){0};
+    return ncclInProgress;
+}
+
+ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
+    bool in_background = batch->splits != NULL, leaves_joins = false;
+    for (const struct tutti_member *member = batch->members; member; member = member->next) {
+        in_background &= !member->comm->options.blocking || (member->is_new && member->awaited);
+        leaves_joins |= member->is_new && !member->awaited;
+    }
+    if (in_background)
+        return start_in_background(batch);
+    ncclResult_t result = carry_out(batch, false);
+    clear(batch);
+    return !result && leaves_joins ? ncclInProgress : result;
+}

@@ -1,0 +1,37 @@
+/* The calls of one group, and running them: first the operations, then the splits, then the wait for new
+ * communicators. Start from zeros. */
+#ifndef TUTTI_COMM_BATCH_H
+#define TUTTI_COMM_BATCH_H
+
+#include "core/comm/comm.h"
+
+/* A communicator that the batch holds a reference to. */
+struct tutti_member {
+    struct tutti_member *next;
+    ncclComm_t comm;
+    bool is_new;             /* the batch makes it, rather than running operations on it */
+    bool awaited;            /* the batch does not end before it has joined */
+    uint32_t first_sequence; /* of its collectives here, or 0 */
+};
+
+struct tutti_batch {
+    struct tutti_operation *operations, *last_operation;
+    struct tutti_member *members;
+    struct tutti_split *splits;
+    struct tutti_allocation *allocations;
+};
+
+/* Memory, not cleared, that lasts as long as the batch. These two report their failure, and give null. */
+void *tutti_batch_allocate(struct tutti_batch *batch, size_t size);
+struct tutti_member *tutti_batch_enlist(struct tutti_batch *batch, ncclComm_t comm);
+/* Keeps a copy of the operation. */
+ncclResult_t tutti_batch_add(struct tutti_batch *batch, ncclComm_t comm, const struct tutti_operation *operation);
+
+/* These leave the batch empty. The first gives ncclInProgress if non-blocking communicators still have work. The
+ * second fails the communicators that the batch was to make. */
+ncclResult_t tutti_batch_run(struct tutti_batch *batch);
+void tutti_batch_discard(struct tutti_batch *batch, ncclResult_t result, const char *reason);
+/* Takes back the collectives' numbers, discards the batch, and gives its modelled time in microseconds. */
+double tutti_batch_simulate(struct tutti_batch *batch);
+
+#endif

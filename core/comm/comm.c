@@ -1,0 +1,215 @@
+#include "core/comm/comm.h"
+
+#include "core/base/backoff.h"
+#include "core/boot/card.h"
+
+#include <stdlib.h>
+#include <tutti.h>
+
+static void announce_version(const struct tutti_settings *settings) {
+    static atomic_bool announced;
+    if (settings->debug != NCCL_LOG_WARN && !atomic_exchange(&announced, true))
+        tutti_log(NCCL_LOG_VERSION, "Tutti " TUTTI_VERSION ", with the API of RCCL %d.%d.%d", NCCL_MAJOR, NCCL_MINOR,
+                  NCCL_PATCH);
+}
+
+static ncclResult_t start_parts(ncclComm_t comm) {
+    struct tutti_network_request request = {&comm->settings, *comm->options.net_name ? comm->options.net_name : NULL,
+                                            comm->id, comm->options.traffic_class};
+    announce_version(&comm->settings);
+    tutti_health_init(&comm->health);
+    ncclResult_t result = tutti_executor_init(&comm->executor, &comm->links, &comm->health, &comm->settings);
+    if (!result)
+        result = tutti_network_choose(&request, &comm->network);
+    tutti_registry_init(&comm->registry, comm->network.plugin);
+    comm->links = (struct tutti_links){.mesh = &comm->watcher.mesh,
+                                       .settings = &comm->settings,
+                                       .network = &comm->network,
+                                       .registry = &comm->registry};
+    return result;
+}
+
+ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, ncclComm_t *created) {
+    ncclComm_t comm = calloc(1, sizeof *comm);
+    if (!comm)
+        return TUTTI_OUT_OF_MEMORY("a communicator");
+    comm->options = *options;
+    comm->id = id;
+    ncclResult_t result = tutti_settings_load(&comm->settings);
+    if (!result && (result = start_parts(comm)))
+        tutti_settings_free(&comm->settings);
+    if (result) {
+        free(comm);
+        return result;
+    }
+    if (comm->settings.blocking >= 0)
+        comm->options.blocking = comm->settings.blocking;
+    comm->magic = TUTTI_COMM_MAGIC;
+    comm->device = -1;
+    comm->fork_depth = tutti_fork_depth;
+    comm->references = 1;
+    *created = comm;
+    return ncclSuccess;
+}
+
+static ncclResult_t start_own_root(ncclComm_t comm, const struct tutti_launch *launch) {
+    struct tutti_contact contact = launch->meetings->root;
+    bool is_host = launch->meetings->fixed && launch->rank == 0;
+    return is_host ? tutti_root_start(&contact, false, &comm->watcher.root) : ncclSuccess;
+}
+
+static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch) {
+    struct tutti_contact contact = {0};
+    if (launch->address) {
+        contact.address = *launch->address;
+        contact.address.port = 0;
+    }
+    const struct tutti_meeting *meeting =
+        &launch->meetings[tutti_root_of(comm->rank, comm->nranks, launch->meeting_count)];
+    ncclResult_t result = launch->address ? tutti_random(&contact.secret, sizeof contact.secret)
+                                          : tutti_contact_create(&comm->settings, &meeting->root.address, &contact);
+    if (!result)
+        result = tutti_mesh_open(&comm->watcher.mesh, &contact, comm->rank, comm->nranks, &comm->health,
+                                 &tutti_watcher_handler, &comm->watcher);
+    comm->has_mesh = !result;
+    return result;
+}
+
+static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_launch *launch) {
+    struct tutti_watcher *watcher = &comm->watcher;
+    struct tutti_card card;
+    tutti_card_fill(&card, &comm->settings, comm->network.plugin->name);
+    card.contact = watcher->mesh.hub.contact;
+    ncclResult_t result = tutti_links_open(&comm->links, &card);
+    if (result)
+        return result;
+    tutti_log(NCCL_LOG_INFO, "rank %d of %d uses the network %s (%s) and the %s kernels", comm->rank, comm->nranks,
+              comm->network.plugin->name, comm->network.origin, comm->executor.kernels->name);
+    tutti_health_set_bell(&comm->health, watcher->mesh.hub.bell);
+    tutti_join_begin(&watcher->join, &watcher->mesh, &card, launch->meetings, launch->meeting_count,
+                     comm->settings.timeout);
+    return tutti_watcher_start(watcher, &comm->executor);
+}
+
+ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launch) {
+    ncclResult_t result = tutti_comm_claim(comm);
+    if (result) {
+        tutti_root_stop(launch->root);
+        return result;
+    }
+    comm->rank = launch->rank;
+    comm->nranks = launch->nranks;
+    comm->watcher.root = launch->root;
+    tutti_health_set_rank(&comm->health, comm->rank, *comm->options.comm_name ? comm->options.comm_name : NULL);
+    result = start_own_root(comm, launch);
+    if (!result)
+        result = open_mesh(comm, launch);
+    if (!result)
+        result = start_watcher(comm, launch);
+    if (result)
+        tutti_health_escalate(&comm->health, result);
+    tutti_comm_unclaim(comm);
+    return result;
+}
+
+/* A background group ends for all its communicators at once, so that a program need poll only one. */
+static bool is_pending(ncclComm_t comm) {
+    if (!comm->pending)
+        return false;
+    tutti_lock(TUTTI_LOCK_PENDING);
+    bool pending = comm->pending;
+    tutti_unlock(TUTTI_LOCK_PENDING);
+    return pending;
+}
+
+ncclResult_t tutti_comm_state(ncclComm_t comm) {
+    bool ready = !is_pending(comm) && comm->watcher.joined;
+    ncclResult_t result = tutti_health_result(&comm->health);
+    return result || ready ? result : ncclInProgress;
+}
+
+ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function) {
+    if (!comm)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: the communicator is null", function);
+    if (comm->magic != TUTTI_COMM_MAGIC)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: %p is not a communicator, or has been destroyed", function,
+                          (void *)comm);
+    if (comm->fork_depth != tutti_fork_depth)
+        return TUTTI_FAIL(ncclInvalidUsage, "%s: the communicator was made before a fork, and is the parent's",
+                          function);
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
+    ncclResult_t result = tutti_comm_check_handle(comm, function);
+    if (result)
+        return result;
+    result = tutti_comm_state(comm);
+    if (result == ncclInProgress)
+        return TUTTI_FAIL(ncclInvalidArgument,
+                          "%s: the communicator is not ready. End its group, or poll ncclCommGetAsyncError", function);
+    if (result)
+        return tutti_health_report(&comm->health);
+    if (comm->finalized)
+        return TUTTI_FAIL(ncclInvalidUsage, "%s: the communicator has been finalized", function);
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_comm_claim(ncclComm_t comm) {
+    bool was_busy = atomic_exchange_explicit(&comm->busy, true, memory_order_acquire);
+    if (!tutti_health_result(&comm->health))
+        return was_busy ? TUTTI_FAIL(ncclInvalidUsage, "two threads are using one communicator at once") : ncclSuccess;
+    ncclResult_t result = tutti_health_report(&comm->health);
+    if (!was_busy)
+        tutti_comm_unclaim(comm);
+    return result;
+}
+
+/* The caller has set `busy`, and leaves it set. A group that still names the communicator finds it failed. */
+static void close_comm(ncclComm_t comm) {
+    struct tutti_watcher *watcher = &comm->watcher;
+    comm->magic = 0;
+    tutti_watcher_stop(watcher);
+    tutti_health_set_bell(&comm->health, -1);
+    tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
+    tutti_root_stop(watcher->root);
+    tutti_links_close(&comm->links);
+    if (comm->has_mesh) {
+        tutti_hub_close(&watcher->mesh.hub);
+        tutti_mesh_free(&watcher->mesh);
+    }
+    tutti_registry_clear(&comm->registry);
+    tutti_network_close(&comm->network);
+    tutti_executor_free(&comm->executor);
+    tutti_comm_release(comm);
+}
+
+ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
+    if (tutti_comm_state(comm))
+        tutti_comm_abort(comm);
+    else if (atomic_exchange(&comm->busy, true))
+        return TUTTI_FAIL(ncclInvalidUsage,
+                          "ncclCommDestroy: another thread has a call on the communicator. ncclCommAbort ends that");
+    else
+        close_comm(comm);
+    return ncclSuccess;
+}
+
+void tutti_comm_abort(ncclComm_t comm) {
+    struct tutti_backoff backoff = {0};
+    tutti_health_fail(&comm->health, ncclRemoteError, "aborted the communicator");
+    while (atomic_exchange(&comm->busy, true))
+        tutti_backoff_wait(&backoff, true);
+    close_comm(comm);
+}
+
+void tutti_comm_release(ncclComm_t comm) {
+    if (--comm->references)
+        return;
+    for (struct tutti_operator *next; comm->operators; comm->operators = next) {
+        next = comm->operators->next;
+        free(comm->operators);
+    }
+    tutti_settings_free(&comm->settings);
+    free(comm);
+}

@@ -1,0 +1,84 @@
+/* A communicator's life: it is created, launched, used by one thread at a time, and closed. */
+#ifndef TUTTI_COMM_COMM_H
+#define TUTTI_COMM_COMM_H
+
+#include "core/base/system.h"
+#include "core/comm/options.h"
+#include "core/comm/watcher.h"
+
+#define TUTTI_COMM_MAGIC 0x6d6f436974747554
+
+/* A pre-multiplied sum. */
+struct tutti_operator {
+    struct tutti_operator *next;
+    int id;
+    ncclDataType_t type;
+    const void *scalar_at; /* or null, and then the value is in `scalar` */
+    uint64_t scalar;
+};
+
+struct ncclComm {
+    uint64_t magic;
+    int rank, nranks; /* fixed at the launch */
+    int device;
+    unsigned fork_depth;
+    _Atomic uint32_t sequence; /* of the last collective called */
+    atomic_bool busy;          /* a thread is running calls on it, or it is closed */
+    atomic_int pending;        /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
+    atomic_int references;     /* the program's handle, and each group that names it */
+    bool finalized, has_mesh;
+    uint64_t id; /* the same on all ranks, and no secret */
+    struct tutti_operator *operators;
+
+    struct tutti_options options;
+    struct tutti_settings settings;
+    struct tutti_health health;
+    struct tutti_network network;
+    struct tutti_registry registry;
+    struct tutti_links links;
+    struct tutti_executor executor;
+    struct tutti_watcher watcher;
+};
+
+/* Reads the settings and starts the network plugin, which is why the program's own thread must call it. */
+ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, ncclComm_t *comm);
+
+struct tutti_launch {
+    int rank, nranks;
+    const struct tutti_meeting *meetings;
+    int meeting_count;
+    struct tutti_root *root;             /* one that this rank started, and hands over; or null */
+    const struct tutti_address *address; /* to listen on; or null to choose */
+};
+
+/* Starts to join. A failure also goes to the communicator's health. */
+ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launch);
+
+/* ncclSuccess, ncclInProgress or its failure. It reports nothing. */
+ncclResult_t tutti_comm_state(ncclComm_t comm);
+
+/* These say why not, in the words of `function`: whether it is a communicator of this process; and whether it can also
+ * take a call. */
+ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function);
+ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
+
+/* Gives the calling thread sole use of a communicator that has not failed, until tutti_comm_unclaim. */
+ncclResult_t tutti_comm_claim(ncclComm_t comm);
+
+static inline void tutti_comm_unclaim(ncclComm_t comm) {
+    atomic_store_explicit(&comm->busy, false, memory_order_release);
+}
+
+/* Numbers the next collective. */
+static inline uint32_t tutti_comm_next_sequence(ncclComm_t comm) {
+    uint32_t sequence = atomic_load_explicit(&comm->sequence, memory_order_relaxed) + 1;
+    atomic_store_explicit(&comm->sequence, sequence, memory_order_relaxed);
+    return sequence;
+}
+
+/* These end the communicator, and give up the program's reference. The first refuses while a call is running. */
+ncclResult_t tutti_comm_destroy(ncclComm_t comm);
+void tutti_comm_abort(ncclComm_t comm);
+void tutti_comm_release(ncclComm_t comm);
+
+#endif

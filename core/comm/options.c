@@ -1,0 +1,62 @@
+#include "core/comm/options.h"
+
+#include "core/base/log.h"
+#include "core/base/terms.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define AT(field) offsetof(ncclConfig_t, field)
+_Static_assert(sizeof(ncclConfig_t) == 72 && AT(blocking) == 16 && AT(netName) == 32 && AT(trafficClass) == 44 &&
+                   AT(commName) == 48 && AT(nvlsCTAs) == 68,
+               "ncclConfig_t differs from RCCL's");
+
+/* A struct's size includes padding, which is where later versions put new fields. */
+static size_t bytes_in_version(unsigned version) {
+    return version < NCCL_VERSION(2, 14, 0)   ? AT(blocking)
+           : version < NCCL_VERSION(2, 17, 0) ? AT(cgaClusterSize)
+           : version < NCCL_VERSION(2, 18, 0) ? AT(splitShare)
+           : version < NCCL_VERSION(2, 25, 0) ? AT(trafficClass)
+           : version < NCCL_VERSION(2, 27, 0) ? AT(commName)
+                                              : sizeof(ncclConfig_t);
+}
+
+static ncclResult_t check_fields(const ncclConfig_t *config) {
+#define FIELD(name, least, most)                                                                                       \
+    { #name, config->name, least, most }
+    const struct {
+        const char *name;
+        int value, least, most;
+    } fields[] = {FIELD(blocking, 0, 1),        FIELD(cgaClusterSize, 0, INT_MAX), FIELD(minCTAs, 1, INT_MAX),
+                  FIELD(maxCTAs, 1, INT_MAX),   FIELD(splitShare, 0, 1),           FIELD(collnetEnable, 0, 1),
+                  FIELD(CTAPolicy, 0, INT_MAX), FIELD(shrinkShare, 0, 1),          FIELD(nvlsCTAs, 1, INT_MAX)};
+    for (size_t i = 0; i < TUTTI_LENGTH(fields); i++) {
+        int value = fields[i].value;
+        if (value != NCCL_CONFIG_UNDEF_INT && (value < fields[i].least || value > fields[i].most))
+            return TUTTI_FAIL(ncclInvalidArgument, "the config's %s is %d, but must be %d or %s", fields[i].name, value,
+                              fields[i].least, fields[i].most == 1 ? "1" : "more");
+    }
+    if (config->maxCTAs != NCCL_CONFIG_UNDEF_INT && config->minCTAs > config->maxCTAs)
+        return TUTTI_FAIL(ncclInvalidArgument, "the config's minCTAs, %d, is above its maxCTAs, %d", config->minCTAs,
+                          config->maxCTAs);
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options *options) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    if (!given)
+        return ncclSuccess;
+    if (given->magic != config.magic)
+        return TUTTI_FAIL(ncclInvalidArgument, "the config was not initialised with NCCL_CONFIG_INITIALIZER");
+    memcpy(&config, given, tutti_min(given->size, bytes_in_version(given->version)));
+    ncclResult_t result = check_fields(&config);
+    if (result)
+        return result;
+    *options = TUTTI_DEFAULT_OPTIONS;
+    options->blocking = config.blocking != 0;
+    if (config.trafficClass != NCCL_CONFIG_UNDEF_INT)
+        options->traffic_class = config.trafficClass;
+    snprintf(options->net_name, sizeof options->net_name, "%s", config.netName ? config.netName : "");
+    snprintf(options->comm_name, sizeof options->comm_name, "%s", config.commName ? config.commName : "");
+    return ncclSuccess;
+}

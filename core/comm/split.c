@@ -1,0 +1,106 @@
+#include "core/comm/split.h"
+
+struct wish {
+    int color, key;
+};
+
+struct tutti_split {
+    struct tutti_split *next;
+    ncclComm_t parent, child;
+    struct tutti_address address;
+    struct wish *wishes; /* these two by the parent's ranks */
+    struct tutti_contact *roots;
+    int first; /* the parent's rank that becomes the child's rank 0 */
+    struct tutti_launch launch;
+};
+
+static bool goes_before(const struct wish *wishes, int a, int b) {
+    return wishes[a].key != wishes[b].key ? wishes[a].key < wishes[b].key : a < b;
+}
+
+/* Runs between the two all-gathers. A root that cannot start leaves its contact empty. */
+static void find_place(struct tutti_operation *operation) {
+    struct tutti_split *split = operation->context;
+    int own = split->first = split->parent->rank;
+    for (int rank = 0; rank < split->parent->nranks; rank++) {
+        if (split->wishes[rank].color != split->wishes[own].color)
+            continue;
+        split->launch.nranks++;
+        split->launch.rank += goes_before(split->wishes, rank, own);
+        if (goes_before(split->wishes, rank, split->first))
+            split->first = rank;
+    }
+    if (!split->child || split->first != own)
+        return;
+    struct tutti_contact contact = {.address = split->address};
+    contact.address.port = 0;
+    ncclResult_t result = tutti_random(&contact.secret, sizeof contact.secret);
+    if (!result)
+        result = tutti_root_start(&contact, false, &split->launch.root);
+    if (result)
+        tutti_health_escalate(&split->child->health, result);
+    else
+        split->roots[own] = contact;
+}
+
+static struct tutti_operation gather_in_place(ncclComm_t parent, uint32_t sequence, void *array, size_t item_size) {
+    return (struct tutti_operation){
+        .call = {.count = item_size, .collective = TUTTI_ALL_GATHER, .op = TUTTI_SPLIT_MARK, .in_place = true},
+        .sequence = sequence,
+        .input = (char *)array + (size_t)parent->rank * item_size,
+        .output = array,
+    };
+}
+
+ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint32_t sequence, int color, int key,
+                             ncclComm_t child) {
+    struct tutti_split *split = tutti_batch_allocate(batch, sizeof *split);
+    struct wish *wishes = tutti_batch_allocate(batch, (size_t)parent->nranks * sizeof *wishes);
+    struct tutti_contact *roots = tutti_batch_allocate(batch, (size_t)parent->nranks * sizeof *roots);
+    struct tutti_member *member = child ? tutti_batch_enlist(batch, child) : NULL;
+    if (member)
+        member->is_new = member->awaited = true;
+    if (!split || !wishes || !roots || (child && !member))
+        return ncclSystemError;
+    *split = (struct tutti_split){.next = batch->splits,
+                                  .parent = parent,
+                                  .child = child,
+                                  .address = parent->watcher.mesh.hub.contact.address,
+                                  .wishes = wishes,
+                                  .roots = roots};
+    batch->splits = split;
+    wishes[parent->rank] = (struct wish){color, key};
+    roots[parent->rank] = (struct tutti_contact){0};
+    /* The child's roster does not show the parent's other ranks, which still want the CPUs. */
+    if (child)
+        child->executor.crowded = parent->executor.crowded;
+
+    struct tutti_operation first = gather_in_place(parent, sequence, wishes, sizeof *wishes);
+    struct tutti_operation second = gather_in_place(parent, sequence + 1, roots, sizeof *roots);
+    second.prepare = find_place;
+    second.context = split;
+    ncclResult_t result = tutti_batch_add(batch, parent, &first);
+    return result ? result : tutti_batch_add(batch, parent, &second);
+}
+
+static void launch_child(struct tutti_split *split) {
+    struct tutti_meeting meeting = {.root = split->roots[split->first]};
+    struct tutti_launch launch = split->launch;
+    launch.meetings = &meeting;
+    launch.meeting_count = 1;
+    launch.address = &split->address;
+    if (meeting.root.address.family)
+        tutti_comm_launch(split->child, &launch);
+    else
+        tutti_health_fail(&split->child->health, ncclRemoteError,
+                          "rank %d of the parent could not start the rendezvous for a split", split->first);
+}
+
+void tutti_splits_finish(struct tutti_split *splits, bool gathered) {
+    for (struct tutti_split *split = splits; split; split = split->next) {
+        if (gathered && split->child)
+            launch_child(split);
+        else
+            tutti_root_stop(split->launch.root);
+    }
+}

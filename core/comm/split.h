@@ -1,0 +1,14 @@
+/* ncclCommSplit. Two all-gathers on the parent share first the colors and keys, and then where each color's first rank
+ * holds its rendezvous. */
+#ifndef TUTTI_COMM_SPLIT_H
+#define TUTTI_COMM_SPLIT_H
+
+#include "core/comm/batch.h"
+
+/* `sequence` and the next number are the split's. The child is null for a rank that takes part in no color. */
+ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint32_t sequence, int color, int key,
+                             ncclComm_t child);
+/* Launches the children if the batch's operations have run. Failures go to their health. */
+void tutti_splits_finish(struct tutti_split *splits, bool gathered);
+
+#endif

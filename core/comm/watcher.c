@@ -1,0 +1,175 @@
+#include "core/comm/watcher.h"
+
+#include "core/base/system.h"
+#include "core/link/opening.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+
+/* Those that are running. Under TUTTI_LOCK_WATCHERS. */
+static struct tutti_watcher *watchers;
+
+static bool is_from_peer(const struct tutti_watcher *watcher, const struct tutti_connection *connection) {
+    return watcher->mesh.roster && connection->rank >= 0 && connection->rank < watcher->mesh.nranks;
+}
+
+static bool on_peer_message(struct tutti_watcher *watcher, struct tutti_connection *from, enum tutti_message type,
+                            const char *payload, size_t size) {
+    struct tutti_tally tally;
+    struct tutti_link_note note;
+    if (type == TUTTI_GOODBYE && size == sizeof tally) {
+        memcpy(&tally, payload, size);
+        from->said_goodbye = true;
+        tutti_links_note_departure(watcher->executor->links, from->rank, &tally);
+        return true;
+    }
+    if (type >= TUTTI_LINK_OPEN && type <= TUTTI_LINK_HANDLE && size == sizeof note) {
+        memcpy(&note, payload, size);
+        return tutti_health_result(watcher->mesh.health) ||
+               tutti_links_on_note(watcher->executor->links, from->rank, type, &note);
+    }
+    return type == TUTTI_HELLO;
+}
+
+static void on_message(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+                       size_t size) {
+    struct tutti_watcher *watcher = owner;
+    if (type == TUTTI_FAILURE) {
+        struct tutti_failure failure = tutti_hub_read_failure(from, payload, size);
+        tutti_health_adopt(watcher->mesh.health, (ncclResult_t)failure.result, failure.message);
+    } else if (!tutti_join_on_message(&watcher->join, from, type, payload, size) &&
+               !(is_from_peer(watcher, from) && on_peer_message(watcher, from, type, payload, size))) {
+        tutti_health_fail(watcher->mesh.health, ncclInternalError,
+                          "rank %d sent a control message that makes no sense (type %d, %zu bytes)", from->rank,
+                          (int)type, size);
+    }
+}
+
+static bool has_other_connection(const struct tutti_mesh *mesh, const struct tutti_connection *connection) {
+    for (const struct tutti_connection *other = mesh->hub.connections; other; other = other->next)
+        if (other != connection && other->rank == connection->rank && other->greeted && !other->dropped)
+            return true;
+    return false;
+}
+
+static void on_closed(void *owner, struct tutti_connection *connection, int error) {
+    struct tutti_watcher *watcher = owner;
+    struct tutti_mesh *mesh = &watcher->mesh;
+    if (tutti_join_on_closed(&watcher->join, connection, error) || connection->said_goodbye)
+        return;
+    if (connection->greeted) {
+        bool known = connection->rank >= 0 && connection->rank < mesh->nranks;
+        tutti_health_fail(
+            mesh->health, ncclRemoteError, "%s %s: %s", known ? tutti_mesh_name(mesh, connection->rank).text : "a rank",
+            error == ECONNRESET ? "died, or ended without destroying its communicator" : "can no longer be reached",
+            tutti_errno_text(error));
+    } else if (!watcher->joined || (error != ECONNREFUSED && error != ECONNRESET && error != EPIPE)) {
+        tutti_mesh_fail_to_reach(mesh, connection->rank, &connection->contact.address, error);
+    } else if (!has_other_connection(mesh, connection)) {
+        /* It went before it ever heard from this rank. Had it died, its neighbours would say so. */
+        tutti_links_note_departure(watcher->executor->links, connection->rank, &(struct tutti_tally){0});
+    }
+}
+
+const struct tutti_hub_handler tutti_watcher_handler = {on_message, on_closed};
+
+static int64_t advance_join(struct tutti_watcher *watcher) {
+    int64_t deadline = tutti_join_advance(&watcher->join);
+    if (!watcher->join.done)
+        return deadline;
+    /* Its port must be free before the program can ask for the next communicator. */
+    tutti_root_stop(watcher->root);
+    watcher->root = NULL;
+    tutti_executor_learn_topology(watcher->executor);
+    watcher->joined = true;
+    return TUTTI_NEVER;
+}
+
+static bool spread_any_failure(struct tutti_mesh *mesh) {
+    ncclResult_t result = tutti_health_result(mesh->health);
+    if (result)
+        tutti_hub_spread_failure(&mesh->hub, result, mesh->health->message);
+    return result != ncclSuccess;
+}
+
+static void say_goodbye(struct tutti_watcher *watcher) {
+    for (struct tutti_connection *to = watcher->mesh.hub.connections; to; to = to->next) {
+        if (!is_from_peer(watcher, to) || !tutti_connection_is_live(to))
+            continue;
+        struct tutti_tally tally = tutti_links_tally(watcher->executor->links, to->rank);
+        tutti_hub_send(to, TUTTI_GOODBYE, &tally, sizeof tally);
+    }
+}
+
+static void *watch(void *argument) {
+    struct tutti_watcher *watcher = argument;
+    struct tutti_mesh *mesh = &watcher->mesh;
+    while (!watcher->leaving) {
+        int64_t join_time = watcher->joined ? TUTTI_NEVER : advance_join(watcher);
+        int64_t accept_time = tutti_links_serve(watcher->executor->links);
+        tutti_mesh_send_posted(mesh);
+        spread_any_failure(mesh);
+        ncclResult_t result = tutti_hub_poll(&mesh->hub, join_time < accept_time ? join_time : accept_time, -1);
+        if (result) {
+            tutti_health_escalate(mesh->health, result);
+            break;
+        }
+    }
+    if (!watcher->joined)
+        tutti_health_fail(mesh->health, ncclRemoteError, "gave up during init");
+    if (!spread_any_failure(mesh))
+        say_goodbye(watcher);
+    tutti_hub_hang_up(&mesh->hub);
+    return NULL;
+}
+
+ncclResult_t tutti_watcher_start(struct tutti_watcher *watcher, struct tutti_executor *executor) {
+    watcher->executor = executor;
+    tutti_lock(TUTTI_LOCK_WATCHERS);
+    watcher->fork_depth = tutti_fork_depth;
+    ncclResult_t result = tutti_thread_start(&watcher->thread, "tutti-watcher", watch, watcher);
+    watcher->running = !result;
+    if (watcher->running) {
+        watcher->next = watchers;
+        watchers = watcher;
+    }
+    tutti_unlock(TUTTI_LOCK_WATCHERS);
+    return result;
+}
+
+/* True if it falls to the caller to wait for the thread. */
+static bool dismiss(struct tutti_watcher *watcher) {
+    if (!watcher->running)
+        return false;
+    struct tutti_watcher **link = &watchers;
+    while (*link != watcher)
+        link = &(*link)->next;
+    *link = watcher->next;
+    watcher->running = false;
+    if (watcher->fork_depth != tutti_fork_depth)
+        return false;
+    watcher->leaving = true;
+    tutti_bell_ring(watcher->mesh.hub.bell);
+    return true;
+}
+
+void tutti_watcher_stop(struct tutti_watcher *watcher) {
+    tutti_lock(TUTTI_LOCK_WATCHERS);
+    bool dismissed = dismiss(watcher);
+    tutti_unlock(TUTTI_LOCK_WATCHERS);
+    if (dismissed)
+        pthread_join(watcher->thread, NULL);
+}
+
+/* A program that exits with its work done has not failed, and its peers may finish theirs. The priority puts this
+ * after the program's own destructors. The lock keeps other threads from freeing a watcher meanwhile. */
+__attribute__((destructor(101))) static void leave_at_exit(void) {
+    tutti_lock(TUTTI_LOCK_WATCHERS);
+    for (struct tutti_watcher *watcher; (watcher = watchers);) {
+        if (!dismiss(watcher))
+            continue;
+        pthread_join(watcher->thread, NULL);
+        tutti_health_fail(watcher->mesh.health, ncclInvalidUsage, "the process is exiting");
+    }
+    tutti_unlock(TUTTI_LOCK_WATCHERS);
+}

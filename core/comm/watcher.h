@@ -1,0 +1,29 @@
+/* A communicator's one thread. It joins, answers peers that open channels, learns of failures and passes them on,
+ * and says goodbye. Otherwise it sleeps. */
+#ifndef TUTTI_COMM_WATCHER_H
+#define TUTTI_COMM_WATCHER_H
+
+#include "core/boot/join.h"
+#include "core/run/executor.h"
+
+struct tutti_watcher {
+    struct tutti_mesh mesh;
+    struct tutti_join join;
+    struct tutti_executor *executor;
+    struct tutti_root *root; /* this rank's own, until it has served; or null */
+    pthread_t thread;
+    bool running; /* under TUTTI_LOCK_WATCHERS */
+    struct tutti_watcher *next;
+    unsigned fork_depth;
+    atomic_bool joined; /* its store publishes the roster and the topology */
+    atomic_bool leaving;
+};
+
+extern const struct tutti_hub_handler tutti_watcher_handler;
+
+/* The mesh is open with tutti_watcher_handler and the watcher as its owner, and the join has begun. */
+ncclResult_t tutti_watcher_start(struct tutti_watcher *watcher, struct tutti_executor *executor);
+/* Tells the peers of the communicator's failure, or else says goodbye. It may be called again. */
+void tutti_watcher_stop(struct tutti_watcher *watcher);
+
+#endif

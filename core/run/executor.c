@@ -1,0 +1,213 @@
+#include "core/run/executor.h"
+
+#include "core/boot/card.h"
+#include "core/link/channel.h"
+#include "core/run/task.h"
+
+#include <stdlib.h>
+
+enum { SCRATCH_ALIGNMENT = 64 };
+
+const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_settings *settings) {
+    const char *wanted = tutti_cpu_kernel_choices[settings->cpu_kernels];
+    char offered[64] = "";
+    const struct tutti_cpu_kernels *kernels;
+    for (int index = 0; (kernels = tutti_cpu_kernels_at(index)); index++) {
+        if (!settings->cpu_kernels || strcmp(kernels->name, wanted) == 0)
+            return kernels;
+        tutti_append(offered, sizeof offered, ", %s", kernels->name);
+    }
+    tutti_report("TUTTI_CPU_KERNELS=%s cannot run on this CPU, which accepts: auto%s", wanted, offered);
+    return NULL;
+}
+
+ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_links *links,
+                                 struct tutti_health *health, const struct tutti_settings *settings) {
+    executor->links = links;
+    executor->health = health;
+    executor->kernels = tutti_choose_cpu_kernels(settings);
+    executor->plans.policy.deterministic = settings->deterministic;
+    memcpy(executor->plans.policy.allowed, settings->algorithms, sizeof settings->algorithms);
+    return executor->kernels ? ncclSuccess : ncclInvalidArgument;
+}
+
+void tutti_executor_learn_topology(struct tutti_executor *executor) {
+    const struct tutti_mesh *mesh = executor->links->mesh;
+    executor->links->neighbours = tutti_roster_neighbours(mesh->roster, mesh->nranks, mesh->rank);
+    executor->crowded |= tutti_roster_is_crowded(mesh->roster, mesh->nranks, mesh->rank);
+    executor->plans.rank = mesh->rank;
+    executor->plans.topology = (struct tutti_topology){mesh->nranks, executor->links->neighbours < mesh->nranks - 1};
+}
+
+static void free_arrays(struct tutti_executor *executor) {
+    free(executor->transfers);
+    free(executor->tasks);
+    free(executor->inputs);
+    free(executor->scalars);
+}
+
+void tutti_executor_free(struct tutti_executor *executor) {
+    free_arrays(executor);
+    free(executor->scratch);
+    tutti_plan_cache_free(&executor->plans);
+}
+
+static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan, ncclDataType_t type) {
+    size_t width = (size_t)plan->widest_round, scratch = tutti_plan_scratch_elements(plan) << tutti_partial_shift(type);
+    if (plan->widest_round > executor->capacity) {
+        free_arrays(executor);
+        executor->transfers = malloc(width * sizeof *executor->transfers);
+        executor->tasks = malloc(width * sizeof *executor->tasks);
+        executor->inputs = malloc(width * sizeof *executor->inputs);
+        executor->scalars = malloc(width * sizeof *executor->scalars);
+        if (!executor->transfers || !executor->tasks || !executor->inputs || !executor->scalars)
+            return false;
+        executor->capacity = plan->widest_round;
+    }
+    if (scratch <= executor->scratch_size)
+        return true;
+    free(executor->scratch);
+    executor->scratch_size = (scratch / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    executor->scratch = aligned_alloc(SCRATCH_ALIGNMENT, executor->scratch_size);
+    return executor->scratch != NULL;
+}
+
+static char *locate(const struct tutti_executor *executor, const struct tutti_range *range,
+                    const struct tutti_window *window) {
+    const struct tutti_operation *operation = executor->operation;
+    const void *buffers[] = {operation->input, operation->output, operation->bias, executor->scratch};
+    unsigned shift = range->buffer == TUTTI_SCRATCH ? tutti_partial_shift(operation->call.type)
+                                                    : tutti_type_shift(operation->call.type);
+    return window->count ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, window) << shift)
+                         : NULL;
+}
+
+/* Its channel is null for a local source, or if memory ran out. */
+static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int peer_rank, bool sends,
+                                           const struct tutti_range *range, size_t count) {
+    const struct tutti_call *call = &executor->operation->call;
+    struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
+    struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_links_peer(executor->links, peer_rank);
+    *transfer = (struct tutti_transfer){.channel = peer ? &peer->channels[TUTTI_COLLECTIVE_LANE][sends] : NULL,
+                                        .label = executor->label,
+                                        .size = count << tutti_range_shift(range, call->type)};
+    if (call->collective == TUTTI_ALL_TO_ALL_V)
+        transfer->label.signature.count = count;
+    return transfer;
+}
+
+static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_window *window,
+                     bool gated) {
+    struct tutti_transfer *send = add_transfer(executor, step->peer, true, &step->range, window->count);
+    send->data = locate(executor, &step->range, window);
+    send->must_copy = gated;
+    send->reduced = step->reduced;
+    return send->channel != NULL;
+}
+
+static bool add_task(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_window *window,
+                     bool gated) {
+    const struct tutti_source *sources = &executor->plan->sources[step->first_source];
+    char *target = locate(executor, &step->range, window);
+    bool copies = step->action == TUTTI_COPY;
+    if (copies && sources->peer == TUTTI_LOCAL && locate(executor, &sources->range, window) == target)
+        return true;
+    executor->tasks[executor->task_count++] =
+        (struct tutti_task){.step = step, .sources = &executor->transfers[executor->transfer_count], .target = target};
+    for (const struct tutti_source *source = sources; source < sources + step->source_count; source++) {
+        struct tutti_transfer *transfer = add_transfer(executor, source->peer, false, &source->range, window->count);
+        if (source->peer == TUTTI_LOCAL) {
+            transfer->view = locate(executor, &source->range, window);
+            transfer->viewed = transfer->size;
+            transfer->finished = true;
+        } else if (!transfer->channel) {
+            return false;
+        } else if (copies && !gated) {
+            transfer->data = target;
+        }
+    }
+    return true;
+}
+
+static enum tutti_progress start_round(struct tutti_executor *executor) {
+    const struct tutti_plan *plan = executor->plan;
+    const struct tutti_round *round = &plan->rounds[executor->round];
+    executor->transfer_count = executor->task_count = 0;
+    for (int i = 0; i < round->step_count; i++) {
+        const struct tutti_step *step = &plan->steps[round->first_step + i];
+        struct tutti_window window;
+        if (tutti_plan_window(plan, step, executor->pass, &window) &&
+            !(step->action == TUTTI_SEND ? add_send : add_task)(executor, step, &window, round->overwrites_sends))
+            return TUTTI_FAILED;
+    }
+    return TUTTI_MOVED;
+}
+
+static uint64_t widen_scalar(const struct tutti_executor *executor, const struct tutti_operation *operation) {
+    uint64_t element = operation->scalar, widened = 0;
+    if (operation->scalar_at)
+        memcpy(&element, operation->scalar_at, (size_t)1 << tutti_type_shift(operation->call.type));
+    if (tutti_partial_shift(operation->call.type) == tutti_type_shift(operation->call.type))
+        return element;
+    tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
+                                            .type = operation->call.type,
+                                            .fp8 = (enum tutti_fp8_encoding)executor->links->settings->fp8,
+                                            .count = 1,
+                                            .output = &widened,
+                                            .inputs = (const void *[]){&element},
+                                            .input_count = 1,
+                                            .output_is_partial = true,
+                                        });
+    return widened;
+}
+
+enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation) {
+    const struct tutti_plan *plan = tutti_plan_cache_get(&executor->plans, &operation->call);
+    if (!plan || !make_room(executor, plan, operation->call.type)) {
+        tutti_health_fail(executor->health, ncclSystemError, "out of memory for the plan of a collective");
+        return TUTTI_FAILED;
+    }
+    executor->operation = operation;
+    executor->plan = plan;
+    executor->pass = 0;
+    executor->round = 0;
+    struct tutti_signature signature = tutti_operation_signature(operation);
+    signature.algorithm = plan->algorithm;
+    executor->label = (struct tutti_label){
+        signature, operation->call.op == TUTTI_PRE_MUL_SUM ? widen_scalar(executor, operation) : 0};
+    return start_round(executor);
+}
+
+static enum tutti_progress end_round(struct tutti_executor *executor) {
+    if (++executor->round == executor->plan->round_count) {
+        executor->round = 0;
+        executor->operation->finished = ++executor->pass >= executor->plan->passes;
+    }
+    return executor->operation->finished ? TUTTI_MOVED : start_round(executor);
+}
+
+enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {
+    enum tutti_progress progress = TUTTI_IDLE;
+    size_t limit = SIZE_MAX;
+    bool finished = true;
+    for (struct tutti_transfer *send = executor->transfers; send < executor->transfers + executor->transfer_count;
+         send++) {
+        if (send->finished || !send->channel->sends)
+            continue;
+        enum tutti_progress moved = tutti_transfer_advance(send);
+        if (moved == TUTTI_FAILED)
+            return TUTTI_FAILED;
+        progress |= moved;
+        finished &= send->finished;
+        if (send->must_copy && !send->finished)
+            limit = tutti_min(limit, send->done >> tutti_type_shift(executor->operation->call.type));
+    }
+    for (struct tutti_task *task = executor->tasks; task < executor->tasks + executor->task_count; task++) {
+        enum tutti_progress moved = task->finished ? TUTTI_IDLE : tutti_task_advance(executor, task, limit);
+        if (moved == TUTTI_FAILED)
+            return TUTTI_FAILED;
+        progress |= moved;
+        finished &= task->finished;
+    }
+    return finished ? end_round(executor) : progress;
+}

@@ -1,0 +1,50 @@
+/* Runs a communicator's collectives on host buffers, one at a time, by following their plans. It never waits. */
+#ifndef TUTTI_RUN_EXECUTOR_H
+#define TUTTI_RUN_EXECUTOR_H
+
+#include "core/link/links.h"
+#include "core/run/operation.h"
+#include "core/run/plan_cache.h"
+#include "kernels/cpu/reduce.h"
+
+struct tutti_executor {
+    struct tutti_links *links;
+    struct tutti_health *health;
+    const struct tutti_cpu_kernels *kernels;
+    bool crowded;
+    struct tutti_operation *last_queued; /* for the runner */
+
+    /* The collective in progress. */
+    struct tutti_operation *operation;
+    const struct tutti_plan *plan;
+    struct tutti_label label;
+    size_t pass;
+    int round;
+    /* Its round. A local source is a transfer that has no channel, and shows all its data at once. */
+    struct tutti_transfer *transfers;
+    struct tutti_task *tasks;
+    int transfer_count, task_count;
+
+    const void **inputs; /* these two are for a reduction's arguments */
+    uint64_t *scalars;
+    int capacity; /* of the four arrays */
+    char *scratch;
+    size_t scratch_size;
+    struct tutti_plan_cache plans;
+};
+
+/* Chooses the CPU kernels. */
+ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_links *links,
+                                 struct tutti_health *health, const struct tutti_settings *settings);
+/* Call it once the roster is there. */
+void tutti_executor_learn_topology(struct tutti_executor *executor);
+void tutti_executor_free(struct tutti_executor *executor);
+
+/* Failures go to the communicator's health. The second sets the operation's `finished`. */
+enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
+enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
+
+/* The set that TUTTI_CPU_KERNELS asks for. Null, with an error reported, if this CPU cannot run it. */
+const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_settings *settings);
+
+#endif

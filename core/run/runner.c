@@ -1,0 +1,185 @@
+#include "core/run/runner.h"
+
+#include "core/base/backoff.h"
+#include "core/base/system.h"
+#include "core/link/channel.h"
+
+/* A wait shorter than this is no cause to look for trouble. */
+#define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
+enum { PEERS_NAMED = 8 };
+
+static bool is_collective(const struct tutti_operation *operation) {
+    return operation->call.collective != TUTTI_SEND_RECV;
+}
+
+static bool is_with_self(const struct tutti_operation *operation) {
+    return !is_collective(operation) && operation->peer == operation->executor->plans.rank;
+}
+
+static size_t message_bytes(const struct tutti_operation *operation) {
+    return operation->call.count << tutti_type_shift(operation->call.type);
+}
+
+/* Makes a transfer to oneself and its counterpart into one copy, which the earlier of the two carries out. */
+static ncclResult_t pair_with_self(struct tutti_operation *first) {
+    struct tutti_operation *second = first->next;
+    while (second && (second->finished || second->executor != first->executor || !is_with_self(second) ||
+                      second->sends == first->sends))
+        second = second->next;
+    if (!second)
+        return TUTTI_FAIL(ncclInvalidUsage, "rank %d %s itself, which needs the matching %s in the same group",
+                          first->peer, first->sends ? "sends to" : "receives from",
+                          first->sends ? "ncclRecv" : "ncclSend");
+    struct tutti_signature one = tutti_operation_signature(first), other = tutti_operation_signature(second);
+    if (!tutti_signatures_match(&one, &other))
+        return TUTTI_FAIL(ncclInvalidUsage, "rank %d's send to itself and its receive differ: %s and %s", first->peer,
+                          tutti_signature_describe(&one).text, tutti_signature_describe(&other).text);
+    if (first->sends)
+        first->output = second->output;
+    else
+        first->input = second->input;
+    second->finished = true;
+    return ncclSuccess;
+}
+
+/* Null for an operation that waits for no other, or if memory ran out. */
+static struct tutti_operation **find_queue(struct tutti_operation *operation) {
+    if (is_collective(operation))
+        return &operation->executor->last_queued;
+    struct tutti_peer *peer =
+        is_with_self(operation) ? NULL : tutti_links_peer(operation->executor->links, operation->peer);
+    operation->transfer.channel = peer ? &peer->channels[TUTTI_P2P_LANE][operation->sends] : NULL;
+    return peer ? &operation->transfer.channel->last_queued : NULL;
+}
+
+/* Chains each operation to the one that it must follow, and returns those that follow none. */
+static struct tutti_operation *line_up(struct tutti_operation *operations) {
+    struct tutti_operation *active = NULL, **end = &active;
+    for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
+        struct tutti_operation **queue = find_queue(operation);
+        if (queue && *queue) {
+            (*queue)->successor = operation;
+        } else if (!operation->finished) {
+            *end = operation;
+            end = &operation->next_active;
+        }
+        if (queue && operation->next)
+            *queue = operation;
+    }
+    for (struct tutti_operation *operation = operations; operation && operations->next; operation = operation->next) {
+        struct tutti_operation **queue = find_queue(operation);
+        if (queue)
+            *queue = NULL;
+    }
+    return active;
+}
+
+static enum tutti_progress start(struct tutti_operation *operation) {
+    operation->started = true;
+    if (operation->prepare)
+        operation->prepare(operation);
+    if (is_collective(operation))
+        return tutti_executor_start(operation->executor, operation);
+    if (is_with_self(operation)) {
+        if (operation->call.count)
+            memmove(operation->output, operation->input, message_bytes(operation));
+        operation->finished = true;
+        return TUTTI_MOVED;
+    }
+    operation->transfer.label.signature = tutti_operation_signature(operation);
+    operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
+    operation->transfer.size = message_bytes(operation);
+    return operation->transfer.channel ? TUTTI_MOVED : TUTTI_FAILED;
+}
+
+static enum tutti_progress advance(struct tutti_operation *operation) {
+    if (!operation->started)
+        return start(operation);
+    if (is_collective(operation))
+        return tutti_executor_advance(operation->executor);
+    enum tutti_progress progress = tutti_transfer_advance(&operation->transfer);
+    operation->finished = operation->transfer.finished;
+    return progress;
+}
+
+/* Fails the communicator if a wait has become hopeless, or too long. */
+static void examine(const struct tutti_operation *operation, int64_t waited) {
+    const struct tutti_executor *executor = operation->executor;
+    const struct tutti_transfer *transfers = is_collective(operation) ? executor->transfers : &operation->transfer;
+    int timeout = executor->links->settings->timeout, count = is_collective(operation) ? executor->transfer_count : 1;
+    bool too_long = timeout && waited >= timeout * TUTTI_SECOND;
+    char awaited[TUTTI_MESSAGE_BYTES / 2];
+    int named = 0;
+    *awaited = '\0';
+    for (const struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
+        if (transfer->finished || transfer->viewed)
+            continue;
+        tutti_transfer_check_peer(transfer);
+        if (too_long && named++ < PEERS_NAMED)
+            tutti_append(awaited, sizeof awaited, "%s %s %s", named > 1 ? "," : "",
+                         transfer->channel->sends ? "to send to" : "to receive from",
+                         tutti_mesh_name(executor->links->mesh, transfer->channel->peer->rank).text);
+    }
+    if (!too_long)
+        return;
+    struct tutti_signature signature = tutti_operation_signature(operation);
+    tutti_health_fail(executor->health, ncclTimeout, "%s made no progress for %d s (TUTTI_TIMEOUT), waiting%s%s",
+                      tutti_signature_describe(&signature).text, timeout, awaited,
+                      named > PEERS_NAMED ? ", and more" : "");
+}
+
+/* Returns an operation whose communicator has failed, or null. Health is heeded only when nothing moves, so that data
+ * which has arrived is still used. */
+static const struct tutti_operation *wait_for_peers(const struct tutti_operation *active,
+                                                    struct tutti_backoff *backoff) {
+    int64_t waited = tutti_backoff_wait(backoff, active->executor->crowded);
+    for (const struct tutti_operation *operation = active; operation; operation = operation->next_active) {
+        if (waited >= SUSPICIOUS_WAIT)
+            examine(operation, waited);
+        if (tutti_health_result(operation->executor->health))
+            return operation;
+    }
+    return NULL;
+}
+
+__attribute__((cold)) static ncclResult_t give_up(const struct tutti_operation *active, struct tutti_health *cause) {
+    for (const struct tutti_operation *operation = active; operation; operation = operation->next_active) {
+        tutti_health_fail(operation->executor->health, tutti_health_result(cause),
+                          "a group was cut short by another of its communicators: %s", cause->message);
+        tutti_links_abandon(operation->executor->links);
+    }
+    return tutti_health_report(cause);
+}
+
+ncclResult_t tutti_run(struct tutti_operation *operations) {
+    for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
+        ncclResult_t result = is_with_self(operation) && !operation->finished ? pair_with_self(operation) : ncclSuccess;
+        if (result)
+            return result;
+    }
+    struct tutti_operation *active = line_up(operations);
+    struct tutti_backoff backoff = {0};
+    while (active) {
+        bool moved = false;
+        for (struct tutti_operation **link = &active, *operation; (operation = *link);) {
+            enum tutti_progress progress = advance(operation);
+            if (progress == TUTTI_FAILED)
+                return give_up(active, operation->executor->health);
+            moved |= progress == TUTTI_MOVED;
+            if (!operation->finished) {
+                link = &operation->next_active;
+            } else if (operation->successor) {
+                operation->successor->next_active = operation->next_active;
+                *link = operation->successor;
+            } else {
+                *link = operation->next_active;
+            }
+        }
+        const struct tutti_operation *failed = moved ? NULL : wait_for_peers(active, &backoff);
+        if (failed)
+            return give_up(active, failed->executor->health);
+        if (moved)
+            backoff = (struct tutti_backoff){0};
+    }
+    return ncclSuccess;
+}

@@ -1,0 +1,22 @@
+/* A step that writes to this rank's memory: it copies or reduces its sources as their pieces arrive. */
+#ifndef TUTTI_RUN_TASK_H
+#define TUTTI_RUN_TASK_H
+
+#include "core/run/executor.h"
+
+struct tutti_task {
+    const struct tutti_step *step;
+    struct tutti_transfer *sources;
+    char *target;
+    size_t done; /* elements */
+    bool finished;
+};
+
+static inline unsigned tutti_range_shift(const struct tutti_range *range, ncclDataType_t type) {
+    return range->partial ? tutti_partial_shift(type) : tutti_type_shift(type);
+}
+
+/* Writes no element from `limit` on. */
+enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit);
+
+#endif
