@@ -1,5 +1,6 @@
 #include "tests/support/harness.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <limits.h>

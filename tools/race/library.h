@@ -1,0 +1,26 @@
+/* What the timing loop needs from the library that it times. The loop is linked with one implementation, each of
+ * which ends the process if a call fails. */
+#ifndef TUTTI_RACE_LIBRARY_H
+#define TUTTI_RACE_LIBRARY_H
+
+#include <stddef.h>
+
+enum collective { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL, COLLECTIVES };
+
+struct call {
+    enum collective collective;
+    float *input, *output; /* the same buffer in a broadcast, since MPI has no other kind */
+    size_t count;          /* as both APIs take it: of one block, where a buffer holds a block per rank */
+    int root;
+};
+
+void library_join(int *rank, int *ranks);
+void library_leave(void);
+/* From the library's own allocator. It lasts until the process ends. */
+void *library_allocate(size_t bytes);
+/* Reductions are sums. */
+void library_call(const struct call *call);
+/* Lets the library send what a finished call left queued, while this rank waits outside it. */
+void library_progress(void);
+
+#endif

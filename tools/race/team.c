@@ -1,0 +1,80 @@
+#include "tools/race/team.h"
+
+#include "tools/race/library.h"
+
+#include <err.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 100000 };
+
+static struct member {
+    alignas(CACHE_LINE) atomic_long arrivals;
+    alignas(CACHE_LINE) double values[TEAM_MAX_VALUES];
+} * members;
+static int own_rank, team_size;
+
+static void pin(int rank) {
+    cpu_set_t allowed, chosen;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        err(EXIT_FAILURE, "sched_getaffinity");
+    CPU_ZERO(&chosen);
+    for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed) && seen++ == rank)
+            CPU_SET(cpu, &chosen);
+    if (sched_setaffinity(0, sizeof chosen, &chosen) != 0)
+        err(EXIT_FAILURE, "rank %d cannot have a CPU of its own", rank);
+}
+
+void team_join(const char *path, int rank, int ranks) {
+    own_rank = rank;
+    team_size = ranks;
+    pin(rank);
+    size_t bytes = ranks * sizeof *members;
+    int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (file < 0 || ftruncate(file, (off_t)bytes) != 0)
+        err(EXIT_FAILURE, "%s", path);
+    members = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (members == MAP_FAILED)
+        err(EXIT_FAILURE, "cannot map %s", path);
+    close(file);
+}
+
+static void meet(void) {
+    long arrivals = ++members[own_rank].arrivals;
+    for (int rank = 0; rank < team_size; rank++) {
+        for (long spins = 0; members[rank].arrivals < arrivals; spins++) {
+            if (spins > SPINS_BEFORE_YIELD) {
+                library_progress();
+                sched_yield();
+            }
+        }
+    }
+}
+
+/* A rank that waited long leaves the first meeting late, from a system call. Nobody waits long in the second. */
+void team_align(void) {
+    meet();
+    meet();
+}
+
+double team_sum_of_maxima(const double *values, size_t count) {
+    memcpy(members[own_rank].values, values, count * sizeof *values);
+    meet();
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        double largest = values[i];
+        for (int rank = 0; rank < team_size; rank++)
+            if (members[rank].values[i] > largest)
+                largest = members[rank].values[i];
+        sum += largest;
+    }
+    meet();
+    return sum;
+}

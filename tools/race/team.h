@@ -1,0 +1,17 @@
+/* Pins the ranks and keeps them in step through a mapped file. None of it goes through the library being timed, so
+ * it is the same for every library. */
+#ifndef TUTTI_RACE_TEAM_H
+#define TUTTI_RACE_TEAM_H
+
+#include <stddef.h>
+
+enum { TEAM_MAX_VALUES = 1 << 16 };
+
+/* The file is new or empty. Rank i gets the i-th CPU of those that it may use. */
+void team_join(const char *path, int rank, int ranks);
+/* Returns on all ranks at as nearly the same moment as can be. */
+void team_align(void);
+/* Sums, over count positions, the largest value that any rank has in that position. */
+double team_sum_of_maxima(const double *values, size_t count);
+
+#endif

@@ -1,0 +1,9 @@
+/* The subcommands. Each gets the arguments from its own name on, and returns the exit status. */
+#ifndef TUTTI_COMMAND_COMMANDS_H
+#define TUTTI_COMMAND_COMMANDS_H
+
+int run_command(int argc, char **argv);
+int perf_command(int argc, char **argv);
+int info_command(int argc, char **argv);
+
+#endif

@@ -1,0 +1,14 @@
+/* The longer sections of `tutti info`. Each prints to stdout. */
+#ifndef TUTTI_COMMAND_INFO_H
+#define TUTTI_COMMAND_INFO_H
+
+#include "core/base/settings.h"
+
+void print_gpus(void);
+/* Fails, with the library's last error set, if a communicator would find no network. */
+ncclResult_t print_networks(const struct tutti_settings *settings);
+void print_settings(const struct tutti_settings *settings);
+/* Every setting there is, as Markdown. */
+void print_settings_table(void);
+
+#endif

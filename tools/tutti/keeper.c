@@ -1,0 +1,199 @@
+#include "tools/tutti/keeper.h"
+
+#include "core/base/system.h"
+#include "core/boot/unique_id.h"
+#include "tools/tutti/descendants.h"
+#include "tools/tutti/output.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* How long ranks get to report their own error after one has failed, and then to obey SIGTERM. */
+#define REPORT_GRACE (2 * TUTTI_SECOND)
+#define TERM_GRACE (3 * TUTTI_SECOND)
+
+static const int forwarded_signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
+
+struct keeper {
+    struct ranks ranks;
+    struct tutti_root *root;
+    int lifeline, signals;
+    bool abandoned; /* `tutti run` has died */
+    bool childless;
+    bool ending; /* deaths are now the keeper's own doing */
+    int status;
+};
+
+void block_watched_signals(sigset_t *watched, sigset_t *previous) {
+    sigemptyset(watched);
+    sigaddset(watched, SIGCHLD);
+    sigaddset(watched, SIGPIPE);
+    for (size_t i = 0; i < TUTTI_LENGTH(forwarded_signals); i++)
+        sigaddset(watched, forwarded_signals[i]);
+    sigprocmask(SIG_BLOCK, watched, previous);
+}
+
+bool is_forwarded(int signal_number) {
+    for (size_t i = 0; i < TUTTI_LENGTH(forwarded_signals); i++)
+        if (forwarded_signals[i] == signal_number)
+            return true;
+    return false;
+}
+
+int shell_status(int wait_status) {
+    return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+static void signal_ranks(const struct ranks *ranks, struct signal_order order) {
+    for (int rank = 0; rank < ranks->job->nranks; rank++)
+        if (ranks->pids[rank] && getpgid(ranks->pids[rank]) != order.reached_group)
+            kill(ranks->pids[rank], order.number);
+}
+
+/* Later failures mostly follow from the first, and explain themselves. A crash cannot, so it is named too. */
+static void note_failure(struct keeper *keeper, int rank, int wait_status) {
+    int start_error = ranks_start_error(&keeper->ranks, rank);
+    if (WIFSIGNALED(wait_status) && shell_status(wait_status) != keeper->status)
+        complain("rank %d was killed by signal %d (%s)", rank, WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
+    else if (!keeper->status && start_error)
+        complain("cannot start %s: %s", keeper->ranks.job->command[0], strerror(start_error));
+    else if (!keeper->status)
+        complain("rank %d exited with status %d", rank, WEXITSTATUS(wait_status));
+    if (!keeper->status)
+        keeper->status = shell_status(wait_status);
+}
+
+static pid_t reap(struct keeper *keeper, pid_t which) {
+    int wait_status;
+    pid_t pid = waitpid(which, &wait_status, WNOHANG);
+    int rank = pid > 0 ? ranks_forget(&keeper->ranks, pid) : -1;
+    if (rank < 0)
+        return pid;
+    /* Init ends in a barrier, so a rank that has joined leaves no rendezvous open for this to fail. */
+    tutti_root_rank_exited(keeper->root, rank);
+    if (shell_status(wait_status) && !keeper->ending)
+        note_failure(keeper, rank, wait_status);
+    return pid;
+}
+
+/* waitpid goes by order of birth. Only the signal knows which of several children ended first. */
+static void reap_all(struct keeper *keeper, pid_t first) {
+    reap(keeper, first);
+    pid_t pid;
+    do
+        pid = reap(keeper, -1);
+    while (pid > 0);
+    keeper->childless = pid < 0;
+}
+
+static void take_signals(struct keeper *keeper) {
+    for (struct signalfd_siginfo info; read(keeper->signals, &info, sizeof info) == sizeof info;) {
+        if (info.ssi_signo == SIGCHLD)
+            reap_all(keeper, (pid_t)info.ssi_pid);
+        else if (is_forwarded((int)info.ssi_signo))
+            signal_ranks(&keeper->ranks, (struct signal_order){(int)info.ssi_signo, -1});
+    }
+}
+
+static void take_order(struct keeper *keeper) {
+    struct signal_order order;
+    if (read(keeper->lifeline, &order, sizeof order) == sizeof order)
+        signal_ranks(&keeper->ranks, order);
+    else
+        keeper->abandoned = true;
+}
+
+static void serve_until(struct keeper *keeper, bool (*is_over)(const struct keeper *), int64_t deadline) {
+    for (int64_t left; !is_over(keeper) && !keeper->abandoned && (left = deadline - tutti_now()) > 0;) {
+        struct pollfd watched[] = {{keeper->lifeline, POLLIN, 0}, {keeper->signals, POLLIN, 0}};
+        poll(watched, TUTTI_LENGTH(watched), deadline == TUTTI_NEVER ? -1 : (int)(left / TUTTI_MILLISECOND) + 1);
+        if (watched[0].revents)
+            take_order(keeper);
+        take_signals(keeper);
+    }
+}
+
+static bool has_outcome(const struct keeper *keeper) {
+    return keeper->status || !keeper->ranks.running;
+}
+
+static bool has_no_ranks(const struct keeper *keeper) {
+    return !keeper->ranks.running;
+}
+
+static bool has_no_children(const struct keeper *keeper) {
+    return keeper->childless;
+}
+
+static void signal_everyone(const struct keeper *keeper, int signal_number) {
+    if (signal_descendants(signal_number) < 0)
+        signal_ranks(&keeper->ranks, (struct signal_order){signal_number, -1});
+}
+
+static void see_job_through(struct keeper *keeper) {
+    serve_until(keeper, has_outcome, TUTTI_NEVER);
+    serve_until(keeper, has_no_ranks, tutti_now() + REPORT_GRACE);
+    if (keeper->childless || keeper->abandoned)
+        return;
+    if (keeper->ranks.running)
+        complain("ending the ranks that still run: %d of %d", keeper->ranks.running, keeper->ranks.job->nranks);
+    keeper->ending = true;
+    signal_everyone(keeper, SIGTERM);
+    signal_everyone(keeper, SIGCONT);
+    serve_until(keeper, has_no_children, tutti_now() + TERM_GRACE);
+}
+
+static bool host_rendezvous(struct keeper *keeper, ncclUniqueId *id) {
+    struct tutti_settings settings;
+    struct tutti_meeting meeting;
+    ncclResult_t result = tutti_settings_load(&settings);
+    if (!result) {
+        result = tutti_meeting_host_locally(&settings, true, &meeting, &keeper->root);
+        tutti_settings_free(&settings);
+    }
+    if (result)
+        library_error();
+    else
+        *id = tutti_id_pack(&meeting);
+    return !result;
+}
+
+static bool start_job(struct keeper *keeper, const struct job *job) {
+    ncclUniqueId id;
+    if (!ranks_fork(&keeper->ranks, job) || !host_rendezvous(keeper, &id))
+        return false;
+    setsid();
+    /* A Ctrl-C until now has missed the ranks forked after it. The others still block it, so none gets it twice. */
+    take_signals(keeper);
+    ranks_open_gate(&keeper->ranks, &id);
+    return true;
+}
+
+int keep_job(struct job *job, int lifeline) {
+    sigset_t watched;
+    block_watched_signals(&watched, &job->signal_mask);
+    struct keeper keeper = {.lifeline = lifeline, .signals = signalfd(-1, &watched, SFD_CLOEXEC | SFD_NONBLOCK)};
+    if (keeper.signals < 0) {
+        complain("cannot watch for signals: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    /* Under a name of its own it outlives `killall -KILL tutti`. */
+    prctl(PR_SET_NAME, "rank-keeper");
+    if (start_job(&keeper, job))
+        see_job_through(&keeper);
+    else
+        keeper.status = EXIT_FAILURE;
+    if (!keeper.childless)
+        kill_descendants();
+    tutti_root_stop(keeper.root);
+    ranks_free(&keeper.ranks);
+    close(keeper.signals);
+    return keeper.status;
+}

@@ -1,0 +1,77 @@
+/* The `tutti` command: picks the subcommand. */
+#include "core/base/terms.h"
+#include "tools/tutti/arguments.h"
+#include "tools/tutti/commands.h"
+#include "tools/tutti/output.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tutti.h>
+#include <unistd.h>
+
+static const struct {
+    const char *name, *summary;
+    int (*run)(int argc, char **argv);
+} subcommands[] = {
+    {"run", "start a program's ranks on this host", run_command},
+    {"perf", "time and check a collective over a range of sizes", perf_command},
+    {"info", "show the version, kernels, GPUs, networks and settings", info_command},
+};
+
+static void print_help(void) {
+    puts("Usage: tutti SUBCOMMAND [ARGUMENT...]\n"
+         "       tutti --version\n");
+    for (size_t i = 0; i < TUTTI_LENGTH(subcommands); i++)
+        printf("  %-6s%s\n", subcommands[i].name, subcommands[i].summary);
+    puts("\n`tutti SUBCOMMAND --help` lists the options.");
+}
+
+static int run_subcommand(int argc, char **argv) {
+    for (size_t i = 0; i < TUTTI_LENGTH(subcommands); i++) {
+        if (strcmp(argv[0], subcommands[i].name) == 0) {
+            name_subcommand(argv[0]);
+            optind = 1;
+            return subcommands[i].run(argc, argv);
+        }
+    }
+    return usage_error("unknown subcommand \"%s\"", argv[0]);
+}
+
+static int dispatch(int argc, char **argv) {
+    enum { OPTION_VERSION = OPTION_LONG_ONLY };
+    static const struct option options[] = {
+        {"help", no_argument, NULL, 'h'}, {"version", no_argument, NULL, OPTION_VERSION}, {0}};
+    switch (next_option(argc, argv, options)) {
+    case 'h':
+        print_help();
+        return EXIT_SUCCESS;
+    case OPTION_VERSION:
+        puts("tutti " TUTTI_VERSION);
+        return EXIT_SUCCESS;
+    case OPTION_WORD:
+        return run_subcommand(argc - 1, argv + 1);
+    case OPTION_END:
+        return usage_error("a subcommand is missing");
+    default:
+        return EXIT_USAGE;
+    }
+}
+
+/* Otherwise a socket would take a closed stream's number, and get what is printed. Writes to these fail as before. */
+static void reserve_closed_streams(void) {
+    int fd;
+    do
+        fd = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    while (fd >= 0 && fd <= STDERR_FILENO);
+    if (fd >= 0)
+        close(fd);
+}
+
+int main(int argc, char **argv) {
+    reserve_closed_streams();
+    /* One write per line keeps the messages of several ranks apart. */
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    return finish_output(dispatch(argc, argv));
+}

@@ -1,0 +1,71 @@
+#include "tools/tutti/output.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static char command[32] = "tutti";
+static int write_error;
+
+void name_subcommand(const char *name) {
+    tutti_append(command, sizeof command, " %s", name);
+}
+
+static void write_escaped_line(FILE *stream, const char *format, va_list arguments) {
+    char *text;
+    if (vasprintf(&text, format, arguments) < 0) {
+        fputs("(out of memory)\n", stream);
+        return;
+    }
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        fprintf(stream, iscntrl(*at) ? "\\x%02x" : "%c", *at);
+    fputc('\n', stream);
+    free(text);
+}
+
+static void write_complaint(const char *format, va_list arguments) {
+    fprintf(stderr, "%s: ", command);
+    write_escaped_line(stderr, format, arguments);
+}
+
+#define WITH_ARGUMENTS(call)                                                                                           \
+    do {                                                                                                               \
+        va_list arguments;                                                                                             \
+        va_start(arguments, format);                                                                                   \
+        call;                                                                                                          \
+        va_end(arguments);                                                                                             \
+    } while (0)
+
+void complain(const char *format, ...) {
+    WITH_ARGUMENTS(write_complaint(format, arguments));
+}
+
+int usage_error(const char *format, ...) {
+    WITH_ARGUMENTS(write_complaint(format, arguments));
+    fprintf(stderr, "Try `%s --help`.\n", command);
+    return EXIT_USAGE;
+}
+
+void print_escaped_line(const char *format, ...) {
+    WITH_ARGUMENTS(write_escaped_line(stdout, format, arguments));
+}
+
+int library_error(void) {
+    complain("%s", tutti_last_error());
+    return EXIT_FAILURE;
+}
+
+void flush_output(void) {
+    if (fflush(stdout) != 0 && !write_error)
+        write_error = errno;
+}
+
+int finish_output(int status) {
+    flush_output();
+    if (!ferror(stdout))
+        return status;
+    complain("cannot write to stdout: %s", strerror(write_error ? write_error : EIO));
+    return status ? status : EXIT_FAILURE;
+}

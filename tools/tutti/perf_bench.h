@@ -1,0 +1,30 @@
+/* One rank of `tutti perf`: its communicator and buffers, and the measuring of a call.
+ *
+ * All ranks call these together. After a failure, the library's last error has the cause. */
+#ifndef TUTTI_COMMAND_PERF_BENCH_H
+#define TUTTI_COMMAND_PERF_BENCH_H
+
+#include "tools/tutti/perf_check.h"
+#include "tools/tutti/perf_report.h"
+
+struct bench {
+    const struct perf_options *options;
+    struct call call; /* the caller sets its collective, type and root */
+    struct pattern pattern;
+    void *buffers[2];
+    struct host_name *hosts;
+    struct tally *tallies;
+    uint64_t own_wrong; /* kept apart from the total, which has travelled over the links under test */
+};
+
+/* Joins the job, which gives call.rank and call.nranks. Call leave_bench either way. */
+ncclResult_t join_bench(struct bench *bench, const struct perf_options *options);
+ncclResult_t equip_bench(struct bench *bench);
+/* After a failure it aborts the communicator, so that no rank waits for this one. */
+void leave_bench(struct bench *bench, bool failed);
+
+/* For the call's type. `op` goes up to TUTTI_PRE_MUL_SUM. */
+ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz);
+ncclResult_t measure(struct bench *bench, size_t bytes, bool in_place, struct measurement *measurement);
+
+#endif

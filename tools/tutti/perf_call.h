@@ -1,0 +1,41 @@
+/* What `tutti perf` knows about each collective: how to call it, its buffers, and where its output comes from. */
+#ifndef TUTTI_COMMAND_PERF_CALL_H
+#define TUTTI_COMMAND_PERF_CALL_H
+
+#include "core/base/terms.h"
+
+/* One rank's call. The arrays are borrowed. */
+struct call {
+    ncclComm_t comm;
+    int rank, nranks;
+    enum tutti_collective collective;
+    ncclDataType_t type;
+    ncclRedOp_t op;
+    int root;
+    size_t count; /* as the function takes it: per rank, where a buffer has a block for each */
+    char *input, *output;
+    size_t *send_counts, *send_offsets, *receive_counts, *receive_offsets; /* per rank, for all-to-all-v */
+};
+
+/* A run of the output, and the run of an input that it comes from. All are in elements. */
+enum { ALL_RANKS = -1 };
+struct piece {
+    int source; /* a rank, or ALL_RANKS for a reduction */
+    size_t source_offset, offset, count;
+};
+
+bool can_run_in_place(enum tutti_collective collective);
+/* Sets the count and the buffers for a call whose larger buffer has up to `bytes`. In place, both are in `second`. */
+void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bool in_place);
+ncclResult_t make_call(const struct call *call);
+
+size_t input_count(const struct call *call);
+/* Of the larger buffer. */
+size_t call_bytes(const struct call *call);
+/* Bus bandwidth over algorithm bandwidth, as nccl-tests defines it. */
+double bus_factor(const struct call *call);
+
+int count_pieces(const struct call *call);
+struct piece find_piece(const struct call *call, int index);
+
+#endif

@@ -1,0 +1,26 @@
+/* The command line of `tutti perf`. */
+#ifndef TUTTI_COMMAND_PERF_OPTIONS_H
+#define TUTTI_COMMAND_PERF_OPTIONS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { PERF_ALL = -1 };
+
+struct perf_options {
+    int collective, type, op, root; /* each may be PERF_ALL */
+    size_t min_bytes, max_bytes;
+    size_t step_bytes; /* used if step_factor is 1 */
+    int step_factor;
+    int iterations, warmups, checks;
+    bool json, mapped, help;
+};
+
+extern const char perf_help[];
+
+/* False after a usage error. */
+bool parse_perf_options(int argc, char **argv, struct perf_options *options);
+/* Above max_bytes once the sweep is over. */
+size_t next_size(const struct perf_options *options, size_t bytes);
+
+#endif
