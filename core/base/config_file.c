@@ -127,7 +127,7 @@ static ncclResult_t parse_line(char *line, const char *source, struct tutti_assi
         return TUTTI_FAIL(ncclInvalidArgument,
                           "%s: the value of %.*s holds another assignment: give each a line, or quote the value",
                           source, (int)length, name);
-    return tutti_assignment_add(list, name, length, value + quoted, source);
+    return tutti_assignment_add(list, name, length, quoted ? value + 1 : equals + 1, source);
 }
 
 static ncclResult_t parse(char *text, const char *path, struct tutti_assignment **list) {

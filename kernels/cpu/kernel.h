@@ -13,6 +13,7 @@ struct span {
     size_t tail;
 };
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): v is being declared */
 #define FOR_EACH_VECTOR(v, span) _Pragma("GCC unroll 4") for (int v = 0; (v) < (span).vectors; (v)++)
 
 INLINE size_t lanes_of(enum element element) {

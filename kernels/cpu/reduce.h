@@ -20,7 +20,7 @@ enum tutti_fold {
 
 enum tutti_fp8_encoding { TUTTI_FP8_OCP, TUTTI_FP8_FNUZ };
 
-/* Buffers need only their element's alignment. The output may be exactly one of the inputs. */
+/* Buffers need only their element's alignment. The output may be exactly one of the inputs of its own width. */
 struct tutti_reduction {
     ncclDataType_t type;
     enum tutti_fold fold;

@@ -1,0 +1,257 @@
+#include "tests/support/plan_checker.h"
+
+#include "tests/support/plan_rules.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* An element on its way, and the send that it belongs to. An empty send puts one blank element through. */
+struct channel {
+    const struct tutti_step *send; /* null if the channel is empty */
+    size_t count;
+    struct symbol symbol;
+};
+
+struct progress {
+    struct tutti_window window;
+    size_t done, total; /* elements; total is 0 if the step sits this pass out */
+};
+
+struct runner {
+    const struct plan_member *member;
+    int rank, round;
+    size_t pass;
+    bool in_round;
+    struct symbol *memory;
+    struct progress *steps; /* of the round */
+};
+
+struct simulation {
+    const struct plan_team *team;
+    struct runner runners[SYMBOL_MAX_RANKS];
+    struct channel *channels;
+    bool moved;
+};
+
+static char verdict[256];
+
+static void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count + 1, size);
+    if (!memory)
+        abort();
+    return memory;
+}
+
+static struct channel *channel_between(const struct simulation *sim, int from, int to) {
+    return &sim->channels[from * sim->team->spec.nranks + to];
+}
+
+static struct symbol *cell_at(const struct runner *runner, const struct tutti_range *range, const struct progress *at) {
+    return &runner->memory[plan_address(runner->member, range, &at->window) + at->done];
+}
+
+static const char *check_read(struct symbol symbol, const struct tutti_range *range) {
+    if (symbol.kind == SYMBOL_UNWRITTEN)
+        return "an element is read before it is written";
+    return range->partial == (symbol.kind == SYMBOL_PARTIAL) ? NULL : "an element is read in the wrong type";
+}
+
+static const char *advance_send(struct simulation *sim, const struct runner *runner, const struct tutti_step *step,
+                                struct progress *at) {
+    struct channel *channel = channel_between(sim, runner->rank, step->peer);
+    if (channel->send)
+        return NULL;
+    *channel = (struct channel){step, at->window.count, *cell_at(runner, &step->range, at)};
+    at->done++;
+    sim->moved = true;
+    return at->window.count ? check_read(channel->symbol, &step->range) : NULL;
+}
+
+static const char *receive(struct channel *channel, const struct tutti_step *step, const struct tutti_source *source,
+                           size_t count) {
+    const struct tutti_step *send = channel->send;
+    channel->send = NULL;
+    if (channel->count != count)
+        return "a send and its receive differ in count";
+    if (send->range.partial != source->range.partial)
+        return "a send and its receive differ in type";
+    return send->reduced == (step->action == TUTTI_REDUCE_SOURCES) ? NULL : "a send is wrong about being reduced";
+}
+
+/* Works source number `index` of a step, which `rank` supplied, into the total. */
+static const char *combine(const struct tutti_step *step, int index, int rank, struct symbol next,
+                           struct symbol *total) {
+    if (step->action == TUTTI_REDUCE_SOURCES)
+        return symbol_fold(total, next, rank);
+    if (index > 0)
+        return symbol_add_bias(total, next);
+    *total = next;
+    return step->range.partial == (next.kind == SYMBOL_PARTIAL) ? NULL : "a copy changes the type";
+}
+
+static const char *take_source(struct simulation *sim, const struct runner *runner, const struct tutti_step *step,
+                               int index, const struct progress *at, struct symbol *total) {
+    const struct tutti_source *source = &runner->member->plan.sources[step->first_source + index];
+    if (source->peer != TUTTI_LOCAL) {
+        struct channel *channel = channel_between(sim, source->peer, runner->rank);
+        const char *fault = receive(channel, step, source, at->window.count);
+        return fault || !at->window.count ? fault : combine(step, index, source->peer, channel->symbol, total);
+    }
+    if (!at->window.count)
+        return NULL;
+    struct symbol next = *cell_at(runner, &source->range, at);
+    const char *fault = check_read(next, &source->range);
+    return fault ? fault : combine(step, index, runner->rank, next, total);
+}
+
+static const char *advance_write(struct simulation *sim, const struct runner *runner, const struct tutti_step *step,
+                                 struct progress *at) {
+    const struct tutti_source *sources = &runner->member->plan.sources[step->first_source];
+    for (int i = 0; i < step->source_count; i++)
+        if (sources[i].peer != TUTTI_LOCAL && !channel_between(sim, sources[i].peer, runner->rank)->send)
+            return NULL;
+    struct symbol total = {0};
+    for (int i = 0; i < step->source_count; i++) {
+        const char *fault = take_source(sim, runner, step, i, at, &total);
+        if (fault)
+            return fault;
+    }
+    if (step->action == TUTTI_REDUCE_SOURCES && !step->range.partial)
+        total.kind = SYMBOL_RESULT;
+    if (at->window.count)
+        *cell_at(runner, &step->range, at) = total;
+    at->done++;
+    sim->moved = true;
+    return NULL;
+}
+
+static const char *begin_round(const struct simulation *sim, struct runner *runner, const struct tutti_round *round) {
+    const struct tutti_plan *plan = &runner->member->plan;
+    for (int i = 0; i < round->step_count; i++) {
+        struct progress *at = &runner->steps[i];
+        bool runs = tutti_plan_window(plan, &plan->steps[round->first_step + i], runner->pass, &at->window);
+        at->done = 0;
+        at->total = runs ? tutti_max(at->window.count, 1) : 0;
+    }
+    runner->in_round = true;
+    return plan_round_fault(sim->team, runner->rank, round, runner->pass);
+}
+
+static void end_round(struct simulation *sim, struct runner *runner) {
+    runner->in_round = false;
+    sim->moved = true;
+    if (++runner->round == runner->member->plan.round_count) {
+        runner->round = 0;
+        runner->pass++;
+    }
+}
+
+/* How many elements the steps that write may have done. */
+static size_t write_limit(const struct runner *runner, const struct tutti_round *round) {
+    size_t limit = SIZE_MAX;
+    for (int i = 0; round->overwrites_sends && i < round->step_count; i++) {
+        const struct progress *at = &runner->steps[i];
+        if (runner->member->plan.steps[round->first_step + i].action == TUTTI_SEND && at->done < at->total)
+            limit = tutti_min(limit, at->done);
+    }
+    return limit;
+}
+
+/* Moves each step of the rank's round on by at most one element. */
+static const char *take_turn(struct simulation *sim, struct runner *runner) {
+    const struct tutti_plan *plan = &runner->member->plan;
+    const struct tutti_round *round = &plan->rounds[runner->round];
+    const char *fault = runner->in_round ? NULL : begin_round(sim, runner, round);
+    size_t limit = write_limit(runner, round);
+    bool waits = false;
+    for (int i = 0; !fault && i < round->step_count; i++) {
+        const struct tutti_step *step = &plan->steps[round->first_step + i];
+        struct progress *at = &runner->steps[i];
+        if (step->action == TUTTI_SEND && at->total) {
+            fault = at->done < at->total ? advance_send(sim, runner, step, at) : NULL;
+            waits |= !round->overwrites_sends && channel_between(sim, runner->rank, step->peer)->send;
+        } else if (at->done < tutti_min(at->total, limit)) {
+            fault = advance_write(sim, runner, step, at);
+        }
+        waits |= at->done < at->total;
+    }
+    if (!fault && !waits)
+        end_round(sim, runner);
+    return fault;
+}
+
+static const char *blame(const struct runner *runner, const char *fault) {
+    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", runner->rank, runner->pass, runner->round,
+             fault);
+    return verdict;
+}
+
+static const char *run_to_end(struct simulation *sim) {
+    const struct runner *unfinished;
+    do {
+        unfinished = NULL;
+        sim->moved = false;
+        for (struct runner *runner = sim->runners; runner < sim->runners + sim->team->spec.nranks; runner++) {
+            if (runner->pass == runner->member->plan.passes)
+                continue;
+            const char *fault = take_turn(sim, runner);
+            if (fault)
+                return blame(runner, fault);
+            unfinished = runner;
+        }
+    } while (sim->moved);
+    return unfinished ? blame(unfinished, "deadlock") : NULL;
+}
+
+static const char *check_outcome(const struct simulation *sim, const struct runner *runner) {
+    for (int peer = 0; peer < sim->team->spec.nranks; peer++)
+        if (channel_between(sim, runner->rank, peer)->send)
+            return blame(runner, "a send is never received");
+    struct extent output = runner->member->buffers[TUTTI_OUTPUT];
+    for (size_t element = 0; element < output.length; element++) {
+        const char *fault =
+            symbol_compare(runner->memory[output.start + element], plan_team_promise(sim->team, runner->rank, element));
+        if (fault) {
+            snprintf(verdict, sizeof verdict, "rank %d: output element %zu %s", runner->rank, element, fault);
+            return verdict;
+        }
+    }
+    return NULL;
+}
+
+static void fill_buffer(const struct runner *runner, enum tutti_buffer buffer, enum symbol_kind kind) {
+    struct extent extent = runner->member->buffers[buffer];
+    for (size_t element = 0; element < extent.length; element++)
+        runner->memory[extent.start + element] =
+            (struct symbol){.kind = kind, .ranks = rank_bit(runner->rank), .element = element};
+}
+
+static struct runner make_runner(const struct plan_member *member, int rank) {
+    struct extent last = member->buffers[TUTTI_SCRATCH];
+    struct runner runner = {.member = member,
+                            .rank = rank,
+                            .memory = allocate(last.start + last.length, sizeof *runner.memory),
+                            .steps = allocate((size_t)member->plan.step_count, sizeof *runner.steps)};
+    fill_buffer(&runner, TUTTI_INPUT, SYMBOL_INPUT);
+    fill_buffer(&runner, TUTTI_BIAS, SYMBOL_BIAS);
+    return runner;
+}
+
+const char *check_plans(const struct plan_team *team) {
+    const int nranks = team->spec.nranks;
+    for (int rank = 0; rank < nranks; rank++)
+        if (team->members[rank].plan.slice != team->members[0].plan.slice)
+            return "the ranks' slices differ";
+    struct simulation sim = {.team = team, .channels = allocate((size_t)nranks * (size_t)nranks, sizeof *sim.channels)};
+    for (int rank = 0; rank < nranks; rank++)
+        sim.runners[rank] = make_runner(&team->members[rank], rank);
+    const char *fault = run_to_end(&sim);
+    for (int rank = 0; !fault && rank < nranks; rank++)
+        fault = check_outcome(&sim, &sim.runners[rank]);
+    for (int rank = 0; rank < nranks; rank++) {
+        free(sim.runners[rank].memory);
+        free(sim.runners[rank].steps);
+    }
+    free(sim.channels);
+    return fault;
+}

@@ -1,0 +1,107 @@
+#include "tests/support/plan_rules.h"
+
+enum { MAX_ACCESSES = 8 * SYMBOL_MAX_RANKS };
+
+struct access {
+    const struct tutti_step *step;
+    size_t start, end;
+    bool writes;
+};
+
+struct review {
+    const struct plan_member *member;
+    int rank, nranks;
+    uint64_t sent_to, received_from;
+    struct access *accesses;
+    int access_count;
+};
+
+static const char *note_peer(const struct review *review, uint64_t *seen, int peer) {
+    if (peer < 0 || peer >= review->nranks || peer == review->rank)
+        return "a peer is not another rank";
+    if (*seen & rank_bit(peer))
+        return "a round uses a channel twice";
+    *seen |= rank_bit(peer);
+    return NULL;
+}
+
+static const char *note_access(struct review *review, const struct tutti_step *step, const struct tutti_range *range,
+                               const struct tutti_window *window) {
+    size_t length = review->member->buffers[range->buffer].length;
+    size_t offset = tutti_plan_locate(&review->member->plan, range, window);
+    bool writes = range == &step->range && step->action != TUTTI_SEND;
+    if (offset > length || window->count > length - offset)
+        return "a range leaves its buffer";
+    if (writes && range->buffer != TUTTI_OUTPUT && range->buffer != TUTTI_SCRATCH)
+        return "a step writes to what is neither output nor scratch";
+    if (range->partial && range->buffer != TUTTI_SCRATCH)
+        return "only scratch has room for partial results";
+    if (review->access_count == MAX_ACCESSES)
+        return "a round is too wide to check";
+    size_t start = plan_address(review->member, range, window);
+    review->accesses[review->access_count++] = (struct access){step, start, start + window->count, writes};
+    return NULL;
+}
+
+static bool has_right_source_count(const struct tutti_step *step) {
+    static const int counts[] = {[TUTTI_SEND] = 0, [TUTTI_COPY] = 1, [TUTTI_APPLY_BIAS] = 2};
+    return step->action == TUTTI_REDUCE_SOURCES ? step->source_count > 0 : step->source_count == counts[step->action];
+}
+
+static const char *note_step(struct review *review, const struct tutti_step *step, const struct tutti_window *window) {
+    if (!has_right_source_count(step))
+        return "a step has the wrong number of sources";
+    int first_access = review->access_count;
+    const char *fault = note_access(review, step, &step->range, window);
+    if (!fault && step->action == TUTTI_SEND)
+        return note_peer(review, &review->sent_to, step->peer);
+    for (int i = 0; !fault && i < step->source_count; i++) {
+        const struct tutti_source *source = &review->member->plan.sources[step->first_source + i];
+        fault = source->peer == TUTTI_LOCAL ? note_access(review, step, &source->range, window)
+                                            : note_peer(review, &review->received_from, source->peer);
+    }
+    /* An executor skips a copy onto itself. */
+    struct access *own = &review->accesses[first_access];
+    if (step->action == TUTTI_COPY && review->access_count == first_access + 2 && own[0].start == own[1].start)
+        own[0].writes = false;
+    return fault;
+}
+
+static const char *find_clash(const struct tutti_round *round, const struct access *write, const struct access *other) {
+    if (tutti_max(write->start, other->start) >= tutti_min(write->end, other->end))
+        return NULL;
+    if (other->writes)
+        return "two steps write the same element";
+    if (other->step != write->step && !(round->overwrites_sends && other->step->action == TUTTI_SEND))
+        return "a step writes what another reads";
+    return write->start == other->start ? NULL : "overlapping ranges start at different elements";
+}
+
+static const char *find_any_clash(const struct review *review, const struct tutti_round *round) {
+    const struct access *end = review->accesses + review->access_count;
+    for (const struct access *write = review->accesses; write < end; write++) {
+        for (const struct access *other = review->accesses; write->writes && other < end; other++) {
+            const char *fault = other == write ? NULL : find_clash(round, write, other);
+            if (fault)
+                return fault;
+        }
+    }
+    return NULL;
+}
+
+const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round, size_t pass) {
+    struct access accesses[MAX_ACCESSES];
+    struct review review = {
+        .member = &team->members[rank], .rank = rank, .nranks = team->spec.nranks, .accesses = accesses};
+    const struct tutti_plan *plan = &review.member->plan;
+    int width = round->step_count;
+    for (int i = 0; i < round->step_count; i++) {
+        const struct tutti_step *step = &plan->steps[round->first_step + i];
+        struct tutti_window window;
+        const char *fault = tutti_plan_window(plan, step, pass, &window) ? note_step(&review, step, &window) : NULL;
+        if (fault)
+            return fault;
+        width += step->source_count;
+    }
+    return width > plan->widest_round ? "a round is wider than the plan says" : find_any_clash(&review, round);
+}

@@ -1,0 +1,45 @@
+#include "tests/support/plan_symbol.h"
+
+const char *symbol_fold(struct symbol *total, struct symbol next, int rank) {
+    bool is_first = total->kind == SYMBOL_UNWRITTEN;
+    if (next.kind == SYMBOL_PARTIAL && !is_first)
+        return "a partial result is not the first source";
+    /* An executor picks a source's scalar by its peer. */
+    if (next.kind != SYMBOL_PARTIAL && (next.kind != SYMBOL_INPUT || next.ranks != rank_bit(rank) || next.biased_by))
+        return "a source is neither a partial result nor its rank's input";
+    if (is_first) {
+        *total = next;
+        total->kind = SYMBOL_PARTIAL;
+        return NULL;
+    }
+    if (next.element != total->element)
+        return "different elements are folded together";
+    if (next.ranks & total->ranks)
+        return "a rank contributes twice";
+    total->out_of_order |= next.ranks < total->ranks;
+    total->ranks |= next.ranks;
+    return NULL;
+}
+
+const char *symbol_add_bias(struct symbol *result, struct symbol bias) {
+    if (bias.kind != SYMBOL_BIAS || bias.element != result->element)
+        return "the bias is not that of the element";
+    if (result->biased_by)
+        return "a bias is applied twice";
+    result->biased_by = bias.ranks;
+    return NULL;
+}
+
+const char *symbol_compare(struct symbol found, struct symbol wanted) {
+    if (found.kind == SYMBOL_UNWRITTEN && wanted.kind != SYMBOL_UNWRITTEN)
+        return "is never written";
+    if (found.ranks != wanted.ranks)
+        return "has the wrong ranks' data";
+    if (found.element != wanted.element)
+        return "has another element's data";
+    if (found.kind != wanted.kind)
+        return "is reduced where it should be copied, or the reverse";
+    if (found.biased_by != wanted.biased_by)
+        return "has the wrong bias";
+    return found.out_of_order && !wanted.out_of_order ? "is not reduced in rank order" : NULL;
+}

@@ -1,0 +1,212 @@
+/* `tutti perf`. Python reads its JSON, as a parser that shares nothing with it. */
+#include "core/base/terms.h"
+#include "tests/support/command.h"
+
+#include <stdlib.h>
+
+#define ONE_CALL "-n 1 -w 0"
+
+static struct outcome run_perf(int nranks, const char *arguments) {
+    return run_with_tutti("tutti run -n %d -- tutti perf %s", nranks, arguments);
+}
+
+/* Prints a Python expression of the report, `r`, and of its results, `rows`. */
+static const char *query(struct outcome outcome, const char *expression) {
+    write_file(scratch_path("report.json"), outcome.out);
+    write_file(scratch_path("query.py"), format_text("import json\n"
+                                                     "r = json.load(open('report.json', encoding='utf-8'))\n"
+                                                     "rows = r['results']\n"
+                                                     "print(%s, end='')\n",
+                                                     expression));
+    struct outcome answer = run_with_tutti("python3 -IS query.py");
+    assert_succeeded(answer);
+    return answer.out;
+}
+
+/* The table's rows, cut down to some of awk's fields. */
+static const char *columns(struct outcome outcome, const char *fields) {
+    write_file(scratch_path("report.txt"), outcome.out);
+    return run_with_tutti("awk '!/^#/ { printf \"%%s;\", %s }' report.txt", fields).out;
+}
+
+static void assert_all_right(struct outcome outcome, int rows) {
+    assert_succeeded(outcome);
+    assert_string_equal(outcome.err, "");
+    assert_contains(outcome.out, "# Out of bounds values : 0 OK\n");
+    assert_int_equal(count_occurrences(columns(outcome, "$1"), ";"), rows);
+}
+
+static void use_corrupting_network(void) {
+    setenv("NCCL_NET_PLUGIN", built_path("tests/librccl-net-corrupt.so"), 1);
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+}
+
+static void the_table_has_the_columns_of_nccl_tests(void **state) {
+    struct outcome outcome = run_perf(3, "reduce_scatter -b 1K -e 4K -f 4 -g 1 -d double -o max");
+    assert_all_right(outcome, 2);
+    assert_string_equal(columns(outcome, "NF\" \"$1\" \"$2\" \"$3\" \"$4\" \"$5\" \"$9\" \"$13"),
+                        "13 1008 42 double max -1 0 0;13 4080 170 double max -1 0 0;");
+    assert_contains(run_with_tutti("tr -s ' ' <report.txt").out,
+                    "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n");
+    assert_contains(outcome.out, "# Avg bus bandwidth    : ");
+}
+
+static void sizes_follow_the_flags(void **state) {
+    static const struct {
+        const char *flags, *sizes;
+    } cases[] = {
+        {"-e 40", "8;16;32;"},
+        {"-e 3", "3;"},
+        {"-b 0 -e 9 -f 3", "0;1;3;9;"},
+        {"-b 1k -e 2K -i 0.5K", "1024;1536;2048;"},
+        {"-b 1 -e 2M -f 1", "1;1048577;"},
+        {"--minbytes=5 --maxbytes 1M --stepfactor 2147483647", "5;"},
+    };
+    for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
+        struct outcome outcome = run_with_tutti("tutti perf AllReduce -d int8 " ONE_CALL " %s", cases[i].flags);
+        assert_succeeded(outcome);
+        assert_string_equal(columns(outcome, "$1"), cases[i].sizes);
+    }
+}
+
+static void every_collective_type_operator_and_root_is_right(void **state) {
+    enum { OPS = 6 };
+    for (int nranks = 1; nranks <= 4; nranks++) {
+        int reductions = (2 + nranks) * OPS, moves = 4 + 3 * nranks;
+        assert_all_right(run_perf(nranks, "all -d all -o all -r all -b 5000 -e 5000 " ONE_CALL),
+                         ncclNumTypes * (reductions + moves));
+    }
+}
+
+/* A ring combines in another order, and 17 ranks are more than either 8-bit float can count. */
+static void the_check_holds_on_a_ring_of_many_ranks(void **state) {
+    setenv("NCCL_ALGO", "allreduce:Ring", 1);
+    assert_all_right(run_perf(17, "all_reduce -d all -o all -b 8K -e 8K " ONE_CALL), ncclNumTypes * 6);
+}
+
+static void the_check_follows_the_encoding_of_8_bit_floats(void **state) {
+    setenv("TUTTI_FP8", "fnuz", 1);
+    assert_all_right(run_perf(3, "all_reduce -d all -o all -b 4K -e 4K " ONE_CALL), ncclNumTypes * 6);
+}
+
+static void mapped_buffers_and_non_blocking_init_work(void **state) {
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    struct outcome outcome = run_perf(2, "all --mapped -b 8 -e 512K -f 256 " ONE_CALL);
+    assert_all_right(outcome, 3 * TUTTI_COLLECTIVE_COUNT);
+    assert_contains(outcome.out, "mapped buffers");
+}
+
+static void bandwidths_follow_from_the_time(void **state) {
+    struct outcome outcome = run_perf(4, "all --json -b 64K -e 64K -n 2 -w 0");
+    assert_succeeded(outcome);
+    assert_string_equal(query(outcome, "{round(m['algbw_gb_s'] * m['time_us'] * 1000 / row['size'], 3) for row in rows "
+                                       "for m in (row['out_of_place'], row['in_place']) if m}, "
+                                       "r['nranks'], len(r['hosts']), r['iterations'], r['wrong'], r['error']"),
+                        "{1.0} 4 4 2 0 None");
+    assert_string_equal(query(outcome, "*(f\"{row['collective']}={m['busbw_gb_s'] / m['algbw_gb_s']:.3}\" "
+                                       "for row in rows for m in [row['out_of_place']])"),
+                        "AllReduce=1.5 Reduce=1.0 ReduceScatter=0.75 AllGather=0.75 Broadcast=1.0 Gather=0.75 "
+                        "Scatter=0.75 AllToAll=0.75 AllToAllv=0.75 SendRecv=1.0");
+}
+
+static void damage_shows_in_every_collective(void **state) {
+    use_corrupting_network();
+    struct outcome outcome = run_perf(2, "all --json -b 64 -e 64K -f 1024 " ONE_CALL);
+    assert_status(outcome, 1);
+    assert_contains(outcome.err, "wrong elements on rank 1");
+    assert_string_equal(query(outcome, "sorted({(row['size'], m['wrong'] > 0) for row in rows "
+                                       "for m in (row['out_of_place'], row['in_place']) if m}), "
+                                       "len(rows), r['wrong'] > 0"),
+                        "[(64, False), (65536, True)] 20 True");
+}
+
+static void one_wrong_element_per_check_is_counted_and_fails(void **state) {
+    use_corrupting_network();
+    struct outcome outcome = run_perf(2, "broadcast -b 8K -e 8K -d uint8 -c 3");
+    assert_status(outcome, 1);
+    assert_string_equal(columns(outcome, "$9\" \"$13"), "3 3;");
+    assert_contains(outcome.out, "# Out of bounds values : 6 FAILED\n");
+}
+
+static void an_unchecked_run_claims_nothing(void **state) {
+    use_corrupting_network();
+    struct outcome table = run_perf(2, "broadcast -b 8K -e 8K -c 0");
+    assert_succeeded(table);
+    assert_string_equal(columns(table, "$9\" \"$13"), "N/A N/A;");
+    assert_lacks(table.out, " OK\n");
+    struct outcome json = run_perf(2, "broadcast -b 8K -e 8K -c 0 --json");
+    assert_string_equal(query(json, "r['wrong'], rows[0]['in_place']['wrong']"), "None None");
+}
+
+static void text_stays_text_in_json_and_secrets_stay_out(void **state) {
+    setenv("NCCL_HOSTID", "\"}, \\n\n\t\xc3\xa9\xf0\x9f\x8e\xbb \xff \xc0\xa2 \xed\xa0\x80 \xe2\x82", 1);
+    setenv("TUTTI_JOB_KEY", "sesame", 1);
+    struct outcome outcome = run_perf(2, "sendrecv --json -e 8");
+    assert_succeeded(outcome);
+    assert_string_equal(
+        query(outcome, "ascii(r['settings']['NCCL_HOSTID']), r['settings']['TUTTI_UNIQUE_ID']"),
+        "'\"}, \\\\n\\n\\t\\xe9\\U0001f3bb \\ufffd \\ufffd\\ufffd \\ufffd\\ufffd\\ufffd \\ufffd\\ufffd' "
+        "<hidden>");
+    assert_lacks(outcome.out, "sesame");
+}
+
+static void a_failed_call_ends_the_json_with_its_cause(void **state) {
+    struct outcome outcome =
+        run_with_tutti("tutti run -n 2 -- sh -c 'tutti perf all_reduce --json -e 64 -f $((2 + TUTTI_RANK))'");
+    assert_status(outcome, 1);
+    assert_string_equal(query(outcome, "[row['size'] for row in rows]"), "[8]");
+    assert_contains(query(outcome, "r['error']"), "rank");
+}
+
+static void buffers_that_do_not_fit_are_an_error(void **state) {
+    struct outcome outcome =
+        run_with_tutti("export ASAN_OPTIONS=allocator_may_return_null=1 "
+                       "TSAN_OPTIONS=allocator_may_return_null=1; tutti perf gather -e 999999999G");
+    assert_status(outcome, 1);
+    assert_contains(outcome.err, "Lower -e");
+}
+
+static void bad_arguments_name_their_cause(void **state) {
+    static const struct misuse cases[] = {
+        {"", "the collective is missing"},
+        {"scan", "unknown collective \"scan\": it is one of AllReduce, Reduce,"},
+        {"reduce gather", "unexpected \"gather\""},
+        {"reduce -d float128", "unknown type \"float128\": it is one of int8,"},
+        {"reduce -o xor", "unknown operator \"xor\": it is one of sum, prod, max, min, avg, mulsum or all"},
+        {"reduce -b 8X", "-b takes a size"},
+        {"reduce -b -8", "not \"-8\""},
+        {"reduce -e 1e30", "-e takes a size"},
+        {"reduce -e ''", "not \"\""},
+        {"reduce -b 2K -e 1K", "-b (2048 bytes) is larger than -e (1024 bytes)"},
+        {"reduce -i 0", "-i takes a size from 1"},
+        {"reduce -f 0", "-f takes a whole number from 1"},
+        {"reduce -f 2 -i 8", "-f and -i both set the step"},
+        {"reduce -n 0", "-n takes a whole number from 1"},
+        {"reduce -w -1", "-w takes a whole number from 0"},
+        {"reduce -c", "-c needs a value"},
+        {"reduce -r 1", "-r 1 is not a rank: the last is 0"},
+        {"reduce -g 8", "-g takes only 1"},
+        {"reduce -z 1", "unknown option -z"},
+    };
+    assert_usage_errors("perf", cases, TUTTI_LENGTH(cases));
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(the_table_has_the_columns_of_nccl_tests),
+        TEST(sizes_follow_the_flags),
+        TEST(every_collective_type_operator_and_root_is_right),
+        TEST(the_check_holds_on_a_ring_of_many_ranks),
+        TEST(the_check_follows_the_encoding_of_8_bit_floats),
+        TEST(mapped_buffers_and_non_blocking_init_work),
+        TEST(bandwidths_follow_from_the_time),
+        TEST(damage_shows_in_every_collective),
+        TEST(one_wrong_element_per_check_is_counted_and_fails),
+        TEST(an_unchecked_run_claims_nothing),
+        TEST(text_stays_text_in_json_and_secrets_stay_out),
+        TEST(a_failed_call_ends_the_json_with_its_cause),
+        TEST(buffers_that_do_not_fit_are_an_error),
+        TEST(bad_arguments_name_their_cause),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}

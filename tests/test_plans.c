@@ -1,0 +1,187 @@
+/* Every algorithm's plans, through the symbolic checker, and their size. */
+#include "tests/support/harness.h"
+#include "tests/support/plan_checker.h"
+#include "tests/support/random.h"
+
+#include <inttypes.h>
+
+enum { EVERY_RANK_COUNT_UP_TO = 17, SMALL_SLICE_BYTES = 8 };
+
+static struct plan_team team;
+
+static void assert_right(const struct plan_case *spec) {
+    const struct tutti_call *call = &spec->call;
+    assert_true(plan_team_build(&team, spec));
+    const char *fault = check_plans(&team);
+    if (fault)
+        fail_msg("%s by %s, %d ranks, %zu of %s, %s, root %d, bias %d, in place %#" PRIx64 ", %zu bytes a slice: %s",
+                 tutti_collective_names[call->collective], tutti_algorithm_names[spec->algorithm], spec->nranks,
+                 call->count, tutti_type_names[call->type], tutti_op_names[call->op], call->root, call->has_bias,
+                 spec->in_place, spec->slice_bytes, fault);
+}
+
+/* No rank in place, all, and some; with and without a bias. The type and the operator are left to chance. */
+static void assert_right_in_any_buffers(struct plan_case *spec) {
+    struct tutti_call *call = &spec->call;
+    const uint64_t in_place[] = {0, UINT64_MAX, random_bits(&spec->seed)};
+    for (size_t i = 0; i < TUTTI_LENGTH(in_place); i++) {
+        for (int bias = 0; bias <= (call->collective == TUTTI_ALL_REDUCE); bias++) {
+            spec->in_place = in_place[i];
+            call->has_bias = bias;
+            call->type = (ncclDataType_t)random_below(&spec->seed, ncclNumTypes);
+            call->op = tutti_reduces(call->collective) ? (int)random_below(&spec->seed, TUTTI_PRE_MUL_SUM + 1) : 0;
+            assert_right(spec);
+        }
+    }
+}
+
+static void for_each_algorithm(int nranks, void (*check)(struct plan_case *)) {
+    for (enum tutti_collective collective = 0; collective < TUTTI_SEND_RECV; collective++) {
+        assert_true(tutti_plan_exists(collective, TUTTI_DIRECT));
+        for (enum tutti_algorithm algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++)
+            if (tutti_plan_exists(collective, algorithm))
+                check(&(struct plan_case){.call = {.collective = collective, .type = ncclFloat32},
+                                          .algorithm = algorithm,
+                                          .nranks = nranks,
+                                          .slice_bytes = TUTTI_SLICE_BYTES,
+                                          .seed = test_seed() + (uint64_t)nranks});
+    }
+}
+
+static bool has_block_per_rank(enum tutti_collective collective) {
+    return collective != TUTTI_ALL_REDUCE && collective != TUTTI_REDUCE && collective != TUTTI_BROADCAST;
+}
+
+static void check_counts(struct plan_case *spec) {
+    size_t parts = has_block_per_rank(spec->call.collective) ? 2 : (size_t)spec->nranks;
+    const size_t counts[] = {0, 1, parts - 1, parts, parts + 1, 5 * parts - 1};
+    for (size_t i = 0; i < TUTTI_LENGTH(counts); i++) {
+        spec->call.count = counts[i];
+        spec->slice_bytes = SMALL_SLICE_BYTES;
+        assert_right_in_any_buffers(spec);
+    }
+    spec->slice_bytes = TUTTI_SLICE_BYTES;
+    assert_right_in_any_buffers(spec);
+}
+
+static void check_every_root(struct plan_case *spec) {
+    int roots = tutti_has_root(spec->call.collective) ? spec->nranks : 1;
+    for (spec->call.root = 0; spec->call.root < roots; spec->call.root++)
+        check_counts(spec);
+}
+
+static void plans_are_right_for_every_root_up_to_17_ranks(void **state) {
+    for (int nranks = 1; nranks <= EVERY_RANK_COUNT_UP_TO; nranks++)
+        for_each_algorithm(nranks, check_every_root);
+}
+
+static void check_one_root(struct plan_case *spec) {
+    if (tutti_has_root(spec->call.collective))
+        spec->call.root = (int)random_below(&spec->seed, (uint64_t)spec->nranks);
+    check_counts(spec);
+}
+
+static void plans_are_right_for_more_ranks(void **state) {
+    static const int rank_counts[] = {24, 33, SYMBOL_MAX_RANKS};
+    for (size_t i = 0; i < TUTTI_LENGTH(rank_counts); i++)
+        for_each_algorithm(rank_counts[i], check_one_root);
+}
+
+/* From 1024 elements on, parts are rounded up to cache lines, which leaves the last one short. */
+static void check_long_parts(struct plan_case *spec) {
+    spec->call.count = 1025 * (has_block_per_rank(spec->call.collective) ? 1 : (size_t)spec->nranks) + 1;
+    spec->slice_bytes = 1000;
+    assert_right_in_any_buffers(spec);
+}
+
+static void plans_are_right_with_long_parts(void **state) {
+    for (int nranks = 2; nranks <= 5; nranks++)
+        for_each_algorithm(nranks, check_long_parts);
+}
+
+static void check_every_type_and_operator(struct plan_case *spec) {
+    struct tutti_call *call = &spec->call;
+    call->count = 11;
+    spec->slice_bytes = 4; /* less than some elements */
+    for (call->type = 0; call->type < ncclNumTypes; call->type++)
+        for (call->op = 0; call->op <= (tutti_reduces(call->collective) ? TUTTI_PRE_MUL_SUM : 0); call->op++)
+            assert_right(spec);
+}
+
+static void plans_are_right_for_every_type_and_operator(void **state) {
+    for (int nranks = 1; nranks <= 4; nranks++)
+        for_each_algorithm(nranks, check_every_type_and_operator);
+}
+
+/* Too long to run, so this adds up what the steps write, and finds each step's last slice within the passes. */
+static void assert_covers_output(const struct plan_member *member) {
+    const struct tutti_plan *plan = &member->plan;
+    size_t written = 0, wanted = 0;
+    for (const struct tutti_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        size_t last_pass = step->lag + (step->count ? (step->count - 1) / plan->slice : 0);
+        struct tutti_window window = {0};
+        assert_true(last_pass < plan->passes && tutti_plan_window(plan, step, last_pass, &window));
+        assert_int_equal(window.first + window.count, step->count);
+        if (step->action == TUTTI_SEND || step->range.buffer != TUTTI_OUTPUT)
+            continue;
+        assert_true(step->range.offset + step->count <= member->buffers[TUTTI_OUTPUT].length);
+        written += step->count;
+    }
+    if (member->call.collective != TUTTI_ALL_TO_ALL_V)
+        wanted = member->buffers[TUTTI_OUTPUT].length;
+    for (int peer = 0; member->call.received.counts && peer < team.spec.nranks; peer++)
+        wanted += member->call.received.counts[peer];
+    assert_int_equal(written, wanted);
+}
+
+static size_t count_pieces(const struct tutti_plan *plan) {
+    return (size_t)plan->round_count + (size_t)plan->step_count + (size_t)plan->source_count + plan->scratch_slots;
+}
+
+static void check_size(struct plan_case *spec) {
+    static const size_t counts[] = {0, 100000, ((size_t)1 << 31) + 1, ((size_t)1 << 32) + 5, ((size_t)1 << 50) - 1};
+    size_t pieces[SYMBOL_MAX_RANKS] = {0};
+    for (size_t i = 0; i < TUTTI_LENGTH(counts); i++) {
+        spec->call.count = counts[i];
+        assert_true(plan_team_build(&team, spec));
+        for (int rank = 0; rank < spec->nranks; rank++) {
+            const struct tutti_plan *plan = &team.members[rank].plan;
+            if (i == 0)
+                pieces[rank] = count_pieces(plan);
+            assert_int_equal(count_pieces(plan), pieces[rank]);
+            assert_true(tutti_plan_scratch_elements(plan) * sizeof(float) <= 2 * spec->slice_bytes);
+            assert_covers_output(&team.members[rank]);
+        }
+    }
+}
+
+static void a_plans_size_and_scratch_do_not_grow_with_the_count(void **state) {
+    for (int nranks = 1; nranks <= EVERY_RANK_COUNT_UP_TO; nranks++)
+        for_each_algorithm(nranks, check_size);
+}
+
+static void check_rebuilding(struct plan_case *spec) {
+    const struct tutti_plan *plan = &team.members[0].plan;
+    plan_team_free(&team);
+    assert_true(plan_team_build(&team, spec));
+    const struct tutti_plan before = *plan;
+    spec->call.count = 100;
+    assert_right(spec);
+    assert_true(plan->rounds == before.rounds && plan->steps == before.steps && plan->sources == before.sources);
+}
+
+static void building_again_reuses_the_memory(void **state) {
+    for_each_algorithm(7, check_rebuilding);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(plans_are_right_for_every_root_up_to_17_ranks),
+        TEST(plans_are_right_for_more_ranks),
+        TEST(plans_are_right_with_long_parts),
+        TEST(plans_are_right_for_every_type_and_operator),
+        TEST(a_plans_size_and_scratch_do_not_grow_with_the_count),
+        TEST(building_again_reuses_the_memory),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}
