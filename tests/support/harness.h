@@ -23,11 +23,15 @@ enum { TEST_SECONDS = 120 };
 int begin_test(void **state);
 int end_test(void **state);
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define SANITIZED true
+/* What a program needs to link this build of the library. */
+#if defined(__SANITIZE_ADDRESS__)
+#define SANITIZER_FLAG "-fsanitize=address,undefined"
+#elif defined(__SANITIZE_THREAD__)
+#define SANITIZER_FLAG "-fsanitize=thread"
 #else
-#define SANITIZED false
+#define SANITIZER_FLAG ""
 #endif
+enum { SANITIZED = sizeof SANITIZER_FLAG > 1 };
 
 /* Text that these return lasts until the test ends. */
 __attribute__((format(printf, 1, 2))) char *format_text(const char *format, ...);

@@ -1,0 +1,239 @@
+/* Choosing a network plugin, keeping to its rules, and crossing real network namespaces. */
+#include "tests/support/forked.h"
+#include "tests/support/isolation.h"
+#include "tests/support/job.h"
+#include "tests/support/trial.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define STRICT built_path("tests/librccl-net-strict.so")
+#define SOCKET built_path("lib/tutti/librccl-net-socket.so")
+
+static void work(struct rank *self) {
+    assert_comm_works(self->comm);
+}
+
+static const char *log_with_plugin(const char *list) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+    if (list)
+        setenv("NCCL_NET_PLUGIN", list, 1);
+    return run_ranks(2, work);
+}
+
+static void sockets_are_built_in(void **state) {
+    const char *log = log_with_plugin(NULL);
+    assert_contains(log, "uses the network Socket (built in)");
+    assert_lacks(log, "WARN");
+    assert_contains(log_with_plugin(format_text("none,%s", STRICT)), "uses the network Socket (built in)");
+}
+
+static void a_plugin_is_named_by_suffix_file_or_path(void **state) {
+    const char *const names[] = {"socket", "librccl-net-socket.so", SOCKET};
+    for (size_t i = 0; i < TUTTI_LENGTH(names); i++) {
+        const char *log = log_with_plugin(names[i]);
+        assert_contains(log, "/lib/tutti/librccl-net-socket.so) and the");
+        assert_lacks(log, "WARN");
+    }
+}
+
+static void the_dynamic_linkers_search_finds_both_families_and_the_default(void **state) {
+    const char *command = "cd && ln -sf '%s' %s && LD_LIBRARY_PATH=$HOME NCCL_DEBUG=INFO NCCL_NET_PLUGIN=%s '%s'";
+    const char *program = built_path("examples/all_reduce");
+    struct outcome named = run_shell(command, STRICT, "libnccl-net-vendor.so", "vendor", program);
+    assert_succeeded(named);
+    assert_contains(named.err, "uses the network Strict");
+    assert_contains(run_shell(command, STRICT, "librccl-net.so", "", program).err, "uses the network Strict");
+}
+
+static const char *compile_plugin(const char *name, const char *source, const char *flags) {
+    write_file(scratch_path("plugin.c"), source);
+    assert_succeeded(run_shell("cd && cc -shared -fPIC plugin.c -o %s %s", name, flags));
+    return scratch_path(name);
+}
+
+static void assert_warns_and_falls_back(const char *item, const char *reason) {
+    const char *log = log_with_plugin(item);
+    assert_contains(log, format_text("WARN: the network plugin %s is not used: ", item));
+    assert_contains(log, reason);
+    assert_contains(log, "uses the network Socket (built in)");
+}
+
+static void a_named_plugin_that_does_not_load_gets_a_warning_with_the_reason(void **state) {
+    assert_warns_and_falls_back("nosuch", "no such file: librccl-net-nosuch.so: cannot open shared object file");
+    compile_plugin("libgone.so", "int gone;", "");
+    const char *needy = compile_plugin("needy.so", "extern int gone; int *use = &gone;", "-L. -lgone");
+    assert_warns_and_falls_back(needy, "was found but does not load: libgone.so: cannot open");
+    assert_warns_and_falls_back(scratch_path("libgone.so"), "does not export ncclNetPlugin_v12\n");
+    assert_warns_and_falls_back(compile_plugin("old.so", "int ncclNetPlugin_v4;", ""), "only version 4 of the ABI");
+    assert_warns_and_falls_back(compile_plugin("hollow.so", "void *ncclNetPlugin_v12[32];", ""), "a required member");
+    assert_warns_and_falls_back(scratch_path("plugin.c"), "was found but does not load");
+    assert_warns_and_falls_back("STATIC_PLUGIN", "the program does not export");
+    setenv("STRICT_HAS_NO_HARDWARE", "1", 1);
+    assert_warns_and_falls_back(STRICT, "is not used: the card is missing");
+    unsetenv("STRICT_HAS_NO_HARDWARE");
+}
+
+static void the_first_of_a_list_that_works_is_taken(void **state) {
+    assert_contains(log_with_plugin(format_text("nosuch, %s ,socket", STRICT)), "uses the network Strict");
+}
+
+static void ask_for_a_missing_network(struct rank *self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.netName = "Pigeon";
+    assert_error(ncclCommInitRankConfig(&self->comm, 1, self->id, 0, &config), ncclInvalidUsage,
+                 "netName asks for the network Pigeon");
+    setenv("NCCL_NET", "IB", 1);
+    setenv("NCCL_NET_PLUGIN", "nosuch", 1);
+    assert_error(ncclCommInitRankConfig(&self->comm, 1, self->id, 0, &config), ncclInvalidUsage,
+                 "NCCL_NET asks for the network IB");
+    assert_contains(ncclGetLastError(NULL), "[nosuch: no such file");
+    assert_contains(ncclGetLastError(NULL), "its name is Socket]");
+}
+
+static void nccl_net_allows_one_network_and_no_fallback(void **state) {
+    run_ranks(1, ask_for_a_missing_network, .joins_by_itself = true);
+    setenv("NCCL_NET", "socket", 1);
+    assert_contains(log_with_plugin(STRICT), "uses the network Socket (built in)");
+    setenv("NCCL_NET", "STRICT", 1);
+    assert_contains(log_with_plugin(format_text("socket,%s", STRICT)), "uses the network Strict");
+}
+
+static void init_with_different_networks(struct rank *self) {
+    if (self->rank)
+        setenv("NCCL_NET_PLUGIN", STRICT, 1);
+    assert_error(ncclCommInitRank(&self->comm, 2, self->id, self->rank), ncclInvalidUsage,
+                 "uses the network Socket, but rank 1");
+    meet(self);
+}
+
+static void ranks_on_different_networks_fail_at_init(void **state) {
+    run_ranks(2, init_with_different_networks, .joins_by_itself = true);
+}
+
+static void a_plugin_may_be_linked_into_the_program(void **state) {
+    assert_succeeded(run_shell("cc " SANITIZER_FLAG
+                               " -I. -Iinclude docs/examples/all_reduce.c tests/fixtures/plugin_strict.c '%s' -lm -ldl "
+                               "-pthread -o \"$HOME/program\"",
+                               built_path("lib/libtutti.a")));
+    struct outcome outcome =
+        run_shell("NCCL_DEBUG=INFO NCCL_SHM_DISABLE=1 NCCL_NET_PLUGIN=STATIC_PLUGIN '%s' run -n 2 -- \"$HOME/program\"",
+                  built_path("bin/tutti"));
+    assert_succeeded(outcome);
+    assert_contains(outcome.err, "uses the network Strict (the program)");
+    assert_contains(outcome.err, "finalize after some messages");
+}
+
+static void make_two_communicators_in_turn(struct rank *self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.trafficClass = 5;
+    run_random_trials(self->comm, 60, 1 << 20);
+    assert_ok(ncclCommDestroy(self->comm));
+    assert_ok(ncclCommInitRankConfig(&self->comm, self->nranks, share_new_id(self, 0), self->rank, &config));
+    assert_comm_works(self->comm);
+}
+
+static void a_strict_plugin_is_obeyed_and_gets_its_settings(void **state) {
+    write_file(scratch_path(".rccl.conf"),
+               format_text("NCCL_NET_PLUGIN=%s\nSTRICT_GREETING=hello\nNCCL_SHM_DISABLE=1\nNCCL_DEBUG=INFO\n", STRICT));
+    const char *log = run_ranks(3, make_two_communicators_in_turn);
+    assert_contains(log, "init with traffic class -1 and greeting hello");
+    assert_contains(log, "init with traffic class 5 and greeting hello");
+    assert_contains(log, "finalize after some messages, none of them direct");
+    assert_lacks(log, "after no messages");
+    assert_lacks(log, "some of them direct");
+}
+
+static void broadcast_registered_memory(struct rank *self) {
+    enum { BYTES = 3 << 20 };
+    char *buffer = malloc(BYTES);
+    void *handle;
+    ncclWindow_t window;
+    assert_ok(ncclCommRegister(self->comm, buffer, BYTES, &handle));
+    for (char turn = 1; turn <= 3; turn++) {
+        memset(buffer, self->rank ? 0 : turn, BYTES);
+        assert_ok(ncclBcast(buffer + 1, BYTES - 1, ncclInt8, 0, self->comm, NULL));
+        assert_true(buffer[1] == turn && memcmp(buffer + 1, buffer + 2, BYTES - 2) == 0);
+        if (turn == 1)
+            assert_ok(ncclCommDeregister(self->comm, handle));
+        else if (turn == 2)
+            assert_ok(ncclCommWindowRegister(self->comm, buffer, BYTES, &window, NCCL_WIN_COLL_SYMMETRIC));
+    }
+    if (self->rank)
+        assert_ok(ncclCommWindowDeregister(self->comm, window));
+    assert_ok(ncclCommDestroy(self->comm));
+    self->comm = NULL;
+    free(buffer);
+}
+
+static void registered_buffers_go_to_the_plugin_with_no_copy(void **state) {
+    log_with_plugin(STRICT);
+    const char *log = run_ranks(2, broadcast_registered_memory);
+    assert_contains(log, "some of them direct");
+    assert_lacks(log, "none of them direct");
+}
+
+static void enter_a_side(struct rank *self) {
+    assert_true(network_pair_enter(self->argument, self->rank / 2));
+}
+
+static void try_calls(struct rank *self) {
+    run_random_trials(self->comm, 60, 1 << 20);
+}
+
+static void results_are_the_same_across_namespaces(void **state) {
+    if (!isolation_available())
+        skip();
+    struct network_pair pair = network_pair_create();
+    unsetenv("NCCL_SOCKET_IFNAME");
+    setenv("NCCL_NET_PLUGIN", "socket", 1);
+    setenv("NCCL_DEBUG", "INFO", 1);
+    for (int ipv6 = 0; ipv6 < 2; ipv6++) {
+        setenv("NCCL_SOCKET_FAMILY", ipv6 ? "AF_INET6" : "AF_INET", 1);
+        const char *log = run_ranks(4, try_calls, .before = enter_a_side, .argument = &pair);
+        assert_contains(log, ipv6 ? PAIR_IPV6(1) : PAIR_IPV4(1));
+        assert_contains(log, "librccl-net-socket.so)");
+        assert_contains(log, "rank 3 receives from rank 0 through Socket");
+        assert_contains(log, "rank 3 receives from rank 2 through shared memory");
+        assert_lacks(log, "WARN");
+    }
+    network_pair_destroy(&pair);
+}
+
+static void the_demos_program_runs_across_namespaces(void **state) {
+    if (!isolation_available())
+        skip();
+    struct network_pair pair = network_pair_create();
+    const char *program = built_path("examples/all_reduce");
+    struct outcome local = run_shell("'%s' run -n 4 -- '%s' | sort", built_path("bin/tutti"), program);
+    char *script = format_text("unset NCCL_SOCKET_IFNAME; export NCCL_COMM_ID=%s:29500 TUTTI_NRANKS=4 "
+                               "NCCL_NET_PLUGIN=socket NCCL_DEBUG=INFO; {",
+                               PAIR_IPV4(0));
+    for (int rank = 0; rank < 4; rank++)
+        script = format_text("%s TUTTI_RANK=%d %s '%s' &", script, rank, network_pair_prefix(&pair, rank % 2), program);
+    struct outcome apart = run_shell("%s wait; } | sort", script);
+    assert_contains(local.out, "rank 3 of 4: summed 1048576 floats, 0 wrong");
+    assert_string_equal(apart.out, local.out);
+    assert_contains(apart.err, "librccl-net-socket.so)");
+    assert_contains(apart.err, "rank 1 receives from rank 0 through Socket");
+    network_pair_destroy(&pair);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(sockets_are_built_in),
+        TEST(a_plugin_is_named_by_suffix_file_or_path),
+        TEST(the_dynamic_linkers_search_finds_both_families_and_the_default),
+        TEST(a_named_plugin_that_does_not_load_gets_a_warning_with_the_reason),
+        TEST(the_first_of_a_list_that_works_is_taken),
+        TEST(nccl_net_allows_one_network_and_no_fallback),
+        TEST(ranks_on_different_networks_fail_at_init),
+        TEST(a_plugin_may_be_linked_into_the_program),
+        TEST(a_strict_plugin_is_obeyed_and_gets_its_settings),
+        TEST(registered_buffers_go_to_the_plugin_with_no_copy),
+        TEST(results_are_the_same_across_namespaces),
+        TEST(the_demos_program_runs_across_namespaces),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}

@@ -1,0 +1,180 @@
+/* The three protocols, and falling back from each where the system forbids it. Seccomp filters do the forbidding. */
+#include "tests/support/forked.h"
+#include "tests/support/job.h"
+#include "tests/support/trial.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { MIB = 1 << 20 };
+
+/* For the calling thread, and those that it starts. */
+static void forbid(unsigned system_call) {
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, system_call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    assert_int_equal(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){TUTTI_LENGTH(filter), filter}), 0);
+}
+
+/* Where Yama is on, siblings may not read each other unless they say so. */
+static void allow_pulls(struct rank *self) {
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+}
+
+static void move_plain_and_mapped_buffers(struct rank *self) {
+    static const enum tutti_collective collectives[] = {TUTTI_ALL_GATHER, TUTTI_REDUCE_SCATTER, TUTTI_ALL_TO_ALL};
+    struct trial_form form = {.type = ncclInt32, .count = MIB / 2 + 3};
+    for (int mapped = 1; mapped >= 0; mapped--) {
+        for (size_t i = 0; i < TUTTI_LENGTH(collectives); i++) {
+            form.collective = collectives[i];
+            form.mapped = mapped ? UINT64_MAX : 0;
+            form.in_place = 1;
+            form.seed++;
+            run_trial(&form, self->comm);
+        }
+    }
+}
+
+static const char *run_logged(void (*before)(struct rank *)) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    return run_ranks(2, move_plain_and_mapped_buffers, .before = before);
+}
+
+static void each_protocol_is_used_where_it_fits(void **state) {
+    const char *log = run_logged(allow_pulls);
+    assert_contains(log, "rank 0 receives staged data from rank 1");
+    assert_contains(log, "rank 0 receives pulled data from rank 1");
+    assert_contains(log, "rank 0 receives mapped data from rank 1");
+    assert_lacks(log, "falls back");
+    assert_lacks(log, "through Socket");
+}
+
+static void set_on_one_rank(struct rank *self) {
+    allow_pulls(self);
+    if (self->rank)
+        putenv(getenv("ONE_RANKS_SETTING"));
+}
+
+static void a_setting_on_either_end_switches_a_protocol_off(void **state) {
+    setenv("ONE_RANKS_SETTING", "TUTTI_SHM_PULL=0", 1);
+    const char *log = run_logged(set_on_one_rank);
+    assert_lacks(log, "receives pulled");
+    assert_contains(log, "receives mapped");
+    setenv("ONE_RANKS_SETTING", "TUTTI_SHM_MAP=0", 1);
+    log = run_logged(set_on_one_rank);
+    assert_lacks(log, "receives mapped");
+    assert_contains(log, "receives pulled");
+    setenv("ONE_RANKS_SETTING", "NCCL_P2P_DISABLE=1", 1);
+    log = run_logged(set_on_one_rank);
+    assert_lacks(log, "receives mapped");
+    assert_lacks(log, "receives pulled");
+    assert_contains(log, "receives staged");
+    setenv("ONE_RANKS_SETTING", "NCCL_SHM_DISABLE=1", 1);
+    assert_lacks(run_logged(set_on_one_rank), "through shared memory");
+}
+
+static void forbid_pulls(struct rank *self) {
+    forbid(SYS_process_vm_readv);
+}
+
+static void a_forbidden_pull_is_staged(void **state) {
+    const char *log = run_logged(forbid_pulls);
+    assert_contains(log, "rank 0 cannot take pulled data from rank 1, and falls back: Operation not permitted");
+    assert_lacks(log, "WARN");
+}
+
+static void forbid_memory_files_on_one_rank(struct rank *self) {
+    if (self->rank)
+        forbid(SYS_memfd_create);
+}
+
+static void a_rank_that_cannot_make_shared_memory_sends_over_the_network(void **state) {
+    const char *log = run_logged(forbid_memory_files_on_one_rank);
+    assert_contains(log, "WARN: rank 1 cannot share memory, and uses the network instead: Operation not permitted");
+    assert_contains(log, "rank 0 receives from rank 1 through Socket");
+    assert_contains(log, "rank 1 receives from rank 0 through shared memory");
+}
+
+/* The ring has come by then, and the watcher is not affected. */
+static void stop_taking_descriptors(struct rank *self) {
+    assert_comm_works(self->comm);
+    forbid(SYS_recvmsg);
+    move_plain_and_mapped_buffers(self);
+}
+
+static void a_buffer_that_cannot_be_mapped_is_staged(void **state) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    assert_contains(run_ranks(2, stop_taking_descriptors), "cannot take mapped data from rank 1, and falls back");
+}
+
+static void cycle_through_buffers(struct rank *self) {
+    enum { BUFFERS = 150, BYTES = 64 * 1024 };
+    unsigned char *buffers[BUFFERS] = {0};
+    assert_comm_works(self->comm);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){400, 400});
+    for (int turn = 0; turn < 3 * BUFFERS; turn++) {
+        unsigned char **buffer = &buffers[turn % BUFFERS];
+        if (turn % 4 == 0 || !*buffer) {
+            assert_ok(ncclMemFree(*buffer));
+            assert_ok(ncclMemAlloc((void **)buffer, BYTES));
+        }
+        memset(*buffer, self->rank ? 0 : turn % 251 + 1, BYTES);
+        assert_ok(ncclBcast(*buffer, BYTES, ncclUint8, 0, self->comm, NULL));
+        assert_true(**buffer == turn % 251 + 1 && memcmp(*buffer, *buffer + 1, BYTES - 1) == 0);
+    }
+    assert_in_range(count_descriptors(), 100, 130);
+    for (int i = 0; i < BUFFERS; i++)
+        assert_ok(ncclMemFree(buffers[i]));
+}
+
+static void buffers_may_be_many_and_be_freed_and_made_again(void **state) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    const char *log = run_ranks(2, cycle_through_buffers, .before = allow_pulls);
+    assert_contains(log, "receives mapped data");
+    assert_contains(log, "is plain memory");
+    assert_lacks(log, "falls back");
+}
+
+static void repeat_small_calls(struct rank *self) {
+    static const unsigned calls[] = {SYS_read, SYS_sendmsg, SYS_sendto, SYS_recvmsg, SYS_process_vm_readv, SYS_mmap};
+    int input[256] = {0}, output[256];
+    assert_ok(ncclAllReduce(input, output, 256, ncclInt32, ncclSum, self->comm, NULL));
+    assert_comm_works(self->comm);
+    size_t allocated = mallinfo2().uordblks;
+    for (size_t i = 0; i < TUTTI_LENGTH(calls) && !SANITIZED; i++)
+        forbid(calls[i]);
+    for (int i = 0; i < 1000; i++) {
+        assert_ok(ncclAllReduce(input, output, 256, ncclInt32, ncclSum, self->comm, NULL));
+        assert_comm_works(self->comm);
+    }
+    assert_int_equal(mallinfo2().uordblks, allocated);
+}
+
+static void small_calls_need_no_io_and_no_more_memory(void **state) {
+    run_ranks(2, repeat_small_calls);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(each_protocol_is_used_where_it_fits),
+        TEST(a_setting_on_either_end_switches_a_protocol_off),
+        TEST(a_forbidden_pull_is_staged),
+        TEST(a_rank_that_cannot_make_shared_memory_sends_over_the_network),
+        TEST(a_buffer_that_cannot_be_mapped_is_staged),
+        TEST(buffers_may_be_many_and_be_freed_and_made_again),
+        TEST(small_calls_need_no_io_and_no_more_memory),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}

@@ -1,0 +1,186 @@
+/* The socket plugin on its own: the ABI's promises, stray callers, and the choice of an interface. */
+#include "tests/support/forked.h"
+#include "tests/support/harness.h"
+#include "tests/support/isolation.h"
+#include "tests/support/socket_link.h"
+
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static void pass_messages(void) {
+    enum { LARGE = 9 << 20, COUNT = 5 };
+    static const size_t sizes[COUNT] = {1, 0, LARGE, 8193, 7};
+    char *sent = malloc(LARGE + COUNT), *received = malloc(LARGE);
+    void *sends[COUNT];
+    struct socket_link link = socket_link_open();
+    for (size_t i = 0; i < LARGE + COUNT; i++)
+        sent[i] = (char)(i % 251);
+    for (int i = 0; i < COUNT; i++)
+        sends[i] = socket_link_send(&link, sent + i, sizes[i]);
+    for (int i = 0; i < COUNT; i++) {
+        void *receive = socket_link_receive(&link, received, LARGE);
+        int size = -1;
+        for (int sent_all = 0, arrived = 0; !sent_all || !arrived;) {
+            assert_true(sent_all || socket_plugin->test(sends[i], &sent_all, NULL) == ncclSuccess);
+            assert_true(arrived || socket_plugin->test(receive, &arrived, &size) == ncclSuccess);
+        }
+        assert_int_equal(size, sizes[i]);
+        assert_true(memcmp(received, sent + i, sizes[i]) == 0);
+    }
+    socket_link_close(&link);
+    free(sent);
+    free(received);
+}
+
+static void messages_arrive_in_order_with_their_sizes(void **state) {
+    int descriptors = count_descriptors();
+    pass_messages();
+    assert_contains(socket_plugin_log, "lo (127.0.0.1");
+    assert_int_equal(count_descriptors(), descriptors);
+}
+
+static void pass_messages_over_ipv6(void *argument) {
+    assert_true(isolate_network());
+    setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 1);
+    pass_messages();
+    assert_contains(socket_plugin_log, "::1");
+}
+
+static void ipv6_works_too(void **state) {
+    if (!isolation_available())
+        skip();
+    run_child(pass_messages_over_ipv6, NULL);
+}
+
+static void a_full_queue_says_not_yet_and_requests_may_be_tested_in_any_order(void **state) {
+    struct socket_link link = socket_link_open();
+    void *receives[NCCL_NET_MAX_REQUESTS];
+    int values[NCCL_NET_MAX_REQUESTS];
+    for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++) {
+        receives[i] = socket_link_receive(&link, &values[i], sizeof *values);
+        assert_int_equal(wait_for_request(socket_link_send(&link, &i, sizeof i), NULL), ncclSuccess);
+    }
+    assert_null(socket_link_receive(&link, values, sizeof *values));
+    for (int i = NCCL_NET_MAX_REQUESTS - 1; i >= 0; i--) {
+        assert_int_equal(wait_for_request(receives[i], NULL), ncclSuccess);
+        assert_int_equal(values[i], i);
+    }
+    socket_link_close(&link);
+}
+
+static void a_message_that_does_not_fit_is_an_error(void **state) {
+    struct socket_link link = socket_link_open();
+    char buffer[8] = "";
+    assert_int_equal(wait_for_request(socket_link_send(&link, "too long", 8), NULL), ncclSuccess);
+    assert_int_equal(wait_for_request(socket_link_receive(&link, buffer, 4), NULL), ncclInvalidUsage);
+    assert_contains(socket_plugin_log, "a message of 8 bytes");
+    assert_string_equal(buffer, "");
+    socket_link_close(&link);
+}
+
+static void a_closed_peer_is_an_error_and_no_signal(void **state) {
+    struct socket_link link = socket_link_open();
+    char byte = 0;
+    ncclResult_t result = socket_plugin->closeRecv(link.receiver);
+    link.receiver = NULL;
+    while (!result)
+        result = wait_for_request(socket_link_send(&link, &byte, 1), NULL);
+    assert_int_equal(result, ncclRemoteError);
+    socket_link_close(&link);
+
+    link = socket_link_open();
+    socket_plugin->closeSend(link.sender);
+    link.sender = NULL;
+    assert_int_equal(wait_for_request(socket_link_receive(&link, &byte, 1), NULL), ncclRemoteError);
+    assert_contains(socket_plugin_log, "the peer closed the connection");
+    socket_link_close(&link);
+}
+
+/* Calls the newest listener of this process, which has the highest descriptor. */
+static int call_own_listener(const char *words, size_t size) {
+    struct sockaddr_in address = {0};
+    for (int fd = 0; fd < 256; fd++) {
+        int listens = 0;
+        if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens}) == 0 && listens)
+            getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address});
+    }
+    assert_int_equal(ntohl(address.sin_addr.s_addr), INADDR_LOOPBACK);
+    int stray = socket(AF_INET, SOCK_STREAM, 0);
+    assert_int_equal(connect(stray, (struct sockaddr *)&address, sizeof address), 0);
+    assert_int_equal(write(stray, words, size), size);
+    return stray;
+}
+
+static void stray_callers_are_passed_over(void **state) {
+    struct socket_link link = {0};
+    char byte = 0;
+    assert_int_equal(init_socket_plugin(&link.context), ncclSuccess);
+    socket_link_listen(&link);
+    close(call_own_listener("", 0));
+    const int strays[] = {call_own_listener("", 0), call_own_listener("GET", 3),
+                          call_own_listener("sixteen bytes or more of junk", 29)};
+    socket_link_connect(&link);
+    socket_link_accept(&link);
+    assert_int_equal(wait_for_request(socket_link_send(&link, "x", 1), NULL), ncclSuccess);
+    assert_int_equal(wait_for_request(socket_link_receive(&link, &byte, 1), NULL), ncclSuccess);
+    assert_int_equal(byte, 'x');
+    for (size_t i = 0; i < sizeof strays / sizeof *strays; i++)
+        close(strays[i]);
+    socket_link_close(&link);
+}
+
+static const char *devices_with(const char *filter) {
+    void *context;
+    int count = 0;
+    char *names = "";
+    setenv("NCCL_SOCKET_IFNAME", filter, 1);
+    assert_int_equal(init_socket_plugin(&context), ncclSuccess);
+    assert_int_equal(socket_plugin->devices(&count), ncclSuccess);
+    for (int device = 0; device < count; device++) {
+        ncclNetProperties_v12_t properties;
+        assert_int_equal(socket_plugin->getProperties(device, &properties), ncclSuccess);
+        names = format_text("%s%s ", names, properties.name);
+    }
+    socket_plugin->finalize(context);
+    return names;
+}
+
+static void choose_among_interfaces(void *argument) {
+    assert_true(isolate_network());
+    assert_string_equal(devices_with(""), "lo ");
+    assert_succeeded(
+        run_shell("PATH=$PATH:/usr/sbin:/sbin; ip link add docker0 type veth peer name veth0 && "
+                  "ip link add eth1 type veth peer name eth10 && n=1 && for name in docker0 veth0 eth1 eth10; "
+                  "do ip address add 10.0.$n.1/24 dev $name && ip link set $name up && n=$((n + 1)) || exit; done; "
+                  "while ip link show | grep -q 'NO-CARRIER\\|state DOWN'; do sleep 0.05; done"));
+    assert_string_equal(devices_with(""), "eth10 eth1 ");
+    assert_string_equal(devices_with("^docker0"), "eth10 eth1 ");
+    assert_string_equal(devices_with("=eth1"), "eth1 ");
+    assert_string_equal(devices_with("^=eth1,eth10,veth0"), "docker0 ");
+    assert_string_equal(devices_with("lo,dock"), "lo docker0 ");
+    setenv("NCCL_SOCKET_IFNAME", "nosuch", 1);
+    assert_int_equal(init_socket_plugin(&(void *){NULL}), ncclInvalidUsage);
+    assert_contains(socket_plugin_log, "NCCL_SOCKET_IFNAME=nosuch");
+    assert_contains(socket_plugin_log, "eth1 (10.0.3.1");
+}
+
+static void real_interfaces_come_before_virtual_ones_and_a_typo_lists_them(void **state) {
+    if (!isolation_available())
+        skip();
+    run_child(choose_among_interfaces, NULL);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(messages_arrive_in_order_with_their_sizes),
+        TEST(ipv6_works_too),
+        TEST(a_full_queue_says_not_yet_and_requests_may_be_tested_in_any_order),
+        TEST(a_message_that_does_not_fit_is_an_error),
+        TEST(a_closed_peer_is_an_error_and_no_signal),
+        TEST(stray_callers_are_passed_over),
+        TEST(real_interfaces_come_before_virtual_ones_and_a_typo_lists_them),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}
