@@ -60,85 +60,96 @@ static ncclResult_t check_rank(const char *function, const char *name, int rank,
                       comm->nranks - 1);
 }
 
-static ncclResult_t submit(const char *function, struct tutti_call call, const void *input, void *output,
-                           const void *bias, ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {.call = call, .input = input, .output = output, .bias = bias};
-    ncclResult_t result = tutti_check_call(function, comm, stream, &operation);
+static ncclResult_t submit(const char *function, struct tutti_operation *operation, ncclComm_t comm,
+                           hipStream_t stream) {
+    ncclResult_t result = tutti_check_call(function, comm, stream, operation);
     if (!result)
-        result = check_rank(function, "root", call.root, comm);
-    if (!result && (unsigned)call.op >= ncclNumOps)
-        result = tutti_resolve_operator(function, comm, &operation);
+        result = check_rank(function, "root", operation->call.root, comm);
+    if (!result && (unsigned)operation->call.op >= ncclNumOps)
+        result = tutti_resolve_operator(function, comm, operation);
     if (!result)
-        result = check_buffers(function, comm, &operation);
-    return tutti_group_submit(comm, &operation, result);
+        result = check_buffers(function, comm, operation);
+    return tutti_group_submit(comm, operation, result);
 }
 
-#define CALL(kind, ...) ((struct tutti_call){.collective = (kind), .type = datatype, __VA_ARGS__})
+#define CALL(kind, ...) .call = {.collective = (kind), .type = datatype, __VA_ARGS__}
 
 ncclResult_t pncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                             ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclAllReduce", CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), sendbuff, recvbuff, NULL,
-                  comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), .input = sendbuff,
+                                        .output = recvbuff};
+    return submit("ncclAllReduce", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclAllReduce);
 
 ncclResult_t pncclAllReduceWithBias(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                                     ncclRedOp_t op, ncclComm_t comm, hipStream_t stream, const void *acc) {
-    return submit("ncclAllReduceWithBias", CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op, .has_bias = true),
-                  sendbuff, recvbuff, acc, comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op, .has_bias = true),
+                                        .input = sendbuff, .output = recvbuff, .bias = acc};
+    return submit("ncclAllReduceWithBias", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclAllReduceWithBias);
 
 ncclResult_t pncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                          int root, ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclReduce", CALL(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root), sendbuff, recvbuff,
-                  NULL, comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root),
+                                        .input = sendbuff, .output = recvbuff};
+    return submit("ncclReduce", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclReduce);
 
 ncclResult_t pncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
                                 ncclRedOp_t op, ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclReduceScatter", CALL(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op), sendbuff,
-                  recvbuff, NULL, comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op),
+                                        .input = sendbuff, .output = recvbuff};
+    return submit("ncclReduceScatter", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclReduceScatter);
 
 ncclResult_t pncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
                             ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclAllGather", CALL(TUTTI_ALL_GATHER, .count = sendcount), sendbuff, recvbuff, NULL, comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_ALL_GATHER, .count = sendcount), .input = sendbuff,
+                                        .output = recvbuff};
+    return submit("ncclAllGather", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclAllGather);
 
 ncclResult_t pncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                             ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclBroadcast", CALL(TUTTI_BROADCAST, .count = count, .root = root), sendbuff, recvbuff, NULL, comm,
-                  stream);
+    struct tutti_operation operation = {CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = sendbuff,
+                                        .output = recvbuff};
+    return submit("ncclBroadcast", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclBroadcast);
 
 ncclResult_t pncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
                         hipStream_t stream) {
-    return submit("ncclBcast", CALL(TUTTI_BROADCAST, .count = count, .root = root), buff, buff, NULL, comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = buff,
+                                        .output = buff};
+    return submit("ncclBcast", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclBcast);
 
 ncclResult_t pncclGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
                          ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclGather", CALL(TUTTI_GATHER, .count = sendcount, .root = root), sendbuff, recvbuff, NULL, comm,
-                  stream);
+    struct tutti_operation operation = {CALL(TUTTI_GATHER, .count = sendcount, .root = root), .input = sendbuff,
+                                        .output = recvbuff};
+    return submit("ncclGather", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclGather);
 
 ncclResult_t pncclScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype, int root,
                           ncclComm_t comm, hipStream_t stream) {
-    return submit("ncclScatter", CALL(TUTTI_SCATTER, .count = recvcount, .root = root), sendbuff, recvbuff, NULL, comm,
-                  stream);
+    struct tutti_operation operation = {CALL(TUTTI_SCATTER, .count = recvcount, .root = root), .input = sendbuff,
+                                        .output = recvbuff};
+    return submit("ncclScatter", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclScatter);
 
 ncclResult_t pncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
                            hipStream_t stream) {
-    return submit("ncclAllToAll", CALL(TUTTI_ALL_TO_ALL, .count = count), sendbuff, recvbuff, NULL, comm, stream);
+    struct tutti_operation operation = {CALL(TUTTI_ALL_TO_ALL, .count = count), .input = sendbuff, .output = recvbuff};
+    return submit("ncclAllToAll", &operation, comm, stream);
 }
 TUTTI_EXPORT(ncclAllToAll);
 
@@ -163,15 +174,15 @@ static ncclResult_t submit_message(const char *function, struct tutti_operation 
 
 ncclResult_t pncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                        hipStream_t stream) {
-    struct tutti_operation send = {
-        .call = CALL(TUTTI_SEND_RECV, .count = count), .input = sendbuff, .peer = peer, .sends = true};
+    struct tutti_operation send = {CALL(TUTTI_SEND_RECV, .count = count), .input = sendbuff, .peer = peer,
+                                   .sends = true};
     return submit_message("ncclSend", &send, comm, stream);
 }
 TUTTI_EXPORT(ncclSend);
 
 ncclResult_t pncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                        hipStream_t stream) {
-    struct tutti_operation receive = {.call = CALL(TUTTI_SEND_RECV, .count = count), .output = recvbuff, .peer = peer};
+    struct tutti_operation receive = {CALL(TUTTI_SEND_RECV, .count = count), .output = recvbuff, .peer = peer};
     return submit_message("ncclRecv", &receive, comm, stream);
 }
 TUTTI_EXPORT(ncclRecv);

@@ -9,17 +9,9 @@ enum { POLLS_PER_CLOCK_READ = 32, SLEEP_SHARE = 32 };
 #define YIELD_TIME (4 * TUTTI_MILLISECOND)
 #define LONGEST_SLEEP TUTTI_MILLISECOND
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded) {
     if (!crowded && ++backoff->polls < POLLS_PER_CLOCK_READ) {
-        relax();
+        tutti_relax();
         return 0;
     }
     int64_t now = tutti_now();

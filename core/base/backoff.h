@@ -6,6 +6,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* Between two polls of a spin. */
+static inline void tutti_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 /* Zero it at the start, and after any progress. */
 struct tutti_backoff {
     unsigned polls;

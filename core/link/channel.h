@@ -8,6 +8,11 @@
 __attribute__((cold)) enum tutti_progress tutti_channel_break(struct tutti_channel *channel, const char *problem);
 __attribute__((cold)) enum tutti_progress tutti_transfer_fail(const struct tutti_transfer *transfer);
 
+static inline void tutti_channel_count_transfer(struct tutti_channel *channel) {
+    atomic_store_explicit(&channel->finished, atomic_load_explicit(&channel->finished, memory_order_relaxed) + 1,
+                          memory_order_relaxed);
+}
+
 static inline enum tutti_progress tutti_transfer_advance(struct tutti_transfer *transfer) {
     struct tutti_channel *channel = transfer->channel;
     if (!channel->path)
@@ -16,8 +21,7 @@ static inline enum tutti_progress tutti_transfer_advance(struct tutti_transfer *
     if (progress == TUTTI_FAILED)
         return tutti_transfer_fail(transfer);
     if (transfer->finished)
-        atomic_store_explicit(&channel->finished, atomic_load_explicit(&channel->finished, memory_order_relaxed) + 1,
-                              memory_order_relaxed);
+        tutti_channel_count_transfer(channel);
     return progress;
 }
 

@@ -15,4 +15,12 @@ struct tutti_path *tutti_shm_open_sender(struct tutti_shm_ends ends, const struc
 /* Null if no ring has come. */
 struct tutti_path *tutti_shm_open_receiver(struct tutti_shm_ends ends, struct tutti_inbox *inbox);
 
+/* A short message as one frame, between transfers and without their bookkeeping. Where these cannot do it at once they
+ * change nothing, and give false or null; a transfer then can, or says why not. */
+enum { TUTTI_SHORT_BYTES = 2048 };
+bool tutti_shm_send_short(struct tutti_path *path, const struct tutti_label *label, const void *data, size_t size);
+/* The data stays until tutti_shm_release_short. */
+const char *tutti_shm_peek_short(struct tutti_path *path, const struct tutti_signature *signature, size_t size);
+void tutti_shm_release_short(struct tutti_path *path);
+
 #endif

@@ -34,7 +34,30 @@ static const struct tutti_cell *current_cell(const struct receiver *receiver) {
     return &receiver->ring->cells[receiver->frames % TUTTI_CELL_COUNT];
 }
 
+static bool has_frame(const struct receiver *receiver) {
+    return atomic_load_explicit(&current_cell(receiver)->stamp, memory_order_acquire) ==
+           (uint32_t)(receiver->frames + 1);
+}
+
+static size_t frame_size(const struct tutti_cell *cell) {
+    return cell->kind == TUTTI_FRAME_INLINE ? cell->inline_size : cell->size;
+}
+
+/* Null unless the ring holds all of the frame's data. */
+static const char *frame_data(const struct receiver *receiver, const struct tutti_cell *cell) {
+    if (cell->kind == TUTTI_FRAME_INLINE)
+        return cell->inline_size <= TUTTI_INLINE_BYTES ? cell->bytes : NULL;
+    size_t offset = cell->position & (receiver->stage_size - 1);
+    return cell->kind == TUTTI_FRAME_STAGED && cell->size <= receiver->stage_size - offset
+               ? receiver->ring->stage + offset
+               : NULL;
+}
+
 static void pass_frame(struct receiver *receiver) {
+    const struct tutti_cell *cell = current_cell(receiver);
+    if (cell->kind == TUTTI_FRAME_STAGED)
+        atomic_store_explicit(&receiver->ring->released_bytes, cell->position + tutti_stage_round_up(cell->size),
+                              memory_order_release);
     receiver->holds_frame = false;
     atomic_store_explicit(&receiver->ring->released_frames, ++receiver->frames, memory_order_release);
 }
@@ -51,9 +74,6 @@ static enum tutti_progress release_frame(struct receiver *receiver, struct tutti
     const struct tutti_cell *cell = current_cell(receiver);
     if (cell->kind >= TUTTI_FRAME_PULLED && was_withdrawn(receiver))
         return tutti_path_fail(&receiver->path, "the sender gave up while its data was being read");
-    if (cell->kind == TUTTI_FRAME_STAGED)
-        atomic_store_explicit(&receiver->ring->released_bytes, cell->position + tutti_stage_round_up(cell->size),
-                              memory_order_release);
     if (cell->kind != TUTTI_FRAME_INLINE && !(receiver->announced >> cell->kind & 1)) {
         receiver->announced |= 1u << cell->kind;
         tutti_log(NCCL_LOG_INFO, "rank %d receives %s data from rank %d", receiver->ends.receiver,
@@ -125,26 +145,24 @@ static const char *read_mapped_piece(struct receiver *receiver, struct tutti_tra
 /* Delivers the frame's data if the ring holds it. False if the frame makes no sense. */
 static bool open_frame(struct receiver *receiver, struct tutti_transfer *transfer) {
     const struct tutti_cell *cell = current_cell(receiver);
-    bool is_inline = cell->kind == TUTTI_FRAME_INLINE;
-    size_t size = is_inline ? cell->inline_size : cell->size;
+    size_t size = frame_size(cell);
     if (size > transfer->size - transfer->done)
         return false;
     receiver->holds_frame = true;
     receiver->frame_end = transfer->done + size;
     if (cell->kind >= TUTTI_FRAME_PULLED)
         return cell->kind <= TUTTI_FRAME_MAPPED && size == transfer->size;
-    size_t offset = is_inline ? 0 : cell->position & (receiver->stage_size - 1);
-    if (size > (is_inline ? TUTTI_INLINE_BYTES : receiver->stage_size - offset))
-        return false;
-    tutti_transfer_deliver(transfer, is_inline ? cell->bytes : receiver->ring->stage + offset, size);
-    return true;
+    const char *data = frame_data(receiver, cell);
+    if (data)
+        tutti_transfer_deliver(transfer, data, size);
+    return data != NULL;
 }
 
 static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfer *transfer) {
     struct receiver *receiver = (struct receiver *)path;
     const struct tutti_cell *cell = current_cell(receiver);
     if (!receiver->holds_frame) {
-        if (atomic_load_explicit(&cell->stamp, memory_order_acquire) != (uint32_t)(receiver->frames + 1))
+        if (!has_frame(receiver))
             return TUTTI_IDLE;
         if (!tutti_path_accept_label(path, transfer, &cell->label))
             return TUTTI_FAILED;
@@ -158,6 +176,18 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
             return refuse_frame(receiver, transfer, obstacle);
     }
     return transfer->done == receiver->frame_end ? release_frame(receiver, transfer) : TUTTI_MOVED;
+}
+
+const char *tutti_shm_peek_short(struct tutti_path *path, const struct tutti_signature *signature, size_t size) {
+    const struct receiver *receiver = (struct receiver *)path;
+    const struct tutti_cell *cell = current_cell(receiver);
+    return has_frame(receiver) && tutti_signatures_match(&cell->label.signature, signature) && frame_size(cell) == size
+               ? frame_data(receiver, cell)
+               : NULL;
+}
+
+void tutti_shm_release_short(struct tutti_path *path) {
+    pass_frame((struct receiver *)path);
 }
 
 static void close_receiver(struct tutti_path *path) {

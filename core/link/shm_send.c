@@ -42,7 +42,7 @@ static void read_releases(struct sender *sender) {
 static bool has_room(struct sender *sender, size_t bytes) {
     for (bool fresh = false;; fresh = true) {
         if (sender->frames - sender->released_frames < TUTTI_CELL_COUNT &&
-            sender->staged_bytes + bytes - sender->released_bytes <= sender->stage_size)
+            (!bytes || sender->staged_bytes + bytes - sender->released_bytes <= sender->stage_size))
             return true;
         if (fresh)
             return false;
@@ -54,37 +54,58 @@ static struct tutti_cell *next_cell(const struct sender *sender) {
     return &sender->ring->cells[sender->frames % TUTTI_CELL_COUNT];
 }
 
-static enum tutti_progress publish(struct sender *sender, struct tutti_transfer *transfer, enum tutti_frame_kind kind) {
+static void publish(struct sender *sender, const struct tutti_label *label, enum tutti_frame_kind kind) {
     struct tutti_cell *cell = next_cell(sender);
     cell->kind = (uint16_t)kind;
-    cell->label = transfer->label;
+    cell->label = *label;
     atomic_store_explicit(&cell->stamp, (uint32_t)++sender->frames, memory_order_release);
-    transfer->started = true;
-    transfer->finished = transfer->done == transfer->size;
-    return TUTTI_MOVED;
 }
 
-static enum tutti_progress send_inline(struct sender *sender, struct tutti_transfer *transfer) {
+static size_t stage_offset(const struct sender *sender) {
+    return sender->staged_bytes & (sender->stage_size - 1);
+}
+
+static bool copy_frame(struct sender *sender, const struct tutti_label *label, const char *data, size_t size) {
     struct tutti_cell *cell = next_cell(sender);
-    if (transfer->size)
-        memcpy(cell->bytes, transfer->data, transfer->size);
-    cell->inline_size = (uint16_t)transfer->size;
-    transfer->done = transfer->size;
-    return publish(sender, transfer, TUTTI_FRAME_INLINE);
+    bool fits_cell = size <= TUTTI_INLINE_BYTES;
+    if (!has_room(sender, fits_cell ? 0 : size))
+        return false;
+    if (size)
+        memcpy(fits_cell ? cell->bytes : sender->ring->stage + stage_offset(sender), data, size);
+    if (fits_cell) {
+        cell->inline_size = (uint16_t)size;
+    } else {
+        cell->size = size;
+        cell->position = sender->staged_bytes;
+        sender->staged_bytes += tutti_stage_round_up(size);
+    }
+    publish(sender, label, fits_cell ? TUTTI_FRAME_INLINE : TUTTI_FRAME_STAGED);
+    return true;
+}
+
+/* How much of `size` the next frame can take. What is short stays whole, and skips the end of the stage instead. */
+static size_t fit_frame(struct sender *sender, size_t size) {
+    size_t rest = sender->stage_size - stage_offset(sender);
+    if (size > TUTTI_SHORT_BYTES)
+        return tutti_min(size, rest);
+    if (size > TUTTI_INLINE_BYTES && size > rest)
+        sender->staged_bytes += rest;
+    return size;
+}
+
+bool tutti_shm_send_short(struct tutti_path *path, const struct tutti_label *label, const void *data, size_t size) {
+    struct sender *sender = (struct sender *)path;
+    return copy_frame(sender, label, data, fit_frame(sender, size));
 }
 
 static enum tutti_progress send_staged(struct sender *sender, struct tutti_transfer *transfer) {
-    size_t offset = sender->staged_bytes & (sender->stage_size - 1);
-    size_t size = tutti_min(transfer->size - transfer->done, tutti_min(STAGED_PIECE, sender->stage_size - offset));
-    if (!has_room(sender, size))
+    size_t size = fit_frame(sender, tutti_min(transfer->size - transfer->done, STAGED_PIECE));
+    if (!copy_frame(sender, &transfer->label, size ? transfer->data + transfer->done : NULL, size))
         return TUTTI_IDLE;
-    memcpy(sender->ring->stage + offset, transfer->data + transfer->done, size);
-    struct tutti_cell *cell = next_cell(sender);
-    cell->size = size;
-    cell->position = sender->staged_bytes;
-    sender->staged_bytes += tutti_stage_round_up(size);
     transfer->done += size;
-    return publish(sender, transfer, TUTTI_FRAME_STAGED);
+    transfer->started = true;
+    transfer->finished = transfer->done == transfer->size;
+    return TUTTI_MOVED;
 }
 
 static struct tutti_parcel_name name_parcel(const struct sender *sender, uint64_t block) {
@@ -147,13 +168,15 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
     struct sender *sender = (struct sender *)path;
     if (sender->lent)
         return await_return(sender, transfer);
+    if (transfer->started || transfer->must_copy || transfer->size < SMALLEST_MAPPED)
+        return send_staged(sender, transfer);
     if (!has_room(sender, 0))
         return TUTTI_IDLE;
-    if (transfer->size <= TUTTI_INLINE_BYTES)
-        return send_inline(sender, transfer);
-    if (!transfer->started && !transfer->must_copy && transfer->size >= SMALLEST_MAPPED && lend(sender, transfer))
-        return publish(sender, transfer, sender->lent);
-    return send_staged(sender, transfer);
+    if (!lend(sender, transfer))
+        return send_staged(sender, transfer);
+    transfer->started = true;
+    publish(sender, &transfer->label, sender->lent);
+    return TUTTI_MOVED;
 }
 
 static void close_sender(struct tutti_path *path) {

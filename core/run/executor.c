@@ -136,8 +136,10 @@ static enum tutti_progress start_round(struct tutti_executor *executor) {
     for (int i = 0; i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct tutti_window window;
-        if (tutti_plan_window(plan, step, executor->pass, &window) &&
-            !(step->action == TUTTI_SEND ? add_send : add_task)(executor, step, &window, round->overwrites_sends))
+        bool sends = step->action == TUTTI_SEND;
+        if (i >= (sends ? executor->operation->sends_done : executor->operation->tasks_done) &&
+            tutti_plan_window(plan, step, executor->pass, &window) &&
+            !(sends ? add_send : add_task)(executor, step, &window, round->overwrites_sends))
             return TUTTI_FAILED;
     }
     return TUTTI_MOVED;

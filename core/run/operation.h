@@ -23,6 +23,7 @@ struct tutti_operation {
 
     /* The runner's own. */
     bool started, finished;
+    int sends_done, tasks_done; /* the steps of each kind before these indices were done by the shortcut */
     struct tutti_operation *successor, *next_active;
     struct tutti_transfer transfer;
 };

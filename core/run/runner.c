@@ -3,6 +3,7 @@
 #include "core/base/backoff.h"
 #include "core/base/system.h"
 #include "core/link/channel.h"
+#include "core/run/shortcut.h"
 
 /* A wait shorter than this is no cause to look for trouble. */
 #define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
@@ -152,6 +153,8 @@ __attribute__((cold)) static ncclResult_t give_up(const struct tutti_operation *
 }
 
 ncclResult_t tutti_run(struct tutti_operation *operations) {
+    if (operations && !operations->next && tutti_try_shortcut(operations))
+        return ncclSuccess;
     for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
         ncclResult_t result = is_with_self(operation) && !operation->finished ? pair_with_self(operation) : ncclSuccess;
         if (result)

@@ -1,0 +1,115 @@
+#include "core/run/shortcut.h"
+
+#include "core/base/backoff.h"
+#include "core/link/channel.h"
+#include "core/link/shm.h"
+#include "core/run/executor.h"
+
+enum { MOST_RANKS = 16, MOST_POLLS = 256 };
+
+/* Null unless it is open. */
+static struct tutti_channel *find_channel(const struct tutti_links *links, int rank, bool sends) {
+    struct tutti_peer *peer = atomic_load_explicit(&links->peers[rank], memory_order_acquire);
+    struct tutti_channel *channel = peer ? &peer->channels[TUTTI_COLLECTIVE_LANE][sends] : NULL;
+    return channel && channel->path && !channel->networked ? channel : NULL;
+}
+
+/* Direct plans have no scratch. */
+static char *locate(const struct tutti_operation *operation, const struct tutti_range *range, unsigned shift) {
+    return (char *)(range->buffer == TUTTI_INPUT ? operation->input : operation->output) + (range->offset << shift);
+}
+
+static bool run_send(const struct tutti_operation *operation, const struct tutti_step *step,
+                     const struct tutti_label *label, unsigned shift) {
+    struct tutti_channel *channel = find_channel(operation->executor->links, step->peer, true);
+    if (!channel ||
+        !tutti_shm_send_short(channel->path, label, locate(operation, &step->range, shift), step->count << shift))
+        return false;
+    tutti_channel_count_transfer(channel);
+    return true;
+}
+
+static const char *await(const struct tutti_channel *channel, const struct tutti_signature *signature, size_t size,
+                         bool crowded) {
+    for (int polls = crowded ? 0 : MOST_POLLS;; tutti_relax()) {
+        const char *data = tutti_shm_peek_short(channel->path, signature, size);
+        if (data || !polls--)
+            return data;
+    }
+}
+
+static void combine(const struct tutti_operation *operation, const struct tutti_step *step, const void *const *inputs,
+                    unsigned shift) {
+    const struct tutti_executor *executor = operation->executor;
+    char *target = locate(operation, &step->range, shift);
+    bool averages = operation->call.op == ncclAvg;
+    if (step->action != TUTTI_COPY)
+        tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
+                                                .type = operation->call.type,
+                                                .fold = averages ? TUTTI_FOLD_SUM : (enum tutti_fold)operation->call.op,
+                                                .fp8 = (enum tutti_fp8_encoding)executor->links->settings->fp8,
+                                                .count = step->count,
+                                                .output = target,
+                                                .inputs = inputs,
+                                                .input_count = step->source_count,
+                                                .divisor = averages ? step->source_count : 0,
+                                            });
+    else if (target != *inputs)
+        memcpy(target, *inputs, step->count << shift);
+}
+
+static bool run_task(const struct tutti_operation *operation, const struct tutti_step *step,
+                     const struct tutti_source *sources, const struct tutti_signature *signature, unsigned shift) {
+    const struct tutti_executor *executor = operation->executor;
+    const void *inputs[MOST_RANKS];
+    struct tutti_channel *channels[MOST_RANKS];
+    int used = 0, index = 0;
+    do {
+        const struct tutti_source *source = &sources[index];
+        if (source->peer == TUTTI_LOCAL) {
+            inputs[index] = locate(operation, &source->range, shift);
+            continue;
+        }
+        struct tutti_channel *channel = channels[used++] = find_channel(executor->links, source->peer, false);
+        inputs[index] = channel ? await(channel, signature, step->count << shift, executor->crowded) : NULL;
+        if (!inputs[index])
+            return false;
+    } while (++index < step->source_count);
+    combine(operation, step, inputs, shift);
+    while (used--) {
+        tutti_shm_release_short(channels[used]->path);
+        tutti_channel_count_transfer(channels[used]);
+    }
+    return true;
+}
+
+bool tutti_try_shortcut(struct tutti_operation *operation) {
+    const struct tutti_call *call = &operation->call;
+    struct tutti_plan_cache *plans = &operation->executor->plans;
+    unsigned shift = tutti_type_shift(call->type);
+    if (call->collective > TUTTI_ALL_TO_ALL || call->op > ncclAvg || call->has_bias || !call->count ||
+        call->count << shift > TUTTI_SHORT_BYTES || plans->topology.nranks > MOST_RANKS)
+        return false;
+    const struct tutti_plan *plan = tutti_plan_cache_get(plans, call);
+    if (!plan || plan->algorithm != TUTTI_DIRECT)
+        return false;
+    const struct tutti_label label = {tutti_operation_signature(operation), 0};
+    const struct tutti_step *steps = plan->steps;
+    const int count = plan->step_count;
+    /* All sends go first, since the other steps may overwrite their data. */
+    for (int i = 0; i < count; i++) {
+        if (steps[i].action == TUTTI_SEND && !run_send(operation, &steps[i], &label, shift)) {
+            operation->sends_done = i;
+            return false;
+        }
+    }
+    for (int i = 0; i < count; i++) {
+        if (steps[i].action != TUTTI_SEND &&
+            !run_task(operation, &steps[i], &plan->sources[steps[i].first_source], &label.signature, shift)) {
+            operation->sends_done = count;
+            operation->tasks_done = i;
+            return false;
+        }
+    }
+    return true;
+}
