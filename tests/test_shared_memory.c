@@ -120,7 +120,7 @@ static void a_buffer_that_cannot_be_mapped_is_staged(void **state) {
 }
 
 static void cycle_through_buffers(struct rank *self) {
-    enum { BUFFERS = 150, BYTES = 64 * 1024 };
+    enum { BUFFERS = 150, BYTES = 8192 };
     unsigned char *buffers[BUFFERS] = {0};
     assert_comm_works(self->comm);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){400, 400});

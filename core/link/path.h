@@ -4,6 +4,13 @@
 
 #include "core/link/signature.h"
 
+/* What it costs a sender to copy its data out, which decides whether the receiver had better fetch it. */
+enum tutti_sender_load {
+    TUTTI_SENDER_FREE,       /* nothing: it has no other work, or the peer reduces the data as it reads it */
+    TUTTI_SENDER_BUSY,       /* it has data to receive as well */
+    TUTTI_SENDER_OVERLOADED, /* it sends to several peers, or shares its CPU */
+};
+
 /* One message, of any size. An empty one still carries its label. Start from zeros. */
 struct tutti_transfer {
     struct tutti_channel *channel;
@@ -16,8 +23,8 @@ struct tutti_transfer {
     size_t done; /* bytes that a send no longer needs, or that a receive has delivered */
     const char *view;
     size_t viewed;
+    enum tutti_sender_load load;
     bool must_copy; /* a send whose data is overwritten as `done` grows */
-    bool reduced;   /* a send that the peer reduces */
     bool started;   /* for the path's use */
     bool finished;
 };

@@ -13,11 +13,13 @@ enum {
     LARGEST_STAGE = 512 * 1024,
     SMALLEST_STAGE = 64 * 1024,
     ALL_STAGES = 4 * 1024 * 1024, /* what a rank's stages on one lane may add up to, unless each is the smallest */
-    STAGED_PIECE = 16 * 1024,
-    /* Below these sizes, waiting for the receiver costs more than the copy that it saves. */
-    SMALLEST_MAPPED = 4 * 1024,
-    SMALLEST_PULLED = 64 * 1024,
+    STAGED_PIECE = 32 * 1024,
+    SMALLEST_MAPPED = 4 * 1024, /* below this, waiting for the receiver costs more than the copy that it saves */
 };
+
+/* The kernel's one copy is slower than the two of staging, when two CPUs do those side by side. */
+static const size_t smallest_pulled[] = {
+    [TUTTI_SENDER_FREE] = SIZE_MAX, [TUTTI_SENDER_BUSY] = 2 << 20, [TUTTI_SENDER_OVERLOADED] = 64 << 10};
 
 struct sender {
     struct tutti_path path;
@@ -128,8 +130,7 @@ static bool allows(const struct sender *sender, enum tutti_frame_kind kind) {
     return !(sender->forbidden >> kind & 1);
 }
 
-/* Describes the data in the next cell, if the receiver had better read it where it is. A reduction gains nothing from
- * a pull, which would only be another way to copy. */
+/* Describes the data in the next cell, if the receiver had better read it where it is. */
 static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
     struct tutti_memory_block block;
     uint64_t slot = 0;
@@ -139,7 +140,7 @@ static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
         next_cell(sender)->block = block.id;
         next_cell(sender)->slot = slot;
         sender->lent = TUTTI_FRAME_MAPPED;
-    } else if (allows(sender, TUTTI_FRAME_PULLED) && !transfer->reduced && transfer->size >= SMALLEST_PULLED) {
+    } else if (allows(sender, TUTTI_FRAME_PULLED) && transfer->size >= smallest_pulled[transfer->load]) {
         next_cell(sender)->position = (uintptr_t)transfer->data;
         sender->lent = TUTTI_FRAME_PULLED;
     } else {

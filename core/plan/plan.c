@@ -29,7 +29,7 @@ static size_t slice_elements(const struct tutti_call *call, enum tutti_algorithm
 }
 
 static void measure(struct tutti_plan *plan) {
-    for (const struct tutti_round *round = plan->rounds; round < plan->rounds + plan->round_count; round++) {
+    for (struct tutti_round *round = plan->rounds; round < plan->rounds + plan->round_count; round++) {
         int width = round->step_count;
         for (int i = 0; i < round->step_count; i++) {
             const struct tutti_step *step = &plan->steps[round->first_step + i];
@@ -39,6 +39,9 @@ static void measure(struct tutti_plan *plan) {
             if (step->range.buffer == TUTTI_SCRATCH)
                 plan->scratch_slots = tutti_max(plan->scratch_slots, step->range.offset + 1);
             width += step->source_count;
+            round->send_count += step->action == TUTTI_SEND;
+            for (int source = 0; source < step->source_count; source++)
+                round->receive_count += plan->sources[step->first_source + source].peer != TUTTI_LOCAL;
         }
         if (width > plan->widest_round)
             plan->widest_round = width;

@@ -70,6 +70,7 @@ struct tutti_step {
 
 struct tutti_round {
     int first_step, step_count;
+    int send_count, receive_count; /* messages */
     /* Steps overwrite what the round sends. Sends must copy their data out, and the others must stay behind them. */
     bool overwrites_sends;
 };

@@ -96,12 +96,19 @@ static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int 
     return transfer;
 }
 
+static enum tutti_sender_load judge_load(const struct tutti_executor *executor) {
+    const struct tutti_round *round = &executor->plan->rounds[executor->round];
+    if (executor->crowded || round->send_count > 1)
+        return TUTTI_SENDER_OVERLOADED;
+    return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
+}
+
 static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_window *window,
                      bool gated) {
     struct tutti_transfer *send = add_transfer(executor, step->peer, true, &step->range, window->count);
     send->data = locate(executor, &step->range, window);
     send->must_copy = gated;
-    send->reduced = step->reduced;
+    send->load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
     return send->channel != NULL;
 }
 

@@ -89,6 +89,7 @@ static enum tutti_progress start(struct tutti_operation *operation) {
     }
     operation->transfer.label.signature = tutti_operation_signature(operation);
     operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
+    operation->transfer.load = operation->executor->crowded ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_FREE;
     operation->transfer.size = message_bytes(operation);
     return operation->transfer.channel ? TUTTI_MOVED : TUTTI_FAILED;
 }
