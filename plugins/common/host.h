@@ -2,12 +2,14 @@
 #ifndef TUTTI_COMMON_HOST_H
 #define TUTTI_COMMON_HOST_H
 
+#include <stdatomic.h>
 #include <tutti/net.h>
 
 /* Stored by init, and used from any thread. */
 extern _Atomic(ncclDebugLogger_t) tutti_plugin_logger;
 
-#define TUTTI_PLUGIN_LOG(level, ...) tutti_plugin_logger(level, NCCL_NET, __FILE__, __LINE__, __VA_ARGS__)
+#define TUTTI_PLUGIN_LOG(level, ...)                                                                                   \
+    atomic_load (&tutti_plugin_logger)(level, NCCL_NET, __FILE__, __LINE__, __VA_ARGS__)
 /* Logs the cause, and has the value of result. */
 #define TUTTI_PLUGIN_FAIL(result, ...) (TUTTI_PLUGIN_LOG(NCCL_LOG_WARN, __VA_ARGS__), (result))
 
