@@ -30,7 +30,7 @@ static size_t place(const size_t *counts, size_t *offsets, int nranks) {
 }
 
 static void exchange(struct rank *self, uint64_t seed, enum layout layout) {
-    size_t sent[MAX_RANKS], sent_at[MAX_RANKS], received[MAX_RANKS], received_at[MAX_RANKS];
+    size_t sent[MAX_RANKS] = {0}, sent_at[MAX_RANKS] = {0}, received[MAX_RANKS] = {0}, received_at[MAX_RANKS] = {0};
     for (int peer = 0; peer < self->nranks; peer++) {
         sent[peer] = share_size(seed, self->rank, peer, layout);
         received[peer] = share_size(seed, peer, self->rank, layout);

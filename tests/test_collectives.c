@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { KIB = 1024, MIB = 1024 * KIB };
+static const size_t KIB = 1 << 10, MIB = 1 << 20;
 
 static const char *const algorithms[] = {"Direct", "TwoShot", "Ring"};
 

@@ -130,7 +130,7 @@ static void abort_ends_another_threads_call_and_tells_the_peers(void **state) {
 
 static void disagree(struct rank *self) {
     const char *difference = self->argument;
-    char which = self->rank ? *difference : '-';
+    int which = self->rank ? *difference : '-';
     ncclResult_t result = which == 'k' ? ncclAllGather(buffer + 100, buffer, 100, ncclInt32, self->comm, NULL)
                                        : ncclAllReduce(buffer, buffer,
                                                        which == 'c'   ? LARGE

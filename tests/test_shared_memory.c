@@ -47,13 +47,13 @@ static void move_plain_and_mapped_buffers(struct rank *self) {
     }
 }
 
-static const char *run_logged(void (*before)(struct rank *)) {
+static const char *run_logged(void (*before)(struct rank *), const char *setting) {
     setenv("NCCL_DEBUG", "INFO", 1);
-    return run_ranks(2, move_plain_and_mapped_buffers, .before = before);
+    return run_ranks(2, move_plain_and_mapped_buffers, .before = before, .argument = setting);
 }
 
 static void each_protocol_is_used_where_it_fits(void **state) {
-    const char *log = run_logged(allow_pulls);
+    const char *log = run_logged(allow_pulls, NULL);
     assert_contains(log, "rank 0 receives staged data from rank 1");
     assert_contains(log, "rank 0 receives pulled data from rank 1");
     assert_contains(log, "rank 0 receives mapped data from rank 1");
@@ -64,25 +64,21 @@ static void each_protocol_is_used_where_it_fits(void **state) {
 static void set_on_one_rank(struct rank *self) {
     allow_pulls(self);
     if (self->rank)
-        putenv(getenv("ONE_RANKS_SETTING"));
+        putenv((char *)self->argument);
 }
 
 static void a_setting_on_either_end_switches_a_protocol_off(void **state) {
-    setenv("ONE_RANKS_SETTING", "TUTTI_SHM_PULL=0", 1);
-    const char *log = run_logged(set_on_one_rank);
+    const char *log = run_logged(set_on_one_rank, "TUTTI_SHM_PULL=0");
     assert_lacks(log, "receives pulled");
     assert_contains(log, "receives mapped");
-    setenv("ONE_RANKS_SETTING", "TUTTI_SHM_MAP=0", 1);
-    log = run_logged(set_on_one_rank);
+    log = run_logged(set_on_one_rank, "TUTTI_SHM_MAP=0");
     assert_lacks(log, "receives mapped");
     assert_contains(log, "receives pulled");
-    setenv("ONE_RANKS_SETTING", "NCCL_P2P_DISABLE=1", 1);
-    log = run_logged(set_on_one_rank);
+    log = run_logged(set_on_one_rank, "NCCL_P2P_DISABLE=1");
     assert_lacks(log, "receives mapped");
     assert_lacks(log, "receives pulled");
     assert_contains(log, "receives staged");
-    setenv("ONE_RANKS_SETTING", "NCCL_SHM_DISABLE=1", 1);
-    assert_lacks(run_logged(set_on_one_rank), "through shared memory");
+    assert_lacks(run_logged(set_on_one_rank, "NCCL_SHM_DISABLE=1"), "through shared memory");
 }
 
 static void forbid_pulls(struct rank *self) {
@@ -90,7 +86,7 @@ static void forbid_pulls(struct rank *self) {
 }
 
 static void a_forbidden_pull_is_staged(void **state) {
-    const char *log = run_logged(forbid_pulls);
+    const char *log = run_logged(forbid_pulls, NULL);
     assert_contains(log, "rank 0 cannot take pulled data from rank 1, and falls back: Operation not permitted");
     assert_lacks(log, "WARN");
 }
@@ -101,7 +97,7 @@ static void forbid_memory_files_on_one_rank(struct rank *self) {
 }
 
 static void a_rank_that_cannot_make_shared_memory_sends_over_the_network(void **state) {
-    const char *log = run_logged(forbid_memory_files_on_one_rank);
+    const char *log = run_logged(forbid_memory_files_on_one_rank, NULL);
     assert_contains(log, "WARN: rank 1 cannot share memory, and uses the network instead: Operation not permitted");
     assert_contains(log, "rank 0 receives from rank 1 through Socket");
     assert_contains(log, "rank 1 receives from rank 0 through shared memory");

@@ -51,5 +51,5 @@ const struct tutti_setting tutti_setting_table[] = {
     {"TUTTI_NRANKS", NULL, "The number of ranks, for tuttiCommInitFromEnv.", NUMBER(nranks, 1, TUTTI_MAX_RANKS)},
     {"TUTTI_UNIQUE_ID", NULL, "Where tuttiCommInitFromEnv meets the other ranks.",
      SECRET(unique_id, "an ncclUniqueId in hexadecimal")},
-    {NULL},
+    {0},
 };

@@ -10,7 +10,7 @@
 struct tutti_root;
 
 /* A port of 0 in contact is replaced. A lasting root serves one communicator after another; any other serves one. */
-ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **root);
+ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **started);
 /* Ends and frees it. Null is ignored. */
 void tutti_root_stop(struct tutti_root *root);
 /* Instead: leaves it to free itself when it has served. */

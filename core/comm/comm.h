@@ -41,7 +41,7 @@ struct ncclComm {
 };
 
 /* Reads the settings and starts the network plugin, which is why the program's own thread must call it. */
-ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, ncclComm_t *comm);
+ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, ncclComm_t *created);
 
 struct tutti_launch {
     int rank, nranks;

@@ -14,6 +14,6 @@ struct tutti_options {
 #define TUTTI_DEFAULT_OPTIONS ((struct tutti_options){.blocking = true, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF})
 
 /* Checks a config of any version. A null one leaves the options as they are. */
-ncclResult_t tutti_options_read(const ncclConfig_t *config, struct tutti_options *options);
+ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options *options);
 
 #endif

@@ -107,8 +107,8 @@ static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *
     size_t size = tutti_min(transfer->size - transfer->done, transfer->data ? REMOTE_PIECE : BOUNCE_BYTES);
     uint64_t cookie = 0;
     struct iovec local[] = {{&cookie, sizeof cookie}, {target, size}};
-    struct iovec remote[] = {{(void *)receiver->ring->cookie_address, sizeof cookie},
-                             {(void *)(current_cell(receiver)->position + transfer->done), size}};
+    struct iovec remote[] = {{receiver->ring->cookie_address, sizeof cookie},
+                             {current_cell(receiver)->address + transfer->done, size}};
     ssize_t got = process_vm_readv(receiver->ring_mapping.owner, local, 2, remote, 2, 0);
     if (got < 0)
         return tutti_errno_text(errno);

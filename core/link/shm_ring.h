@@ -30,7 +30,8 @@ struct tutti_cell {
         char bytes[TUTTI_INLINE_BYTES];
         struct {
             uint64_t size;
-            uint64_t position;    /* in all that was ever staged; or an address; or an offset in the block */
+            uint64_t position;    /* in all that was ever staged, or in the block */
+            char *address;        /* in the sender */
             uint64_t block, slot; /* the block's id, and where the receiver keeps its mapping */
         };
     };
@@ -40,7 +41,7 @@ _Static_assert(sizeof(struct tutti_cell) == TUTTI_CELL_BYTES, "the cell has padd
 struct tutti_ring {
     /* Written by the sender. A pull also reads the cookie, to prove that the pid is still the sender's. */
     alignas(TUTTI_CELL_BYTES) uint64_t cookie;
-    uint64_t cookie_address;
+    void *cookie_address;
     _Atomic uint32_t withdrawn; /* what was pulled or read in place may have changed meanwhile */
 
     /* Written by the receiver. The release store of released_frames publishes the rest. */

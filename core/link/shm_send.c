@@ -141,7 +141,7 @@ static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
         next_cell(sender)->slot = slot;
         sender->lent = TUTTI_FRAME_MAPPED;
     } else if (allows(sender, TUTTI_FRAME_PULLED) && transfer->size >= smallest_pulled[transfer->load]) {
-        next_cell(sender)->position = (uintptr_t)transfer->data;
+        next_cell(sender)->address = transfer->data;
         sender->lent = TUTTI_FRAME_PULLED;
     } else {
         return false;
@@ -209,7 +209,7 @@ static int share_ring(struct sender *sender) {
     madvise(sender->ring, size, MADV_DONTFORK);
     int error = tutti_random(&sender->cookie, sizeof sender->cookie) ? EIO : 0;
     sender->ring->cookie = sender->cookie;
-    sender->ring->cookie_address = (uintptr_t)&sender->cookie;
+    sender->ring->cookie_address = &sender->cookie;
     if (!error)
         error = post_ring(sender, fd);
     tutti_fd_close(fd);

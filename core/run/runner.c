@@ -179,7 +179,7 @@ ncclResult_t tutti_run(struct tutti_operation *operations) {
                 *link = operation->next_active;
             }
         }
-        const struct tutti_operation *failed = moved ? NULL : wait_for_peers(active, &backoff);
+        const struct tutti_operation *failed = moved || !active ? NULL : wait_for_peers(active, &backoff);
         if (failed)
             return give_up(active, failed->executor->health);
         if (moved)

@@ -11,12 +11,12 @@ struct tutti_dialer;
 struct tutti_dialer *tutti_dialer_create(void);
 void tutti_dialer_destroy(struct tutti_dialer *dialer);
 /* *stream stays null until the connection is made. */
-ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutti_interface *from, void *handle,
+ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutti_interface *from, void *opaque,
                                   void **stream);
 
-ncclResult_t tutti_listener_open(const struct tutti_interface *on, void *handle, void **listener);
+ncclResult_t tutti_listener_open(const struct tutti_interface *on, void *opaque, void **opened);
 /* These have the ABI's signatures. */
-ncclResult_t tutti_listener_accept(void *listener, void **stream, ncclNetDeviceHandle_v12_t **device_handle);
-ncclResult_t tutti_listener_close(void *listener);
+ncclResult_t tutti_listener_accept(void *opaque, void **stream, ncclNetDeviceHandle_v12_t **device_handle);
+ncclResult_t tutti_listener_close(void *opaque);
 
 #endif

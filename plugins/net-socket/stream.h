@@ -13,11 +13,11 @@
 ncclResult_t tutti_stream_open(int fd, const struct tutti_address *peer, bool sending, void **stream);
 
 /* These have the ABI's signatures. */
-ncclResult_t tutti_stream_send(void *stream, void *data, size_t size, int tag, void *memory, void *profile,
+ncclResult_t tutti_stream_send(void *comm, void *data, size_t size, int tag, void *memory, void *profile,
                                void **request);
-ncclResult_t tutti_stream_receive(void *stream, int count, void **data, size_t *sizes, int *tags, void **memory,
+ncclResult_t tutti_stream_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **memory,
                                   void **profile, void **request);
-ncclResult_t tutti_stream_test(void *request, int *done, int *size);
+ncclResult_t tutti_stream_test(void *handle, int *done, int *size);
 ncclResult_t tutti_stream_close(void *stream);
 
 #endif

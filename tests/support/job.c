@@ -87,7 +87,7 @@ static char *finish_children(struct board *board, pid_t *children, int count) {
 
 char *run_job(struct job job) {
     struct rank ranks[MAX_RANKS];
-    pid_t children[MAX_RANKS];
+    pid_t children[MAX_RANKS] = {0};
     struct board *board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(board != MAP_FAILED && job.nranks <= MAX_RANKS);
     board->job = job;

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 const ncclNet_v12_t *socket_plugin;
@@ -27,7 +28,7 @@ ncclResult_t init_socket_plugin(void **context) {
     }
     if (!socket_plugin) {
         fail_msg("%s", dlerror());
-        return ncclSystemError;
+        abort();
     }
     *socket_plugin_log = '\0';
     return socket_plugin->init(context, 0, &(ncclNetCommConfig_v12_t){NCCL_NET_TRAFFIC_CLASS_UNDEF}, record, NULL);
