@@ -88,6 +88,7 @@ def record_options() -> list:
     return env.Textfile("$OUT/tests/options.txt", [env.Value(" ".join(words))])
 
 
+Export("has_header")
 socket_objects, plugins = folder("plugins")
 library = env.StaticLibrary("$OUT/lib/tutti", folder("core") + folder("kernels") + socket_objects)
 Export("library")

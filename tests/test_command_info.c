@@ -32,9 +32,10 @@ static void the_kernels_in_use_follow_the_setting(void **state) {
 
 static void installed_and_built_in_plugins_come_once_with_their_devices(void **state) {
     const char *out = run_info("").out;
-    const char *installed = format_text("\n Socket (%s)\n 0: lo", built_path("lib/tutti/librccl-net-socket.so"));
+    const char *installed =
+        format_text("\n Socket (%s), ABI 12\n 0: lo", built_path("lib/tutti/librccl-net-socket.so"));
     assert_int_equal(count_occurrences(out, installed), 1);
-    assert_int_equal(count_occurrences(out, "\n Socket (built in)\n 0: lo"), 1);
+    assert_int_equal(count_occurrences(out, "\n Socket (built in), ABI 12\n 0: lo"), 1);
 }
 
 static void named_plugins_show_their_devices_or_their_reason(void **state) {
@@ -44,7 +45,7 @@ static void named_plugins_show_their_devices_or_their_reason(void **state) {
     assert_succeeded(outcome);
     assert_contains(outcome.out, "\n ./broken.so\n no devices: ");
     assert_contains(outcome.out, "file too short");
-    assert_contains(outcome.out, format_text("\n Corrupt (%s)\n 0: lo", plugin));
+    assert_contains(outcome.out, format_text("\n Corrupt (%s), ABI 12\n 0: lo", plugin));
     assert_contains(outcome.out, "In use: Corrupt");
 }
 

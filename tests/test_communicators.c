@@ -1,9 +1,11 @@
 /* The ways to make, split and end a communicator. */
+#include "plugins/common/tcp.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
 #include "tests/support/job.h"
 #include "tests/support/trial.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -176,6 +178,34 @@ static void comm_id_serves_one_communicator_after_another(void **state) {
     run_child(run_with_comm_id, "[::1]:29500");
 }
 
+static void split_again_and_again(struct rank *self) {
+    for (int i = 0; i < 150; i++) {
+        ncclComm_t child;
+        assert_ok(ncclCommSplit(self->comm, 0, 0, &child, NULL));
+        assert_comm_works(child);
+        assert_ok(ncclCommDestroy(child));
+    }
+}
+
+static void run_with_few_ports(void *argument) {
+    assert_true(isolate_network());
+    write_file("/proc/sys/net/ipv4/ip_local_port_range", "40000 40199");
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+    run_ranks(2, split_again_and_again);
+
+    write_file("/proc/sys/net/ipv4/ip_local_port_range", "50000 50000");
+    struct tutti_address nobody = {AF_INET, 50000, {127, 0, 0, 1}};
+    assert_int_equal(tutti_tcp_connect(&nobody), -1);
+    assert_int_equal(errno, ECONNREFUSED);
+    assert_true(tutti_tcp_listen(&nobody) >= 0);
+}
+
+static void ports_are_not_used_up_and_no_socket_meets_itself(void **state) {
+    if (!isolation_available())
+        skip();
+    run_child(run_with_few_ports, NULL);
+}
+
 static void init_with_an_old_config(struct rank *self) {
     /* As in RCCL 2.14: the struct ends after `blocking`, with padding. */
     struct {
@@ -245,6 +275,7 @@ int main(int argc, char **argv) {
         TEST(an_init_or_split_that_waits_can_be_aborted),
         TEST(the_rendezvous_can_be_spread_over_ids),
         TEST(comm_id_serves_one_communicator_after_another),
+        TEST(ports_are_not_used_up_and_no_socket_meets_itself),
         TEST(an_older_config_is_read_as_far_as_it_goes),
         TEST(a_finalized_communicator_takes_no_more_calls),
         TEST(communicators_leave_nothing_behind),

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { LARGE = 1 << 20 };
@@ -193,6 +194,113 @@ static void a_failure_ends_the_whole_group(void **state) {
     run_ranks(2, cut_a_group_short);
 }
 
+static void group_with_a_failed_communicator(struct rank *self) {
+    bool fails_before_queueing = *(const bool *)self->argument;
+    ncclComm_t other;
+    assert_ok(ncclCommSplit(self->comm, 0, 0, &other, NULL));
+    if (self->rank) {
+        meet(self);
+        assert_ok(ncclCommAbort(other));
+        assert_error(sum(self, 1), ncclRemoteError, "a group was cut short");
+        return;
+    }
+    assert_ok(ncclGroupStart());
+    if (!fails_before_queueing)
+        assert_ok(ncclRecv(buffer + 1, 1, ncclInt32, 1, other, NULL));
+    meet(self);
+    await_change(other, ncclSuccess);
+    if (fails_before_queueing)
+        assert_error(ncclRecv(buffer + 1, 1, ncclInt32, 1, other, NULL), ncclRemoteError, "aborted");
+    assert_ok(sum(self, 1));
+    assert_error(ncclGroupEnd(), ncclRemoteError, "aborted");
+    assert_ok(ncclCommDestroy(other));
+}
+
+static void a_group_that_cannot_start_leaves_no_peer_waiting(void **state) {
+    run_ranks(2, group_with_a_failed_communicator, .argument = &(bool){true});
+    run_ranks(2, group_with_a_failed_communicator, .argument = &(bool){false});
+}
+
+static void abort_what_is_done_in_a_stuck_group(struct rank *self) {
+    ncclComm_t stuck;
+    pthread_t thread;
+    assert_ok(ncclCommSplit(self->comm, 0, 0, &stuck, NULL));
+    if (self->rank) {
+        assert_ok(ncclRecv(buffer, 1, ncclInt32, 0, self->comm, NULL));
+        meet(self);
+        assert_error(await_change(stuck, ncclSuccess), ncclRemoteError, "aborted");
+    } else {
+        assert_ok(ncclGroupStart());
+        assert_ok(ncclSend(buffer, 1, ncclInt32, 1, self->comm, NULL));
+        assert_ok(ncclRecv(buffer + 1, 1, ncclInt32, 1, stuck, NULL));
+        assert_int_equal(pthread_create(&thread, NULL, abort_when_told, self), 0);
+        assert_error(ncclGroupEnd(), ncclRemoteError, "aborted");
+        pthread_join(thread, NULL);
+        self->comm = NULL;
+    }
+    assert_ok(ncclCommDestroy(stuck));
+}
+
+static void abort_does_not_wait_behind_another_communicator(void **state) {
+    run_ranks(2, abort_what_is_done_in_a_stuck_group);
+}
+
+/* Rank 2 runs out after the call has been queued, so that it still takes part in the all-gathers. */
+static void split_without_descriptors(struct rank *self) {
+    ncclComm_t child;
+    assert_comm_works(self->comm);
+    assert_ok(ncclGroupStart());
+    assert_ok(ncclCommSplit(self->comm, 0, 0, &child, NULL));
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (self->rank == 2)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)count_descriptors(), limit.rlim_max});
+    while (self->rank == 2 && dup(STDERR_FILENO) >= 0)
+        continue;
+    assert_error(ncclGroupEnd(), self->rank == 2 ? ncclSystemError : ncclRemoteError, "Too many open files");
+    setrlimit(RLIMIT_NOFILE, &limit);
+    meet(self);
+    assert_ok(ncclCommDestroy(child));
+}
+
+static void a_rank_that_cannot_join_its_split_ends_the_others_wait(void **state) {
+    run_ranks(3, split_without_descriptors);
+}
+
+struct pending_init {
+    ncclComm_t comm;
+    ncclUniqueId id;
+};
+
+static void *init_in_vain(void *argument) {
+    struct pending_init *init = argument;
+    assert_error(ncclCommInitRank(&init->comm, 2, init->id, 0), ncclRemoteError, "aborted");
+    return NULL;
+}
+
+/* Nothing but the handle shows that the other thread's init is under way. */
+__attribute__((no_sanitize("thread"))) static ncclComm_t await_handle(ncclComm_t volatile *handle) {
+    while (!*handle)
+        usleep(1000);
+    return *handle;
+}
+
+static void abort_a_blocking_init(struct rank *self) {
+    struct pending_init init = {.id = self->id};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, init_in_vain, &init), 0);
+    ncclComm_t comm = await_handle(&init.comm);
+    usleep(100000);
+    ncclCommInitAll(&self->comm, 1, NULL); /* whose locks order this thread after the other's writes */
+    assert_ok(ncclCommAbort(comm));
+    pthread_join(thread, NULL);
+    assert_null(init.comm);
+}
+
+static void another_thread_may_abort_a_blocking_init(void **state) {
+    run_ranks(1, abort_a_blocking_init, .joins_by_itself = true);
+}
+
 struct bad_init {
     int nranks_of_last, rank_of_last; /* -1 keeps it away */
     const char *setting_of_last;
@@ -248,6 +356,10 @@ int main(int argc, char **argv) {
         TEST(a_rejected_call_is_not_replaced_by_the_next),
         TEST(a_timeout_names_the_rank_that_is_late),
         TEST(a_failure_ends_the_whole_group),
+        TEST(a_group_that_cannot_start_leaves_no_peer_waiting),
+        TEST(abort_does_not_wait_behind_another_communicator),
+        TEST(a_rank_that_cannot_join_its_split_ends_the_others_wait),
+        TEST(another_thread_may_abort_a_blocking_init),
         TEST(ranks_that_disagree_at_init_all_hear_why),
         TEST(an_id_serves_once),
     };

@@ -219,7 +219,8 @@ static void library_is_a_good_guest(void **state) {
     assert_string_equal(constructors(archive), "");
     assert_string_equal(calls_that_take_over(archive), "");
     assert_string_equal(calls_that_take_over(plugin), "");
-    assert_string_equal(inspect("nm -D --defined-only", plugin, "cut -d ' ' -f 3"), "ncclNetPlugin_v12\n");
+    assert_string_equal(inspect("nm -D --defined-only", plugin, "sed 's,.* ncclNetPlugin_,,' | xargs"),
+                        "v10 v11 v12 v8 v9\n");
 }
 
 static void bad_guest_is_noticed(void **state) {

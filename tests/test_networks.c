@@ -65,11 +65,11 @@ static void a_named_plugin_that_does_not_load_gets_a_warning_with_the_reason(voi
     compile_plugin("libgone.so", "int gone;", "");
     const char *needy = compile_plugin("needy.so", "extern int gone; int *use = &gone;", "-L. -lgone");
     assert_warns_and_falls_back(needy, "was found but does not load: libgone.so: cannot open");
-    assert_warns_and_falls_back(scratch_path("libgone.so"), "does not export ncclNetPlugin_v12\n");
-    assert_warns_and_falls_back(compile_plugin("old.so", "int ncclNetPlugin_v4;", ""), "only version 4 of the ABI");
-    assert_warns_and_falls_back(compile_plugin("hollow.so", "void *ncclNetPlugin_v12[32];", ""), "a required member");
+    assert_warns_and_falls_back(scratch_path("libgone.so"), "exports none of ncclNetPlugin_v6 to _v12\n");
+    assert_warns_and_falls_back(compile_plugin("old.so", "int ncclNetPlugin_v4;", ""), "; it has version 4");
+    assert_warns_and_falls_back(compile_plugin("hollow.so", "void *ncclNetPlugin_v12[32];", ""), "the member `name`");
     assert_warns_and_falls_back(scratch_path("plugin.c"), "was found but does not load");
-    assert_warns_and_falls_back("STATIC_PLUGIN", "the program does not export");
+    assert_warns_and_falls_back("STATIC_PLUGIN", "the program exports none");
     setenv("STRICT_HAS_NO_HARDWARE", "1", 1);
     assert_warns_and_falls_back(STRICT, "is not used: the card is missing");
     unsetenv("STRICT_HAS_NO_HARDWARE");

@@ -80,6 +80,21 @@ static void a_message_that_does_not_fit_is_an_error(void **state) {
     socket_link_close(&link);
 }
 
+static void a_send_is_not_done_while_a_slow_receiver_holds_it_up(void **state) {
+    enum { SIZE = 1 << 20 };
+    static char buffer[SIZE];
+    struct socket_link link = socket_link_open();
+    void *send = socket_link_send(&link, buffer, SIZE);
+    for (int i = 0, done = 0; i < 100; i++, usleep(100)) {
+        assert_int_equal(socket_plugin->test(send, &done, NULL), ncclSuccess);
+        assert_false(done);
+    }
+    socket_plugin->closeRecv(link.receiver);
+    link.receiver = NULL;
+    assert_int_equal(wait_for_request(send, NULL), ncclRemoteError);
+    socket_link_close(&link);
+}
+
 static void a_closed_peer_is_an_error_and_no_signal(void **state) {
     struct socket_link link = socket_link_open();
     char byte = 0;
@@ -178,6 +193,7 @@ int main(int argc, char **argv) {
         TEST(ipv6_works_too),
         TEST(a_full_queue_says_not_yet_and_requests_may_be_tested_in_any_order),
         TEST(a_message_that_does_not_fit_is_an_error),
+        TEST(a_send_is_not_done_while_a_slow_receiver_holds_it_up),
         TEST(a_closed_peer_is_an_error_and_no_signal),
         TEST(stray_callers_are_passed_over),
         TEST(real_interfaces_come_before_virtual_ones_and_a_typo_lists_them),

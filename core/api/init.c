@@ -23,25 +23,32 @@ static uint64_t name_meeting(const struct tutti_meeting *meeting) {
 
 static ncclResult_t add_rank(struct tutti_batch *batch, const struct tutti_options *options,
                              const struct tutti_launch *launch, ncclComm_t *comm) {
-    ncclResult_t result = tutti_comm_create(options, name_meeting(launch->meetings), comm);
-    struct tutti_member *member = result ? NULL : tutti_batch_enlist(batch, *comm);
+    ncclComm_t created = NULL;
+    ncclResult_t result = tutti_comm_create(options, name_meeting(launch->meetings), &created);
+    struct tutti_member *member = result ? NULL : tutti_batch_enlist(batch, created);
+    *comm = created;
     if (!member) {
         tutti_root_stop(launch->root);
         return result ? result : ncclSystemError;
     }
     member->is_new = true;
-    member->awaited = (*comm)->options.blocking;
-    return tutti_comm_launch(*comm, launch);
+    member->awaited = created->options.blocking;
+    return tutti_comm_launch(created, launch);
 }
 
 /* A call that fails gives no communicator. One that fails later, in its group or in the background, leaves a handle
- * to be destroyed. */
+ * to be destroyed. Another thread may abort a communicator while this one waits for it. */
 static ncclResult_t conclude(ncclResult_t result, ncclComm_t *comms, int count) {
+    for (int i = 0; comms && i < count && comms[i]; i++)
+        comms[i]->references++;
     result = tutti_group_leave(result);
-    for (int i = 0; comms && i < count && result && result != ncclInProgress; i++) {
-        if (comms[i])
-            tutti_comm_abort(comms[i]);
-        comms[i] = NULL;
+    for (int i = 0; comms && i < count && comms[i]; i++) {
+        ncclComm_t comm = comms[i];
+        if (result && result != ncclInProgress) {
+            tutti_comm_abort(comm);
+            comms[i] = NULL;
+        }
+        tutti_comm_release(comm);
     }
     return result;
 }

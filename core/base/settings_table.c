@@ -22,6 +22,8 @@ const struct tutti_setting tutti_setting_table[] = {
     {"NCCL_NET_PLUGIN", NULL, "The network plugins to try, in order.",
      TEXT(net_plugin, "a comma list of names or paths, STATIC_PLUGIN or none")},
     {"NCCL_NET", NULL, "The one network allowed.", TEXT(net, "a network's name, such as Socket")},
+    {"TUTTI_NET_DEVICES", "4", "The most network devices over which a transfer is striped.", NUMBER(net_devices, 1, 8)},
+    {"TUTTI_NET_ABI", "12", "The newest version of the plugin ABI to look for.", NUMBER(net_abi, 6, 12)},
     {"NCCL_SOCKET_IFNAME", NULL, "The IP interfaces to use.",
      TEXT(socket_ifname, "a comma list of prefixes; ^ in front excludes, = in front means whole names")},
     {"NCCL_SOCKET_FAMILY", "AF_UNSPEC", "The IP version to use.", CHOICE(socket_family, families)},

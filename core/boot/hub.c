@@ -153,6 +153,7 @@ static void end_connection(struct tutti_hub *hub, struct tutti_connection *conne
     bool known = tutti_connection_is_live(connection);
     connection->dropped = true;
     connection->out.start = connection->out.end;
+    tutti_tcp_reset_on_close(connection->fd);
     if (known)
         hub->handler->closed(hub->owner, connection, connection->write_error ? connection->write_error : error);
 }

@@ -82,10 +82,14 @@ struct tutti_tally {
     uint64_t transfers[TUTTI_LANE_COUNT][2];
 };
 
+/* A channel's connections, each on a device of its own. */
+enum { TUTTI_MAX_RAILS = 8 };
+
 struct tutti_link_note {
     uint32_t lane;
     uint32_t offers_memory;
-    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    uint32_t device_count, rail_count; /* what the sender could use, and in the answer what both will */
+    char handles[TUTTI_MAX_RAILS][NCCL_NET_HANDLE_MAXSIZE];
 };
 
 enum { TUTTI_MAX_MESSAGE_BYTES = sizeof(struct tutti_check_in) + TUTTI_MAX_RANKS * sizeof(struct tutti_card) };

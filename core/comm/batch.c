@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+#define ORPHAN_TIME (500 * TUTTI_MILLISECOND)
+
 struct tutti_allocation {
     struct tutti_allocation *next;
     max_align_t bytes[];
@@ -67,7 +69,16 @@ static void fail_new_members(const struct tutti_batch *batch, ncclResult_t resul
                               reason);
 }
 
+/* Peers would wait for operations that will never run. */
+static void fail_old_members(const struct tutti_batch *batch, ncclResult_t result, const char *reason) {
+    for (const struct tutti_member *member = batch->members; member; member = member->next)
+        if (!member->is_new)
+            tutti_health_fail(&member->comm->health, result, "a group was cut short before it ran: %s", reason);
+}
+
 void tutti_batch_discard(struct tutti_batch *batch, ncclResult_t result, const char *reason) {
+    if (result != ncclInvalidArgument)
+        fail_old_members(batch, result, reason);
     fail_new_members(batch, result, reason);
     clear(batch);
 }
@@ -82,7 +93,7 @@ double tutti_batch_simulate(struct tutti_batch *batch) {
     for (const struct tutti_member *member = batch->members; member; member = member->next)
         if (member->first_sequence)
             member->comm->sequence = member->first_sequence - 1;
-    tutti_batch_discard(batch, ncclInvalidUsage, "it was only simulated");
+    tutti_batch_discard(batch, ncclInvalidArgument, "it was only simulated");
     return time;
 }
 
@@ -93,35 +104,44 @@ static ncclResult_t run_operations(const struct tutti_batch *batch) {
         unclaimed = unclaimed->next;
     if (!result)
         result = tutti_run(batch->operations);
+    else if (tutti_health_result(&unclaimed->comm->health))
+        fail_old_members(batch, result, tutti_last_error());
     for (const struct tutti_member *member = batch->members; member != unclaimed; member = member->next)
         if (!member->is_new)
             tutti_comm_unclaim(member->comm);
     return result;
 }
 
-/* Ends at the first failure, since the rest may be waiting for the rank that failed. */
+/* Ends at the first failure, since the rest may be waiting for the rank that failed. A rank that dies before it has
+ * checked in with a child is missed only by the parent. But a parent may also be aborted by a rank that has done its
+ * part, so the children get a moment to finish. */
 static ncclResult_t await_joins(const struct tutti_batch *batch) {
     struct tutti_backoff backoff = {0};
-    for (;; tutti_backoff_wait(&backoff, true)) {
+    for (int64_t deadline = TUTTI_NEVER;; tutti_backoff_wait(&backoff, true)) {
+        struct tutti_health *failed_parent = NULL;
         bool waiting = false;
         for (const struct tutti_member *member = batch->members; member; member = member->next) {
-            if (!member->awaited)
-                continue;
             bool failed = tutti_health_result(&member->comm->health), joined = member->comm->watcher.joined;
-            if (failed && !joined)
+            if (member->awaited && failed && !joined)
                 return tutti_health_report(&member->comm->health);
-            waiting |= !joined;
+            if (!member->is_new && failed && batch->splits)
+                failed_parent = &member->comm->health;
+            waiting |= member->awaited && !joined;
         }
         if (!waiting)
             return ncclSuccess;
+        if (failed_parent && deadline == TUTTI_NEVER)
+            deadline = tutti_now() + ORPHAN_TIME;
+        if (failed_parent && tutti_now() >= deadline)
+            return tutti_health_report(failed_parent);
     }
 }
 
 /* In the background there is no caller to tell that operations did not run, so their communicators must show it. */
 static ncclResult_t carry_out(const struct tutti_batch *batch, bool in_background) {
     ncclResult_t result = run_operations(batch);
-    for (const struct tutti_member *member = batch->members; member && result && in_background; member = member->next)
-        tutti_health_escalate(&member->comm->health, result);
+    if (result && in_background)
+        fail_old_members(batch, result, tutti_last_error());
     tutti_splits_finish(batch->splits, !result);
     if (!result)
         result = await_joins(batch);

@@ -28,7 +28,7 @@ struct tutti_member *tutti_batch_enlist(struct tutti_batch *batch, ncclComm_t co
 ncclResult_t tutti_batch_add(struct tutti_batch *batch, ncclComm_t comm, const struct tutti_operation *operation);
 
 /* These leave the batch empty. The first gives ncclInProgress if non-blocking communicators still have work. The
- * second fails the communicators that the batch was to make. */
+ * second fails the communicators that the batch was to make; and the others too, unless only an argument was bad. */
 ncclResult_t tutti_batch_run(struct tutti_batch *batch);
 void tutti_batch_discard(struct tutti_batch *batch, ncclResult_t result, const char *reason);
 /* Takes back the collectives' numbers, discards the batch, and gives its modelled time in microseconds. */

@@ -13,20 +13,17 @@ static void announce_version(const struct tutti_settings *settings) {
                   NCCL_PATCH);
 }
 
-static ncclResult_t start_parts(ncclComm_t comm) {
+/* A plugin's init may set variables for the library. All ranks must see them, also the first in its process. */
+static ncclResult_t start_network(ncclComm_t comm) {
     struct tutti_network_request request = {&comm->settings, *comm->options.net_name ? comm->options.net_name : NULL,
                                             comm->id, comm->options.traffic_class};
+    ncclResult_t result = tutti_settings_load(&comm->settings);
+    if (result)
+        return result;
     announce_version(&comm->settings);
-    tutti_health_init(&comm->health);
-    ncclResult_t result = tutti_executor_init(&comm->executor, &comm->links, &comm->health, &comm->settings);
-    if (!result)
-        result = tutti_network_choose(&request, &comm->network);
-    tutti_registry_init(&comm->registry, comm->network.plugin);
-    comm->links = (struct tutti_links){.mesh = &comm->watcher.mesh,
-                                       .settings = &comm->settings,
-                                       .network = &comm->network,
-                                       .registry = &comm->registry};
-    return result;
+    result = tutti_network_choose(&request, &comm->network);
+    tutti_settings_free(&comm->settings);
+    return result ? result : tutti_settings_load(&comm->settings);
 }
 
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, ncclComm_t *created) {
@@ -35,13 +32,20 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
         return TUTTI_OUT_OF_MEMORY("a communicator");
     comm->options = *options;
     comm->id = id;
-    ncclResult_t result = tutti_settings_load(&comm->settings);
-    if (!result && (result = start_parts(comm)))
+    ncclResult_t result = start_network(comm);
+    if (!result && (result = tutti_executor_init(&comm->executor, &comm->links, &comm->health, &comm->settings)))
         tutti_settings_free(&comm->settings);
     if (result) {
+        tutti_network_close(&comm->network);
         free(comm);
         return result;
     }
+    tutti_health_init(&comm->health);
+    tutti_registry_init(&comm->registry, &comm->network.plugin);
+    comm->links = (struct tutti_links){.mesh = &comm->watcher.mesh,
+                                       .settings = &comm->settings,
+                                       .network = &comm->network,
+                                       .registry = &comm->registry};
     if (comm->settings.blocking >= 0)
         comm->options.blocking = comm->settings.blocking;
     comm->magic = TUTTI_COMM_MAGIC;
@@ -78,13 +82,13 @@ static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch
 static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_launch *launch) {
     struct tutti_watcher *watcher = &comm->watcher;
     struct tutti_card card;
-    tutti_card_fill(&card, &comm->settings, comm->network.plugin->name);
+    tutti_card_fill(&card, &comm->settings, comm->network.name);
     card.contact = watcher->mesh.hub.contact;
     ncclResult_t result = tutti_links_open(&comm->links, &card);
     if (result)
         return result;
     tutti_log(NCCL_LOG_INFO, "rank %d of %d uses the network %s (%s) and the %s kernels", comm->rank, comm->nranks,
-              comm->network.plugin->name, comm->network.origin, comm->executor.kernels->name);
+              comm->network.name, comm->network.origin, comm->executor.kernels->name);
     tutti_health_set_bell(&comm->health, watcher->mesh.hub.bell);
     tutti_join_begin(&watcher->join, &watcher->mesh, &card, launch->meetings, launch->meeting_count,
                      comm->settings.timeout);
@@ -169,6 +173,7 @@ ncclResult_t tutti_comm_claim(ncclComm_t comm) {
 static void close_comm(ncclComm_t comm) {
     struct tutti_watcher *watcher = &comm->watcher;
     comm->magic = 0;
+    comm->ended = true;
     tutti_watcher_stop(watcher);
     tutti_health_set_bell(&comm->health, -1);
     tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
@@ -197,7 +202,10 @@ ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
 
 void tutti_comm_abort(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
+    if (atomic_exchange(&comm->ended, true))
+        return;
     tutti_health_fail(&comm->health, ncclRemoteError, "aborted the communicator");
+    comm->executor.recalled = true;
     while (atomic_exchange(&comm->busy, true))
         tutti_backoff_wait(&backoff, true);
     close_comm(comm);

@@ -24,6 +24,7 @@ struct ncclComm {
     unsigned fork_depth;
     _Atomic uint32_t sequence; /* of the last collective called */
     atomic_bool busy;          /* a thread is running calls on it, or it is closed */
+    atomic_bool ended;         /* the program's reference is gone, or going */
     atomic_int pending;        /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
     atomic_int references;     /* the program's handle, and each group that names it */
     bool finalized, has_mesh;

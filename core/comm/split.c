@@ -83,15 +83,17 @@ ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint3
     return result ? result : tutti_batch_add(batch, parent, &second);
 }
 
+/* The child's other ranks cannot know of a rank that fails before it checks in, except through the parent. */
 static void launch_child(struct tutti_split *split) {
     struct tutti_meeting meeting = {.root = split->roots[split->first]};
     struct tutti_launch launch = split->launch;
     launch.meetings = &meeting;
     launch.meeting_count = 1;
     launch.address = &split->address;
-    if (meeting.root.address.family)
-        tutti_comm_launch(split->child, &launch);
-    else
+    ncclResult_t result = meeting.root.address.family ? tutti_comm_launch(split->child, &launch) : ncclSuccess;
+    if (result)
+        tutti_health_escalate(&split->parent->health, result);
+    if (!meeting.root.address.family)
         tutti_health_fail(&split->child->health, ncclRemoteError,
                           "rank %d of the parent could not start the rendezvous for a split", split->first);
 }

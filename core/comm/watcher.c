@@ -105,11 +105,10 @@ static void *watch(void *argument) {
     struct tutti_watcher *watcher = argument;
     struct tutti_mesh *mesh = &watcher->mesh;
     while (!watcher->leaving) {
-        int64_t join_time = watcher->joined ? TUTTI_NEVER : advance_join(watcher);
-        int64_t accept_time = tutti_links_serve(watcher->executor->links);
+        int64_t deadline = watcher->joined ? TUTTI_NEVER : advance_join(watcher);
         tutti_mesh_send_posted(mesh);
         spread_any_failure(mesh);
-        ncclResult_t result = tutti_hub_poll(&mesh->hub, join_time < accept_time ? join_time : accept_time, -1);
+        ncclResult_t result = tutti_hub_poll(&mesh->hub, deadline, -1);
         if (result) {
             tutti_health_escalate(mesh->health, result);
             break;

@@ -1,5 +1,7 @@
 #include "core/link/links.h"
 
+#include "core/link/connector.h"
+
 #include <stdlib.h>
 
 ncclResult_t tutti_links_open(struct tutti_links *links, struct tutti_card *card) {
@@ -7,6 +9,9 @@ ncclResult_t tutti_links_open(struct tutti_links *links, struct tutti_card *card
     if (!links->peers)
         return TUTTI_OUT_OF_MEMORY("the list of peers");
     links->inbox.listener = -1;
+    links->connector = tutti_connector_create(links);
+    if (!links->connector)
+        return TUTTI_OUT_OF_MEMORY("the connector");
     if (!links->settings->shm_disable)
         tutti_inbox_open(&links->inbox, links->mesh->rank, card);
     return ncclSuccess;
@@ -50,10 +55,10 @@ static void close_callers_paths(struct tutti_channel *channel) {
     close_path(&channel->offer);
 }
 
-static void close_watchers_paths(struct tutti_channel *channel) {
+static void close_answers(struct tutti_channel *channel) {
     close_path(&channel->arrival);
-    if (channel->listener)
-        channel->peer->links->network->plugin->closeListen(channel->listener);
+    tutti_rails_close(&channel->rails, &channel->peer->links->network->plugin, channel->sends);
+    free(channel->problem);
 }
 
 void tutti_links_abandon(struct tutti_links *links) {
@@ -63,13 +68,26 @@ void tutti_links_abandon(struct tutti_links *links) {
 void tutti_links_close(struct tutti_links *links) {
     if (!links->peers)
         return;
+    if (links->connector)
+        tutti_connector_stop(links->connector);
     for_each_channel(links, close_callers_paths);
-    for_each_channel(links, close_watchers_paths);
+    for_each_channel(links, close_answers);
     for (int rank = 0; rank < links->mesh->nranks; rank++)
         free(links->peers[rank]);
     free(links->peers);
     links->peers = NULL;
     tutti_inbox_close(&links->inbox);
+}
+
+void tutti_channel_answer(struct tutti_channel *channel) {
+    const struct tutti_links *links = channel->peer->links;
+    if (!channel->sends && channel->networked)
+        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %d of its devices", links->mesh->rank,
+                  channel->peer->rank, links->network->name, channel->rails.count);
+    else if (!channel->sends)
+        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through shared memory", links->mesh->rank,
+                  channel->peer->rank);
+    atomic_store_explicit(&channel->answered, true, memory_order_release);
 }
 
 struct tutti_tally tutti_links_tally(const struct tutti_links *links, int rank) {

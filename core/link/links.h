@@ -1,15 +1,14 @@
 /* A rank's channels: one per peer, lane and direction, each opened when it is first used.
  *
- * The sender offers shared memory where it can. The receiver's watcher takes that or else listens on the network, so
+ * The sender offers shared memory where it can. The receiver's watcher takes that or else has the connector listen, so
  * opening never waits for the receiver's program. Apart from that, channels belong to the thread that runs calls. */
 #ifndef TUTTI_LINK_LINKS_H
 #define TUTTI_LINK_LINKS_H
 
 #include "core/boot/mesh.h"
 #include "core/link/inbox.h"
+#include "core/link/net_path.h"
 #include "core/link/network.h"
-#include "core/link/path.h"
-#include "core/link/registry.h"
 
 struct tutti_channel {
     struct tutti_path *path;   /* null until it is open */
@@ -21,15 +20,14 @@ struct tutti_channel {
     struct tutti_path *offer;            /* a sender's shared memory, until the answer */
     struct tutti_operation *last_queued; /* for the runner */
 
-    /* From the watcher. The release store of `answered` publishes the rest. */
+    /* From the watcher or the connector. The release store of `answered` publishes the rest. */
     atomic_bool answered;
     bool networked;
-    char handle[NCCL_NET_HANDLE_MAXSIZE]; /* for a sender */
-    struct tutti_path *arrival;           /* for a receiver */
+    struct tutti_path *arrival; /* a receiver's shared memory */
+    struct tutti_rails rails;
+    char *problem; /* why a sender has none */
 
-    /* The watcher's own. */
-    void *listener;
-    struct tutti_channel *next_listening;
+    bool noted; /* the watcher has had the peer's note */
 };
 
 struct tutti_peer {
@@ -43,12 +41,12 @@ struct tutti_peer {
 struct tutti_links {
     struct tutti_mesh *mesh;
     const struct tutti_settings *settings;
-    const struct tutti_network *network;
+    struct tutti_network *network;
     struct tutti_registry *registry;
     struct tutti_inbox inbox;
     _Atomic(struct tutti_peer *) *peers; /* by rank; null until needed */
     int neighbours;
-    struct tutti_channel *listening;
+    struct tutti_connector *connector;
 };
 
 /* Set the first four members first. Completes the card. */
@@ -66,7 +64,8 @@ static inline struct tutti_peer *tutti_links_peer(struct tutti_links *links, int
     return peer ? peer : tutti_links_add_peer(links, rank);
 }
 
-/* For the watcher. */
+/* For the watcher and the connector. */
+void tutti_channel_answer(struct tutti_channel *channel);
 struct tutti_tally tutti_links_tally(const struct tutti_links *links, int rank);
 void tutti_links_note_departure(struct tutti_links *links, int rank, const struct tutti_tally *tally);
 

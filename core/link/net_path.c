@@ -5,7 +5,14 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { WINDOW = 4, EAGER_BYTES = 96 * 1024, PIECE = TUTTI_NET_PIECE_BYTES, BUFFER_BYTES = WINDOW * PIECE };
+enum {
+    WINDOW = 4, /* messages in flight on a rail */
+    EAGER_BYTES = 96 * 1024,
+    SMALLEST_PIECE = 32 * 1024,
+    LARGEST_PIECE = TUTTI_NET_PIECE_BYTES,
+    RAIL_BYTES = WINDOW * LARGEST_PIECE,
+    SIZE_UNKNOWN = -1, /* some plugins never say */
+};
 
 struct header {
     struct tutti_label label;
@@ -13,33 +20,41 @@ struct header {
     struct tutti_secret secret;
 };
 
-/* Messages are numbered within their transfer, and the header is number 0. */
+/* A transfer's messages are numbered from its header, and message n is number n / rail_count on rail n % rail_count. */
+struct rail {
+    void *connection;
+    char *buffers;
+    void *buffers_mhandle, *data_mhandle;
+    struct tutti_pin *pin;
+    bool buffers_registered, owns_data_mhandle;
+    size_t posted, completed; /* of this transfer */
+    void *requests[WINDOW];
+    int sizes[WINDOW];
+};
+
 struct net_path {
     struct tutti_path path;
-    const ncclNet_v12_t *plugin;
+    const struct tutti_plugin *plugin;
     struct tutti_registry *registry;
-    void *connection;
     bool sends;
     struct tutti_secret secret;
-    char *buffers;
-    void *buffers_mhandle;
-    bool buffers_registered;
 
-    size_t message_count, posted, completed;
-    size_t filled; /* messages that a sender has made ready */
-    bool shown;    /* the receive is viewing the oldest message */
-    void *requests[WINDOW];
-    bool direct, owns_mhandle; /* pieces use the transfer's own memory */
-    void *data_mhandle;
+    size_t piece, message_count;
+    size_t filled;  /* messages that a sender has made ready */
+    size_t retired; /* messages whose memory is free again */
+    bool shown;     /* the receive is viewing the next of those */
+    bool direct;    /* pieces use the transfer's own memory */
+    size_t rail_count;
+    struct rail rails[];
 };
 
 static bool is_eager(const struct tutti_transfer *transfer) {
     return transfer->size <= EAGER_BYTES;
 }
 
-static size_t message_size(const struct tutti_transfer *transfer, size_t number) {
+static size_t message_size(const struct net_path *net, const struct tutti_transfer *transfer, size_t number) {
     if (number)
-        return tutti_min(PIECE, transfer->size - (number - 1) * PIECE);
+        return tutti_min(net->piece, transfer->size - (number - 1) * net->piece);
     return sizeof(struct header) + (is_eager(transfer) ? transfer->size : 0);
 }
 
@@ -48,37 +63,101 @@ static bool is_direct(const struct net_path *net, size_t number) {
 }
 
 static char *message_memory(const struct net_path *net, const struct tutti_transfer *transfer, size_t number) {
-    return is_direct(net, number) ? transfer->data + (number - 1) * PIECE : net->buffers + number % WINDOW * PIECE;
+    if (is_direct(net, number))
+        return transfer->data + (number - 1) * net->piece;
+    return net->rails[number % net->rail_count].buffers + number / net->rail_count % WINDOW * LARGEST_PIECE;
 }
 
-static void *message_mhandle(const struct net_path *net, size_t number) {
-    return is_direct(net, number) ? net->data_mhandle : net->buffers_mhandle;
-}
-
-/* A plugin that needed no handle for the path's buffers does no work to register memory. */
-static void begin(struct net_path *net, struct tutti_transfer *transfer) {
-    transfer->started = true;
-    net->message_count = is_eager(transfer) ? 1 : 2 + (transfer->size - 1) / PIECE;
-    net->posted = net->completed = net->filled = 0;
-    net->direct = false;
-    if (is_eager(transfer) || !transfer->data || transfer->must_copy)
-        return;
-    if (net->buffers_mhandle)
-        net->direct =
-            tutti_registry_pin(net->registry, net->connection, transfer->data, transfer->size, &net->data_mhandle);
-    else
-        net->direct = net->owns_mhandle = net->plugin->regMr(net->connection, transfer->data, transfer->size,
-                                                             NCCL_PTR_HOST, &net->data_mhandle) == ncclSuccess;
+static size_t window_end(const struct net_path *net) {
+    return tutti_min(net->message_count, net->retired + WINDOW * net->rail_count);
 }
 
 static void release_data(struct net_path *net) {
-    if (net->owns_mhandle)
-        net->plugin->deregMr(net->connection, net->data_mhandle);
-    net->owns_mhandle = false;
+    for (struct rail *rail = net->rails; rail < net->rails + net->rail_count; rail++) {
+        if (rail->owns_data_mhandle)
+            TUTTI_PLUGIN_MEMBER(net->plugin, deregMr)(rail->connection, rail->data_mhandle);
+        if (rail->pin)
+            tutti_registry_release(net->registry, rail->pin);
+        rail->owns_data_mhandle = false;
+        rail->pin = NULL;
+    }
 }
 
-static enum tutti_progress complete_message(struct net_path *net, struct tutti_transfer *transfer) {
-    if (++net->completed == net->message_count) {
+/* A plugin that needed no handle for the path's buffers does no work to register memory. Nothing else is registered
+ * unasked, since the program might free it and get other pages at the same address. */
+static bool cover_data(const struct net_path *net, struct rail *rail, const struct tutti_transfer *transfer) {
+    if (rail->buffers_mhandle)
+        rail->pin =
+            tutti_registry_pin(net->registry, rail->connection, transfer->data, transfer->size, &rail->data_mhandle);
+    else
+        rail->owns_data_mhandle =
+            !tutti_plugin_register(net->plugin, rail->connection, transfer->data, transfer->size, &rail->data_mhandle);
+    return rail->pin || rail->owns_data_mhandle;
+}
+
+static void begin(struct net_path *net, struct tutti_transfer *transfer) {
+    size_t share = transfer->size / net->rail_count;
+    transfer->started = true;
+    net->piece =
+        tutti_min(LARGEST_PIECE, (share / SMALLEST_PIECE + (share % SMALLEST_PIECE || !share)) * SMALLEST_PIECE);
+    net->message_count = is_eager(transfer) ? 1 : 2 + (transfer->size - 1) / net->piece;
+    net->filled = net->retired = 0;
+    net->direct = !is_eager(transfer) && transfer->data && !transfer->must_copy;
+    for (struct rail *rail = net->rails; rail < net->rails + net->rail_count; rail++) {
+        rail->posted = rail->completed = 0;
+        net->direct = net->direct && cover_data(net, rail, transfer);
+    }
+}
+
+static ncclResult_t post(const struct net_path *net, const struct rail *rail, const struct tutti_transfer *transfer,
+                         size_t number, void **request) {
+    void *memory = message_memory(net, transfer, number);
+    void *mhandle = is_direct(net, number) ? rail->data_mhandle : rail->buffers_mhandle;
+    size_t size = number || net->sends ? message_size(net, transfer, number) : sizeof(struct header) + EAGER_BYTES;
+    return net->sends
+               ? tutti_plugin_send(net->plugin, rail->connection, memory, size, 0, mhandle, request)
+               : tutti_plugin_receive(net->plugin, rail->connection, 1, &memory, &size, &(int){0}, &mhandle, request);
+}
+
+/* Posts the messages before `end`, and tests the oldest request: some plugins allow no other order. */
+static ncclResult_t drive_rail(struct net_path *net, size_t index, const struct tutti_transfer *transfer, size_t end) {
+    struct rail *rail = &net->rails[index];
+    for (size_t number; (number = rail->posted * net->rail_count + index) < end; rail->posted++) {
+        void **request = &rail->requests[rail->posted % WINDOW];
+        ncclResult_t result = post(net, rail, transfer, number, request);
+        if (result)
+            return result;
+        if (!*request)
+            break;
+    }
+    if (rail->completed == rail->posted)
+        return ncclSuccess;
+    int done = 0, size = SIZE_UNKNOWN;
+    ncclResult_t result =
+        TUTTI_PLUGIN_MEMBER(net->plugin, test)(rail->requests[rail->completed % WINDOW], &done, &size);
+    if (!result && done)
+        rail->sizes[rail->completed++ % WINDOW] = size;
+    return result;
+}
+
+static bool next_is_complete(const struct net_path *net) {
+    return net->rails[net->retired % net->rail_count].completed > net->retired / net->rail_count;
+}
+
+/* A receiver takes its header before it looks at anything else, since that may explain an error. */
+static enum tutti_progress drive(struct net_path *net, const struct tutti_transfer *transfer, size_t end) {
+    for (size_t index = 0; index < net->rail_count && index < end; index++) {
+        ncclResult_t result = drive_rail(net, index, transfer, end);
+        if (result)
+            return tutti_path_fail(&net->path, tutti_network_take_complaint(result));
+        if (!net->sends && !net->retired)
+            break;
+    }
+    return next_is_complete(net) ? TUTTI_MOVED : TUTTI_IDLE;
+}
+
+static enum tutti_progress retire(struct net_path *net, struct tutti_transfer *transfer) {
+    if (++net->retired == net->message_count) {
         release_data(net);
         transfer->done = transfer->size;
         transfer->finished = true;
@@ -86,12 +165,8 @@ static enum tutti_progress complete_message(struct net_path *net, struct tutti_t
     return TUTTI_MOVED;
 }
 
-static enum tutti_progress fail(struct net_path *net, ncclResult_t result) {
-    return tutti_path_fail(&net->path, tutti_network_take_complaint(result));
-}
-
 static void fill_message(struct net_path *net, struct tutti_transfer *transfer) {
-    size_t number = net->filled++, size = message_size(transfer, number);
+    size_t number = net->filled++, size = message_size(net, transfer, number);
     char *memory = message_memory(net, transfer, number);
     if (is_direct(net, number))
         return;
@@ -107,66 +182,40 @@ static void fill_message(struct net_path *net, struct tutti_transfer *transfer) 
 
 static enum tutti_progress advance_send(struct tutti_path *path, struct tutti_transfer *transfer) {
     struct net_path *net = (struct net_path *)path;
-    enum tutti_progress progress = TUTTI_IDLE;
-    ncclResult_t result = ncclSuccess;
     if (!transfer->started)
         begin(net, transfer);
-    if (net->filled < tutti_min(net->message_count, net->completed + WINDOW)) {
+    bool fills = net->filled < window_end(net);
+    if (fills)
         fill_message(net, transfer);
-        progress = TUTTI_MOVED;
-    }
-    if (net->posted < net->filled) {
-        size_t number = net->posted;
-        void *request = NULL;
-        result = net->plugin->isend(net->connection, message_memory(net, transfer, number),
-                                    message_size(transfer, number), 0, message_mhandle(net, number), NULL, &request);
-        if (request)
-            net->requests[net->posted++ % WINDOW] = request;
-    }
-    int done = 0, size = 0;
-    if (!result && net->completed < net->posted)
-        result = net->plugin->test(net->requests[net->completed % WINDOW], &done, &size);
-    return result ? fail(net, result) : done ? complete_message(net, transfer) : progress;
+    enum tutti_progress progress = drive(net, transfer, net->filled);
+    if (progress == TUTTI_MOVED)
+        return retire(net, transfer);
+    return progress == TUTTI_IDLE && fills ? TUTTI_MOVED : progress;
 }
 
-/* Until the header has been checked, nothing is known of what follows it. */
-static ncclResult_t post_receives(struct net_path *net, const struct tutti_transfer *transfer) {
-    size_t end = net->completed ? tutti_min(net->message_count, net->completed + WINDOW) : 1;
-    while (net->posted < end) {
-        size_t number = net->posted;
-        size_t size = number ? message_size(transfer, number) : sizeof(struct header) + EAGER_BYTES;
-        void *memory = message_memory(net, transfer, number), *mhandle = message_mhandle(net, number);
-        void *request = NULL, *profiler_handle = NULL;
-        int tag = 0;
-        ncclResult_t result =
-            net->plugin->irecv(net->connection, 1, &memory, &size, &tag, &mhandle, &profiler_handle, &request);
-        if (result || !request)
-            return result;
-        net->requests[net->posted++ % WINDOW] = request;
-    }
-    return ncclSuccess;
-}
-
-static enum tutti_progress take_message(struct net_path *net, struct tutti_transfer *transfer, size_t size) {
-    size_t number = net->completed, skipped = number ? 0 : sizeof(struct header);
-    const char *memory = message_memory(net, transfer, number);
+static enum tutti_progress take_message(struct net_path *net, struct tutti_transfer *transfer) {
+    size_t number = net->retired, skipped = number ? 0 : sizeof(struct header),
+           size = message_size(net, transfer, number);
+    int reported = net->rails[number % net->rail_count].sizes[number / net->rail_count % WINDOW];
+    char *memory = message_memory(net, transfer, number);
     if (!number) {
-        const struct header *header = (const struct header *)memory;
-        if (size < sizeof *header || !tutti_secrets_match(&header->secret, &net->secret))
+        struct header *header = (struct header *)memory;
+        if (!tutti_secrets_match(&header->secret, &net->secret))
             return tutti_path_fail(&net->path, "the plugin delivered a message that is not from this job");
+        header->secret = (struct tutti_secret){0}; /* so that this header cannot pass for the next */
         if (!tutti_path_accept_label(&net->path, transfer, &header->label))
             return TUTTI_FAILED;
         if (header->size != transfer->size)
             return tutti_path_fail(&net->path, "the plugin delivered a damaged header");
     }
-    if (size != message_size(transfer, number))
+    if (reported != SIZE_UNKNOWN && (size_t)reported != size)
         return tutti_path_fail(&net->path, "the plugin delivered a message of another size than was sent");
     if (is_direct(net, number))
         transfer->done += size;
     else
         tutti_transfer_deliver(transfer, memory + skipped, size - skipped);
     net->shown = transfer->viewed != 0;
-    return net->shown ? TUTTI_MOVED : complete_message(net, transfer);
+    return net->shown ? TUTTI_MOVED : retire(net, transfer);
 }
 
 static enum tutti_progress advance_receive(struct tutti_path *path, struct tutti_transfer *transfer) {
@@ -175,54 +224,62 @@ static enum tutti_progress advance_receive(struct tutti_path *path, struct tutti
         begin(net, transfer);
     if (net->shown) {
         net->shown = false;
-        return complete_message(net, transfer);
+        return retire(net, transfer);
     }
-    int done = 0, size = 0;
-    ncclResult_t result = post_receives(net, transfer);
-    if (!result && net->completed < net->posted)
-        result = net->plugin->test(net->requests[net->completed % WINDOW], &done, &size);
-    return result ? fail(net, result) : done ? take_message(net, transfer, (size_t)size) : TUTTI_IDLE;
+    enum tutti_progress progress = drive(net, transfer, window_end(net));
+    return progress == TUTTI_MOVED ? take_message(net, transfer) : progress;
 }
 
-static void close_connection(const ncclNet_v12_t *plugin, void *connection, bool sends) {
-    (sends ? plugin->closeSend : plugin->closeRecv)(connection);
+void tutti_rails_close(struct tutti_rails *rails, const struct tutti_plugin *plugin, bool sends) {
+    for (; rails->count; rails->count--)
+        if (rails->connections[rails->count - 1])
+            tutti_plugin_close(plugin, rails->connections[rails->count - 1], sends);
 }
 
 static void close_path(struct tutti_path *path) {
     struct net_path *net = (struct net_path *)path;
     release_data(net);
-    tutti_registry_unpin_all(net->registry, net->connection);
-    if (net->buffers_registered)
-        net->plugin->deregMr(net->connection, net->buffers_mhandle);
-    close_connection(net->plugin, net->connection, net->sends);
-    munmap(net->buffers, BUFFER_BYTES);
+    for (struct rail *rail = net->rails; rail < net->rails + net->rail_count; rail++) {
+        tutti_registry_unpin_all(net->registry, rail->connection);
+        if (rail->buffers_registered)
+            TUTTI_PLUGIN_MEMBER(net->plugin, deregMr)(rail->connection, rail->buffers_mhandle);
+        tutti_plugin_close(net->plugin, rail->connection, net->sends);
+        if (rail->buffers)
+            munmap(rail->buffers, RAIL_BYTES);
+    }
     free(net);
 }
 
-struct tutti_path *tutti_net_path_open(struct tutti_registry *registry, void *connection, bool sends,
+static const char *equip(const struct tutti_plugin *plugin, struct rail *rail) {
+    char *buffers = mmap(NULL, RAIL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (buffers == MAP_FAILED)
+        return "out of memory for a connection's buffers";
+    rail->buffers = buffers;
+    ncclResult_t result = tutti_plugin_register(plugin, rail->connection, buffers, RAIL_BYTES, &rail->buffers_mhandle);
+    rail->buffers_registered = !result;
+    return result ? tutti_network_take_complaint(result) : NULL;
+}
+
+struct tutti_path *tutti_net_path_open(struct tutti_registry *registry, struct tutti_rails *rails, bool sends,
                                        const struct tutti_secret *secret, const char **problem) {
-    struct net_path *net = malloc(sizeof *net);
-    char *buffers = net ? mmap(NULL, BUFFER_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : NULL;
-    if (!net || buffers == MAP_FAILED) {
-        free(net);
-        close_connection(registry->plugin, connection, sends);
-        *problem = "out of memory for a connection's buffers";
+    struct net_path *net = calloc(1, sizeof *net + (size_t)rails->count * sizeof *net->rails);
+    *problem = net ? NULL : "out of memory for a connection";
+    if (!net)
         return NULL;
+    net->path = (struct tutti_path){.advance = sends ? advance_send : advance_receive, .close = close_path};
+    net->plugin = registry->plugin;
+    net->registry = registry;
+    net->sends = sends;
+    net->secret = *secret;
+    net->rail_count = (size_t)rails->count;
+    rails->count = 0;
+    for (size_t i = 0; i < net->rail_count; i++) {
+        net->rails[i].connection = rails->connections[i];
+        if (!*problem)
+            *problem = equip(net->plugin, &net->rails[i]);
     }
-    *net = (struct net_path){
-        .path = {.advance = sends ? advance_send : advance_receive, .close = close_path},
-        .plugin = registry->plugin,
-        .registry = registry,
-        .connection = connection,
-        .sends = sends,
-        .secret = *secret,
-        .buffers = buffers,
-    };
-    ncclResult_t result = net->plugin->regMr(connection, buffers, BUFFER_BYTES, NCCL_PTR_HOST, &net->buffers_mhandle);
-    net->buffers_registered = !result;
-    if (!result)
+    if (!*problem)
         return &net->path;
-    *problem = tutti_network_take_complaint(result);
     close_path(&net->path);
     return NULL;
 }

@@ -1,7 +1,8 @@
-/* Paths over a plugin's connection.
+/* Paths over a plugin's connections: one per device, called its rails.
  *
- * A transfer's first message is a header, with the data if that is small. Larger data follows in bare pieces. They go
- * through buffers of the path's own, unless the plugin can use the program's at no cost. */
+ * A transfer's first message is a header, with the data if that is small. Larger data follows in bare pieces, which
+ * take the rails in turn. They go through buffers of the path's own, unless the plugin can use the program's at no
+ * cost. */
 #ifndef TUTTI_LINK_NET_PATH_H
 #define TUTTI_LINK_NET_PATH_H
 
@@ -9,9 +10,17 @@
 #include "core/link/path.h"
 #include "core/link/registry.h"
 
-/* Takes over the connection. `secret` is the receiver's, which every header shows. Null, with the cause in *problem,
- * on failure. */
-struct tutti_path *tutti_net_path_open(struct tutti_registry *registry, void *connection, bool sends,
+struct tutti_rails {
+    int count;
+    void *connections[TUTTI_MAX_RAILS];
+};
+
+/* Closes those that are not null, and leaves none. */
+void tutti_rails_close(struct tutti_rails *rails, const struct tutti_plugin *plugin, bool sends);
+
+/* Takes the connections out of `rails`. `secret` is the receiver's, which every header shows. Null, with the cause in
+ * *problem, on failure. */
+struct tutti_path *tutti_net_path_open(struct tutti_registry *registry, struct tutti_rails *rails, bool sends,
                                        const struct tutti_secret *secret, const char **problem);
 
 #endif

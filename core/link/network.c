@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/auxv.h>
 
 static _Thread_local char complaint[TUTTI_MESSAGE_BYTES];
 static _Thread_local bool complaint_is_new;
@@ -42,52 +43,55 @@ static const char *find_setting(const char *name) {
     return given ? given->value : NULL;
 }
 
-static void connect_built_in_plugin(void) {
-    tutti_plugin_setting_source = find_setting;
-}
-
-static void hand_over_settings(const struct tutti_settings *settings, const ncclNet_v12_t *plugin) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, connect_built_in_plugin);
-    if (plugin == &tutti_net_socket)
-        return;
-    tutti_lock(TUTTI_LOCK_ENVIRONMENT);
-    tutti_settings_export(settings);
-    tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
-}
-
 static bool is_usable(const ncclNetProperties_v12_t *device) {
     return device->netDeviceType == NCCL_NET_DEVICE_HOST && (device->ptrSupport & NCCL_PTR_HOST) &&
            (!device->maxP2pBytes || device->maxP2pBytes >= TUTTI_NET_PIECE_BYTES);
 }
 
 /* These return null, or what is wrong. */
-static const char *pick_device(struct tutti_network *network) {
-    ncclResult_t result = network->plugin->devices(&network->device_count);
-    for (network->device = 0; !result && network->device < network->device_count; network->device++) {
-        ncclNetProperties_v12_t properties = {0};
-        result = network->plugin->getProperties(network->device, &properties);
-        if (!result && is_usable(&properties))
-            return NULL;
+static const char *list_devices(struct tutti_network *network) {
+    const char *missing = tutti_plugin_missing_member(&network->plugin, true);
+    if (missing) {
+        snprintf(complaint, sizeof complaint, "after init, the member `%s` of its table is null", missing);
+        return complaint;
     }
-    if (result || complaint_is_new)
-        return tutti_network_take_complaint(result);
-    return network->device_count > 0 ? "the host can drive none of its devices with host memory and 256 KiB messages"
-                                     : "it found no device";
+    network->name = TUTTI_PLUGIN_MEMBER(&network->plugin, name);
+    ncclResult_t result = TUTTI_PLUGIN_MEMBER(&network->plugin, devices)(&network->device_count);
+    for (int device = 0; !result && device < network->device_count && network->usable_count < TUTTI_MAX_NET_DEVICES;
+         device++) {
+        ncclNetProperties_v12_t properties;
+        result = tutti_plugin_properties(&network->plugin, device, &properties);
+        if (!result && is_usable(&properties))
+            network->usable[network->usable_count++] = device;
+    }
+    if (!result && network->usable_count)
+        return NULL;
+    if (!result && network->device_count > 0)
+        return "the host can drive none of its devices with host memory and 256 KiB messages";
+    return result || complaint_is_new ? tutti_network_take_complaint(result) : "it found no device";
 }
 
-static const char *start(const struct tutti_network_request *request, const ncclNet_v12_t *plugin, const char *origin,
+/* A plugin's init may read and write the environment, which other ranks' threads must not be reading. */
+static ncclResult_t init(const struct tutti_network_request *request, struct tutti_plugin *plugin) {
+    tutti_lock(TUTTI_LOCK_ENVIRONMENT);
+    tutti_plugin_setting_source = find_setting;
+    if (plugin->table != &tutti_net_socket)
+        tutti_settings_export(request->settings);
+    ncclResult_t result = tutti_plugin_init(plugin, request->comm_id, log_for_plugin);
+    tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
+    return result;
+}
+
+static const char *start(const struct tutti_network_request *request, const struct tutti_plugin_file *file,
                          struct tutti_network *network) {
-    ncclNetCommConfig_v12_t config = {request->traffic_class};
-    *network = (struct tutti_network){0};
-    tutti_append(network->origin, sizeof network->origin, "%s", origin);
-    hand_over_settings(request->settings, plugin);
+    *network = (struct tutti_network){.plugin = file->plugin};
+    network->plugin.config.trafficClass = request->traffic_class;
+    tutti_append(network->origin, sizeof network->origin, "%s", file->origin);
     starting_with = request->settings;
     complaint_is_new = false;
-    ncclResult_t result = plugin->init(&network->context, request->comm_id, &config, log_for_plugin, NULL);
-    if (!result)
-        network->plugin = plugin;
-    const char *problem = result ? tutti_network_take_complaint(result) : pick_device(network);
+    ncclResult_t result = init(request, &network->plugin);
+    network->started = !result;
+    const char *problem = result ? tutti_network_take_complaint(result) : list_devices(network);
     if (problem)
         tutti_network_close(network);
     starting_with = NULL;
@@ -95,26 +99,30 @@ static const char *start(const struct tutti_network_request *request, const nccl
     return problem;
 }
 
-static void load(const char *item, struct tutti_plugin_file *file) {
+static void load(const struct tutti_network_request *request, const char *item, struct tutti_plugin_file *file) {
     if (item)
-        tutti_plugin_file_load(item, file);
+        tutti_plugin_file_load(item, request->settings->net_abi, file);
     else
-        *file = (struct tutti_plugin_file){.plugin = &tutti_net_socket, .exists = true, .origin = "built in"};
+        *file = (struct tutti_plugin_file){
+            .plugin = {.version = TUTTI_NEWEST_ABI, .v12 = &tutti_net_socket}, .exists = true, .origin = "built in"};
 }
 
 ncclResult_t tutti_network_try(const struct tutti_network_request *request, const char *item,
                                struct tutti_network *network, char reason[TUTTI_MESSAGE_BYTES]) {
     struct tutti_plugin_file file;
-    load(item, &file);
-    const char *problem = file.plugin ? start(request, file.plugin, file.origin, network) : file.problem;
+    load(request, item, &file);
+    const char *problem = file.plugin.table ? start(request, &file, network) : file.problem;
     snprintf(reason, TUTTI_MESSAGE_BYTES, "%s", problem ? problem : "");
     return problem ? ncclSystemError : ncclSuccess;
 }
 
 void tutti_network_close(struct tutti_network *network) {
-    if (network->plugin && network->plugin->finalize)
-        network->plugin->finalize(network->context);
-    network->plugin = NULL;
+    if (!network->started)
+        return;
+    network->started = false;
+    tutti_lock(TUTTI_LOCK_ENVIRONMENT);
+    tutti_plugin_finalize(&network->plugin);
+    tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
 }
 
 struct search {
@@ -124,25 +132,37 @@ struct search {
     char passed_over[TUTTI_MESSAGE_BYTES];
 };
 
-/* A plugin that nobody named is often absent or without hardware, which is no cause for a warning. */
-static bool consider(struct search *search, const char *item, bool named) {
+/* What is worth a warning: a plugin that nobody named is often absent, or lacks its hardware or its library. */
+enum expectation { MAY_FAIL, SHOULD_LOAD_IF_THERE, SHOULD_WORK };
+
+static bool is_wanted(struct search *search, const char *title, const struct tutti_plugin *plugin) {
+    const char *name = TUTTI_PLUGIN_MEMBER(plugin, name);
+    if (!search->wanted || strcasecmp(name, search->wanted) == 0)
+        return true;
+    tutti_append(search->passed_over, sizeof search->passed_over, " [%s: its name is %s]", title, name);
+    return false;
+}
+
+static bool consider(struct search *search, const char *item, enum expectation expectation) {
     struct tutti_plugin_file file;
-    load(item, &file);
+    load(search->request, item, &file);
     const char *title = item ? item : "built-in sockets", *problem = file.problem;
-    if (file.plugin && search->wanted && strcasecmp(file.plugin->name, search->wanted) != 0) {
-        tutti_append(search->passed_over, sizeof search->passed_over, " [%s: its name is %s]", title,
-                     file.plugin->name);
+    /* Some plugins learn their name in init, so only the built-in one is judged before it. */
+    if (!item && !is_wanted(search, title, &file.plugin))
+        return false;
+    if (file.plugin.table)
+        problem = start(search->request, &file, search->network);
+    if (!problem && is_wanted(search, title, &file.plugin))
+        return true;
+    if (!problem) {
+        tutti_network_close(search->network);
         return false;
     }
-    if (file.plugin)
-        problem = start(search->request, file.plugin, file.origin, search->network);
-    if (!problem)
-        return true;
-    if (named || (file.exists && !file.plugin))
+    if (expectation == SHOULD_WORK || (expectation == SHOULD_LOAD_IF_THERE && file.exists && !file.plugin.table))
         tutti_warn_once("the network plugin %s is not used: %s", title, problem);
     else
         tutti_log(NCCL_LOG_INFO, "the network plugin %s is not used: %s", title, problem);
-    if (named || file.exists)
+    if (expectation == SHOULD_WORK || file.exists)
         tutti_append(search->passed_over, sizeof search->passed_over, " [%s: %s]", title, problem);
     return false;
 }
@@ -160,14 +180,18 @@ bool tutti_network_next_item(const char **list, char item[PATH_MAX]) {
 static bool consider_named(struct search *search, const char *list) {
     char item[PATH_MAX];
     while (tutti_network_next_item(&list, item) && strcasecmp(item, "none") != 0)
-        if (consider(search, item, true))
+        if (consider(search, item, SHOULD_WORK))
             return true;
     return false;
 }
 
 static bool consider_defaults(struct search *search) {
     char item[NAME_MAX] = "ib";
-    if (consider(search, "librccl-net.so", false))
+    /* A fully static program can load a plugin only if the host happens to have the C library that it was built with.
+     */
+    if (!search->wanted && !getauxval(AT_BASE))
+        return false;
+    if (consider(search, "librccl-net.so", SHOULD_LOAD_IF_THERE))
         return true;
     if (search->wanted && strcasecmp(search->wanted, tutti_net_socket.name) == 0)
         return false;
@@ -176,14 +200,14 @@ static bool consider_defaults(struct search *search) {
         snprintf(item, sizeof item, "%s", search->wanted);
     for (char *letter = item; *letter; letter++)
         *letter = (char)tolower((unsigned char)*letter);
-    return consider(search, item, false);
+    return consider(search, item, MAY_FAIL);
 }
 
 ncclResult_t tutti_network_choose(const struct tutti_network_request *request, struct tutti_network *network) {
     const struct tutti_settings *settings = request->settings;
     struct search search = {request, settings->net ? settings->net : request->name, network, ""};
     if ((settings->net_plugin ? consider_named(&search, settings->net_plugin) : consider_defaults(&search)) ||
-        consider(&search, NULL, false))
+        consider(&search, NULL, MAY_FAIL))
         return ncclSuccess;
     if (search.wanted)
         return TUTTI_FAIL(ncclInvalidUsage, "%s asks for the network %s, which no plugin provides. Tried:%s",

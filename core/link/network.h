@@ -4,17 +4,21 @@
 
 #include "core/base/log.h"
 #include "core/base/settings.h"
+#include "core/link/plugin.h"
 
 /* The largest message that Tutti hands to a plugin. */
 enum { TUTTI_NET_PIECE_BYTES = 256 * 1024 };
 
-/* An initialised plugin that has a device. */
+enum { TUTTI_MAX_NET_DEVICES = 32 };
+
+/* A plugin that has started, and has a device. */
 struct tutti_network {
-    const ncclNet_v12_t *plugin; /* null once closed */
-    void *context;
+    struct tutti_plugin plugin;
+    bool started; /* until it is closed */
+    const char *name;
     int device_count;
-    int device;       /* the one in use: the first that the host drives */
-    char origin[256]; /* the file, "built in" or "the program" */
+    int usable_count, usable[TUTTI_MAX_NET_DEVICES]; /* the devices that the host drives */
+    char origin[256];                                /* the file, "built in" or "the program" */
 };
 
 struct tutti_network_request {

@@ -10,7 +10,5 @@ enum tutti_progress tutti_channel_open(struct tutti_channel *channel);
 /* For the watcher: a TUTTI_LINK_* message. False if it makes no sense. */
 bool tutti_links_on_note(struct tutti_links *links, int from, enum tutti_message type,
                          const struct tutti_link_note *note);
-/* Accepts connections. Returns when it next needs to be called. */
-int64_t tutti_links_serve(struct tutti_links *links);
 
 #endif

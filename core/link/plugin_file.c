@@ -9,39 +9,49 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-#define PLUGIN_SYMBOL "ncclNetPlugin_v12"
 enum { NEWEST_CONCEIVABLE_VERSION = 20 };
 
 /* A program may link a plugin in without exporting it. */
-extern const ncclNet_v12_t ncclNetPlugin_v12 __attribute__((weak, visibility("default")));
+#define IF_LINKED_IN __attribute__((weak, visibility("default")))
+extern const char ncclNetPlugin_v6[] IF_LINKED_IN, ncclNetPlugin_v7[] IF_LINKED_IN, ncclNetPlugin_v8[] IF_LINKED_IN,
+    ncclNetPlugin_v9[] IF_LINKED_IN, ncclNetPlugin_v10[] IF_LINKED_IN, ncclNetPlugin_v11[] IF_LINKED_IN,
+    ncclNetPlugin_v12[] IF_LINKED_IN;
 
-static bool is_complete(const ncclNet_v12_t *p) {
-    return p->name && p->init && p->devices && p->getProperties && p->listen && p->connect && p->accept && p->regMr &&
-           p->deregMr && p->isend && p->irecv && p->test && p->closeSend && p->closeRecv && p->closeListen;
+static const void *find_table(void *library, int version) {
+    const void *const linked_in[NEWEST_CONCEIVABLE_VERSION + 1] = {[TUTTI_OLDEST_ABI] = ncclNetPlugin_v6,
+                                                                   ncclNetPlugin_v7,
+                                                                   ncclNetPlugin_v8,
+                                                                   ncclNetPlugin_v9,
+                                                                   ncclNetPlugin_v10,
+                                                                   ncclNetPlugin_v11,
+                                                                   ncclNetPlugin_v12};
+    char symbol[32];
+    snprintf(symbol, sizeof symbol, "ncclNetPlugin_v%d", version);
+    return library == RTLD_DEFAULT && linked_in[version] ? linked_in[version] : dlsym(library, symbol);
 }
 
-static void explain_missing_symbol(void *library, struct tutti_plugin_file *file) {
-    tutti_append(file->problem, sizeof file->problem, "%s does not export " PLUGIN_SYMBOL, file->origin);
-    for (int version = NEWEST_CONCEIVABLE_VERSION; version > 0; version--) {
-        char symbol[32];
-        snprintf(symbol, sizeof symbol, "ncclNetPlugin_v%d", version);
-        if (dlsym(library, symbol)) {
-            tutti_append(file->problem, sizeof file->problem, ", only version %d of the ABI", version);
-            return;
-        }
-    }
+static void explain_missing_table(void *library, struct tutti_plugin_file *file) {
+    tutti_append(file->problem, sizeof file->problem, "%s exports none of ncclNetPlugin_v%d to _v%d", file->origin,
+                 TUTTI_OLDEST_ABI, file->newest_version);
+    for (int version = NEWEST_CONCEIVABLE_VERSION; version > 0; version--)
+        if (find_table(library, version))
+            tutti_append(file->problem, sizeof file->problem, "; it has version %d", version);
 }
 
-static void take_table(void *library, const ncclNet_v12_t *table, struct tutti_plugin_file *file) {
+static void take_table(void *library, struct tutti_plugin_file *file) {
+    struct tutti_plugin plugin = {.version = file->newest_version};
     file->exists = true;
     *file->problem = '\0';
-    if (!table)
-        explain_missing_symbol(library, file);
-    else if (!is_complete(table))
-        tutti_append(file->problem, sizeof file->problem, "%s leaves a required member of " PLUGIN_SYMBOL " null",
-                     file->origin);
+    while (plugin.version >= TUTTI_OLDEST_ABI && !(plugin.table = find_table(library, plugin.version)))
+        plugin.version--;
+    const char *missing = plugin.table ? tutti_plugin_missing_member(&plugin, false) : NULL;
+    if (!plugin.table)
+        explain_missing_table(library, file);
+    else if (missing)
+        tutti_append(file->problem, sizeof file->problem, "%s leaves the member `%s` of its table null", file->origin,
+                     missing);
     else
-        file->plugin = table;
+        file->plugin = plugin;
 }
 
 static bool is_file(const char *path) {
@@ -60,7 +70,7 @@ static void open_file(const char *name, struct tutti_plugin_file *file) {
     if (library) {
         struct link_map *map = NULL;
         snprintf(file->origin, sizeof file->origin, "%s", dlinfo(library, RTLD_DI_LINKMAP, &map) ? name : map->l_name);
-        take_table(library, dlsym(library, PLUGIN_SYMBOL), file);
+        take_table(library, file);
         return;
     }
     const char *error = dlerror();
@@ -80,11 +90,11 @@ static void search(const char *name, struct tutti_plugin_file *file) {
     }
 }
 
-void tutti_plugin_file_load(const char *item, struct tutti_plugin_file *file) {
-    *file = (struct tutti_plugin_file){0};
+void tutti_plugin_file_load(const char *item, int newest_version, struct tutti_plugin_file *file) {
+    *file = (struct tutti_plugin_file){.newest_version = newest_version};
     if (strcasecmp(item, "STATIC_PLUGIN") == 0) {
         snprintf(file->origin, sizeof file->origin, "the program");
-        take_table(RTLD_DEFAULT, &ncclNetPlugin_v12 ? &ncclNetPlugin_v12 : dlsym(RTLD_DEFAULT, PLUGIN_SYMBOL), file);
+        take_table(RTLD_DEFAULT, file);
         return;
     }
     search(item, file);

@@ -1,23 +1,24 @@
 #include "core/link/registry.h"
 
-#include "core/base/log.h"
+#include "core/link/network.h"
 
 #include <stdlib.h>
 
-struct pin {
-    struct pin *next;
+struct tutti_pin {
+    struct tutti_pin *next;
     void *connection, *mhandle;
     bool refused;
+    bool in_use, orphaned; /* a pin whose registration goes while a transfer uses it is that transfer's to end */
 };
 
 struct tutti_registration {
     struct tutti_registration *next;
     char *start;
     size_t size;
-    struct pin *pins;
+    struct tutti_pin *pins;
 };
 
-void tutti_registry_init(struct tutti_registry *registry, const ncclNet_v12_t *plugin) {
+void tutti_registry_init(struct tutti_registry *registry, const struct tutti_plugin *plugin) {
     *registry = (struct tutti_registry){.plugin = plugin, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
@@ -38,12 +39,18 @@ ncclResult_t tutti_registry_add(struct tutti_registry *registry, void *start, si
     return ncclSuccess;
 }
 
-static void unpin(const struct tutti_registry *registry, struct pin **link) {
-    struct pin *pin = *link;
-    *link = pin->next;
+static void end_pin(const struct tutti_registry *registry, struct tutti_pin *pin) {
     if (!pin->refused)
-        registry->plugin->deregMr(pin->connection, pin->mhandle);
+        TUTTI_PLUGIN_MEMBER(registry->plugin, deregMr)(pin->connection, pin->mhandle);
     free(pin);
+}
+
+static void unpin(const struct tutti_registry *registry, struct tutti_pin **link) {
+    struct tutti_pin *pin = *link;
+    *link = pin->next;
+    pin->orphaned = true;
+    if (!pin->in_use)
+        end_pin(registry, pin);
 }
 
 bool tutti_registry_remove(struct tutti_registry *registry, const void *handle) {
@@ -62,8 +69,8 @@ bool tutti_registry_remove(struct tutti_registry *registry, const void *handle) 
     return known;
 }
 
-static struct pin **find_pin(struct tutti_registration *registration, const void *connection) {
-    struct pin **link = &registration->pins;
+static struct tutti_pin **find_pin(struct tutti_registration *registration, const void *connection) {
+    struct tutti_pin **link = &registration->pins;
     while (*link && (*link)->connection != connection)
         link = &(*link)->next;
     return link;
@@ -74,38 +81,53 @@ static bool holds(const struct tutti_registration *registration, const void *sta
     return offset <= registration->size && size <= registration->size - offset;
 }
 
-static const struct pin *ensure_pin(const struct tutti_registry *registry, struct tutti_registration *registration,
+static struct tutti_pin *ensure_pin(const struct tutti_registry *registry, struct tutti_registration *registration,
                                     void *connection) {
-    struct pin **link = find_pin(registration, connection);
+    struct tutti_pin **link = find_pin(registration, connection);
     if (*link)
         return *link;
-    struct pin *pin = *link = calloc(1, sizeof *pin);
+    struct tutti_pin *pin = *link = calloc(1, sizeof *pin);
     if (pin) {
         pin->connection = connection;
-        pin->refused = registry->plugin->regMr(connection, registration->start, registration->size, NCCL_PTR_HOST,
-                                               &pin->mhandle) != ncclSuccess;
+        ncclResult_t result =
+            tutti_plugin_register(registry->plugin, connection, registration->start, registration->size, &pin->mhandle);
+        pin->refused = result != ncclSuccess;
+        if (pin->refused)
+            tutti_warn_once("a registered buffer of %zu bytes is copied after all: %s", registration->size,
+                            tutti_network_take_complaint(result));
     }
     return pin;
 }
 
-bool tutti_registry_pin(struct tutti_registry *registry, void *connection, const void *start, size_t size,
-                        void **mhandle) {
+struct tutti_pin *tutti_registry_pin(struct tutti_registry *registry, void *connection, const void *start, size_t size,
+                                     void **mhandle) {
     pthread_mutex_lock(&registry->lock);
     struct tutti_registration *registration = registry->registrations;
     while (registration && !holds(registration, start, size))
         registration = registration->next;
-    const struct pin *pin = registration ? ensure_pin(registry, registration, connection) : NULL;
-    bool pinned = pin && !pin->refused;
-    if (pinned)
+    struct tutti_pin *pin = registration ? ensure_pin(registry, registration, connection) : NULL;
+    if (pin && pin->refused)
+        pin = NULL;
+    if (pin) {
+        pin->in_use = true;
         *mhandle = pin->mhandle;
+    }
     pthread_mutex_unlock(&registry->lock);
-    return pinned;
+    return pin;
+}
+
+void tutti_registry_release(struct tutti_registry *registry, struct tutti_pin *pin) {
+    pthread_mutex_lock(&registry->lock);
+    pin->in_use = false;
+    if (pin->orphaned)
+        end_pin(registry, pin);
+    pthread_mutex_unlock(&registry->lock);
 }
 
 void tutti_registry_unpin_all(struct tutti_registry *registry, void *connection) {
     pthread_mutex_lock(&registry->lock);
     for (struct tutti_registration *entry = registry->registrations; entry; entry = entry->next) {
-        struct pin **link = find_pin(entry, connection);
+        struct tutti_pin **link = find_pin(entry, connection);
         if (*link)
             unpin(registry, link);
     }

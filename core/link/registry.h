@@ -3,26 +3,28 @@
 #ifndef TUTTI_LINK_REGISTRY_H
 #define TUTTI_LINK_REGISTRY_H
 
+#include "core/link/plugin.h"
+
 #include <pthread.h>
-#include <stdbool.h>
-#include <tutti/net.h>
 
 struct tutti_registry {
-    const ncclNet_v12_t *plugin;
+    const struct tutti_plugin *plugin;
     pthread_mutex_t lock;
     struct tutti_registration *registrations;
 };
 
-void tutti_registry_init(struct tutti_registry *registry, const ncclNet_v12_t *plugin);
+void tutti_registry_init(struct tutti_registry *registry, const struct tutti_plugin *plugin);
 void tutti_registry_clear(struct tutti_registry *registry);
 
 ncclResult_t tutti_registry_add(struct tutti_registry *registry, void *start, size_t size, void **handle);
 /* False if the handle is not one of this registry's. */
 bool tutti_registry_remove(struct tutti_registry *registry, const void *handle);
 
-/* Gives the plugin's handle for a range. False if no registration holds it, or the plugin will not take it. */
-bool tutti_registry_pin(struct tutti_registry *registry, void *connection, const void *start, size_t size,
-                        void **mhandle);
+/* Gives the plugin's handle for a range, which is good until the pin is released. Null if no registration holds the
+ * range, or the plugin will not take it. */
+struct tutti_pin *tutti_registry_pin(struct tutti_registry *registry, void *connection, const void *start, size_t size,
+                                     void **mhandle);
+void tutti_registry_release(struct tutti_registry *registry, struct tutti_pin *pin);
 /* Call it before the connection closes. */
 void tutti_registry_unpin_all(struct tutti_registry *registry, void *connection);
 

@@ -85,13 +85,14 @@ static bool copy_frame(struct sender *sender, const struct tutti_label *label, c
     return true;
 }
 
-/* How much of `size` the next frame can take. What is short stays whole, and skips the end of the stage instead. */
+/* How much of `size` the next frame can take. It skips the end of the stage rather than make a short piece. */
 static size_t fit_frame(struct sender *sender, size_t size) {
     size_t rest = sender->stage_size - stage_offset(sender);
-    if (size > TUTTI_SHORT_BYTES)
-        return tutti_min(size, rest);
-    if (size > TUTTI_INLINE_BYTES && size > rest)
-        sender->staged_bytes += rest;
+    if (size <= rest || size <= TUTTI_INLINE_BYTES)
+        return size;
+    if (rest > TUTTI_SHORT_BYTES)
+        return rest;
+    sender->staged_bytes += rest;
     return size;
 }
 

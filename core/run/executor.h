@@ -12,6 +12,7 @@ struct tutti_executor {
     struct tutti_health *health;
     const struct tutti_cpu_kernels *kernels;
     bool crowded;
+    atomic_bool recalled;                /* another thread waits for the runner to let go of the communicator */
     struct tutti_operation *last_queued; /* for the runner */
 
     /* The collective in progress. */

@@ -132,8 +132,8 @@ static void examine(const struct tutti_operation *operation, int64_t waited) {
 
 /* Returns an operation whose communicator has failed, or null. Health is heeded only when nothing moves, so that data
  * which has arrived is still used. */
-static const struct tutti_operation *wait_for_peers(const struct tutti_operation *active,
-                                                    struct tutti_backoff *backoff) {
+static const struct tutti_operation *
+wait_for_peers(const struct tutti_operation *all, const struct tutti_operation *active, struct tutti_backoff *backoff) {
     int64_t waited = tutti_backoff_wait(backoff, active->executor->crowded);
     for (const struct tutti_operation *operation = active; operation; operation = operation->next_active) {
         if (waited >= SUSPICIOUS_WAIT)
@@ -141,6 +141,10 @@ static const struct tutti_operation *wait_for_peers(const struct tutti_operation
         if (tutti_health_result(operation->executor->health))
             return operation;
     }
+    for (const struct tutti_operation *operation = all; operation && waited >= SUSPICIOUS_WAIT;
+         operation = operation->next)
+        if (operation->executor->recalled)
+            return operation;
     return NULL;
 }
 
@@ -179,7 +183,7 @@ ncclResult_t tutti_run(struct tutti_operation *operations) {
                 *link = operation->next_active;
             }
         }
-        const struct tutti_operation *failed = moved || !active ? NULL : wait_for_peers(active, &backoff);
+        const struct tutti_operation *failed = moved || !active ? NULL : wait_for_peers(operations, active, &backoff);
         if (failed)
             return give_up(active, failed->executor->health);
         if (moved)

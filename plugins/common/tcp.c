@@ -138,10 +138,20 @@ int tutti_tcp_connect(const struct tutti_address *address) {
     if (fd < 0)
         return -1;
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    if (connect(fd, &remote.any, length) == 0 || errno == EINPROGRESS || errno == EINTR)
-        return fd;
+    struct tutti_address own = {0};
+    if (connect(fd, &remote.any, length) == 0 || errno == EINPROGRESS || errno == EINTR) {
+        /* With nobody listening, the system may pick that very port as the source, and the socket meets itself. */
+        if (!read_local_address(fd, &own) || memcmp(&own, address, sizeof own) != 0)
+            return fd;
+        tutti_tcp_reset_on_close(fd);
+        errno = ECONNREFUSED;
+    }
     tutti_fd_close(fd);
     return -1;
+}
+
+void tutti_tcp_reset_on_close(int fd) {
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
 }
 
 bool tutti_should_retry(int error) {

@@ -32,6 +32,9 @@ int tutti_tcp_listen(struct tutti_address *address);
 int tutti_tcp_accept(int listener);
 /* Starts to connect. Until that is done, sends fail with EAGAIN; if it fails, they give its error. */
 int tutti_tcp_connect(const struct tutti_address *address);
+/* For an end that has nothing left to say. Closed in the ordinary way, one end would hold its port for a minute, and
+ * a program that makes communicators quickly would run out. */
+void tutti_tcp_reset_on_close(int fd);
 
 /* Whether a non-blocking call that failed with this error should simply be tried again later. */
 bool tutti_should_retry(int error);

@@ -151,10 +151,6 @@ static ncclResult_t flush(void *stream, int count, void **data, int *sizes, void
     return ncclSuccess;
 }
 
-#ifdef TUTTI_LOADABLE
-extern const ncclNet_v12_t ncclNetPlugin_v12 __attribute__((alias("tutti_net_socket"), visibility("default")));
-#endif
-
 const ncclNet_v12_t tutti_net_socket = {
     .name = "Socket",
     .init = init,

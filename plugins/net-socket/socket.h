@@ -4,7 +4,7 @@
 
 #include <tutti/net.h>
 
-/* The core reaches the linked-in copy by this name. The shared object exports it as ncclNetPlugin_v12. */
+/* The core reaches the linked-in copy by this name. */
 extern const ncclNet_v12_t tutti_net_socket;
 
 #endif

@@ -6,8 +6,10 @@
 #include "plugins/common/host.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/uio.h>
 
 /* A small message and its size arrive in one system call through the read-ahead buffer. */
@@ -19,6 +21,7 @@ struct request {
     size_t capacity;
     uint32_t size;
     size_t moved; /* of the size and the data together */
+    size_t end;   /* of a send, in the stream */
     bool done;
 };
 
@@ -31,6 +34,7 @@ struct stream {
     size_t posted, finished;
     struct request *queue[NCCL_NET_MAX_REQUESTS];
     struct request slots[NCCL_NET_MAX_REQUESTS];
+    size_t queued, written, departed; /* bytes of sends: posted, given to the kernel, and known to have left it */
     size_t ahead_start, ahead_end;
     char ahead[];
 };
@@ -41,6 +45,8 @@ ncclResult_t tutti_stream_open(int fd, const struct tutti_address *peer, bool se
         tutti_fd_close(fd);
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a connection");
     }
+    if (!sending)
+        tutti_tcp_reset_on_close(fd);
     opened->fd = fd;
     opened->sending = sending;
     opened->peer = *peer;
@@ -79,8 +85,10 @@ static bool advance_send(struct stream *stream, struct request *request) {
     if (request->size)
         parts[message.msg_iovlen++] = (struct iovec){request->data + data_sent, request->size - data_sent};
     ssize_t sent = sendmsg(stream->fd, &message, MSG_NOSIGNAL);
-    if (moved_bytes(stream, sent))
+    if (moved_bytes(stream, sent)) {
         request->moved += (size_t)sent;
+        stream->written += (size_t)sent;
+    }
     return request->moved == prefix + request->size;
 }
 
@@ -163,6 +171,7 @@ ncclResult_t tutti_stream_send(void *comm, void *data, size_t size, int tag, voi
     struct request *posted = post(stream, data, size);
     if (posted) {
         posted->size = (uint32_t)size;
+        posted->end = stream->queued += sizeof posted->size + size;
         if (stream->posted - stream->finished == 1)
             advance(stream, posted);
     }
@@ -181,11 +190,28 @@ ncclResult_t tutti_stream_receive(void *comm, int count, void **data, size_t *si
     return ncclSuccess;
 }
 
+/* A send is not done while the kernel holds some of it back for a slow receiver: were the sender to exit, the kernel
+ * would give up on that after some minutes. */
+static bool has_departed(struct stream *stream, const struct request *request) {
+    int unsent = 0;
+    if (stream->departed < request->end) {
+        ioctl(stream->fd, SIOCOUTQNSD, &unsent);
+        stream->departed = stream->written - ((size_t)unsent < stream->written ? (size_t)unsent : stream->written);
+    }
+    if (stream->departed >= request->end)
+        return true;
+    if (stream->finished < stream->posted)
+        advance(stream, stream->queue[(stream->posted - 1) % NCCL_NET_MAX_REQUESTS]);
+    else if (!stream->failure && send(stream->fd, "", 0, MSG_NOSIGNAL) < 0)
+        moved_bytes(stream, -1);
+    return false;
+}
+
 ncclResult_t tutti_stream_test(void *handle, int *done, int *size) {
     struct request *request = handle;
     advance(request->stream, request);
-    *done = request->done;
-    if (!request->done)
+    *done = request->done && has_departed(request->stream, request);
+    if (!*done)
         return request->stream->failure;
     if (size)
         *size = (int)request->size;

@@ -11,9 +11,9 @@
 #include <string.h>
 #include <strings.h>
 
-static void print_device(const ncclNet_v12_t *plugin, int device) {
-    ncclNetProperties_v12_t properties = {0};
-    ncclResult_t result = plugin->getProperties(device, &properties);
+static void print_device(const struct tutti_plugin *plugin, int device) {
+    ncclNetProperties_v12_t properties;
+    ncclResult_t result = tutti_plugin_properties(plugin, device, &properties);
     if (result) {
         print_escaped_line("    %d: cannot be described: %s", device, tutti_network_take_complaint(result));
         return;
@@ -37,9 +37,9 @@ static void print_plugin(const struct tutti_network_request *request, const char
         print_escaped_line("    no devices: %s", reason);
         return;
     }
-    print_escaped_line("  %s (%s)", network.plugin->name, network.origin);
+    print_escaped_line("  %s (%s), ABI %d", network.name, network.origin, network.plugin.version);
     for (int device = 0; device < network.device_count; device++)
-        print_device(network.plugin, device);
+        print_device(&network.plugin, device);
     tutti_network_close(&network);
 }
 
@@ -100,7 +100,7 @@ ncclResult_t print_networks(const struct tutti_settings *settings) {
         puts("  In use: none");
         return result;
     }
-    print_escaped_line("  In use: %s (%s), device %d", network.plugin->name, network.origin, network.device);
+    print_escaped_line("  In use: %s (%s)", network.name, network.origin);
     tutti_network_close(&network);
     return ncclSuccess;
 }

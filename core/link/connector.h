@@ -1,0 +1,22 @@
+/* Makes a communicator's network connections, in the background.
+ *
+ * Some plugins keep their state by thread, so one thread does it all. Some block in accept, so a second takes over
+ * connecting when the first is stuck, and the communicator may end without waiting for either. */
+#ifndef TUTTI_LINK_CONNECTOR_H
+#define TUTTI_LINK_CONNECTOR_H
+
+#include "core/link/links.h"
+
+/* Null if memory ran out. No thread starts until there is work. */
+struct tutti_connector *tutti_connector_create(struct tutti_links *links);
+/* Frees it. If a thread is stuck in the plugin, that thread is left the network to close, and links->network is not. */
+void tutti_connector_stop(struct tutti_connector *connector);
+
+/* Listens for a receiving channel and sends the handles, or connects a sending one to the note's. It ends by answering
+ * the channel, or by failing the communicator. */
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_channel *channel,
+                         const struct tutti_link_note *note);
+/* For a thread that waits for a sending channel. */
+void tutti_connector_check(struct tutti_connector *connector);
+
+#endif
