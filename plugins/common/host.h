@@ -18,6 +18,9 @@ void tutti_plugin_set_logger(ncclDebugLogger_t logger);
 /* Null if unset or empty. Call it from init only: on other threads it could race with the program's setenv. */
 const char *tutti_plugin_setting(const char *name);
 
+/* Leaves *value alone if the setting is unset. */
+ncclResult_t tutti_plugin_number(const char *name, int least, int most, int *value);
+
 /* Where settings come from, if not from the environment. The core sets this for a plugin that is linked in, which
  * spares it from copying config files into the environment. */
 extern const char *(*tutti_plugin_setting_source)(const char *name);

@@ -1,15 +1,15 @@
 /* The socket plugin's devices and its function table. */
 #include "plugins/net-socket/socket.h"
 
+#include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
-#include "plugins/net-socket/handshake.h"
 #include "plugins/net-socket/stream.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <strings.h>
 
+#define PROTOCOL "TuttiS1"
 enum { UNKNOWN_SPEED_MBPS = 10000 };
 
 struct device {
@@ -35,23 +35,9 @@ static struct device describe(const char *interface) {
 }
 
 static ncclResult_t find_devices(void) {
-    struct tutti_interface_request request = {.filter = tutti_plugin_setting("NCCL_SOCKET_IFNAME")};
-    const char *family = tutti_plugin_setting("NCCL_SOCKET_FAMILY");
-    if (family && strcasecmp(family, "AF_INET") == 0)
-        request.family = AF_INET;
-    else if (family && strcasecmp(family, "AF_INET6") == 0)
-        request.family = AF_INET6;
-    else if (family && strcasecmp(family, "AF_UNSPEC") != 0)
-        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "NCCL_SOCKET_FAMILY=%s is not AF_INET, AF_INET6 or AF_UNSPEC",
-                                 family);
-    struct tutti_address meeting_point;
-    const char *comm_id = tutti_plugin_setting("NCCL_COMM_ID");
-    if (comm_id && !tutti_address_resolve(comm_id, request.family, &meeting_point))
-        request.near = &meeting_point;
-
-    ncclResult_t result = tutti_interfaces_choose(&request, &interfaces);
+    ncclResult_t result = tutti_plugin_interfaces(&interfaces);
     if (result)
-        return TUTTI_PLUGIN_FAIL(result, "%s", interfaces.problem);
+        return result;
     for (int i = 0; i < interfaces.count; i++) {
         const struct tutti_interface *interface = &interfaces.list[i];
         devices[i] = describe(interface->name);
@@ -64,7 +50,7 @@ static ncclResult_t find_devices(void) {
 static ncclResult_t init(void **context, uint64_t comm_id, ncclNetCommConfig_v12_t *config, ncclDebugLogger_t logger,
                          ncclProfilerCallback_t profiler) {
     tutti_plugin_set_logger(logger);
-    struct tutti_dialer *dialer = tutti_dialer_create();
+    struct tutti_dialer *dialer = tutti_dialer_create(PROTOCOL);
     if (!dialer)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a context");
     pthread_mutex_lock(&lock);
@@ -123,14 +109,34 @@ static ncclResult_t get_properties(int device, ncclNetProperties_v12_t *properti
 }
 
 static ncclResult_t listen_on(void *context, int device, void *handle, void **listener) {
+    struct tutti_listener *opened = NULL;
     ncclResult_t result = check_device(device);
-    return result ? result : tutti_listener_open(&interfaces.list[device], handle, listener);
+    if (!result)
+        result = tutti_listener_open(PROTOCOL, &interfaces.list[device], handle, &opened);
+    *listener = opened;
+    return result;
 }
 
 static ncclResult_t connect_from(void *context, int device, void *handle, void **stream,
                                  ncclNetDeviceHandle_v12_t **device_handle) {
+    struct tutti_line line;
     ncclResult_t result = check_device(device);
-    return result ? result : tutti_dialer_connect(context, &interfaces.list[device], handle, stream);
+    if (!result)
+        result = tutti_dialer_connect(context, &interfaces.list[device], handle, &line);
+    *stream = NULL;
+    return result || line.fd < 0 ? result : tutti_stream_open(line.fd, &line.peer, true, stream);
+}
+
+static ncclResult_t accept_on(void *listener, void **stream, ncclNetDeviceHandle_v12_t **device_handle) {
+    struct tutti_line line;
+    ncclResult_t result = tutti_listener_accept(listener, &line);
+    *stream = NULL;
+    return result || line.fd < 0 ? result : tutti_stream_open(line.fd, &line.peer, false, stream);
+}
+
+static ncclResult_t close_listener(void *listener) {
+    tutti_listener_close(listener);
+    return ncclSuccess;
 }
 
 /* The kernel reads and writes any host memory, so there is nothing to remember. */
@@ -158,7 +164,7 @@ const ncclNet_v12_t tutti_net_socket = {
     .getProperties = get_properties,
     .listen = listen_on,
     .connect = connect_from,
-    .accept = tutti_listener_accept,
+    .accept = accept_on,
     .regMr = register_memory,
     .deregMr = deregister_memory,
     .isend = tutti_stream_send,
@@ -167,6 +173,6 @@ const ncclNet_v12_t tutti_net_socket = {
     .test = tutti_stream_test,
     .closeSend = tutti_stream_close,
     .closeRecv = tutti_stream_close,
-    .closeListen = tutti_listener_close,
+    .closeListen = close_listener,
     .finalize = finalize,
 };

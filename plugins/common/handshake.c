@@ -1,26 +1,24 @@
-#include "plugins/net-socket/handshake.h"
+#include "plugins/common/handshake.h"
 
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
-#include "plugins/net-socket/stream.h"
 
 #include <errno.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/random.h>
 
 enum { TICKET_BYTES = 16, MAX_CALLERS = 16 };
-/* Changes with the wire format. */
-static const char handle_magic[8] = "TuttiS1";
 
 struct handle {
-    char magic[sizeof handle_magic];
+    char protocol[8];
     struct tutti_address address;
     uint8_t ticket[TICKET_BYTES];
 };
-_Static_assert(sizeof(struct handle) <= NCCL_NET_HANDLE_MAXSIZE, "the handle is too large");
+_Static_assert(sizeof(struct handle) == TUTTI_HANDSHAKE_HANDLE_BYTES, "the handle has changed size");
 
 struct attempt {
     struct attempt *next;
@@ -30,6 +28,7 @@ struct attempt {
 };
 
 struct tutti_dialer {
+    const char *protocol;
     pthread_mutex_t lock;
     struct attempt *attempts;
 };
@@ -41,17 +40,17 @@ struct caller {
     uint8_t ticket[TICKET_BYTES];
 };
 
-struct listener {
+struct tutti_listener {
     int fd;
     struct handle handle;
     size_t arrivals;
     struct caller callers[MAX_CALLERS];
 };
 
-struct tutti_dialer *tutti_dialer_create(void) {
-    struct tutti_dialer *dialer = calloc(1, sizeof *dialer);
+struct tutti_dialer *tutti_dialer_create(const char *protocol) {
+    struct tutti_dialer *dialer = malloc(sizeof *dialer);
     if (dialer)
-        pthread_mutex_init(&dialer->lock, NULL);
+        *dialer = (struct tutti_dialer){.protocol = protocol, .lock = PTHREAD_MUTEX_INITIALIZER};
     return dialer;
 }
 
@@ -94,14 +93,13 @@ static int advance_attempt(struct tutti_dialer *dialer, const struct handle *han
     return error;
 }
 
-ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutti_interface *from, void *opaque,
-                                  void **stream) {
+ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutti_interface *from, const void *opaque,
+                                  struct tutti_line *line) {
     struct handle handle;
     memcpy(&handle, opaque, sizeof handle);
-    *stream = NULL;
-    if (memcmp(handle.magic, handle_magic, sizeof handle_magic) != 0)
-        return TUTTI_PLUGIN_FAIL(ncclInvalidUsage,
-                                 "the peer's handle is not from this version of Tutti's socket plugin");
+    *line = (struct tutti_line){-1, handle.address};
+    if (strncmp(handle.protocol, dialer->protocol, sizeof handle.protocol) != 0)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "the peer's handle is not from this version of this plugin");
     int fd = -1;
     pthread_mutex_lock(&dialer->lock);
     int error = advance_attempt(dialer, &handle, &fd);
@@ -113,15 +111,17 @@ ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutt
                                  "cannot connect to %s: %s. Check NCCL_SOCKET_IFNAME (using %s, %s)",
                                  tutti_address_format(&handle.address).text, tutti_errno_text(error), from->name,
                                  tutti_address_format(&from->address).text);
-    return tutti_stream_open(fd, &handle.address, true, stream);
+    line->fd = fd;
+    return ncclSuccess;
 }
 
-ncclResult_t tutti_listener_open(const struct tutti_interface *on, void *opaque, void **opened) {
+ncclResult_t tutti_listener_open(const char *protocol, const struct tutti_interface *on, void *opaque,
+                                 struct tutti_listener **opened) {
     struct handle handle = {.address = on->address};
-    memcpy(handle.magic, handle_magic, sizeof handle_magic);
+    strncpy(handle.protocol, protocol, sizeof handle.protocol - 1);
     if (getentropy(handle.ticket, TICKET_BYTES) != 0)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot get random bytes: %s", tutti_errno_text(errno));
-    struct listener *listener = calloc(1, sizeof *listener);
+    struct tutti_listener *listener = calloc(1, sizeof *listener);
     if (!listener)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a listener");
     listener->fd = tutti_tcp_listen(&handle.address);
@@ -156,20 +156,18 @@ static bool shows_ticket(struct caller *caller, const uint8_t *ticket) {
     return false;
 }
 
-static ncclResult_t admit(struct caller *caller, void **stream) {
+static ncclResult_t admit(struct caller *caller, struct tutti_line *line) {
     struct sockaddr_in6 remote = {0};
     socklen_t length = sizeof remote;
-    struct tutti_address peer = {0};
-    int fd = caller->fd;
+    line->fd = caller->fd;
     caller->fd = -1;
-    if (getpeername(fd, (struct sockaddr *)&remote, &length) == 0)
-        tutti_address_from((struct sockaddr *)&remote, &peer);
-    return tutti_stream_open(fd, &peer, false, stream);
+    if (getpeername(line->fd, (struct sockaddr *)&remote, &length) == 0)
+        tutti_address_from((struct sockaddr *)&remote, &line->peer);
+    return ncclSuccess;
 }
 
-ncclResult_t tutti_listener_accept(void *opaque, void **stream, ncclNetDeviceHandle_v12_t **device_handle) {
-    struct listener *listener = opaque;
-    *stream = NULL;
+ncclResult_t tutti_listener_accept(struct tutti_listener *listener, struct tutti_line *line) {
+    *line = (struct tutti_line){.fd = -1};
     int fd = tutti_tcp_accept(listener->fd);
     if (fd < 0 && errno != EAGAIN)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot accept on %s: %s",
@@ -181,17 +179,34 @@ ncclResult_t tutti_listener_accept(void *opaque, void **stream, ncclNetDeviceHan
     }
     for (struct caller *caller = listener->callers; caller < listener->callers + MAX_CALLERS; caller++)
         if (caller->fd >= 0 && shows_ticket(caller, listener->handle.ticket))
-            return admit(caller, stream);
+            return admit(caller, line);
     return ncclSuccess;
 }
 
-ncclResult_t tutti_listener_close(void *opaque) {
-    struct listener *listener = opaque;
+void tutti_listener_close(struct tutti_listener *listener) {
     if (!listener)
-        return ncclSuccess;
+        return;
     for (int i = 0; i < MAX_CALLERS; i++)
         tutti_fd_close(listener->callers[i].fd);
     tutti_fd_close(listener->fd);
     free(listener);
-    return ncclSuccess;
+}
+
+ncclResult_t tutti_plugin_interfaces(struct tutti_interfaces *interfaces) {
+    struct tutti_interface_request request = {.filter = tutti_plugin_setting("NCCL_SOCKET_IFNAME")};
+    const char *family = tutti_plugin_setting("NCCL_SOCKET_FAMILY");
+    if (family && strcasecmp(family, "AF_INET") == 0)
+        request.family = AF_INET;
+    else if (family && strcasecmp(family, "AF_INET6") == 0)
+        request.family = AF_INET6;
+    else if (family && strcasecmp(family, "AF_UNSPEC") != 0)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "NCCL_SOCKET_FAMILY=%s is not AF_INET, AF_INET6 or AF_UNSPEC",
+                                 family);
+    struct tutti_address meeting_point;
+    const char *comm_id = tutti_plugin_setting("NCCL_COMM_ID");
+    if (comm_id && !tutti_address_resolve(comm_id, request.family, &meeting_point))
+        request.near = &meeting_point;
+
+    ncclResult_t result = tutti_interfaces_choose(&request, interfaces);
+    return result ? TUTTI_PLUGIN_FAIL(result, "%s", interfaces->problem) : ncclSuccess;
 }

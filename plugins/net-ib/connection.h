@@ -1,0 +1,100 @@
+/* One end of a connection: reliable queue pairs on one completion queue, and the TCP socket over which they were set
+ * up, which stays to show the peer's end.
+ *
+ * For each irecv, the receiver sends an advert of its buffers. The sender writes a message into one of them, in a chunk
+ * per queue pair if it is large. Each chunk's immediate data names the request, the buffer and the number of chunks. */
+#ifndef TUTTI_NET_IB_CONNECTION_H
+#define TUTTI_NET_IB_CONNECTION_H
+
+#include "plugins/common/handshake.h"
+#include "plugins/net-ib/device.h"
+
+enum {
+    IB_MAX_QUEUE_PAIRS = 16,
+    IB_ADVERTS = NCCL_NET_MAX_REQUESTS,
+    IB_REQUESTS = IB_ADVERTS * IB_MAX_RECEIVES,
+    IB_ADVERTS_IN_FLIGHT = 2 * IB_ADVERTS, /* their acknowledgements may trail the data that they called for */
+};
+
+/* A work request's id is the index of its request, or one of these. The last is followed by one per queue pair. */
+enum { IB_ADVERT_SENT = IB_REQUESTS, IB_ADVERT_CAME, IB_CHUNK_CAME };
+
+struct ib_settings {
+    int gid_index, service_level, traffic_class; /* -1 if not set */
+    int timeout, retry_count, queue_pairs, relaxed_ordering;
+    int comm_traffic_class; /* the communicator's: a service level on InfiniBand, a traffic class on RoCE */
+};
+
+/* What each end tells the other. The receiver follows the sender in the number of queue pairs and the classes. */
+struct ib_endpoint {
+    union ibv_gid gid;
+    uint32_t queue_pair_numbers[IB_MAX_QUEUE_PAIRS];
+    uint32_t first_packet;
+    uint16_t lid;
+    uint8_t queue_pairs, mtu, is_roce, needs_routing, service_level, traffic_class, port;
+    char device[35];
+};
+
+struct ib_advert {
+    uint32_t request, count;
+    struct {
+        uint64_t address;
+        uint32_t key, size;
+        int32_t tag;
+        uint32_t unused;
+    } buffers[IB_MAX_RECEIVES];
+};
+
+struct ib_request {
+    struct ib_connection *connection; /* null while the slot is free */
+    int awaited;                      /* completions, or for a receive, messages */
+    int count;                        /* of sizes */
+    int sizes[IB_MAX_RECEIVES];
+    uint8_t chunks[IB_MAX_RECEIVES]; /* that have come */
+};
+
+struct ib_connection {
+    struct ib_device *device;
+    struct ib_settings settings;
+    bool sends;
+    struct tutti_line line;
+    struct ib_endpoint own, peer;
+    uint32_t gid_index, max_inline;
+    struct ibv_cq *completions;
+    struct ibv_qp *queue_pairs[IB_MAX_QUEUE_PAIRS], *flush_pair;
+    ncclResult_t failure;
+    int64_t next_line_check;
+    bool line_closed;
+
+    struct ib_mailbox {
+        struct ib_advert adverts[IB_ADVERTS];
+        uint64_t flushed;
+    } * mailbox;
+    struct ibv_mr *mailbox_mr;
+    uint64_t adverts_come, adverts_used; /* a sender's */
+    unsigned buffers_filled;             /* a bit for each of the oldest advert's */
+    int adverts_in_flight;               /* a receiver's */
+    unsigned next_request, next_pair;
+    struct ib_request requests[IB_REQUESTS];
+};
+
+/* Takes over the line. Null, with the cause logged, if memory ran out. */
+struct ib_connection *ib_connection_create(struct ib_device *device, const struct ib_settings *settings, bool sends,
+                                           struct tutti_line line);
+/* Makes the queues, and fills in `own`. A receiver has `peer` by then. */
+ncclResult_t ib_connection_prepare(struct ib_connection *connection);
+/* Once there are both ends. */
+ncclResult_t ib_connection_join(struct ib_connection *connection);
+/* A queue pair that leads back to this port. */
+ncclResult_t ib_connection_add_flush_pair(struct ib_connection *connection);
+ncclResult_t ib_connection_close(void *comm);
+
+/* Make room for one more advert, in the slot of the one with that number; and for one more chunk. */
+int ib_expect_advert(struct ib_connection *connection, uint64_t number);
+int ib_expect_chunk(struct ib_connection *connection, unsigned pair);
+
+/* Logs the problem with the names of both ends, and makes the result the connection's. */
+__attribute__((format(printf, 3, 4))) ncclResult_t ib_connection_fail(struct ib_connection *connection,
+                                                                      ncclResult_t result, const char *format, ...);
+
+#endif

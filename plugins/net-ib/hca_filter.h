@@ -1,0 +1,17 @@
+/* NCCL_IB_HCA: [^][=]NAME[:PORT[:RAIL[:PLANE]]],... `^` excludes the items, and `=` makes the names whole instead of
+ * prefixes. A null filter accepts all. */
+#ifndef TUTTI_NET_IB_HCA_FILTER_H
+#define TUTTI_NET_IB_HCA_FILTER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* -1 where the filter does not say. */
+struct ib_placement {
+    int16_t rail, plane;
+};
+
+bool ib_hca_filter_is_valid(const char *filter);
+bool ib_hca_filter_accepts(const char *filter, const char *name, int port, struct ib_placement *placement);
+
+#endif

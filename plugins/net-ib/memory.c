@@ -1,0 +1,106 @@
+#include "plugins/net-ib/memory.h"
+
+#include "plugins/common/descriptor.h"
+#include "plugins/common/host.h"
+#include "plugins/net-ib/connection.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+/* Reading is for the flush. */
+enum { WRITABLE = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ };
+
+struct ib_memory_text ib_memlock_hint(int error) {
+    struct ib_memory_text hint = {""};
+    struct rlimit limit;
+    if ((error != ENOMEM && error != EPERM && error != EAGAIN) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0)
+        return hint;
+    if (limit.rlim_cur == RLIM_INFINITY)
+        snprintf(hint.text, sizeof hint.text, ". The memlock limit is not the cause: there is none");
+    else
+        snprintf(hint.text, sizeof hint.text, ". The memlock limit is %llu bytes: raise it with `ulimit -l unlimited`",
+                 (unsigned long long)limit.rlim_cur);
+    return hint;
+}
+
+static struct ibv_mr *pin(struct ibv_pd *domain, const struct ib_region *region, uint64_t offset, int fd) {
+    if (fd >= 0)
+        return ibv_reg_dmabuf_mr(domain, offset, region->size, (uintptr_t)region->start, fd, region->access);
+    return ibv_reg_mr_iova2(domain, region->start, region->size, (uintptr_t)region->start, (unsigned)region->access);
+}
+
+static ncclResult_t add_region(const struct ib_connection *connection, struct ib_region wanted, uint64_t offset, int fd,
+                               struct ib_region **added) {
+    struct ib_device *device = connection->device;
+    struct ib_region *region = malloc(sizeof *region);
+    if (!region)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a registration");
+    *region = wanted;
+    region->mr = region->size ? pin(device->domain, region, offset, fd) : NULL;
+    /* What is only sent may be read-only. */
+    if (region->size && !region->mr && errno == EFAULT && connection->sends) {
+        region->access &= ~WRITABLE;
+        region->mr = pin(device->domain, region, offset, fd);
+    }
+    if (region->size && !region->mr) {
+        int error = errno;
+        free(region);
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot register %zu bytes of %s with %s: %s%s", wanted.size,
+                                 fd >= 0                        ? "a dma-buf"
+                                 : wanted.type == NCCL_PTR_HOST ? "host memory"
+                                                                : "GPU memory",
+                                 device->name, tutti_errno_text(error), ib_memlock_hint(error).text);
+    }
+    region->next = device->regions;
+    *added = device->regions = region;
+    return ncclSuccess;
+}
+
+ncclResult_t ib_register_dma_buf(void *comm, void *data, size_t size, int type, uint64_t offset, int fd,
+                                 void **mhandle) {
+    const struct ib_connection *connection = comm;
+    struct ib_device *device = connection->device;
+    /* Relaxed ordering is an optional flag, which the library drops where it is not to be had. */
+    struct ib_region wanted = {.start = data,
+                               .size = size,
+                               .type = type,
+                               .access = WRITABLE |
+                                         (connection->settings.relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0)};
+    pthread_mutex_lock(&device->regions_lock);
+    struct ib_region *region = fd < 0 ? device->regions : NULL;
+    while (region &&
+           (region->start != data || region->size != size || region->type != type || region->access != wanted.access))
+        region = region->next;
+    ncclResult_t result = region ? ncclSuccess : add_region(connection, wanted, offset, fd, &region);
+    if (!result) {
+        region->users++;
+        *mhandle = region;
+    }
+    pthread_mutex_unlock(&device->regions_lock);
+    return result;
+}
+
+ncclResult_t ib_register(void *comm, void *data, size_t size, int type, void **mhandle) {
+    return ib_register_dma_buf(comm, data, size, type, 0, -1, mhandle);
+}
+
+ncclResult_t ib_deregister(void *comm, void *mhandle) {
+    struct ib_device *device = ((struct ib_connection *)comm)->device;
+    struct ib_region *region = mhandle;
+    int error = 0;
+    pthread_mutex_lock(&device->regions_lock);
+    if (region && !--region->users) {
+        struct ib_region **link = &device->regions;
+        while (*link != region)
+            link = &(*link)->next;
+        *link = region->next;
+        error = region->mr ? ibv_dereg_mr(region->mr) : 0;
+        free(region);
+    }
+    pthread_mutex_unlock(&device->regions_lock);
+    return error ? TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot deregister memory from %s: %s", device->name,
+                                     tutti_errno_text(error))
+                 : ncclSuccess;
+}

@@ -1,0 +1,236 @@
+#include "plugins/net-ib/setup.h"
+
+#include "plugins/common/descriptor.h"
+#include "plugins/common/host.h"
+#include "plugins/net-ib/connection.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PROTOCOL "TuttiI1"
+
+enum step { PREPARE, TELL, HEAR, JOIN, TELL_READY, HEAR_READY, DONE };
+static const enum step senders_steps[] = {PREPARE, TELL, HEAR, JOIN, TELL_READY, DONE};
+static const enum step receivers_steps[] = {HEAR, PREPARE, JOIN, TELL, HEAR_READY, DONE};
+
+struct attempt {
+    struct attempt *next;
+    char handle[TUTTI_HANDSHAKE_HANDLE_BYTES];
+    struct ib_connection *connection;
+    const enum step *step;
+    size_t moved; /* bytes of the step */
+};
+
+struct context {
+    struct ib_settings settings;
+    struct tutti_interface interface;
+    struct tutti_dialer *dialer;
+    pthread_mutex_t lock;
+    struct attempt *attempts;
+};
+
+struct listener {
+    struct tutti_listener *tcp;
+    struct ib_device *device;
+    struct ib_settings settings;
+    struct attempt attempt;
+};
+
+static ncclResult_t read_settings(const ncclNetCommConfig_v12_t *config, struct ib_settings *settings) {
+    int disabled = 0;
+    *settings =
+        (struct ib_settings){.gid_index = -1,
+                             .service_level = -1,
+                             .traffic_class = -1,
+                             .timeout = 20,
+                             .retry_count = 7,
+                             .queue_pairs = 1,
+                             .relaxed_ordering = 1,
+                             .comm_traffic_class = config ? config->trafficClass : NCCL_NET_TRAFFIC_CLASS_UNDEF};
+    const struct {
+        const char *name;
+        int least, most, *value;
+    } numbers[] = {
+        {"NCCL_IB_DISABLE", 0, 1, &disabled},
+        {"NCCL_IB_GID_INDEX", -1, 255, &settings->gid_index},
+        {"NCCL_IB_TIMEOUT", 0, 31, &settings->timeout},
+        {"NCCL_IB_RETRY_CNT", 0, 7, &settings->retry_count},
+        {"NCCL_IB_SL", -1, 15, &settings->service_level},
+        {"NCCL_IB_TC", -1, 255, &settings->traffic_class},
+        {"NCCL_IB_QPS_PER_CONNECTION", 1, IB_MAX_QUEUE_PAIRS, &settings->queue_pairs},
+        {"NCCL_IB_PCI_RELAXED_ORDERING", 0, 2, &settings->relaxed_ordering},
+    };
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        ncclResult_t result = tutti_plugin_number(numbers[i].name, numbers[i].least, numbers[i].most, numbers[i].value);
+        if (result)
+            return result;
+        if (disabled)
+            return TUTTI_PLUGIN_FAIL(ncclSystemError, "NCCL_IB_DISABLE is 1");
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t ib_init(void **opaque, uint64_t comm_id, ncclNetCommConfig_v12_t *config, ncclDebugLogger_t logger,
+                     ncclProfilerCallback_t profiler) {
+    struct ib_settings settings;
+    struct tutti_interfaces interfaces;
+    tutti_plugin_set_logger(logger);
+    ncclResult_t result = read_settings(config, &settings);
+    if (!result)
+        result = ib_devices_acquire();
+    if (result)
+        return result;
+    result = tutti_plugin_interfaces(&interfaces);
+    struct context *context = result ? NULL : malloc(sizeof *context);
+    struct tutti_dialer *dialer = context ? tutti_dialer_create(PROTOCOL) : NULL;
+    if (!dialer) {
+        free(context);
+        ib_devices_release();
+        return result ? result : TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a context");
+    }
+    *context = (struct context){settings, interfaces.list[0], dialer, PTHREAD_MUTEX_INITIALIZER, NULL};
+    *opaque = context;
+    return ncclSuccess;
+}
+
+ncclResult_t ib_finalize(void *opaque) {
+    struct context *context = opaque;
+    for (struct attempt *next; context->attempts; context->attempts = next) {
+        next = context->attempts->next;
+        ib_connection_close(context->attempts->connection);
+        free(context->attempts);
+    }
+    tutti_dialer_destroy(context->dialer);
+    free(context);
+    ib_devices_release();
+    return ncclSuccess;
+}
+
+/* True once all the bytes have moved. */
+static bool exchange(struct attempt *attempt, bool tells, void *bytes, size_t size) {
+    int fd = attempt->connection->line.fd;
+    char *rest = (char *)bytes + attempt->moved;
+    ssize_t moved =
+        tells ? send(fd, rest, size - attempt->moved, MSG_NOSIGNAL) : recv(fd, rest, size - attempt->moved, 0);
+    if (moved > 0)
+        attempt->moved += (size_t)moved;
+    else if (!moved || !tutti_should_retry(errno))
+        ib_connection_fail(attempt->connection, ncclRemoteError, "the peer gave up during set-up: %s",
+                           tutti_errno_text(moved ? errno : ECONNRESET));
+    return attempt->moved == size;
+}
+
+static bool take_step(struct attempt *attempt) {
+    struct ib_connection *connection = attempt->connection;
+    switch (*attempt->step) {
+    case PREPARE:
+        if (!connection->sends && (!connection->peer.queue_pairs || connection->peer.queue_pairs > IB_MAX_QUEUE_PAIRS))
+            return !ib_connection_fail(connection, ncclInternalError, "the peer asks for %d queue pairs",
+                                       connection->peer.queue_pairs);
+        return !(connection->failure = ib_connection_prepare(connection));
+    case JOIN:
+        return !ib_connection_join(connection);
+    case TELL:
+        return exchange(attempt, true, &connection->own, sizeof connection->own);
+    case HEAR:
+        return exchange(attempt, false, &connection->peer, sizeof connection->peer);
+    default:
+        return exchange(attempt, *attempt->step == TELL_READY, &(char){0}, 1);
+    }
+}
+
+/* Once it has ended, well or badly, the attempt has no connection. */
+static ncclResult_t advance(struct attempt *attempt, void **made) {
+    for (; *attempt->step != DONE && take_step(attempt); attempt->step++)
+        attempt->moved = 0;
+    ncclResult_t result = attempt->connection->failure;
+    if (result)
+        ib_connection_close(attempt->connection);
+    else if (*attempt->step == DONE)
+        *made = attempt->connection;
+    if (result || *made)
+        attempt->connection = NULL;
+    return result;
+}
+
+static ncclResult_t begin_attempt(struct context *context, int index, const void *handle, struct attempt **begun) {
+    struct ib_device *device = NULL;
+    struct tutti_line line;
+    ncclResult_t result = ib_device_get(index, &device);
+    if (!result)
+        result = tutti_dialer_connect(context->dialer, &context->interface, handle, &line);
+    if (result || line.fd < 0)
+        return result;
+    struct ib_connection *connection = ib_connection_create(device, &context->settings, true, line);
+    struct attempt *attempt = connection ? malloc(sizeof *attempt) : NULL;
+    if (!attempt) {
+        ib_connection_close(connection);
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a connection");
+    }
+    *attempt = (struct attempt){.connection = connection, .step = senders_steps};
+    memcpy(attempt->handle, handle, sizeof attempt->handle);
+    *begun = attempt;
+    return ncclSuccess;
+}
+
+ncclResult_t ib_connect(void *opaque, int device, void *handle, void **connection,
+                        ncclNetDeviceHandle_v12_t **device_handle) {
+    struct context *context = opaque;
+    *connection = NULL;
+    pthread_mutex_lock(&context->lock);
+    struct attempt **link = &context->attempts;
+    while (*link && memcmp((*link)->handle, handle, TUTTI_HANDSHAKE_HANDLE_BYTES) != 0)
+        link = &(*link)->next;
+    ncclResult_t result = *link ? ncclSuccess : begin_attempt(context, device, handle, link);
+    struct attempt *attempt = *link;
+    if (attempt)
+        result = advance(attempt, connection);
+    if (attempt && !attempt->connection) {
+        *link = attempt->next;
+        free(attempt);
+    }
+    pthread_mutex_unlock(&context->lock);
+    return result;
+}
+
+ncclResult_t ib_listen(void *opaque, int device, void *handle, void **opened) {
+    const struct context *context = opaque;
+    struct listener *listener = malloc(sizeof *listener);
+    if (!listener)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a listener");
+    *listener = (struct listener){.settings = context->settings};
+    ncclResult_t result = ib_device_get(device, &listener->device);
+    if (!result)
+        result = tutti_listener_open(PROTOCOL, &context->interface, handle, &listener->tcp);
+    if (result)
+        free(listener);
+    else
+        *opened = listener;
+    return result;
+}
+
+ncclResult_t ib_accept(void *opaque, void **connection, ncclNetDeviceHandle_v12_t **device_handle) {
+    struct listener *listener = opaque;
+    *connection = NULL;
+    if (!listener->attempt.connection) {
+        struct tutti_line line;
+        ncclResult_t result = tutti_listener_accept(listener->tcp, &line);
+        if (result || line.fd < 0)
+            return result;
+        listener->attempt =
+            (struct attempt){.connection = ib_connection_create(listener->device, &listener->settings, false, line),
+                             .step = receivers_steps};
+    }
+    return listener->attempt.connection ? advance(&listener->attempt, connection) : ncclSystemError;
+}
+
+ncclResult_t ib_close_listener(void *opaque) {
+    struct listener *listener = opaque;
+    if (listener) {
+        ib_connection_close(listener->attempt.connection);
+        tutti_listener_close(listener->tcp);
+    }
+    free(listener);
+    return ncclSuccess;
+}

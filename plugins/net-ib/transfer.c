@@ -1,0 +1,276 @@
+#include "plugins/net-ib/transfer.h"
+
+#include "plugins/common/descriptor.h"
+#include "plugins/common/host.h"
+#include "plugins/net-ib/connection.h"
+#include "plugins/net-ib/memory.h"
+
+#include <errno.h>
+#include <string.h>
+#include <time.h>
+
+enum { POLL_BATCH = 16, SMALLEST_CHUNK = 16 * 1024, CHUNK_ALIGNMENT = 128, LINE_CHECK_MS = 100 };
+
+/* A chunk's immediate data. No chunks means that the message was too large, and is not coming. */
+union notice {
+    uint32_t word;
+    struct {
+        uint8_t request, buffer, chunks;
+    };
+};
+
+static ncclResult_t fail_to_post(struct ib_connection *connection, int error) {
+    return ib_connection_fail(connection, ncclSystemError, "cannot post a work request: %s", tutti_errno_text(error));
+}
+
+static void take_chunk(struct ib_connection *connection, const struct ibv_wc *completion) {
+    union notice notice = {completion->imm_data};
+    struct ib_request *request = &connection->requests[notice.request];
+    int error = ib_expect_chunk(connection, (unsigned)(completion->wr_id - IB_CHUNK_CAME));
+    if (error)
+        fail_to_post(connection, error);
+    if (notice.request >= IB_ADVERTS || !request->connection || !request->awaited || notice.buffer >= request->count) {
+        ib_connection_fail(connection, ncclInternalError, "the peer wrote to a buffer that was not on offer");
+    } else if (!notice.chunks) {
+        ib_connection_fail(connection, ncclInvalidUsage, "a message does not fit its receive of %u bytes",
+                           connection->mailbox->adverts[notice.request].buffers[notice.buffer].size);
+    } else {
+        request->sizes[notice.buffer] += (int)completion->byte_len;
+        request->awaited -= ++request->chunks[notice.buffer] == notice.chunks;
+    }
+}
+
+static void take_completion(struct ib_connection *connection, const struct ibv_wc *completion) {
+    enum ibv_wc_status status = completion->status;
+    if (status != IBV_WC_SUCCESS)
+        ib_connection_fail(
+            connection,
+            status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_REM_ACCESS_ERR ? ncclRemoteError : ncclSystemError,
+            "a work request ended with status %d, %s (vendor error %#x)%s", (int)status, ibv_wc_status_str(status),
+            completion->vendor_err,
+            status == IBV_WC_RETRY_EXC_ERR ? ". The peer or the link is down, or needs longer than NCCL_IB_TIMEOUT"
+                                           : "");
+    else if (completion->wr_id >= IB_CHUNK_CAME)
+        take_chunk(connection, completion);
+    else if (completion->wr_id == IB_ADVERT_CAME)
+        connection->adverts_come++;
+    else if (completion->wr_id == IB_ADVERT_SENT)
+        connection->adverts_in_flight--;
+    else
+        connection->requests[completion->wr_id].awaited--;
+}
+
+static void poll_completions(struct ib_connection *connection) {
+    struct ibv_wc completions[POLL_BATCH];
+    for (int count = POLL_BATCH; count == POLL_BATCH;) {
+        count = ibv_poll_cq(connection->completions, POLL_BATCH, completions);
+        if (count < 0)
+            ib_connection_fail(connection, ncclSystemError, "cannot poll the completion queue");
+        for (int i = 0; i < count; i++)
+            take_completion(connection, &completions[i]);
+    }
+}
+
+/* For a caller that has to wait. A queue pair with nothing to send never learns that its peer is gone, but the socket
+ * does. What was on its way by then has until the next check. */
+static ncclResult_t check_line(struct ib_connection *connection) {
+    struct timespec time;
+    char byte;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
+    if (now < connection->next_line_check)
+        return connection->failure;
+    connection->next_line_check = now + LINE_CHECK_MS;
+    if (connection->line_closed)
+        return ib_connection_fail(connection, ncclRemoteError, "the peer closed the connection");
+    connection->line_closed = recv(connection->line.fd, &byte, 1, 0) >= 0 || !tutti_should_retry(errno);
+    return connection->failure;
+}
+
+/* Null if those from `first` up to `end` are all taken. */
+static struct ib_request *find_request(struct ib_connection *connection, unsigned first, unsigned end) {
+    for (unsigned tries = 0; tries < end - first; tries++) {
+        struct ib_request *request = &connection->requests[first + connection->next_request++ % (end - first)];
+        if (!request->connection)
+            return request;
+    }
+    return NULL;
+}
+
+static ncclResult_t check_buffer(const struct ib_region *region, const char *data, size_t size) {
+    if (size > IB_MAX_MESSAGE)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a message of %zu bytes is over the limit of %zu", size,
+                                 IB_MAX_MESSAGE);
+    if (size && (!region || data < region->start || data + size > region->start + region->size))
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "%zu bytes at %p are not in the memory of their handle", size,
+                                 (const void *)data);
+    return ncclSuccess;
+}
+
+/* The buffer of the oldest advert that waits for this tag, or -1. */
+static int find_buffer(struct ib_connection *connection, int tag) {
+    if (connection->adverts_used == connection->adverts_come)
+        poll_completions(connection);
+    const struct ib_advert *advert = &connection->mailbox->adverts[connection->adverts_used % IB_ADVERTS];
+    for (uint32_t i = 0;
+         connection->adverts_used < connection->adverts_come && i < advert->count && i < IB_MAX_RECEIVES; i++)
+        if (advert->buffers[i].tag == tag && !(connection->buffers_filled >> i & 1))
+            return (int)i;
+    return -1;
+}
+
+struct target {
+    uint64_t address;
+    uint32_t key, size;
+    union notice notice;
+};
+
+/* An advert's slot is given back before its last message goes, since that lets the receiver send another. */
+static struct target take_buffer(struct ib_connection *connection, int index) {
+    const struct ib_advert *advert = &connection->mailbox->adverts[connection->adverts_used % IB_ADVERTS];
+    struct target target = {
+        advert->buffers[index].address, advert->buffers[index].key, advert->buffers[index].size, {0}};
+    target.notice.request = (uint8_t)advert->request;
+    target.notice.buffer = (uint8_t)index;
+    connection->buffers_filled |= 1u << index;
+    if ((uint32_t)__builtin_popcount(connection->buffers_filled) == advert->count) {
+        connection->buffers_filled = 0;
+        int error = ib_expect_advert(connection, connection->adverts_used++);
+        if (error)
+            fail_to_post(connection, error);
+    }
+    return target;
+}
+
+static void write_chunk(struct ib_connection *connection, struct ib_request *request, const struct target *target,
+                        const struct ib_region *region, const char *data, size_t offset, size_t size) {
+    struct ibv_sge source = {(uintptr_t)data + offset, (uint32_t)size, size ? region->mr->lkey : 0};
+    struct ibv_send_wr work = {
+        .wr_id = (uint64_t)(request - connection->requests),
+        .sg_list = &source,
+        .num_sge = size != 0,
+        .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+        .send_flags = size && size <= connection->max_inline && region->type == NCCL_PTR_HOST ? IBV_SEND_INLINE : 0,
+        .imm_data = target->notice.word,
+        .wr.rdma = {target->address + offset, target->key},
+    };
+    struct ibv_send_wr *refused;
+    int error =
+        ibv_post_send(connection->queue_pairs[connection->next_pair++ % connection->own.queue_pairs], &work, &refused);
+    if (error)
+        fail_to_post(connection, error);
+}
+
+ncclResult_t ib_send(void *comm, void *data, size_t size, int tag, void *mhandle, void *profile, void **handle) {
+    struct ib_connection *connection = comm;
+    ncclResult_t result = connection->failure ? connection->failure : check_buffer(mhandle, data, size);
+    *handle = NULL;
+    if (result)
+        return result;
+    int buffer = find_buffer(connection, tag);
+    struct ib_request *request = buffer < 0 ? NULL : find_request(connection, 0, IB_REQUESTS);
+    if (!request)
+        return check_line(connection);
+    struct target target = take_buffer(connection, buffer);
+    size_t chunks = size / SMALLEST_CHUNK;
+    chunks = !chunks ? 1 : chunks < connection->own.queue_pairs ? chunks : connection->own.queue_pairs;
+    *request = (struct ib_request){.connection = connection, .awaited = (int)chunks, .count = 1, .sizes = {(int)size}};
+    if (size > target.size) {
+        write_chunk(connection, request, &target, NULL, NULL, 0, 0);
+        return ib_connection_fail(connection, ncclInvalidUsage,
+                                  "a message of %zu bytes does not fit its receive of %u bytes", size, target.size);
+    }
+    target.notice.chunks = (uint8_t)chunks;
+    size_t stride = size / chunks / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
+    for (size_t i = 0; i < chunks; i++)
+        write_chunk(connection, request, &target, mhandle, data, i * stride,
+                    i + 1 < chunks ? stride : size - i * stride);
+    *handle = connection->failure ? NULL : request;
+    return connection->failure;
+}
+
+static ncclResult_t post_control(struct ib_connection *connection, struct ibv_qp *pair, struct ibv_send_wr work,
+                                 const void *memory, size_t size) {
+    struct ibv_sge place = {(uintptr_t)memory, (uint32_t)size, connection->mailbox_mr->lkey};
+    struct ibv_send_wr *refused;
+    work.sg_list = &place;
+    work.num_sge = 1;
+    int error = ibv_post_send(pair, &work, &refused);
+    return error ? fail_to_post(connection, error) : ncclSuccess;
+}
+
+ncclResult_t ib_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **mhandles, void **profiles,
+                        void **handle) {
+    struct ib_connection *connection = comm;
+    ncclResult_t result = connection->failure;
+    *handle = NULL;
+    if (count < 1 || count > IB_MAX_RECEIVES)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a receive takes 1 to %d buffers, not %d", IB_MAX_RECEIVES,
+                                 count);
+    for (int i = 0; i < count && !result; i++)
+        result = check_buffer(mhandles[i], data[i], sizes[i]);
+    if (!result && connection->adverts_in_flight == IB_ADVERTS_IN_FLIGHT)
+        poll_completions(connection);
+    struct ib_request *request = result || connection->adverts_in_flight == IB_ADVERTS_IN_FLIGHT
+                                     ? NULL
+                                     : find_request(connection, 0, IB_ADVERTS);
+    if (!request)
+        return result;
+    struct ib_advert *advert = &connection->mailbox->adverts[request - connection->requests];
+    advert->request = (uint32_t)(request - connection->requests);
+    advert->count = (uint32_t)count;
+    for (int i = 0; i < count; i++) {
+        advert->buffers[i].address = (uintptr_t)data[i];
+        advert->buffers[i].key = sizes[i] ? ((struct ib_region *)mhandles[i])->mr->rkey : 0;
+        advert->buffers[i].size = (uint32_t)sizes[i];
+        advert->buffers[i].tag = tags[i];
+    }
+    size_t size = offsetof(struct ib_advert, buffers) + (size_t)count * sizeof *advert->buffers;
+    struct ibv_send_wr work = {.wr_id = IB_ADVERT_SENT,
+                               .opcode = IBV_WR_SEND,
+                               .send_flags = size <= connection->max_inline ? IBV_SEND_INLINE : 0};
+    result = post_control(connection, connection->queue_pairs[0], work, advert, size);
+    if (result)
+        return result;
+    connection->adverts_in_flight++;
+    *request = (struct ib_request){.connection = connection, .awaited = count, .count = count};
+    *handle = request;
+    return ncclSuccess;
+}
+
+/* A completion reaches host memory by another way than data reaches a GPU. A read of that data cannot overtake it. */
+ncclResult_t ib_flush(void *comm, int count, void **data, int *sizes, void **mhandles, void **handle) {
+    struct ib_connection *connection = comm;
+    *handle = NULL;
+    while (count && (sizes[count - 1] <= 0 || ((struct ib_region *)mhandles[count - 1])->type == NCCL_PTR_HOST))
+        count--;
+    if (!count || connection->failure || (!connection->flush_pair && ib_connection_add_flush_pair(connection)))
+        return connection->failure;
+    struct ib_request *request = find_request(connection, IB_ADVERTS, IB_REQUESTS);
+    if (!request)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "more than %d flushes are in flight", IB_REQUESTS - IB_ADVERTS);
+    struct ibv_send_wr work = {
+        .wr_id = (uint64_t)(request - connection->requests),
+        .opcode = IBV_WR_RDMA_READ,
+        .wr.rdma = {(uintptr_t)data[count - 1], ((struct ib_region *)mhandles[count - 1])->mr->rkey}};
+    ncclResult_t result = post_control(connection, connection->flush_pair, work, &connection->mailbox->flushed, 1);
+    if (!result) {
+        *request = (struct ib_request){.connection = connection, .awaited = 1};
+        *handle = request;
+    }
+    return result;
+}
+
+ncclResult_t ib_test(void *handle, int *done, int *sizes) {
+    struct ib_request *request = handle;
+    struct ib_connection *connection = request->connection;
+    if (request->awaited)
+        poll_completions(connection);
+    *done = !request->awaited;
+    if (!*done)
+        return check_line(connection);
+    if (sizes)
+        memcpy(sizes, request->sizes, (size_t)request->count * sizeof *sizes);
+    request->connection = NULL;
+    return ncclSuccess;
+}

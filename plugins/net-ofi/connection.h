@@ -1,0 +1,44 @@
+/* One end of a connection, which is a tag on the receiver's endpoint. Messages of one tag match in order.
+ *
+ * It opens with a hello from the sender, which shows the handle's ticket, and a welcome in return. By then each end
+ * knows the other, and has been reached. */
+#ifndef TUTTI_NET_OFI_CONNECTION_H
+#define TUTTI_NET_OFI_CONNECTION_H
+
+#include "plugins/net-ofi/endpoint.h"
+
+/* What a handle holds about the receiver, and a hello about the sender. */
+struct ofi_greeting {
+    char protocol[8];
+    uint64_t ticket, id;
+    struct ofi_name name;
+};
+_Static_assert(sizeof(struct ofi_greeting) == NCCL_NET_HANDLE_MAXSIZE, "the greeting has padding");
+
+struct ofi_connection {
+    struct ofi_connection *next; /* among those that are being made */
+    struct ofi_endpoint *endpoint;
+    bool sends;
+    bool knows_peer;
+    fi_addr_t peer_address;
+    struct ofi_greeting own, peer, heard;
+    struct fid_mr *own_mr, *heard_mr;
+    struct ofi_request telling, hearing, requests[NCCL_NET_MAX_REQUESTS];
+};
+
+/* A sender has the receiver's handle. A receiver has none, and its `own` is the handle. */
+ncclResult_t ofi_connection_create(struct ofi_endpoint *endpoint, const struct ofi_greeting *handle,
+                                   struct ofi_connection **created);
+/* Call it until *open is set, or it fails. */
+ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open);
+
+/* These have the ABI's signatures. */
+ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **mhandle);
+ncclResult_t ofi_deregister(void *comm, void *mhandle);
+ncclResult_t ofi_send(void *comm, void *data, size_t size, int tag, void *mhandle, void *profile, void **handle);
+ncclResult_t ofi_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **mhandles, void **profiles,
+                         void **handle);
+ncclResult_t ofi_test(void *handle, int *done, int *size);
+ncclResult_t ofi_connection_close(void *comm);
+
+#endif

@@ -1,0 +1,165 @@
+#include "plugins/net-ofi/device.h"
+
+#include "plugins/common/handshake.h"
+#include "plugins/common/host.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define API_VERSION FI_VERSION(1, 11)
+#define MAX_MESSAGE ((size_t)1 << 30)
+enum { UNKNOWN_SPEED_MBPS = 10000 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int users, device_count;
+static struct fi_info *offers;
+static struct ofi_device devices[OFI_MAX_DEVICES];
+
+/* A process that has loaded no GPU runtime has no GPU memory to send. */
+static enum fi_hmem_iface find_gpu_kind(void) {
+    return ofi_find_loaded("libhsa-runtime64.so.1") ? FI_HMEM_ROCR
+           : ofi_find_loaded("libcuda.so.1")        ? FI_HMEM_CUDA
+                                                    : FI_HMEM_SYSTEM;
+}
+
+/* The modes are all those that the plugin can honour; a provider keeps the ones that it needs. */
+static int ask_for_offers(uint64_t capabilities) {
+    struct fi_info *hints = libfabric.dupinfo(NULL);
+    if (!hints)
+        return -FI_ENOMEM;
+    hints->caps = FI_TAGGED | capabilities;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+    /* A rank may exit as soon as its sends are done. */
+    hints->tx_attr->op_flags = FI_TRANSMIT_COMPLETE;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    hints->domain_attr->mr_mode =
+        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
+    int error = libfabric.getinfo(API_VERSION, NULL, NULL, 0, hints, &offers);
+    libfabric.freeinfo(hints);
+    return error;
+}
+
+/* Providers over IP offer every address of every interface. */
+static bool is_on_chosen_interface(const struct fi_info *offer, const struct tutti_interfaces *chosen) {
+    struct tutti_address address;
+    if (!if_nametoindex(offer->domain_attr->name) || !offer->src_addr || !tutti_address_from(offer->src_addr, &address))
+        return true;
+    for (int i = 0; i < chosen->count; i++)
+        if (chosen->list[i].address.family == address.family &&
+            memcmp(chosen->list[i].address.ip, address.ip, sizeof address.ip) == 0)
+            return true;
+    return false;
+}
+
+static bool is_another_device(const struct fi_info *offer) {
+    if (device_count && strcmp(offer->fabric_attr->prov_name, devices->info->fabric_attr->prov_name) != 0)
+        return false;
+    for (int i = 0; i < device_count; i++)
+        if (strcmp(offer->domain_attr->name, devices[i].info->domain_attr->name) == 0)
+            return false;
+    /* The verbs provider offers each card a second time, for another kind of queue pair. */
+    return !strstr(offer->domain_attr->name, "-xrc");
+}
+
+static char *find_pci_path(const struct fid_nic *nic) {
+    char path[64];
+    if (!nic || !nic->bus_attr || nic->bus_attr->bus_type != FI_BUS_PCI)
+        return NULL;
+    const struct fi_pci_attr *pci = &nic->bus_attr->attr.pci;
+    snprintf(path, sizeof path, "/sys/bus/pci/devices/%04x:%02x:%02x.%x", pci->domain_id, pci->bus_id, pci->device_id,
+             pci->function_id);
+    return realpath(path, NULL);
+}
+
+static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind) {
+    size_t bits_per_second = offer->nic && offer->nic->link_attr ? offer->nic->link_attr->speed : 0;
+    size_t largest = offer->ep_attr->max_msg_size < MAX_MESSAGE ? offer->ep_attr->max_msg_size : MAX_MESSAGE;
+    devices[device_count] = (struct ofi_device){
+        .info = offer,
+        .gpu_kind = gpu_kind,
+        .properties = {.name = offer->domain_attr->name,
+                       .pciPath = find_pci_path(offer->nic),
+                       .guid = (uint64_t)device_count,
+                       .ptrSupport = NCCL_PTR_HOST | (gpu_kind == FI_HMEM_SYSTEM ? 0 : NCCL_PTR_CUDA),
+                       .speed = bits_per_second ? (int)(bits_per_second / 1000000) : UNKNOWN_SPEED_MBPS,
+                       .port = 1,
+                       .maxComms = 65536,
+                       .maxRecvs = 1,
+                       .netDeviceType = NCCL_NET_DEVICE_HOST,
+                       .vProps = {.ndevs = 1, .devs = {device_count}},
+                       .maxP2pBytes = largest,
+                       .maxCollBytes = largest,
+                       .maxMultiRequestSize = 1,
+                       .railId = NCCL_NET_ID_UNDEF,
+                       .planeId = NCCL_NET_ID_UNDEF},
+    };
+    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "OFI device %d is %s of the provider %s, in libfabric %u.%u, with %s progress%s%s",
+                     device_count++, offer->domain_attr->name, offer->fabric_attr->prov_name,
+                     FI_MAJOR(libfabric.version()), FI_MINOR(libfabric.version()),
+                     offer->domain_attr->data_progress == FI_PROGRESS_MANUAL ? "manual" : "automatic",
+                     offer->domain_attr->mr_mode & FI_MR_LOCAL ? ", registered buffers" : "",
+                     gpu_kind == FI_HMEM_SYSTEM ? "" : ", GPU memory");
+}
+
+/* libfabric lists the best provider first. One that stays within a host is taken only by name. */
+static ncclResult_t find_devices(void) {
+    const char *provider = tutti_plugin_setting("FI_PROVIDER");
+    const uint64_t reach = provider && *provider != '^' ? 0 : FI_REMOTE_COMM;
+    struct tutti_interfaces interfaces;
+    ncclResult_t result = ofi_library_open();
+    if (!result)
+        result = tutti_plugin_interfaces(&interfaces);
+    if (result)
+        return result;
+    enum fi_hmem_iface gpu_kind = find_gpu_kind();
+    if (gpu_kind != FI_HMEM_SYSTEM && ask_for_offers(reach | FI_HMEM) != 0)
+        gpu_kind = FI_HMEM_SYSTEM;
+    int error = gpu_kind == FI_HMEM_SYSTEM ? ask_for_offers(reach) : 0;
+    if (error)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "libfabric has no provider of reliable tagged endpoints%s%s: %s",
+                                 provider ? " under FI_PROVIDER=" : "", provider ? provider : "",
+                                 libfabric.strerror(-error));
+    for (struct fi_info *offer = offers; offer && device_count < OFI_MAX_DEVICES; offer = offer->next)
+        if (is_on_chosen_interface(offer, &interfaces) && is_another_device(offer))
+            add_device(offer, gpu_kind);
+    if (device_count)
+        return ncclSuccess;
+    libfabric.freeinfo(offers);
+    return TUTTI_PLUGIN_FAIL(ncclInvalidUsage,
+                             "no provider of libfabric runs on %s. Check FI_PROVIDER and NCCL_SOCKET_IFNAME",
+                             interfaces.list->name);
+}
+
+ncclResult_t ofi_devices_acquire(void) {
+    pthread_mutex_lock(&lock);
+    ncclResult_t result = users ? ncclSuccess : find_devices();
+    users += result == ncclSuccess;
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+void ofi_devices_release(void) {
+    pthread_mutex_lock(&lock);
+    if (!--users) {
+        while (device_count)
+            free(devices[--device_count].properties.pciPath);
+        libfabric.freeinfo(offers);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+int ofi_device_count(void) {
+    return device_count;
+}
+
+ncclResult_t ofi_device_get(int index, const struct ofi_device **device) {
+    if (index < 0 || index >= device_count)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "there is no device %d among %d", index, device_count);
+    *device = &devices[index];
+    return ncclSuccess;
+}

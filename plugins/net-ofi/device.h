@@ -1,0 +1,24 @@
+/* The domains of one libfabric provider, each a device of the plugin. The ABI numbers devices per process, so they are
+ * found by the first init and kept until the last finalize. */
+#ifndef TUTTI_NET_OFI_DEVICE_H
+#define TUTTI_NET_OFI_DEVICE_H
+
+#include "plugins/net-ofi/library.h"
+
+#include <rdma/fi_domain.h>
+
+enum { OFI_MAX_DEVICES = 32 };
+
+struct ofi_device {
+    struct fi_info *info;
+    enum fi_hmem_iface gpu_kind; /* FI_HMEM_SYSTEM if it takes no GPU memory */
+    ncclNetProperties_v12_t properties;
+};
+
+/* Success means that there is at least one. */
+ncclResult_t ofi_devices_acquire(void);
+void ofi_devices_release(void);
+int ofi_device_count(void);
+ncclResult_t ofi_device_get(int index, const struct ofi_device **device);
+
+#endif

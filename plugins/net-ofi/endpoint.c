@@ -1,0 +1,221 @@
+#include "plugins/net-ofi/endpoint.h"
+
+#include "plugins/common/host.h"
+
+#include <dlfcn.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_endpoint.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { POLL_BATCH = 16, IDLE_POLL_NANOSECONDS = 2000000, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9 };
+
+struct ofi_peer {
+    struct ofi_peer *next;
+    struct ofi_name name;
+    fi_addr_t address;
+};
+
+ncclResult_t ofi_fail(const struct ofi_endpoint *endpoint, ncclResult_t result, const char *action, long error) {
+    const struct fi_info *info = endpoint->device->info;
+    return TUTTI_PLUGIN_FAIL(result, "%s on %s cannot %s: %s", info->fabric_attr->prov_name, info->domain_attr->name,
+                             action, libfabric.strerror((int)labs(error)));
+}
+
+static void end_request(struct ofi_request *request, int error, int provider_error) {
+    request->state = OFI_ENDED;
+    request->error = error;
+    request->provider_error = provider_error;
+}
+
+void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
+    struct fi_cq_tagged_entry entries[POLL_BATCH];
+    atomic_store_explicit(&endpoint->polled, true, memory_order_relaxed);
+    for (ssize_t count = POLL_BATCH; endpoint->ep && (count == POLL_BATCH || count == -FI_EAVAIL);) {
+        count = fi_cq_read(endpoint->completions, entries, POLL_BATCH);
+        for (ssize_t i = 0; i < count; i++) {
+            struct ofi_request *request = entries[i].op_context;
+            end_request(request, 0, 0);
+            if (entries[i].flags & FI_RECV)
+                request->size = entries[i].len;
+        }
+        struct fi_cq_err_entry failure = {0};
+        if (count == -FI_EAVAIL && fi_cq_readerr(endpoint->completions, &failure, 0) <= 0)
+            break;
+        if (failure.op_context)
+            end_request(failure.op_context, failure.err ? abs(failure.err) : FI_EOTHER, failure.prov_errno);
+        if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL && count != -FI_EINTR) {
+            ofi_fail(endpoint, ncclSystemError, "read its completions", count);
+            ofi_endpoint_break_off(endpoint);
+        }
+    }
+}
+
+void ofi_endpoint_break_off(struct ofi_endpoint *endpoint) {
+    if (endpoint->ep)
+        fi_close(&endpoint->ep->fid);
+    endpoint->ep = NULL;
+}
+
+static void *poll_when_idle(void *argument) {
+    struct ofi_endpoint *endpoint = argument;
+    pthread_mutex_lock(&endpoint->lock);
+    while (!endpoint->stopping) {
+        if (!endpoint->polled)
+            ofi_endpoint_poll(endpoint);
+        endpoint->polled = false;
+        struct timespec time;
+        clock_gettime(CLOCK_MONOTONIC, &time);
+        long nanoseconds = time.tv_nsec + IDLE_POLL_NANOSECONDS;
+        time = (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+        pthread_cond_clockwait(&endpoint->stop, &endpoint->lock, CLOCK_MONOTONIC, &time);
+    }
+    pthread_mutex_unlock(&endpoint->lock);
+    return NULL;
+}
+
+static int start_poller(struct ofi_endpoint *endpoint) {
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = pthread_create(&endpoint->poller, NULL, poll_when_idle, endpoint);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    endpoint->has_poller = !error;
+    return -error;
+}
+
+/* Returns the step that failed, or null. */
+static const char *build(struct ofi_endpoint *endpoint, int *error) {
+    struct fi_info *info = endpoint->device->info;
+    struct fi_av_attr table = {.type = info->domain_attr->av_type};
+    struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_TAGGED};
+    struct fid_ep *ep = NULL;
+    size_t name_size = sizeof endpoint->name.bytes;
+    if ((*error = libfabric.fabric(info->fabric_attr, &endpoint->fabric, NULL)))
+        return "open its fabric";
+    if ((*error = fi_domain(endpoint->fabric, info, &endpoint->domain, NULL)))
+        return "open its domain";
+    if ((*error = fi_av_open(endpoint->domain, &table, &endpoint->addresses, NULL)))
+        return "open an address vector";
+    if ((*error = fi_cq_open(endpoint->domain, &queue, &endpoint->completions, NULL)))
+        return "open a completion queue";
+    /* libfabric 1.17 crashes in closing an endpoint that was never enabled, so such a one is left. */
+    if ((*error = fi_endpoint(endpoint->domain, info, &ep, NULL)) ||
+        (*error = fi_ep_bind(ep, &endpoint->addresses->fid, 0)) ||
+        (*error = fi_ep_bind(ep, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV)) || (*error = fi_enable(ep)))
+        return "open an endpoint";
+    endpoint->ep = ep;
+    if ((*error = fi_getname(&ep->fid, endpoint->name.bytes, &name_size)))
+        return "fit its address into a handle";
+    endpoint->name.size = (uint16_t)name_size;
+    bool is_manual = info->domain_attr->data_progress == FI_PROGRESS_MANUAL ||
+                     info->domain_attr->control_progress == FI_PROGRESS_MANUAL;
+    return is_manual && (*error = start_poller(endpoint)) ? "start a thread" : NULL;
+}
+
+ncclResult_t ofi_endpoint_open(const struct ofi_device *device, struct ofi_endpoint **opened) {
+    struct ofi_endpoint *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for an endpoint");
+    *endpoint = (struct ofi_endpoint){
+        .device = device, .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER, .stop = PTHREAD_COND_INITIALIZER};
+    int error = 0;
+    const char *failed_step = build(endpoint, &error);
+    if (!failed_step) {
+        *opened = endpoint;
+        return ncclSuccess;
+    }
+    ofi_fail(endpoint, ncclSystemError, failed_step, error);
+    ofi_endpoint_release(endpoint);
+    return ncclSystemError;
+}
+
+void ofi_endpoint_release(struct ofi_endpoint *endpoint) {
+    if (!endpoint || --endpoint->references)
+        return;
+    pthread_mutex_lock(&endpoint->lock);
+    endpoint->stopping = true;
+    pthread_cond_signal(&endpoint->stop);
+    pthread_mutex_unlock(&endpoint->lock);
+    if (endpoint->has_poller)
+        pthread_join(endpoint->poller, NULL);
+    ofi_endpoint_break_off(endpoint);
+    if (endpoint->completions)
+        fi_close(&endpoint->completions->fid);
+    if (endpoint->addresses)
+        fi_close(&endpoint->addresses->fid);
+    if (endpoint->domain)
+        fi_close(&endpoint->domain->fid);
+    if (endpoint->fabric)
+        fi_close(&endpoint->fabric->fid);
+    for (struct ofi_peer *next; endpoint->peers; endpoint->peers = next) {
+        next = endpoint->peers->next;
+        free(endpoint->peers);
+    }
+    free(endpoint);
+}
+
+/* Providers differ in what a second insertion of an address does, so there is none. */
+ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct ofi_name *name, fi_addr_t *address) {
+    struct ofi_peer *peer = endpoint->peers;
+    while (peer && memcmp(&peer->name, name, sizeof *name) != 0)
+        peer = peer->next;
+    if (!peer) {
+        /* The address gets its natural alignment, and a null in case it is text. */
+        union {
+            char bytes[sizeof name->bytes + 1];
+            max_align_t aligned;
+        } raw = {{0}};
+        memcpy(raw.bytes, name->bytes, sizeof name->bytes);
+        peer = malloc(sizeof *peer);
+        int inserted = peer ? fi_av_insert(endpoint->addresses, &raw, 1, &peer->address, 0, NULL) : -FI_ENOMEM;
+        if (inserted != 1) {
+            free(peer);
+            return ofi_fail(endpoint, ncclSystemError, "take a peer's address", inserted ? inserted : FI_EINVAL);
+        }
+        peer->name = *name;
+        peer->next = endpoint->peers;
+        endpoint->peers = peer;
+    }
+    *address = peer->address;
+    return ncclSuccess;
+}
+
+static int find_cuda_device(void *pointer) {
+    int (*get_attribute)(void *, int, void *) =
+        (int (*)(void *, int, void *))dlsym(ofi_find_loaded("libcuda.so.1"), "cuPointerGetAttribute");
+    int device = 0;
+    if (get_attribute)
+        get_attribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer);
+    return device;
+}
+
+ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, bool sends,
+                                   struct fid_mr **mr) {
+    const int modes = endpoint->device->info->domain_attr->mr_mode;
+    struct fi_mr_attr wanted = {.mr_iov = &(struct iovec){data, size},
+                                .iov_count = 1,
+                                .access = sends ? FI_SEND : FI_RECV,
+                                .requested_key = ++endpoint->last_key,
+                                .iface = type == NCCL_PTR_HOST ? FI_HMEM_SYSTEM : endpoint->device->gpu_kind};
+    *mr = NULL;
+    if (type != NCCL_PTR_HOST && wanted.iface == FI_HMEM_SYSTEM)
+        return ofi_fail(endpoint, ncclInvalidArgument, "register GPU memory", FI_EOPNOTSUPP);
+    if (!size || (type == NCCL_PTR_HOST && !(modes & FI_MR_LOCAL)))
+        return ncclSuccess;
+    if (wanted.iface == FI_HMEM_CUDA)
+        wanted.device.cuda = find_cuda_device(data);
+    int error = endpoint->ep ? fi_mr_regattr(endpoint->domain, &wanted, 0, mr) : -FI_ESHUTDOWN;
+    if (!error && (modes & FI_MR_ENDPOINT) &&
+        ((error = fi_mr_bind(*mr, &endpoint->ep->fid, 0)) || (error = fi_mr_enable(*mr))))
+        fi_close(&(*mr)->fid);
+    if (!error)
+        return ncclSuccess;
+    char action[64];
+    *mr = NULL;
+    snprintf(action, sizeof action, "register %zu bytes of %s memory", size, type == NCCL_PTR_HOST ? "host" : "GPU");
+    return ofi_fail(endpoint, ncclSystemError, action, error);
+}

@@ -1,0 +1,62 @@
+/* A reliable tagged endpoint, with a domain of its own. A communicator's connections on a device share one, since an
+ * endpoint can cost many megabytes. Its lock guards it, those connections and their requests.
+ *
+ * Where progress is manual, a thread polls it whenever nobody else does: a peer may be waiting for an acknowledgement
+ * of something that this rank is done with. */
+#ifndef TUTTI_NET_OFI_ENDPOINT_H
+#define TUTTI_NET_OFI_ENDPOINT_H
+
+#include "plugins/net-ofi/device.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+struct ofi_name {
+    uint16_t size;
+    char bytes[102]; /* what a handle has room for */
+};
+
+struct ofi_request {
+    struct fi_context2 context; /* the provider's, and first, so that a completion leads back here */
+    struct ofi_connection *connection;
+    enum { OFI_FREE, OFI_POSTED, OFI_ENDED } state;
+    int error, provider_error; /* a positive fi_errno value, or 0 */
+    size_t size;
+};
+
+struct ofi_endpoint {
+    const struct ofi_device *device;
+    atomic_int references;
+    pthread_mutex_t lock;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *addresses;
+    struct fid_cq *completions;
+    struct fid_ep *ep; /* null once it has been broken off */
+    struct ofi_name name;
+    struct ofi_peer *peers;
+    uint64_t last_id, last_key;
+
+    pthread_t poller;
+    pthread_cond_t stop;
+    bool has_poller, stopping;
+    atomic_bool polled; /* since the poller last looked */
+};
+
+ncclResult_t ofi_endpoint_open(const struct ofi_device *device, struct ofi_endpoint **opened);
+void ofi_endpoint_release(struct ofi_endpoint *endpoint);
+
+/* The rest need the lock. */
+void ofi_endpoint_poll(struct ofi_endpoint *endpoint);
+ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct ofi_name *name, fi_addr_t *address);
+/* *mr is null where the provider needs none. */
+ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, bool sends,
+                                   struct fid_mr **mr);
+/* The one way to end a send, or a receive that has begun. It ends all connections of the endpoint. */
+void ofi_endpoint_break_off(struct ofi_endpoint *endpoint);
+
+/* Logs what failed, with the provider and the device. `error` is libfabric's, of either sign. */
+ncclResult_t ofi_fail(const struct ofi_endpoint *endpoint, ncclResult_t result, const char *action, long error);
+
+#endif
