@@ -5,5 +5,6 @@
 int run_command(int argc, char **argv);
 int perf_command(int argc, char **argv);
 int info_command(int argc, char **argv);
+int check_net_command(int argc, char **argv);
 
 #endif

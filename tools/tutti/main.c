@@ -18,13 +18,14 @@ static const struct {
     {"run", "start a program's ranks on this host", run_command},
     {"perf", "time and check a collective over a range of sizes", perf_command},
     {"info", "show the version, kernels, GPUs, networks and settings", info_command},
+    {"check-net", "hold a network plugin to the rules of its ABI", check_net_command},
 };
 
 static void print_help(void) {
     puts("Usage: tutti SUBCOMMAND [ARGUMENT...]\n"
          "       tutti --version\n");
     for (size_t i = 0; i < TUTTI_LENGTH(subcommands); i++)
-        printf("  %-6s%s\n", subcommands[i].name, subcommands[i].summary);
+        printf("  %-11s%s\n", subcommands[i].name, subcommands[i].summary);
     puts("\n`tutti SUBCOMMAND --help` lists the options.");
 }
 

@@ -1,5 +1,5 @@
 /* The report of `tutti perf` as JSON, with a result on each line. */
-#include "tools/tutti/json.h"
+#include "tools/tutti/escape.h"
 #include "tools/tutti/output.h"
 #include "tools/tutti/perf_report.h"
 

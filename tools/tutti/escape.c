@@ -1,6 +1,6 @@
-#include "tools/tutti/json.h"
+#include "tools/tutti/escape.h"
 
-#include <stdio.h>
+#include <string.h>
 
 /* The length of the well-formed UTF-8 sequence that starts here, or 0. */
 static int sequence_length(const unsigned char *at) {
@@ -31,4 +31,18 @@ void print_json_string(const char *text) {
         at += length ? length : 1;
     }
     putchar('"');
+}
+
+void write_xml_text(FILE *file, const char *text) {
+    for (const char *at = text; *at;) {
+        int length = sequence_length((const unsigned char *)at);
+        if (strchr("<>&\"\t\n\r", *at))
+            fprintf(file, "&#%d;", *at);
+        else if (!length || (unsigned char)*at < ' ' || strncmp(at, "\xef\xbf\xbe", 3) == 0 ||
+                 strncmp(at, "\xef\xbf\xbf", 3) == 0)
+            fputs("\ufffd", file);
+        else
+            fwrite(at, 1, (size_t)length, file);
+        at += length ? length : 1;
+    }
 }
