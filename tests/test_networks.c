@@ -1,7 +1,7 @@
 /* Choosing a network plugin, keeping to its rules, and crossing real network namespaces. */
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
-#include "tests/support/job.h"
+#include "tests/support/network_trials.h"
 #include "tests/support/trial.h"
 
 #include <stdlib.h>
@@ -174,6 +174,13 @@ static void registered_buffers_go_to_the_plugin_with_no_copy(void **state) {
     assert_lacks(log, "none of them direct");
 }
 
+static void the_matrix_passes_over_the_loaded_socket_plugin(void **state) {
+    use_network("socket", "Socket");
+    assert_matrix_passes(3 << 20);
+    run_ranks(2, send_from_remapped_memory);
+    run_ranks(2, lose_a_peer);
+}
+
 static void enter_a_side(struct rank *self) {
     assert_true(network_pair_enter(self->argument, self->rank / 2));
 }
@@ -232,6 +239,7 @@ int main(int argc, char **argv) {
         TEST(a_plugin_may_be_linked_into_the_program),
         TEST(a_strict_plugin_is_obeyed_and_gets_its_settings),
         TEST(registered_buffers_go_to_the_plugin_with_no_copy),
+        TEST(the_matrix_passes_over_the_loaded_socket_plugin),
         TEST(results_are_the_same_across_namespaces),
         TEST(the_demos_program_runs_across_namespaces),
     };

@@ -4,7 +4,7 @@
 
 #include <sched.h>
 
-enum { POLLS_PER_CLOCK_READ = 32, SLEEP_SHARE = 32 };
+enum { POLLS_PER_CLOCK_READ = 32, SLEEP_SHARE = 32, POLLS_PER_SLEEP = 8 };
 #define SPIN_TIME (50 * TUTTI_MICROSECOND)
 #define YIELD_TIME (4 * TUTTI_MILLISECOND)
 #define LONGEST_SLEEP TUTTI_MILLISECOND
@@ -22,7 +22,7 @@ int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded) {
         backoff->polls = 0;
     else if (waited < YIELD_TIME)
         sched_yield();
-    else
+    else if (++backoff->sleepy_polls % POLLS_PER_SLEEP == 0) /* some plugins need many polls to get anywhere */
         tutti_sleep(waited / SLEEP_SHARE < LONGEST_SLEEP ? waited / SLEEP_SHARE : LONGEST_SLEEP);
     return waited;
 }

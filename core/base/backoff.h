@@ -17,7 +17,7 @@ static inline void tutti_relax(void) {
 
 /* Zero it at the start, and after any progress. */
 struct tutti_backoff {
-    unsigned polls;
+    unsigned polls, sleepy_polls;
     int64_t since;
 };
 

@@ -1,4 +1,4 @@
-/* Every setting that the library reads. */
+/* Every setting that the library and its plugins read. */
 #include "core/base/settings.h"
 
 static const char *const debug_levels[] = {"NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE", NULL};
@@ -27,6 +27,22 @@ const struct tutti_setting tutti_setting_table[] = {
     {"NCCL_SOCKET_IFNAME", NULL, "The IP interfaces to use.",
      TEXT(socket_ifname, "a comma list of prefixes; ^ in front excludes, = in front means whole names")},
     {"NCCL_SOCKET_FAMILY", "AF_UNSPEC", "The IP version to use.", CHOICE(socket_family, families)},
+    {"NCCL_IB_DISABLE", "0", "Switches the IB plugin off.", TEXT(for_plugin, "0 or 1")},
+    {"NCCL_IB_HCA", NULL, "The RDMA ports to use.",
+     TEXT(for_plugin,
+          "a comma list of PREFIX[:PORT[:RAIL[:PLANE]]]; ^ in front excludes, = in front means whole names")},
+    {"NCCL_IB_GID_INDEX", NULL, "The GID to use, in place of a routable RoCE v2 one.", TEXT(for_plugin, "0 to 255")},
+    {"NCCL_IB_TIMEOUT", "20", "A packet is sent again after 4.096 microseconds times 2 to this power; 0 for never.",
+     TEXT(for_plugin, "0 to 31")},
+    {"NCCL_IB_RETRY_CNT", "7", "How often that happens before the connection fails.", TEXT(for_plugin, "0 to 7")},
+    {"NCCL_IB_SL", NULL, "The service level. On InfiniBand it overrides the config's trafficClass.",
+     TEXT(for_plugin, "0 to 15")},
+    {"NCCL_IB_TC", NULL, "The traffic class. On RoCE it overrides the config's trafficClass.",
+     TEXT(for_plugin, "0 to 255")},
+    {"NCCL_IB_QPS_PER_CONNECTION", "1", "The queue pairs over which a connection spreads its messages.",
+     TEXT(for_plugin, "1 to 16")},
+    {"NCCL_IB_PCI_RELAXED_ORDERING", "1", "Registers memory with relaxed ordering where the card has it.",
+     TEXT(for_plugin, "0 or 1")},
     {"NCCL_COMM_ID", NULL, "Where rank 0 listens, so that no id needs to be passed around.",
      TEXT(comm_id, "HOST:PORT or [IPV6]:PORT")},
     {"TUTTI_JOB_KEY", NULL, "The job's secret under NCCL_COMM_ID.", SECRET(job_key, "any text")},

@@ -26,8 +26,10 @@ enum tutti_progress tutti_channel_break(struct tutti_channel *channel, const cha
     while (!tutti_health_result(mesh->health) && !is_forsaken(channel) && tutti_now() < deadline)
         tutti_sleep(TUTTI_MILLISECOND);
     bool forsaken = is_forsaken(channel);
-    tutti_health_fail(mesh->health, forsaken ? ncclRemoteError : ncclSystemError, "cannot %s %s: %s",
-                      channel->sends ? "send to" : "receive from", tutti_mesh_name(mesh, channel->peer->rank).text,
+    tutti_health_fail(mesh->health,
+                      forsaken || (channel->path && channel->path->blames_peer) ? ncclRemoteError : ncclSystemError,
+                      "cannot %s %s: %s", channel->sends ? "send to" : "receive from",
+                      tutti_mesh_name(mesh, channel->peer->rank).text,
                       forsaken ? "it destroyed its communicator or exited" : problem);
     return TUTTI_FAILED;
 }

@@ -148,6 +148,7 @@ static bool next_is_complete(const struct net_path *net) {
 static enum tutti_progress drive(struct net_path *net, const struct tutti_transfer *transfer, size_t end) {
     for (size_t index = 0; index < net->rail_count && index < end; index++) {
         ncclResult_t result = drive_rail(net, index, transfer, end);
+        net->path.blames_peer = result == ncclRemoteError;
         if (result)
             return tutti_path_fail(&net->path, tutti_network_take_complaint(result));
         if (!net->sends && !net->retired)

@@ -91,6 +91,7 @@ static const char *start(const struct tutti_network_request *request, const stru
     complaint_is_new = false;
     ncclResult_t result = init(request, &network->plugin);
     network->started = !result;
+    network->misconfigured = result == ncclInvalidArgument || result == ncclInvalidUsage;
     const char *problem = result ? tutti_network_take_complaint(result) : list_devices(network);
     if (problem)
         tutti_network_close(network);
@@ -158,7 +159,9 @@ static bool consider(struct search *search, const char *item, enum expectation e
         tutti_network_close(search->network);
         return false;
     }
-    if (expectation == SHOULD_WORK || (expectation == SHOULD_LOAD_IF_THERE && file.exists && !file.plugin.table))
+    bool is_news =
+        file.plugin.table ? item && search->network->misconfigured : expectation == SHOULD_LOAD_IF_THERE && file.exists;
+    if (expectation == SHOULD_WORK || is_news)
         tutti_warn_once("the network plugin %s is not used: %s", title, problem);
     else
         tutti_log(NCCL_LOG_INFO, "the network plugin %s is not used: %s", title, problem);

@@ -14,7 +14,8 @@ enum { TUTTI_MAX_NET_DEVICES = 32 };
 /* A plugin that has started, and has a device. */
 struct tutti_network {
     struct tutti_plugin plugin;
-    bool started; /* until it is closed */
+    bool started;       /* until it is closed */
+    bool misconfigured; /* it did not start, and blames a setting */
     const char *name;
     int device_count;
     int usable_count, usable[TUTTI_MAX_NET_DEVICES]; /* the devices that the host drives */

@@ -55,6 +55,7 @@ struct tutti_path {
     void (*close)(struct tutti_path *path);
     /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */
     const char *problem;
+    bool blames_peer;
     struct tutti_signature heard;
 };
 

@@ -139,7 +139,7 @@ static ncclResult_t find_devices(void) {
         ibv_free_device_list(cards);
     if (device_count)
         return ncclSuccess;
-    return TUTTI_PLUGIN_FAIL(ncclSystemError, "%s%s",
+    return TUTTI_PLUGIN_FAIL(*reasons && filter ? ncclInvalidUsage : ncclSystemError, "%s%s",
                              *reasons ? "no RDMA port can be used:" : "libibverbs finds no RDMA card", reasons);
 }
 

@@ -10,8 +10,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
-enum { POLL_BATCH = 16, IDLE_POLL_NANOSECONDS = 2000000, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9 };
+enum {
+    POLL_BATCH = 16,
+    LAST_POLLS = 20,
+    LAST_POLL_MICROSECONDS = 50,
+    IDLE_POLL_NANOSECONDS = 2000000,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+};
 
 struct ofi_peer {
     struct ofi_peer *next;
@@ -142,6 +149,12 @@ void ofi_endpoint_release(struct ofi_endpoint *endpoint) {
     pthread_mutex_unlock(&endpoint->lock);
     if (endpoint->has_poller)
         pthread_join(endpoint->poller, NULL);
+    /* Lets the last acknowledgements go and come. ofi_rxm has also been known to crash on a completion that it finds
+     * in closing, such as a peer's credit. */
+    for (int polls = 0; endpoint->ep && polls < LAST_POLLS; polls++) {
+        usleep(LAST_POLL_MICROSECONDS);
+        ofi_endpoint_poll(endpoint);
+    }
     ofi_endpoint_break_off(endpoint);
     if (endpoint->completions)
         fi_close(&endpoint->completions->fid);

@@ -140,7 +140,7 @@ static void time_out(int signal_number) {
 
 static void clear_settings(void) {
     for (char **entry = environ; *entry;) {
-        if (strncmp(*entry, "NCCL_", 5) != 0 && strncmp(*entry, "TUTTI_", 6) != 0) {
+        if (strncmp(*entry, "NCCL_", 5) != 0 && strncmp(*entry, "TUTTI_", 6) != 0 && strncmp(*entry, "FI_", 3) != 0) {
             entry++;
             continue;
         }

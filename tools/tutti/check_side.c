@@ -14,6 +14,7 @@ enum { HANDLE_GUARD_BYTES = 4096, GUARD = 0x5a };
 
 void end_side(struct side *side, int status, const char *format, ...) {
     va_list arguments;
+    side->record->failed_at = tutti_now();
     va_start(arguments, format);
     vsnprintf(side->record->remark, sizeof side->record->remark, format, arguments);
     va_end(arguments);
@@ -48,12 +49,12 @@ void start_plugin(struct side *side, const struct tutti_settings *settings, cons
 
 void tell(struct side *side, const void *bytes, size_t size) {
     if (TEMP_FAILURE_RETRY(send(side->partner, bytes, size, MSG_NOSIGNAL)) != (ssize_t)size)
-        end_side(side, EXIT_PARTNER_GONE, "the other side ended early");
+        violation(side, "the other side ended early");
 }
 
 void hear(struct side *side, void *bytes, size_t size) {
     if (TEMP_FAILURE_RETRY(recv(side->partner, bytes, size, 0)) != (ssize_t)size)
-        end_side(side, EXIT_PARTNER_GONE, "the other side ended early");
+        violation(side, "the other side ended early");
 }
 
 void meet(struct side *side) {

@@ -5,12 +5,13 @@
 
 #include "core/link/network.h"
 
-enum { EXIT_VIOLATION = 70, EXIT_PARTNER_GONE, EXIT_NOT_APPLICABLE };
+enum { EXIT_VIOLATION = 70, EXIT_NOT_APPLICABLE };
 
 /* In memory that the supervisor shares, so that it can tell where a crash or a hang was. */
 struct record {
     const char *volatile call; /* the plugin's function that is running, or null */
     volatile bool means_to_die, finished;
+    volatile int64_t failed_at;
     char remark[TUTTI_MESSAGE_BYTES]; /* a violation, why the rule does not apply, or a finding */
 };
 

@@ -13,6 +13,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#define AFTERMATH (200 * TUTTI_MILLISECOND)
+
 static const char *const side_names[] = {"the receiver", "the sender"};
 
 struct trial {
@@ -57,28 +59,22 @@ static bool start_sides(const struct check_options *options, const struct rule *
     return started;
 }
 
-/* True if that settles the verdict. A side that only lost its partner leaves the word to that one. */
-static bool judge_end(const struct record *record, int sends, int status, struct finding *finding) {
+static bool ended_on_purpose(const struct record *record, int status) {
+    return record->finished || (record->means_to_die && WIFSIGNALED(status));
+}
+
+static void judge_failure(const struct record *record, int sends, int status, struct finding *finding) {
     int code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-    bool on_purpose = record->finished || (record->means_to_die && code < 0);
     const char *in = record->call ? " in " : "", *call = record->call ? record->call : "";
     const size_t size = sizeof finding->remark;
-    if (on_purpose && *record->remark)
-        snprintf(finding->remark, size, "%s", record->remark);
-    if (on_purpose)
-        return false;
-    finding->verdict = code == EXIT_NOT_APPLICABLE && !record->call ? SKIPPED : FAILED;
-    *finding->remark = '\0';
+    finding->verdict = code == EXIT_NOT_APPLICABLE && record->failed_at ? SKIPPED : FAILED;
     if (code < 0)
-        tutti_append(finding->remark, size, "%s crashed%s%s: %s", side_names[sends], in, call,
-                     strsignal(WTERMSIG(status)));
-    else if (record->call || !*record->remark)
-        tutti_append(finding->remark, size, "%s exited with status %d%s%s", side_names[sends], code, in, call);
-    else if (finding->verdict == SKIPPED)
-        tutti_append(finding->remark, size, "%s", record->remark);
+        snprintf(finding->remark, size, "%s crashed%s%s: %s", side_names[sends], in, call, strsignal(WTERMSIG(status)));
+    else if (!record->failed_at)
+        snprintf(finding->remark, size, "%s exited with status %d%s%s", side_names[sends], code, in, call);
     else
-        tutti_append(finding->remark, size, "%s: %s", side_names[sends], record->remark);
-    return code != EXIT_PARTNER_GONE;
+        tutti_append(finding->remark, size, "%s%s%s", finding->verdict == FAILED ? side_names[sends] : "",
+                     finding->verdict == FAILED ? ": " : "", record->remark);
 }
 
 static void judge_hang(const struct trial *trial, int timeout, struct finding *finding) {
@@ -91,22 +87,29 @@ static void judge_hang(const struct trial *trial, int timeout, struct finding *f
     }
 }
 
+/* One side's failure soon causes the other's, so the earlier one is reported. A crash has no time, and comes first. */
 static void supervise(struct trial *trial, int timeout, struct finding *finding) {
-    for (int64_t deadline = tutti_deadline(timeout); trial->pids[0] || trial->pids[1];
-         tutti_sleep(2 * TUTTI_MILLISECOND)) {
+    const struct record *records = trial->records;
+    int statuses[2], culprit = -1;
+    for (int64_t deadline = tutti_deadline(timeout); (trial->pids[0] || trial->pids[1]) && tutti_now() < deadline;) {
+        tutti_sleep(2 * TUTTI_MILLISECOND);
         for (int sends = 0; sends < 2; sends++) {
-            int status;
-            if (!trial->pids[sends] || waitpid(trial->pids[sends], &status, WNOHANG) <= 0)
+            if (!trial->pids[sends] || waitpid(trial->pids[sends], &statuses[sends], WNOHANG) <= 0)
                 continue;
             trial->pids[sends] = 0;
-            if (judge_end(&trial->records[sends], sends, status, finding))
-                return;
-        }
-        if (tutti_now() >= deadline) {
-            judge_hang(trial, timeout, finding);
-            return;
+            if (ended_on_purpose(&records[sends], statuses[sends]))
+                continue;
+            if (culprit < 0 || records[sends].failed_at < records[culprit].failed_at)
+                culprit = sends;
+            deadline = tutti_now() + AFTERMATH;
         }
     }
+    if (culprit >= 0)
+        judge_failure(&records[culprit], culprit, statuses[culprit], finding);
+    else if (trial->pids[0] || trial->pids[1])
+        judge_hang(trial, timeout, finding);
+    else
+        snprintf(finding->remark, sizeof finding->remark, "%s", records[!*records->remark].remark);
 }
 
 static void read_output(int output, struct finding *finding) {

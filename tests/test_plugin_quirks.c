@@ -1,0 +1,143 @@
+/* The core copes with every ABI version, with vendors' habits, and with several devices. */
+#include "tests/support/command.h"
+#include "tests/support/network_trials.h"
+#include "tests/support/trial.h"
+
+#include <stdlib.h>
+
+#define QUIRKY built_path("tests/librccl-net-quirky.so")
+
+static void use_quirks(const char *quirks, int version) {
+    use_network(QUIRKY, "Quirky");
+    setenv("QUIRKS", quirks, 1);
+    setenv("TUTTI_NET_ABI", format_text("%d", version), 1);
+    setenv("NCCL_DEBUG", "INFO", 1);
+}
+
+static void try_calls(struct rank *self) {
+    run_random_trials(self->comm, 24, 1 << 20);
+}
+
+static void every_version_works_through_thousands_of_refusals(void **state) {
+    for (int version = 6; version <= 12; version++) {
+        use_quirks("not-yet one-thread", version);
+        assert_contains(run_with_tutti("tutti info").out,
+                        format_text("Quirky (%s), ABI %d\n    0: odd\n", QUIRKY, version));
+        assert_lacks(run_ranks(2, try_calls), "WARN");
+    }
+}
+
+static void make_a_second_communicator(struct rank *self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.trafficClass = 9;
+    assert_ok(ncclCommDestroy(self->comm));
+    assert_ok(ncclCommInitRankConfig(&self->comm, self->nranks, share_new_id(self, 0), self->rank, &config));
+    assert_comm_works(self->comm);
+}
+
+static void old_versions_start_once_and_version_10_gets_the_class_in_connect(void **state) {
+    use_quirks("", 9);
+    assert_lacks(run_ranks(2, make_a_second_communicator), "init 2");
+    use_quirks("", 10);
+    assert_contains(run_ranks(2, make_a_second_communicator), "init 2, traffic class 9");
+    use_quirks("", 11);
+    assert_contains(run_ranks(2, make_a_second_communicator), "init 2, traffic class 9");
+}
+
+static void a_test_that_gives_no_size_and_a_warning_at_init_do_no_harm(void **state) {
+    use_quirks("no-size warns", 12);
+    const char *log = run_ranks(3, try_calls);
+    assert_contains(log, "INFO: quirky: a harmless warning");
+    assert_lacks(log, "WARN");
+}
+
+/* Every rank blocks in accept while its own connect still needs more tries. */
+static void an_accept_that_blocks_is_no_deadlock(void **state) {
+    use_quirks("accept-blocks not-yet", 12);
+    assert_lacks(run_ranks(3, try_calls), "WARN");
+}
+
+static void time_out_and_abort(struct rank *self) {
+    assert_error(ncclAllReduce(&(int){1}, &(int){0}, 1, ncclInt32, ncclSum, self->comm, NULL), ncclTimeout,
+                 "no progress");
+    assert_ok(ncclCommAbort(self->comm));
+    self->comm = NULL;
+}
+
+static void abort_does_not_wait_for_an_accept_that_hangs(void **state) {
+    use_quirks("accept-hangs", 12);
+    setenv("TUTTI_TIMEOUT", "2", 1);
+    assert_contains(run_ranks(2, time_out_and_abort), "WARN: the network Quirky is stuck");
+}
+
+static void what_init_puts_in_the_environment_holds_for_all_ranks(void **state) {
+    use_quirks("sets-environment", 12);
+    setenv("NCCL_DEBUG", "TRACE", 1);
+    assert_contains(run_with_tutti("tutti run -n 2 -- tutti perf all_reduce -e 8").err, "AllReduce of 2 float as Ring");
+    run_ranks(8, make_a_second_communicator, .threads = true);
+}
+
+static void assert_passed_over(const char *reason) {
+    unsetenv("NCCL_NET");
+    const char *log = run_ranks(2, make_a_second_communicator);
+    assert_contains(log, format_text("WARN: the network plugin %s is not used: %s", QUIRKY, reason));
+    assert_contains(log, "uses the network Socket (built in)");
+}
+
+static void a_plugin_with_nothing_to_use_is_passed_over(void **state) {
+    use_quirks("stays-hollow", 7);
+    assert_passed_over("after init, the member `devices` of its table is null");
+    use_quirks("all-need-gpu", 12);
+    assert_passed_over("the host can drive none of its devices");
+    setenv("QUIRKY_DEVICES", "0", 1);
+    assert_passed_over("it found no device");
+}
+
+static void try_large_calls(struct rank *self) {
+    run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclInt32, .count = 1 << 20}, self->comm);
+    try_calls(self);
+}
+
+static void assert_devices_used(const char *log, const char *digits) {
+    for (char device = '0'; device < '8'; device++)
+        check_contains(log, format_text("device %c carries pieces", device), strchr(digits, device), __FILE__,
+                       __LINE__);
+}
+
+static void large_transfers_are_striped_over_the_devices_that_the_host_drives(void **state) {
+    use_quirks("first-needs-gpu", 12);
+    setenv("QUIRKY_DEVICES", "4", 1);
+    assert_devices_used(run_ranks(2, try_large_calls), "123");
+    use_quirks("no-size", 8);
+    setenv("QUIRKY_DEVICES", "8", 1);
+    assert_devices_used(run_ranks(2, try_large_calls), "1234");
+    setenv("TUTTI_NET_DEVICES", "8", 1);
+    assert_devices_used(run_ranks(2, try_large_calls), "01234567");
+}
+
+static void have_one_more_device_than_the_last_rank(struct rank *self) {
+    setenv("QUIRKY_DEVICES", format_text("%d", self->rank + 1), 1);
+}
+
+static void ranks_with_unequal_devices_use_what_both_have(void **state) {
+    use_quirks("", 12);
+    const char *log = run_ranks(3, try_large_calls, .before = have_one_more_device_than_the_last_rank);
+    assert_contains(log, "rank 2 receives from rank 0 through Quirky, on 1 of its devices");
+    assert_contains(log, "rank 1 receives from rank 2 through Quirky, on 2 of its devices");
+    assert_devices_used(log, "01");
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(every_version_works_through_thousands_of_refusals),
+        TEST(old_versions_start_once_and_version_10_gets_the_class_in_connect),
+        TEST(a_test_that_gives_no_size_and_a_warning_at_init_do_no_harm),
+        TEST(an_accept_that_blocks_is_no_deadlock),
+        TEST(abort_does_not_wait_for_an_accept_that_hangs),
+        TEST(what_init_puts_in_the_environment_holds_for_all_ranks),
+        TEST(a_plugin_with_nothing_to_use_is_passed_over),
+        TEST(large_transfers_are_striped_over_the_devices_that_the_host_drives),
+        TEST(ranks_with_unequal_devices_use_what_both_have),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}

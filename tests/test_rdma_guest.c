@@ -1,0 +1,267 @@
+/* The IB and OFI plugins on the real verbs stack. The program starts itself again inside tests/rdma-guest, an emulated
+ * machine with two Soft-RoCE devices. Only traffic from one of those to the other crosses a wire. */
+#include "plugins/net-ib/connection.h"
+#include "tests/support/command.h"
+#include "tests/support/forked.h"
+#include "tests/support/network_trials.h"
+#include "tests/support/trial.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { MIB = 1 << 20, PACKET_BYTES = 4096 };
+
+static long read_number(const char *path) {
+    return strtol(read_file(path), NULL, 10);
+}
+
+static long packets_received(int device) {
+    return read_number(format_text("/sys/class/infiniband/rxe%d/ports/1/hw_counters/rcvd_pkts", device));
+}
+
+static void take_own_device(struct rank *self) {
+    setenv("NCCL_IB_HCA", format_text("=rxe%d", self->rank % 2), 1);
+}
+
+static void the_plugin_conforms_across_the_wire(void **state) {
+    assert_contains(assert_conforms("ib --device 0 --sender-device 1"), "\n15 passed");
+    setenv("NCCL_IB_QPS_PER_CONNECTION", "3", 1);
+    assert_conforms("ib --sender-device 1 -r larger-receive -r order -r requests-in-flight");
+    for (int version = 8; version <= 11; version++)
+        assert_contains(assert_conforms(format_text("ib --abi %d -r starts -r grouped-receives", version)),
+                        format_text("IB, ABI %d", version));
+}
+
+/* Ten collectives each move at least the size, in place and out of place, timed and checked. */
+static void the_matrix_passes_with_no_setting_and_is_striped_over_both_devices(void **state) {
+    const size_t size = MIB / 2;
+    const long before[] = {packets_received(0), packets_received(1)}, least = (long)size * 10 * 4 / PACKET_BYTES / 4;
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+    assert_matrix_passes(size);
+    assert_true(packets_received(0) - before[0] > least && packets_received(1) - before[1] > least);
+}
+
+static void try_calls(struct rank *self) {
+    run_random_trials(self->comm, 16, MIB / 4);
+}
+
+static void data_crosses_the_wire(void **state) {
+    const char *counter = "/sys/class/net/rail1/statistics/rx_bytes";
+    long bytes = read_number(counter), packets = packets_received(1);
+    use_network("ib", "IB");
+    run_ranks(2, send_from_remapped_memory, .before = take_own_device);
+    assert_true(read_number(counter) - bytes > 4L * MIB && packets_received(1) - packets >= 4 * MIB / PACKET_BYTES);
+    setenv("NCCL_IB_QPS_PER_CONNECTION", "2", 1);
+    assert_string_equal(run_ranks(3, try_calls, .before = take_own_device), "");
+    run_ranks(2, lose_a_peer, .before = take_own_device);
+}
+
+static void leave_one_rank_one_device(struct rank *self) {
+    if (self->rank == 1)
+        take_own_device(self);
+}
+
+static void ranks_with_unequal_devices_work(void **state) {
+    use_network("ib", "IB");
+    setenv("NCCL_DEBUG", "INFO", 1);
+    const char *log = run_ranks(3, try_calls, .before = leave_one_rank_one_device);
+    assert_contains(log, "rank 0 receives from rank 1 through IB, on 1 of its devices");
+    assert_contains(log, "rank 0 receives from rank 2 through IB, on 2 of its devices");
+    assert_contains(log, "rxe1 port 1 uses GID 1, 10.77.0.2 (RoCE v2)");
+}
+
+/* The sender's buffer is read-only. Each of the two devices pins it once. */
+static void send_registered_memory(struct rank *self) {
+    const size_t size = MIB + 3 * PACKET_BYTES;
+    const char *count_regions = "rdma resource show mr | grep -c 'mrlen %zu .*pid %d '";
+    char *buffer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *handle;
+    memset(buffer, self->rank ? 0 : 42, size);
+    mprotect(buffer, size, self->rank ? PROT_READ | PROT_WRITE : PROT_READ);
+    assert_ok(ncclCommRegister(self->comm, buffer, size, &handle));
+    assert_ok(ncclBcast(buffer, size, ncclInt8, 0, self->comm, NULL));
+    assert_true(*buffer == 42 && memcmp(buffer, buffer + 1, size - 1) == 0);
+    for (int turn = 0; turn < self->nranks; turn++, meet(self)) {
+        if (turn != self->rank)
+            continue;
+        assert_string_equal(run_shell(count_regions, size, getpid()).out, "2\n");
+        assert_ok(ncclCommDeregister(self->comm, handle));
+        assert_string_equal(run_shell(count_regions, size, getpid()).out, "0\n");
+    }
+}
+
+static void registered_buffers_are_pinned_until_they_are_deregistered(void **state) {
+    use_network("ib", "IB");
+    assert_string_equal(run_ranks(2, send_registered_memory), "");
+}
+
+static void cut_the_link(struct rank *self) {
+    assert_comm_works(self->comm);
+    meet(self);
+    if (self->rank)
+        assert_succeeded(run_shell("ip link set port1 nomaster"));
+    meet(self);
+    assert_error(ncclAllReduce(&(int){1}, &(int){0}, 1, ncclInt32, ncclSum, self->comm, NULL), ncclRemoteError,
+                 "status 12, transport retry counter exceeded");
+}
+
+static void a_completion_error_names_device_port_peer_and_status(void **state) {
+    use_network("ib", "IB");
+    setenv("NCCL_IB_RETRY_CNT", "3", 1);
+    setenv("NCCL_IB_TIMEOUT", "15", 1);
+    const char *log = run_ranks(2, cut_the_link, .before = take_own_device);
+    assert_succeeded(run_shell("ip link set port1 master switch"));
+    assert_true(strstr(log, "rxe0 port 1, receiving from 127.0.0.1 (rxe1 port 1, GID 10.77.0.2") ||
+                strstr(log, "rxe1 port 1, receiving from 127.0.0.1 (rxe0 port 1, GID 10.77.0.1"));
+}
+
+static void a_failed_registration_names_the_bytes_and_the_limit(void **state) {
+    use_network("ib", "IB");
+    struct outcome outcome =
+        run_with_tutti("ulimit -l 64 && setpriv --bounding-set -ipc_lock tutti run -n 2 -- tutti perf all_reduce");
+    assert_status(outcome, 1);
+    assert_contains(outcome.err, "cannot register 1048576 bytes of host memory with rxe");
+    assert_contains(outcome.err, "The memlock limit is 65536 bytes");
+}
+
+static void wrong_choices_of_port_and_gid_are_explained(void **state) {
+    const char *example = built_path("examples/all_reduce");
+    assert_contains(
+        run_shell("NCCL_IB_HCA=mlx5 '%s'", example).err,
+        "WARN: the network plugin ib is not used: no RDMA port can be used: [rxe0 port 1: left out by NCCL_IB_HCA]");
+    use_network("ib", "IB");
+    assert_contains(run_with_tutti("NCCL_IB_GID_INDEX=9 tutti run -n 2 -- '%s'", example).err,
+                    "NCCL_IB_GID_INDEX=9 is not in use on rxe");
+    assert_contains(
+        run_with_tutti("tutti run -n 2 -- sh -c 'NCCL_IB_GID_INDEX=$TUTTI_RANK exec \"$0\"' '%s'", example).err,
+        "is of the other IP version");
+}
+
+struct pair {
+    const ncclNet_v12_t *plugin;
+    void *library, *context, *sender, *receiver;
+};
+
+static struct pair connect_to_self(int traffic_class) {
+    struct pair pair = {.library = dlopen(built_path("lib/tutti/librccl-net-ib.so"), RTLD_NOW)};
+    const ncclNet_v12_t *plugin = pair.plugin = dlsym(pair.library, "ncclNetPlugin_v12");
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    void *listener;
+    assert_int_equal(plugin->init(&pair.context, 0, &(ncclNetCommConfig_v12_t){traffic_class}, NULL, NULL), 0);
+    assert_int_equal(plugin->listen(pair.context, 0, handle, &listener), 0);
+    while (!pair.sender || !pair.receiver) {
+        assert_true(pair.sender || !plugin->connect(pair.context, 1, handle, &pair.sender, NULL));
+        assert_true(pair.receiver || !plugin->accept(listener, &pair.receiver, NULL));
+    }
+    plugin->closeListen(listener);
+    return pair;
+}
+
+static void disconnect(const struct pair *pair) {
+    pair->plugin->closeSend(pair->sender);
+    pair->plugin->closeRecv(pair->receiver);
+    pair->plugin->finalize(pair->context);
+}
+
+static const char *describe_receivers_last_queue_pair(int traffic_class) {
+    struct pair pair = connect_to_self(traffic_class);
+    const struct ib_connection *receiver = pair.receiver;
+    struct ibv_qp_attr state;
+    __typeof__(ibv_query_qp) *query = (__typeof__(query))dlsym(pair.library, "ibv_query_qp");
+    int count = receiver->own.queue_pairs;
+    assert_int_equal(query(receiver->queue_pairs[count - 1], &state, IBV_QP_AV | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT,
+                           &(struct ibv_qp_init_attr){0}),
+                     0);
+    const char *text = format_text("%d pairs, timeout %d, %d retries, GID %d, TC %d, SL %d, inline %u", count,
+                                   state.timeout, state.retry_cnt, state.ah_attr.grh.sgid_index,
+                                   state.ah_attr.grh.traffic_class, receiver->own.service_level, receiver->max_inline);
+    disconnect(&pair);
+    return text;
+}
+
+static void look_at_queue_pairs(void *argument) {
+    assert_string_equal(describe_receivers_last_queue_pair(40),
+                        "1 pairs, timeout 20, 7 retries, GID 1, TC 40, SL 0, inline 220");
+    static const char *const settings[] = {"NCCL_IB_QPS_PER_CONNECTION=4", "NCCL_IB_TIMEOUT=14", "NCCL_IB_RETRY_CNT=5",
+                                           "NCCL_IB_GID_INDEX=0",          "NCCL_IB_TC=0x6a",    "NCCL_IB_SL=3"};
+    for (size_t i = 0; i < TUTTI_LENGTH(settings); i++)
+        putenv((char *)settings[i]);
+    assert_string_equal(describe_receivers_last_queue_pair(40),
+                        "4 pairs, timeout 14, 5 retries, GID 0, TC 106, SL 3, inline 220");
+}
+
+static void settings_reach_the_queue_pairs(void **state) {
+    run_child(look_at_queue_pairs, NULL);
+}
+
+/* With a peer-memory driver, GPU memory is registered by the same call as host memory, which stands in for it here. */
+static void flush_memory(void *argument) {
+    struct pair pair = connect_to_self(-1);
+    static char buffer[PACKET_BYTES];
+    ncclNetProperties_v12_t properties;
+    for (int type = NCCL_PTR_HOST; type <= NCCL_PTR_CUDA; type++) {
+        void *mhandle, *request;
+        assert_int_equal(pair.plugin->regMr(pair.receiver, buffer, sizeof buffer, type, &mhandle), 0);
+        assert_int_equal(pair.plugin->iflush(pair.receiver, 1, (void *[]){buffer}, (int[]){1}, &mhandle, &request), 0);
+        assert_int_equal(request != NULL, type == NCCL_PTR_CUDA);
+        for (int done = !request; !done;)
+            assert_int_equal(pair.plugin->test(request, &done, NULL), 0);
+        assert_int_equal(((struct ib_connection *)pair.receiver)->mailbox->flushed, type == NCCL_PTR_CUDA);
+        assert_int_equal(pair.plugin->deregMr(pair.receiver, mhandle), 0);
+        *buffer = 1;
+    }
+    assert_int_equal(pair.plugin->getProperties(0, &properties), 0);
+    assert_int_equal(properties.ptrSupport, NCCL_PTR_HOST);
+    assert_int_equal(pair.plugin->regMrDmaBuf(pair.receiver, buffer, sizeof buffer, NCCL_PTR_CUDA, 0, STDERR_FILENO,
+                                              &(void *){NULL}),
+                     ncclSystemError);
+    disconnect(&pair);
+}
+
+static void a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone(void **state) {
+    run_child(flush_memory, NULL);
+}
+
+static void ofi_works_over_verbs(void **state) {
+    use_network("ofi", "OFI");
+    setenv("FI_PROVIDER", "verbs;ofi_rxm", 1);
+    setenv("FI_UNIVERSE_SIZE", "16", 1);
+    setenv("TUTTI_NET_DEVICES", "1", 1);
+    long before = packets_received(0) + packets_received(1);
+    assert_conforms("ofi -r sizes -r order -r requests-in-flight -r closing");
+    assert_matrix_passes(MIB / 4);
+    run_ranks(2, send_from_remapped_memory);
+    assert_true(packets_received(0) + packets_received(1) - before > 4 * MIB / PACKET_BYTES);
+}
+
+static void the_guest_needs_packages_that_tools_setup_installs(void **state) {
+    skip();
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest without_guest[] = {TEST(the_guest_needs_packages_that_tools_setup_installs)};
+    const struct CMUnitTest tests[] = {
+        TEST(the_plugin_conforms_across_the_wire),
+        TEST(the_matrix_passes_with_no_setting_and_is_striped_over_both_devices),
+        TEST(data_crosses_the_wire),
+        TEST(ranks_with_unequal_devices_work),
+        TEST(registered_buffers_are_pinned_until_they_are_deregistered),
+        TEST(a_failed_registration_names_the_bytes_and_the_limit),
+        TEST(wrong_choices_of_port_and_gid_are_explained),
+        TEST(settings_reach_the_queue_pairs),
+        TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
+        TEST(ofi_works_over_verbs),
+        TEST(a_completion_error_names_device_port_peer_and_status),
+    };
+    if (getenv("IN_RDMA_GUEST"))
+        return RUN_TESTS(tests, argc, argv);
+    if (system("command -v qemu-system-x86_64 >/dev/null && command -v busybox >/dev/null && [ $(uname -m) = x86_64 ]"))
+        return RUN_TESTS(without_guest, argc, argv);
+    setenv("IN_RDMA_GUEST", "1", 1);
+    execl("tests/rdma-guest", "rdma-guest", "--timeout", "580", "--", argv[0], argv[1], (char *)NULL);
+    perror("tests/rdma-guest");
+    return EXIT_FAILURE;
+}
