@@ -1,6 +1,7 @@
 /* What `scons install` gives, used from outside the checkout. Commands find the prefix in $PREFIX. */
 #include "tests/support/harness.h"
 
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tutti.h>
@@ -84,17 +85,19 @@ static struct outcome configure_with_cmake(const char *more) {
 static void installs_these_files_under_any_name(void **state) {
     install("it's a $dollar #1 \"pr\xc3\xa9"
             "fix\"");
-    assert_string_equal(run_shell("cd \"$PREFIX\" && find . ! -type d | LC_ALL=C sort").out,
-                        "./bin/tutti\n"
-                        "./include/nccl.h\n"
-                        "./include/rccl/rccl.h\n"
-                        "./include/tutti.h\n"
-                        "./include/tutti/net.h\n"
-                        "./lib/cmake/tutti/tutti-config-version.cmake\n"
-                        "./lib/cmake/tutti/tutti-config.cmake\n"
-                        "./lib/libtutti.a\n"
-                        "./lib/pkgconfig/tutti.pc\n"
-                        "./lib/tutti/librccl-net-socket.so\n");
+    assert_string_equal(
+        run_shell("cd \"$PREFIX\" && find . ! -type d ! -name '*-ib.so' ! -name '*-ofi.so' | LC_ALL=C sort").out,
+        "./bin/tutti\n"
+        "./include/nccl.h\n"
+        "./include/rccl/rccl.h\n"
+        "./include/tutti.h\n"
+        "./include/tutti/net.h\n"
+        "./lib/cmake/tutti/tutti-config-version.cmake\n"
+        "./lib/cmake/tutti/tutti-config.cmake\n"
+        "./lib/libtutti.a\n"
+        "./lib/pkgconfig/tutti.pc\n"
+        "./lib/tutti/librccl-net-socket.so\n");
+    assert_string_equal(run_shell("ls \"$PREFIX/lib/tutti\"").out, run_shell("ls \"$OUT/lib/tutti\"").out);
     assert_contains(run_shell("\"$PREFIX/bin/tutti\" info").out, TUTTI_VERSION);
 }
 
@@ -214,13 +217,20 @@ static const char *calls_that_take_over(const char *file) {
 }
 
 static void library_is_a_good_guest(void **state) {
-    const char *archive = built_path("lib/libtutti.a"), *plugin = built_path("lib/tutti/librccl-net-socket.so");
+    const char *archive = built_path("lib/libtutti.a");
+    glob_t plugins;
     assert_string_equal(foreign_symbols(archive), "");
     assert_string_equal(constructors(archive), "");
     assert_string_equal(calls_that_take_over(archive), "");
-    assert_string_equal(calls_that_take_over(plugin), "");
-    assert_string_equal(inspect("nm -D --defined-only", plugin, "sed 's,.* ncclNetPlugin_,,' | xargs"),
-                        "v10 v11 v12 v8 v9\n");
+    assert_int_equal(glob(built_path("lib/tutti/*.so"), 0, NULL, &plugins), 0);
+    for (char **plugin = plugins.gl_pathv; *plugin; plugin++) {
+        /* That one puts back the handlers that libfabric replaces. */
+        if (!strstr(*plugin, "-ofi.so"))
+            assert_string_equal(calls_that_take_over(*plugin), "");
+        assert_string_equal(inspect("nm -D --defined-only", *plugin, "sed 's/.* ncclNetPlugin_//'"),
+                            "v10\nv11\nv12\nv8\nv9\n");
+    }
+    globfree(&plugins);
 }
 
 static void bad_guest_is_noticed(void **state) {

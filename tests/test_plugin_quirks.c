@@ -99,7 +99,7 @@ static void try_large_calls(struct rank *self) {
 }
 
 static void assert_devices_used(const char *log, const char *digits) {
-    for (char device = '0'; device < '8'; device++)
+    for (int device = '0'; device < '8'; device++)
         check_contains(log, format_text("device %c carries pieces", device), strchr(digits, device), __FILE__,
                        __LINE__);
 }

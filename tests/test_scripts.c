@@ -38,7 +38,7 @@ static void setup_lists_what_it_cannot_install(void **state) {
     struct outcome outcome = run_setup(0, "");
     assert_status(outcome, 1);
     assert_contains(outcome.err, "there is no apt-get");
-    assert_contains(outcome.err, " gcc libc6-dev scons libcmocka-dev ");
+    assert_contains(outcome.err, " gcc libc6-dev scons libibverbs-dev libfabric-dev libcmocka-dev ");
     assert_contains(outcome.err, " openmpi-bin ");
     assert_contains(outcome.err, "cannot install ruff");
 
@@ -86,12 +86,14 @@ static void unknown_words_are_refused(void **state) {
     }
 }
 
-static void build_says_that_it_left_out_the_tests(void **state) {
-    stand_in("bare-cc", "case $* in *cmocka.h*) exit 1 ;; esac; exec cc \"$@\"");
+static void build_says_what_it_left_out(void **state) {
+    stand_in("bare-cc", "case $* in *cmocka.h* | *verbs.h*) exit 1 ;; esac; exec cc \"$@\"");
     const char *scons = "scons -n \"out=$HOME/out\" \"CC=$HOME/bare-cc\"";
     struct outcome outcome = run_shell("%s", scons);
     assert_succeeded(outcome);
     assert_contains(outcome.out, "Left out: the tests");
+    assert_contains(outcome.out, "Left out: the ib plugin");
+    assert_lacks(outcome.out, "librccl-net-ib.so");
     assert_status(run_shell("%s tests", scons), 2);
 }
 
@@ -254,7 +256,7 @@ int main(int argc, char **argv) {
         TEST(setup_installs_only_what_is_missing),
         TEST(setup_notices_a_missing_header),
         TEST(unknown_words_are_refused),
-        TEST(build_says_that_it_left_out_the_tests),
+        TEST(build_says_what_it_left_out),
         TEST(demo_fails_when_its_ranks_do),
         TEST(failed_build_is_a_failed_test),
         TEST(runner_counts_cmocka_results),

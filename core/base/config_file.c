@@ -24,8 +24,8 @@ ncclResult_t tutti_assignment_add(struct tutti_assignment **list, const char *na
     if (!added)
         return TUTTI_OUT_OF_MEMORY("the settings");
     char *text = (char *)(added + 1);
-    /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): calloc has put the null there */
     added->name = memcpy(text, name, name_length);
+    /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): calloc has put the null there */
     added->value = memcpy(text + name_length + 1, value, value_length);
     added->source = memcpy(text + name_length + value_length + 2, source, source_length + 1);
     added->next = *list;

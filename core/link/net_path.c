@@ -146,14 +146,13 @@ static bool next_is_complete(const struct net_path *net) {
 
 /* A receiver takes its header before it looks at anything else, since that may explain an error. */
 static enum tutti_progress drive(struct net_path *net, const struct tutti_transfer *transfer, size_t end) {
-    for (size_t index = 0; index < net->rail_count && index < end; index++) {
+    size_t index = 0;
+    do {
         ncclResult_t result = drive_rail(net, index, transfer, end);
         net->path.blames_peer = result == ncclRemoteError;
         if (result)
             return tutti_path_fail(&net->path, tutti_network_take_complaint(result));
-        if (!net->sends && !net->retired)
-            break;
-    }
+    } while (++index < tutti_min(net->rail_count, end) && (net->sends || net->retired));
     return next_is_complete(net) ? TUTTI_MOVED : TUTTI_IDLE;
 }
 

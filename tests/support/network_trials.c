@@ -40,7 +40,8 @@ void send_from_remapped_memory(struct rank *self) {
     for (char turn = 1; turn <= 4; turn++) {
         buffer =
             mmap(buffer, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (buffer ? MAP_FIXED : 0), -1, 0);
-        assert_true(buffer != MAP_FAILED);
+        if (!buffer || buffer == MAP_FAILED)
+            abort();
         memset(buffer, self->rank ? 0 : turn, BYTES);
         assert_ok(ncclBcast(buffer, BYTES, ncclInt8, 0, self->comm, NULL));
         assert_true(*buffer == turn && memcmp(buffer, buffer + 1, BYTES - 1) == 0);
