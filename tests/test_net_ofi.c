@@ -37,7 +37,8 @@ static void try_calls(struct rank *self) {
 
 static void assert_provider_works(const char *provider) {
     use_provider(provider);
-    assert_conforms("ofi");
+    /* Each rule opens endpoints, whose many megabytes are slow under a sanitizer. */
+    assert_conforms(SANITIZED ? "ofi -r smaller-receive -r closing -r receiver-loss" : "ofi");
     assert_matrix_passes(3 << 20);
     assert_string_equal(run_ranks(3, try_calls), "");
     run_ranks(2, try_calls, .threads = true);
@@ -140,12 +141,12 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         OFI_TEST(over_tcp),
         OFI_TEST(over_shared_memory),
-        OFI_TEST(with_libfabric_2),
-        OFI_TEST(under_older_versions),
         OFI_TEST(the_provider_and_the_interface_are_chosen_by_their_settings),
         OFI_TEST(manual_progress_goes_on_between_calls),
         OFI_TEST(loading_libfabric_leaves_the_signals_alone),
         OFI_TEST(gpu_memory_is_offered_where_there_is_a_runtime_and_a_provider_for_it),
     };
-    return RUN_TESTS(tests, argc, argv);
+    /* libfabric 2 has a small leak of its own. */
+    const struct CMUnitTest for_plain_builds[] = {OFI_TEST(with_libfabric_2), OFI_TEST(under_older_versions)};
+    return RUN_TESTS(tests, argc, argv) + (SANITIZED ? 0 : RUN_TESTS(for_plain_builds, argc, argv));
 }

@@ -77,6 +77,23 @@ static void what_init_puts_in_the_environment_holds_for_all_ranks(void **state) 
     run_ranks(8, make_a_second_communicator, .threads = true);
 }
 
+static void send_to_a_rank_that_leaves_at_once(struct rank *self) {
+    int value = 5;
+    if (self->rank) {
+        assert_ok(ncclRecv(&value, 1, ncclInt32, 0, self->comm, NULL));
+        return;
+    }
+    assert_ok(ncclSend(&value, 1, ncclInt32, 1, self->comm, NULL));
+    assert_error(ncclSend(&value, 1, ncclInt32, 1, self->comm, NULL), ncclRemoteError, "destroyed its communicator");
+}
+
+static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
+    use_quirks("loses-acks", 12);
+    run_ranks(2, send_to_a_rank_that_leaves_at_once);
+    use_quirks("loses-acks then-fails", 12);
+    run_ranks(2, send_to_a_rank_that_leaves_at_once);
+}
+
 static void assert_passed_over(const char *reason) {
     unsetenv("NCCL_NET");
     const char *log = run_ranks(2, make_a_second_communicator);
@@ -135,6 +152,7 @@ int main(int argc, char **argv) {
         TEST(an_accept_that_blocks_is_no_deadlock),
         TEST(abort_does_not_wait_for_an_accept_that_hangs),
         TEST(what_init_puts_in_the_environment_holds_for_all_ranks),
+        TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
         TEST(a_plugin_with_nothing_to_use_is_passed_over),
         TEST(large_transfers_are_striped_over_the_devices_that_the_host_drives),
         TEST(ranks_with_unequal_devices_use_what_both_have),

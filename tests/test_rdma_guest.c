@@ -245,7 +245,6 @@ int main(int argc, char **argv) {
     const struct CMUnitTest without_guest[] = {TEST(the_guest_needs_packages_that_tools_setup_installs)};
     const struct CMUnitTest tests[] = {
         TEST(the_plugin_conforms_across_the_wire),
-        TEST(the_matrix_passes_with_no_setting_and_is_striped_over_both_devices),
         TEST(data_crosses_the_wire),
         TEST(ranks_with_unequal_devices_work),
         TEST(registered_buffers_are_pinned_until_they_are_deregistered),
@@ -253,11 +252,13 @@ int main(int argc, char **argv) {
         TEST(wrong_choices_of_port_and_gid_are_explained),
         TEST(settings_reach_the_queue_pairs),
         TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
-        TEST(ofi_works_over_verbs),
         TEST(a_completion_error_names_device_port_peer_and_status),
     };
+    /* Emulated and under a sanitizer as well, these would take many minutes. */
+    const struct CMUnitTest for_plain_builds[] = {
+        TEST(the_matrix_passes_with_no_setting_and_is_striped_over_both_devices), TEST(ofi_works_over_verbs)};
     if (getenv("IN_RDMA_GUEST"))
-        return RUN_TESTS(tests, argc, argv);
+        return RUN_TESTS(tests, argc, argv) + (SANITIZED ? 0 : RUN_TESTS(for_plain_builds, argc, argv));
     if (system("command -v qemu-system-x86_64 >/dev/null && command -v busybox >/dev/null && [ $(uname -m) = x86_64 ]"))
         return RUN_TESTS(without_guest, argc, argv);
     setenv("IN_RDMA_GUEST", "1", 1);

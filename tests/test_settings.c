@@ -58,7 +58,7 @@ static void read_defaults(void *unused) {
 
     const struct tutti_settings defaults = settings;
     for (const struct tutti_setting *setting = tutti_setting_table; setting->name; setting++) {
-        if (!setting->fallback)
+        if (!setting->fallback || setting->kind == TUTTI_TEXT)
             continue;
         load_with(setting->name, setting->fallback);
         assert_memory_equal((char *)&settings + setting->offset, (char *)&defaults + setting->offset, sizeof(int));

@@ -43,6 +43,7 @@ const struct tutti_setting tutti_setting_table[] = {
      TEXT(for_ib[7], "1 to 16")},
     {"NCCL_IB_PCI_RELAXED_ORDERING", "1", "Registers memory with relaxed ordering where the card has it.",
      TEXT(for_ib[8], "0 or 1")},
+    {"NCCL_IB_PKEY", "0", "The index of the InfiniBand partition key.", TEXT(for_ib[9], "0 to 65535")},
     {"NCCL_COMM_ID", NULL, "Where rank 0 listens, so that no id needs to be passed around.",
      TEXT(comm_id, "HOST:PORT or [IPV6]:PORT")},
     {"TUTTI_JOB_KEY", NULL, "The job's secret under NCCL_COMM_ID.", SECRET(job_key, "any text")},

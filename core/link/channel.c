@@ -11,20 +11,39 @@ static bool is_forsaken(const struct tutti_channel *channel) {
            peer->tally.transfers[channel->lane][!channel->sends] <= channel->finished;
 }
 
-void tutti_transfer_check_peer(const struct tutti_transfer *transfer) {
+/* A receiver may leave before its last acknowledgement is through, but its goodbye says what it got. The path is kept
+ * until the communicator ends, since closing it with a request pending can harm a plugin's other connections. */
+static bool finish_if_delivered(struct tutti_transfer *transfer) {
+    struct tutti_channel *channel = transfer->channel;
+    if (!channel->sends || !channel->path || !channel->networked || !channel->peer->has_left || is_forsaken(channel))
+        return false;
+    channel->offer = channel->path;
+    channel->path = NULL;
+    channel->answered = false;
+    transfer->done = transfer->size;
+    transfer->finished = true;
+    tutti_channel_count_transfer(channel);
+    return true;
+}
+
+void tutti_transfer_check_peer(struct tutti_transfer *transfer) {
     const struct tutti_channel *channel = transfer->channel;
     const struct tutti_mesh *mesh = channel->peer->links->mesh;
-    if (is_forsaken(channel))
+    if (!finish_if_delivered(transfer) && is_forsaken(channel))
         tutti_health_fail(
             mesh->health, ncclRemoteError, "%s destroyed its communicator or exited, without its part in %s",
             tutti_mesh_name(mesh, channel->peer->rank).text, tutti_signature_describe(&transfer->label.signature).text);
 }
 
-enum tutti_progress tutti_channel_break(struct tutti_channel *channel, const char *problem) {
-    const struct tutti_mesh *mesh = channel->peer->links->mesh;
+static void await_cause(const struct tutti_channel *channel) {
     int64_t deadline = tutti_now() + WAIT_FOR_CAUSE;
-    while (!tutti_health_result(mesh->health) && !is_forsaken(channel) && tutti_now() < deadline)
+    while (!tutti_health_result(channel->peer->links->mesh->health) && !channel->peer->has_left &&
+           tutti_now() < deadline)
         tutti_sleep(TUTTI_MILLISECOND);
+}
+
+static enum tutti_progress report_break(const struct tutti_channel *channel, const char *problem) {
+    const struct tutti_mesh *mesh = channel->peer->links->mesh;
     bool forsaken = is_forsaken(channel);
     tutti_health_fail(mesh->health,
                       forsaken || (channel->path && channel->path->blames_peer) ? ncclRemoteError : ncclSystemError,
@@ -34,11 +53,18 @@ enum tutti_progress tutti_channel_break(struct tutti_channel *channel, const cha
     return TUTTI_FAILED;
 }
 
-enum tutti_progress tutti_transfer_fail(const struct tutti_transfer *transfer) {
+enum tutti_progress tutti_channel_break(struct tutti_channel *channel, const char *problem) {
+    await_cause(channel);
+    return report_break(channel, problem);
+}
+
+enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer) {
     struct tutti_channel *channel = transfer->channel;
     const struct tutti_mesh *mesh = channel->peer->links->mesh;
-    if (channel->path->problem)
-        return tutti_channel_break(channel, channel->path->problem);
+    if (channel->path->problem) {
+        await_cause(channel);
+        return finish_if_delivered(transfer) ? TUTTI_MOVED : report_break(channel, channel->path->problem);
+    }
     tutti_health_fail(mesh->health, ncclInvalidUsage, "the ranks' calls differ: this rank called %s, but %s called %s",
                       tutti_signature_describe(&transfer->label.signature).text,
                       tutti_mesh_name(mesh, channel->peer->rank).text,

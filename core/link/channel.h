@@ -4,9 +4,9 @@
 
 #include "core/link/opening.h"
 
-/* These fail the communicator, and return TUTTI_FAILED. */
+/* These fail the communicator and return TUTTI_FAILED, unless the second finds that its send did arrive. */
 __attribute__((cold)) enum tutti_progress tutti_channel_break(struct tutti_channel *channel, const char *problem);
-__attribute__((cold)) enum tutti_progress tutti_transfer_fail(const struct tutti_transfer *transfer);
+__attribute__((cold)) enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer);
 
 static inline void tutti_channel_count_transfer(struct tutti_channel *channel) {
     atomic_store_explicit(&channel->finished, atomic_load_explicit(&channel->finished, memory_order_relaxed) + 1,
@@ -25,7 +25,8 @@ static inline enum tutti_progress tutti_transfer_advance(struct tutti_transfer *
     return progress;
 }
 
-/* For a transfer that is waiting: fails the communicator if the peer has left without doing its part. */
-void tutti_transfer_check_peer(const struct tutti_transfer *transfer);
+/* For a transfer that is waiting: fails the communicator if the peer has left without doing its part, and finishes
+ * a send that the peer left with. */
+void tutti_transfer_check_peer(struct tutti_transfer *transfer);
 
 #endif

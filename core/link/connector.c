@@ -32,7 +32,7 @@ struct tutti_connector {
     struct queue queues[2]; /* receiving, then sending */
     pthread_t threads[2];
     int started, running;
-    bool stopping, abandoned;
+    bool stopping, abandoned, released;
 };
 
 static void push(struct queue *queue, struct job *job) {
@@ -174,7 +174,7 @@ static void *serve(void *argument) {
             pthread_cond_wait(&connector->changed, &connector->lock);
         }
     }
-    bool is_heir = !--connector->running && connector->abandoned;
+    bool is_heir = !--connector->running && connector->released;
     pthread_mutex_unlock(&connector->lock);
     if (is_heir)
         destroy(connector);
@@ -257,6 +257,13 @@ void tutti_connector_stop(struct tutti_connector *connector) {
             pthread_join(connector->threads[i], NULL);
     }
     pthread_mutex_unlock(&connector->lock);
-    if (!abandoned)
+}
+
+void tutti_connector_release(struct tutti_connector *connector) {
+    pthread_mutex_lock(&connector->lock);
+    connector->released = true;
+    bool is_heir = !connector->running;
+    pthread_mutex_unlock(&connector->lock);
+    if (is_heir)
         destroy(connector);
 }

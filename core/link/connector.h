@@ -9,8 +9,11 @@
 
 /* Null if memory ran out. No thread starts until there is work. */
 struct tutti_connector *tutti_connector_create(struct tutti_links *links);
-/* Frees it. If a thread is stuck in the plugin, that thread is left the network to close, and links->network is not. */
+/* After this it touches the communicator no more. */
 void tutti_connector_stop(struct tutti_connector *connector);
+/* Call it once all connections are closed. If a thread was stuck in the plugin, the network is closed when that is over
+ * too, and links->network is not. */
+void tutti_connector_release(struct tutti_connector *connector);
 
 /* Listens for a receiving channel and sends the handles, or connects a sending one to the note's. It ends by answering
  * the channel, or by failing the communicator. */

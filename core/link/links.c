@@ -72,6 +72,8 @@ void tutti_links_close(struct tutti_links *links) {
         tutti_connector_stop(links->connector);
     for_each_channel(links, close_callers_paths);
     for_each_channel(links, close_answers);
+    if (links->connector)
+        tutti_connector_release(links->connector);
     for (int rank = 0; rank < links->mesh->nranks; rank++)
         free(links->peers[rank]);
     free(links->peers);

@@ -17,7 +17,7 @@ struct tutti_channel {
     enum tutti_lane lane;
     bool sends;
     bool announced;                      /* the peer has been told that this end is in use */
-    struct tutti_path *offer;            /* a sender's shared memory, until the answer */
+    struct tutti_path *offer;            /* a sender's shared memory, until the answer; or a path that is spent */
     struct tutti_operation *last_queued; /* for the runner */
 
     /* From the watcher or the connector. The release store of `answered` publishes the rest. */

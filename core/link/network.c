@@ -101,11 +101,14 @@ static const char *start(const struct tutti_network_request *request, const stru
 }
 
 static void load(const struct tutti_network_request *request, const char *item, struct tutti_plugin_file *file) {
-    if (item)
+    if (item) {
+        tutti_lock(TUTTI_LOCK_ENVIRONMENT); /* for its constructors */
         tutti_plugin_file_load(item, request->settings->net_abi, file);
-    else
+        tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
+    } else {
         *file = (struct tutti_plugin_file){
             .plugin = {.version = TUTTI_NEWEST_ABI, .v12 = &tutti_net_socket}, .exists = true, .origin = "built in"};
+    }
 }
 
 ncclResult_t tutti_network_try(const struct tutti_network_request *request, const char *item,

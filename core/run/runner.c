@@ -105,19 +105,19 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
 }
 
 /* Fails the communicator if a wait has become hopeless, or too long. */
-static void examine(const struct tutti_operation *operation, int64_t waited) {
+static void examine(struct tutti_operation *operation, int64_t waited) {
     const struct tutti_executor *executor = operation->executor;
-    const struct tutti_transfer *transfers = is_collective(operation) ? executor->transfers : &operation->transfer;
+    struct tutti_transfer *transfers = is_collective(operation) ? executor->transfers : &operation->transfer;
     int timeout = executor->links->settings->timeout, count = is_collective(operation) ? executor->transfer_count : 1;
     bool too_long = timeout && waited >= timeout * TUTTI_SECOND;
     char awaited[TUTTI_MESSAGE_BYTES / 2];
     int named = 0;
     *awaited = '\0';
-    for (const struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
+    for (struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
         if (transfer->finished || transfer->viewed)
             continue;
         tutti_transfer_check_peer(transfer);
-        if (too_long && named++ < PEERS_NAMED)
+        if (too_long && !transfer->finished && named++ < PEERS_NAMED)
             tutti_append(awaited, sizeof awaited, "%s %s %s", named > 1 ? "," : "",
                          transfer->channel->sends ? "to send to" : "to receive from",
                          tutti_mesh_name(executor->links->mesh, transfer->channel->peer->rank).text);
@@ -132,10 +132,10 @@ static void examine(const struct tutti_operation *operation, int64_t waited) {
 
 /* Returns an operation whose communicator has failed, or null. Health is heeded only when nothing moves, so that data
  * which has arrived is still used. */
-static const struct tutti_operation *
-wait_for_peers(const struct tutti_operation *all, const struct tutti_operation *active, struct tutti_backoff *backoff) {
+static const struct tutti_operation *wait_for_peers(const struct tutti_operation *all, struct tutti_operation *active,
+                                                    struct tutti_backoff *backoff) {
     int64_t waited = tutti_backoff_wait(backoff, active->executor->crowded);
-    for (const struct tutti_operation *operation = active; operation; operation = operation->next_active) {
+    for (struct tutti_operation *operation = active; operation; operation = operation->next_active) {
         if (waited >= SUSPICIOUS_WAIT)
             examine(operation, waited);
         if (tutti_health_result(operation->executor->health))

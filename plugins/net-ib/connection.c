@@ -159,6 +159,7 @@ static ncclResult_t create_pair(struct ib_connection *connection, uint32_t sends
     if (pair == connection->queue_pairs || wanted.cap.max_inline_data < connection->max_inline)
         connection->max_inline = wanted.cap.max_inline_data;
     struct ibv_qp_attr state = {.qp_state = IBV_QPS_INIT,
+                                .pkey_index = (uint16_t)connection->settings.partition,
                                 .port_num = connection->device->port,
                                 .qp_access_flags = pair == &connection->flush_pair ? IBV_ACCESS_REMOTE_READ
                                                    : connection->sends             ? 0
@@ -214,8 +215,7 @@ static ncclResult_t join_pair(struct ib_connection *connection, struct ibv_qp *p
                             .traffic_class = own->traffic_class},
                     .dlid = peer->lid,
                     .sl = own->service_level,
-                    .is_global = own->needs_routing || peer->needs_routing ||
-                                 own->gid.global.subnet_prefix != peer->gid.global.subnet_prefix,
+                    .is_global = own->needs_routing || peer->needs_routing,
                     .port_num = own->port},
     };
     struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS,
@@ -243,6 +243,10 @@ ncclResult_t ib_connection_join(struct ib_connection *connection) {
     if (own->is_roce != peer->is_roce)
         return ib_connection_fail(connection, ncclInvalidUsage,
                                   "one port is InfiniBand and the other RoCE. Choose with NCCL_IB_HCA");
+    if (!own->is_roce && own->gid.global.subnet_prefix != peer->gid.global.subnet_prefix)
+        return ib_connection_fail(
+            connection, ncclInvalidUsage,
+            "the ports are on different InfiniBand subnets, and routers are not supported. Choose with NCCL_IB_HCA");
     if (own->is_roce && ib_gid_is_ipv4(&own->gid) != ib_gid_is_ipv4(&peer->gid))
         return ib_connection_fail(connection, ncclInvalidUsage,
                                   "this end's GID, %s, is of the other IP version. Choose with NCCL_IB_GID_INDEX",

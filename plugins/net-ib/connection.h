@@ -21,7 +21,7 @@ enum { IB_ADVERT_SENT = IB_REQUESTS, IB_ADVERT_CAME, IB_CHUNK_CAME };
 
 struct ib_settings {
     int gid_index, service_level, traffic_class; /* -1 if not set */
-    int timeout, retry_count, queue_pairs, relaxed_ordering;
+    int timeout, retry_count, queue_pairs, relaxed_ordering, partition;
     int comm_traffic_class; /* the communicator's: a service level on InfiniBand, a traffic class on RoCE */
 };
 

@@ -56,6 +56,7 @@ static ncclResult_t read_settings(const ncclNetCommConfig_v12_t *config, struct 
         {"NCCL_IB_GID_INDEX", -1, 255, &settings->gid_index},
         {"NCCL_IB_TIMEOUT", 0, 31, &settings->timeout},
         {"NCCL_IB_RETRY_CNT", 0, 7, &settings->retry_count},
+        {"NCCL_IB_PKEY", 0, UINT16_MAX, &settings->partition},
         {"NCCL_IB_SL", -1, 15, &settings->service_level},
         {"NCCL_IB_TC", -1, 255, &settings->traffic_class},
         {"NCCL_IB_QPS_PER_CONNECTION", 1, IB_MAX_QUEUE_PAIRS, &settings->queue_pairs},

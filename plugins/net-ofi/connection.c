@@ -19,7 +19,7 @@ static ncclResult_t post(struct ofi_connection *connection, struct ofi_request *
     struct ofi_endpoint *endpoint = connection->endpoint;
     void *descriptor = mr ? fi_mr_desc(mr) : NULL;
     uint64_t tag = (sends ? connection->peer.id : connection->own.id) << 1 | kind;
-    *request = (struct ofi_request){.connection = connection, .state = OFI_POSTED, .size = size};
+    *request = (struct ofi_request){.connection = connection, .state = OFI_POSTED, .size = size, .mr = mr};
     ssize_t error = !endpoint->ep ? -FI_ESHUTDOWN
                     : sends ? fi_tsend(endpoint->ep, data, size, descriptor, connection->peer_address, tag, request)
                             : fi_trecv(endpoint->ep, data, size, descriptor, FI_ADDR_UNSPEC, tag, 0, request);
@@ -126,12 +126,23 @@ ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **
     return result;
 }
 
+static bool is_in_use(const struct ofi_connection *connection, const struct fid_mr *mr) {
+    for (int i = 0; i < NCCL_NET_MAX_REQUESTS && connection->endpoint->ep; i++)
+        if (connection->requests[i].state == OFI_POSTED && connection->requests[i].mr == mr)
+            return true;
+    return false;
+}
+
 ncclResult_t ofi_deregister(void *comm, void *mhandle) {
-    struct ofi_endpoint *endpoint = ((struct ofi_connection *)comm)->endpoint;
-    if (!mhandle)
-        return ncclSuccess;
+    struct ofi_connection *connection = comm;
+    struct ofi_endpoint *endpoint = connection->endpoint;
+    struct fid_mr *mr = mhandle;
+    int error = 0;
     pthread_mutex_lock(&endpoint->lock);
-    int error = fi_close(&((struct fid_mr *)mhandle)->fid);
+    if (mr && is_in_use(connection, mr) && connection->doomed_count < NCCL_NET_MAX_REQUESTS)
+        connection->doomed[connection->doomed_count++] = mr;
+    else if (mr)
+        error = fi_close(&mr->fid);
     pthread_mutex_unlock(&endpoint->lock);
     return error ? ofi_fail(endpoint, ncclSystemError, "deregister memory", error) : ncclSuccess;
 }
@@ -207,6 +218,8 @@ ncclResult_t ofi_connection_close(void *comm) {
         ofi_endpoint_poll(endpoint);
     }
     pthread_mutex_unlock(&endpoint->lock);
+    while (connection->doomed_count)
+        ofi_deregister(connection, connection->doomed[--connection->doomed_count]);
     ofi_deregister(connection, connection->own_mr);
     ofi_deregister(connection, connection->heard_mr);
     ofi_endpoint_release(endpoint);

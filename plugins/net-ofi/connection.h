@@ -24,6 +24,8 @@ struct ofi_connection {
     struct ofi_greeting own, peer, heard;
     struct fid_mr *own_mr, *heard_mr;
     struct ofi_request telling, hearing, requests[NCCL_NET_MAX_REQUESTS];
+    struct fid_mr *doomed[NCCL_NET_MAX_REQUESTS]; /* deregistered while in use, on the way to closing */
+    int doomed_count;
 };
 
 /* A sender has the receiver's handle. A receiver has none, and its `own` is the handle. */

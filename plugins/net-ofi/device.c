@@ -3,6 +3,7 @@
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,11 +18,10 @@ static int users, device_count;
 static struct fi_info *offers;
 static struct ofi_device devices[OFI_MAX_DEVICES];
 
-/* A process that has loaded no GPU runtime has no GPU memory to send. */
+/* A process that has loaded no GPU runtime has no GPU memory to send. CUDA's is left out: a provider may copy it with a
+ * call that waits for the very kernel that waits for the data. */
 static enum fi_hmem_iface find_gpu_kind(void) {
-    return ofi_find_loaded("libhsa-runtime64.so.1") ? FI_HMEM_ROCR
-           : ofi_find_loaded("libcuda.so.1")        ? FI_HMEM_CUDA
-                                                    : FI_HMEM_SYSTEM;
+    return dlopen("libhsa-runtime64.so.1", RTLD_LAZY | RTLD_NOLOAD) ? FI_HMEM_ROCR : FI_HMEM_SYSTEM;
 }
 
 /* The modes are all those that the plugin can honour; a provider keeps the ones that it needs. */

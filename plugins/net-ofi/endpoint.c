@@ -2,7 +2,6 @@
 
 #include "plugins/common/host.h"
 
-#include <dlfcn.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <signal.h>
@@ -12,13 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum {
-    POLL_BATCH = 16,
-    LAST_POLLS = 20,
-    LAST_POLL_MICROSECONDS = 50,
-    IDLE_POLL_NANOSECONDS = 2000000,
-    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
-};
+enum { POLL_BATCH = 16, LAST_POLLS = 20, LAST_POLL_MICROSECONDS = 50, IDLE_POLL_NANOSECONDS = 2000000 };
 
 struct ofi_peer {
     struct ofi_peer *next;
@@ -197,15 +190,6 @@ ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct of
     return ncclSuccess;
 }
 
-static int find_cuda_device(void *pointer) {
-    int (*get_attribute)(void *, int, void *) =
-        (int (*)(void *, int, void *))dlsym(ofi_find_loaded("libcuda.so.1"), "cuPointerGetAttribute");
-    int device = 0;
-    if (get_attribute)
-        get_attribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer);
-    return device;
-}
-
 ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, bool sends,
                                    struct fid_mr **mr) {
     const int modes = endpoint->device->info->domain_attr->mr_mode;
@@ -219,8 +203,6 @@ ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, si
         return ofi_fail(endpoint, ncclInvalidArgument, "register GPU memory", FI_EOPNOTSUPP);
     if (!size || (type == NCCL_PTR_HOST && !(modes & FI_MR_LOCAL)))
         return ncclSuccess;
-    if (wanted.iface == FI_HMEM_CUDA)
-        wanted.device.cuda = find_cuda_device(data);
     int error = endpoint->ep ? fi_mr_regattr(endpoint->domain, &wanted, 0, mr) : -FI_ESHUTDOWN;
     if (!error && (modes & FI_MR_ENDPOINT) &&
         ((error = fi_mr_bind(*mr, &endpoint->ep->fid, 0)) || (error = fi_mr_enable(*mr))))

@@ -23,6 +23,7 @@ struct ofi_request {
     enum { OFI_FREE, OFI_POSTED, OFI_ENDED } state;
     int error, provider_error; /* a positive fi_errno value, or 0 */
     size_t size;
+    struct fid_mr *mr;
 };
 
 struct ofi_endpoint {

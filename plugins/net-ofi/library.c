@@ -31,7 +31,3 @@ ncclResult_t ofi_library_open(void) {
         library && FIND(version) && FIND(getinfo) && FIND(dupinfo) && FIND(freeinfo) && FIND(fabric) && FIND(strerror);
     return is_open ? ncclSuccess : TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot load libfabric: %s", dlerror());
 }
-
-void *ofi_find_loaded(const char *name) {
-    return dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-}

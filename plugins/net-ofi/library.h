@@ -18,7 +18,4 @@ extern struct ofi_library {
 /* Not for two threads at once. */
 ncclResult_t ofi_library_open(void);
 
-/* Null unless the process has loaded that library. */
-void *ofi_find_loaded(const char *name);
-
 #endif
