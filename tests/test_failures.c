@@ -257,7 +257,9 @@ static void split_without_descriptors(struct rank *self) {
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)count_descriptors(), limit.rlim_max});
     while (self->rank == 2 && dup(STDERR_FILENO) >= 0)
         continue;
-    assert_error(ncclGroupEnd(), self->rank == 2 ? ncclSystemError : ncclRemoteError, "Too many open files");
+    ncclResult_t wanted = self->rank == 2 ? ncclSystemError : ncclRemoteError;
+    assert_int_equal(ncclGroupEnd(), wanted);
+    assert_error(await_change(self->comm, ncclSuccess), wanted, "Too many open files");
     setrlimit(RLIMIT_NOFILE, &limit);
     meet(self);
     assert_ok(ncclCommDestroy(child));

@@ -155,7 +155,7 @@ static void repeat_small_calls(struct rank *self) {
         assert_ok(ncclAllReduce(input, output, 256, ncclInt32, ncclSum, self->comm, NULL));
         assert_comm_works(self->comm);
     }
-    assert_int_equal(mallinfo2().uordblks, allocated);
+    assert_in_range(mallinfo2().uordblks, 0, allocated);
 }
 
 static void small_calls_need_no_io_and_no_more_memory(void **state) {

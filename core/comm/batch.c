@@ -118,16 +118,18 @@ static ncclResult_t run_operations(const struct tutti_batch *batch) {
 static ncclResult_t await_joins(const struct tutti_batch *batch) {
     struct tutti_backoff backoff = {0};
     for (int64_t deadline = TUTTI_NEVER;; tutti_backoff_wait(&backoff, true)) {
-        struct tutti_health *failed_parent = NULL;
+        struct tutti_health *failed_parent = NULL, *failed_child = NULL;
         bool waiting = false;
         for (const struct tutti_member *member = batch->members; member; member = member->next) {
             bool failed = tutti_health_result(&member->comm->health), joined = member->comm->watcher.joined;
-            if (member->awaited && failed && !joined)
-                return tutti_health_report(&member->comm->health);
+            if (member->awaited && failed && !joined && !failed_child)
+                failed_child = &member->comm->health;
             if (!member->is_new && failed && batch->splits)
                 failed_parent = &member->comm->health;
             waiting |= member->awaited && !joined;
         }
+        if (failed_child)
+            return tutti_health_report(failed_parent ? failed_parent : failed_child);
         if (!waiting)
             return ncclSuccess;
         if (failed_parent && deadline == TUTTI_NEVER)
