@@ -144,7 +144,6 @@ static bool next_is_complete(const struct net_path *net) {
     return net->rails[net->retired % net->rail_count].completed > net->retired / net->rail_count;
 }
 
-/* A receiver takes its header before it looks at anything else, since that may explain an error. */
 static enum tutti_progress drive(struct net_path *net, const struct tutti_transfer *transfer, size_t end) {
     size_t index = 0;
     do {
@@ -152,7 +151,7 @@ static enum tutti_progress drive(struct net_path *net, const struct tutti_transf
         net->path.blames_peer = result == ncclRemoteError;
         if (result)
             return tutti_path_fail(&net->path, tutti_network_take_complaint(result));
-    } while (++index < tutti_min(net->rail_count, end) && (net->sends || net->retired));
+    } while (++index < tutti_min(net->rail_count, end));
     return next_is_complete(net) ? TUTTI_MOVED : TUTTI_IDLE;
 }
 
@@ -226,7 +225,8 @@ static enum tutti_progress advance_receive(struct tutti_path *path, struct tutti
         net->shown = false;
         return retire(net, transfer);
     }
-    enum tutti_progress progress = drive(net, transfer, window_end(net));
+    /* Until the header has been checked, the pieces may be of another size, which some networks do not survive. */
+    enum tutti_progress progress = drive(net, transfer, net->retired ? window_end(net) : 1);
     return progress == TUTTI_MOVED ? take_message(net, transfer) : progress;
 }
 
