@@ -9,7 +9,7 @@
 #include <string.h>
 
 enum { MAX_STRANGERS = 64, ACCEPTS_PER_POLL = 32, READ_BYTES = 2048 };
-enum { LISTENER_SLOT, BELL_SLOT, OTHER_SLOT, FIXED_SLOTS };
+enum { LISTENER_SLOT, BELL_SLOT, FIXED_SLOTS };
 #define FLUSH_TIME (300 * TUTTI_MILLISECOND)
 
 static const char greeting_magic[8] = "TuttiCtl";
@@ -253,7 +253,7 @@ static ncclResult_t accept_some(struct tutti_hub *hub) {
 }
 
 /* Returns how many entries there are, or 0 if memory ran out. */
-static size_t list_polled(struct tutti_hub *hub, int other_fd) {
+static size_t list_polled(struct tutti_hub *hub) {
     size_t count = FIXED_SLOTS;
     for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
         count++;
@@ -266,7 +266,6 @@ static size_t list_polled(struct tutti_hub *hub, int other_fd) {
     }
     hub->polled[LISTENER_SLOT] = (struct pollfd){.fd = hub->listener, .events = POLLIN};
     hub->polled[BELL_SLOT] = (struct pollfd){.fd = hub->bell, .events = POLLIN};
-    hub->polled[OTHER_SLOT] = (struct pollfd){.fd = other_fd, .events = POLLIN};
     struct pollfd *entry = hub->polled + FIXED_SLOTS;
     for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
         int events = (connection->dropped ? 0 : POLLIN) | (connection->out.start < connection->out.end ? POLLOUT : 0);
@@ -280,9 +279,9 @@ static int milliseconds_until(int64_t deadline) {
     return left < 0 ? 0 : left > INT_MAX ? INT_MAX : (int)left;
 }
 
-ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline, int other_fd) {
+ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
     sweep(hub);
-    size_t count = list_polled(hub, other_fd);
+    size_t count = list_polled(hub);
     int ready = count ? poll(hub->polled, count, milliseconds_until(deadline)) : -1;
     if (ready < 0 && (!count || errno != EINTR)) {
         int error = count ? errno : ENOMEM;
@@ -330,7 +329,7 @@ void tutti_hub_hang_up(struct tutti_hub *hub) {
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
         tutti_hub_drop(connection);
     for (sweep(hub); hub->connections && tutti_now() < deadline; sweep(hub))
-        tutti_hub_poll(hub, deadline, -1);
+        tutti_hub_poll(hub, deadline);
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
         connection->out.start = connection->out.end;
     sweep(hub);

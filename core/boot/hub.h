@@ -67,9 +67,8 @@ struct tutti_failure tutti_hub_read_failure(struct tutti_connection *from, const
 /* Closes it once its queue is sent. The owner hears no more of it. */
 void tutti_hub_drop(struct tutti_connection *connection);
 
-/* Waits for traffic, the bell, the deadline or input on other_fd (which may be -1), and calls the handler. After a
- * failure the hub no longer listens. */
-ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline, int other_fd);
+/* Waits for traffic, the bell or the deadline, and calls the handler. After a failure the hub no longer listens. */
+ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline);
 
 /* Whether the owner may send on it and count on it. */
 static inline bool tutti_connection_is_live(const struct tutti_connection *connection) {

@@ -261,7 +261,7 @@ static void *serve(void *argument) {
     struct tutti_root *root = argument;
     while (!root->stopping && (!root->served || is_sending(&root->hub))) {
         ncclResult_t result =
-            tutti_hub_poll(&root->hub, root->gathering.cards ? root->gathering.deadline : TUTTI_NEVER, -1);
+            tutti_hub_poll(&root->hub, root->gathering.cards ? root->gathering.deadline : TUTTI_NEVER);
         if (result)
             fail(root, result, "the rendezvous failed: %s", tutti_last_error());
         check_for_absentees(root);

@@ -108,7 +108,7 @@ static void *watch(void *argument) {
         int64_t deadline = watcher->joined ? TUTTI_NEVER : advance_join(watcher);
         tutti_mesh_send_posted(mesh);
         spread_any_failure(mesh);
-        ncclResult_t result = tutti_hub_poll(&mesh->hub, deadline, -1);
+        ncclResult_t result = tutti_hub_poll(&mesh->hub, deadline);
         if (result) {
             tutti_health_escalate(mesh->health, result);
             break;
