@@ -10,15 +10,19 @@ enum { SCRATCH_ALIGNMENT = 64 };
 
 const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_settings *settings) {
     const char *wanted = tutti_cpu_kernel_choices[settings->cpu_kernels];
-    char offered[64] = "";
     const struct tutti_cpu_kernels *kernels;
-    for (int index = 0; (kernels = tutti_cpu_kernels_at(index)); index++) {
+    for (int index = 0; (kernels = tutti_cpu_kernels_at(index)); index++)
         if (!settings->cpu_kernels || strcmp(kernels->name, wanted) == 0)
-            return kernels;
-        tutti_append(offered, sizeof offered, ", %s", kernels->name);
-    }
-    tutti_report("TUTTI_CPU_KERNELS=%s cannot run on this CPU, which accepts: auto%s", wanted, offered);
-    return NULL;
+            break;
+    return kernels;
+}
+
+static ncclResult_t refuse_cpu_kernels(const struct tutti_settings *settings) {
+    char offered[64] = "";
+    for (int index = 0; tutti_cpu_kernels_at(index); index++)
+        tutti_append(offered, sizeof offered, ", %s", tutti_cpu_kernels_at(index)->name);
+    return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_CPU_KERNELS=%s cannot run on this CPU, which accepts: auto%s",
+                      tutti_cpu_kernel_choices[settings->cpu_kernels], offered);
 }
 
 ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_links *links,
@@ -28,7 +32,7 @@ ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_l
     executor->kernels = tutti_choose_cpu_kernels(settings);
     executor->plans.policy.deterministic = settings->deterministic;
     memcpy(executor->plans.policy.allowed, settings->algorithms, sizeof settings->algorithms);
-    return executor->kernels ? ncclSuccess : ncclInvalidArgument;
+    return executor->kernels ? ncclSuccess : refuse_cpu_kernels(settings);
 }
 
 void tutti_executor_learn_topology(struct tutti_executor *executor) {

@@ -45,7 +45,7 @@ void tutti_executor_free(struct tutti_executor *executor);
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
 
-/* The set that TUTTI_CPU_KERNELS asks for. Null, with an error reported, if this CPU cannot run it. */
+/* The set that TUTTI_CPU_KERNELS asks for. Null if this CPU cannot run it. */
 const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_settings *settings);
 
 #endif

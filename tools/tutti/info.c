@@ -1,14 +1,13 @@
 /* `tutti info`: what a communicator made here would find. */
 #include "tools/tutti/info.h"
 
-#include "kernels/cpu/reduce.h"
+#include "core/run/executor.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <tutti.h>
 
 static const char help[] = "Usage: tutti info [--settings-table]\n"
@@ -22,18 +21,14 @@ static const char help[] = "Usage: tutti info [--settings-table]\n"
                            "The exit status is 1 if a setting is not valid, or leaves no kernels or network to use.";
 
 static bool print_cpu_kernels(const struct tutti_settings *settings) {
-    const char *wanted = tutti_cpu_kernel_choices[settings->cpu_kernels];
-    bool found = false;
+    const struct tutti_cpu_kernels *in_use = tutti_choose_cpu_kernels(settings), *kernels;
     puts("\nCPU kernels");
-    for (int i = 0; tutti_cpu_kernels_at(i); i++) {
-        const char *name = tutti_cpu_kernels_at(i)->name;
-        bool in_use = !found && (strcmp(wanted, "auto") == 0 || strcmp(wanted, name) == 0);
-        printf("  %s%s\n", name, in_use ? " (in use)" : "");
-        found |= in_use;
-    }
-    if (!found)
-        complain("TUTTI_CPU_KERNELS=%s names kernels that this CPU cannot run", wanted);
-    return found;
+    for (int i = 0; (kernels = tutti_cpu_kernels_at(i)); i++)
+        printf("  %s%s\n", kernels->name, kernels == in_use ? " (in use)" : "");
+    if (!in_use)
+        complain("TUTTI_CPU_KERNELS=%s names kernels that this CPU cannot run",
+                 tutti_cpu_kernel_choices[settings->cpu_kernels]);
+    return in_use != NULL;
 }
 
 static int print_info(void) {
