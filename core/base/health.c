@@ -25,6 +25,22 @@ void tutti_health_set_bell(struct tutti_health *health, int bell) {
     pthread_mutex_unlock(&health->lock);
 }
 
+void tutti_health_set_release(struct tutti_health *health, _Atomic uint64_t *release) {
+    pthread_mutex_lock(&health->lock);
+    health->release = release;
+    if (release)
+        *release = health->acknowledged;
+    pthread_mutex_unlock(&health->lock);
+}
+
+void tutti_health_acknowledge(struct tutti_health *health) {
+    pthread_mutex_lock(&health->lock);
+    health->acknowledged = true;
+    if (health->release)
+        *health->release = 1;
+    pthread_mutex_unlock(&health->lock);
+}
+
 void tutti_health_adopt(struct tutti_health *health, ncclResult_t result, const char *message) {
     pthread_mutex_lock(&health->lock);
     if (!tutti_health_result(health)) {
@@ -52,12 +68,18 @@ void tutti_health_escalate(struct tutti_health *health, ncclResult_t result) {
     tutti_health_fail(health, result, "%s", tutti_last_error());
 }
 
+void tutti_health_print(struct tutti_health *health) {
+    if (tutti_health_result(health) && !atomic_exchange(&health->printed, true))
+        tutti_log(NCCL_LOG_WARN, "%s", health->message);
+}
+
 ncclResult_t tutti_health_report(struct tutti_health *health) {
     ncclResult_t result = tutti_health_result(health);
     if (!result)
         return ncclSuccess;
     tutti_set_last_error(health->message);
-    if (!atomic_exchange(&health->printed, true))
-        tutti_log(NCCL_LOG_WARN, "%s", health->message);
+    tutti_health_print(health);
+    if (!tutti_on_library_thread())
+        tutti_health_acknowledge(health);
     return result;
 }

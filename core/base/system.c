@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
@@ -52,14 +53,38 @@ void tutti_host_name(char *name, size_t size) {
     snprintf(name, size, "%.*s", (int)strcspn(full, "."), full);
 }
 
+struct thread_body {
+    void *(*run)(void *);
+    void *argument;
+};
+
+static _Thread_local bool is_library_thread;
+
+bool tutti_on_library_thread(void) {
+    return is_library_thread;
+}
+
+static void *enter_thread(void *argument) {
+    struct thread_body body = *(struct thread_body *)argument;
+    free(argument);
+    is_library_thread = true;
+    return body.run(body.argument);
+}
+
 ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
+    struct thread_body *body = malloc(sizeof *body);
+    if (!body)
+        return TUTTI_OUT_OF_MEMORY("a thread");
+    *body = (struct thread_body){run, argument};
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(thread, NULL, run, argument);
+    int error = pthread_create(thread, NULL, enter_thread, body);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (error)
+    if (error) {
+        free(body);
         return TUTTI_FAIL(ncclSystemError, "cannot start the thread %s: %s", name, tutti_errno_text(error));
+    }
     pthread_setname_np(*thread, name);
     return ncclSuccess;
 }

@@ -25,6 +25,8 @@ void tutti_host_name(char *name, size_t size);
 
 /* The thread takes no signals: they are the program's. */
 ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
+/* Whether the calling thread is one of those. */
+bool tutti_on_library_thread(void);
 
 /* An eventfd with which one thread ends another's poll. Close it with tutti_fd_close. */
 ncclResult_t tutti_bell_open(int *bell);

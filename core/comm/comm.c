@@ -214,10 +214,16 @@ void tutti_comm_let_go(ncclComm_t comm) {
     comm->holders--;
 }
 
+/* Ends the calls on all ranks, at the program's wish. */
+static void recall(ncclComm_t comm, const char *deed) {
+    tutti_health_acknowledge(&comm->health);
+    tutti_health_fail(&comm->health, ncclRemoteError, "%s the communicator", deed);
+    comm->executor.recalled = true;
+}
+
 void tutti_comm_revoke(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
-    tutti_health_fail(&comm->health, ncclRemoteError, "revoked the communicator");
-    comm->executor.recalled = true;
+    recall(comm, "revoked");
     while (comm->busy && !comm->ended)
         tutti_backoff_wait(&backoff, true);
     comm->revoked = true;
@@ -257,26 +263,36 @@ static void close_comm(ncclComm_t comm) {
     tutti_comm_release(comm);
 }
 
+/* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere, after
+ * this rank's work was done, is not this rank's. */
+static ncclResult_t report_unseen_failure(ncclComm_t comm) {
+    bool is_affected =
+        tutti_health_result(&comm->health) == ncclInvalidUsage || tutti_gpu_has_unfinished_work(comm->executor.gpu);
+    return is_affected && !comm->health.acknowledged ? tutti_health_report(&comm->health) : ncclSuccess;
+}
+
 static ncclResult_t destroy(ncclComm_t comm) {
     comm->holders++;
     tutti_queue_drain(&comm->queue);
     bool has_failed = comm->ended || tutti_comm_state(comm);
+    ncclResult_t result = has_failed && !comm->ended ? report_unseen_failure(comm) : ncclSuccess;
     tutti_comm_let_go(comm);
     if (has_failed) {
         tutti_comm_abort(comm);
-        return ncclSuccess;
+        return result;
     }
     if (atomic_exchange(&comm->busy, true))
         return TUTTI_FAIL(ncclInvalidUsage,
                           "ncclCommDestroy: another thread has a call on the communicator. ncclCommAbort ends that");
     if (comm->executor.gpu)
         tutti_gpu_drain(comm->executor.gpu);
+    result = report_unseen_failure(comm);
     /* Another thread may have ended that wait with an abort, and is then the one to close. */
     if (atomic_exchange(&comm->ended, true))
         tutti_comm_unclaim(comm);
     else
         close_comm(comm);
-    return ncclSuccess;
+    return result;
 }
 
 /* Another thread may abort it meanwhile, and give up the program's reference. */
@@ -291,8 +307,7 @@ void tutti_comm_abort(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
     if (atomic_exchange(&comm->ended, true))
         return;
-    tutti_health_fail(&comm->health, ncclRemoteError, "aborted the communicator");
-    comm->executor.recalled = true;
+    recall(comm, "aborted");
     while (atomic_exchange(&comm->busy, true))
         tutti_backoff_wait(&backoff, true);
     close_comm(comm);

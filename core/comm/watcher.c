@@ -156,6 +156,8 @@ static bool spread_any_failure(struct tutti_watcher *watcher) {
     ncclResult_t result = tutti_health_result(mesh->health);
     if (!result)
         return false;
+    if (watcher->joined && !mesh->health->acknowledged) /* the program may never ask, and its stream is held */
+        tutti_health_print(mesh->health);
     tutti_join_reach_the_rest(&watcher->join);
     tutti_hub_spread_failure(&mesh->hub, result, mesh->health->message);
     return true;
@@ -260,6 +262,7 @@ __attribute__((destructor(101))) static void leave_at_exit(void) {
             continue;
         pthread_join(watcher->thread, NULL);
         tutti_health_fail(watcher->mesh.health, ncclInvalidUsage, "the process is exiting");
+        tutti_health_acknowledge(watcher->mesh.health);
     }
     tutti_unlock(TUTTI_LOCK_WATCHERS);
 }

@@ -98,6 +98,8 @@ static ncclResult_t equip(struct tutti_gpu *gpu) {
     struct tutti_gpu_status *words = status->pointer;
     gpu->stop = (_Atomic uint64_t *)&words->stop;
     gpu->finished = (_Atomic uint64_t *)&words->finished;
+    gpu->gave_up = (_Atomic uint64_t *)&words->gave_up;
+    tutti_health_set_release(gpu->health, (_Atomic uint64_t *)&words->release);
     gpu->status_address = status->address;
     return tutti_launch_order_create(gpu);
 }
@@ -149,6 +151,10 @@ void tutti_gpu_heed(struct tutti_gpu *gpu) {
         tutti_backoff_wait(&backoff, true);
 }
 
+bool tutti_gpu_has_unfinished_work(const struct tutti_gpu *gpu) {
+    return gpu && gpu->started && (*gpu->finished < gpu->tickets || *gpu->gave_up);
+}
+
 void tutti_gpu_drain(struct tutti_gpu *gpu) {
     if (!gpu->started)
         return;
@@ -159,6 +165,8 @@ void tutti_gpu_drain(struct tutti_gpu *gpu) {
 
 void tutti_gpu_halt(struct tutti_gpu *gpu) {
     gpu->started = false;
+    tutti_health_acknowledge(gpu->health);
+    tutti_health_set_release(gpu->health, NULL);
     tutti_siblings_resign(gpu);
     tutti_proxy_stop(gpu);
     if (gpu->porter)

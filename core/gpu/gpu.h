@@ -47,7 +47,7 @@ struct tutti_gpu {
     uint32_t stripes, slot_bytes, threads, width;
     hipFunction_t kernel;
     tutti_gpu_address state, status_address;
-    _Atomic uint64_t *stop, *finished;
+    _Atomic uint64_t *stop, *finished, *gave_up;
     struct tutti_holdings *holdings;
     struct tutti_plan_cache plans;
 
@@ -60,7 +60,7 @@ struct tutti_gpu {
     struct tutti_bytes_list program, notes;
     struct tutti_teams teams;
     struct tutti_launch_order *order;
-    uint64_t tickets; /* given to launches outside graphs */
+    _Atomic uint64_t tickets; /* given to launches outside graphs */
     bool last_call_on_gpu;
 
     /* Under TUTTI_LOCK_SIBLINGS. */
@@ -92,6 +92,8 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cach
 bool tutti_gpu_on_message(struct tutti_gpu *gpu, int from, enum tutti_message type, const char *payload, size_t size);
 /* For any thread: makes sure that a kernel that has given up shows in the communicator's health. */
 void tutti_gpu_heed(struct tutti_gpu *gpu);
+/* For any thread: whether a launch outside a graph is still at work, or any kernel has given up. */
+bool tutti_gpu_has_unfinished_work(const struct tutti_gpu *gpu);
 
 /* The end, in this order. The first waits for all work, or for a failure. The second ends the kernels and the proxy.
  * The third is for when the links are closed, and leaves to the background what the runtime does not free promptly. */

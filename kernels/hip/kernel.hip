@@ -13,6 +13,14 @@ DEVICE void count_finished(const tutti_gpu_team &team) {
     post(team.status, WORD_OF(tutti_gpu_status, finished), team.ticket);
 }
 
+// Work behind the kernel would take its output for a result, so the stream waits until the program knows better.
+DEVICE void hold_stream(const tutti_gpu_team &team) {
+    post(team.state, WORD_OF(tutti_gpu_state, broken), 1);
+    post(team.status, WORD_OF(tutti_gpu_status, gave_up), 1);
+    for (uint32_t polls = 0; polls++ % POLLS_PER_CHECK || !poll(team.status, WORD_OF(tutti_gpu_status, release));)
+        doze();
+}
+
 DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
     const auto given = at<tutti_gpu_arguments>(arguments);
     Block block = {shared, given->program ? given->program : ADDRESS_OF(arguments, tutti_gpu_arguments, inline_program),
@@ -24,12 +32,11 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
         block.fetch<tutti_gpu_assignment>(block.program_bytes - (block_index() + 1) * sizeof(tutti_gpu_assignment));
     const uint32_t team = uniform(assignment->team), stripe = uniform(assignment->stripe);
     block.keep(shared.team, team);
-    if (block.any(thread_index() == 0 && poll(shared.team.state, WORD_OF(tutti_gpu_state, broken))))
-        return;
-    const bool works = uniform(shared.team.strand_count) ? run_messages(block, team + sizeof shared.team)
-                                                         : run_collectives(block, team + sizeof shared.team, stripe);
+    const bool works = !block.any(thread_index() == 0 && poll(shared.team.state, WORD_OF(tutti_gpu_state, broken))) &&
+                       (uniform(shared.team.strand_count) ? run_messages(block, team + sizeof shared.team)
+                                                          : run_collectives(block, team + sizeof shared.team, stripe));
     if (!works && thread_index() == 0)
-        post(shared.team.state, WORD_OF(tutti_gpu_state, broken), 1);
+        hold_stream(shared.team);
     if (works && thread_index() == 0 && shared.team.ticket)
         count_finished(shared.team);
 }

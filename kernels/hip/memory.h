@@ -76,6 +76,8 @@ struct tutti_gpu_link {
 struct tutti_gpu_status {
     uint64_t stop;     /* ends every wait. Kernels set it too, when they fail. */
     uint64_t finished; /* the ticket of the last launch whose work is done */
+    uint64_t gave_up;  /* a kernel's work was not done */
+    uint64_t release;  /* the program knows of the failure, so such a kernel may let its stream go on */
 };
 
 /* A rank's state on the GPU. */

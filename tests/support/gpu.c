@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { NON_BLOCKING = 1, COPY_ANY_WAY = 4 };
+enum { NON_BLOCKING = 1, COPY_ANY_WAY = 4, NOT_READY = 600 };
 
 static char library_path[PATH_MAX];
 _Thread_local hipStream_t gpu_stream;
@@ -91,7 +91,10 @@ void assert_gpu_ints(const int *ints, size_t count, int value) {
 
 ncclResult_t await_gpu(ncclComm_t comm) {
     ncclResult_t state = ncclSuccess;
+    for (bool busy = true; busy && !state; usleep(busy ? 100 : 0)) {
+        busy = try_hip(hipStreamQuery, gpu_stream) == NOT_READY;
+        assert_ok(ncclCommGetAsyncError(comm, &state));
+    }
     hip(hipStreamSynchronize, gpu_stream);
-    assert_ok(ncclCommGetAsyncError(comm, &state));
     return state;
 }

@@ -32,7 +32,7 @@ void gpu_copy(void *to, const void *from, size_t size);
 /* Device memory with `count` times the value. */
 int *gpu_ints(size_t count, int value);
 void assert_gpu_ints(const int *ints, size_t count, int value);
-/* Waits for the thread's stream, and gives the communicator's state. */
+/* Waits for the thread's stream as a framework's watchdog does, and gives the communicator's state. */
 ncclResult_t await_gpu(ncclComm_t comm);
 
 #endif
