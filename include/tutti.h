@@ -53,6 +53,10 @@ ncclResult_t tuttiMemAllocHost(void **ptr, size_t size);
  */
 ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count);
 
+/* A flag for ncclCommShrink, which all its ranks pass. They go on even if the excluded ranks may be going on too, as
+ * behind a broken link. Without it, only a majority may. */
+#define TUTTI_SHRINK_MINORITY 0x100
+
 /* Every rank's recent calls and present waits, as JSON text for the caller to free(). Any thread of one rank may call
  * it, also while a call hangs or after a failure. A rank that does not answer within a second is shown as silent. */
 ncclResult_t tuttiCommDump(ncclComm_t comm, char **json);

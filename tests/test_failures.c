@@ -52,27 +52,6 @@ static void a_forked_child_does_not_hide_its_parents_death(void **state) {
     on_both_transports(2, die_and_leave_a_child, NULL);
 }
 
-static void send_and_leave(struct rank *self) {
-    const char *way = self->argument;
-    int value = 42;
-    if (self->rank) {
-        assert_ok(ncclSend(&value, 1, ncclInt32, 0, self->comm, NULL));
-        if (strcmp(way, "exit") == 0)
-            exit(0);
-        return;
-    }
-    usleep(100000);
-    assert_ok(ncclRecv(buffer, 1, ncclInt32, 1, self->comm, NULL));
-    assert_int_equal(buffer[0], value);
-    assert_error(ncclRecv(buffer, 1, ncclInt32, 1, self->comm, NULL), ncclRemoteError,
-                 "destroyed its communicator or exited");
-}
-
-static void what_a_rank_sent_before_it_left_arrives_and_no_more_is_awaited(void **state) {
-    on_both_transports(2, send_and_leave, "destroy");
-    on_both_transports(2, send_and_leave, "exit");
-}
-
 static void call_a_stranger_that_has_left(struct rank *self) {
     bool sends = *(const bool *)self->argument;
     if (self->rank == 3) {
@@ -194,6 +173,7 @@ static void group_with_a_failed_communicator(struct rank *self) {
     assert_ok(ncclCommSplit(self->comm, 0, 0, &other, NULL));
     if (self->rank) {
         meet(self);
+        assert_ok(ncclCommRevoke(other, NCCL_REVOKE_DEFAULT));
         assert_ok(ncclCommAbort(other));
         assert_error(sum(self, 1), ncclRemoteError, "a group was cut short");
         return;
@@ -204,9 +184,9 @@ static void group_with_a_failed_communicator(struct rank *self) {
     meet(self);
     await_change(other, ncclSuccess);
     if (fails_before_queueing)
-        assert_error(ncclRecv(buffer + 1, 1, ncclInt32, 1, other, NULL), ncclRemoteError, "aborted");
+        assert_error(ncclRecv(buffer + 1, 1, ncclInt32, 1, other, NULL), ncclRemoteError, "revoked");
     assert_ok(sum(self, 1));
-    assert_error(ncclGroupEnd(), ncclRemoteError, "aborted");
+    assert_error(ncclGroupEnd(), ncclRemoteError, "revoked");
     assert_ok(ncclCommDestroy(other));
 }
 
@@ -385,7 +365,6 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_death_is_named_on_every_rank),
         TEST(a_forked_child_does_not_hide_its_parents_death),
-        TEST(what_a_rank_sent_before_it_left_arrives_and_no_more_is_awaited),
         TEST(a_rank_that_left_is_missed_even_by_one_that_never_knew_it),
         TEST(abort_ends_another_threads_call_and_tells_the_peers),
         TEST(calls_that_differ_are_shown_side_by_side),

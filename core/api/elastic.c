@@ -34,16 +34,20 @@ static ncclResult_t add_shrink(struct tutti_batch *batch, ncclComm_t comm, const
                                ncclComm_t *child, const ncclConfig_t *config, int flags) {
     bool *excluded = tutti_batch_allocate(batch, (size_t)comm->nranks * sizeof *excluded);
     struct tutti_options options = comm->options;
-    if (flags != NCCL_SHRINK_DEFAULT && flags != NCCL_SHRINK_ABORT)
-        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommShrink: shrinkFlags is %d, but must be 0 or 1", flags);
+    if (flags & ~(NCCL_SHRINK_ABORT | TUTTI_SHRINK_MINORITY))
+        return TUTTI_FAIL(ncclInvalidArgument,
+                          "ncclCommShrink: shrinkFlags is %d, but may hold only NCCL_SHRINK_ABORT and "
+                          "TUTTI_SHRINK_MINORITY",
+                          flags);
     ncclResult_t result = excluded ? mark_excluded(comm, ranks, count, excluded) : ncclSystemError;
     if (!result)
         result = tutti_options_read(config, &options);
     if (result)
         return result;
-    if (flags == NCCL_SHRINK_ABORT)
+    tutti_departures_escalate(&comm->watcher.departures);
+    if (flags & NCCL_SHRINK_ABORT)
         tutti_comm_revoke(comm);
-    return tutti_regroup_add_shrink(batch, comm, excluded, &options, child);
+    return tutti_regroup_add_shrink(batch, comm, excluded, flags & TUTTI_SHRINK_MINORITY, &options, child);
 }
 
 ncclResult_t pncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,

@@ -43,6 +43,8 @@ ncclResult_t pncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     *asyncError = tutti_comm_state(comm);
     if (*asyncError && *asyncError != ncclInProgress)
         tutti_health_report(&comm->health);
+    else if (!*asyncError && !comm->revoked)
+        *asyncError = tutti_departures_report(&comm->watcher.departures);
     return ncclSuccess;
 }
 TUTTI_EXPORT(ncclCommGetAsyncError);

@@ -10,22 +10,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
-#include <time.h>
 #include <unistd.h>
-
-int64_t tutti_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * TUTTI_SECOND + now.tv_nsec;
-}
-
-int64_t tutti_deadline(int timeout_seconds) {
-    return timeout_seconds ? tutti_now() + timeout_seconds * TUTTI_SECOND : TUTTI_NEVER;
-}
-
-void tutti_sleep(int64_t duration) {
-    nanosleep(&(struct timespec){duration / TUTTI_SECOND, duration % TUTTI_SECOND}, NULL);
-}
 
 ncclResult_t tutti_random(void *bytes, size_t size) {
     if (getentropy(bytes, size) != 0)

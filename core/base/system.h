@@ -1,21 +1,12 @@
-/* Small services of the operating system: time, chance, threads, and the library's process-wide locks. */
+/* Small services of the operating system: chance, threads, and the library's process-wide locks. */
 #ifndef TUTTI_BASE_SYSTEM_H
 #define TUTTI_BASE_SYSTEM_H
+
+#include "core/base/clock.h"
 
 #include <pthread.h>
 #include <rccl/rccl.h>
 #include <stdbool.h>
-
-#define TUTTI_MICROSECOND ((int64_t)1000)
-#define TUTTI_MILLISECOND (1000 * TUTTI_MICROSECOND)
-#define TUTTI_SECOND (1000 * TUTTI_MILLISECOND)
-#define TUTTI_NEVER INT64_MAX
-
-/* Times are nanoseconds on the monotonic clock. */
-int64_t tutti_now(void);
-/* A timeout of 0 never ends. */
-int64_t tutti_deadline(int timeout_seconds);
-void tutti_sleep(int64_t duration);
 
 ncclResult_t tutti_random(void *bytes, size_t size);
 /* For tables and comparisons. It is not cryptographic. */
@@ -42,6 +33,7 @@ enum tutti_lock {
     TUTTI_LOCK_ENVIRONMENT,
     TUTTI_LOCK_MEMORY,
     TUTTI_LOCK_LOG,
+    TUTTI_LOCK_CLOCK,
     TUTTI_LOCK_COUNT
 };
 void tutti_lock(enum tutti_lock lock);

@@ -11,7 +11,10 @@
 enum { MAX_STRANGERS = 64, ACCEPTS_PER_POLL = 32, READ_BYTES = 2048 };
 enum { LISTENER_SLOT, BELL_SLOT, FIXED_SLOTS };
 #define FLUSH_TIME (200 * TUTTI_MILLISECOND)
-#define SILENCE_CHECK_INTERVAL (250 * TUTTI_MILLISECOND)
+#define LAST_ACK_CHECK_INTERVAL (5 * TUTTI_MILLISECOND)
+#define REDIAL_INTERVAL (100 * TUTTI_MILLISECOND)
+/* Where there is no host timeout. */
+#define REDIAL_TIME (60 * TUTTI_SECOND)
 
 static const char greeting_magic[8] = "TuttiCtl";
 
@@ -20,7 +23,8 @@ struct greeting {
     uint32_t version;
     int32_t rank;
     struct tutti_secret secret;
-    char host[TUTTI_HOST_BYTES], unused[4];
+    char host[TUTTI_HOST_BYTES];
+    uint32_t has_joined;
 };
 
 struct message_header {
@@ -59,12 +63,28 @@ static void stop_writing(struct tutti_connection *connection, int error) {
     shutdown(connection->fd, SHUT_RDWR);
 }
 
+bool tutti_error_is_silence(int error) {
+    return error == ETIMEDOUT || error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH ||
+           error == ENETDOWN;
+}
+
+/* Nothing has been sent, so the queue is whole. */
+static void redial_later(struct tutti_connection *connection, int error) {
+    tutti_fd_close(connection->fd);
+    connection->fd = -1;
+    connection->connect_error = error;
+    connection->redial_at = tutti_now() + REDIAL_INTERVAL;
+}
+
 static void flush(struct tutti_connection *connection) {
     struct tutti_bytes *out = &connection->out;
-    if (out->start < out->end) {
+    if (out->start < out->end && connection->fd >= 0) {
         ssize_t sent = send(connection->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
+        connection->is_connected |= sent >= 0;
         if (sent >= 0)
             out->start += (size_t)sent;
+        else if (!connection->is_connected && tutti_error_is_silence(errno))
+            redial_later(connection, errno);
         else if (!tutti_should_retry(errno))
             stop_writing(connection, errno);
     }
@@ -83,7 +103,10 @@ static void queue(struct tutti_connection *connection, const void *data, size_t 
 }
 
 static void greet(const struct tutti_hub *hub, struct tutti_connection *connection) {
-    struct greeting greeting = {.version = TUTTI_WIRE_VERSION, .rank = hub->rank, .secret = connection->contact.secret};
+    struct greeting greeting = {.version = TUTTI_WIRE_VERSION,
+                                .rank = hub->rank,
+                                .secret = connection->contact.secret,
+                                .has_joined = hub->has_joined};
     memcpy(greeting.magic, greeting_magic, sizeof greeting_magic);
     tutti_host_name(greeting.host, sizeof greeting.host);
     queue(connection, &greeting, sizeof greeting);
@@ -131,8 +154,19 @@ void tutti_hub_drop(struct tutti_connection *connection) {
 
 void tutti_hub_cut(struct tutti_connection *connection) {
     connection->dropped = true;
+    connection->ending = TUTTI_CLOSES_AT_ONCE;
     connection->out.start = connection->out.end;
     tutti_tcp_reset_on_close(connection->fd);
+}
+
+static int probe_seconds(const struct tutti_hub *hub) {
+    return hub->host_timeout >= 10 ? hub->host_timeout / 10 : 1;
+}
+
+static void take_socket(const struct tutti_hub *hub, struct tutti_connection *connection, int fd) {
+    connection->fd = fd;
+    if (hub->host_timeout && fd >= 0)
+        tutti_tcp_keep_alive(fd, probe_seconds(hub));
 }
 
 static struct tutti_connection *add_connection(struct tutti_hub *hub, int fd, const struct tutti_contact *contact,
@@ -143,21 +177,24 @@ static struct tutti_connection *add_connection(struct tutti_hub *hub, int fd, co
         errno = ENOMEM;
         return NULL;
     }
-    *connection = (struct tutti_connection){
-        .next = hub->connections, .fd = fd, .rank = rank, .contact = *contact, .made_at = tutti_now()};
-    if (hub->host_timeout)
-        tutti_tcp_keep_alive(fd, hub->host_timeout);
+    *connection =
+        (struct tutti_connection){.next = hub->connections, .rank = rank, .contact = *contact, .heard_at = tutti_now()};
+    take_socket(hub, connection, fd);
     hub->connections = connection;
     return connection;
 }
 
 struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank) {
-    int fd = tutti_tcp_connect(&contact->address);
-    struct tutti_connection *connection = fd < 0 ? NULL : add_connection(hub, fd, contact, rank);
-    if (connection) {
-        connection->outgoing = true;
-        greet(hub, connection);
-    }
+    int fd = tutti_tcp_connect(&contact->address), error = errno;
+    if (fd < 0 && !(hub->has_joined && tutti_error_is_silence(error)))
+        return NULL;
+    struct tutti_connection *connection = add_connection(hub, fd, contact, rank);
+    if (!connection)
+        return NULL;
+    connection->outgoing = true;
+    greet(hub, connection);
+    if (fd < 0)
+        redial_later(connection, error);
     return connection;
 }
 
@@ -182,7 +219,8 @@ static bool take_greeting(struct tutti_hub *hub, struct tutti_connection *connec
                         greeting.version, TUTTI_WIRE_VERSION);
         return false;
     }
-    connection->greeted = true;
+    connection->greeted = connection->is_connected = true;
+    connection->has_joined = greeting.has_joined;
     memcpy(connection->host, greeting.host, sizeof greeting.host - 1);
     if (!connection->outgoing) {
         connection->rank = greeting.rank;
@@ -211,9 +249,18 @@ static bool deliver(struct tutti_hub *hub, struct tutti_connection *connection) 
     return true;
 }
 
+/* After an outage, a reset may only mean that the other end had given this one up. A death follows no silence. */
+static int explain_end(const struct tutti_hub *hub, struct tutti_connection *connection, int error) {
+    int64_t silent = tutti_tcp_silence(connection->fd).milliseconds;
+    if (!hub->host_timeout || !connection->greeted || silent < hub->host_timeout * 500LL ||
+        silent < probe_seconds(hub) * 1500LL)
+        return error;
+    return connection->write_error = ETIMEDOUT;
+}
+
 static void receive(struct tutti_hub *hub, struct tutti_connection *connection) {
     struct tutti_bytes *in = &connection->in;
-    while (!connection->dropped) {
+    while (!connection->dropped && (connection->is_connected || !connection->outgoing || connection->write_error)) {
         if (!reserve(in, READ_BYTES)) {
             end_connection(hub, connection, ENOMEM);
             break;
@@ -222,7 +269,7 @@ static void receive(struct tutti_hub *hub, struct tutti_connection *connection) 
         if (got < 0 && tutti_should_retry(errno) && !connection->write_error)
             break;
         if (got <= 0) {
-            end_connection(hub, connection, got ? errno : ECONNRESET);
+            end_connection(hub, connection, explain_end(hub, connection, got ? errno : ECONNRESET));
             break;
         }
         in->end += (size_t)got;
@@ -232,6 +279,16 @@ static void receive(struct tutti_hub *hub, struct tutti_connection *connection) 
     release_if_empty(in);
 }
 
+/* The end of the stream makes the peer answer at once. A socket that is closed earlier is reset by whatever the peer
+ * sends next, and then does not send a lost packet again. */
+static bool still_lingers(struct tutti_connection *connection) {
+    if (connection->ending == TUTTI_LINGERS) {
+        shutdown(connection->fd, SHUT_WR);
+        connection->ending = TUTTI_AWAITS_LAST_ACK;
+    }
+    return connection->ending == TUTTI_AWAITS_LAST_ACK && tutti_tcp_is_delivering(connection->fd);
+}
+
 /* Frees dropped connections that have nothing left to send, and the oldest strangers if there are too many. */
 static void sweep(struct tutti_hub *hub) {
     int strangers = 0;
@@ -239,7 +296,7 @@ static void sweep(struct tutti_hub *hub) {
         struct tutti_connection *connection = *place;
         if (!connection->outgoing && !connection->greeted && ++strangers > MAX_STRANGERS)
             connection->dropped = true;
-        if (!connection->dropped || connection->out.start < connection->out.end) {
+        if (!connection->dropped || connection->out.start < connection->out.end || still_lingers(connection)) {
             place = &connection->next;
             continue;
         }
@@ -289,25 +346,58 @@ static size_t list_polled(struct tutti_hub *hub) {
 }
 
 static int milliseconds_until(int64_t deadline) {
-    int64_t left = (deadline - tutti_now()) / TUTTI_MILLISECOND + 1;
-    return left < 0 ? 0 : left > INT_MAX ? INT_MAX : (int)left;
+    if (deadline == TUTTI_NEVER)
+        return -1;
+    int64_t left = deadline - tutti_now();
+    return left < 0 ? 0 : (int)(tutti_min((size_t)left, TUTTI_LONGEST_SLEEP) / TUTTI_MILLISECOND) + 1;
 }
 
-/* A host's kernel answers for a process that is slow or stopped. */
+static void redial(struct tutti_hub *hub, struct tutti_connection *connection) {
+    int64_t now = tutti_now();
+    if (now < connection->redial_at)
+        return;
+    int fd = tutti_tcp_connect(&connection->contact.address), error = errno;
+    take_socket(hub, connection, fd);
+    if (connection->write_error || (fd < 0 && !tutti_error_is_silence(error)))
+        end_connection(hub, connection, error);
+    else if (!hub->host_timeout && now - connection->heard_at > REDIAL_TIME)
+        end_connection(hub, connection, connection->connect_error);
+    else if (fd < 0)
+        redial_later(connection, error);
+}
+
+/* A host's kernel answers for a process that is slow or stopped. The kernel's own clock ran on while this one was
+ * frozen, so what it says only ever moves `heard_at` forward. */
+static bool is_silent(struct tutti_connection *connection, int64_t now, int64_t limit) {
+    if (!connection->is_connected)
+        return connection->outgoing && now - connection->heard_at > limit;
+    struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
+    if (now - silence.milliseconds * TUTTI_MILLISECOND > connection->heard_at)
+        connection->heard_at = now - silence.milliseconds * TUTTI_MILLISECOND;
+    return silence.is_unanswered && now - connection->heard_at > limit;
+}
+
 static void end_silent_connections(struct tutti_hub *hub) {
-    int64_t now = tutti_now(), limit = hub->host_timeout * TUTTI_SECOND * 9 / 10;
+    int64_t now = tutti_now(), limit = tutti_hub_silence_limit(hub);
     if (now < hub->next_silence_check)
         return;
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
-        if (!connection->dropped && now - connection->made_at > limit &&
-            tutti_tcp_is_unanswered(connection->fd, limit / TUTTI_MILLISECOND))
-            end_connection(hub, connection, ETIMEDOUT);
-    hub->next_silence_check = now + (int64_t)tutti_max(SILENCE_CHECK_INTERVAL, (size_t)limit / 20);
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+        if (connection->dropped || !is_silent(connection, now, limit))
+            continue;
+        if (!hub->data_moved_at || now - hub->data_moved_at > limit)
+            end_connection(hub, connection, connection->is_connected ? ETIMEDOUT : connection->connect_error ?: ETIMEDOUT);
+        else if (now - hub->data_moved_at < limit / 2)
+            tutti_warn_once("the control network does not answer. The job goes on for as long as its data moves");
+    }
+    hub->next_silence_check = now + tutti_hub_check_interval(hub);
 }
 
 ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
     if (hub->host_timeout && hub->next_silence_check < deadline)
         deadline = hub->next_silence_check;
+    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        if (connection->fd < 0 && connection->redial_at < deadline)
+            deadline = connection->redial_at;
     sweep(hub);
     if (hub->out_of_memory)
         deadline = 0;
@@ -324,6 +414,8 @@ ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
     /* Handlers add connections at the head only, so the rest of the list still lines up with what was polled. */
     const struct pollfd *entry = hub->polled + FIXED_SLOTS;
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+        if (connection->fd < 0)
+            redial(hub, connection);
         if (entry++->revents) {
             flush(connection);
             receive(hub, connection);
@@ -359,20 +451,22 @@ void tutti_hub_stop_listening(struct tutti_hub *hub) {
     hub->listener = -1;
 }
 
-void tutti_hub_hang_up(struct tutti_hub *hub) {
-    int64_t deadline = tutti_now() + FLUSH_TIME;
+void tutti_hub_hang_up(struct tutti_hub *hub, int64_t patience) {
+    int64_t deadline = tutti_now() + patience;
     tutti_hub_stop_listening(hub);
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
         tutti_hub_drop(connection);
     for (sweep(hub); hub->connections && tutti_now() < deadline; sweep(hub))
-        tutti_hub_poll(hub, deadline);
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        tutti_hub_poll(hub, tutti_now() + LAST_ACK_CHECK_INTERVAL);
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
         connection->out.start = connection->out.end;
+        connection->ending = TUTTI_CLOSES_AT_ONCE;
+    }
     sweep(hub);
 }
 
 void tutti_hub_close(struct tutti_hub *hub) {
-    tutti_hub_hang_up(hub);
+    tutti_hub_hang_up(hub, FLUSH_TIME);
     tutti_fd_close(hub->bell);
     free(hub->polled);
 }

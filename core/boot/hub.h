@@ -5,6 +5,7 @@
 #ifndef TUTTI_BOOT_HUB_H
 #define TUTTI_BOOT_HUB_H
 
+#include "core/base/clock.h"
 #include "core/boot/wire.h"
 
 #include <poll.h>
@@ -16,12 +17,15 @@ struct tutti_bytes {
 
 struct tutti_connection {
     struct tutti_connection *next;
-    int fd;
+    int fd;                       /* -1 between two tries to connect */
     int rank;                     /* the other end's, or TUTTI_NO_RANK */
     struct tutti_contact contact; /* of the end that listened */
     bool outgoing, greeted, dropped;
-    int write_error;
-    int64_t made_at;
+    bool is_connected; /* the other host has taken it */
+    bool has_joined;   /* the other end had finished its init when it greeted; the owner may learn of that later */
+    enum { TUTTI_CLOSES_AT_ONCE, TUTTI_LINGERS, TUTTI_AWAITS_LAST_ACK } ending;
+    int write_error, connect_error;
+    int64_t heard_at, redial_at;
     char host[TUTTI_HOST_BYTES]; /* the other end's, once it has greeted */
     struct tutti_bytes in, out;
     /* For the owner. */
@@ -46,7 +50,9 @@ struct tutti_hub {
     struct tutti_contact contact;
     int host_timeout; /* seconds, or 0. Set it before there is a connection. */
     int64_t next_silence_check;
-    bool out_of_memory; /* it cost a connection, whose other end will take this one for gone */
+    int64_t data_moved_at; /* the owner's, some other way. Silence ends no connection while that is recent. */
+    bool has_joined;       /* the addresses have worked, so a missing route is taken for a flap */
+    bool out_of_memory;    /* it cost a connection, whose other end will take this one for gone */
     int listener;
     int bell;                             /* any thread may ring it to end tutti_hub_poll */
     struct tutti_connection *connections; /* newest first */
@@ -59,12 +65,14 @@ struct tutti_hub {
 ncclResult_t tutti_hub_open(struct tutti_hub *hub, const struct tutti_contact *contact, int rank,
                             const struct tutti_hub_handler *handler, void *owner);
 void tutti_hub_stop_listening(struct tutti_hub *hub);
-/* Ends all connections, after giving what is queued a moment to leave. Calls no handler. The bell may still be rung. */
-void tutti_hub_hang_up(struct tutti_hub *hub);
+/* Ends all connections, after waiting for what is queued to leave, and where `ending` says so, to arrive. Calls no
+ * handler. The bell may still be rung. */
+void tutti_hub_hang_up(struct tutti_hub *hub, int64_t patience);
 /* Hangs up, and frees the rest. */
 void tutti_hub_close(struct tutti_hub *hub);
 
-/* Null with errno set if it fails at once; a later failure comes through `closed`. */
+/* Null with errno set if it fails at once; a later failure comes through `closed`. A host that cannot be reached is
+ * tried until it counts as silent. */
 struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank);
 /* These queue. A failure comes through `closed`. The second sends two parts as one payload. */
 void tutti_hub_send(struct tutti_connection *to, enum tutti_message type, const void *payload, size_t size);
@@ -81,6 +89,18 @@ void tutti_hub_cut(struct tutti_connection *connection);
 
 /* Waits for traffic, the bell or the deadline, and calls the handler. After a failure the hub no longer listens. */
 ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline);
+
+/* How long a host may be silent, and how often that is looked at. Together they stay within the host timeout. */
+static inline int64_t tutti_hub_silence_limit(const struct tutti_hub *hub) {
+    return hub->host_timeout * TUTTI_SECOND * 17 / 20;
+}
+
+static inline int64_t tutti_hub_check_interval(const struct tutti_hub *hub) {
+    return (int64_t)tutti_max((size_t)hub->host_timeout * TUTTI_SECOND / 20, TUTTI_LONGEST_SLEEP);
+}
+
+/* Whether a connection ended with this error because the other host does not answer, and so may be running yet. */
+bool tutti_error_is_silence(int error);
 
 /* Whether the owner may send on it and count on it. */
 static inline bool tutti_connection_is_live(const struct tutti_connection *connection) {

@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 enum { ASKED_AT_ONCE = 64, MOST_SNUBS = 3 };
 #define CHECK_INTERVAL (20 * TUTTI_MILLISECOND)
@@ -22,10 +23,24 @@ struct progress {
     int put_off_count;
 };
 
+static bool share_a_host(const struct tutti_survey *survey, int one, int other) {
+    const struct tutti_address *a = &survey->cards[one].contact.address, *b = &survey->cards[other].contact.address;
+    return memcmp(a->ip, b->ip, sizeof a->ip) == 0;
+}
+
+static void give(const struct tutti_survey *survey, int rank, enum tutti_reply reply, const char *payload,
+                 size_t size) {
+    if (reply == TUTTI_UNREACHABLE && survey->unreachable && !survey->unreachable[rank])
+        for (int other = 0; other < survey->card_count; other++)
+            survey->unreachable[other] |= share_a_host(survey, rank, other);
+    if (survey->take)
+        survey->take(survey->context, rank, reply, payload, size);
+}
+
 static void conclude(struct progress *progress, struct tutti_connection *connection, enum tutti_reply reply,
                      const char *payload, size_t size) {
     progress->waiting--;
-    progress->survey->take(progress->survey->context, connection->rank, reply, payload, size);
+    give(progress->survey, connection->rank, reply, payload, size);
     tutti_hub_cut(connection);
 }
 
@@ -47,8 +62,7 @@ static void on_message(void *owner, struct tutti_connection *from, enum tutti_me
 }
 
 static bool means_gone(int error) {
-    return error == ECONNREFUSED || error == ECONNRESET || error == EPIPE || error == ETIMEDOUT ||
-           error == EHOSTUNREACH || error == ENETUNREACH || error == EPROTO;
+    return error == ECONNREFUSED || error == ECONNRESET || error == EPIPE || error == EPROTO;
 }
 
 static void on_closed(void *owner, struct tutti_connection *connection, int error) {
@@ -56,8 +70,8 @@ static void on_closed(void *owner, struct tutti_connection *connection, int erro
     /* A listener that is swamped drops callers before it has read their greeting. */
     if (!connection->greeted && (error == ECONNRESET || error == EPIPE) && connection->snubs < MOST_SNUBS)
         put_off(progress, connection);
-    else if (means_gone(error))
-        conclude(progress, connection, TUTTI_GONE, NULL, 0);
+    else if (means_gone(error) || tutti_error_is_silence(error))
+        conclude(progress, connection, means_gone(error) ? TUTTI_GONE : TUTTI_UNREACHABLE, NULL, 0);
     else
         progress->own_error = error;
 }
@@ -65,6 +79,10 @@ static void on_closed(void *owner, struct tutti_connection *connection, int erro
 static void ask(struct progress *progress, struct tutti_hub *hub, struct put_off whom) {
     int rank = whom.rank;
     const struct tutti_survey *survey = progress->survey;
+    if (survey->unreachable && survey->unreachable[rank]) {
+        give(survey, rank, TUTTI_UNREACHABLE, NULL, 0);
+        return;
+    }
     struct tutti_connection *connection = tutti_hub_connect(hub, &survey->cards[rank].contact, rank);
     progress->waiting += connection != NULL;
     if (connection) {
@@ -72,7 +90,7 @@ static void ask(struct progress *progress, struct tutti_hub *hub, struct put_off
         connection->snubs = whom.snubs;
         tutti_hub_send(connection, survey->type, survey->question, survey->size);
     } else if (means_gone(errno)) {
-        survey->take(survey->context, rank, TUTTI_GONE, NULL, 0);
+        give(survey, rank, TUTTI_GONE, NULL, 0);
     } else {
         progress->own_error = errno;
     }
@@ -89,6 +107,28 @@ static void ask_again(struct progress *progress, struct tutti_hub *hub) {
     }
 }
 
+static bool is_skipped(const struct tutti_survey *survey, int rank) {
+    return survey->skipped && survey->skipped[rank];
+}
+
+static bool is_asked(const struct tutti_survey *survey, int rank) {
+    bool is_covered = survey->reaches_hosts && rank > survey->first && !is_skipped(survey, rank - 1) &&
+                      share_a_host(survey, rank, rank - 1);
+    return !is_skipped(survey, rank) && !is_covered;
+}
+
+static void end_waits(struct progress *progress, const struct tutti_hub *hub) {
+    const struct tutti_survey *survey = progress->survey;
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+        if (connection->dropped)
+            continue;
+        if (survey->reaches_hosts && connection->is_connected)
+            conclude(progress, connection, TUTTI_ANSWERED, NULL, 0);
+        else if (survey->patience && tutti_now() - connection->first_asked > survey->patience)
+            conclude(progress, connection, survey->reaches_hosts ? TUTTI_UNREACHABLE : TUTTI_SILENT, NULL, 0);
+    }
+}
+
 ncclResult_t tutti_survey_run(const struct tutti_survey *survey) {
     static const struct tutti_hub_handler handler = {on_message, on_closed};
     struct progress progress = {.survey = survey};
@@ -97,16 +137,15 @@ ncclResult_t tutti_survey_run(const struct tutti_survey *survey) {
     if (result)
         return result;
     hub.host_timeout = survey->host_timeout;
+    hub.has_joined = true;
     for (int next = survey->first; !result && (next < survey->end || progress.waiting);) {
         for (; next < survey->end && progress.waiting < ASKED_AT_ONCE && !progress.own_error; next++)
-            if (!survey->skipped || !survey->skipped[next])
+            if (is_asked(survey, next))
                 ask(&progress, &hub, (struct put_off){.rank = next, .first_asked = tutti_now()});
         if (progress.waiting)
             result = tutti_hub_poll(&hub, tutti_now() + CHECK_INTERVAL);
         ask_again(&progress, &hub);
-        for (struct tutti_connection *connection = hub.connections; connection; connection = connection->next)
-            if (!connection->dropped && survey->patience && tutti_now() - connection->first_asked > survey->patience)
-                conclude(&progress, connection, TUTTI_SILENT, NULL, 0);
+        end_waits(&progress, &hub);
         if (!result && progress.own_error)
             result =
                 TUTTI_FAIL(ncclSystemError, "cannot ask the other ranks: %s", tutti_errno_text(progress.own_error));
@@ -116,9 +155,6 @@ ncclResult_t tutti_survey_run(const struct tutti_survey *survey) {
     }
     tutti_hub_close(&hub);
     return result;
-}
-
-static void ignore(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
 }
 
 /* A root hangs up once it has spread the failure. */
@@ -133,7 +169,6 @@ void tutti_survey_tell_root(const struct tutti_contact *root, int rank, ncclResu
                                                 .type = TUTTI_FAILURE,
                                                 .question = &failure,
                                                 .size = sizeof failure,
-                                                .patience = WAIT_FOR_ROOT,
-                                                .take = ignore}))
+                                                .patience = WAIT_FOR_ROOT}))
         tutti_set_last_error(cause);
 }

@@ -7,19 +7,28 @@
 
 #include <stdatomic.h>
 
-enum tutti_reply { TUTTI_ANSWERED, TUTTI_GONE, TUTTI_SILENT };
+enum tutti_reply {
+    TUTTI_ANSWERED,
+    TUTTI_GONE,        /* its host says that it does not listen */
+    TUTTI_UNREACHABLE, /* its host says nothing */
+    TUTTI_SILENT,      /* it has not answered within the survey's patience */
+};
 
 struct tutti_survey {
     const struct tutti_card *cards;
     int first, end;      /* of those to ask */
     const bool *skipped; /* by rank; may be null */
+    /* By rank; may be null. Those of a host that proves unreachable are marked, and marked ones are not waited for. */
+    bool *unreachable;
+    int card_count;     /* its length */
+    bool reaches_hosts; /* one rank of each host is asked, and a connection is answer enough */
     enum tutti_message type;
     const void *question;
     size_t size;
     int host_timeout;
     int64_t patience;                /* for each, or 0 for no end */
     const atomic_bool *cancelled[2]; /* each may be null */
-    /* It is called once for each. The payload is not aligned. */
+    /* May be null. It is called once for each. The payload is not aligned. */
     void (*take)(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size);
     void *context;
 };

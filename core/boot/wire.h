@@ -10,7 +10,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
                "Tutti needs a 64-bit little-endian host");
 
-enum { TUTTI_WIRE_VERSION = 5, TUTTI_HOST_BYTES = 44 };
+enum { TUTTI_WIRE_VERSION = 6, TUTTI_HOST_BYTES = 44 };
 
 struct tutti_secret {
     uint64_t words[2];
@@ -50,7 +50,7 @@ enum tutti_message {
     TUTTI_BARRIER,     /* the round, as uint32_t */
     TUTTI_FAILURE,     /* struct tutti_failure */
     TUTTI_GOODBYE,     /* struct tutti_tally; to a root, empty */
-    TUTTI_HELLO,       /* empty: makes sure of a connection, so that a goodbye will be heard */
+    TUTTI_HELLO,       /* empty: the sender has joined. It also makes sure of a connection, for the goodbye. */
     TUTTI_LINK_OPEN,   /* from a channel's sender: struct tutti_link_note */
     TUTTI_LINK_SHARED, /* the receiver has mapped the channel's memory: struct tutti_link_note */
     TUTTI_LINK_HANDLE, /* the receiver listens on the network: struct tutti_link_note */
@@ -58,6 +58,10 @@ enum tutti_message {
     TUTTI_BLAME,       /* the answer: struct tutti_blames */
     TUTTI_GPU_PORT,    /* struct tutti_port_note */
     TUTTI_GPU_LOAN,    /* struct tutti_loan_note */
+    TUTTI_DEPARTURE,   /* struct tutti_departure_notice */
+    TUTTI_SHOW_SENDS,  /* empty */
+    TUTTI_SENDS,       /* the answer: struct tutti_sends */
+    TUTTI_WENT_ON,     /* empty: the sender has recovered from the communicator's failure without the receiver */
     /* From a visitor, that is a thread of any rank, on a connection of its own. */
     TUTTI_FETCH,        /* struct tutti_topic */
     TUTTI_POST,         /* struct tutti_topic, then struct tutti_contact */
@@ -107,9 +111,26 @@ static inline uint32_t tutti_gpu_lane(enum tutti_lane lane, uint32_t stripe) {
     return TUTTI_LANE_COUNT + lane * TUTTI_NET_STRIPES + stripe;
 }
 
+/* How a rank left. One that says no goodbye counts as dead. */
+enum tutti_departure { TUTTI_STAYS, TUTTI_DESTROYED, TUTTI_ABORTED, TUTTI_DIED };
+
 /* The transfers that a leaving rank has finished with one peer, by lane, then received (0) or sent (1). */
 struct tutti_tally {
     uint64_t transfers[TUTTI_ALL_LANES][2];
+    uint64_t aborts;
+};
+
+struct tutti_departure_notice {
+    int32_t rank;
+    uint32_t how;
+    uint32_t last_collective; /* that it can have completed */
+};
+
+/* The counters of a rank's channels to one peer. */
+struct tutti_sends {
+    struct {
+        uint64_t finished, idle_polls;
+    } lanes[TUTTI_ALL_LANES];
 };
 
 /* A channel's connections, each on a device of its own. */

@@ -4,12 +4,13 @@
 
 struct tutti_survey tutti_asking_for(ncclComm_t comm, const struct tutti_topic *topic, int first, int end) {
     return (struct tutti_survey){.cards = comm->watcher.mesh.roster,
+                                 .card_count = comm->nranks,
                                  .first = first,
                                  .end = end,
                                  .type = TUTTI_FETCH,
                                  .question = topic,
                                  .size = sizeof *topic,
-                                 .host_timeout = comm->settings.host_timeout,
+                                 .host_timeout = comm->watcher.mesh.hub.host_timeout,
                                  .patience = comm->settings.timeout * TUTTI_SECOND,
                                  .cancelled = {&comm->ended}};
 }
@@ -20,7 +21,18 @@ ncclResult_t tutti_asking_fail(ncclComm_t comm, const char *function, int rank, 
         return TUTTI_FAIL(ncclTimeout, "%s: %s did not make the call within %d s (TUTTI_TIMEOUT)", function, name.text,
                           comm->settings.timeout);
     return TUTTI_FAIL(ncclRemoteError, "%s: %s %s", function, name.text,
-                      reply == TUTTI_GONE ? "has died, or no longer has the communicator" : "could not do its part");
+                      reply == TUTTI_GONE          ? "has died, or no longer has the communicator"
+                      : reply == TUTTI_UNREACHABLE ? "went silent for TUTTI_HOST_TIMEOUT"
+                                                   : "could not do its part");
+}
+
+ncclResult_t tutti_asking_probe(ncclComm_t comm, const bool *skipped, bool *unreachable) {
+    struct tutti_topic never_posted = {TUTTI_NOTICE_SETTLED, 0, 0};
+    struct tutti_survey survey = tutti_asking_for(comm, &never_posted, 0, comm->nranks);
+    survey.skipped = skipped;
+    survey.unreachable = unreachable;
+    survey.reaches_hosts = true;
+    return tutti_survey_run(&survey);
 }
 
 ncclResult_t tutti_asking_post(ncclComm_t comm, struct tutti_topic topic, const void *data, size_t size) {

@@ -10,6 +10,9 @@ struct tutti_survey tutti_asking_for(ncclComm_t comm, const struct tutti_topic *
 /* Reports a reply that is no answer, or is malformed. */
 ncclResult_t tutti_asking_fail(ncclComm_t comm, const char *function, int rank, enum tutti_reply reply);
 
+/* Marks the ranks whose hosts do not answer, apart from those that are skipped. */
+ncclResult_t tutti_asking_probe(ncclComm_t comm, const bool *skipped, bool *unreachable);
+
 ncclResult_t tutti_asking_post(ncclComm_t comm, struct tutti_topic topic, const void *data, size_t size);
 /* The notices of the ranks from `first`, each of `size` bytes, one after the other. Aborting `child`, which may be
  * null, ends the wait. */

@@ -129,12 +129,19 @@ static void describe_stall(const struct tutti_links *links, const struct tutti_w
     describe_blames(links, waits, text, size);
 }
 
+static bool is_timed(const struct tutti_auditor *auditor, const struct tutti_waits *waits) {
+    bool is_any_on_host = false;
+    for (int i = 0; i < tutti_waits_listed(waits); i++)
+        is_any_on_host |= !waits->entries[i].signature.on_gpu;
+    return is_any_on_host || auditor->times_gpu_calls;
+}
+
 static void judge(struct tutti_auditor *auditor, const struct tutti_waits *waits, int64_t *warned_of) {
     const struct tutti_settings *settings = auditor->links->settings;
     struct tutti_health *health = auditor->links->mesh->health;
     int64_t seconds = (tutti_now() - waits->since) / TUTTI_SECOND;
     char text[TUTTI_MESSAGE_BYTES];
-    if (settings->timeout && seconds >= settings->timeout) {
+    if (settings->timeout && seconds >= settings->timeout && is_timed(auditor, waits)) {
         describe_stall(auditor->links, waits, settings->timeout, "TUTTI_TIMEOUT", text);
         tutti_health_fail(health, ncclTimeout, "%s", text);
     } else if (settings->stall_warning && seconds >= settings->stall_warning && *warned_of != waits->since) {

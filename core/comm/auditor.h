@@ -9,9 +9,10 @@
 
 #include "core/link/links.h"
 
-/* Start from zeros, and set the first member. */
+/* Start from zeros, and set the first two members. */
 struct tutti_auditor {
     struct tutti_links *links;
+    bool times_gpu_calls; /* only a timeout that was asked for does: RCCL lets a kernel wait for ever */
     int64_t last_audit, last_inquiry;
     int64_t warned_of[TUTTI_WAITER_COUNT]; /* the start of the wait */
 };

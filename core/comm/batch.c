@@ -1,6 +1,7 @@
 #include "core/comm/batch.h"
 
 #include "core/base/backoff.h"
+#include "core/comm/commit.h"
 #include "core/comm/regroup.h"
 #include "core/comm/split.h"
 #include "core/gpu/submission.h"
@@ -119,31 +120,36 @@ static ncclResult_t run_operations(const struct tutti_batch *batch) {
     return result;
 }
 
+static ncclResult_t report_failed_join(ncclComm_t comm) {
+    tutti_departures_escalate(&comm->watcher.departures);
+    return tutti_health_report(&comm->health);
+}
+
 /* Ends at the first failure, since the rest may be waiting for the rank that failed. A rank that dies before it has
  * checked in with a child is missed only by the parent. But a parent may also be aborted by a rank that has done its
  * part, so the children get a moment to finish. */
 static ncclResult_t await_joins(const struct tutti_batch *batch) {
     struct tutti_backoff backoff = {0};
     for (int64_t deadline = TUTTI_NEVER;; tutti_backoff_wait(&backoff, true)) {
-        struct tutti_health *failed_parent = NULL, *failed_child = NULL;
+        ncclComm_t failed_parent = NULL, failed_child = NULL;
         bool waiting = false;
         tutti_regroups_watch(batch->regroups);
         for (const struct tutti_member *member = batch->members; member; member = member->next) {
             bool failed = tutti_health_result(&member->comm->health), joined = member->comm->watcher.joined;
             if (member->awaited && failed && !joined && !failed_child)
-                failed_child = &member->comm->health;
-            if (member->has_operations && failed && batch->splits)
-                failed_parent = &member->comm->health;
+                failed_child = member->comm;
+            if (member->has_operations && batch->splits && (failed || member->comm->links.first_dead != TUTTI_NO_RANK))
+                failed_parent = member->comm;
             waiting |= member->awaited && !joined;
         }
         if (failed_child)
-            return tutti_health_report(failed_parent ? failed_parent : failed_child);
+            return report_failed_join(failed_parent ? failed_parent : failed_child);
         if (!waiting)
             return ncclSuccess;
         if (failed_parent && deadline == TUTTI_NEVER)
             deadline = tutti_now() + ORPHAN_TIME;
         if (failed_parent && tutti_now() >= deadline)
-            return tutti_health_report(failed_parent);
+            return report_failed_join(failed_parent);
     }
 }
 
@@ -157,6 +163,7 @@ static ncclResult_t carry_out(const struct tutti_batch *batch, bool in_backgroun
         result = tutti_regroups_launch(batch->regroups);
     if (!result)
         result = await_joins(batch);
+    result = tutti_commits_run(batch->commits, result);
     if (result)
         fail_new_members(batch, result, tutti_last_error());
     return result;

@@ -20,6 +20,7 @@ struct tutti_batch {
     struct tutti_member *members;
     struct tutti_split *splits;
     struct tutti_regroup *regroups;
+    struct tutti_commit *commits;
     struct tutti_allocation *allocations;
 };
 

@@ -9,7 +9,7 @@
 
 enum tutti_notice_kind {
     TUTTI_NOTICE_VOTE,    /* for the leader that is its subject: empty, or the verdict */
-    TUTTI_NOTICE_VERDICT, /* a count, and the ranks that have failed */
+    TUTTI_NOTICE_VERDICT, /* struct tutti_verdict */
     TUTTI_NOTICE_WISH,    /* a color and a key */
     TUTTI_NOTICE_WISHES,  /* those of all ranks */
     TUTTI_NOTICE_MEETING, /* struct tutti_contact: the root of a split */

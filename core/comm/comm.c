@@ -3,11 +3,15 @@
 #include "core/base/backoff.h"
 #include "core/boot/card.h"
 #include "core/boot/survey.h"
+#include "core/gpu/proxy.h"
 #include "core/link/plugin_folders.h"
 #include "core/run/trace.h"
 
 #include <stdlib.h>
 #include <tutti.h>
+
+/* How long an abort waits for the proxy to send what finished kernels have handed over. */
+#define LAST_SENDS_TIME (300 * TUTTI_MILLISECOND)
 
 static void announce_version(const struct tutti_settings *settings) {
     static atomic_bool announced;
@@ -35,8 +39,12 @@ static ncclResult_t equip(ncclComm_t comm, int device) {
     comm->links = (struct tutti_links){.mesh = &comm->watcher.mesh,
                                        .settings = &comm->settings,
                                        .network = &comm->network,
-                                       .registry = &comm->registry};
+                                       .registry = &comm->registry,
+                                       .first_dead = TUTTI_NO_RANK};
     ncclResult_t result = tutti_executor_init(&comm->executor, &comm->links, &comm->health, &comm->settings);
+    tutti_watcher_init(&comm->watcher, &comm->executor, &comm->sequence, &comm->busy);
+    comm->watcher.auditor.times_gpu_calls =
+        comm->options.timeout >= 0 || tutti_settings_find(&comm->settings, "TUTTI_TIMEOUT");
     return result ? result
                   : tutti_gpu_create(&comm->links, &comm->health, device, comm->options.max_ctas, &comm->executor.gpu);
 }
@@ -74,6 +82,23 @@ static ncclResult_t start_own_root(ncclComm_t comm, const struct tutti_launch *l
     return is_host ? tutti_root_start(&contact, false, &comm->watcher.root) : ncclSuccess;
 }
 
+static long read_number(const struct tutti_settings *settings, const char *name, long fallback) {
+    const struct tutti_assignment *found = tutti_settings_find(settings, name);
+    return found ? strtol(found->value, NULL, 10) : fallback;
+}
+
+/* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. */
+static int choose_host_timeout(ncclComm_t comm) {
+    enum { LONGEST = 3600 };
+    const struct tutti_settings *settings = &comm->settings;
+    if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(comm->network.name, "Socket") == 0)
+        return settings->host_timeout;
+    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(comm->network.name, "IB") == 0 ? 20 : 1);
+    long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
+    int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
+    return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));
+}
+
 static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch) {
     struct tutti_contact contact = {0};
     if (launch->address) {
@@ -90,7 +115,7 @@ static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch
         result = tutti_mesh_open(&comm->watcher.mesh, &contact, comm->rank, comm->nranks, &comm->health,
                                  &tutti_watcher_handler, &comm->watcher);
     comm->has_mesh = !result;
-    comm->watcher.mesh.hub.host_timeout = comm->settings.host_timeout;
+    comm->watcher.mesh.hub.host_timeout = choose_host_timeout(comm);
     return result;
 }
 
@@ -114,7 +139,7 @@ static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_launch *la
     tutti_health_set_bell(&comm->health, watcher->mesh.hub.bell);
     tutti_join_begin(&watcher->join, &watcher->mesh, &card, launch->meetings, launch->meeting_count,
                      comm->settings.timeout, launch->terms);
-    return tutti_watcher_start(watcher, &comm->executor);
+    return tutti_watcher_start(watcher);
 }
 
 ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launch) {
@@ -175,6 +200,8 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result)
         return result;
+    if (comm->watcher.departures.reported)
+        tutti_departures_escalate(&comm->watcher.departures);
     result = tutti_comm_state(comm);
     if (result == ncclInProgress)
         return TUTTI_FAIL(ncclInvalidArgument,
@@ -190,7 +217,9 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
 ncclResult_t tutti_comm_claim(ncclComm_t comm) {
     bool was_busy = atomic_exchange_explicit(&comm->busy, true, memory_order_acquire);
     if (!tutti_health_result(&comm->health))
-        return was_busy ? TUTTI_FAIL(ncclInvalidUsage, "two threads are using one communicator at once") : ncclSuccess;
+        return !was_busy     ? ncclSuccess
+               : comm->ended ? TUTTI_FAIL(ncclRemoteError, "another thread has aborted the communicator")
+                             : TUTTI_FAIL(ncclInvalidUsage, "two threads are using one communicator at once");
     ncclResult_t result = tutti_health_report(&comm->health);
     if (!was_busy)
         tutti_comm_unclaim(comm);
@@ -201,13 +230,17 @@ ncclResult_t tutti_comm_hold(ncclComm_t comm, const char *function) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (!result && !comm->watcher.joined)
         result = tutti_comm_check_ready(comm, function);
-    if (result)
+    if (result || tutti_comm_try_hold(comm))
         return result;
+    return TUTTI_FAIL(ncclInvalidUsage, "%s: another thread is ending the communicator", function);
+}
+
+bool tutti_comm_try_hold(ncclComm_t comm) {
     comm->holders++;
     if (!comm->ended)
-        return ncclSuccess;
+        return true;
     tutti_comm_let_go(comm);
-    return TUTTI_FAIL(ncclInvalidUsage, "%s: another thread is ending the communicator", function);
+    return false;
 }
 
 void tutti_comm_let_go(ncclComm_t comm) {
@@ -217,6 +250,7 @@ void tutti_comm_let_go(ncclComm_t comm) {
 /* Ends the calls on all ranks, at the program's wish. */
 static void recall(ncclComm_t comm, const char *deed) {
     tutti_health_acknowledge(&comm->health);
+    tutti_departures_escalate(&comm->watcher.departures);
     tutti_health_fail(&comm->health, ncclRemoteError, "%s the communicator", deed);
     comm->executor.recalled = true;
 }
@@ -243,6 +277,8 @@ static void close_comm(ncclComm_t comm) {
         tutti_gpu_halt(gpu);
     tutti_watcher_stop(watcher);
     tutti_health_set_bell(&comm->health, -1);
+    if (watcher->aborts)
+        recall(comm, "aborted");
     tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
     tutti_root_stop(watcher->root);
     tutti_root_stop(comm->invitation_root);
@@ -263,8 +299,8 @@ static void close_comm(ncclComm_t comm) {
     tutti_comm_release(comm);
 }
 
-/* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere, after
- * this rank's work was done, is not this rank's. */
+/* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere,
+ * after this rank's work was done, is not this rank's. */
 static ncclResult_t report_unseen_failure(ncclComm_t comm) {
     bool is_affected =
         tutti_health_result(&comm->health) == ncclInvalidUsage || tutti_gpu_has_unfinished_work(comm->executor.gpu);
@@ -303,12 +339,18 @@ ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
     return result;
 }
 
+/* With no call to end, an abort is a goodbye: the peers may yet finish theirs. */
 void tutti_comm_abort(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
     if (atomic_exchange(&comm->ended, true))
         return;
-    recall(comm, "aborted");
-    while (atomic_exchange(&comm->busy, true))
+    bool was_busy = atomic_exchange(&comm->busy, true);
+    comm->watcher.aborts = true;
+    if (was_busy || tutti_comm_state(comm) || tutti_gpu_has_unfinished_work(comm->executor.gpu))
+        recall(comm, "aborted");
+    else if (comm->executor.gpu && comm->executor.gpu->started)
+        tutti_proxy_drain(comm->executor.gpu, tutti_now() + LAST_SENDS_TIME);
+    while (was_busy && atomic_exchange(&comm->busy, true))
         tutti_backoff_wait(&backoff, true);
     close_comm(comm);
 }

@@ -34,7 +34,7 @@ struct ncclComm {
     uint32_t regroupings, growths, agreements; /* made so far, which is the same on all ranks */
     /* A shrink is unknown to the ranks that it excludes, so it is counted for each pair, and for each list. */
     uint32_t *shrinks_with, *shrink_terms, shrink_count;
-    int32_t *verdict; /* of an agreement that has not been settled, for the next try; or null */
+    struct tutti_verdict *verdict; /* of an agreement that has not been settled, for the next try; or null */
     int verdict_leader;
     struct tutti_root *invitation_root; /* for the next grow; or null */
     struct tutti_meeting invitation;
@@ -92,6 +92,8 @@ static inline void tutti_comm_unclaim(ncclComm_t comm) {
 /* For any thread, and a communicator that has joined, whether or not it has failed since. Its end waits for the holder,
  * who must therefore watch `ended`. */
 ncclResult_t tutti_comm_hold(ncclComm_t comm, const char *function);
+/* The same, without checks or a message. */
+bool tutti_comm_try_hold(ncclComm_t comm);
 void tutti_comm_let_go(ncclComm_t comm);
 /* Ends all its calls on every rank, and waits for this rank's to return. */
 void tutti_comm_revoke(ncclComm_t comm);

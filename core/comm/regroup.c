@@ -1,6 +1,7 @@
 #include "core/comm/regroup.h"
 
 #include "core/comm/asking.h"
+#include "core/comm/commit.h"
 #include "core/comm/split.h"
 
 #include <stdlib.h>
@@ -47,6 +48,20 @@ static struct tutti_regroup *add(struct tutti_batch *batch, const char *function
     return *end = regroup;
 }
 
+static ncclResult_t add_commit(struct tutti_batch *batch, const struct tutti_regroup *regroup, bool allows_minority) {
+    struct tutti_commit *commit = tutti_batch_allocate(batch, sizeof *commit);
+    if (!commit)
+        return ncclSystemError;
+    *commit = (struct tutti_commit){.next = batch->commits,
+                                    .function = regroup->function,
+                                    .parent = regroup->parent,
+                                    .child = regroup->child,
+                                    .members = regroup->members,
+                                    .allows_minority = allows_minority};
+    batch->commits = commit;
+    return ncclSuccess;
+}
+
 /* Gives an id that tells it from earlier shrinks with the same list; 0 if memory ran out. */
 static uint64_t record_shrink(ncclComm_t parent, uint32_t terms) {
     uint32_t repeats = 0, *longer = realloc(parent->shrink_terms, (parent->shrink_count + 1) * sizeof *longer);
@@ -62,7 +77,7 @@ static uint64_t record_shrink(ncclComm_t parent, uint32_t terms) {
 }
 
 ncclResult_t tutti_regroup_add_shrink(struct tutti_batch *batch, ncclComm_t parent, const bool *excluded,
-                                      const struct tutti_options *options, ncclComm_t *child) {
+                                      bool allows_minority, const struct tutti_options *options, ncclComm_t *child) {
     uint32_t terms = (uint32_t)tutti_hash(0, excluded, (size_t)parent->nranks * sizeof *excluded);
     uint32_t *generations = tutti_batch_allocate(batch, (size_t)parent->nranks * sizeof *generations);
     uint64_t id = generations ? record_shrink(parent, terms) : 0;
@@ -83,7 +98,7 @@ ncclResult_t tutti_regroup_add_shrink(struct tutti_batch *batch, ncclComm_t pare
     }
     regroup->launch.terms = terms;
     regroup->generations = generations;
-    return ncclSuccess;
+    return add_commit(batch, regroup, allows_minority);
 }
 
 ncclResult_t tutti_regroup_add_split(struct tutti_batch *batch, ncclComm_t parent, int color, int key,
@@ -105,7 +120,7 @@ ncclResult_t tutti_regroup_add_grow(struct tutti_batch *batch, ncclComm_t parent
     regroup->launch = (struct tutti_launch){.rank = parent->rank, .nranks = nranks};
     if (meeting)
         regroup->meeting = *meeting;
-    return ncclSuccess;
+    return add_commit(batch, regroup, false);
 }
 
 static ncclResult_t start_root(ncclComm_t parent, struct tutti_contact *contact, struct tutti_root **root) {

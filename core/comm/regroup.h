@@ -7,7 +7,7 @@
 
 /* The caller holds the parent. A shrink makes its own child. A split has none for a rank with no color. */
 ncclResult_t tutti_regroup_add_shrink(struct tutti_batch *batch, ncclComm_t parent, const bool *excluded,
-                                      const struct tutti_options *options, ncclComm_t *child);
+                                      bool allows_minority, const struct tutti_options *options, ncclComm_t *child);
 ncclResult_t tutti_regroup_add_split(struct tutti_batch *batch, ncclComm_t parent, int color, int key,
                                      ncclComm_t child);
 /* `meeting` is null on the ranks that were given no id. */

@@ -10,6 +10,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
+/* How long a leaving rank waits for its last words to arrive. The first allows for a packet that is lost three times.
+ */
+#define GOODBYE_PATIENCE (3 * TUTTI_SECOND)
+#define ABORT_PATIENCE (300 * TUTTI_MILLISECOND)
+
 /* A rank that was gone before it answered. It may have left over a failure of which this rank is about to hear. */
 struct tutti_absence {
     struct tutti_absence *next;
@@ -45,7 +50,12 @@ static bool on_peer_message(struct tutti_watcher *watcher, struct tutti_connecti
     /* A rank that has no GPU lets the audit say so. */
     if (type == TUTTI_GPU_PORT || type == TUTTI_GPU_LOAN)
         return !watcher->executor->gpu || tutti_gpu_on_message(watcher->executor->gpu, from->rank, type, payload, size);
-    return type == TUTTI_HELLO;
+    if (type == TUTTI_SHOW_SENDS || type == TUTTI_SENDS)
+        return tutti_link_check_on_message(&watcher->link_check, from, type, payload, size);
+    if (type == TUTTI_WENT_ON)
+        watcher->successor = from->rank;
+    return type == TUTTI_WENT_ON ||
+           (type == TUTTI_DEPARTURE && tutti_departures_on_message(&watcher->departures, payload, size));
 }
 
 static bool on_visitors_message(struct tutti_watcher *watcher, struct tutti_connection *from, enum tutti_message type,
@@ -68,6 +78,8 @@ static void on_message(void *owner, struct tutti_connection *from, enum tutti_me
     } else if (type == TUTTI_FAILURE) {
         struct tutti_failure failure = tutti_hub_read_failure(from, payload, size);
         tutti_health_adopt(watcher->mesh.health, (ncclResult_t)failure.result, failure.message);
+    } else if (type == TUTTI_HELLO) {
+        from->has_joined = true;
     } else if (!tutti_join_on_message(&watcher->join, from, type, payload, size) &&
                !(is_from_peer(watcher, from) && on_peer_message(watcher, from, type, payload, size))) {
         tutti_health_fail(watcher->mesh.health, ncclInternalError,
@@ -111,6 +123,15 @@ static void settle_absences(struct tutti_watcher *watcher, int64_t due_by) {
     }
 }
 
+/* Whether it had completed its calls shows only in what they sent. */
+static void note_death(struct tutti_watcher *watcher, const struct tutti_connection *connection) {
+    const struct tutti_peer *peer = tutti_links_peer(watcher->executor->links, connection->rank);
+    if (!peer || peer->has_left || has_other_connection(&watcher->mesh, connection))
+        return;
+    tutti_departures_note(&watcher->departures, connection->rank, TUTTI_DIED);
+    tutti_links_note_departure(watcher->executor->links, connection->rank, NULL);
+}
+
 static void on_closed(void *owner, struct tutti_connection *connection, int error) {
     struct tutti_watcher *watcher = owner;
     struct tutti_mesh *mesh = &watcher->mesh;
@@ -121,13 +142,18 @@ static void on_closed(void *owner, struct tutti_connection *connection, int erro
     if (connection->rank == TUTTI_VISITOR || tutti_join_on_closed(&watcher->join, connection, error) ||
         connection->said_goodbye)
         return;
-    if (connection->greeted) {
+    bool was_closed = error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
+    if (tutti_error_is_silence(error))
+        watcher->saw_silence = true;
+    if (was_closed && connection->has_joined && is_from_peer(watcher, connection)) {
+        note_death(watcher, connection);
+    } else if (connection->greeted) {
         tutti_health_fail(mesh->health, ncclRemoteError, "rank %d (%s) %s: %s", connection->rank, connection->host,
-                          error == ECONNRESET  ? "died, or ended without destroying its communicator"
+                          was_closed           ? "died during init"
                           : error == ETIMEDOUT ? "went silent for TUTTI_HOST_TIMEOUT, so its host or its link is down"
                                                : "can no longer be reached",
                           tutti_errno_text(error));
-    } else if (error != ECONNREFUSED && error != ECONNRESET && error != EPIPE) {
+    } else if (!was_closed) {
         tutti_mesh_fail_to_reach(mesh, connection->rank, &connection->contact.address, error);
     } else if (!watcher->joined || !has_other_connection(mesh, connection)) {
         note_absence(watcher, connection, error);
@@ -147,6 +173,10 @@ static int64_t advance_join(struct tutti_watcher *watcher) {
     tutti_root_stop(watcher->root);
     watcher->root = NULL;
     tutti_executor_learn_topology(watcher->executor);
+    watcher->mesh.hub.has_joined = true;
+    for (struct tutti_connection *to = watcher->mesh.hub.connections; to; to = to->next)
+        if (is_from_peer(watcher, to) && tutti_connection_is_live(to))
+            tutti_hub_send(to, TUTTI_HELLO, NULL, 0);
     watcher->joined = true;
     return TUTTI_NEVER;
 }
@@ -164,14 +194,41 @@ static bool spread_any_failure(struct tutti_watcher *watcher) {
 }
 
 static void say_goodbye(struct tutti_watcher *watcher) {
-    tutti_mesh_send_posted(&watcher->mesh);
     tutti_auditor_finish(&watcher->auditor);
+    if (watcher->aborts)
+        tutti_departures_note(&watcher->departures, watcher->mesh.rank, TUTTI_ABORTED);
     for (struct tutti_connection *to = watcher->mesh.hub.connections; to; to = to->next) {
         if (!is_from_peer(watcher, to) || !tutti_connection_is_live(to))
             continue;
         struct tutti_tally tally = tutti_links_tally(watcher->executor->links, to->rank);
+        tally.aborts = watcher->aborts;
         tutti_hub_send(to, TUTTI_GOODBYE, &tally, sizeof tally);
     }
+}
+
+static void take_leave(struct tutti_watcher *watcher) {
+    struct tutti_hub *hub = &watcher->mesh.hub;
+    if (watcher->joined)
+        tutti_mesh_send_posted(&watcher->mesh);
+    bool has_failed = spread_any_failure(watcher);
+    if (!has_failed)
+        say_goodbye(watcher);
+    if (watcher->executor->trace)
+        tutti_trace_flush(watcher->executor->trace);
+    for (struct tutti_connection *to = hub->connections; to; to = to->next)
+        if (is_from_peer(watcher, to) && tutti_connection_is_live(to) && !to->said_goodbye)
+            to->ending = TUTTI_LINGERS;
+    tutti_hub_hang_up(hub, has_failed || watcher->aborts ? ABORT_PATIENCE : GOODBYE_PATIENCE);
+}
+
+static int64_t earlier(int64_t one, int64_t other) {
+    return one < other ? one : other;
+}
+
+static int64_t advance_checks(struct tutti_watcher *watcher) {
+    int64_t deadline = tutti_departures_advance(&watcher->departures);
+    deadline = earlier(deadline, tutti_link_check_advance(&watcher->link_check));
+    return earlier(deadline, tutti_auditor_advance(&watcher->auditor));
 }
 
 static void *watch(void *argument) {
@@ -180,14 +237,14 @@ static void *watch(void *argument) {
     while (!watcher->leaving) {
         int64_t deadline = watcher->joined ? TUTTI_NEVER : advance_join(watcher);
         if (watcher->joined)
-            deadline = tutti_auditor_advance(&watcher->auditor);
+            deadline = advance_checks(watcher);
         tutti_mesh_send_posted(mesh);
         spread_any_failure(watcher);
         tutti_bulletin_serve(&watcher->bulletin, &mesh->hub);
         if (watcher->executor->trace)
             tutti_trace_try_flush(watcher->executor->trace);
-        if (watcher->absences && watcher->absences->due < deadline)
-            deadline = watcher->absences->due;
+        if (watcher->absences)
+            deadline = earlier(deadline, watcher->absences->due);
         int64_t polled_at = tutti_now(); /* whatever had come by then is read before an absence counts */
         ncclResult_t result = tutti_hub_poll(&mesh->hub, deadline);
         if (result) {
@@ -203,17 +260,19 @@ static void *watch(void *argument) {
     /* It may have failed before it reached the root, whose ranks would then wait for it. */
     if (!watcher->join.placed && tutti_health_result(mesh->health) == ncclSystemError)
         tutti_survey_tell_root(&watcher->join.meeting.root, mesh->rank, ncclSystemError, mesh->health->message);
-    if (!spread_any_failure(watcher))
-        say_goodbye(watcher);
-    if (watcher->executor->trace)
-        tutti_trace_flush(watcher->executor->trace);
-    tutti_hub_hang_up(&mesh->hub);
+    take_leave(watcher);
     return NULL;
 }
 
-ncclResult_t tutti_watcher_start(struct tutti_watcher *watcher, struct tutti_executor *executor) {
+void tutti_watcher_init(struct tutti_watcher *watcher, struct tutti_executor *executor,
+                        const _Atomic uint32_t *sequence, const atomic_bool *busy) {
     watcher->executor = executor;
-    watcher->auditor.links = executor->links;
+    watcher->auditor.links = watcher->link_check.links = executor->links;
+    watcher->departures = (struct tutti_departures){.executor = executor, .sequence = sequence, .busy = busy};
+    watcher->successor = TUTTI_NO_RANK;
+}
+
+ncclResult_t tutti_watcher_start(struct tutti_watcher *watcher) {
     tutti_lock(TUTTI_LOCK_WATCHERS);
     watcher->fork_depth = tutti_fork_depth;
     ncclResult_t result = tutti_thread_start(&watcher->thread, "tutti-watcher", watch, watcher);

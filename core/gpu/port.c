@@ -3,6 +3,7 @@
 #include "core/base/system.h"
 #include "core/boot/card.h"
 #include "core/link/channel.h"
+#include "core/link/departure.h"
 #include "core/link/memory.h"
 #include "plugins/common/descriptor.h"
 
@@ -251,8 +252,7 @@ static enum tutti_progress finish(struct tutti_gpu *gpu, struct tutti_port *port
 static enum tutti_progress wait_unless_left(struct tutti_gpu *gpu, struct tutti_port *port, bool had_left) {
     if (!had_left)
         return TUTTI_IDLE;
-    tutti_health_fail(gpu->health, ncclRemoteError, "%s destroyed its communicator or exited, before a call on the GPU",
-                      tutti_mesh_name(gpu->links->mesh, port->peer->rank).text);
+    tutti_peer_fail_for_leaving(port->peer, NULL);
     return TUTTI_FAILED;
 }
 

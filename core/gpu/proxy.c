@@ -72,8 +72,6 @@ static bool relay_frames(const struct tutti_gpu *gpu, struct tutti_port *port, u
     if (!relay->busy && !(relay->busy = begin_frame(gpu, port, stripe, sends)))
         return false;
     enum tutti_progress progress = tutti_transfer_advance(&relay->transfer);
-    if (progress == TUTTI_IDLE && port->peer->has_left)
-        tutti_transfer_check_peer(&relay->transfer);
     if (progress != TUTTI_FAILED && relay->transfer.finished)
         end_frame(port, stripe, sends);
     return progress == TUTTI_MOVED;

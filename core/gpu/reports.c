@@ -1,6 +1,7 @@
 /* The proxy's reading of what kernels report about their links. */
 #include "core/base/system.h"
 #include "core/gpu/proxy.h"
+#include "core/link/departure.h"
 #include "core/link/mismatch.h"
 
 #define LONG_WAIT (100 * TUTTI_MILLISECOND)
@@ -63,9 +64,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t 
         relay->awaited_frame = frame;
         relay->polls_at_goodbye = 0;
     } else if (is_forsaken(port, relay, watch)) {
-        tutti_health_fail(gpu->health, ncclRemoteError,
-                          "%s destroyed its communicator or exited, without its part in %s",
-                          tutti_mesh_name(gpu->links->mesh, rank).text, tutti_signature_describe(&call).text);
+        tutti_peer_fail_for_leaving(port->peer, &call);
     } else if (tutti_now() - relay->waiting_since >= LONG_WAIT) {
         add_wait(waits, (struct tutti_entry){tutti_signature_of_call(call), rank, index % 2}, relay->waiting_since);
     }

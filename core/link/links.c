@@ -128,6 +128,10 @@ void tutti_links_note_departure(struct tutti_links *links, int rank, const struc
     struct tutti_peer *peer = tutti_links_peer(links, rank);
     if (!peer || peer->has_left)
         return;
-    peer->tally = *tally;
+    peer->departure = !tally ? TUTTI_DIED : tally->aborts ? TUTTI_ABORTED : TUTTI_DESTROYED;
+    if (tally)
+        peer->tally = *tally;
+    for (int lane = 0; !tally && lane < TUTTI_ALL_LANES; lane++)
+        peer->tally.transfers[lane][true] = UINT64_MAX;
     atomic_store_explicit(&peer->has_left, true, memory_order_release);
 }

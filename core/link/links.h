@@ -13,8 +13,9 @@
 #include "core/link/network.h"
 
 struct tutti_channel {
-    struct tutti_path *path;   /* null until it is open */
-    _Atomic uint64_t finished; /* transfers */
+    struct tutti_path *path;            /* null until it is open */
+    _Atomic uint64_t finished;          /* transfers */
+    _Atomic uint64_t moves, idle_polls; /* tries to advance one, by their outcome */
     struct tutti_peer *peer;
     uint32_t lane; /* an enum tutti_lane, or from tutti_gpu_lane */
     bool sends;
@@ -23,6 +24,10 @@ struct tutti_channel {
     struct tutti_operation *last_queued; /* for the runner */
     uint32_t sent_ahead;                 /* transfers that rode with an earlier one */
     uint32_t messages;                   /* numbered so far */
+    struct {
+        int64_t since;
+        unsigned polls;
+    } drought; /* how long nothing has come from a peer that has died */
 
     /* From the watcher or the connector. The release store of `answered` publishes the rest. */
     atomic_bool answered;
@@ -31,7 +36,7 @@ struct tutti_channel {
     struct tutti_rails rails;
     char *problem; /* why a sender has none */
 
-    bool noted; /* the watcher has had the peer's note */
+    atomic_bool noted; /* the watcher has had the peer's note */
 };
 
 /* A rank that others wait for, and that is not waiting itself. */
@@ -52,13 +57,23 @@ struct tutti_peer {
     struct tutti_port *_Atomic ports[TUTTI_LANE_COUNT]; /* the GPU side's */
     struct tutti_links *links;
     int rank;
-    atomic_bool has_left; /* its release store publishes the tally */
-    struct tutti_tally tally;
+    atomic_bool has_left; /* its release store publishes the next two */
+    enum tutti_departure departure;
+    struct tutti_tally tally; /* of a dead rank: it received nothing, and may have sent anything */
     struct {
         uint64_t claimed;              /* entries of the journal */
         int64_t asked_at, answered_at; /* the first is 0 once there is an answer */
         struct tutti_blames blames;
     } audit; /* the watcher's own */
+    struct {
+        bool is_asked;
+        int64_t answered_at;
+        struct tutti_receive_check {
+            uint64_t moves, idle_polls, senders_polls;
+            bool is_stuck;
+            int64_t overdue_since;
+        } lanes[TUTTI_ALL_LANES];
+    } check; /* likewise */
 };
 
 struct tutti_links {
@@ -68,6 +83,7 @@ struct tutti_links {
     struct tutti_registry *registry;
     struct tutti_inbox inbox;
     _Atomic(struct tutti_peer *) *peers; /* by rank; null until needed */
+    atomic_int first_dead;               /* the rank whose death was heard of first, or TUTTI_NO_RANK */
     int neighbours;
     int gpu_device_count, gpu_devices[TUTTI_MAX_NET_DEVICES]; /* the network devices nearest to the GPU */
     struct tutti_connector *connector;
@@ -100,6 +116,7 @@ void tutti_links_await_cause(struct tutti_links *links, int rank);
 /* For the watcher and the connector. */
 void tutti_channel_answer(struct tutti_channel *channel);
 struct tutti_tally tutti_links_tally(const struct tutti_links *links, int rank);
+/* A null tally is for a rank that has died. */
 void tutti_links_note_departure(struct tutti_links *links, int rank, const struct tutti_tally *tally);
 
 #endif

@@ -124,21 +124,16 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
     return progress;
 }
 
-/* Fails the communicator if a wait has become hopeless. `waits` may be null. */
-static void examine(struct tutti_operation *operation, struct tutti_waits *waits) {
+static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
     const struct tutti_executor *executor = operation->executor;
     if (operation->agent) {
-        if (waits)
-            operation->agent->list_waits(operation->agent, operation, waits);
+        operation->agent->list_waits(operation->agent, operation, waits);
         return;
     }
     struct tutti_transfer *transfers = is_collective(operation) ? executor->transfers : &operation->transfer;
     int count = is_collective(operation) ? executor->transfer_count : 1;
     for (struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
-        if (transfer->finished || transfer->viewed)
-            continue;
-        tutti_transfer_check_peer(transfer);
-        if (waits && !transfer->finished)
+        if (!transfer->finished && !transfer->viewed)
             tutti_waits_add(waits,
                             tutti_operation_entry(operation, transfer->channel->peer->rank, transfer->channel->sends));
     }
@@ -153,7 +148,7 @@ static void tell_watchers(struct tutti_operation *active, int64_t since) {
         struct tutti_waits waits = {.since = since};
         for (struct tutti_operation *operation = first; operation; operation = operation->next_active)
             if (operation->executor == first->executor)
-                examine(operation, &waits);
+                list_waits(operation, &waits);
         tutti_links_set_waits(first->executor->links, TUTTI_CALLER, &waits);
         first->executor->told = true;
     }
@@ -176,8 +171,6 @@ static const struct tutti_operation *wait_for_peers(const struct tutti_operation
         tell_watchers(active, waiting->backoff.since);
     }
     for (struct tutti_operation *operation = active; operation; operation = operation->next_active) {
-        if (waited >= SUSPICIOUS_WAIT)
-            examine(operation, NULL);
         if (tutti_health_result(operation->executor->health))
             return operation;
     }

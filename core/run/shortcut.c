@@ -24,7 +24,7 @@ static char *locate(const struct tutti_operation *operation, const struct tutti_
 static bool run_send(const struct tutti_operation *operation, const struct tutti_step *step,
                      const struct tutti_label *label, unsigned shift) {
     struct tutti_channel *channel = find_channel(operation->executor->links, step->peer, true);
-    if (!channel ||
+    if (!channel || atomic_load_explicit(&channel->peer->has_left, memory_order_relaxed) ||
         !tutti_shm_send_short(channel->path, label, locate(operation, &step->range, shift), step->count << shift))
         return false;
     tutti_channel_count_transfer(channel);

@@ -178,9 +178,11 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist);
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config);
 /* Waits for its work on the GPU, and ends communication on comm. It is optional before ncclCommDestroy. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
-/* Waits for its work on the GPU, leaves, and frees comm. What this rank sent can still be received. */
+/* Waits for its work on the GPU, leaves, and frees comm. What this rank sent can still be received. If that work
+ * failed, or the ranks' calls differed, and no call has said so, it gives that error; comm is freed all the same. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
-/* Fails the communicator on every rank, ends a call that another thread has pending on it, and frees it. */
+/* Leaves at once, and frees comm. If it has a call pending, in another thread or on the GPU, that ends and the
+ * communicator fails on every rank. Otherwise the peers can finish their calls, as after ncclCommDestroy. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 /* Gives ncclSuccess, ncclInProgress or the error that ended comm. Any thread may ask at any time. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
@@ -195,7 +197,8 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
 /* Ends comm's calls on every rank, and keeps it for a shrink, a split or its destruction. Its state becomes
  * ncclSuccess. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
-/* Makes a communicator of the ranks that are not listed, in their order. Only those call it, with the same list. */
+/* Makes a communicator of the ranks that are not listed, in their order. Only those call it, with the same list. It
+ * succeeds on all of them that stay alive, or on none. */
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,
                             ncclConfig_t *config, int shrinkFlags);
 /* One rank calls this once before each ncclCommGrow, and hands the id to the newcomers. */

@@ -13,7 +13,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
-enum { SILENCE_SECONDS = 30 };
+enum { SILENCE_SECONDS = 30, LONGEST_OUTAGE_MS = 2 * 24 * 3600 * 1000 };
 
 union socket_address {
     struct sockaddr any;
@@ -170,11 +170,15 @@ void tutti_tcp_discard_input(int fd) {
     recv(fd, NULL, INT_MAX, MSG_TRUNC | MSG_DONTWAIT);
 }
 
-bool tutti_tcp_is_spent(int fd) {
+static struct tcp_info describe(int fd) {
     struct tcp_info info = {0};
-    int unacknowledged = 0;
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    return info.tcpi_state == TCP_CLOSE_WAIT && ioctl(fd, SIOCOUTQ, &unacknowledged) == 0 && !unacknowledged;
+    return info;
+}
+
+bool tutti_tcp_is_spent(int fd) {
+    int unacknowledged = 0;
+    return describe(fd).tcpi_state == TCP_CLOSE_WAIT && ioctl(fd, SIOCOUTQ, &unacknowledged) == 0 && !unacknowledged;
 }
 
 void tutti_tcp_acknowledge(int fd) {
@@ -212,23 +216,24 @@ int64_t tutti_tcp_room(int fd) {
     return room > -unsent ? room : -unsent;
 }
 
+bool tutti_tcp_is_delivering(int fd) {
+    return describe(fd).tcpi_state == TCP_FIN_WAIT1;
+}
+
+/* The user timeout takes the place of the limits on probes and on retransmissions. */
 void tutti_tcp_keep_alive(int fd, int seconds) {
-    enum { PROBES = 10 };
-    int interval = seconds / PROBES ? seconds / PROBES : 1;
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, interval);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, seconds / interval);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, LONGEST_OUTAGE_MS);
 }
 
 /* One probe may just be on its way. */
-bool tutti_tcp_is_unanswered(int fd, int64_t milliseconds) {
-    struct tcp_info info = {0};
-    if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) != 0)
-        return false;
-    return info.tcpi_state == TCP_SYN_SENT ||
-           ((info.tcpi_probes > 1 || info.tcpi_retransmits) && info.tcpi_last_ack_recv > milliseconds &&
-            info.tcpi_last_data_recv > milliseconds);
+struct tutti_tcp_silence tutti_tcp_silence(int fd) {
+    struct tcp_info info = describe(fd);
+    return (struct tutti_tcp_silence){info.tcpi_last_ack_recv < info.tcpi_last_data_recv ? info.tcpi_last_ack_recv
+                                                                                         : info.tcpi_last_data_recv,
+                                      info.tcpi_probes > 1 || info.tcpi_retransmits};
 }
 
 bool tutti_should_retry(int error) {

@@ -43,10 +43,16 @@ void tutti_tcp_discard_input(int fd);
 /* Whether the peer has closed its half, and acknowledged all that was written. */
 bool tutti_tcp_is_spent(int fd);
 
-/* Has the system probe an idle connection, often enough for silence to show within `seconds`. */
+/* After shutdown(SHUT_WR): whether the other host has yet to acknowledge something. */
+bool tutti_tcp_is_delivering(int fd);
+
+/* Has the system probe an idle connection at that interval, and leave it to the caller when to give up. */
 void tutti_tcp_keep_alive(int fd, int seconds);
-/* Whether the other host has answered nothing for that long, though it was asked. */
-bool tutti_tcp_is_unanswered(int fd, int64_t milliseconds);
+struct tutti_tcp_silence {
+    int64_t milliseconds; /* since the other host was last heard */
+    bool is_unanswered;   /* it has been asked since */
+};
+struct tutti_tcp_silence tutti_tcp_silence(int fd);
 /* Whether a non-blocking call that failed with this error should simply be tried again later. */
 bool tutti_should_retry(int error);
 

@@ -93,8 +93,6 @@ static void feed_watcher(int mode, const uint8_t *data, size_t size) {
     require(!tutti_links_open(&comm->links, &card));
     tutti_join_begin(&watcher->join, mesh, &card, &meeting, 1, 0, 0);
     comm->has_mesh = true;
-    watcher->executor = &comm->executor;
-    watcher->auditor.links = &comm->links;
     watcher->lost = calloc(RANKS, sizeof *watcher->lost);
     mesh->roster = mode & 1 ? malloc(RANKS * sizeof card) : NULL;
     for (uint32_t rank = 0; mesh->roster && rank < RANKS; rank++) {

@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -117,6 +118,32 @@ static struct outcome make_pair(struct network_pair *pair) {
 
 void configure_network(const char *commands) {
     assert_succeeded(run_shell("PATH=$PATH:/usr/sbin:/sbin; %s", commands));
+}
+
+void network_pair_enter_as_host(const struct network_pair *pair, int side) {
+    assert_true(network_pair_enter(pair, side));
+    setenv("NCCL_HOSTID", side ? "b" : "a", 1);
+    setenv("NCCL_SOCKET_IFNAME", PAIR_INTERFACE, 1);
+}
+
+static void run_nft(const struct network_pair *pair, const char *commands) {
+    for (int side = 0; side < (pair ? 2 : 1); side++)
+        configure_network(format_text("%s nft '%s'", pair ? network_pair_prefix(pair, side) : "", commands));
+}
+
+void drop_packets(const struct network_pair *pair, const char *condition) {
+    run_nft(pair, format_text("add table inet cut; add chain inet cut in { type filter hook input priority 0; };"
+                              "add rule inet cut in iifname " PAIR_INTERFACE " %s drop",
+                              condition));
+}
+
+void pass_packets(const struct network_pair *pair) {
+    run_nft(pair, "add table inet cut; delete table inet cut");
+}
+
+void require_packet_filter(void) {
+    if (!isolation_available() || run_shell("PATH=$PATH:/usr/sbin:/sbin command -v nft").status)
+        skip();
 }
 
 bool isolate_folder(const char *folder, const char *replacement) {

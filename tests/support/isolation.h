@@ -35,6 +35,14 @@ struct network_pair network_pair_create(void);
 void network_pair_destroy(struct network_pair *pair);
 /* Moves a forked child that has started no thread to a side. */
 bool network_pair_enter(const struct network_pair *pair, int side);
+/* For a job's `before`, with the pair made: puts the rank on a side, as a host of its own. */
+void network_pair_enter_as_host(const struct network_pair *pair, int side);
+/* Drops the packets that come over the veth pair and meet an nft condition, which may be empty; and stops doing so.
+ * They act on the caller's own side, or with a pair on both. */
+void drop_packets(const struct network_pair *pair, const char *condition);
+void pass_packets(const struct network_pair *pair);
+/* Skips the test unless the above work. */
+void require_packet_filter(void);
 /* The words that make a shell command run on a side: run_shell("%s ip address", network_pair_prefix(&pair, 1)). */
 char *network_pair_prefix(const struct network_pair *pair, int side);
 

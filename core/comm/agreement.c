@@ -1,0 +1,172 @@
+/* The lowest rank that is still there leads. Each other votes for it, and waits for its verdict; a rank that is gone
+ * instead is listed. If the leader dies, the next takes over. A rank that has a verdict votes with that, and the new
+ * leader adopts it, so no two survivors differ. */
+#include "core/comm/agreement.h"
+
+#include "core/comm/asking.h"
+
+#include <stdlib.h>
+
+/* The state of one call. */
+struct poll {
+    const struct tutti_agreement *agreement;
+    bool *skipped, *unreachable; /* by rank */
+    bool has_answer, met_silence;
+    ncclResult_t result;
+};
+
+static size_t verdict_bytes(int32_t count) {
+    return sizeof(struct tutti_verdict) + (size_t)count * sizeof(int32_t);
+}
+
+static ncclResult_t begin(struct poll *poll, const struct tutti_agreement *agreement) {
+    size_t nranks = (size_t)agreement->comm->nranks;
+    *poll = (struct poll){.agreement = agreement, .skipped = calloc(2 * nranks, sizeof(bool))};
+    if (!poll->skipped)
+        return TUTTI_OUT_OF_MEMORY("the list of failed ranks");
+    poll->unreachable = poll->skipped + nranks;
+    for (size_t rank = 0; agreement->members && rank < nranks; rank++)
+        poll->skipped[rank] = !agreement->members[rank];
+    return ncclSuccess;
+}
+
+static bool read_verdict(const struct tutti_agreement *agreement, const char *payload, size_t size) {
+    struct tutti_verdict head;
+    if (size < sizeof head)
+        return false;
+    memcpy(&head, payload, sizeof head);
+    if (head.count < 0 || head.count > agreement->comm->nranks || size != verdict_bytes(head.count))
+        return false;
+    memcpy(agreement->verdict, payload, size);
+    for (int i = 0; i < head.count; i++)
+        if (agreement->verdict->ranks[i] < 0 || agreement->verdict->ranks[i] >= agreement->comm->nranks)
+            return false;
+    return true;
+}
+
+static void take_verdict(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
+    struct poll *poll = context;
+    const struct tutti_agreement *agreement = poll->agreement;
+    poll->met_silence |= reply == TUTTI_UNREACHABLE;
+    if (poll->has_answer || poll->result || (reply == TUTTI_ANSWERED && !size))
+        return;
+    if (reply == TUTTI_GONE || reply == TUTTI_UNREACHABLE)
+        agreement->verdict->ranks[agreement->verdict->count++] = rank;
+    else if (!(poll->has_answer = read_verdict(agreement, payload, size)))
+        poll->result = tutti_asking_fail(agreement->comm, agreement->function, rank, reply);
+}
+
+static void note_answer(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
+    struct poll *poll = context;
+    poll->has_answer = reply == TUTTI_ANSWERED;
+    poll->met_silence |= reply == TUTTI_UNREACHABLE;
+    if (reply == TUTTI_SILENT && !poll->result)
+        poll->result = tutti_asking_fail(poll->agreement->comm, poll->agreement->function, rank, reply);
+}
+
+static ncclResult_t ask(struct poll *poll, struct tutti_topic topic, int first, int end,
+                        __typeof__(note_answer) *take) {
+    ncclComm_t comm = poll->agreement->comm;
+    struct tutti_survey survey = tutti_asking_for(comm, &topic, first, end);
+    survey.skipped = poll->skipped;
+    survey.unreachable = poll->unreachable;
+    survey.cancelled[1] = poll->agreement->cancelled;
+    survey.take = take;
+    survey.context = poll;
+    ncclResult_t result = tutti_survey_run(&survey);
+    if (poll->met_silence)
+        comm->watcher.saw_silence = true;
+    return result ? result : poll->result;
+}
+
+static struct tutti_topic topic_of(const struct tutti_agreement *agreement, enum tutti_notice_kind kind, int subject) {
+    return (struct tutti_topic){kind, agreement->generation, subject};
+}
+
+static ncclResult_t publish(const struct tutti_agreement *agreement, const struct tutti_verdict *verdict) {
+    size_t size = verdict_bytes(verdict->count);
+    ncclResult_t result =
+        tutti_asking_post(agreement->comm, topic_of(agreement, TUTTI_NOTICE_VOTE, TUTTI_ANY_SUBJECT), verdict, size);
+    return result ? result
+                  : tutti_asking_post(agreement->comm, topic_of(agreement, TUTTI_NOTICE_VERDICT, 0), verdict, size);
+}
+
+/* Each silent host costs a host timeout, so after the first the others are found all at once. */
+static ncclResult_t follow_a_leader(struct poll *poll, int *leader) {
+    const struct tutti_agreement *agreement = poll->agreement;
+    ncclComm_t comm = agreement->comm;
+    for (bool has_probed = false; *leader < comm->rank; ++*leader) {
+        if (poll->skipped[*leader])
+            continue;
+        ncclResult_t result = tutti_asking_post(comm, topic_of(agreement, TUTTI_NOTICE_VOTE, *leader), NULL, 0);
+        if (!result)
+            result = ask(poll, topic_of(agreement, TUTTI_NOTICE_VERDICT, 0), *leader, *leader + 1, take_verdict);
+        if (!result && poll->met_silence && !has_probed) {
+            has_probed = true;
+            result = tutti_asking_probe(comm, poll->skipped, poll->unreachable);
+        }
+        if (result || poll->has_answer)
+            return result;
+    }
+    return ncclSuccess;
+}
+
+static int compare_ranks(const void *a, const void *b) {
+    return *(const int32_t *)a - *(const int32_t *)b;
+}
+
+ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement) {
+    ncclComm_t comm = agreement->comm;
+    struct poll poll;
+    ncclResult_t result = begin(&poll, agreement);
+    agreement->leader = 0;
+    agreement->verdict = result ? NULL : calloc(1, verdict_bytes(comm->nranks));
+    if (!result)
+        result = agreement->verdict ? follow_a_leader(&poll, &agreement->leader)
+                                    : TUTTI_OUT_OF_MEMORY("the list of failed ranks");
+    if (!result && !poll.has_answer)
+        result =
+            ask(&poll, topic_of(agreement, TUTTI_NOTICE_VOTE, comm->rank), comm->rank + 1, comm->nranks, take_verdict);
+    if (!result) {
+        qsort(agreement->verdict->ranks, (size_t)agreement->verdict->count, sizeof(int32_t), compare_ranks);
+        result = publish(agreement, agreement->verdict);
+    }
+    if (result) {
+        free(agreement->verdict);
+        agreement->verdict = NULL;
+    }
+    free(poll.skipped);
+    return result;
+}
+
+/* The leader finds out that all have the verdict, and says so. If it is gone, each finds out for itself. */
+ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
+    ncclComm_t comm = agreement->comm;
+    struct tutti_topic settled = topic_of(agreement, TUTTI_NOTICE_SETTLED, 0);
+    bool leads = agreement->leader == comm->rank;
+    struct poll poll;
+    int readers = -1;
+    ncclResult_t result = begin(&poll, agreement);
+    if (result)
+        return result;
+    for (int i = 0; i < agreement->verdict->count; i++)
+        poll.skipped[agreement->verdict->ranks[i]] = true;
+    for (int rank = 0; rank < comm->nranks; rank++)
+        readers += !poll.skipped[rank];
+    if (!leads)
+        result = ask(&poll, settled, agreement->leader, agreement->leader + 1, note_answer);
+    /* Only a vote that holds the verdict is about a subject that is no rank. */
+    if (!result && !poll.has_answer)
+        result = ask(&poll, topic_of(agreement, TUTTI_NOTICE_VOTE, comm->nranks), 0, comm->nranks, note_answer);
+    if (!result)
+        result = tutti_asking_post(comm, settled, NULL, 0);
+    if (!result && leads)
+        tutti_asking_await_readers(comm, settled, readers);
+    free(poll.skipped);
+    return result;
+}
+
+void tutti_agreement_object(const struct tutti_agreement *agreement, enum tutti_objection objection) {
+    int32_t verdict[] = {objection, 1, agreement->comm->rank};
+    publish(agreement, (const struct tutti_verdict *)verdict);
+}

@@ -1,0 +1,117 @@
+#include "core/comm/link_check.h"
+
+/* An answer that is later than this many checks does not show what happened in between. */
+enum { MOST_MISSED_CHECKS = 4 };
+
+static uint64_t read_counter(const _Atomic uint64_t *counter) {
+    return atomic_load_explicit(counter, memory_order_relaxed);
+}
+
+/* Whether any receive from the peer has been polled in vain, and has not moved, since the last check. */
+static bool sample_receives(struct tutti_peer *peer) {
+    bool is_any_stuck = false;
+    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
+        const struct tutti_channel *channel = &peer->channels[lane][false];
+        struct tutti_receive_check *seen = &peer->check.lanes[lane];
+        uint64_t moves = read_counter(&channel->moves), polls = read_counter(&channel->idle_polls);
+        seen->is_stuck = moves == seen->moves && polls != seen->idle_polls && channel->answered && channel->networked;
+        if (!seen->is_stuck)
+            seen->overdue_since = 0;
+        seen->moves = moves;
+        seen->idle_polls = polls;
+        is_any_stuck |= seen->is_stuck;
+    }
+    return is_any_stuck;
+}
+
+static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
+    const struct tutti_mesh *mesh = peer->links->mesh;
+    int64_t now = tutti_now();
+    bool follows_on = now - peer->check.answered_at <= MOST_MISSED_CHECKS * tutti_hub_check_interval(&mesh->hub);
+    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
+        const struct tutti_channel *channel = &peer->channels[lane][false];
+        struct tutti_receive_check *seen = &peer->check.lanes[lane];
+        uint64_t received = read_counter(&channel->finished), sent = sends->lanes[lane].finished;
+        bool is_due = sent > received || (sent == received && sends->lanes[lane].idle_polls != seen->senders_polls);
+        seen->senders_polls = sends->lanes[lane].idle_polls;
+        if (!is_due || !seen->is_stuck || read_counter(&channel->moves) != seen->moves)
+            seen->overdue_since = 0;
+        else if (!seen->overdue_since || !follows_on)
+            seen->overdue_since = now;
+        else if (now - seen->overdue_since >=
+                 tutti_hub_silence_limit(&mesh->hub) - tutti_hub_check_interval(&mesh->hub))
+            tutti_health_fail(
+                mesh->health, ncclSystemError,
+                "what %s has sent over the network %s has not arrived for TUTTI_HOST_TIMEOUT (%d s), so a "
+                "link between the two is down",
+                tutti_mesh_name(mesh, peer->rank).text, peer->links->network->name, mesh->hub.host_timeout);
+    }
+    peer->check.answered_at = now;
+}
+
+static void inquire(struct tutti_peer *peer) {
+    struct tutti_sends sends = {0};
+    if (peer->has_left) {
+        for (int lane = 0; lane < TUTTI_ALL_LANES; lane++)
+            sends.lanes[lane].finished = peer->tally.transfers[lane][true];
+        judge(peer, &sends);
+    } else if (!peer->check.is_asked) {
+        peer->check.is_asked = true;
+        tutti_mesh_send(peer->links->mesh, peer->rank, TUTTI_SHOW_SENDS, NULL, 0);
+    }
+}
+
+static void add_traffic(struct tutti_traffic *traffic, const struct tutti_peer *peer) {
+    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
+        const struct tutti_channel *in = &peer->channels[lane][false], *out = &peer->channels[lane][true];
+        traffic->received += read_counter(&in->moves) + read_counter(&in->finished);
+        traffic->sent += read_counter(&out->moves);
+        traffic->send_polls += read_counter(&out->idle_polls);
+    }
+}
+
+/* Sends that never had to wait may only have filled a buffer. */
+static bool has_moved(const struct tutti_traffic *before, const struct tutti_traffic *now) {
+    return now->received != before->received || (now->sent != before->sent && now->send_polls != before->send_polls);
+}
+
+int64_t tutti_link_check_advance(struct tutti_link_check *check) {
+    struct tutti_mesh *mesh = check->links->mesh;
+    int64_t now = tutti_now();
+    if (!mesh->hub.host_timeout || tutti_health_result(mesh->health))
+        return TUTTI_NEVER;
+    if (now < check->next_check)
+        return check->next_check;
+    struct tutti_traffic traffic = {0};
+    for (int rank = 0; rank < mesh->nranks; rank++) {
+        struct tutti_peer *peer = check->links->peers[rank];
+        if (peer)
+            add_traffic(&traffic, peer);
+        if (peer && sample_receives(peer))
+            inquire(peer);
+    }
+    if (has_moved(&check->traffic, &traffic))
+        mesh->hub.data_moved_at = now;
+    check->traffic = traffic;
+    return check->next_check = now + tutti_hub_check_interval(&mesh->hub);
+}
+
+bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_connection *from, enum tutti_message type,
+                                 const char *payload, size_t size) {
+    struct tutti_peer *peer = tutti_links_peer(check->links, from->rank);
+    struct tutti_sends sends;
+    if (!peer || size != (type == TUTTI_SENDS ? sizeof sends : 0))
+        return false;
+    if (type == TUTTI_SENDS) {
+        memcpy(&sends, payload, size);
+        peer->check.is_asked = false;
+        judge(peer, &sends);
+        return true;
+    }
+    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
+        sends.lanes[lane].finished = read_counter(&peer->channels[lane][true].finished);
+        sends.lanes[lane].idle_polls = read_counter(&peer->channels[lane][true].idle_polls);
+    }
+    tutti_hub_send(from, TUTTI_SENDS, &sends, sizeof sends);
+    return true;
+}

@@ -1,0 +1,26 @@
+/* The watcher's check that data moves over the network, whatever the plugin.
+ *
+ * A rank whose receive is polled in vain asks the sender for its counters. If those keep showing that the transfer has
+ * been sent, or is being sent, the link is down although the control connection lives. The other way round, a silent
+ * control connection is spared while this rank's data moves. */
+#ifndef TUTTI_COMM_LINK_CHECK_H
+#define TUTTI_COMM_LINK_CHECK_H
+
+#include "core/link/links.h"
+
+/* Start from zeros, and set the first member. */
+struct tutti_link_check {
+    struct tutti_links *links;
+    int64_t next_check;
+    struct tutti_traffic {
+        uint64_t received, sent, send_polls;
+    } traffic; /* sums of all channels' counters, at the last check */
+};
+
+/* Call it after every poll. Returns when it next needs to be called. */
+int64_t tutti_link_check_advance(struct tutti_link_check *check);
+/* For TUTTI_SHOW_SENDS and TUTTI_SENDS. False if the message makes no sense. */
+bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_connection *from, enum tutti_message type,
+                                 const char *payload, size_t size);
+
+#endif
