@@ -1,6 +1,6 @@
-/* `tutti bcast`: one rank of each node writes, and tells the node's other ranks how it is going. */
-#include "core/base/settings.h"
+/* `tutti bcast`: of the ranks that share a destination one writes, and tells the others how it is going. */
 #include "core/base/system.h"
+#include "core/base/terms.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/bcast_stream.h"
 #include "tools/tutti/bcast_writer.h"
@@ -27,7 +27,8 @@ static const char help[] =
     "      --progress      show progress even if stderr is not a terminal\n"
     "  -h, --help          show this text\n"
     "\n"
-    "If any node fails before all have the whole copy, nothing is replaced, and the status is 1.";
+    "The status is 0 only if every rank has the copy. If any fails before all have received it,\n"
+    "nothing is replaced. An update that is killed leaves a node's old version or its new one.";
 
 #define NEWS_INTERVAL (200 * TUTTI_MILLISECOND)
 
@@ -36,7 +37,8 @@ struct copy {
     int root;
     bool sends_libraries, shows_progress;
 
-    ncclComm_t job, writers, node; /* the root is rank 0 of the writers, and a writer is rank 0 of its node */
+    ncclComm_t job, writers,
+        sharers; /* the root is rank 0 of the writers, and a writer of those that share its folder */
     bool is_root;
     struct list list;
     pthread_mutex_t lock; /* for the writer, which a signal closes */
@@ -77,40 +79,13 @@ static bool watch_signals(struct copy *copy) {
     return !error && pthread_detach(thread) == 0;
 }
 
-static uint64_t identify_node(void) {
-    char host[256];
-    struct tutti_settings settings;
-    tutti_host_name(host, sizeof host);
-    uint64_t identity = tutti_hash_text(0, host);
-    if (tutti_settings_load(&settings) == ncclSuccess) {
-        identity = tutti_hash_text(identity, settings.host_id);
-        tutti_settings_free(&settings);
-    }
-    return identity;
-}
-
-/* A node's writer is the root, or else its lowest rank. */
-static bool choose_writers(struct copy *copy, int rank, int nranks) {
-    uint64_t own = identify_node(), *nodes = malloc((size_t)nranks * sizeof *nodes);
-    if (!nodes)
-        complain("out of memory for the list of nodes");
-    bool ok = nodes && succeeds(ncclAllGather(&own, nodes, 1, ncclUint64, copy->job, NULL));
-    int writer = copy->root, key = copy->is_root ? -1 : rank;
-    if (ok && nodes[writer] != own)
-        for (writer = 0; nodes[writer] != own;)
-            writer++;
-    free(nodes);
-    return ok && succeeds(ncclCommSplit(copy->job, writer, key, &copy->node, NULL)) &&
-           succeeds(ncclCommSplit(copy->job, rank == writer ? 0 : NCCL_SPLIT_NOCOLOR, key, &copy->writers, NULL));
-}
-
 static bool share_list(struct copy *copy) {
     struct list *list = &copy->list;
     if (copy->is_root && (!list_source(list, copy->source) ||
                           (copy->sends_libraries && !list_libraries(list, copy->source, copy->excluded))))
         return false;
     uint64_t sizes[] = {list->count, list->text_size, list->bytes};
-    if (!succeeds(ncclBcast(sizes, TUTTI_LENGTH(sizes), ncclUint64, 0, copy->writers, NULL)))
+    if (!succeeds(ncclBcast(sizes, TUTTI_LENGTH(sizes), ncclUint64, copy->root, copy->job, NULL)))
         return false;
     if (!copy->is_root)
         *list = (struct list){calloc(sizes[0], sizeof *list->entries), malloc(sizes[1]), sizes[0], sizes[1], sizes[2]};
@@ -119,12 +94,13 @@ static bool share_list(struct copy *copy) {
         return false;
     }
     uint64_t checksums[2];
-    if (!succeeds(ncclBcast(list->entries, list->count * sizeof *list->entries, ncclUint8, 0, copy->writers, NULL)) ||
-        !succeeds(ncclBcast(list->text, list->text_size, ncclUint8, 0, copy->writers, NULL)))
+    if (!succeeds(
+            ncclBcast(list->entries, list->count * sizeof *list->entries, ncclUint8, copy->root, copy->job, NULL)) ||
+        !succeeds(ncclBcast(list->text, list->text_size, ncclUint8, copy->root, copy->job, NULL)))
         return false;
     checksums[0] = checksums[1] =
         tutti_hash(tutti_hash(0, list->text, list->text_size), list->entries, list->count * sizeof *list->entries);
-    if (!succeeds(ncclBcast(checksums, 1, ncclUint64, 0, copy->writers, NULL)))
+    if (!succeeds(ncclBcast(checksums, 1, ncclUint64, copy->root, copy->job, NULL)))
         return false;
     bool is_sound = checksums[0] == checksums[1] && list_is_sound(list);
     if (!is_sound)
@@ -133,8 +109,8 @@ static bool share_list(struct copy *copy) {
 }
 
 /* Without this, a long copy would look like a stall to the ranks that wait for it. */
-static bool tell_node(const struct copy *copy, int *is_done) {
-    return succeeds(ncclBcast(is_done, 1, ncclInt32, 0, copy->node, NULL));
+static bool tell_sharers(const struct copy *copy, int *is_done) {
+    return succeeds(ncclBcast(is_done, 1, ncclInt32, 0, copy->sharers, NULL));
 }
 
 static void show_progress(const struct copy *copy, uint64_t done, int64_t start, const char *end) {
@@ -153,32 +129,52 @@ static bool take_step(struct copy *copy, bool (*step)(struct writer *)) {
     return ok;
 }
 
-/* Of nodes that share a file system, the first writes for all. */
 static bool open_writer(struct copy *copy) {
-    int rank = 0, count = 0;
-    ncclCommUserRank(copy->writers, &rank);
-    ncclCommCount(copy->writers, &count);
     pthread_mutex_lock(&copy->lock);
     bool ok = writer_open(&copy->writer, &copy->list, copy->destination);
-    pthread_mutex_unlock(&copy->lock);
-    struct claim *claims = ok ? calloc((size_t)count, sizeof *claims) : NULL;
-    if (ok && !claims)
-        complain("out of memory for the list of nodes");
-    ok = claims && succeeds(ncclAllGather(&copy->writer.claim, claims, sizeof *claims, ncclUint8, copy->writers, NULL));
-    pthread_mutex_lock(&copy->lock);
     if (ok && copy->is_root)
         writer_spare_source(&copy->writer);
-    else if (ok)
-        writer_defer_to(&copy->writer, claims, rank);
     pthread_mutex_unlock(&copy->lock);
-    free(claims);
     return ok;
+}
+
+/* Gives the first rank that has its stage in this one's folder. The root comes before all others. */
+static int find_writer(struct copy *copy, const struct claim *claims, int rank) {
+    int writer = 0;
+    pthread_mutex_lock(&copy->lock);
+    if (copy->is_root || writer_defer_to(&copy->writer, &claims[copy->root]))
+        writer = copy->root;
+    else
+        while (writer < rank && !writer_defer_to(&copy->writer, &claims[writer]))
+            writer++;
+    pthread_mutex_unlock(&copy->lock);
+    return writer;
+}
+
+static bool choose_writers(struct copy *copy, int rank, int nranks) {
+    struct claim *claims = calloc((size_t)nranks, sizeof *claims);
+    int *writers = calloc((size_t)nranks, sizeof *writers), key = copy->is_root ? -1 : rank;
+    if (!claims || !writers)
+        complain("out of memory for the list of ranks");
+    bool ok = claims && writers &&
+              succeeds(ncclAllGather(&copy->writer.claim, claims, sizeof *claims, ncclUint8, copy->job, NULL));
+    int writer = ok ? find_writer(copy, claims, rank) : rank;
+    ok = ok && take_step(copy, writer_check_places) &&
+         succeeds(ncclAllGather(&writer, writers, 1, ncclInt32, copy->job, NULL));
+    /* A network file system's caches may have hidden an earlier rank from this one, and not from its choice. */
+    while (ok && writers[writer] != writer)
+        writer = writers[writer];
+    free(claims);
+    free(writers);
+    return ok && (writer == rank || take_step(copy, writer_drop_stage)) &&
+           succeeds(ncclCommSplit(copy->job, writer, key, &copy->sharers, NULL)) &&
+           succeeds(ncclCommSplit(copy->job, rank == writer ? 0 : NCCL_SPLIT_NOCOLOR, key, &copy->writers, NULL));
 }
 
 static bool stage_contents(struct copy *copy) {
     static _Alignas(4096) char frame[FRAME_BYTES];
     struct stream stream = {.comm = copy->writers, .reads = copy->is_root, .list = &copy->list, .frame = frame};
-    bool ok = open_writer(copy);
+    bool ok = true;
     int64_t start = tutti_now(), told = start;
     while (ok && stream.done < copy->list.bytes) {
         size_t size = stream_next(&stream);
@@ -188,27 +184,32 @@ static bool stage_contents(struct copy *copy) {
         if (ok && tutti_now() - told > NEWS_INTERVAL) {
             told = tutti_now();
             show_progress(copy, stream.done, start, "");
-            ok = tell_node(copy, &(int){false});
+            ok = tell_sharers(copy, &(int){false});
         }
     }
-    ok = ok && take_step(copy, writer_finish);
+    ok = ok && (!copy->is_root || source_is_unchanged(&copy->list, copy->source)) && take_step(copy, writer_finish);
     if (ok)
         show_progress(copy, stream.done, start, "\n");
     return ok;
 }
 
-static bool meet_writers(const struct copy *copy) {
-    return succeeds(ncclAllReduce(&(int){0}, &(int){0}, 1, ncclInt32, ncclSum, copy->writers, NULL));
+static bool meet(ncclComm_t comm) {
+    return succeeds(ncclAllReduce(&(int){0}, &(int){0}, 1, ncclInt32, ncclSum, comm, NULL));
 }
 
-static bool take_part(struct copy *copy) {
+static bool write_or_wait(struct copy *copy) {
     int is_done = false;
     if (copy->writers)
-        return share_list(copy) && stage_contents(copy) && meet_writers(copy) && take_step(copy, writer_commit) &&
-               meet_writers(copy) && tell_node(copy, &(int){true});
-    while (tell_node(copy, &is_done) && !is_done)
+        return stage_contents(copy) && meet(copy->writers) && take_step(copy, writer_commit) && meet(copy->writers) &&
+               tell_sharers(copy, &(int){true});
+    while (tell_sharers(copy, &is_done) && !is_done)
         continue;
     return is_done;
+}
+
+static bool take_part(struct copy *copy, int rank, int nranks) {
+    return share_list(copy) && open_writer(copy) && choose_writers(copy, rank, nranks) && write_or_wait(copy) &&
+           take_step(copy, writer_check_copy) && meet(copy->job);
 }
 
 static int run_copy(struct copy *copy) {
@@ -222,13 +223,13 @@ static int run_copy(struct copy *copy) {
     ncclCommCount(copy->job, &nranks);
     copy->is_root = rank == copy->root;
     int status = copy->root >= nranks ? usage_error("--root %d is not a rank: the last is %d", copy->root, nranks - 1)
-                                      : !choose_writers(copy, rank, nranks) || !take_part(copy);
+                                      : !take_part(copy, rank, nranks);
     pthread_mutex_lock(&copy->lock);
     writer_close(&copy->writer);
     pthread_mutex_unlock(&copy->lock);
     ncclResult_t (*end)(ncclComm_t) = status ? ncclCommAbort : ncclCommDestroy;
     end(copy->writers);
-    end(copy->node);
+    end(copy->sharers);
     end(copy->job);
     list_free(&copy->list);
     return status;

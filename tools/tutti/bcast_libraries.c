@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,8 +49,9 @@ static bool add_library(struct list *list, char *line, const char *program, cons
     if (!strchr(path, '/') || strstr(name, "/ld-") || is_excluded(path, excluded))
         return true;
     if (strchr(name, '/')) {
-        complain("%s is not sent: %s asks for it by that path, so the nodes must have it there", name, program);
-        return true;
+        complain("cannot send %s: %s asks for it by that path. If the nodes have it there, --exclude its directory",
+                 name, program);
+        return false;
     }
     if (stat(path, &status) == 0)
         return list_add(list, path, name, &status, 1);
@@ -66,6 +68,8 @@ static FILE *start_ldd(const char *program, pid_t *child) {
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
+    /* If it is ignored, ldd's status is lost. */
+    signal(SIGCHLD, SIG_DFL);
     setenv("LC_ALL", "C", 1);
     int error = posix_spawnp(child, "ldd", &actions, NULL, (char *[]){"ldd", "--", (char *)program, NULL}, environ);
     posix_spawn_file_actions_destroy(&actions);

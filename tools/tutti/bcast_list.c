@@ -1,8 +1,10 @@
 #include "tools/tutti/bcast_list.h"
 
+#include "core/base/system.h"
 #include "tools/tutti/output.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <fts.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,9 +34,30 @@ static bool add_text(struct list *list, const char *text, uint64_t *offset) {
     return true;
 }
 
+uint64_t version_of(const struct stat *status) {
+    int64_t marks[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec, status->st_ctim.tv_sec,
+                       status->st_ctim.tv_nsec};
+    return tutti_hash(0, marks, sizeof marks);
+}
+
+bool leads_into_stage(const char *text) {
+    return strncmp(text + strspn(text, "./"), &STAGE_PREFIX[1], strlen(STAGE_PREFIX) - 1) == 0 && *text == '.';
+}
+
+/* Files in /proc have a size of 0 all the same. */
+static bool has_content(const char *path) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    bool has = read(fd, &(char){0}, 1) > 0;
+    close(fd);
+    return has;
+}
+
 bool list_add(struct list *list, const char *path, const char *name, const struct stat *status, int depth) {
     char target[PATH_MAX] = "";
     struct entry entry = {.size = S_ISREG(status->st_mode) ? (uint64_t)status->st_size : 0,
+                          .version = version_of(status),
                           .modified = status->st_mtim,
                           .mode = status->st_mode,
                           .owner = status->st_uid,
@@ -47,6 +70,10 @@ bool list_add(struct list *list, const char *path, const char *name, const struc
         problem = "it is not a file, a directory or a symbolic link";
     else if (S_ISLNK(entry.mode) && readlink(path, target, sizeof target - 1) < 0)
         problem = strerror(errno);
+    else if (leads_into_stage(target))
+        problem = "a broadcast to there is under way, or was killed and must be repeated";
+    else if (S_ISREG(entry.mode) && !entry.size && has_content(path))
+        problem = "its size is given as 0, but it is not empty";
     if (problem) {
         complain("cannot copy %s: %s", path, problem);
         return false;
@@ -77,7 +104,11 @@ bool list_source(struct list *list, const char *source) {
     name_source(source, name);
     FTS *walk = fts_open((char *[]){(char *)source, NULL}, FTS_PHYSICAL | FTS_COMFOLLOW | FTS_NOCHDIR, NULL);
     bool ok = walk;
-    for (const FTSENT *found; ok && (errno = 0, found = fts_read(walk));) {
+    for (FTSENT *found; ok && (errno = 0, found = fts_read(walk));) {
+        if (found->fts_level && strncmp(found->fts_name, STAGE_PREFIX, strlen(STAGE_PREFIX)) == 0) {
+            fts_set(walk, found, FTS_SKIP);
+            continue;
+        }
         int kind = found->fts_info;
         ok = kind != FTS_DNR && kind != FTS_ERR && kind != FTS_NS && kind != FTS_SLNONE && kind != FTS_DC;
         if (!ok)
@@ -96,6 +127,24 @@ bool list_source(struct list *list, const char *source) {
     if (walk)
         fts_close(walk);
     return ok;
+}
+
+/* In any order. Directories do not count, since the stage and the destination may be inside the source. */
+static uint64_t sum_versions(const struct list *list) {
+    uint64_t sum = 0;
+    for (uint64_t i = 0; i < list->count && (!i || list->entries[i].depth); i++)
+        if (!S_ISDIR(list->entries[i].mode))
+            sum += tutti_hash_text(list->entries[i].version, list->text + list->entries[i].path);
+    return sum;
+}
+
+bool source_is_unchanged(const struct list *list, const char *source) {
+    struct list again = {0};
+    bool is_listed = list_source(&again, source), is_same = is_listed && sum_versions(&again) == sum_versions(list);
+    if (is_listed && !is_same)
+        complain("cannot read %s: it changed during the copy", source);
+    list_free(&again);
+    return is_same;
 }
 
 bool list_is_sound(const struct list *list) {

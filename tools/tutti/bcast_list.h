@@ -8,9 +8,12 @@
 #include <sys/stat.h>
 
 enum { DEEPEST = 200 };
+/* Names that start so are the command's own, and are not copied. */
+#define STAGE_PREFIX ".tutti-bcast-"
 
 struct entry {
-    uint64_t size; /* of a file's content; or 0 */
+    uint64_t size;    /* of a file's content; or 0 */
+    uint64_t version; /* see version_of */
     struct timespec modified;
     uint32_t mode, owner, group, depth;
     uint64_t name, path; /* offsets in the list's text. The path is the source's, or else a link's text. */
@@ -26,6 +29,12 @@ struct list {
 bool list_source(struct list *list, const char *source);
 bool list_libraries(struct list *list, const char *program, const char *excluded);
 bool list_add(struct list *list, const char *path, const char *name, const struct stat *status, int depth);
+/* Looks at the source again, so that a copy is not a mix of what it was at different times. */
+bool source_is_unchanged(const struct list *list, const char *source);
+/* A hash that changes with a file, even if its size and time of modification are put back. */
+uint64_t version_of(const struct stat *status);
+/* For the text of a symbolic link. */
+bool leads_into_stage(const char *text);
 /* For one that has come from another rank. */
 bool list_is_sound(const struct list *list);
 void list_free(struct list *list);

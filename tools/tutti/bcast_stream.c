@@ -35,8 +35,7 @@ static uint64_t find_checksum(const char *data, size_t size, uint64_t position) 
 
 static bool has_changed(int fd, const struct entry *entry) {
     struct stat status;
-    return fstat(fd, &status) != 0 || (uint64_t)status.st_size != entry->size ||
-           status.st_mtim.tv_sec != entry->modified.tv_sec || status.st_mtim.tv_nsec != entry->modified.tv_nsec;
+    return fstat(fd, &status) != 0 || version_of(&status) != entry->version;
 }
 
 /* Gives how many bytes it read of the next file that has any left; or complains, and gives 0. */
