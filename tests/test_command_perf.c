@@ -128,6 +128,36 @@ static void one_wrong_element_per_check_is_counted_and_fails(void **state) {
     assert_contains(outcome.out, "# Out of bounds values : 6 FAILED\n");
 }
 
+/* Under a launcher that heeds only some ranks, or in a script that goes on by each rank's own status. */
+static void every_rank_fails_if_any_has_a_wrong_element(void **state) {
+    use_corrupting_network();
+    assert_string_equal(
+        run_with_tutti("tutti run -n 3 -- sh -c 'tutti perf reduce -r 1 -b 8K -e 8K " ONE_CALL " >/dev/null; echo $?'")
+            .out,
+        "1\n1\n1\n");
+}
+
+#define UNDER_STRACE "ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 strace -qq -o /dev/null "
+
+static void output_that_is_not_stored_is_a_failure(void **state) {
+    assert_status(run_with_tutti("tutti perf all_reduce -e 8 >/dev/full"), 1);
+    struct outcome outcome =
+        run_with_tutti(UNDER_STRACE "-P \"$PWD/out\" -e inject=close:error=EDQUOT tutti perf all_reduce -e 8 >out");
+    assert_status(outcome, 1);
+    assert_contains(outcome.err, "cannot write to stdout: Disk quota exceeded");
+}
+
+static void tune_fails_on_every_rank_unless_its_file_is_stored(void **state) {
+    write_file(scratch_path("tuned"), "old\n");
+    setenv("NCCL_ALGO", "Ring", 1);
+    struct outcome outcome = run_with_tutti("tutti run -n 2 -- sh -c '" UNDER_STRACE "-f --seccomp-bpf -e trace=fsync "
+                                            "-e inject=fsync:error=EIO tutti tune -e 1K -o tuned >/dev/null; echo $?'");
+    assert_string_equal(outcome.out, "1\n1\n");
+    assert_contains(outcome.err, "cannot write tuned: Input/output error");
+    assert_string_equal(run_with_tutti("cat tuned*").out, "old\n");
+    assert_usage_errors("tune", &(struct misuse){"-- -o tuned", "unexpected \"-o\""}, 1);
+}
+
 static void an_unchecked_run_claims_nothing(void **state) {
     use_corrupting_network();
     struct outcome table = run_perf(2, "broadcast -b 8K -e 8K -c 0");
@@ -202,6 +232,9 @@ int main(int argc, char **argv) {
         TEST(bandwidths_follow_from_the_time),
         TEST(damage_shows_in_every_collective),
         TEST(one_wrong_element_per_check_is_counted_and_fails),
+        TEST(every_rank_fails_if_any_has_a_wrong_element),
+        TEST(output_that_is_not_stored_is_a_failure),
+        TEST(tune_fails_on_every_rank_unless_its_file_is_stored),
         TEST(an_unchecked_run_claims_nothing),
         TEST(text_stays_text_in_json_and_secrets_stay_out),
         TEST(a_failed_call_ends_the_json_with_its_cause),

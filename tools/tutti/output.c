@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static char command[32] = "tutti";
 static int write_error;
@@ -64,7 +65,11 @@ void flush_output(void) {
 
 int finish_output(int status) {
     flush_output();
-    if (!ferror(stdout))
+    /* A network file system may keep an error until a descriptor is closed. */
+    int duplicate = dup(STDOUT_FILENO);
+    if (duplicate >= 0 && close(duplicate) != 0 && !write_error)
+        write_error = errno;
+    if (!ferror(stdout) && !write_error)
         return status;
     complain("cannot write to stdout: %s", strerror(write_error ? write_error : EIO));
     return status ? status : EXIT_FAILURE;

@@ -46,15 +46,17 @@ static ncclResult_t measure_row(struct sweep *sweep, const char *op_name, size_t
     ncclResult_t result = measure(&sweep->bench, bytes, false, &row.out_of_place);
     if (!result && can_run_in_place(call->collective))
         result = measure(&sweep->bench, bytes, true, &row.in_place);
-    if (result || !sweep->format)
+    if (result)
         return result;
+    count_in(&sweep->report, &row.out_of_place);
+    count_in(&sweep->report, &row.in_place);
+    if (!sweep->format)
+        return ncclSuccess;
     row.bytes = call_bytes(call);
     row.count = call->count;
     sweep->format->add_row(&sweep->report, &row);
     flush_output();
     sweep->report.last_collective = row.collective;
-    count_in(&sweep->report, &row.out_of_place);
-    count_in(&sweep->report, &row.in_place);
     return ncclSuccess;
 }
 
@@ -139,8 +141,7 @@ static int take_part(struct sweep *sweep) {
             result = sweep_and_report(sweep);
         status = result ? library_error() : give_verdict(sweep);
     }
-    leave_bench(bench, result != ncclSuccess);
-    return status;
+    return leave_bench(bench, result != ncclSuccess) && !status ? library_error() : status;
 }
 
 static void *take_part_in_thread(void *argument) {

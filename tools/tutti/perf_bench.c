@@ -71,9 +71,8 @@ ncclResult_t equip_bench(struct bench *bench) {
     return result ? result : share_host_names(bench);
 }
 
-void leave_bench(struct bench *bench, bool failed) {
-    if (bench->call.comm)
-        (failed ? ncclCommAbort : ncclCommDestroy)(bench->call.comm);
+ncclResult_t leave_bench(struct bench *bench, bool failed) {
+    ncclResult_t result = bench->call.comm ? (failed ? ncclCommAbort : ncclCommDestroy)(bench->call.comm) : ncclSuccess;
     for (size_t i = 0; i < TUTTI_LENGTH(bench->buffers); i++) {
         if (bench->options->mapped && bench->buffers[i])
             ncclMemFree(bench->buffers[i]);
@@ -85,6 +84,7 @@ void leave_bench(struct bench *bench, bool failed) {
     free(bench->pattern.samples);
     free(bench->tallies);
     free(bench->hosts);
+    return result == ncclInProgress ? ncclSuccess : result;
 }
 
 ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz) {

@@ -26,7 +26,7 @@ struct bench {
 ncclResult_t join_bench(struct bench *bench, const struct perf_options *options, ncclComm_t comm, int number);
 ncclResult_t equip_bench(struct bench *bench);
 /* After a failure it aborts the communicator, so that no rank waits for this one. */
-void leave_bench(struct bench *bench, bool failed);
+ncclResult_t leave_bench(struct bench *bench, bool failed);
 
 /* For the call's type. `op` goes up to TUTTI_PRE_MUL_SUM. */
 ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz);

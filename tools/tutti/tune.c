@@ -68,12 +68,27 @@ static bool save(const char *path, ncclComm_t comm) {
     FILE *file = fopen(draft, is_special ? "we" : "wxe");
     if (file)
         write_settings(file, comm);
-    if (file && fclose(file) == 0 && (is_special || rename(draft, path) == 0))
+    bool is_written = file && fflush(file) == 0 && !ferror(file) && (fsync(fileno(file)) == 0 || errno == EINVAL);
+    if (file && fclose(file) == 0 && is_written && (is_special || rename(draft, path) == 0))
         return true;
     complain("cannot write %s: %s", path, tutti_errno_text(errno));
     if (file && !is_special)
         unlink(draft);
     return false;
+}
+
+static int fit_and_report(struct tuning *tuning, struct tutti_topology topology, const char *path) {
+    ncclComm_t comm = tuning->comm;
+    fit_links(tuning, &topology);
+    comm->settings.shm_link = to_settings(topology.shared_memory);
+    comm->settings.net_link = to_settings(topology.network);
+    topology.shared_memory = tutti_link_figures_from(&comm->settings.shm_link);
+    topology.network = tutti_link_figures_from(&comm->settings.net_link);
+    print_table(tuning, &topology);
+    write_settings(stdout, comm);
+    /* Before another rank's failure has the launcher end this one. */
+    flush_output();
+    return !path || save(path, comm) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 static int tune(struct tuning *tuning, const char *path) {
@@ -88,16 +103,8 @@ static int tune(struct tuning *tuning, const char *path) {
     tuning->output = (char *)memset(tuning->input, 1, 2 * tuning->largest) + tuning->largest;
     if (measure_pulling(tuning) || measure_algorithms(tuning))
         return library_error();
-    if (comm->rank)
-        return EXIT_SUCCESS;
-    fit_links(tuning, &topology);
-    comm->settings.shm_link = to_settings(topology.shared_memory);
-    comm->settings.net_link = to_settings(topology.network);
-    topology.shared_memory = tutti_link_figures_from(&comm->settings.shm_link);
-    topology.network = tutti_link_figures_from(&comm->settings.net_link);
-    print_table(tuning, &topology);
-    write_settings(stdout, comm);
-    return !path || save(path, comm) ? EXIT_SUCCESS : EXIT_FAILURE;
+    int status = comm->rank ? EXIT_SUCCESS : fit_and_report(tuning, topology, path);
+    return ncclBcast(&status, 1, ncclInt32, 0, comm, NULL) ? library_error() : status;
 }
 
 int tune_command(int argc, char **argv) {
@@ -117,12 +124,15 @@ int tune_command(int argc, char **argv) {
         else if (option != 'e' || !parse_size("--largest", optarg, 1024, &tuning.largest))
             return EXIT_USAGE;
     }
+    if (optind < argc)
+        return usage_error("unexpected \"%s\"", argv[optind]);
     if (tuning.largest > 1 << 30)
         return usage_error("--largest is over 1G");
     if (tuttiCommInitFromEnv(&tuning.comm))
         return library_error();
     int status = tune(&tuning, path);
-    ncclCommDestroy(tuning.comm);
+    if (ncclCommDestroy(tuning.comm) && !status)
+        status = library_error();
     free(tuning.input);
     return status;
 }
