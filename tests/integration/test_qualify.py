@@ -105,6 +105,7 @@ def test_extra_suites_must_report_and_load_the_library_under_test(site):
         "IDLE": PASSING,
         "SILENT": "tutti perf all_reduce -e 8",
         "CRASH": f"tutti perf all_reduce -e 8; {PASSING}; exit 3",
+        "SKIPS": f"tutti perf all_reduce -e 8; {PASSING.replace('/>', '><skipped/></testcase>')}",
         "HANG": "sleep 100",
     }
     options = " ".join(f'--suite "{name}=${name}"' for name in suites)
@@ -113,6 +114,7 @@ def test_extra_suites_must_report_and_load_the_library_under_test(site):
     assert "Failed IDLE: loaded the library under test: no process made a communicator" in output
     assert "SILENT.junit.xml: it cannot be read" in output
     assert "Error CRASH: the command: it ended with status 3" in output
+    assert "Error SKIPS: the command: it skipped every test" in output
     assert "Error HANG: the command: it took over 0.05 minutes" in output
 
 

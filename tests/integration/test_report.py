@@ -70,6 +70,83 @@ def test_a_bad_file_fails_the_verdict(content):
     assert "Suite bad: " in run(f"{REPORT} {write('good.xml', GOOD)} bad.xml", status=1)
 
 
+def outcomes(suite):
+    return [case.outcome for case in junit.read(Path(write("a.xml", suite)))]
+
+
+@pytest.mark.parametrize(
+    ("case", "outcome"),
+    [
+        ('status="run" result="completed">', "passed"),
+        ('status="PASSED" failures="0" skipped="false" timeout="60"><failures/>', "passed"),
+        ("><flakyFailure/><system-out><error/></system-out>", "passed"),
+        ('status="FAILED">', "failure"),
+        ('Status=" Failure ">', "failure"),
+        ('result="fail">', "failure"),
+        ('status="failed"><skipped/>', "failure"),
+        ('failure="1 != 2">', "failure"),
+        ('failures="1">', "failure"),
+        ("><Failure/>", "failure"),
+        ("><failed/>", "failure"),
+        ("><rerunFailure/>", "failure"),
+        ("><failures><failure/></failures>", "failure"),
+        ('xmlns:x="urn:x" x:status="fail">', "failure"),
+        ('status="run" result="interrupted">', "error"),
+        ('status="notrun" result="cancelled">', "error"),
+        ('status="timed_out">', "error"),
+        ('status="SEGFAULT">', "error"),
+        ('status="notrun"><skipped message="Unable to find executable"/>', "error"),
+        ('status="notrun"><skipped message="SKIP_RETURN_CODE=7"/>', "skipped"),
+        ('status="run" result="skipped">', "skipped"),
+        ('status="Not Run" result="suppressed">', "skipped"),
+        ("><todo/>", "skipped"),
+    ],
+)
+def test_each_spelling_of_an_outcome_is_read(case, outcome):
+    assert outcomes(f'<testsuite><testcase name="a" {case}</testcase></testsuite>') == [outcome]
+
+
+@pytest.mark.parametrize(
+    ("root", "suite", "more", "added"),
+    [
+        ("", 'tests="2"', "", ["error"]),
+        ('tests="2"', 'tests="1"', "", ["error"]),
+        ("", 'tests="1,000"', "", ["error"]),
+        ("", "", '<testsuite tests="3"/>', ["error"]),
+        ("", "", '<testcase time="0.000"/>', ["error"]),
+        ("", 'failures="1.0"', "", ["failure"]),
+        ("", 'Failed="1"', "", ["failure"]),
+        ("", 'status="failed"', "", ["failure"]),
+        ("", "", "<ERROR/>", ["error"]),
+        ("", "", '<group><TestCase name="b"><failure/></TestCase></group>', ["failure"]),
+        ("", "", '<testcase name="b"><testcase name="c"><failure/></testcase></testcase>', ["passed", "failure"]),
+        ('disabled="1"', "", "", ["skipped"]),
+        ('tests="2"', 'tests="2"', '<testsuite tests="1"><testcase name="b"/></testsuite>', ["passed"]),
+        ("", 'tests="3"', '<testcase name="b"><flakyFailure/></testcase>', ["passed"]),
+        ("", "", '<testsuite name="Root Suite" tests="0"/>', []),
+        ('name="pytest tests"', 'tests="4"', "", []),
+        ("", 'tests="40" hostname="tbd"', "", []),
+    ],
+)
+def test_a_suite_is_held_to_its_counts_and_its_own_status(root, suite, more, added):
+    text = f'<testsuites {root}><testsuite {suite}><testcase name="a"/>{more}</testsuite></testsuites>'
+    assert outcomes(text) == ["passed", *added]
+
+
+def test_cmockas_groups_are_all_read():
+    group = '<testsuites>\n<testsuite errors="{}"><testcase name="a"/></testsuite>\n</testsuites>\n'
+    assert outcomes(group.format(0) + group.format(1)) == ["passed", "passed", "error"]
+
+
+def test_real_reports_of_runs_that_ended_early_fail():
+    write("CTestTestfile.cmake", "add_test(good true)\nadd_test(unbuilt ./absent)\n")
+    run("ctest --output-junit ctest.xml", status=None)
+    assert "Error (empty): unbuilt.unbuilt: Unable to find" in run(f"{REPORT} ctest.xml", status=1)
+    write("test_early.py", "import pytest\ndef test_a(): pass\ndef test_b(): pytest.exit('', 0)\n")
+    run(f"{sys.executable} -m pytest test_early.py --junitxml=pytest.xml")
+    assert "1 passed, 0 failed, 1 errors" in run(f"{REPORT} pytest.xml", status=1)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_was_saved_another_way_reads_the_same(encoding):
     Path("other.xml").write_text("\n" + MIXED.replace("\n<", "\r\n<"), encoding)
@@ -204,10 +281,14 @@ def test_a_failed_notification_is_a_warning_and_leaves_the_verdict(content, stat
             "--teams env:UNSET",
             f"{mail_options(mail)} --smtp-security none --mail-to nobody@example.org",
             f"{mail_options(mail)} --smtp 127.0.0.1:{free_port()}",
-            "--junit absent/merged.xml",
         ]:
             text = run(f"{report} {options}", status)
             assert text.count("warning: ") == 1 and "secret" not in text, options
+
+
+@pytest.mark.parametrize("way", ["{} --junit /dev/full", "{} --junit absent/merged.xml", "GITHUB_OUTPUT=/dev/full {}"])
+def test_a_file_that_cannot_be_written_is_an_error(way):
+    assert "was not written" in run(way.format(f"{REPORT} {write('a.xml', GOOD)}"), status=1)
 
 
 def test_there_is_no_default_mail_host():

@@ -1,4 +1,4 @@
-"""Sends a summary wherever it is wanted. What cannot be delivered is a warning, and leaves the verdict alone."""
+"""Sends a summary wherever it is wanted. A file that cannot be written is an error, and a lost message a warning."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from trouble import QualifyError, say
 
 SECONDS = 20
 SMTP_PORTS = {"starttls": 587, "tls": 465, "none": 25}
+
+Delivery = tuple[object, str, Callable[[], None]]  # whether it is wanted, what it is, and how
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -92,22 +94,32 @@ def _append(path: str, text: str) -> None:
         file.write(text)
 
 
-def publish(cases: list[junit.Case], options: argparse.Namespace) -> bool:
-    """Gives the verdict."""
-    summary = Summary(options.title, cases, not options.no_skips)
-    print(summary.as_text(), end="", flush=True)
-    step_summary, outputs = os.environ.get("GITHUB_STEP_SUMMARY", ""), os.environ.get("GITHUB_OUTPUT", "")
-    deliveries: list[tuple[object, str, Callable[[], None]]] = [
-        (options.junit, "the merged JUnit file", lambda: junit.write(options.junit, cases)),
-        (step_summary, "GITHUB_STEP_SUMMARY", lambda: _append(step_summary, summary.as_markdown())),
-        (outputs, "GITHUB_OUTPUT", lambda: _append(outputs, summary.as_outputs())),
-        (options.smtp, "the mail", lambda: _mail(summary, options)),
-        (options.teams is not None, "the post to Teams", lambda: _post(summary, options.teams)),
-    ]
+def _deliver(deliveries: list[Delivery], complaint: str) -> bool:
+    is_delivered = True
     for wanted, what, deliver in deliveries:
         try:
             if wanted:
                 deliver()
         except Exception as error:  # whatever a server or a library comes up with
-            say(f"warning: {what} was not delivered: {error}")
-    return summary.passed
+            say(complaint.format(what, error))
+            is_delivered = False
+    return is_delivered
+
+
+def publish(cases: list[junit.Case], options: argparse.Namespace) -> bool:
+    """Gives whether it passed, and every file was written."""
+    summary = Summary(options.title, cases, not options.no_skips)
+    print(summary.as_text(), end="", flush=True)
+    step_summary, outputs = os.environ.get("GITHUB_STEP_SUMMARY", ""), os.environ.get("GITHUB_OUTPUT", "")
+    files: list[Delivery] = [
+        (options.junit, "the merged JUnit file", lambda: junit.write(options.junit, cases)),
+        (step_summary, "GITHUB_STEP_SUMMARY", lambda: _append(step_summary, summary.as_markdown())),
+        (outputs, "GITHUB_OUTPUT", lambda: _append(outputs, summary.as_outputs())),
+    ]
+    messages: list[Delivery] = [
+        (options.smtp, "the mail", lambda: _mail(summary, options)),
+        (options.teams is not None, "the post to Teams", lambda: _post(summary, options.teams)),
+    ]
+    is_written = _deliver(files, "error: {} was not written: {}")
+    _deliver(messages, "warning: {} was not delivered: {}")
+    return summary.passed and is_written

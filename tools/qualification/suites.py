@@ -83,7 +83,9 @@ def run_tutti(plan: Plan, name: str, nodes: list[str], per_node: int, *arguments
     flags = [f"--ntasks-per-node={per_node}", "--overlap", "--kill-on-bad-exit=1"]
     variables |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": ""}
     step = run(plan, name, ["srun", *placement, *flags, f"{plan.prefix}/bin/tutti", *arguments], variables)
-    fell_back = re.search("WARN: (the network plugin .* is not used.*)", step.errors)
+    # All of the log, since this comes at its start.
+    log = step.output.with_suffix(".err").read_text(errors="replace")
+    fell_back = re.search("WARN: (the network plugin .* is not used.*)", log)
     return replace(step, problem=step.problem or fell_back[1]) if fell_back else step
 
 
@@ -203,6 +205,9 @@ def run_extra(plan: Plan, name: str, command: str) -> list[Case]:
     cases = [replace(case, suite=name) for case in junit.read(report)]
     if step.problem and (not report.exists() or not any(case.is_bad for case in cases)):
         cases.append(replace(explain(name, "the command", step), outcome="error"))
+    # Or the next case would be the pass that the verdict needs.
+    if all(case.outcome == "skipped" for case in cases):
+        cases.append(Case(name, "the command", "error", "it skipped every test"))
     return [*cases, check_loading(plan, name, folder)]
 
 
