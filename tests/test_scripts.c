@@ -109,6 +109,29 @@ static void demo_fails_when_its_ranks_do(void **state) {
     assert_string_equal(outcome.out, "run -n 4 -- build/examples/all_reduce\n");
 }
 
+static void gpu_check_wants_each_steps_report(void **state) {
+    struct outcome outcome = run_shell("tools/gpu-check --tutti '%s'", stand_in("tutti", ""));
+    assert_status(outcome, 1);
+    assert_contains(last_line(outcome.out), "0 passed, ");
+}
+
+static void integration_runs_every_suite_and_fails_one_that_ends_badly(void **state) {
+    stand_in("tools/setup", "");
+    stand_in("bin/scons", "");
+    stand_in("tests/slurm-cluster", "shift 3; exec \"$@\"");
+    stand_in("tests/integration/test_added.py", "");
+    stand_in("build/frameworks/bin/python",
+             "for word; do case $word in --junitxml=*)\n"
+             "  echo '<testsuite><testcase name=\"a\"/></testsuite>' >\"${word#*=}\" ;; esac; done\n"
+             "case $* in *test_added*) exit 139 ;; esac");
+    struct outcome outcome = run_shell("mkdir -p ~/tools && ln -s \"$PWD/tools/qualify\" ~/tools && "
+                                       "GITHUB_STEP_SUMMARY= PATH=$HOME/bin:$PATH '%s'",
+                                       copy_script("tools/integration"));
+    assert_status(outcome, 1);
+    assert_contains(outcome.out, "Error added: (the suite): it ended with status 139");
+    assert_contains(last_line(outcome.out), " passed, 1 failed\n");
+}
+
 static void failed_build_is_a_failed_test(void **state) {
     stand_in("tools/setup", "exit 1");
     stand_in("bin/scons", "echo \"scons $*\"; exit 2");
@@ -162,6 +185,8 @@ static void runner_fails_a_program_that_ends_badly(void **state) {
     } cases[] = {
         {"", "ran no test"},
         {"echo 1..2; echo 'ok 1 - first'", "reported 1 of 2 planned results"},
+        {"echo 1..2; echo 'ok 1 - first'; echo 'ok 1 - first'", "reported one test twice"},
+        {PASSES "echo 'ThreadSanitizer: CHECK failed: tsan_rtl.cpp'", "a sanitizer made a report"},
         {PASSES "exit 3", "exited with status 3"},
         {PASSES "kill -KILL $$", "died of signal 9"},
         {PASSES "eval \"path=${TSAN_OPTIONS##*log_path=}\"; echo 'WARNING: ThreadSanitizer: data race' >\"$path.1\"",
@@ -173,6 +198,7 @@ static void runner_fails_a_program_that_ends_badly(void **state) {
         assert_contains(outcome.out, cases[i].problem);
         assert_contains(last_line(outcome.out), " passed, 1 failed\n");
     }
+    assert_status(run_shell("CI= " RUNNER " '%s'", stand_in("program", "echo 1..1; echo 'ok 1 # SKIP first'")), 1);
     assert_contains(run_shell(RUNNER " ~/absent").out, "absent: cannot be started");
 }
 
@@ -322,6 +348,8 @@ int main(int argc, char **argv) {
         TEST(unknown_words_are_refused),
         TEST(build_says_what_it_left_out),
         TEST(demo_fails_when_its_ranks_do),
+        TEST(gpu_check_wants_each_steps_report),
+        TEST(integration_runs_every_suite_and_fails_one_that_ends_badly),
         TEST(failed_build_is_a_failed_test),
         TEST(a_suite_with_a_minus_is_left_out),
         TEST(runner_counts_cmocka_results),

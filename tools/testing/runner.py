@@ -119,8 +119,12 @@ def main() -> int:
         print("Failures in:", *failing)
     if skipped := sum(len(each.verdict.skipped) for each in runs):
         print(f"{skipped} skipped")
-    print(f"{sum(each.verdict.passed for each in runs)} passed, {sum(each.verdict.failed for each in runs)} failed")
-    return 1 if failing else 0
+    passed, failed = sum(each.verdict.passed for each in runs), sum(each.verdict.failed for each in runs)
+    if not passed and not failed:
+        print("Every test was skipped, which counts as a failure.")
+        failed = 1
+    print(f"{passed} passed, {failed} failed")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

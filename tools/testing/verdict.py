@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 PLAN = re.compile(r"^1\.\.(\d+)$", re.MULTILINE)
 # cmocka writes a skip as "not ok" up to 1.1.5, and as "ok" since.
-RESULT = re.compile(r"^(ok|not ok) \d+ (-|# SKIP) (.*)$", re.MULTILINE)
-SANITIZER_REPORT = re.compile(r"(?:ERROR|WARNING|FATAL): \w+Sanitizer|: runtime error: ")
+RESULT = re.compile(r"^(ok|not ok) (\d+) (-|# SKIP) (.*)$", re.MULTILINE)
+SANITIZER_REPORT = re.compile(r"(?:ERROR|WARNING|FATAL): \w+Sanitizer|\wSanitizer: CHECK failed|: runtime error: ")
 
 
 @dataclass
@@ -27,7 +27,7 @@ def judge(output: str, status: int | None, *, allow_skips: bool) -> Verdict:
     """Takes the status as subprocess gives it, or None for a program that ran out of time."""
     verdict = Verdict()
     results = RESULT.findall(output)
-    for word, mark, name in results:
+    for word, _, mark, name in results:
         if mark != "-":
             verdict.skipped.append(name)
         elif word == "ok":
@@ -39,12 +39,15 @@ def judge(output: str, status: int | None, *, allow_skips: bool) -> Verdict:
     if verdict.skipped and not allow_skips:
         verdict.failed += len(verdict.skipped)
         verdict.add_problem("a skip is a failure when CI is set")
-    planned = sum(map(int, PLAN.findall(output)))
+    numbers = [number for plan in PLAN.findall(output) for number in range(1, int(plan) + 1)]
+    planned = len(numbers)
     if len(results) != planned:
         verdict.failed += max(planned - len(results), 0)
         verdict.add_problem(f"reported {len(results)} of {planned} planned results")
     elif not planned:
         verdict.add_problem("ran no test")
+    elif [int(result[1]) for result in results] != numbers:
+        verdict.add_problem("reported one test twice and another not at all, as when a forked child runs on")
     if SANITIZER_REPORT.search(output):
         verdict.add_problem("a sanitizer made a report")
     if status is None:
