@@ -208,18 +208,25 @@ static void errors_that_show_only_at_the_sync_replace_nothing(void **state) {
     assert_string_equal(shell("cat node?/tree/*"), "old\nold\n");
 }
 
-/* The copy is stopped at its first write, which comes after it has listed the tree and read its one frame. */
+/* Stops a job of one rank after its Nth call of these. It goes on when `action` has run in the scratch folder. */
+static struct outcome pause_broadcast(const char *calls, int number, const char *action, const char *arguments) {
+    const char *options = format_text("-e 'trace=%s' -e 'inject=%s:signal=STOP:when=%d' "
+                                      "sh -c 'echo $$ >~/pid; exec \"$@\"' sh",
+                                      calls, calls, number);
+    return broadcast(1,
+                     format_text("rm -f ~/trace0; %s\n(cd; until grep -qs 'stopped by' trace0; do sleep 0.01; done\n"
+                                 "%s; kill -CONT $(cat pid)) &",
+                                 traced("0", options), action),
+                     arguments);
+}
+
+/* The first file gets its mode after the one frame has been read. */
 static void a_source_that_changes_after_it_was_read_is_an_error(void **state) {
     static const char *const changes[] = {"echo more >>tree/empty", "echo >tree/added", "rm tree/file",
                                           "cp -p tree/file was && echo two >tree/file && touch -r was tree/file"};
-    const char *before = traced("0", "-e trace=fchmod -e inject=fchmod:signal=STOP:when=1 sh -c 'echo $$ >~/pid; "
-                                     "exec \"$@\"' sh");
     for (size_t i = 0; i < sizeof changes / sizeof *changes; i++) {
-        shell("rm -rf tree trace0 && mkdir tree && echo one >tree/file && : >tree/empty");
-        const char *meanwhile = format_text("%s\n(cd; until grep -qs 'stopped by' trace0; do sleep 0.01; done; %s; "
-                                            "kill -CONT $(cat pid)) &",
-                                            before, changes[i]);
-        assert_refused(broadcast(1, meanwhile, "../tree copy"), "it changed during the copy");
+        shell("rm -rf tree && mkdir tree && echo one >tree/file && : >tree/empty");
+        assert_refused(pause_broadcast("fchmod", 1, changes[i], "../tree copy"), "it changed during the copy");
     }
     assert_refused(broadcast(1, "", "/proc/version copy"), "its size is given as 0, but it is not empty");
     assert_string_equal(shell("ls -A node0"), "");
@@ -303,7 +310,7 @@ static void directories_stay_themselves_and_links_are_not_needed(void **state) {
     const char *inodes = "cd node0/into/tree && ls -id . closed own/mine";
     for (int has_links = 0; has_links < 2; has_links++) {
         const char *before = shell(format_text(RESET_COPY " && %s", inodes));
-        const char *options = has_links ? "" : "-e inject=linkat:error=EPERM:when=4+";
+        const char *options = has_links ? "" : "-e inject=symlinkat:error=EPERM:when=2+";
         assert_copied(broadcast(1, format_text("cd into/tree; %s", traced("0", options)), "~/tree ."));
         assert_string_equal(shell(inodes), before);
         assert_string_equal(shell("cd node0/into/tree && cat file closed/file added/file link && ls -A | xargs"),
@@ -312,10 +319,16 @@ static void directories_stay_themselves_and_links_are_not_needed(void **state) {
     shell("chmod -R u+w .");
 }
 
+/* The second starts when the first has turned one name into a link, and runs until it ends or waits for a lock. */
 static void jobs_that_update_one_tree_take_turns(void **state) {
-    shell("mkdir one two copy && for i in $(seq 100); do echo one >one/$i; echo two >two/$i; done && "
-          "{ tutti bcast one copy & tutti bcast two copy && wait $!; }");
-    assert_string_equal(shell("cat copy/* | uniq | wc -l && find copy -mindepth 1 ! -type f"), "1\n");
+    shell("mkdir one two copy && echo one | tee one/a one/b && echo two | tee two/a two/b");
+    const char *second =
+        "{ env -u TUTTI_RANK -u TUTTI_NRANKS -u TUTTI_UNIQUE_ID tutti bcast two copy; echo second:$? | tee ended; } &\n"
+        "until [ -e ended ] || grep -q -- \"-> FLOCK.*:$(stat -c %i copy/.*lock* 2>&1) \" /proc/locks; do sleep 0.01; "
+        "done";
+    assert_copied(pause_broadcast("?renameat,renameat2", 2, second,
+                                  "../one ../copy && until [ -s ~/ended ]; do sleep 0.01; done"));
+    assert_string_equal(shell("cat ended copy/* && ls -A copy"), "second:0\ntwo\ntwo\na\nb\n");
 }
 
 static void memory_does_not_grow_with_the_file(void **state) {
