@@ -164,6 +164,8 @@ static ncclResult_t carry_out(const struct tutti_batch *batch, bool in_backgroun
     if (!result)
         result = await_joins(batch);
     result = tutti_commits_run(batch->commits, result);
+    for (const struct tutti_member *member = batch->members; member && result && batch->splits; member = member->next)
+        member->comm->left_peers_waiting = true;
     if (result)
         fail_new_members(batch, result, tutti_last_error());
     return result;

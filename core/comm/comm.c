@@ -346,7 +346,7 @@ void tutti_comm_abort(ncclComm_t comm) {
         return;
     bool was_busy = atomic_exchange(&comm->busy, true);
     comm->watcher.aborts = true;
-    if (was_busy || tutti_comm_state(comm) || tutti_gpu_has_unfinished_work(comm->executor.gpu))
+    if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) || tutti_gpu_has_unfinished_work(comm->executor.gpu))
         recall(comm, "aborted");
     else if (comm->executor.gpu && comm->executor.gpu->started)
         tutti_proxy_drain(comm->executor.gpu, tutti_now() + LAST_SENDS_TIME);

@@ -31,6 +31,7 @@ struct ncclComm {
     atomic_int references;     /* the program's handle, and each group that names it */
     atomic_int holders;        /* threads that use its roster or its watcher, which stay until they let go */
     atomic_bool revoked;
+    atomic_bool left_peers_waiting; /* a group that was to make a communicator from it has failed here */
     uint32_t regroupings, growths, agreements; /* made so far, which is the same on all ranks */
     /* A shrink is unknown to the ranks that it excludes, so it is counted for each pair, and for each list. */
     uint32_t *shrinks_with, *shrink_terms, shrink_count;
