@@ -178,6 +178,16 @@ static void a_deadlock_from_staying_behind_the_sends_is_found(void **state) {
     assert_found("deadlock");
 }
 
+static void an_order_that_depends_on_the_place_is_found(void **state) {
+    PLAN(TUTTI_ALL_REDUCE, TUTTI_TREE);
+    team.spec.batch_invariant = true;
+    assert_found("is folded in another order");
+
+    PLAN(TUTTI_REDUCE_SCATTER, TUTTI_RING);
+    team.spec.batch_invariant = true;
+    assert_found("is folded in another order");
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(wrong_contributions_are_found),
@@ -189,6 +199,7 @@ int main(int argc, char **argv) {
         TEST(wrong_measures_are_found),
         TEST(a_deadlock_that_buffering_would_hide_is_found),
         TEST(a_deadlock_from_staying_behind_the_sends_is_found),
+        TEST(an_order_that_depends_on_the_place_is_found),
     };
     return RUN_TESTS(tests, argc, argv);
 }

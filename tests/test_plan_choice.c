@@ -139,6 +139,53 @@ static void typical_calls_get_the_expected_algorithm(void **state) {
     }
 }
 
+static struct situation under(const char *nccl_algo, int nranks, int node_size) {
+    struct situation at = {.call.type = ncclBfloat16,
+                           .topology = {.nranks = nranks, .node_size = node_size, .networked = true, LINKS}};
+    assert_true(tutti_algorithm_list_parse(nccl_algo, at.policy.allowed));
+    at.topology.batch_invariant = tutti_policy_pins_trees(&at.policy);
+    return at;
+}
+
+/* Direct stands for rank order. */
+static void assert_one_order_at_any_count(struct situation at, enum tutti_algorithm wanted) {
+    for (at.call.count = 1; at.call.count <= LARGE; at.call.count *= 4) {
+        for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+            at.topology.on_gpu = on_gpu;
+            assert_int_equal(choose(&at) == TUTTI_TWO_SHOT ? TUTTI_DIRECT : choose(&at), wanted);
+        }
+    }
+}
+
+static void a_pinned_tree_gives_each_reduction_one_order(void **state) {
+    static const struct {
+        const char *nccl_algo;
+        int nranks, node_size;
+        enum tutti_algorithm wanted[3]; /* for AllReduce, Reduce and ReduceScatter */
+    } pins[] = {{"Tree", 8, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_DIRECT}},
+                {"allreduce:tree", 8, 8, {TUTTI_TREE, TUTTI_DIRECT, TUTTI_DIRECT}},
+                {"allreduce:tree", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
+                {"ring,tree;allreduce:tree", 4, 4, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
+                {"ring;allreduce:tree", 64, 8, {TUTTI_TREE, TUTTI_RING, TUTTI_RING}},
+                {"direct;allreduce:tree", 64, 8, {TUTTI_TREE, TUTTI_DIRECT, TUTTI_DIRECT}},
+                {"Tree,PAT", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
+                {"Tree,TwoLevelTree", 64, 8, {TUTTI_TWO_LEVEL_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
+                {"TwoLevelTree", 63, 0, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
+                {"TwoLevelTree", 8, 8, {TUTTI_DIRECT, TUTTI_DIRECT, TUTTI_DIRECT}}};
+    for (size_t i = 0; i < TUTTI_LENGTH(pins); i++) {
+        struct situation at = under(pins[i].nccl_algo, pins[i].nranks, pins[i].node_size);
+        assert_true(at.topology.batch_invariant);
+        for (at.call.collective = 0; tutti_reduces(at.call.collective); at.call.collective++)
+            assert_one_order_at_any_count(at, pins[i].wanted[at.call.collective]);
+    }
+}
+
+static void other_lists_keep_their_faster_plans(void **state) {
+    static const char *const lists[] = {NULL, "Ring,Tree", "^Ring", "PAT", "broadcast:tree"};
+    for (size_t i = 0; i < TUTTI_LENGTH(lists); i++)
+        assert_false(under(lists[i], 64, 8).topology.batch_invariant);
+}
+
 /* Measured on 2 CPUs, each of these took twice as long or more with the algorithm that suits ranks with their own. */
 static void ranks_that_share_cpus_take_few_rounds(void **state) {
     static const struct {
@@ -161,6 +208,8 @@ int main(int argc, char **argv) {
         TEST(reductions_are_in_rank_order_when_deterministic_or_unforced_up_to_8_ranks),
         TEST(ranks_that_differ_in_what_they_may_choose_alike),
         TEST(typical_calls_get_the_expected_algorithm),
+        TEST(a_pinned_tree_gives_each_reduction_one_order),
+        TEST(other_lists_keep_their_faster_plans),
         TEST(ranks_that_share_cpus_take_few_rounds),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-enum { EVERY_RANK_COUNT_UP_TO = 17, SMALL_SLICE_BYTES = 8 };
+enum { EVERY_RANK_COUNT_UP_TO = 17, MOST_INVARIANT_RANKS = 36, SMALL_SLICE_BYTES = 8 };
 
 static struct plan_team team;
 
@@ -15,10 +15,10 @@ static void assert_right(const struct plan_case *spec) {
     const char *fault = check_plans(&team);
     if (fault)
         fail_msg("%s by %s, %d ranks, %d a node, %zu of %s, %s, root %d, bias %d, in place %#" PRIx64
-                 ", %zu bytes a slice: %s",
+                 ", %zu bytes a slice, batch-invariant %d: %s",
                  tutti_collective_names[call->collective], tutti_algorithm_names[spec->algorithm], spec->nranks,
                  spec->node_size, call->count, tutti_type_names[call->type], tutti_op_names[call->op], call->root,
-                 call->has_bias, spec->in_place, spec->slice_bytes, fault);
+                 call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, fault);
 }
 
 /* No rank in place, all, and some; with and without a bias. The type and the operator are left to chance. */
@@ -51,16 +51,26 @@ static void for_each_node_size(struct plan_case spec, void (*check)(struct plan_
     }
 }
 
+static bool has_batch_invariant_form(enum tutti_collective collective, enum tutti_algorithm algorithm) {
+    if (collective == TUTTI_ALL_REDUCE)
+        return algorithm == TUTTI_TREE || algorithm == TUTTI_TWO_LEVEL_TREE;
+    return collective == TUTTI_REDUCE_SCATTER && (algorithm == TUTTI_RING || algorithm == TUTTI_TWO_LEVEL);
+}
+
 static void for_each_algorithm(int nranks, void (*check)(struct plan_case *)) {
     for (enum tutti_collective collective = 0; collective < TUTTI_SEND_RECV; collective++) {
         assert_true(tutti_plan_exists(collective, TUTTI_DIRECT));
-        for (enum tutti_algorithm algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++)
-            for_each_node_size((struct plan_case){.call = {.collective = collective, .type = ncclFloat32},
-                                                  .algorithm = algorithm,
-                                                  .nranks = nranks,
-                                                  .slice_bytes = TUTTI_SLICE_BYTES,
-                                                  .seed = test_seed() + (uint64_t)nranks},
-                               check);
+        for (enum tutti_algorithm algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++) {
+            struct plan_case spec = {.call = {.collective = collective, .type = ncclFloat32},
+                                     .algorithm = algorithm,
+                                     .nranks = nranks,
+                                     .slice_bytes = TUTTI_SLICE_BYTES,
+                                     .seed = test_seed() + (uint64_t)nranks};
+            for_each_node_size(spec, check);
+            spec.batch_invariant = has_batch_invariant_form(collective, algorithm);
+            if (spec.batch_invariant && nranks <= MOST_INVARIANT_RANKS)
+                for_each_node_size(spec, check);
+        }
     }
 }
 

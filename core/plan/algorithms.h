@@ -41,6 +41,8 @@ void tutti_all_reduce_two_level_tree(struct tutti_builder *b);
 void tutti_reduce_scatter_two_level(struct tutti_builder *b);
 void tutti_all_gather_two_level(struct tutti_builder *b);
 void tutti_broadcast_two_level(struct tutti_builder *b);
+/* The batch-invariant form of both rings. Its nodes may have one rank. */
+void tutti_reduce_scatter_chain(struct tutti_builder *b);
 
 /* all_to_all.c: they serve all-to-all-v too. */
 void tutti_all_to_all_direct(struct tutti_builder *b);

@@ -8,6 +8,7 @@ struct tutti_builder {
     struct tutti_plan *plan;
     const struct tutti_call *call;
     int rank, nranks, node_size;
+    bool batch_invariant;
     unsigned lag; /* given to the steps that are added */
 };
 

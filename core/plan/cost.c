@@ -11,6 +11,7 @@ enum { REDUCING_SPEEDUP = 5 };
 enum { SLOWDOWN_BY_SWITCHES = 6 };
 /* Up to this many ranks, reductions are in rank order unless NCCL_ALGO allows none that is. */
 enum { FEW_RANKS = 8 };
+enum { RINGS = 1 << TUTTI_RING | 1 << TUTTI_TWO_LEVEL, TREES = 1 << TUTTI_TREE | 1 << TUTTI_TWO_LEVEL_TREE };
 
 /* What the slowest path through a call does on one kind of link, one thing after the other. */
 struct work {
@@ -85,6 +86,10 @@ static struct work count_ring(const struct model *model, double size) {
     double hops = size - 1, steps = hops * model->passes;
     if (model->call->collective == TUTTI_ALL_REDUCE)
         return (struct work){2 * steps, 2 * steps, (model->partial_bytes + model->bytes) * hops / size, .peers = 1};
+    if (model->call->collective == TUTTI_REDUCE_SCATTER && model->topology->batch_invariant) {
+        steps = (size + 1) * model->passes + size - 2; /* a chain, through which every block goes */
+        return (struct work){steps, steps, steps * model->partial_bytes / model->passes, .peers = 1};
+    }
     if (!tutti_has_root(model->call->collective))
         return (struct work){steps, steps, hops * model->partial_bytes, .peers = 1};
     steps = model->passes + hops - 1; /* a chain takes a slice per hop to fill */
@@ -102,10 +107,11 @@ static struct work count_tree(const struct model *model, int size, double bytes,
 
 static struct work count_double_tree(const struct model *model, int size, double share) {
     struct work work = count_tree(model, size, share * (model->partial_bytes + model->bytes) / 4, 2);
-    if (size <= 3) { /* two chains, which the two rounds carry side by side */
-        work.messages *= size - 1;
-        work.bytes *= size - 1;
-    }
+    /* The halves that the busiest rank sends in a pass. Up to 3 ranks, complementary trees are two chains. */
+    size_t halves = model->topology->batch_invariant ? tutti_min((size_t)(size + 3) / 2, 5) : size > 2 ? 4 : 2;
+    double load = (double)halves / (size > 3 ? 4 : 2);
+    work.messages *= load;
+    work.bytes *= load;
     return work;
 }
 
@@ -177,19 +183,35 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     }
 }
 
+bool tutti_policy_pins_trees(const struct tutti_policy *policy) {
+    unsigned allowed = 0;
+    for (int algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++)
+        allowed |= (unsigned)tutti_plan_exists(TUTTI_ALL_REDUCE, algorithm) << algorithm;
+    allowed &= policy->allowed[TUTTI_ALL_REDUCE];
+    return allowed && !(allowed & ~TREES);
+}
+
+/* The count must not choose between algorithms that give different bits. The last one scales best. */
+static unsigned keep_one_order(unsigned candidates) {
+    return candidates & ~TUTTI_IN_RANK_ORDER ? (unsigned)tutti_power_of_two_up_to((int)candidates) : candidates;
+}
+
 unsigned tutti_plan_candidates(const struct tutti_call *call, const struct tutti_topology *topology,
                                const struct tutti_policy *policy) {
     bool reduces = tutti_reduces(call->collective);
+    bool invariant = reduces && topology->batch_invariant;
     unsigned candidates = 0;
     for (int algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++)
         candidates |= (unsigned)tutti_plan_fits(call, topology, algorithm) << algorithm;
     if (reduces && policy->deterministic)
         candidates &= TUTTI_IN_RANK_ORDER;
+    if (invariant)
+        candidates &= TUTTI_IN_RANK_ORDER | RINGS | TREES;
     if (candidates & policy->allowed[call->collective])
         candidates &= policy->allowed[call->collective];
     if (reduces && topology->nranks <= FEW_RANKS && (candidates & TUTTI_IN_RANK_ORDER))
         candidates &= TUTTI_IN_RANK_ORDER;
-    return candidates;
+    return invariant ? keep_one_order(candidates) : candidates;
 }
 
 enum tutti_algorithm tutti_plan_choose(const struct tutti_call *call, const struct tutti_topology *topology,

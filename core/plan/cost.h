@@ -10,6 +10,10 @@ struct tutti_policy {
     bool deterministic;
 };
 
+/* Whether the policy allows an all-reduce nothing but trees. That is how programs ask that an element's bits depend
+ * neither on the count nor on its place. */
+bool tutti_policy_pins_trees(const struct tutti_policy *policy);
+
 /* The modelled time in microseconds. It is linear in the links' figures, which lets them be fitted. */
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,
                        enum tutti_algorithm algorithm);

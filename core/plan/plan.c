@@ -117,10 +117,18 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
         .span = cut.span,
         .widest_shift = cut.widest_shift,
     };
-    if (!tutti_plan_exists(call->collective, algorithm))
+    void (*fill_in)(struct tutti_builder *) = algorithms[call->collective][algorithm];
+    if (!fill_in)
         return false;
-    algorithms[call->collective][algorithm](&(struct tutti_builder){
-        .plan = plan, .call = call, .rank = rank, .nranks = topology->nranks, .node_size = topology->node_size});
+    if (topology->batch_invariant &&
+        (fill_in == tutti_reduce_scatter_ring || fill_in == tutti_reduce_scatter_two_level))
+        fill_in = tutti_reduce_scatter_chain;
+    fill_in(&(struct tutti_builder){.plan = plan,
+                                    .call = call,
+                                    .rank = rank,
+                                    .nranks = topology->nranks,
+                                    .node_size = algorithm >= TUTTI_TWO_LEVEL ? topology->node_size : 1,
+                                    .batch_invariant = topology->batch_invariant});
     if (!plan->out_of_memory)
         measure(plan);
     return !plan->out_of_memory;

@@ -39,6 +39,7 @@ struct tutti_topology {
     struct tutti_link_figures shared_memory, network;
     bool networked; /* some pair of ranks is not expected to share memory */
     bool on_gpu;
+    bool batch_invariant; /* a reduction must fold all its elements in the same order */
 };
 
 enum tutti_buffer { TUTTI_INPUT, TUTTI_OUTPUT, TUTTI_BIAS, TUTTI_SCRATCH };

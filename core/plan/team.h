@@ -31,7 +31,8 @@ static inline struct tutti_portion tutti_portion_of(struct tutti_block block) {
 
 /* Teams have at least two members. These use scratch slots 0 and 1, where `from` may be. */
 void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_team *team, struct tutti_portion portion);
-/* It leaves b->lag at the pass in which every member has its result. */
+/* Each half goes up and down a tree of its own. Only with b->batch_invariant are both folded in the same order. It
+ * leaves b->lag at the pass in which every member has its result. */
 void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_team *team,
                            const struct tutti_portion halves[2]);
 /* One round. Only the root reads `from`, and it writes nothing. */

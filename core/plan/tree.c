@@ -31,7 +31,7 @@ static void add_child(struct node *node, struct tree tree, int place) {
 
 static struct node find_node(struct tree tree) {
     int size = tree.team->size, place = ((tree.team->index - tree.first) * tree.step + size) % size;
-    int reach = place ? (place & -place) / 2 : tutti_power_of_two_up_to(size - 1);
+    int reach = place ? (place & -place) / 2 : (1 << tutti_levels(size)) / 2;
     struct node node = {.parent = rank_at(tree, parent_of(place, size))};
     for (int above = place; above; above = parent_of(above, size))
         node.depth++;
@@ -75,8 +75,8 @@ static void pass_down(struct tutti_builder *b, const struct node *node, struct t
 
 /* The second tree's inner nodes are the first one's leaves, so a rank sends and receives its data twice in all. Lags
  * put each send in the same pass as its receive. */
-void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_team *team,
-                           const struct tutti_portion halves[2]) {
+static void add_complementary_trees(struct tutti_builder *b, const struct tutti_team *team,
+                                    const struct tutti_portion halves[2]) {
     bool mirrored = team->size % 2 == 0 || team->size == 3;
     const struct node nodes[] = {
         find_node((struct tree){team, 0, 1}),
@@ -90,6 +90,70 @@ void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_team *tea
         pass_down(b, &nodes[i], (struct tutti_portion){halves[i].to, halves[i].to, halves[i].count},
                   height - 1 + (unsigned)nodes[i].depth);
     b->lag = 2 * height - 2;
+}
+
+/* The members that share a place in the parallel trees: two, or three at the end of a team of odd size. */
+static struct tutti_team find_pair(const struct tutti_team *team) {
+    int last = team->size / 2 * 2 - 2, first = team->index < last ? team->index / 2 * 2 : last;
+    return (struct tutti_team){tutti_member(team, first), team->stride, first < last ? 2 : team->size - last,
+                               team->index - first};
+}
+
+static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_team *pair, const struct node *node,
+                            const struct tutti_portion halves[2]) {
+    for (int half = 0; half < 2; half++)
+        if (half != pair->index)
+            tutti_add_contribution(b, tutti_member(pair, half), halves[half].from, halves[half].count);
+    if (pair->index >= 2)
+        return;
+    const struct tutti_portion own = halves[pair->index];
+    const struct tutti_range held = node->depth ? tutti_scratch((size_t)pair->index, true) : own.to;
+    tutti_add_reduce(b, held, own.count);
+    for (int i = 0; i < node->child_count; i++)
+        tutti_add_source(b, node->children[i], tutti_scratch(0, true));
+    for (int i = 0; i < pair->size; i++)
+        tutti_add_source(b, tutti_member(pair, i), own.from);
+    b->lag++;
+    if (node->depth)
+        tutti_add_contribution(b, node->parent, held, own.count);
+}
+
+static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_team *pair, const struct node *node,
+                              const struct tutti_portion halves[2]) {
+    for (int half = 0; half < 2; half++) {
+        const struct tutti_portion result = {halves[half].to, halves[half].to, halves[half].count};
+        if (half != pair->index) {
+            tutti_add_receive(b, tutti_member(pair, half), result.to, result.count);
+            continue;
+        }
+        pass_down(b, node, result, b->lag);
+        for (int i = 1; i < pair->size; i++)
+            tutti_add_send(b, tutti_member(pair, half + i), result.to, result.count);
+    }
+}
+
+/* Two trees of the same shape over pairs of members. The first of each pair folds the first half of the pair's data,
+ * and the second the other half, so every element is folded in the same order. An inner rank sends and receives its
+ * data two and a half times. */
+static void add_parallel_trees(struct tutti_builder *b, const struct tutti_team *team,
+                               const struct tutti_portion halves[2]) {
+    const struct tutti_team pair = find_pair(team);
+    const struct tutti_team places = {tutti_member(team, pair.index % 2), 2 * team->stride, team->size / 2,
+                                      (team->index - pair.index) / 2};
+    const struct node node = find_node((struct tree){&places, 0, 1});
+    unsigned height = (unsigned)tutti_levels(places.size);
+    tutti_begin_round(b, false);
+    b->lag = height - (unsigned)node.depth;
+    pass_up_in_pair(b, &pair, &node, halves);
+    tutti_begin_round(b, false);
+    b->lag = height + (unsigned)node.depth;
+    pass_down_in_pair(b, &pair, &node, halves);
+    b->lag = 2 * height;
+}
+
+void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_team *team,
+                           const struct tutti_portion halves[2]) {
+    (b->batch_invariant ? add_parallel_trees : add_complementary_trees)(b, team, halves);
 }
 
 void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_team *team, int root_index,

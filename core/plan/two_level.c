@@ -85,6 +85,29 @@ static struct shares blocks_of_node(const struct tutti_builder *b, const struct 
     return (struct shares){tutti_member(rail, rail->index + distance) - rail->first, b->nranks};
 }
 
+/* All blocks follow each other along the rails from the first node to the last, which sends each result to its owner.
+ * That is rank order. A node is one round behind the one before, so every result arrives in its owner's last round. */
+void tutti_reduce_scatter_chain(struct tutti_builder *b) {
+    const struct tutti_team rail = own_rail(b);
+    const int last = rail.size - 1;
+    const bool is_last = rail.index == last;
+    tutti_begin_round(b, false);
+    for (int owner = 0; owner <= last; owner++) {
+        const struct tutti_range held = tutti_scratch((size_t)owner % 2, !is_last);
+        reduce_in_node(b, (struct shares){owner * b->node_size, b->nranks},
+                       rail.index ? tutti_member(&rail, rail.index - 1) : TUTTI_LOCAL,
+                       is_last && owner == last ? tutti_output(0) : held);
+        if (is_last && owner == last)
+            return;
+        tutti_begin_round(b, false);
+        if (is_last)
+            tutti_add_send(b, tutti_member(&rail, owner), held, b->call->count);
+        else
+            tutti_add_contribution(b, tutti_member(&rail, rail.index + 1), held, b->call->count);
+    }
+    tutti_add_receive(b, tutti_member(&rail, last), tutti_output(0), b->call->count);
+}
+
 /* A ring along each rail, to which every node adds all its inputs at once. */
 void tutti_reduce_scatter_two_level(struct tutti_builder *b) {
     struct tutti_team rail = own_rail(b);

@@ -52,6 +52,7 @@ void tutti_executor_learn_topology(struct tutti_executor *executor) {
         .shared_memory = tutti_link_figures_from(&executor->links->settings->shm_link),
         .network = tutti_link_figures_from(&executor->links->settings->net_link),
         .networked = executor->links->neighbours < mesh->nranks - 1,
+        .batch_invariant = tutti_policy_pins_trees(&executor->plans.policy),
     };
     for (int rank = 0; rank < mesh->nranks; rank++)
         executor->skips_empty_calls |= mesh->roster[rank].gpu != 0;

@@ -203,14 +203,20 @@ static const char *run_to_end(struct simulation *sim) {
     return unfinished ? blame(unfinished, "deadlock") : NULL;
 }
 
+static const struct symbol *first_result(const struct simulation *sim) {
+    return &sim->runners->memory[sim->runners->member->buffers[TUTTI_OUTPUT].start];
+}
+
 static const char *check_outcome(const struct simulation *sim, const struct runner *runner) {
     for (int peer = 0; peer < sim->team->spec.nranks; peer++)
         if (channel_between(sim, runner->rank, peer)->send)
             return blame(runner, "a send is never received");
     struct extent output = runner->member->buffers[TUTTI_OUTPUT];
     for (size_t element = 0; element < output.length; element++) {
-        const char *fault =
-            symbol_compare(runner->memory[output.start + element], plan_team_promise(sim->team, runner->rank, element));
+        struct symbol found = runner->memory[output.start + element];
+        const char *fault = symbol_compare(found, plan_team_promise(sim->team, runner->rank, element));
+        if (!fault && sim->team->spec.batch_invariant && found.association != first_result(sim)->association)
+            fault = "is folded in another order than rank 0's first";
         if (fault) {
             snprintf(verdict, sizeof verdict, "rank %d: output element %zu %s", runner->rank, element, fault);
             return verdict;

@@ -21,6 +21,8 @@ const char *symbol_fold(struct symbol *total, struct symbol next, int rank) {
     total->out_of_order |= !is_input || next.highest < total->highest;
     total->has_inputs |= is_input;
     total->highest = next.highest > total->highest ? next.highest : total->highest;
+    total->association = random_bits(
+        &(uint64_t){random_bits(&(uint64_t){total->association + total->ranks}) + next.association + next.ranks});
     total->ranks += next.ranks;
     return NULL;
 }

@@ -26,6 +26,7 @@ struct symbol {
     bool has_inputs;   /* a total into which some have been folded */
     bool out_of_order; /* not folded from the lowest rank up */
     uint64_t biased_by;
+    uint64_t association; /* a hash of what was folded into what */
 };
 
 /* A bit for each of the first ranks. The rest get scattered numbers, so that two sets of ranks have the same sum only

@@ -7,7 +7,8 @@ static bool is_in_place(const struct plan_case *spec, int rank) {
 }
 
 struct tutti_topology plan_topology(const struct plan_case *spec) {
-    return (struct tutti_topology){.nranks = spec->nranks, .node_size = spec->node_size};
+    return (struct tutti_topology){
+        .nranks = spec->nranks, .node_size = spec->node_size, .batch_invariant = spec->batch_invariant};
 }
 
 /* A rank that works in place receives as much from a peer as it sends to it. */

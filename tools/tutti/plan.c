@@ -129,14 +129,15 @@ static int describe(const struct request *request, const struct tutti_settings *
     bool has_blocks = call.collective > TUTTI_REDUCE && call.collective != TUTTI_BROADCAST;
     size_t blocks = has_blocks ? (size_t)request->nranks : 1;
     call.count = tutti_max(1, (request->size >> tutti_type_shift(call.type)) / blocks);
+    struct tutti_policy policy = {.deterministic = settings->deterministic};
+    memcpy(policy.allowed, settings->algorithms, sizeof policy.allowed);
     const struct tutti_topology topology = {.nranks = request->nranks,
                                             .node_size = request->nranks % request->per_node ? 0 : request->per_node,
                                             .shared_memory = tutti_link_figures_from(&settings->shm_link),
                                             .network = tutti_link_figures_from(&settings->net_link),
                                             .networked = request->per_node < request->nranks,
-                                            .on_gpu = request->on_gpu};
-    struct tutti_policy policy = {.deterministic = settings->deterministic};
-    memcpy(policy.allowed, settings->algorithms, sizeof policy.allowed);
+                                            .on_gpu = request->on_gpu,
+                                            .batch_invariant = tutti_policy_pins_trees(&policy)};
     unsigned candidates = tutti_plan_candidates(&call, &topology, &policy);
     enum tutti_algorithm chosen = tutti_plan_choose(&call, &topology, &policy);
     printf("%s of %zu B of %s on %d ranks, %d on each node.\n\n%-18s %16s\n", tutti_collective_names[call.collective],
