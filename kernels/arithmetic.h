@@ -4,15 +4,31 @@
 
 #include <stdint.h>
 
-/* The first four have ncclRedOp_t's values. An average is a sum with a divisor. */
+/* They have the values of ncclRedOp_t, and the last that of ncclNumOps. */
 enum tutti_fold {
     TUTTI_FOLD_SUM,
     TUTTI_FOLD_PRODUCT,
     TUTTI_FOLD_MAX,
     TUTTI_FOLD_MIN,
+    TUTTI_FOLD_AVERAGE,
     TUTTI_FOLD_SCALED_SUM,
     TUTTI_FOLD_COUNT
 };
+
+/* An average is a sum and then a division. For float32, float64 and bfloat16 that sum can overflow where the average
+ * would not. So each input is first multiplied by this power of two, and so is the divisor. The rounded sum of the
+ * largest values then stays finite in any order, and no bit of the result changes unless a scaled input is subnormal.
+ */
+static inline float tutti_average_scale(int ranks) {
+    float scale = 1;
+    for (int rest = ranks - 1; rest; rest /= 2)
+        scale /= 2;
+    return scale;
+}
+
+/* A reduction that has the inputs of all ranks at once first tries without scaling, and repeats only the elements whose
+ * sums are not finite. That keeps the tiniest values. It is limited to as many ranks as a GPU always folds at once. */
+enum { TUTTI_MOST_UNSCALED_RANKS = 16 };
 
 enum tutti_fp8_encoding { TUTTI_FP8_OCP, TUTTI_FP8_FNUZ };
 
@@ -21,6 +37,9 @@ enum tutti_fp8_encoding { TUTTI_FP8_OCP, TUTTI_FP8_FNUZ };
 #define F32_NAN 0x7fc00000u
 #define F64_NAN 0x7ff8000000000000u
 #define F16_NAN 0x7e00u
+/* A sum over thousands of ranks can drift upwards, so an average of finite values is capped at these. */
+#define F16_LARGEST 0x1.ffcp15f
+#define BF16_LARGEST 0x1.fep127f
 enum { F32_MANTISSA_BITS = 23, F32_BIAS = 127 };
 
 /* A code is a value's bits; a magnitude is a code without its sign. */

@@ -1,4 +1,5 @@
 /* The CPU kernels against the scalar reference, and which of them a CPU gets. */
+#include "core/base/terms.h"
 #include "tests/support/harness.h"
 #include "tests/support/kernel_check.h"
 #include "tests/support/kernel_trial.h"
@@ -37,6 +38,31 @@ static void ties_round_to_even(void **state) {
     assert_all_sets_pass(check_rounding_ties);
 }
 
+static void averages_of_extremes_are_right(void **state) {
+    assert_all_sets_pass(check_extreme_averages);
+}
+
+/* As a ring would fold them. The sum of 16-bit floats then drifts upwards, since ties round to even. */
+static void the_largest_values_average_to_finite_ones_on_the_most_ranks(void **state) {
+    static const void *inputs[TUTTI_MAX_RANKS];
+    for (ncclDataType_t type = ncclFloat16; type < ncclNumTypes; type++) {
+        double largest = reference_largest(type, false);
+        uint64_t values[2] = {0}, averages[2];
+        reference_encode(type, false, largest, values);
+        reference_encode(type, false, -largest, (char *)values + reference_size(type));
+        for (int rank = 0; rank < TUTTI_MAX_RANKS; rank++)
+            inputs[rank] = values;
+        struct tutti_reduction job = {type, TUTTI_FOLD_AVERAGE, .count = 2, .output = averages, .inputs = inputs};
+        for (job.ranks = TUTTI_MAX_RANKS; job.ranks > 1; job.ranks /= 3) {
+            job.input_count = job.ranks;
+            tutti_cpu_reduce(tutti_cpu_kernels_at(0), &job);
+            double average = reference_decode(type, false, averages);
+            assert_true(average <= largest && average >= largest * 0.99);
+            assert_true(reference_decode(type, false, (char *)averages + reference_size(type)) == -average);
+        }
+    }
+}
+
 /* Elements are given as bits, in the low bytes. */
 static const struct rule {
     const char *says;
@@ -53,6 +79,11 @@ static const struct rule {
     {"bfloat16 rounds once: 256 + 1 + 1", ncclBfloat16, false, ncclSum, {0x4380, 0x3f80, 0x3f80}, 0x4381},
     {"half overflows", ncclFloat16, false, ncclSum, {0x7bff, 0x7bff, 0}, 0x7c00},
     {"half's average does not", ncclFloat16, false, ncclAvg, {0x7bff, 0x7bff, 0x7bff}, 0x7bff},
+    {"nor does float's", ncclFloat32, false, ncclAvg, {0x7f7fffff, 0x7f7fffff, 0x7f7fffff}, 0x7f7fffff},
+    {"nor bfloat16's", ncclBfloat16, false, ncclAvg, {0xff7f, 0xff7f, 0xff7f}, 0xff7f},
+    {"nor double's", ncclFloat64, false, ncclAvg, {0x7fe8000000000000, 0x7fe8000000000000, 0}, 0x7fe0000000000000},
+    {"an average keeps infinity", ncclBfloat16, false, ncclAvg, {0x7f7f, 0x7f7f, 0xff80}, 0xff80},
+    {"an average keeps subnormals", ncclFloat32, false, ncclAvg, {1, 1, 1}, 1},
     {"subnormals count", ncclFloat32, false, ncclSum, {1, 1, 1}, 3},
     {"max passes over NaN", ncclFloat32, false, ncclMax, {0x7fc00001, 0xbf800000, 0xffc00000}, 0xbf800000},
     {"min passes over NaN", ncclFloat16, false, ncclMin, {0x7e00, 0x3c00, 0x7c01}, 0x3c00},
@@ -141,6 +172,8 @@ int main(int argc, char **argv) {
                                        TEST(the_callers_float_mode_is_ignored_and_kept),
                                        TEST(every_narrow_float_is_right),
                                        TEST(ties_round_to_even),
+                                       TEST(averages_of_extremes_are_right),
+                                       TEST(the_largest_values_average_to_finite_ones_on_the_most_ranks),
                                        TEST(worked_examples_follow_the_rules),
                                        TEST(the_sets_match_the_cpus_flags),
                                        EMULATED_TESTS};

@@ -247,6 +247,17 @@ static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_ca
     return copy - (used.start - input);
 }
 
+/* 0 for a type whose sums wrap or cannot overflow. A bfloat16 is the top half of a float32. */
+static uint64_t encode_average_scale(ncclDataType_t type, int ranks) {
+    const float scale = tutti_average_scale(ranks);
+    uint64_t bits = 0;
+    if (type == ncclFloat64)
+        memcpy(&bits, &(double){scale}, sizeof(double));
+    else if (type == ncclFloat32 || type == ncclBfloat16)
+        memcpy(&bits, &scale, sizeof scale);
+    return type == ncclBfloat16 ? bits >> 16 : bits;
+}
+
 static void describe_arithmetic(struct writer *writer, const struct tutti_operation *operation) {
     static const uint8_t elements[ncclNumTypes] = {TUTTI_GPU_INT8,     TUTTI_GPU_INT8,    TUTTI_GPU_INT32,
                                                    TUTTI_GPU_INT32,    TUTTI_GPU_INT64,   TUTTI_GPU_INT64,
@@ -259,11 +270,9 @@ static void describe_arithmetic(struct writer *writer, const struct tutti_operat
     record->format = fp8_formats[writer->gpu->device.fnuz][call->type == ncclFloat8e5m2];
     record->type_shift = (uint8_t)tutti_type_shift(call->type);
     record->partial_shift = (uint8_t)tutti_partial_shift(call->type);
-    record->fold = call->op == TUTTI_PRE_MUL_SUM ? TUTTI_FOLD_SCALED_SUM
-                   : call->op == ncclAvg         ? TUTTI_FOLD_SUM
-                                                 : (uint8_t)call->op;
+    record->fold = (uint8_t)call->op;
     record->divisor = call->op == ncclAvg ? (uint32_t)writer->gpu->plans.topology.nranks : 0;
-    record->scalar = operation->scalar;
+    record->scalar = record->divisor ? encode_average_scale(call->type, (int)record->divisor) : operation->scalar;
     record->scalar_at =
         tutti_translate_pointer(writer->translation, writer->gpu, operation->scalar_at, operation->memories.scalar);
     note_touch(&writer->touches[SCALAR_TOUCH], record->scalar_at, record->scalar_at ? 1u << record->type_shift : 0,

@@ -77,17 +77,16 @@ static void combine(const struct tutti_operation *operation, const struct tutti_
                     unsigned shift) {
     const struct tutti_executor *executor = operation->executor;
     char *target = locate(operation, &step->range, shift);
-    bool averages = operation->call.op == ncclAvg;
     if (step->action != TUTTI_COPY)
         tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
                                                 .type = operation->call.type,
-                                                .fold = averages ? TUTTI_FOLD_SUM : (enum tutti_fold)operation->call.op,
+                                                .fold = (enum tutti_fold)operation->call.op,
                                                 .fp8 = (enum tutti_fp8_encoding)executor->links->settings->fp8,
                                                 .count = step->count,
                                                 .output = target,
                                                 .inputs = inputs,
                                                 .input_count = step->source_count,
-                                                .divisor = averages ? step->source_count : 0,
+                                                .ranks = step->source_count,
                                             });
     else if (target != *inputs)
         memcpy(target, *inputs, step->count << shift);

@@ -6,10 +6,15 @@
 enum { TURN_BYTES = 1024 * 1024 };
 enum { PIECE_ELEMENTS = 1024 };
 
+_Static_assert((int)TUTTI_FOLD_AVERAGE == ncclAvg && (int)TUTTI_FOLD_SCALED_SUM == TUTTI_PRE_MUL_SUM,
+               "an operator is its own fold");
+
 static enum tutti_fold choose_fold(int op, enum tutti_action action) {
-    if (op <= ncclMin)
-        return (enum tutti_fold)op;
-    return op == TUTTI_PRE_MUL_SUM && action == TUTTI_REDUCE_SOURCES ? TUTTI_FOLD_SCALED_SUM : TUTTI_FOLD_SUM;
+    return op > ncclMin && action == TUTTI_APPLY_BIAS ? TUTTI_FOLD_SUM : (enum tutti_fold)op;
+}
+
+static bool scales_inputs(enum tutti_fold fold) {
+    return fold == TUTTI_FOLD_AVERAGE || fold == TUTTI_FOLD_SCALED_SUM;
 }
 
 /* The kernels take one partial result. More are folded into one first, in pieces that stay in the cache. */
@@ -18,7 +23,7 @@ static void reduce_several_partials(const struct tutti_executor *executor, struc
     const void **inputs = executor->inputs;
     unsigned shift = tutti_type_shift(job.type), partial_shift = tutti_partial_shift(job.type);
     struct tutti_reduction first = {.type = partial_shift > shift ? ncclFloat32 : job.type,
-                                    .fold = job.fold == TUTTI_FOLD_SCALED_SUM ? TUTTI_FOLD_SUM : job.fold,
+                                    .fold = scales_inputs(job.fold) ? TUTTI_FOLD_SUM : job.fold,
                                     .output = folded,
                                     .inputs = inputs,
                                     .input_count = partials};
@@ -48,7 +53,6 @@ static void reduce(const struct tutti_executor *executor, const struct tutti_tas
         executor->scalars[i] = task->sources[i].label.scalar;
         partials += executor->plan->sources[step->first_source + i].range.partial;
     }
-    bool divides = call->op == ncclAvg && step->action == TUTTI_REDUCE_SOURCES && !step->range.partial;
     const struct tutti_reduction job = {
         .type = call->type,
         .fold = choose_fold(call->op, step->action),
@@ -58,12 +62,12 @@ static void reduce(const struct tutti_executor *executor, const struct tutti_tas
         .inputs = executor->inputs,
         .input_count = step->source_count,
         .scalars = executor->scalars,
-        .divisor = divides ? executor->plans.topology.nranks : 0,
+        .ranks = executor->plans.topology.nranks,
         .first_is_partial = partials > 0,
         .output_is_partial = step->range.partial,
     };
     bool partials_are_like_inputs =
-        tutti_partial_shift(call->type) == tutti_type_shift(call->type) && job.fold != TUTTI_FOLD_SCALED_SUM;
+        tutti_partial_shift(call->type) == tutti_type_shift(call->type) && !scales_inputs(job.fold);
     if (partials > 1 && !partials_are_like_inputs)
         reduce_several_partials(executor, job, partials);
     else

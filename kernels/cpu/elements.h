@@ -135,11 +135,25 @@ INLINE vec splat_scalar(enum element accumulator, uint64_t bits) {
     return size_of(accumulator) == 4 ? splat((uint32_t)bits) : (vec)((vec_u64){0} + bits);
 }
 
-/* Leaves integers alone: no instruction set divides them in vectors. */
-INLINE vec divide_floats(enum element accumulator, vec value, int divisor) {
-    if (accumulator == F32)
-        return (vec)((vec_f32)value / (float)divisor);
-    return accumulator == F64 ? (vec)((vec_f64)value / (double)divisor) : value;
+INLINE vec splat_float(enum element accumulator, float value) {
+    return accumulator == F64 ? (vec)((vec_f64){0} + (double)value) : (vec)((vec_f32){0} + value);
+}
+
+INLINE vec divide_floats(enum element accumulator, vec value, vec divisor) {
+    return accumulator == F64 ? (vec)((vec_f64)value / (vec_f64)divisor) : (vec)((vec_f32)value / (vec_f32)divisor);
+}
+
+INLINE vec is_not_finite(enum element accumulator, vec value) {
+    return is_nan(accumulator, multiply(accumulator, value, splat(0)));
+}
+
+/* Limits a finite float32 to the range of a 16-bit float. The 8-bit ones saturate anyway. */
+INLINE vec cap(enum element element, vec value) {
+    if (element != F16 && element != BF16)
+        return value;
+    vec largest = splat_float(F32, element == F16 ? F16_LARGEST : BF16_LARGEST), absolute = value & ~F32_SIGN;
+    vec too_large = is_less(F32, largest, absolute) & is_less(F32, absolute, splat(F32_INFINITY));
+    return pick(too_large, largest | (value & F32_SIGN), value);
 }
 
 /* Which NaN an operation gives depends on the CPU and on the order of operands, so all become the same one. */

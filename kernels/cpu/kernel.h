@@ -4,7 +4,11 @@
 
 #include "kernels/cpu/elements.h"
 
+extern const struct tutti_cpu_kernels KERNEL_SET;
+
 enum { UNROLL = 4 };
+/* float32 holds the sum of so many of the largest 16-bit floats exactly, so their average needs no cap. */
+enum { MOST_RANKS_WITHOUT_DRIFT = 8192 };
 
 /* Either UNROLL whole vectors, or the first `tail` lanes of one. */
 struct span {
@@ -52,33 +56,81 @@ INLINE void store_at(enum element element, struct small_float fp8, char *buffer,
         copy_short(to, &padded, span.tail * size_of(element));
 }
 
+/* `scales` is null, or has an average's factor for each lane. */
 INLINE vec load_input(enum element element, enum tutti_fold fold, struct small_float fp8,
-                      const struct tutti_reduction *job, int input, struct span span, int v) {
+                      const struct tutti_reduction *job, int input, struct span span, int v, const vec *scales) {
     enum element accumulator = accumulator_of(element);
     vec value = load_at(element, fp8, job->inputs[input], span, v);
+    if (scales)
+        return multiply(accumulator, value, scales[v]);
     return fold == TUTTI_FOLD_SCALED_SUM ? multiply(accumulator, value, splat_scalar(accumulator, job->scalars[input]))
                                          : value;
 }
 
-INLINE void reduce_span(enum element element, enum tutti_fold fold, struct small_float fp8,
-                        const struct tutti_reduction *job, struct span span) {
+INLINE void fold_inputs(enum element element, enum tutti_fold fold, struct small_float fp8,
+                        const struct tutti_reduction *job, struct span span, const vec *scales, vec *totals) {
     enum element accumulator = accumulator_of(element);
-    vec totals[UNROLL];
     if (!span.even_and_odd && job->first_is_partial) {
         FOR_EACH_VECTOR (v, span)
             totals[v] = load_at(accumulator, fp8, job->inputs[0], span, v);
     } else {
         FOR_EACH_VECTOR (v, span)
-            totals[v] = load_input(element, fold, fp8, job, 0, span, v);
+            totals[v] = load_input(element, fold, fp8, job, 0, span, v, scales);
     }
     for (int input = 1; input < job->input_count; input++) {
         FOR_EACH_VECTOR (v, span)
-            totals[v] = combine(accumulator, fold, totals[v], load_input(element, fold, fp8, job, input, span, v));
+            totals[v] =
+                combine(accumulator, fold, totals[v], load_input(element, fold, fp8, job, input, span, v, scales));
     }
-    if (fold == TUTTI_FOLD_SUM && job->divisor) {
+}
+
+/* Gives the sums, and the factor by which each has been scaled; see tutti_average_scale. */
+INLINE void sum_without_overflow(enum element element, struct small_float fp8, const struct tutti_reduction *job,
+                                 struct span span, float scale, vec *scales, vec *totals) {
+    enum element accumulator = accumulator_of(element);
+    bool has_headroom = element == F16 || element == FP8;
+    bool has_all_inputs = job->input_count == job->ranks && !job->first_is_partial && !job->output_is_partial;
+    vec overflows = {0};
+    if (has_headroom || (has_all_inputs && job->ranks <= TUTTI_MOST_UNSCALED_RANKS)) {
+        fold_inputs(element, TUTTI_FOLD_SUM, fp8, job, span, NULL, totals);
+        FOR_EACH_VECTOR (v, span) {
+            scales[v] = splat_float(accumulator, 1);
+            overflows |= is_not_finite(accumulator, totals[v]);
+        }
+        if (has_headroom || __builtin_expect(!is_any_set(overflows), 1))
+            return;
         FOR_EACH_VECTOR (v, span)
-            totals[v] = divide_floats(accumulator, totals[v], job->divisor);
+            scales[v] = pick(is_not_finite(accumulator, totals[v]), splat_float(accumulator, scale), scales[v]);
+    } else {
+        FOR_EACH_VECTOR (v, span)
+            scales[v] = splat_float(accumulator, scale);
     }
+    fold_inputs(element, TUTTI_FOLD_SUM, fp8, job, span, scales, totals);
+}
+
+INLINE void average_floats(enum element element, struct small_float fp8, const struct tutti_reduction *job,
+                           struct span span, float scale, vec *totals) {
+    enum element accumulator = accumulator_of(element);
+    vec scales[UNROLL], ranks = splat_float(accumulator, (float)job->ranks);
+    sum_without_overflow(element, fp8, job, span, scale, scales, totals);
+    if (job->output_is_partial)
+        return;
+    FOR_EACH_VECTOR (v, span)
+        totals[v] = divide_floats(accumulator, totals[v], multiply(accumulator, ranks, scales[v]));
+    if (__builtin_expect(job->ranks > MOST_RANKS_WITHOUT_DRIFT, 0)) {
+        FOR_EACH_VECTOR (v, span)
+            totals[v] = cap(element, totals[v]);
+    }
+}
+
+INLINE void reduce_span(enum element element, enum tutti_fold fold, struct small_float fp8,
+                        const struct tutti_reduction *job, float scale, struct span span) {
+    enum element accumulator = accumulator_of(element);
+    vec totals[UNROLL];
+    if (fold == TUTTI_FOLD_AVERAGE)
+        average_floats(element, fp8, job, span, scale, totals);
+    else
+        fold_inputs(element, fold, fp8, job, span, NULL, totals);
     if (element != accumulator && !span.even_and_odd && job->output_is_partial) {
         FOR_EACH_VECTOR (v, span)
             store_at(accumulator, fp8, job->output, span, v, totals[v]);
@@ -101,8 +153,9 @@ INLINE void reduce_span(enum element element, enum tutti_fold fold, struct small
 
 #define DIVIDE_EACH(type, quotient_type)                                                                               \
     for (size_t i = 0; i < job->count; i++)                                                                            \
-    ((type *)job->output)[i] = (type)(((type *)job->output)[i] / (quotient_type)job->divisor)
+    ((type *)job->output)[i] = (type)(((type *)job->output)[i] / (quotient_type)job->ranks)
 
+/* No instruction set divides them in vectors. */
 INLINE void divide_integers(enum element element, const struct tutti_reduction *job) {
     if (element == I8)
         DIVIDE_EACH(int8_t, int32_t);
@@ -123,26 +176,37 @@ INLINE void reduce(enum element element, enum tutti_fold fold, const struct tutt
     const struct tutti_reduction job = *reduction;
     const struct small_float fp8 = fp8_formats[job.fp8][job.type == ncclFloat8e5m2];
     const size_t lanes = lanes_of(element);
+    const float scale = fold == TUTTI_FOLD_AVERAGE ? tutti_average_scale(job.ranks) : 1;
     size_t first = 0;
     if (element == BF16 && !job.first_is_partial && !job.output_is_partial)
         for (; job.count - first >= UNROLL * lanes; first += UNROLL * lanes)
-            reduce_span(element, fold, fp8, &job, (struct span){first, UNROLL, .even_and_odd = true});
+            reduce_span(element, fold, fp8, &job, scale, (struct span){first, UNROLL, .even_and_odd = true});
     for (; job.count - first >= UNROLL * lanes; first += UNROLL * lanes)
-        reduce_span(element, fold, fp8, &job, (struct span){first, UNROLL, .tail = 0});
+        reduce_span(element, fold, fp8, &job, scale, (struct span){first, UNROLL, .tail = 0});
     for (; first < job.count; first += lanes)
-        reduce_span(element, fold, fp8, &job,
+        reduce_span(element, fold, fp8, &job, scale,
                     (struct span){first, 1, .tail = job.count - first < lanes ? job.count - first : lanes});
-    if (fold == TUTTI_FOLD_SUM && job.divisor)
+}
+
+/* Integers wrap, as in NCCL, so their average is the sum's kernel and then a division. */
+INLINE void average_integers(enum element element, const struct tutti_reduction *reduction) {
+    const struct tutti_reduction job = *reduction;
+    KERNEL_SET.reduce[job.type][TUTTI_FOLD_SUM](reduction);
+    if (!job.output_is_partial)
         divide_integers(element, &job);
 }
 
 #define DEFINE_KERNEL(element, fold)                                                                                   \
     static void reduce_##element##_##fold(const struct tutti_reduction *reduction) {                                   \
-        reduce(element, TUTTI_FOLD_##fold, reduction);                                                                 \
+        if (TUTTI_FOLD_##fold == TUTTI_FOLD_AVERAGE && (element) <= U64)                                               \
+            average_integers(element, reduction);                                                                      \
+        else                                                                                                           \
+            reduce(element, TUTTI_FOLD_##fold, reduction);                                                             \
     }
 #define NAME_KERNEL(element, fold) [TUTTI_FOLD_##fold] = reduce_##element##_##fold,
 #define EACH_FOLD(action, element)                                                                                     \
-    action(element, SUM) action(element, PRODUCT) action(element, MAX) action(element, MIN) action(element, SCALED_SUM)
+    action(element, SUM) action(element, PRODUCT) action(element, MAX) action(element, MIN) action(element, AVERAGE)   \
+        action(element, SCALED_SUM)
 
 EACH_FOLD(DEFINE_KERNEL, I8)
 EACH_FOLD(DEFINE_KERNEL, U8)

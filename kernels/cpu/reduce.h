@@ -20,7 +20,7 @@ struct tutti_reduction {
     const void *const *inputs;
     int input_count;
     const uint64_t *scalars; /* for a scaled sum: one per input, as a partial result in the low bytes */
-    int divisor;             /* of the sum; 0 for none */
+    int ranks;               /* for an average: how many inputs it has in all. A partial result is not divided. */
     bool first_is_partial;   /* inputs[0] is a partial result, and is not scaled again */
     bool output_is_partial;
 };

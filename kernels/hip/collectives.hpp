@@ -117,19 +117,28 @@ struct Round {
             show_term(part, header.scalar);
     }
 
+    // Of an average; see tutti_average_scale.
+    DEVICE bool scales_first(const Reduction &job) const {
+        const bool has_all_inputs = job.term_count == job.divisor && !job.partial_terms;
+        return uniform_address(block.shared.collective.scalar) &&
+               (!has_all_inputs || job.divisor > TUTTI_MOST_UNSCALED_RANKS);
+    }
+
     DEVICE void reduce_all() const {
         const tutti_gpu_collective &collective = block.shared.collective;
         for (uint32_t result = uniform(round.first_result); result < uniform(round.operand_count);) {
             const bool biased = uniform(operands[result].role) == TUTTI_GPU_BIASED_RESULT;
             const bool partial = uniform(operands[result].partial);
             const uint32_t fold = uniform(collective.fold);
-            const Reduction job = {result,
-                                   uniform(operands[result].term_count),
-                                   uniform(block.shared.counts[result]),
-                                   biased && fold == TUTTI_FOLD_SCALED_SUM ? (uint32_t)TUTTI_FOLD_SUM : fold,
-                                   biased || partial ? 0 : uniform(collective.divisor),
-                                   uniform(operands[result].partial_terms),
-                                   partial};
+            Reduction job = {result,
+                             uniform(operands[result].term_count),
+                             uniform(block.shared.counts[result]),
+                             biased && fold > TUTTI_FOLD_MIN ? (uint32_t)TUTTI_FOLD_SUM : fold,
+                             biased || partial ? 0 : uniform(collective.divisor),
+                             uniform(operands[result].partial_terms),
+                             partial};
+            if (job.fold == TUTTI_FOLD_AVERAGE && scales_first(job))
+                job.fold = TUTTI_FOLD_SCALED_SUM;
             reduce(block, job);
             result += 1 + job.term_count;
         }

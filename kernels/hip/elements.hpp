@@ -41,7 +41,7 @@ DEVICE uint32_t encode_small_float(const small_float &format, float value) {
 template <class CodeType, class WideType> struct Integer {
     using Code = CodeType;
     using Wide = WideType;
-    static constexpr bool has_wide_partials = false;
+    static constexpr bool has_wide_partials = false, scales_averages = false;
     Wide sign_bit; // 0 if unsigned
 
     DEVICE explicit Integer(bool is_signed) : sign_bit((Wide)is_signed << (8 * sizeof(Code) - 1)) {
@@ -59,9 +59,9 @@ template <class CodeType, class WideType> struct Integer {
         return (lower ^ sign_bit) < (upper ^ sign_bit);
     }
 
-    DEVICE Wide divide(Wide value, uint32_t divisor) const {
+    DEVICE Wide divide(Wide value, Wide divisor) const {
         const bool negative = value & sign_bit;
-        const Wide quotient = (Code)(negative ? 0 - value : value) / (Wide)divisor;
+        const Wide quotient = (Code)(negative ? 0 - value : value) / divisor;
         return negative ? 0 - quotient : quotient;
     }
 };
@@ -70,16 +70,23 @@ template <class CodeType, class WideType> struct Floating {
     using Code = CodeType;
     using Wide = WideType;
     static constexpr bool has_wide_partials = sizeof(Code) < sizeof(Wide);
+    static constexpr bool scales_averages = true; // see tutti_average_scale
 
     // Min and max pass over NaN, and keep the earlier of two equal values.
     DEVICE bool replaces(Wide total, Wide lower, Wide upper) const {
         return lower < upper || __builtin_isnan(total);
     }
 
-    DEVICE Wide divide(Wide value, uint32_t divisor) const {
-        return value / (Wide)divisor;
+    DEVICE Wide divide(Wide value, Wide divisor) const {
+        return value / divisor;
     }
 };
+
+// Infinities and NaNs stay as they are.
+DEVICE float cap(float value, float largest) {
+    const uint32_t bits = bit_cast<uint32_t>(value), absolute = bits & ~F32_SIGN, limit = bit_cast<uint32_t>(largest);
+    return absolute > limit && absolute < F32_INFINITY ? bit_cast<float>(limit | (bits & F32_SIGN)) : value;
+}
 
 // Each writes one NaN for all.
 struct Float32 : Floating<uint32_t, float> {
@@ -110,9 +117,15 @@ struct Bfloat16 : Floating<uint16_t, float> {
     DEVICE Code encode(float value) const {
         return (Code)round_off(Float32().encode(value), 16);
     }
+
+    DEVICE float divide(float value, float divisor) const {
+        return cap(value / divisor, BF16_LARGEST);
+    }
 };
 
 struct Float16 : Floating<uint16_t, float> {
+    static constexpr bool scales_averages = false;
+
     DEVICE float decode(Code code) const {
         return half_to_float(code);
     }
@@ -120,9 +133,14 @@ struct Float16 : Floating<uint16_t, float> {
     DEVICE Code encode(float value) const {
         return (Code)(__builtin_isnan(value) ? F16_NAN : float_to_half(value));
     }
+
+    DEVICE float divide(float value, float divisor) const {
+        return cap(value / divisor, F16_LARGEST);
+    }
 };
 
 struct Float8 : Floating<uint8_t, float> {
+    static constexpr bool scales_averages = false;
     small_float format;
 
     DEVICE explicit Float8(const small_float &given)

@@ -56,7 +56,7 @@ enum tutti_gpu_element {
 /* Its rounds follow. */
 struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint64_t signature[2];
-    uint64_t scalar;
+    uint64_t scalar;             /* as an element: a scaled sum's factor, or an average's scale if its type needs one */
     tutti_gpu_address scalar_at; /* or 0 */
     struct small_float format;   /* of an 8-bit float */
     uint32_t bytes;              /* of this record and its rounds */

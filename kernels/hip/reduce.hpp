@@ -133,6 +133,48 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
                      (job.count - index * LANES) * sizeof(Code));
     }
 
+    DEVICE Wide average_scale() const {
+        return element.decode((Code)shared.collective.scalar);
+    }
+
+    DEVICE Wide sum_element(uint32_t index, Wide scale) const {
+        Wide total = -0.0f;
+        ROLLED
+        for (uint32_t term = 0; term < job.term_count; term++)
+            total += element.decode(at<Code>(address_of(job.result + 1 + term))[index]) * scale;
+        return total;
+    }
+
+    // For vectors in which an unscaled sum is not finite. It goes element by element, which spares registers.
+    DEVICE void average_again(uint32_t first, uint32_t threads) const {
+        ROLLED
+        for (uint32_t i = 0; i < VECTORS * LANES; i++) {
+            const uint32_t index = (first + i / LANES * threads) * LANES + i % LANES;
+            if (index >= job.count)
+                return;
+            const Wide scale = __builtin_isnan(sum_element(index, 1) * 0) ? average_scale() : 1;
+            at<Code>(address_of(job.result))[index] =
+                element.encode(element.divide(sum_element(index, scale), (Wide)job.divisor * scale));
+        }
+    }
+
+    // False if it has stored the results itself.
+    DEVICE bool divide(uint32_t first, uint32_t threads) {
+        Wide divisor = (Wide)job.divisor;
+        if constexpr (Element::scales_averages) {
+            Wide zero_or_nan = 0;
+            for_each_lane([&](int v, int i) { zero_or_nan += totals[v][i] * 0; });
+            if (job.fold == TUTTI_FOLD_SCALED_SUM) {
+                divisor *= average_scale();
+            } else if (__builtin_isnan(zero_or_nan)) {
+                average_again(first, threads);
+                return false;
+            }
+        }
+        for_each_lane([&](int v, int i) { totals[v][i] = element.divide(totals[v][i], divisor); });
+        return true;
+    }
+
     DEVICE void run(uint32_t threads) {
         const uint32_t vectors = (job.count + LANES - 1) / LANES;
         for (uint32_t first = thread_index(); first < vectors; first += VECTORS * threads) {
@@ -142,8 +184,8 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
                 indices[v] = least(first + v * threads, vectors - 1);
             for_each_lane([&](int v, int i) { totals[v][i] = 0; });
             take_terms(indices);
-            if (job.divisor)
-                for_each_lane([&](int v, int i) { totals[v][i] = element.divide(totals[v][i], job.divisor); });
+            if (job.divisor && !divide(first, threads))
+                continue;
             UNROLLED
             for (int v = 0; v < VECTORS; v++)
                 if (first + v * threads < vectors)

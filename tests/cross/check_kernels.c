@@ -5,8 +5,9 @@
 #include <stdlib.h>
 
 int main(int argc, char **argv) {
-    static kernel_check *const checks[] = {check_every_count, check_every_input_count,  check_partial_results,
-                                           check_float_modes, check_every_narrow_value, check_rounding_ties};
+    static kernel_check *const checks[] = {check_every_count,     check_every_input_count,  check_partial_results,
+                                           check_float_modes,     check_every_narrow_value, check_rounding_ties,
+                                           check_extreme_averages};
     for (int i = 0; tutti_cpu_kernels_at(i); i++)
         printf("%s\n", tutti_cpu_kernels_at(i)->name);
     if (argc < 2)

@@ -107,6 +107,28 @@ bool check_float_modes(const struct tutti_cpu_kernels *kernels, uint64_t seed) {
     return for_each_operator(kernels, seed, ALL_ENCODINGS, sweep_float_modes);
 }
 
+static bool sweep_extremes(struct sweep *sweep) {
+    const struct reference_job *job = &sweep->job;
+    size_t size = reference_size(job->type);
+    if (job->op != ncclAvg || job->type < ncclFloat16)
+        return true;
+    for (int pool = 0; pool < TRIAL_MAX_INPUTS; pool++) {
+        for (size_t i = 0; i < POOL_COUNT; i++) {
+            uint64_t bits = random_bits(&sweep->random), subnormal = bits >> 62;
+            double large = reference_largest(job->type, job->fnuz) * (bits & 3 ? 1 : -0.75);
+            if (bits & 4)
+                memcpy(pools[pool] + i * size, &subnormal, size);
+            else
+                reference_encode(job->type, job->fnuz, large, pools[pool] + i * size);
+        }
+    }
+    return sweep_input_counts(sweep) && sweep_batches(sweep);
+}
+
+bool check_extreme_averages(const struct tutti_cpu_kernels *kernels, uint64_t seed) {
+    return for_each_operator(kernels, seed, ALL_ENCODINGS, sweep_extremes);
+}
+
 static void store_code(void *buffer, size_t index, ncclDataType_t type, uint64_t code) {
     if (reference_size(type) == 1)
         ((uint8_t *)buffer)[index] = (uint8_t)code;

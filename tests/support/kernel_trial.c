@@ -103,16 +103,14 @@ static void call_kernel(const struct tutti_cpu_kernels *kernels, const struct re
     bool is_last = end == job->input_count;
     struct tutti_reduction reduction = {
         .type = job->type,
-        .fold = job->op == ncclNumOps ? TUTTI_FOLD_SCALED_SUM
-                : job->op == ncclAvg  ? TUTTI_FOLD_SUM
-                                      : (enum tutti_fold)job->op,
+        .fold = (enum tutti_fold)job->op,
         .fp8 = job->fnuz ? TUTTI_FP8_FNUZ : TUTTI_FP8_OCP,
         .count = job->count,
         .output = buffers[is_last ? OUTPUT_AREA : PARTIAL_AREA].data,
         .inputs = sources + start,
         .input_count = end - start,
         .scalars = job->op == ncclNumOps ? scalars + start : NULL,
-        .divisor = is_last && job->op == ncclAvg ? job->input_count : 0,
+        .ranks = job->input_count,
         .first_is_partial = first > 0,
         .output_is_partial = !is_last,
     };
@@ -133,7 +131,8 @@ static bool run_kernels(const struct tutti_cpu_kernels *kernels, const struct ke
 }
 
 /* The reference copies a lone input, but a kernel unifies its NaNs, as the maximum with itself does. */
-static const unsigned char *expected_output(struct reference_job job) {
+static const unsigned char *expected_output(const struct kernel_trial *trial) {
+    struct reference_job job = trial->job;
     static _Alignas(double) unsigned char expected[AREA_BYTES];
     const void *twice[] = {job.inputs[0], job.inputs[0]};
     if (job.input_count == 1 && job.op != ncclNumOps) {
@@ -141,12 +140,13 @@ static const unsigned char *expected_output(struct reference_job job) {
         job.inputs = twice;
         job.input_count = 2;
     }
-    reference_reduce(&job, expected);
+    (trial->inputs_per_call ? reference_reduce_in_steps : reference_reduce)(&job, expected);
     return expected;
 }
 
-static bool output_is_right(const struct reference_job *job, const struct buffer *output) {
-    const unsigned char *expected = expected_output(*job);
+static bool output_is_right(const struct kernel_trial *trial, const struct buffer *output) {
+    const struct reference_job *job = &trial->job;
+    const unsigned char *expected = expected_output(trial);
     if (memcmp(output->data, expected, output->bytes) == 0)
         return true;
     size_t size = reference_size(job->type), offset = 0;
@@ -176,7 +176,7 @@ static const char *find_fault(const struct tutti_cpu_kernels *kernels, const str
     for (int input = 0; input < job->input_count; input++)
         if (buffers[input].data != output->data && memcmp(buffers[input].data, job->inputs[input], output->bytes) != 0)
             return "an input changed";
-    return output_is_right(job, output) ? NULL : "the result is wrong";
+    return output_is_right(trial, output) ? NULL : "the result is wrong";
 }
 
 bool kernel_trial_passes(const struct tutti_cpu_kernels *kernels, const struct kernel_trial *trial) {

@@ -2,6 +2,7 @@
 
 #include "tests/support/random.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -32,6 +33,10 @@ size_t reference_size(ncclDataType_t type) {
         [ncclInt64] = 8,   [ncclUint64] = 8,   [ncclFloat16] = 2,    [ncclFloat32] = 4,
         [ncclFloat64] = 8, [ncclBfloat16] = 2, [ncclFloat8e4m3] = 1, [ncclFloat8e5m2] = 1};
     return sizes[type];
+}
+
+double reference_largest(ncclDataType_t type, bool fnuz) {
+    return type == ncclFloat64 ? DBL_MAX : type == ncclFloat32 ? FLT_MAX : narrow_format(type, fnuz)->largest;
 }
 
 static bool is_integer(ncclDataType_t type) {
@@ -184,20 +189,31 @@ static double fold_floats(const struct reference_job *job, double total, double 
     return job->op == ncclMax ? (next > total ? next : total) : (next < total ? next : total);
 }
 
-static void reduce_float(const struct reference_job *job, size_t offset, void *output) {
+static double fold_scaled(const struct reference_job *job, size_t offset, double scale) {
     double total = 0;
     for (int input = 0; input < job->input_count; input++) {
         double next = decode_float(job->type, job->fnuz, (const char *)job->inputs[input] + offset);
         if (job->op == ncclNumOps)
             next = to_accumulator(job, next * decode_float(job->type, job->fnuz, job->scalars[input]));
+        next = to_accumulator(job, next * scale);
         total = input ? fold_floats(job, total, next) : next;
     }
+    return total;
+}
+
+static void reduce_float(const struct reference_job *job, bool scales_first, size_t offset, void *output) {
+    double total = fold_scaled(job, offset, 1), scale = 1;
+    if (job->op == ncclAvg && (scales_first || !isfinite(total))) {
+        while (scale * job->input_count > 1)
+            scale /= 2;
+        total = fold_scaled(job, offset, scale);
+    }
     if (job->op == ncclAvg)
-        total = to_accumulator(job, total / job->input_count);
+        total = to_accumulator(job, total / (scale * job->input_count));
     reference_encode(job->type, job->fnuz, total, output);
 }
 
-void reference_reduce(const struct reference_job *job, void *output) {
+static void reduce_each(const struct reference_job *job, bool scales_first, void *output) {
     size_t size = reference_size(job->type), bytes = job->count * size;
     if (bytes && job->input_count == 1 && job->op != ncclNumOps) {
         memmove(output, job->inputs[0], bytes);
@@ -207,8 +223,17 @@ void reference_reduce(const struct reference_job *job, void *output) {
         if (is_integer(job->type))
             reduce_integer(job, offset, (char *)output + offset);
         else
-            reduce_float(job, offset, (char *)output + offset);
+            reduce_float(job, scales_first, offset, (char *)output + offset);
     }
+}
+
+void reference_reduce(const struct reference_job *job, void *output) {
+    enum { MOST_UNSCALED_INPUTS = 16 };
+    reduce_each(job, job->input_count > MOST_UNSCALED_INPUTS, output);
+}
+
+void reference_reduce_in_steps(const struct reference_job *job, void *output) {
+    reduce_each(job, true, output);
 }
 
 enum { EXACT_VALUES = 16, ONE_SPECIAL_IN = 64 };

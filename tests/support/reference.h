@@ -19,8 +19,13 @@ struct reference_job {
 /* Folds the inputs in order. The output may be one of them. A lone input is copied bit for bit, NaNs too, unless it is
  * pre-multiplied. */
 void reference_reduce(const struct reference_job *job, void *output);
+/* The same for a reduction that passes partial results on. Only an average of tiny values differs. */
+void reference_reduce_in_steps(const struct reference_job *job, void *output);
 
 size_t reference_size(ncclDataType_t type);
+
+/* The greatest finite value of a type of floats. */
+double reference_largest(ncclDataType_t type, bool fnuz);
 
 /* Arbitrary values: any integer, or floats of moderate size with a few zeros, extremes, infinities and NaNs.
  * Exact values are small and not zero, so that up to 16 of them reduce to the same bits in any order, also with exact
