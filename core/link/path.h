@@ -28,7 +28,7 @@ struct tutti_transfer {
     enum tutti_sender_load load;
     bool must_copy; /* a send whose data is overwritten as `done` grows */
     bool reduced;   /* a send whose receiver reduces it */
-    bool idle;      /* a send whose rank has nothing else to do, and so may do part of the receiver's copy */
+    bool idle;      /* a send whose rank has nothing else to do */
     bool uncached;  /* a receive whose data is to be written past the caches */
     bool started;   /* for the path's use */
     bool finished;
@@ -65,8 +65,7 @@ struct tutti_path {
     enum tutti_progress (*advance)(struct tutti_path *path, struct tutti_transfer *transfer);
     /* May be null. It asks the peer to stop writing, and only `close` may follow. */
     void (*call_off)(struct tutti_path *path);
-    /* Frees the path. From then on nothing relies on the data of an unfinished transfer, or writes to it,
-     * but for a stopped peer that was copying into a mapped buffer. */
+    /* Frees the path. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
     void (*close)(struct tutti_path *path);
     /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */
     const char *problem;

@@ -12,7 +12,7 @@ bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_s
     while (slot < TUTTI_MAPPED_SLOTS && blocks->posted[slot] != block.id)
         slot++;
     if (slot == TUTTI_MAPPED_SLOTS) {
-        struct tutti_parcel_name name = {ends->rank, (int16_t)ends->lane, .writable = (int16_t)!ends->sends, block.id};
+        struct tutti_parcel_name name = {ends->rank, (int16_t)ends->lane, .block = block.id};
         if (tutti_inbox_post(ends->peers_card, ends->peer, name, block.fd))
             return false;
         slot = blocks->post_count++ % TUTTI_MAPPED_SLOTS;
@@ -27,7 +27,7 @@ char *tutti_shm_blocks_locate(struct tutti_shm_blocks *blocks, const struct tutt
     size_t slot = place.slot % TUTTI_MAPPED_SLOTS;
     struct tutti_mapping *mapping = &blocks->mapped[slot].mapping;
     if (blocks->mapped[slot].id != place.block) {
-        struct tutti_parcel_name name = {ends->peer, (int16_t)ends->lane, .writable = ends->sends, place.block};
+        struct tutti_parcel_name name = {ends->peer, (int16_t)ends->lane, .block = place.block};
         blocks->mapped[slot].id = place.block;
         tutti_mapping_release(mapping);
         tutti_inbox_take(ends->inbox, name, mapping);

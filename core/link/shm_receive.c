@@ -8,7 +8,6 @@
 #include <sys/uio.h>
 
 enum { REMOTE_PIECE = 1024 * 1024, BOUNCE_BYTES = 128 * 1024 };
-#define WAIT_FOR_WRITER (200 * TUTTI_MILLISECOND)
 
 static const char *const protocol_names[] = {"staged", "staged", "pulled", "mapped"};
 static const char damaged[] = "the shared ring is damaged";
@@ -25,13 +24,6 @@ struct receiver {
     unsigned announced; /* a bit per kind of frame */
     int64_t time_taken; /* by a transfer that is timed */
     char *bounce;       /* for a pull that has no destination */
-    struct shared_copy {
-        size_t pieces, own_pieces; /* both 0 unless the sender is invited */
-        const char *source;
-        void *block;      /* that holds the target */
-        int64_t deadline; /* 0 until it is called off */
-    } shared;
-    bool has_been_helped;
     struct tutti_shm_blocks blocks;
 };
 
@@ -106,65 +98,6 @@ static enum tutti_progress refuse_frame(struct receiver *receiver, const struct 
     return TUTTI_MOVED;
 }
 
-/* The first piece is the receiver's own. */
-static void invite(struct receiver *receiver, const struct tutti_transfer *transfer, const char *source) {
-    struct tutti_invitation *invitation = &receiver->ring->invitation;
-    size_t pieces = tutti_invitation_pieces(transfer->size);
-    if (pieces < 2 ||
-        !tutti_shm_blocks_post(&receiver->blocks, &receiver->ends, transfer->data, transfer->size, &invitation->target))
-        return;
-    receiver->shared = (struct shared_copy){pieces, 1, source, .block = transfer->data - invitation->target.offset};
-    invitation->uncached = transfer->uncached;
-    atomic_store_explicit(&invitation->unclaimed, (int64_t)pieces - 1, memory_order_relaxed);
-    atomic_store_explicit(&invitation->written, 0, memory_order_relaxed);
-    atomic_store_explicit(&invitation->frame, receiver->frames + 1, memory_order_release);
-}
-
-static bool is_sender_writing(const struct receiver *receiver) {
-    return atomic_load_explicit(&receiver->ring->invitation.written, memory_order_acquire) <
-           receiver->shared.pieces - receiver->shared.own_pieces;
-}
-
-static enum tutti_progress advance_shared_copy(struct receiver *receiver, struct tutti_transfer *transfer) {
-    if (transfer->done < transfer->size && tutti_invitation_claim(&receiver->ring->invitation)) {
-        receiver->shared.own_pieces++;
-        tutti_transfer_deliver(transfer, receiver->shared.source + transfer->done,
-                               tutti_min(transfer->size - transfer->done, tutti_invitation_piece(transfer->size)));
-        return TUTTI_MOVED;
-    }
-    if (is_sender_writing(receiver))
-        return TUTTI_IDLE;
-    if (!receiver->has_been_helped && transfer->done < transfer->size) {
-        receiver->has_been_helped = true;
-        tutti_log(NCCL_LOG_INFO, "rank %d shares the copying with rank %d", receiver->ends.rank, receiver->ends.peer);
-    }
-    receiver->shared = (struct shared_copy){0};
-    transfer->done = transfer->size;
-    return release_frame(receiver, transfer);
-}
-
-/* The sender gets no further piece. */
-static void call_off(struct tutti_path *path) {
-    struct receiver *receiver = (struct receiver *)path;
-    if (!receiver->shared.pieces || receiver->shared.deadline)
-        return;
-    int64_t unclaimed = atomic_exchange(&receiver->ring->invitation.unclaimed, 0);
-    receiver->shared.own_pieces += unclaimed > 0 ? (size_t)unclaimed : 0;
-    receiver->shared.deadline = tutti_now() + WAIT_FOR_WRITER;
-}
-
-/* Only if the sender does not run can a piece that it has begun outlast the wait. */
-static void await_last_piece(struct receiver *receiver) {
-    call_off(&receiver->path);
-    while (is_sender_writing(receiver) && tutti_now() < receiver->shared.deadline)
-        tutti_sleep(TUTTI_MILLISECOND);
-    if (is_sender_writing(receiver))
-        tutti_log(NCCL_LOG_WARN,
-                  "rank %d died or stopped while writing to rank %d's buffer at %p. Unless it is dead, it may write "
-                  "there once more: free that buffer instead of using it again",
-                  receiver->ends.peer, receiver->ends.rank, receiver->shared.block);
-}
-
 /* These two deliver a piece of lent data, or say why they cannot. */
 static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
     if (!receiver->ends.may_pull)
@@ -196,11 +129,7 @@ static const char *read_mapped_piece(struct receiver *receiver, struct tutti_tra
     const char *data = tutti_shm_blocks_locate(&receiver->blocks, &receiver->ends, cell->place, transfer->size);
     if (!data)
         return receiver->ends.may_map ? "the buffer cannot be mapped" : "it is switched off";
-    if (!transfer->done && cell->offers_help && transfer->data)
-        invite(receiver, transfer, data);
-    tutti_transfer_deliver(transfer, data + transfer->done,
-                           receiver->shared.pieces ? tutti_invitation_piece(transfer->size)
-                                                   : tutti_min(transfer->size - transfer->done, REMOTE_PIECE));
+    tutti_transfer_deliver(transfer, data + transfer->done, tutti_min(transfer->size - transfer->done, REMOTE_PIECE));
     return NULL;
 }
 
@@ -223,8 +152,6 @@ static bool open_frame(struct receiver *receiver, struct tutti_transfer *transfe
 static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfer *transfer) {
     struct receiver *receiver = (struct receiver *)path;
     const struct tutti_cell *cell = current_cell(receiver);
-    if (receiver->shared.pieces)
-        return advance_shared_copy(receiver, transfer);
     if (!receiver->holds_frame && !has_frame(receiver))
         return TUTTI_IDLE;
     int64_t start = cell->kind != TUTTI_FRAME_INLINE && cell->is_timed ? tutti_now() : 0;
@@ -267,8 +194,6 @@ int tutti_shm_senders_cpu(const struct tutti_path *path) {
 
 static void close_receiver(struct tutti_path *path) {
     struct receiver *receiver = (struct receiver *)path;
-    if (receiver->shared.pieces)
-        await_last_piece(receiver);
     tutti_shm_blocks_release(&receiver->blocks);
     tutti_mapping_release(&receiver->ring_mapping);
     free(receiver->bounce);
@@ -279,8 +204,7 @@ struct tutti_path *tutti_shm_open_receiver(struct tutti_shm_ends ends) {
     struct receiver *receiver = malloc(sizeof *receiver);
     if (!receiver)
         return NULL;
-    *receiver =
-        (struct receiver){.path = {.advance = advance, .call_off = call_off, .close = close_receiver}, .ends = ends};
+    *receiver = (struct receiver){.path = {.advance = advance, .close = close_receiver}, .ends = ends};
     struct tutti_mapping *mapping = &receiver->ring_mapping;
     struct tutti_parcel_name name = {ends.peer, (int16_t)ends.lane, .writable = true};
     if (!tutti_inbox_take(ends.inbox, name, mapping) || mapping->size <= sizeof *receiver->ring) {

@@ -2,7 +2,10 @@
  *
  * The sender publishes frames in cells, and the receiver releases them in order. A frame's data travels by one of
  * three protocols. Staged, it is copied into the ring, or into the cell if it fits. Pulled, the receiver has the kernel
- * read it from the sender's process. Mapped, the receiver reads it in place. The receiver may refuse the last two. */
+ * read it from the sender's process. Mapped, the receiver reads it in place. The receiver may refuse the last two.
+ *
+ * Only the receiver writes to its buffer. A sender that did could be stopped just before a store, and make it long
+ * after the receiver's call had failed and returned. */
 #ifndef TUTTI_LINK_SHM_RING_H
 #define TUTTI_LINK_SHM_RING_H
 
@@ -39,36 +42,11 @@ struct tutti_cell {
             uint64_t position; /* in all that was ever staged */
             char *address;     /* in the sender */
             struct tutti_block_place place;
-            uint8_t offers_help, is_timed;
+            uint8_t is_timed;
         };
     };
 };
 _Static_assert(sizeof(struct tutti_cell) == TUTTI_CELL_BYTES, "the cell has padding");
-
-/* A sender that offers help with a mapped frame may be invited to write to the receiver's buffer. The receiver then
- * copies pieces from the front, and the sender from the back. Each claims a piece before it begins, so neither waits
- * for more than one piece of the other's. */
-struct tutti_invitation {
-    alignas(TUTTI_CELL_BYTES) _Atomic uint64_t frame; /* its release store publishes the rest */
-    struct tutti_block_place target;
-    uint8_t uncached;
-    _Atomic int64_t unclaimed; /* pieces; may go below 0 */
-    _Atomic uint64_t written;  /* pieces, by the sender. Its release store publishes them. */
-};
-
-static inline size_t tutti_invitation_piece(size_t size) {
-    enum { LARGEST_PIECE = 256 * 1024 };
-    return size / 2 < LARGEST_PIECE ? (size / 2 / TUTTI_CELL_BYTES + 1) * TUTTI_CELL_BYTES : LARGEST_PIECE;
-}
-
-static inline size_t tutti_invitation_pieces(size_t size) {
-    return (size - 1) / tutti_invitation_piece(size) + 1;
-}
-
-static inline bool tutti_invitation_claim(struct tutti_invitation *invitation) {
-    return atomic_load_explicit(&invitation->unclaimed, memory_order_relaxed) > 0 &&
-           atomic_fetch_sub(&invitation->unclaimed, 1) > 0;
-}
 
 struct tutti_ring {
     /* Written by the sender. A pull also reads the cookie, to prove that the pid is still the sender's. */
@@ -84,7 +62,6 @@ struct tutti_ring {
     _Atomic uint32_t refusals;   /* a bit per kind of frame, set for good */
     struct tutti_copy_cost pulling, unstaging;
 
-    struct tutti_invitation invitation;
     struct tutti_cell cells[TUTTI_CELL_COUNT];
     char stage[]; /* a power of two of bytes */
 };

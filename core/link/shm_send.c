@@ -31,9 +31,6 @@ struct sender {
     unsigned forbidden;                       /* a bit per kind of frame */
     enum tutti_frame_kind lent;               /* the kind of frame by which the receiver is reading our data, or 0 */
     uint64_t cookie;
-    bool offers_help; /* with the frame that is lent */
-    bool cannot_help; /* a buffer of the receiver's could not be mapped */
-    size_t pieces_written;
     struct tutti_shm_blocks blocks;
     unsigned choices[TUTTI_SIZE_CLASSES];
     bool is_timed;      /* the present transfer */
@@ -157,8 +154,6 @@ static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
     struct tutti_cell *cell = next_cell(sender);
     if (allows(sender, TUTTI_FRAME_MAPPED) &&
         tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data, transfer->size, &cell->place)) {
-        cell->offers_help = sender->offers_help = transfer->idle && !sender->cannot_help;
-        sender->pieces_written = 0;
         sender->lent = TUTTI_FRAME_MAPPED;
     } else if (allows(sender, TUTTI_FRAME_PULLED) && choose_pulling(sender, transfer)) {
         cell->address = transfer->data;
@@ -172,30 +167,9 @@ static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
     return true;
 }
 
-/* Writes a piece to the receiver's buffer, if it is invited to and one is left. */
-static bool help(struct sender *sender, const struct tutti_transfer *transfer) {
-    struct tutti_invitation *invitation = &sender->ring->invitation;
-    if (atomic_load_explicit(&invitation->frame, memory_order_acquire) != sender->frames)
-        return false;
-    char *target = tutti_shm_blocks_locate(&sender->blocks, &sender->ends, invitation->target, transfer->size);
-    size_t piece = tutti_invitation_piece(transfer->size),
-           left = tutti_invitation_pieces(transfer->size) - sender->pieces_written;
-    sender->cannot_help = !target;
-    sender->offers_help = target && left && tutti_invitation_claim(invitation);
-    if (!sender->offers_help)
-        return false;
-    size_t start = (left - 1) * piece;
-    tutti_copy(target + start, transfer->data + start, tutti_min(piece, transfer->size - start), invitation->uncached);
-    atomic_store_explicit(&invitation->written, ++sender->pieces_written, memory_order_release);
-    return true;
-}
-
 /* What the receiver refuses is staged instead. */
 static enum tutti_progress await_return(struct sender *sender, struct tutti_transfer *transfer) {
     read_releases(sender);
-    /* Also after the release, since the invitation's parcel must not stay in the inbox. */
-    if (sender->offers_help && help(sender, transfer))
-        return TUTTI_MOVED;
     if (sender->released_frames != sender->frames)
         return TUTTI_IDLE;
     sender->forbidden |= atomic_load_explicit(&sender->ring->refusals, memory_order_relaxed);
@@ -205,7 +179,6 @@ static enum tutti_progress await_return(struct sender *sender, struct tutti_tran
             ? transfer->size
             : tutti_min(transfer->size, atomic_load_explicit(&sender->ring->refused_at, memory_order_relaxed));
     sender->lent = 0;
-    sender->offers_help = false;
     return TUTTI_MOVED;
 }
 
