@@ -93,11 +93,6 @@ static void close_descriptor_zero(void *unused) {
     struct ncclIpcSocket handle = {0};
     close_handle(&handle);
     assert_int_equal(close(STDIN_FILENO), 0);
-
-    handle = open_rank(CHILD);
-    assert_int_equal(handle.fd, STDIN_FILENO);
-    close_handle(&handle);
-    assert_int_equal(fcntl(STDIN_FILENO, F_GETFD), -1);
 }
 
 static void closing_a_zeroed_handle_spares_stdin(void **state) {

@@ -1,12 +1,16 @@
 /* What is printed and where, and the last error. */
+#include "core/base/ipc_socket.h"
 #include "core/base/log.h"
 #include "core/base/system.h"
 #include "tests/support/forked.h"
-#include "tests/support/harness.h"
+#include "tests/support/job.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 struct destination {
@@ -77,6 +81,65 @@ static void a_closed_stderr_raises_no_signal(void **state) {
     assert_string_equal(run_child(say_everything_to_a_closed_pipe, NULL), "");
 }
 
+static void close_standard_streams(void) {
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        close(fd);
+}
+
+static void assert_standard_streams_lead_nowhere(void) {
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        assert_true(read(fd, &(char){0}, 0) < 0 && errno == EBADF);
+        assert_true(write(fd, "", 0) < 0 && errno == EBADF);
+    }
+}
+
+/* The streams are closed anew before each step, so that no step is covered by the one before. */
+static void open_descriptors_of_each_kind(struct rank *self) {
+    enum { BYTES = 65536 };
+    char *block;
+    int received, bell;
+    struct ncclIpcSocket ipc;
+    close_standard_streams();
+    assert_ok(tuttiMemAllocHost((void **)&block, BYTES));
+    tutti_report("a warning");
+    assert_int_equal(*block, 0);
+    assert_standard_streams_lead_nowhere();
+    close_standard_streams();
+    assert_ok(tutti_bell_open(&bell));
+    assert_standard_streams_lead_nowhere();
+    close_standard_streams();
+    assert_ok(ncclIpcSocketInit(&ipc, self->rank, (uint64_t)getpid(), NULL));
+    assert_standard_streams_lead_nowhere();
+    assert_ok(ncclIpcSocketSendFd(&ipc, bell, self->rank, (uint64_t)getpid()));
+    close_standard_streams();
+    assert_ok(ncclIpcSocketRecvFd(&ipc, &received));
+    assert_standard_streams_lead_nowhere();
+    close_standard_streams();
+    meet(self); /* the root's thread opens nothing before a rank comes */
+    assert_ok(ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank));
+    assert_ok(ncclAllReduce(block, block, BYTES, ncclInt8, ncclSum, self->comm, NULL));
+    assert_standard_streams_lead_nowhere();
+}
+
+static void no_descriptor_takes_a_closed_streams_number(void **state) {
+    setenv("TUTTI_TRACE", scratch_path("trace"), 1);
+    run_ranks(2, open_descriptors_of_each_kind, .joins_by_itself = true);
+}
+
+static void open_a_socket_as_a_plugin_would(void *unused) {
+    int ends[2];
+    close(STDERR_FILENO);
+    tutti_log_configure(NCCL_LOG_WARN, NULL);
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+    tutti_report("a warning");
+    assert_true(read(ends[1], &(char){0}, 1) < 0 && errno == EAGAIN);
+    assert_true(fcntl(STDERR_FILENO, F_GETFD) & FD_CLOEXEC);
+}
+
+static void no_message_goes_to_another_librarys_descriptor(void **state) {
+    run_child(open_a_socket_as_a_plugin_would, NULL);
+}
+
 static void report_too_much(void *unused) {
     tutti_report("%0*d", 4 * TUTTI_MESSAGE_BYTES, 0);
     assert_int_equal(strlen(tutti_last_error()), TUTTI_MESSAGE_BYTES - 1);
@@ -111,6 +174,8 @@ int main(int argc, char **argv) {
         TEST(processes_share_a_file_without_losing_lines),
         TEST(a_file_that_cannot_be_opened_gives_way_to_stderr),
         TEST(a_closed_stderr_raises_no_signal),
+        TEST(no_descriptor_takes_a_closed_streams_number),
+        TEST(no_message_goes_to_another_librarys_descriptor),
         TEST(a_long_message_is_cut_and_still_ends_its_line),
         TEST(a_thread_has_its_own_last_error_or_the_newest),
     };

@@ -58,7 +58,8 @@ static int send_on(int connection, const void *note, size_t size, int fd) {
 int tutti_ipc_try_listen(int rank, uint64_t hash, int *listener) {
     struct sockaddr_un address;
     socklen_t length = make_address(rank, hash, &address);
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    tutti_fd_reserve_standard();
+    int fd = tutti_fd_avoid_standard(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (fd < 0)
         return errno;
     int error = bind(fd, (struct sockaddr *)&address, length) == 0 && listen(fd, SOMAXCONN) == 0 ? 0 : errno;
@@ -125,6 +126,9 @@ int tutti_ipc_try_receive(int connection, void *note, size_t size, int *fd) {
         close(received);
         return EBADMSG;
     }
+    received = tutti_fd_avoid_standard(received);
+    if (received < 0)
+        return errno;
     *fd = received;
     return 0;
 }
@@ -155,7 +159,7 @@ ncclResult_t ncclIpcSocketClose(struct ncclIpcSocket *handle) {
     if (!handle)
         return TUTTI_FAIL(ncclInternalError, "ncclIpcSocketClose: the handle is null");
     /* A handle that was only zeroed does not own stdin. */
-    if (handle->fd > 0 || (handle->fd == 0 && *handle->socketName))
+    if (handle->fd > 0)
         close(handle->fd);
     handle->fd = -1;
     return ncclSuccess;

@@ -49,10 +49,14 @@ void tutti_expand_path(const char *pattern, char path[PATH_MAX]) {
 static int open_log_file(void) {
     char path[PATH_MAX];
     tutti_expand_path(file_pattern, path);
+    tutti_fd_reserve_standard();
     return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
 }
 
 void tutti_log_configure(ncclDebugLogLevel level, const char *file) {
+    /* Settings are loaded before any plugin, launcher's library or GPU runtime, whose descriptors must get no message.
+     */
+    tutti_fd_reserve_standard();
     threshold = (int)level;
     tutti_lock(TUTTI_LOCK_LOG);
     snprintf(file_pattern, sizeof file_pattern, "%s", file ? file : "");

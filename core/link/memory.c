@@ -29,6 +29,7 @@ static bool is_within_limit(int resource, size_t amount) {
 
 void *tutti_memory_create(const char *purpose, size_t size, int *fd) {
     void *start = MAP_FAILED;
+    tutti_fd_reserve_standard();
     errno = EFBIG; /* growing a file past the limit would raise a signal */
     *fd = is_within_limit(RLIMIT_FSIZE, size) ? tutti_fd_adopt(memfd_create(purpose, MFD_CLOEXEC | MFD_ALLOW_SEALING))
                                               : -1;

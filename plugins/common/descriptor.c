@@ -1,6 +1,7 @@
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -35,7 +36,27 @@ static void install_fork_hooks(void) {
     pthread_atfork(lock_table, unlock_table, drop_in_child);
 }
 
+void tutti_fd_reserve_standard(void) {
+    int saved = errno;
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        int placeholder = fcntl(fd, F_GETFD) < 0 ? open("/dev/null", O_PATH | O_CLOEXEC) : -1;
+        if (placeholder > STDERR_FILENO) /* another thread has filled the gap */
+            close(placeholder);
+    }
+    errno = saved;
+}
+
+int tutti_fd_avoid_standard(int fd) {
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(fd);
+    tutti_fd_reserve_standard();
+    return moved;
+}
+
 static void begin_record(void) {
+    tutti_fd_reserve_standard();
     pthread_once(&fork_hooks, install_fork_hooks);
     lock_table();
 }
@@ -51,6 +72,7 @@ static bool grow_table(size_t wanted) {
 }
 
 static int end_record(int fd) {
+    fd = tutti_fd_avoid_standard(fd);
     if (fd >= 0 && (size_t)fd >= capacity && !grow_table(2 * (size_t)fd + 64)) {
         close(fd);
         fd = -1;

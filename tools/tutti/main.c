@@ -1,10 +1,10 @@
 /* The `tutti` command: picks the subcommand. */
 #include "core/base/terms.h"
+#include "plugins/common/descriptor.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -63,18 +63,8 @@ static int dispatch(int argc, char **argv) {
     }
 }
 
-/* Otherwise a socket would take a closed stream's number, and get what is printed. Writes to these fail as before. */
-static void reserve_closed_streams(void) {
-    int fd;
-    do
-        fd = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    while (fd >= 0 && fd <= STDERR_FILENO);
-    if (fd >= 0)
-        close(fd);
-}
-
 int main(int argc, char **argv) {
-    reserve_closed_streams();
+    tutti_fd_reserve_standard();
     /* One write per line keeps the messages of several ranks apart. */
     setvbuf(stderr, NULL, _IOLBF, 0);
     return finish_output(dispatch(argc, argv));
