@@ -2,18 +2,30 @@
 #include "core/link/memory.h"
 #include "core/api/export.h"
 #include "core/base/settings.h"
+#include "core/base/system.h"
 #include "core/device/device.h"
 
 #include <tutti.h>
 
+/* TUTTI_GPU is read once in each process, since loading the settings opens files. */
 static ncclResult_t find_gpu(bool *has_gpu) {
-    struct tutti_settings settings;
-    ncclResult_t result = tutti_settings_load(&settings);
-    if (result)
-        return result;
-    result = tutti_runtime_choose((enum tutti_gpu_choice)settings.gpu, has_gpu);
-    tutti_settings_free(&settings);
-    return result;
+    static int known_choice = -1; /* these two under TUTTI_LOCK_MEMORY */
+    static unsigned known_at_fork_depth;
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    int choice = known_at_fork_depth == tutti_fork_depth ? known_choice : -1;
+    tutti_unlock(TUTTI_LOCK_MEMORY);
+    if (choice < 0) {
+        struct tutti_settings settings;
+        ncclResult_t result = tutti_settings_load(&settings);
+        if (result)
+            return result;
+        tutti_lock(TUTTI_LOCK_MEMORY);
+        known_choice = choice = settings.gpu;
+        known_at_fork_depth = tutti_fork_depth;
+        tutti_unlock(TUTTI_LOCK_MEMORY);
+        tutti_settings_free(&settings);
+    }
+    return tutti_runtime_choose((enum tutti_gpu_choice)choice, has_gpu);
 }
 
 static ncclResult_t allocate_on_gpu(void **ptr, size_t size) {
@@ -49,18 +61,19 @@ ncclResult_t pncclMemAlloc(void **ptr, size_t size) {
 }
 TUTTI_EXPORT(ncclMemAlloc);
 
-/* Programs also pass it what came from hipMalloc. */
+/* Programs also pass it what came from hipMalloc. No setting has a say: GPU memory is of a runtime that is loaded. */
 ncclResult_t pncclMemFree(void *ptr) {
     struct tutti_visit visit;
-    bool has_gpu = false;
+    char reason[TUTTI_MESSAGE_BYTES];
     if (!ptr || tutti_memory_free(ptr))
         return ncclSuccess;
-    ncclResult_t result = find_gpu(&has_gpu);
+    bool has_gpu = tutti_runtime_open(TUTTI_GPU_AUTO, false, reason);
     struct tutti_pointer found = has_gpu ? tutti_runtime.vendor->describe_pointer(ptr) : (struct tutti_pointer){0};
-    if (!result && found.kind < TUTTI_MANAGED_MEMORY)
+    if (found.kind < TUTTI_MANAGED_MEMORY)
         return TUTTI_FAIL(ncclInvalidArgument, "ncclMemFree: %p did not come from ncclMemAlloc, or is freed already",
                           ptr);
-    if (!result && !(result = tutti_device_enter(found.device < 0 ? 0 : found.device, &visit))) {
+    ncclResult_t result = tutti_device_enter(found.device < 0 ? 0 : found.device, &visit);
+    if (!result) {
         result = TUTTI_GPU_CALL(free, ptr);
         tutti_device_leave(&visit);
     }
