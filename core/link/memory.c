@@ -2,6 +2,7 @@
 
 #include "core/base/log.h"
 #include "core/base/system.h"
+#include "core/link/reclaim.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
@@ -61,13 +62,30 @@ static bool could_fit(size_t size) {
     return sysinfo(&system) != 0 || size / system.mem_unit <= system.totalram + system.totalswap;
 }
 
+/* Null with errno set on failure. */
+static char *map_file(size_t size, int *fd) {
+    errno = EMFILE;
+    if (!is_within_limit(RLIMIT_NOFILE, (shared_count + tutti_reclaim_backlog() + 1) * DESCRIPTOR_SHARE))
+        return NULL;
+    char *start = tutti_memory_create("tutti-buffer", size, fd);
+    if (!start || (*fd = tutti_reclaim_prepare(*fd)) >= 0)
+        return start;
+    munmap(start, size);
+    return NULL;
+}
+
 static bool map_block(struct tutti_memory_block *block) {
-    if (could_fit(block->size) && is_within_limit(RLIMIT_NOFILE, (shared_count + 1) * DESCRIPTOR_SHARE))
-        block->start = tutti_memory_create("tutti-buffer", block->size, &block->fd);
+    bool fits = could_fit(block->size);
+    block->start = fits ? map_file(block->size, &block->fd) : NULL;
     if (block->start)
         return true;
+    int error = fits ? errno : ENOMEM;
     block->start = mmap(NULL, block->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return block->start != MAP_FAILED;
+    if (block->start == MAP_FAILED)
+        return false;
+    tutti_warn_once("a new buffer is plain memory, which peers must copy, since no file is to be had for it: %s",
+                    tutti_errno_text(error));
+    return true;
 }
 
 static bool is_shared(const struct tutti_memory_block *block) {
@@ -75,12 +93,9 @@ static bool is_shared(const struct tutti_memory_block *block) {
 }
 
 static void release(struct tutti_memory_block *block) {
-    /* Peers keep their mappings for a while. The hole gives the memory back at once. */
-    if (is_shared(block)) {
-        fallocate(block->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)block->size);
-        tutti_fd_close(block->fd);
-    }
     munmap(block->start, block->size);
+    if (is_shared(block))
+        tutti_reclaim(block->fd);
     free(block);
 }
 
@@ -103,8 +118,6 @@ ncclResult_t tutti_memory_allocate(size_t size, void **start) {
         release(block);
         return TUTTI_OUT_OF_MEMORY("the list of buffers");
     }
-    if (block->fd < 0)
-        tutti_log(NCCL_LOG_INFO, "a buffer of %zu bytes is plain memory, since no file was to be had for it", size);
     *start = block->start;
     return ncclSuccess;
 }
