@@ -3,11 +3,13 @@
 #include "core/link/channel.h"
 #include "core/link/shm.h"
 #include "tests/support/forked.h"
+#include "tests/support/isolation.h"
 #include "tests/support/job.h"
 #include "tests/support/trial.h"
 
 #include <malloc.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -126,6 +128,55 @@ static void buffers_may_be_many_and_be_freed_and_made_again(void **state) {
     assert_lacks(log, "falls back");
 }
 
+enum { MANY_BLOCKS = 100, BLOCK_BYTES = 32768 };
+
+static int count_peers_blocks(void) {
+    char line[512];
+    int count = 0;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    while (fgets(line, sizeof line, maps))
+        count += strstr(line, "tutti-buffer") && strstr(line, " r--s ");
+    fclose(maps);
+    return count;
+}
+
+/* After the first round, a descriptor that was passed would be refused, and the transfer would fall back. */
+static void go_round_many_blocks(struct rank *self) {
+    unsigned char *blocks[MANY_BLOCKS];
+    for (int turn = 0; turn < 3 * MANY_BLOCKS; turn++) {
+        unsigned char **block = &blocks[turn % MANY_BLOCKS];
+        if (turn < MANY_BLOCKS)
+            assert_ok(tuttiMemAllocHost((void **)block, BLOCK_BYTES));
+        if (turn == MANY_BLOCKS)
+            forbid_system_call(SYS_recvmsg);
+        memset(*block, self->rank ? 0 : turn % 251 + 1, BLOCK_BYTES);
+        assert_ok(ncclBcast(*block, BLOCK_BYTES, ncclUint8, 0, self->comm, NULL));
+        assert_true(**block == turn % 251 + 1 && memcmp(*block, *block + 1, BLOCK_BYTES - 1) == 0);
+    }
+    assert_int_equal(count_peers_blocks(), self->rank ? *(const int *)self->argument : 0);
+}
+
+static void each_of_many_blocks_is_mapped_once(void **state) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    assert_lacks(run_ranks(2, go_round_many_blocks, .argument = &(int){MANY_BLOCKS}), "falls back");
+}
+
+/* The real limit is the whole machine's, so only what the ranks read of it is changed. */
+static void go_round_under_a_low_limit(void *unused) {
+    assert_true(isolate_network() && isolate_folder("/proc/sys/vm", NULL));
+    write_file("/proc/sys/vm/max_map_count", "60\n");
+    setenv("NCCL_DEBUG", "INFO", 1);
+    const char *log = run_ranks(2, go_round_many_blocks, .argument = &(int){30});
+    assert_contains(log, "WARN: further buffers of peers are copied and not mapped");
+    assert_lacks(log, "cannot take mapped data");
+}
+
+static void blocks_beyond_the_share_of_mappings_are_copied(void **state) {
+    if (!isolation_available())
+        skip();
+    run_child(go_round_under_a_low_limit, NULL);
+}
+
 static void repeat_small_calls(struct rank *self) {
     static const unsigned calls[] = {SYS_read, SYS_sendmsg, SYS_sendto, SYS_recvmsg, SYS_process_vm_readv, SYS_mmap};
     int input[256] = {0}, output[256];
@@ -186,6 +237,8 @@ int main(int argc, char **argv) {
         TEST(a_rank_that_cannot_make_shared_memory_sends_over_the_network),
         TEST(a_buffer_that_cannot_be_mapped_is_staged),
         TEST(buffers_may_be_many_and_be_freed_and_made_again),
+        TEST(each_of_many_blocks_is_mapped_once),
+        TEST(blocks_beyond_the_share_of_mappings_are_copied),
         TEST(small_calls_need_no_io_and_no_more_memory),
         TEST(copies_past_the_caches_keep_every_byte),
         TEST(ranks_that_share_cpus_learn_where_their_senders_run),

@@ -1,30 +1,28 @@
-/* The program's mapped buffers, as one end of a shared-memory path knows them: those that it has posted to the other
- * end, and those that it has been sent. The sender's are read by the receiver, and the receiver's written by the
- * sender.
- */
+/* The sender's blocks, as one end of a shared-memory path knows them. Each is posted and mapped once.
+ *
+ * A block's slot is the number of its descriptor in the sender, which no other live block has. So the mapping of a
+ * block that was freed, which holds no pages, lasts until a later one takes its slot. */
 #ifndef TUTTI_LINK_SHM_BLOCKS_H
 #define TUTTI_LINK_SHM_BLOCKS_H
 
 #include "core/link/shm.h"
 #include "core/link/shm_ring.h"
 
-enum { TUTTI_MAPPED_SLOTS = 64 };
-
 /* Start from zeros. */
 struct tutti_shm_blocks {
-    uint64_t posted[TUTTI_MAPPED_SLOTS], post_count;
-    struct {
-        uint64_t id;
-        struct tutti_mapping mapping;
-    } mapped[TUTTI_MAPPED_SLOTS];
+    void *by_slot; /* a tsearch tree */
 };
 
-/* Describes a range for the other end, which must then locate it. False if it is in no block, or cannot be posted. */
+/* For the sender. The first describes a range for the receiver, which must then locate it. False if it is in no block,
+ * or cannot be posted, or the second has noted that the receiver declined the block. */
 bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends, const char *data,
                            size_t size, struct tutti_block_place *place);
-/* Null unless all of the range is mapped. */
-char *tutti_shm_blocks_locate(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends,
-                              struct tutti_block_place place, size_t size);
+void tutti_shm_blocks_note_declined(struct tutti_shm_blocks *blocks, struct tutti_block_place place);
+
+/* For the receiver. Null unless all of the range is mapped. *declined says that only this block is not, since peers'
+ * blocks may take no more than half of vm.max_map_count. */
+const char *tutti_shm_blocks_locate(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends,
+                                    struct tutti_block_place place, size_t size, bool *declined);
 void tutti_shm_blocks_release(struct tutti_shm_blocks *blocks);
 
 #endif

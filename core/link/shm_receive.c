@@ -98,6 +98,12 @@ static enum tutti_progress refuse_frame(struct receiver *receiver, const struct 
     return TUTTI_MOVED;
 }
 
+static enum tutti_progress decline_block(struct receiver *receiver) {
+    atomic_store_explicit(&receiver->ring->declined, receiver->frames + 1, memory_order_relaxed);
+    pass_frame(receiver);
+    return TUTTI_MOVED;
+}
+
 /* These two deliver a piece of lent data, or say why they cannot. */
 static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
     if (!receiver->ends.may_pull)
@@ -124,9 +130,10 @@ static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *
     return NULL;
 }
 
-static const char *read_mapped_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
+static const char *read_mapped_piece(struct receiver *receiver, struct tutti_transfer *transfer, bool *declined) {
     const struct tutti_cell *cell = current_cell(receiver);
-    const char *data = tutti_shm_blocks_locate(&receiver->blocks, &receiver->ends, cell->place, transfer->size);
+    const char *data =
+        tutti_shm_blocks_locate(&receiver->blocks, &receiver->ends, cell->place, transfer->size, declined);
     if (!data)
         return receiver->ends.may_map ? "the buffer cannot be mapped" : "it is switched off";
     tutti_transfer_deliver(transfer, data + transfer->done, tutti_min(transfer->size - transfer->done, REMOTE_PIECE));
@@ -162,8 +169,11 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
             return tutti_path_fail(path, damaged);
     }
     if (cell->kind >= TUTTI_FRAME_PULLED && transfer->done < receiver->frame_end) {
-        const char *obstacle =
-            cell->kind == TUTTI_FRAME_PULLED ? pull_piece(receiver, transfer) : read_mapped_piece(receiver, transfer);
+        bool declined = false;
+        const char *obstacle = cell->kind == TUTTI_FRAME_PULLED ? pull_piece(receiver, transfer)
+                                                                : read_mapped_piece(receiver, transfer, &declined);
+        if (declined)
+            return decline_block(receiver);
         if (obstacle)
             return refuse_frame(receiver, transfer, obstacle);
     }

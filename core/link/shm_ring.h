@@ -60,6 +60,7 @@ struct tutti_ring {
     _Atomic uint64_t released_bytes;
     _Atomic uint64_t refused_at; /* bytes of the transfer that had arrived */
     _Atomic uint32_t refusals;   /* a bit per kind of frame, set for good */
+    _Atomic uint64_t declined;   /* the number of the last mapped frame whose block alone was refused */
     struct tutti_copy_cost pulling, unstaging;
 
     struct tutti_cell cells[TUTTI_CELL_COUNT];

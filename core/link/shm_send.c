@@ -167,11 +167,18 @@ static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
     return true;
 }
 
-/* What the receiver refuses is staged instead. */
+/* What the receiver refuses is staged instead. If it only declines the block, the transfer starts again. */
 static enum tutti_progress await_return(struct sender *sender, struct tutti_transfer *transfer) {
     read_releases(sender);
     if (sender->released_frames != sender->frames)
         return TUTTI_IDLE;
+    if (atomic_load_explicit(&sender->ring->declined, memory_order_relaxed) == sender->frames) {
+        tutti_shm_blocks_note_declined(&sender->blocks,
+                                       sender->ring->cells[(sender->frames - 1) % TUTTI_CELL_COUNT].place);
+        sender->lent = 0;
+        transfer->started = false;
+        return TUTTI_MOVED;
+    }
     sender->forbidden |= atomic_load_explicit(&sender->ring->refusals, memory_order_relaxed);
     transfer->finished = allows(sender, sender->lent);
     transfer->done =
