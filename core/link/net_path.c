@@ -35,7 +35,8 @@ struct rail {
     void *connection;
     char *buffers;
     void *buffers_mhandle, *data_mhandle;
-    struct tutti_pin *pin;
+    struct tutti_pins pins;
+    struct tutti_pin *pin; /* the one in use */
     bool buffers_registered, owns_data_mhandle;
     size_t posted, completed; /* of this transfer */
     void *requests[WINDOW];
@@ -108,8 +109,7 @@ static void release_data(struct net_path *net) {
  * unasked, since the program might free it and get other pages at the same address. */
 static bool cover_data(const struct net_path *net, struct rail *rail, const struct tutti_transfer *transfer) {
     if (rail->buffers_mhandle)
-        rail->pin =
-            tutti_registry_pin(net->registry, rail->connection, transfer->data, transfer->size, &rail->data_mhandle);
+        rail->pin = tutti_registry_pin(net->registry, &rail->pins, transfer->data, transfer->size, &rail->data_mhandle);
     else
         rail->owns_data_mhandle =
             !tutti_plugin_register(net->plugin, rail->connection, transfer->data, transfer->size, &rail->data_mhandle);
@@ -329,7 +329,7 @@ static void close_path(struct tutti_path *path) {
     struct net_path *net = (struct net_path *)path;
     release_data(net);
     for (struct rail *rail = net->rails; rail < net->rails + net->rail_count; rail++) {
-        tutti_registry_unpin_all(net->registry, rail->connection);
+        tutti_registry_unpin_all(net->registry, &rail->pins);
         if (rail->buffers_registered)
             TUTTI_PLUGIN_MEMBER(net->plugin, deregMr)(rail->connection, rail->buffers_mhandle);
         tutti_plugin_close(net->plugin, rail->connection, net->sends);
@@ -367,7 +367,7 @@ struct tutti_path *tutti_net_path_open(struct tutti_registry *registry, struct t
     net->rail_count = (size_t)rails->count;
     rails->count = 0;
     for (size_t i = 0; i < net->rail_count; i++) {
-        net->rails[i].connection = rails->connections[i];
+        net->rails[i].connection = net->rails[i].pins.connection = rails->connections[i];
         if (!*problem)
             *problem = equip(net, &net->rails[i]);
     }

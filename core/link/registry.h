@@ -3,6 +3,7 @@
 #ifndef TUTTI_LINK_REGISTRY_H
 #define TUTTI_LINK_REGISTRY_H
 
+#include "core/base/range_tree.h"
 #include "core/link/plugin.h"
 
 #include <pthread.h>
@@ -10,7 +11,14 @@
 struct tutti_registry {
     const struct tutti_plugin *plugin;
     pthread_mutex_t lock;
-    struct tutti_registration *registrations;
+    struct tutti_range_tree ranges;
+    void *handles; /* a tsearch tree of the same registrations, by which a program's handle is checked */
+};
+
+/* What is registered with one connection. Start from zeros, and set the first. */
+struct tutti_pins {
+    void *connection;
+    void *by_registration; /* a tsearch tree, under the registry's lock */
 };
 
 void tutti_registry_init(struct tutti_registry *registry, const struct tutti_plugin *plugin);
@@ -22,10 +30,10 @@ bool tutti_registry_remove(struct tutti_registry *registry, const void *handle);
 
 /* Gives the plugin's handle for a range, which is good until the pin is released. Null if no registration holds the
  * range, or the plugin will not take it. */
-struct tutti_pin *tutti_registry_pin(struct tutti_registry *registry, void *connection, const void *start, size_t size,
-                                     void **mhandle);
+struct tutti_pin *tutti_registry_pin(struct tutti_registry *registry, struct tutti_pins *pins, const void *start,
+                                     size_t size, void **mhandle);
 void tutti_registry_release(struct tutti_registry *registry, struct tutti_pin *pin);
 /* Call it before the connection closes. */
-void tutti_registry_unpin_all(struct tutti_registry *registry, void *connection);
+void tutti_registry_unpin_all(struct tutti_registry *registry, struct tutti_pins *pins);
 
 #endif
