@@ -164,18 +164,63 @@ static void a_group_with_a_rejected_call_does_not_run(void **state) {
 }
 
 static void mismatch_own_messages(struct rank *self) {
+    static const char *const reasons[] = {"matching ncclRecv", "matching ncclSend",
+                                          "(count 1, int32) and SendRecv (count 2, int32)"};
     int sent[2] = {1, 2}, received[2] = {0};
-    assert_error(ncclSend(sent, 2, ncclInt32, self->rank, self->comm, NULL), ncclInvalidUsage, "matching ncclRecv");
-    assert_error(ncclRecv(received, 2, ncclInt32, self->rank, self->comm, NULL), ncclInvalidUsage, "matching ncclSend");
-    assert_ok(ncclGroupStart());
-    assert_ok(ncclRecv(received, 1, ncclInt32, self->rank, self->comm, NULL));
-    assert_ok(ncclSend(sent, 2, ncclInt32, self->rank, self->comm, NULL));
-    assert_error(ncclGroupEnd(), ncclInvalidUsage, "(count 1, int32) and SendRecv (count 2, int32)");
-    assert_int_equal(received[0], 0);
+    for (size_t turn = 0; turn < TUTTI_LENGTH(reasons); turn++) {
+        ncclComm_t comm, other;
+        assert_ok(ncclCommSplit(self->comm, 0, 0, &comm, NULL));
+        assert_ok(ncclCommSplit(self->comm, 0, 0, &other, NULL));
+        meet(self);
+        if (self->rank) {
+            assert_error(ncclRecv(received, 1, ncclInt32, 0, turn < 2 ? comm : other, NULL), ncclInvalidUsage,
+                         reasons[turn]);
+        } else if (turn < 2) {
+            assert_error(turn ? ncclRecv(received, 2, ncclInt32, 0, comm, NULL)
+                              : ncclSend(sent, 2, ncclInt32, 0, comm, NULL),
+                         ncclInvalidUsage, reasons[turn]);
+        } else {
+            assert_ok(ncclGroupStart());
+            assert_ok(ncclSend(sent, 1, ncclInt32, 1, other, NULL));
+            assert_ok(ncclRecv(received, 1, ncclInt32, 0, comm, NULL));
+            assert_ok(ncclSend(sent, 2, ncclInt32, 0, comm, NULL));
+            assert_error(ncclGroupEnd(), ncclInvalidUsage, reasons[turn]);
+        }
+        assert_int_equal(received[0], 0);
+        assert_int_equal(await_change(comm, ncclSuccess), ncclInvalidUsage);
+        meet(self);
+        assert_ok(ncclCommAbort(comm));
+        assert_ok(ncclCommAbort(other));
+    }
     assert_comm_works(self->comm);
 }
 
-static void a_message_to_oneself_needs_its_counterpart(void **state) {
+/* Bit i of the pattern says whether call i sends. Two communicators take turns. */
+static void pair_in_every_order(struct rank *self) {
+    enum { PAIRS = 4 };
+    ncclComm_t comms[2] = {self->comm};
+    assert_ok(ncclCommSplit(self->comm, 0, 0, &comms[1], NULL));
+    for (unsigned pattern = 0; pattern < 1 << 2 * PAIRS; pattern++) {
+        int sent[2][PAIRS] = {{1, 2, 3, 4}, {5, 6, 7, 8}}, received[2][PAIRS] = {0}, counts[2][2] = {0};
+        if (__builtin_popcount(pattern) != PAIRS)
+            continue;
+        assert_ok(ncclGroupStart());
+        for (int call = 0; call < 4 * PAIRS; call++) {
+            int which = call % 2, sends = (int)(pattern >> call / 2 & 1) ^ which, index = counts[which][sends]++;
+            assert_ok(sends ? ncclSend(&sent[which][index], 1, ncclInt32, 0, comms[which], NULL)
+                            : ncclRecv(&received[which][index], 1, ncclInt32, 0, comms[which], NULL));
+        }
+        assert_ok(ncclGroupEnd());
+        assert_memory_equal(received, sent, sizeof sent);
+    }
+    assert_ok(ncclCommDestroy(comms[1]));
+}
+
+static void messages_to_oneself_pair_up_in_order(void **state) {
+    run_ranks(1, pair_in_every_order);
+}
+
+static void a_message_to_oneself_without_its_counterpart_ends_the_groups_communicators(void **state) {
     run_ranks(2, mismatch_own_messages);
 }
 
@@ -225,7 +270,8 @@ int main(int argc, char **argv) {
         TEST(ranks_may_name_communicators_in_different_orders),
         TEST(one_thread_can_drive_all_ranks),
         TEST(a_group_with_a_rejected_call_does_not_run),
-        TEST(a_message_to_oneself_needs_its_counterpart),
+        TEST(messages_to_oneself_pair_up_in_order),
+        TEST(a_message_to_oneself_without_its_counterpart_ends_the_groups_communicators),
         TEST(a_simulated_group_is_estimated_and_leaves_no_trace),
         TEST(a_group_survives_the_end_of_its_communicator),
     };

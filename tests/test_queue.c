@@ -230,10 +230,11 @@ static void queue_badly(struct rank *self) {
     assert_error(tuttiGroupEndQueued(&request, NULL, NULL), ncclInvalidArgument, "uses more than one");
     assert_ok(ncclGroupStart() || !ncclBcast(&value, 1, ncclInt32, 5, other, NULL));
     assert_error(tuttiGroupEndQueued(&request, NULL, NULL), ncclInvalidArgument, "root");
+    assert_comm_works(other);
     assert_ok(ncclGroupStart() || ncclSend(&value, 1, ncclInt32, 0, other, NULL));
     assert_error(tuttiGroupEndQueued(&request, NULL, NULL), ncclInvalidUsage, "needs the matching ncclRecv");
-    assert_comm_works(other);
-    assert_ok(ncclCommDestroy(other));
+    assert_int_equal(await_change(other, ncclSuccess), ncclInvalidUsage);
+    assert_ok(ncclCommAbort(other));
     assert_error(tuttiCommInitFromEnvOptions(&other, &(tuttiOptions_t){0}), ncclInvalidArgument, "INITIALIZER");
 }
 

@@ -37,7 +37,7 @@ ncclResult_t tutti_group_leave(ncclResult_t result) {
 }
 
 ncclResult_t tutti_group_submit(ncclComm_t comm, struct tutti_operation *operation, ncclResult_t verdict) {
-    if (group.depth || (!verdict && comm->queue.pending)) {
+    if (group.depth || (!verdict && (comm->queue.pending || tutti_is_with_self(operation, comm->rank)))) {
         struct tutti_batch *batch = tutti_group_enter();
         return tutti_group_leave(verdict ? verdict : tutti_batch_add(batch, comm, operation));
     }

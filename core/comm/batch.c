@@ -5,7 +5,9 @@
 #include "core/comm/regroup.h"
 #include "core/comm/split.h"
 #include "core/gpu/submission.h"
+#include "core/run/runner.h"
 
+#include <search.h>
 #include <stdlib.h>
 
 #define ORPHAN_TIME (500 * TUTTI_MILLISECOND)
@@ -26,15 +28,30 @@ void *tutti_batch_allocate(struct tutti_batch *batch, size_t size) {
     return allocation->bytes;
 }
 
+static int compare_members(const void *first, const void *second) {
+    uintptr_t a = (uintptr_t)((const struct tutti_member *)first)->comm,
+              b = (uintptr_t)((const struct tutti_member *)second)->comm;
+    return (a > b) - (a < b);
+}
+
 struct tutti_member *tutti_batch_enlist(struct tutti_batch *batch, ncclComm_t comm) {
-    struct tutti_member *member = batch->members;
-    while (member && member->comm != comm)
-        member = member->next;
-    if (!member && (member = tutti_batch_allocate(batch, sizeof *member))) {
-        *member = (struct tutti_member){.next = batch->members, .comm = comm};
-        batch->members = member;
-        comm->references++;
+    struct tutti_member *newest = batch->members;
+    if (newest && newest->comm == comm)
+        return newest;
+    const struct tutti_member fresh = {.next = newest, .comm = comm};
+    struct tutti_member **node = newest ? tfind(&fresh, &batch->older_members, compare_members) : NULL;
+    if (node)
+        return *node;
+    struct tutti_member *member = tutti_batch_allocate(batch, sizeof *member);
+    if (!member)
+        return NULL;
+    if (newest && !tsearch(newest, &batch->older_members, compare_members)) {
+        tutti_report("out of memory for the communicators of a group");
+        return NULL;
     }
+    *member = fresh;
+    batch->members = member;
+    comm->references++;
     return member;
 }
 
@@ -52,10 +69,18 @@ ncclResult_t tutti_batch_add(struct tutti_batch *batch, ncclComm_t comm, const s
     copy->executor = &comm->executor;
     *(batch->operations ? &batch->last_operation->next : &batch->operations) = copy;
     batch->last_operation = copy;
+    if (tutti_is_with_self(copy, comm->rank)) {
+        *(member->with_self ? &member->last_with_self->next_with_self : &member->with_self) = copy;
+        member->last_with_self = copy;
+    }
     return ncclSuccess;
 }
 
+static void keep(void *member) {
+}
+
 void tutti_batch_clear(struct tutti_batch *batch) {
+    tdestroy(batch->older_members, keep);
     for (const struct tutti_member *member = batch->members; member; member = member->next)
         tutti_comm_release(member->comm);
     for (struct tutti_allocation *next; batch->allocations; batch->allocations = next) {
@@ -84,6 +109,15 @@ void tutti_batch_discard(struct tutti_batch *batch, ncclResult_t result, const c
         fail_old_members(batch, result, reason);
     fail_new_members(batch, result, reason);
     tutti_batch_clear(batch);
+}
+
+ncclResult_t tutti_batch_pair_with_self(struct tutti_batch *batch) {
+    ncclResult_t result = ncclSuccess;
+    for (const struct tutti_member *member = batch->members; member && !result; member = member->next)
+        result = tutti_pair_with_self(member->with_self);
+    if (result)
+        tutti_batch_discard(batch, result, tutti_last_error());
+    return result;
 }
 
 double tutti_batch_simulate(struct tutti_batch *batch) {
@@ -214,6 +248,9 @@ static ncclResult_t run_in_queue(struct tutti_batch *batch) {
 ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
     if (batch->operations && batch->members->comm->queue.pending && !tutti_queue_find_obstacle(batch))
         return run_in_queue(batch);
+    ncclResult_t result = tutti_batch_pair_with_self(batch);
+    if (result)
+        return result;
     bool in_background = batch->splits || batch->regroups, leaves_joins = false;
     for (const struct tutti_member *member = batch->members; member; member = member->next) {
         in_background &= !member->comm->options.blocking || (member->is_new && member->awaited);
@@ -221,7 +258,7 @@ ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
     }
     if (in_background)
         return start_in_background(batch);
-    ncclResult_t result = carry_out(batch, false);
+    result = carry_out(batch, false);
     tutti_batch_clear(batch);
     return !result && leaves_joins ? ncclInProgress : result;
 }

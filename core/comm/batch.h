@@ -11,13 +11,15 @@ struct tutti_member {
     ncclComm_t comm;
     bool is_new; /* the batch makes it */
     bool has_operations;
-    bool awaited;            /* the batch does not end before it has joined */
-    uint32_t first_sequence; /* of its collectives here, or 0 */
+    bool awaited;                                       /* the batch does not end before it has joined */
+    uint32_t first_sequence;                            /* of its collectives here, or 0 */
+    struct tutti_operation *with_self, *last_with_self; /* its messages to itself */
 };
 
 struct tutti_batch {
     struct tutti_operation *operations, *last_operation;
     struct tutti_member *members;
+    void *older_members; /* a tsearch tree of all but the first, so that a batch with one needs none */
     struct tutti_split *splits;
     struct tutti_regroup *regroups;
     struct tutti_commit *commits;
@@ -29,6 +31,9 @@ void *tutti_batch_allocate(struct tutti_batch *batch, size_t size);
 struct tutti_member *tutti_batch_enlist(struct tutti_batch *batch, ncclComm_t comm);
 /* Keeps a copy of the operation. */
 ncclResult_t tutti_batch_add(struct tutti_batch *batch, ncclComm_t comm, const struct tutti_operation *operation);
+
+/* Comes before its operations run. If it refuses, the batch is discarded. */
+ncclResult_t tutti_batch_pair_with_self(struct tutti_batch *batch);
 
 /* These leave the batch empty. The first gives ncclInProgress if non-blocking communicators still have work. The
  * second fails the communicators that the batch was to make; and the others too, unless only an argument was bad. */

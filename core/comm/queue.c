@@ -139,11 +139,9 @@ static ncclResult_t enqueue(ncclComm_t comm, tuttiRequest_t request) {
 
 ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *request, tuttiCallback_t callback,
                                 void *context) {
-    ncclResult_t result = tutti_pair_with_self(batch->operations);
-    if (result) {
-        tutti_batch_clear(batch);
+    ncclResult_t result = tutti_batch_pair_with_self(batch);
+    if (result)
         return result;
-    }
     tuttiRequest_t made = malloc(sizeof *made);
     result = made ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a request");
     if (made) {

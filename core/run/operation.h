@@ -41,7 +41,8 @@ struct tutti_operation {
     } memories;
     struct tutti_agent *agent; /* null if the runner is to move the data itself */
     struct tutti_operation *next_for_agent;
-    struct tuttiRequest *request; /* in a queue */
+    struct tutti_operation *next_with_self; /* of its communicator, in its group */
+    struct tuttiRequest *request;           /* in a queue */
 
     /* The runner's own. */
     bool in_journal, is_queued, started, finished;
@@ -49,6 +50,10 @@ struct tutti_operation {
     struct tutti_operation *successor, *next_active;
     struct tutti_transfer transfer;
 };
+
+static inline bool tutti_is_with_self(const struct tutti_operation *operation, int own_rank) {
+    return operation->call.collective == TUTTI_SEND_RECV && operation->peer == own_rank;
+}
 
 static inline struct tutti_signature tutti_operation_signature(const struct tutti_operation *operation) {
     const struct tutti_call *call = &operation->call;

@@ -16,23 +16,15 @@ static bool is_collective(const struct tutti_operation *operation) {
 }
 
 static bool is_with_self(const struct tutti_operation *operation) {
-    return !is_collective(operation) && operation->peer == operation->executor->plans.rank;
+    return tutti_is_with_self(operation, operation->executor->plans.rank);
 }
 
 static size_t message_bytes(const struct tutti_operation *operation) {
     return operation->call.count << tutti_type_shift(operation->call.type);
 }
 
-/* Makes a transfer to oneself and its counterpart into one copy, which the earlier of the two carries out. */
-static ncclResult_t pair_with_self(struct tutti_operation *first) {
-    struct tutti_operation *second = first->next;
-    while (second && (second->finished || second->executor != first->executor || !is_with_self(second) ||
-                      second->sends == first->sends))
-        second = second->next;
-    if (!second)
-        return TUTTI_FAIL(ncclInvalidUsage, "rank %d %s itself, which needs the matching %s in the same group",
-                          first->peer, first->sends ? "sends to" : "receives from",
-                          first->sends ? "ncclRecv" : "ncclSend");
+/* The earlier of the two carries out the copy. */
+static ncclResult_t pair(struct tutti_operation *first, struct tutti_operation *second) {
     struct tutti_signature one = tutti_operation_signature(first), other = tutti_operation_signature(second);
     if (!tutti_signatures_match(&one, &other))
         return TUTTI_FAIL(ncclInvalidUsage, "rank %d's send to itself and its receive differ: %s and %s", first->peer,
@@ -201,11 +193,23 @@ static const struct tutti_operation *find_lasting_failure(const struct tutti_ope
     return active && tutti_now() - *seen_at > WORK_AFTER_FAILURE ? active : NULL;
 }
 
-ncclResult_t tutti_pair_with_self(struct tutti_operation *operations) {
-    for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
-        ncclResult_t result = is_with_self(operation) && !operation->finished ? pair_with_self(operation) : ncclSuccess;
+ncclResult_t tutti_pair_with_self(struct tutti_operation *messages) {
+    struct tutti_operation *unpaired[2] = {messages, messages}; /* no receive, and no send, before these is */
+    for (struct tutti_operation *first = messages; first; first = first->next_with_self) {
+        if (first->finished)
+            continue;
+        struct tutti_operation *second = unpaired[!first->sends];
+        while (second && second->sends == first->sends)
+            second = second->next_with_self;
+        if (!second)
+            return TUTTI_FAIL(ncclInvalidUsage, "rank %d %s itself, which needs the matching %s in the same group",
+                              first->peer, first->sends ? "sends to" : "receives from",
+                              first->sends ? "ncclRecv" : "ncclSend");
+        ncclResult_t result = pair(first, second);
         if (result)
             return result;
+        unpaired[first->sends] = first->next_with_self;
+        unpaired[second->sends] = second->next_with_self;
     }
     return ncclSuccess;
 }
@@ -251,9 +255,6 @@ static const struct tutti_operation *take_turn(struct tutti_flow *flow) {
 static ncclResult_t run(struct tutti_operation *operations) {
     if (operations && !operations->next && !operations->agent && tutti_try_shortcut(operations))
         return ncclSuccess;
-    ncclResult_t result = tutti_pair_with_self(operations);
-    if (result)
-        return result;
     for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
         enter_in_journal(operation);
         operation->finished |= operation->skipped;
@@ -285,7 +286,7 @@ ncclResult_t tutti_run(struct tutti_operation *operations) {
 }
 
 void tutti_flow_add(struct tutti_flow *flow, struct tutti_operation *operations) {
-    struct tutti_operation **end = &flow->active;
+    struct tutti_operation **end = flow->active_end ? flow->active_end : &flow->active;
     for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
         bool has_failed = tutti_health_result(operation->executor->health);
         if (!has_failed)
@@ -303,9 +304,11 @@ void tutti_flow_add(struct tutti_flow *flow, struct tutti_operation *operations)
         if (queue)
             *queue = operation;
     }
+    flow->active_end = end;
 }
 
 struct tutti_operation *tutti_flow_advance(struct tutti_flow *flow) {
+    flow->active_end = NULL;
     const struct tutti_operation *failed = take_turn(flow);
     if (failed)
         give_up(flow->active, failed->executor->health);

@@ -6,8 +6,12 @@
 #include "core/base/backoff.h"
 #include "core/run/executor.h"
 
-/* The caller must have sole use of the communicators, and none may have failed. A send to oneself without its receive
- * is refused before anything runs. Any other failure ends every communicator that still had work. */
+/* Makes each of a communicator's sends to itself and its receive into one copy, or says why it cannot. They are linked
+ * by `next_with_self`. */
+ncclResult_t tutti_pair_with_self(struct tutti_operation *messages);
+
+/* The caller must have sole use of the communicators, and none may have failed. Messages to oneself must have been
+ * paired. A failure ends every communicator that still had work. */
 ncclResult_t tutti_run(struct tutti_operation *operations);
 
 struct tutti_waiting {
@@ -20,12 +24,11 @@ struct tutti_waiting {
 struct tutti_flow {
     const struct tutti_operation *all; /* set it: a list that names each executor at least once */
     struct tutti_operation *active, *ended, *last_ended;
+    struct tutti_operation **active_end; /* null if it is not known */
     struct tutti_waiting waiting;
     int64_t failure_seen_at;
 };
 
-/* Comes first for operations that are to be added. It refuses as tutti_run does. */
-ncclResult_t tutti_pair_with_self(struct tutti_operation *operations);
 void tutti_flow_add(struct tutti_flow *flow, struct tutti_operation *operations);
 /* Does some work, or waits a little. Gives the operations that it is done with, in order and linked by `next_active`.
  * Those that are not `finished` were cut short, and the communicator has failed. */
