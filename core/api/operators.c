@@ -3,24 +3,26 @@
 #include "core/api/arguments.h"
 #include "core/api/export.h"
 
+#include <search.h>
 #include <stdlib.h>
 
-static ncclResult_t find_operator(const char *function, ncclComm_t comm, int id, struct tutti_operator ***found) {
-    struct tutti_operator **link = &comm->operators;
-    while (*link && (*link)->id != id)
-        link = &(*link)->next;
-    *found = link;
-    return *link ? ncclSuccess
-                 : TUTTI_FAIL(ncclInvalidArgument,
-                              "%s: op %d was not created on this communicator, or has been destroyed", function, id);
+static int compare_ids(const void *first, const void *second) {
+    const struct tutti_operator *a = first, *b = second;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+/* Reports it if there is none. */
+static struct tutti_operator *find_operator(const char *function, ncclComm_t comm, int id) {
+    struct tutti_operator **node = tfind(&(struct tutti_operator){.id = id}, &comm->operators, compare_ids);
+    if (!node)
+        tutti_report("%s: op %d was not created on this communicator, or has been destroyed", function, id);
+    return node ? *node : NULL;
 }
 
 ncclResult_t tutti_resolve_operator(const char *function, ncclComm_t comm, struct tutti_operation *operation) {
-    struct tutti_operator **link;
-    ncclResult_t result = find_operator(function, comm, operation->call.op, &link);
-    if (result)
-        return result;
-    const struct tutti_operator *sum = *link;
+    const struct tutti_operator *sum = find_operator(function, comm, operation->call.op);
+    if (!sum)
+        return ncclInvalidArgument;
     if (sum->type != operation->call.type)
         return TUTTI_FAIL(ncclInvalidArgument, "%s: the op was created for %s, but the datatype is %s", function,
                           tutti_type_names[sum->type], tutti_type_names[operation->call.type]);
@@ -48,27 +50,33 @@ ncclResult_t pncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTy
     struct tutti_operator *sum = malloc(sizeof *sum);
     if (!sum)
         return TUTTI_OUT_OF_MEMORY("an operator");
-    int id = ncclNumOps + (int)(created++ % (ncclMaxRedOp - ncclNumOps));
-    *sum = (struct tutti_operator){.next = comm->operators, .id = id, .type = datatype};
+    *sum = (struct tutti_operator){.type = datatype};
+    struct tutti_operator **node;
+    do { /* the numbers wrap, and may then meet an operator that still lives */
+        sum->id = ncclNumOps + (int)(created++ % (ncclMaxRedOp - ncclNumOps));
+        node = tsearch(sum, &comm->operators, compare_ids);
+    } while (node && *node != sum);
+    if (!node) {
+        free(sum);
+        return TUTTI_OUT_OF_MEMORY("the list of operators");
+    }
     if (residence == ncclScalarDevice)
         sum->scalar_at = scalar;
     else
         memcpy(&sum->scalar, scalar, (size_t)1 << tutti_type_shift(datatype));
-    comm->operators = sum;
-    *op = (ncclRedOp_t)id;
+    *op = (ncclRedOp_t)sum->id;
     return ncclSuccess;
 }
 TUTTI_EXPORT(ncclRedOpCreatePreMulSum);
 
 ncclResult_t pncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-    struct tutti_operator **link;
     ncclResult_t result = tutti_comm_check_handle(comm, "ncclRedOpDestroy");
-    if (!result)
-        result = find_operator("ncclRedOpDestroy", comm, (int)op, &link);
     if (result)
         return result;
-    struct tutti_operator *sum = *link;
-    *link = sum->next;
+    struct tutti_operator *sum = find_operator("ncclRedOpDestroy", comm, (int)op);
+    if (!sum)
+        return ncclInvalidArgument;
+    tdelete(sum, &comm->operators, compare_ids);
     free(sum);
     return ncclSuccess;
 }

@@ -7,6 +7,7 @@
 #include "core/link/plugin_folders.h"
 #include "core/run/trace.h"
 
+#include <search.h>
 #include <stdlib.h>
 #include <tutti.h>
 
@@ -358,10 +359,7 @@ void tutti_comm_abort(ncclComm_t comm) {
 void tutti_comm_release(ncclComm_t comm) {
     if (--comm->references)
         return;
-    for (struct tutti_operator *next; comm->operators; comm->operators = next) {
-        next = comm->operators->next;
-        free(comm->operators);
-    }
+    tdestroy(comm->operators, free);
     tutti_settings_free(&comm->settings);
     free(comm->verdict);
     free(comm->shrinks_with);

@@ -12,7 +12,6 @@
 
 /* A pre-multiplied sum. */
 struct tutti_operator {
-    struct tutti_operator *next;
     int id;
     ncclDataType_t type;
     const void *scalar_at; /* or null, and then the value is in `scalar` */
@@ -40,8 +39,8 @@ struct ncclComm {
     struct tutti_root *invitation_root; /* for the next grow; or null */
     struct tutti_meeting invitation;
     bool finalized, has_mesh;
-    uint64_t id; /* the same on all ranks, and no secret */
-    struct tutti_operator *operators;
+    uint64_t id;     /* the same on all ranks, and no secret */
+    void *operators; /* a tsearch tree, by id */
 
     struct tutti_options options;
     struct tutti_settings settings;

@@ -62,15 +62,6 @@ static void close_answers(struct tutti_channel *channel) {
     free(channel->problem);
 }
 
-static void call_off_path(struct tutti_channel *channel) {
-    if (channel->path && channel->path->call_off)
-        channel->path->call_off(channel->path);
-}
-
-void tutti_links_call_off(struct tutti_links *links) {
-    for_each_channel(links, TUTTI_LANE_COUNT, call_off_path);
-}
-
 void tutti_links_abandon(struct tutti_links *links) {
     for_each_channel(links, TUTTI_LANE_COUNT, close_callers_paths);
 }

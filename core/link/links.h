@@ -92,9 +92,7 @@ struct tutti_links {
 
 /* Set the first four members first. Completes the card. */
 ncclResult_t tutti_links_open(struct tutti_links *links, struct tutti_card *card);
-/* After a failure, for the thread that runs calls: these end every use of the program's buffers. The first never waits,
- * so make it on all communicators before the second, whose waits then run side by side. */
-void tutti_links_call_off(struct tutti_links *links);
+/* After a failure, for the thread that runs calls: it ends every use of the program's buffers. */
 void tutti_links_abandon(struct tutti_links *links);
 /* Once the watcher has stopped. */
 void tutti_links_close(struct tutti_links *links);

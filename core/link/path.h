@@ -63,8 +63,6 @@ enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
 struct tutti_path {
     /* Does a bounded amount of work, and never waits. */
     enum tutti_progress (*advance)(struct tutti_path *path, struct tutti_transfer *transfer);
-    /* May be null. It asks the peer to stop writing, and only `close` may follow. */
-    void (*call_off)(struct tutti_path *path);
     /* Frees the path. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
     void (*close)(struct tutti_path *path);
     /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */

@@ -17,7 +17,7 @@ struct tutti_executor {
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     atomic_bool recalled;   /* another thread waits for the runner to let go of the communicator */
     struct tutti_operation *last_queued; /* these two for the runner */
-    bool told;
+    struct tutti_operation *last_seen;
 
     /* The collective in progress. */
     struct tutti_operation *operation;

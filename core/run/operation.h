@@ -48,6 +48,7 @@ struct tutti_operation {
     bool in_journal, is_queued, started, finished;
     int sends_done, tasks_done; /* the steps of each kind before these indices were done by the shortcut */
     struct tutti_operation *successor, *next_active;
+    struct tutti_operation *next_of_executor, *next_executors; /* for walks that take each communicator once */
     struct tutti_transfer transfer;
 };
 

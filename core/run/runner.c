@@ -131,23 +131,37 @@ static void list_waits(struct tutti_operation *operation, struct tutti_waits *wa
     }
 }
 
+/* Links each executor's active operations. Then is_first_of_executor must be asked about each, in order. */
+static void link_by_executor(struct tutti_operation *active) {
+    for (struct tutti_operation *operation = active; operation; operation = operation->next_active) {
+        operation->next_of_executor = NULL;
+        if (operation->executor->last_seen)
+            operation->executor->last_seen->next_of_executor = operation;
+        operation->executor->last_seen = operation;
+    }
+}
+
+static bool is_first_of_executor(const struct tutti_operation *operation) {
+    bool is_first = operation->executor->last_seen;
+    operation->executor->last_seen = NULL;
+    return is_first;
+}
+
 static void tell_watchers(struct tutti_operation *active, int64_t since) {
-    for (struct tutti_operation *operation = active; operation; operation = operation->next_active)
-        operation->executor->told = false;
+    link_by_executor(active);
     for (struct tutti_operation *first = active; first; first = first->next_active) {
-        if (first->executor->told)
+        if (!is_first_of_executor(first))
             continue;
         struct tutti_waits waits = {.since = since};
-        for (struct tutti_operation *operation = first; operation; operation = operation->next_active)
-            if (operation->executor == first->executor)
-                list_waits(operation, &waits);
+        for (struct tutti_operation *operation = first; operation; operation = operation->next_of_executor)
+            list_waits(operation, &waits);
         tutti_links_set_waits(first->executor->links, TUTTI_CALLER, &waits);
-        first->executor->told = true;
     }
 }
 
 static void stop_waiting(const struct tutti_operation *all, struct tutti_waiting *waiting) {
-    for (const struct tutti_operation *operation = all; operation && waiting->told_after; operation = operation->next)
+    for (const struct tutti_operation *operation = all; operation && waiting->told_after;
+         operation = operation->next_executors)
         tutti_links_set_waits(operation->executor->links, TUTTI_CALLER, NULL);
     *waiting = (struct tutti_waiting){0};
 }
@@ -167,20 +181,20 @@ static const struct tutti_operation *wait_for_peers(const struct tutti_operation
             return operation;
     }
     for (const struct tutti_operation *operation = all; operation && waited >= SUSPICIOUS_WAIT;
-         operation = operation->next)
+         operation = operation->next_executors)
         if (operation->executor->recalled)
             return operation;
     return NULL;
 }
 
-__attribute__((cold)) static ncclResult_t give_up(const struct tutti_operation *active, struct tutti_health *cause) {
-    for (const struct tutti_operation *operation = active; operation; operation = operation->next_active) {
+__attribute__((cold)) static ncclResult_t give_up(struct tutti_operation *active, struct tutti_health *cause) {
+    for (const struct tutti_operation *operation = active; operation; operation = operation->next_active)
         tutti_health_fail(operation->executor->health, tutti_health_result(cause),
                           "a group was cut short by another of its communicators: %s", cause->message);
-        tutti_links_call_off(operation->executor->links);
-    }
+    link_by_executor(active);
     for (const struct tutti_operation *operation = active; operation; operation = operation->next_active)
-        tutti_links_abandon(operation->executor->links);
+        if (is_first_of_executor(operation))
+            tutti_links_abandon(operation->executor->links);
     return tutti_health_report(cause);
 }
 
@@ -252,6 +266,17 @@ static const struct tutti_operation *take_turn(struct tutti_flow *flow) {
     return find_lasting_failure(flow->active, &flow->failure_seen_at);
 }
 
+/* Links the first operation of each executor by `next_executors`. */
+static void link_executors(struct tutti_operation *operations) {
+    struct tutti_operation *last = operations;
+    operations->executor->last_seen = operations;
+    for (struct tutti_operation *operation = operations->next; operation; operation = operation->next)
+        if (!operation->executor->last_seen)
+            last = last->next_executors = operation->executor->last_seen = operation;
+    for (const struct tutti_operation *operation = operations; operation; operation = operation->next_executors)
+        operation->executor->last_seen = NULL;
+}
+
 static ncclResult_t run(struct tutti_operation *operations) {
     if (operations && !operations->next && !operations->agent && tutti_try_shortcut(operations))
         return ncclSuccess;
@@ -259,6 +284,8 @@ static ncclResult_t run(struct tutti_operation *operations) {
         enter_in_journal(operation);
         operation->finished |= operation->skipped;
     }
+    if (operations && operations->next)
+        link_executors(operations);
     struct tutti_flow flow = {.all = operations, .active = line_up(operations)};
     if (flow.active && !flow.active->next_active)
         flow.active->transfer.idle = !flow.active->executor->crowded;

@@ -22,7 +22,7 @@ struct tutti_waiting {
 /* A run of operations. More may be added as it goes, if all are one communicator's and on host buffers. Start from
  * zeros. */
 struct tutti_flow {
-    const struct tutti_operation *all; /* set it: a list that names each executor at least once */
+    const struct tutti_operation *all; /* set it: one operation of each executor, linked by `next_executors` */
     struct tutti_operation *active, *ended, *last_ended;
     struct tutti_operation **active_end; /* null if it is not known */
     struct tutti_waiting waiting;
