@@ -1,9 +1,12 @@
 /* The core copes with every ABI version, with vendors' habits, and with several devices. */
+#include "core/comm/comm.h"
 #include "tests/support/command.h"
 #include "tests/support/network_trials.h"
 #include "tests/support/trial.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 
 #define QUIRKY built_path("tests/librccl-net-quirky.so")
 
@@ -96,6 +99,44 @@ static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
     run_ranks(2, send_to_a_rank_that_leaves_at_once);
 }
 
+/* The later mappings would take the place of the connection's buffers, if those were unmapped. */
+static void fail_in_mid_receive(struct rank *self) {
+    enum { BYTES = 1 << 20, MAPPINGS = 8 };
+    static char buffer[BYTES];
+    char *mappings[MAPPINGS];
+    void *handle;
+    assert_ok(ncclCommRegister(self->comm, buffer, BYTES, &handle));
+    if (self->rank)
+        assert_error(ncclRecv(buffer, BYTES, ncclInt8, 0, self->comm, NULL), ncclSystemError, "cannot receive");
+    else
+        ncclSend(buffer, BYTES, ncclInt8, 1, self->comm, NULL);
+    for (int i = 0; i < MAPPINGS; i++)
+        mappings[i] = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    meet(self);
+    assert_ok(ncclCommAbort(self->comm));
+    self->comm = NULL;
+    assert_null(memchr(buffer, 1, BYTES));
+    for (int i = 0; i < MAPPINGS; i++)
+        assert_null(memchr(mappings[i], 1, BYTES));
+}
+
+static void a_receive_that_outlives_its_connection_misses_the_programs_memory(void **state) {
+    use_quirks("writes-late", 12);
+    const char *log = run_ranks(2, fail_in_mid_receive);
+    assert_contains(log, "quirky: wrote late");
+    assert_contains(log, "WARN: registered host buffers are copied, since the network Quirky does not promise");
+}
+
+static void check_promise(struct rank *self) {
+    assert_true(self->comm->network.plugin.close_ends_requests);
+}
+
+static void tuttis_own_plugins_get_the_programs_buffers(void **state) {
+    run_ranks(1, check_promise);
+    use_network("socket", "Socket");
+    run_ranks(1, check_promise);
+}
+
 static void assert_passed_over(const char *reason) {
     unsetenv("NCCL_NET");
     const char *log = run_ranks(2, make_a_second_communicator);
@@ -155,6 +196,8 @@ int main(int argc, char **argv) {
         TEST(abort_does_not_wait_for_an_accept_that_hangs),
         TEST(what_init_puts_in_the_environment_holds_for_all_ranks),
         TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
+        TEST(a_receive_that_outlives_its_connection_misses_the_programs_memory),
+        TEST(tuttis_own_plugins_get_the_programs_buffers),
         TEST(a_plugin_with_nothing_to_use_is_passed_over),
         TEST(large_transfers_are_striped_over_the_devices_that_the_host_drives),
         TEST(ranks_with_unequal_devices_use_what_both_have),

@@ -108,6 +108,13 @@ static void release_data(struct net_path *net) {
 /* A plugin that needed no handle for the path's buffers does no work to register memory. Nothing else is registered
  * unasked, since the program might free it and get other pages at the same address. */
 static bool cover_data(const struct net_path *net, struct rail *rail, const struct tutti_transfer *transfer) {
+    if (!net->plugin->close_ends_requests) {
+        if (tutti_registry_holds(net->registry, transfer->data, transfer->size))
+            tutti_warn_once("registered host buffers are copied, since the network %s does not promise to leave them "
+                            "alone after a call has failed",
+                            TUTTI_PLUGIN_MEMBER(net->plugin, name));
+        return false;
+    }
     if (rail->buffers_mhandle)
         rail->pin = tutti_registry_pin(net->registry, &rail->pins, transfer->data, transfer->size, &rail->data_mhandle);
     else
@@ -325,6 +332,18 @@ void tutti_rails_close(struct tutti_rails *rails, const struct tutti_plugin *plu
             tutti_plugin_close(plugin, rails->connections[rails->count - 1], sends);
 }
 
+/* A plugin that goes on with a request must not meet what the program maps there next. So the pages go, but the
+ * addresses stay taken. A late send finds nothing to read, rather than zeros that it could deliver. */
+static void release_buffers(const struct net_path *net, const struct rail *rail) {
+    if (rail->posted == rail->completed || net->plugin->close_ends_requests) {
+        munmap(rail->buffers, net->buffer_bytes);
+        return;
+    }
+    if (net->sends)
+        mprotect(rail->buffers, net->buffer_bytes, PROT_NONE);
+    madvise(rail->buffers, net->buffer_bytes, MADV_DONTNEED);
+}
+
 static void close_path(struct tutti_path *path) {
     struct net_path *net = (struct net_path *)path;
     release_data(net);
@@ -334,7 +353,7 @@ static void close_path(struct tutti_path *path) {
             TUTTI_PLUGIN_MEMBER(net->plugin, deregMr)(rail->connection, rail->buffers_mhandle);
         tutti_plugin_close(net->plugin, rail->connection, net->sends);
         if (rail->buffers)
-            munmap(rail->buffers, net->buffer_bytes);
+            release_buffers(net, rail);
     }
     free(net);
 }

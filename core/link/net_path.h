@@ -2,7 +2,7 @@
  *
  * A transfer's first message is a header, with the data if that is small. Larger data follows in bare pieces, which
  * take the rails in turn. They go through buffers of the path's own, unless the plugin can use the program's at no
- * cost. */
+ * cost, and promises that closing a connection ends its requests: the ABI has no other way to take a buffer back. */
 #ifndef TUTTI_LINK_NET_PATH_H
 #define TUTTI_LINK_NET_PATH_H
 

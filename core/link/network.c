@@ -107,7 +107,9 @@ static void load(const struct tutti_network_request *request, const char *item, 
         tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
     } else {
         *file = (struct tutti_plugin_file){
-            .plugin = {.version = TUTTI_NEWEST_ABI, .v12 = &tutti_net_socket}, .exists = true, .origin = "built in"};
+            .plugin = {.version = TUTTI_NEWEST_ABI, .v12 = &tutti_net_socket, .close_ends_requests = true},
+            .exists = true,
+            .origin = "built in"};
     }
 }
 

@@ -1,5 +1,7 @@
 #include "core/link/plugin.h"
 
+#include "plugins/common/descriptor.h"
+
 #include <stdlib.h>
 
 /* The tables from before version 11 whose init has succeeded. */
@@ -98,6 +100,7 @@ ncclResult_t tutti_plugin_properties(const struct tutti_plugin *plugin, int devi
 }
 
 ncclResult_t tutti_plugin_listen(const struct tutti_plugin *plugin, int device, void *handle, void **listener) {
+    tutti_fd_reserve_standard();
     *listener = NULL;
     if (plugin->version >= 11)
         return (plugin->version == 12 ? plugin->v12->listen : plugin->v11->listen)(plugin->context, device, handle,
@@ -112,6 +115,7 @@ ncclResult_t tutti_plugin_listen(const struct tutti_plugin *plugin, int device, 
 ncclResult_t tutti_plugin_connect(const struct tutti_plugin *plugin, int device, void *handle, void **connection) {
     ncclNetDeviceHandle_v12_t *unused = NULL;
     ncclNetCommConfig_v12_t config = plugin->config;
+    tutti_fd_reserve_standard();
     *connection = NULL;
     if (plugin->version >= 11)
         return (plugin->version == 12 ? plugin->v12->connect : plugin->v11->connect)(plugin->context, device, handle,

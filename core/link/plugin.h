@@ -21,6 +21,7 @@ struct tutti_plugin {
         const ncclNet_v11_t *v11;
         const ncclNet_v12_t *v12;
     };
+    bool close_ends_requests; /* it promises to leave a request's buffer alone once the connection is closed */
     void *context;
     ncclNetCommConfig_v12_t config;
 };

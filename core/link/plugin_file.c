@@ -38,12 +38,21 @@ static void explain_missing_table(void *library, struct tutti_plugin_file *file)
             tutti_append(file->problem, sizeof file->problem, "; it has version %d", version);
 }
 
+/* The promise of a library that the plugin merely links does not count. */
+static bool promises_to_end_requests(void *library, const void *table) {
+    const int *promise = dlsym(library, "tuttiNetCloseEndsRequests");
+    Dl_info promiser, plugin;
+    return promise && *promise && dladdr(promise, &promiser) && dladdr(table, &plugin) &&
+           promiser.dli_fbase == plugin.dli_fbase;
+}
+
 static void take_table(void *library, struct tutti_plugin_file *file) {
     struct tutti_plugin plugin = {.version = file->newest_version};
     file->exists = true;
     *file->problem = '\0';
     while (plugin.version >= TUTTI_OLDEST_ABI && !(plugin.table = find_table(library, plugin.version)))
         plugin.version--;
+    plugin.close_ends_requests = promises_to_end_requests(library, plugin.table);
     const char *missing = plugin.table ? tutti_plugin_missing_member(&plugin, false) : NULL;
     if (!plugin.table)
         explain_missing_table(library, file);

@@ -86,6 +86,13 @@ bool tutti_registry_remove(struct tutti_registry *registry, const void *handle) 
     return known;
 }
 
+bool tutti_registry_holds(struct tutti_registry *registry, const void *start, size_t size) {
+    pthread_mutex_lock(&registry->lock);
+    bool holds = tutti_range_tree_find(&registry->ranges, start, size);
+    pthread_mutex_unlock(&registry->lock);
+    return holds;
+}
+
 static struct tutti_pin *ensure_pin(const struct tutti_registry *registry, struct tutti_registration *registration,
                                     struct tutti_pins *pins) {
     const struct tutti_pin key = {.registration = registration, .owner = pins};

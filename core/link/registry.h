@@ -27,6 +27,7 @@ void tutti_registry_clear(struct tutti_registry *registry);
 ncclResult_t tutti_registry_add(struct tutti_registry *registry, void *start, size_t size, void **handle);
 /* False if the handle is not one of this registry's. */
 bool tutti_registry_remove(struct tutti_registry *registry, const void *handle);
+bool tutti_registry_holds(struct tutti_registry *registry, const void *start, size_t size);
 
 /* Gives the plugin's handle for a range, which is good until the pin is released. Null if no registration holds the
  * range, or the plugin will not take it. */

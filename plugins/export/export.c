@@ -17,6 +17,8 @@ EXPORTED ncclNet_v9_t ncclNetPlugin_v9;
 EXPORTED ncclNet_v10_t ncclNetPlugin_v10;
 EXPORTED ncclNet_v11_t ncclNetPlugin_v11;
 EXPORTED ncclNet_v12_t ncclNetPlugin_v12;
+/* Lets Tutti hand over the program's own buffers. */
+EXPORTED const int tuttiNetCloseEndsRequests = 1;
 
 /* Before version 11 there is no context and no finalize. So there is one for each traffic class, made when that is
  * first asked for, and kept. */
