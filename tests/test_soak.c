@@ -1,4 +1,5 @@
-/* Rounds of random traffic between two hosts, each with one mishap at a random moment. SOAK_ROUNDS sets how many. */
+/* Rounds of random traffic between two hosts, each with one mishap at a random moment. SOAK_ROUNDS sets how many. Ranks
+ * that finish their traffic end in a random way, without waiting for each other. */
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 #include "tests/support/isolation.h"
@@ -14,48 +15,74 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MOST_RANKS = 6, HOST_TIMEOUT = 4, LARGEST = 1 << 19 };
-enum mishap { KILL, STOP, ABORT_PAST_A_STOP, FLAP, CUT, MISHAPS };
+enum { MOST_RANKS = 6, LARGEST = 1 << 19, LARGEST_UNDER_LOSS = 1 << 14, REPLAYED = 64, FROZEN_TIMEOUT = 4 };
+enum mishap { NONE, KILL, TWO_KILLS, STOP, ABORT_PAST_A_STOP, FREEZE, LOSS, FLAP, CUT, MISHAPS };
 enum transport { SOCKETS, LIBFABRIC, GPUS, TRANSPORTS };
+enum ending { DESTROY, ABORT, EXIT, VANISH, ENDINGS };
 
-static const char *const mishap_names[] = {"kills", "stops", "aborts past a stopped rank", "flaps", "cuts"};
+static const char *const mishap_names[] = {"clean endings",
+                                           "kills",
+                                           "kills with another in the recovery",
+                                           "stops",
+                                           "aborts past a stopped rank",
+                                           "frozen jobs",
+                                           "with 2% of packets lost",
+                                           "flaps",
+                                           "cuts"};
 
 /* Shared by all processes. */
 static struct round {
     uint64_t seed;
     enum mishap mishap;
     enum transport transport;
-    int nranks, victim, delay;
+    int nranks, victim, second_victim, delay;
+    enum ending endings[MOST_RANKS];
     struct network_pair pair;
     _Atomic double struck_at, slowest;
-    atomic_int victim_pid, over, aborted;
-    atomic_long calls;
+    atomic_int pids[MOST_RANKS], ready, recovering, over, aborted;
+    atomic_long calls, replays;
 } * now;
 
-static void filter(const char *command) {
-    for (int side = 0; side < 2; side++)
-        assert_succeeded(run_shell("%s nft '%s'", network_pair_prefix(&now->pair, side), command));
+static bool kills(void) {
+    return now->mishap == KILL || now->mishap == TWO_KILLS;
+}
+
+static void signal_all(int number) {
+    for (int rank = 0; rank < now->nranks; rank++)
+        kill(now->pids[rank], number);
+}
+
+static void begin_mishap(void) {
+    if (now->mishap == FLAP || now->mishap == CUT)
+        drop_packets(&now->pair, "");
+    now->struck_at = seconds_now();
+    if (now->mishap == FREEZE)
+        signal_all(SIGSTOP);
+    else if (kills() || now->mishap == STOP || now->mishap == ABORT_PAST_A_STOP)
+        kill(now->pids[now->victim], kills() ? SIGKILL : SIGSTOP);
 }
 
 /* A process of its own, outside the job. */
 static void strike(void *argument) {
-    while (!now->victim_pid)
+    while (!now->ready)
         usleep(200);
     usleep((unsigned)now->delay);
-    if (now->mishap >= FLAP)
-        filter("add table inet cut; add chain inet cut in { type filter hook input priority 0; };"
-               "add rule inet cut in iifname " PAIR_INTERFACE " drop");
-    now->struck_at = seconds_now();
-    if (now->mishap < FLAP)
-        kill(now->victim_pid, now->mishap == KILL ? SIGKILL : SIGSTOP);
+    begin_mishap();
     if (now->mishap == STOP || now->mishap == FLAP)
         usleep((unsigned)now->delay * 5);
-    while (now->mishap == ABORT_PAST_A_STOP && now->aborted < now->nranks - 1)
-        usleep(1000);
-    if (now->mishap == FLAP)
-        filter("delete table inet cut");
-    else if (now->mishap == STOP || now->mishap == ABORT_PAST_A_STOP)
-        kill(now->victim_pid, SIGCONT);
+    if (now->mishap == FREEZE)
+        usleep((FROZEN_TIMEOUT * 1000 + 200) * 1000);
+    while ((now->mishap == ABORT_PAST_A_STOP && now->aborted < now->nranks - 1) ||
+           (now->mishap == TWO_KILLS && now->recovering < now->nranks - 1))
+        usleep(100);
+    if (now->mishap == TWO_KILLS) {
+        usleep((unsigned)now->delay / 10);
+        kill(now->pids[now->second_victim], SIGKILL);
+    } else if (now->mishap == FLAP) {
+        pass_packets(&now->pair);
+    } else if (now->mishap == STOP || now->mishap == ABORT_PAST_A_STOP || now->mishap == FREEZE) {
+        signal_all(SIGCONT);
+    }
     now->over = true;
 }
 
@@ -66,10 +93,10 @@ static void note_time(double seconds) {
 }
 
 static void enter_host(struct rank *self) {
-    int side = self->rank % 2;
-    assert_true(network_pair_enter(&now->pair, side));
-    setenv("NCCL_HOSTID", side ? "b" : "a", 1);
-    setenv("NCCL_SOCKET_IFNAME", PAIR_INTERFACE, 1);
+    network_pair_enter_as_host(&now->pair, self->rank % 2);
+    setenv("TUTTI_HOST_TIMEOUT", now->mishap == LOSS ? "30" : "4", 1);
+    if (now->mishap == FREEZE)
+        setenv("TUTTI_TIMEOUT", format_text("%d", FROZEN_TIMEOUT), 1);
     if (now->transport == LIBFABRIC) {
         setenv("NCCL_NET", "OFI", 1);
         setenv("NCCL_NET_PLUGIN", "ofi", 1);
@@ -79,28 +106,67 @@ static void enter_host(struct rank *self) {
         enter_gpu(self);
 }
 
-/* Until it fails, or all have heard that the mishap is over. */
-static ncclResult_t make_traffic(ncclComm_t comm, int nranks, bool ends) {
-    uint64_t state = now->seed;
-    for (int over = 0; !over || !ends; now->calls++) {
-        struct trial_form form = draw_trial(&state, nranks, LARGEST);
-        form.exact = true;
-        over = now->over;
-        ncclResult_t result = try_trial(&form, comm) ?: ncclAllReduce(&over, &over, 1, ncclInt32, ncclMin, comm, NULL);
-        if (result)
-            return result;
+struct graph {
+    void *handle;
+    int *ones, *sums;
+};
+
+static ncclResult_t replay(struct graph *graph, ncclComm_t comm, int nranks) {
+    ncclResult_t result = ncclSuccess;
+    if (!graph->handle) {
+        graph->ones = gpu_ints(REPLAYED, 1);
+        graph->sums = gpu_ints(REPLAYED, 0);
+        hip(hipStreamBeginCapture, gpu_stream, 0);
+        result = ncclAllReduce(graph->ones, graph->sums, REPLAYED, ncclInt32, ncclSum, comm, gpu_stream);
+        hip(hipStreamEndCapture, gpu_stream, &graph->handle);
     }
-    return ncclSuccess;
+    if (result)
+        return result;
+    hip(hipMemsetD8Async, graph->sums, 0, REPLAYED * sizeof(int), gpu_stream);
+    hip(hipGraphLaunch, graph->handle, gpu_stream);
+    if (!(result = await_gpu(comm)))
+        assert_gpu_ints(graph->sums, REPLAYED, nranks);
+    now->replays += !result;
+    return result;
 }
 
-static void recover(struct rank *self, ncclComm_t comm) {
-    int failed[MOST_RANKS], count = 0;
-    ncclComm_t smaller = NULL;
-    assert_ok(tuttiCommGetFailedRanks(comm, failed, &count));
-    assert_true(count == 1 && failed[0] == now->victim);
-    assert_ok(ncclCommShrink(comm, failed, count, &smaller, NULL, NCCL_SHRINK_ABORT));
-    assert_ok(make_traffic(smaller, self->nranks - 1, true));
-    assert_ok(ncclCommDestroy(smaller));
+/* Until it fails, or all have heard that the mishap is over. The last call is a random one. */
+static ncclResult_t make_traffic(ncclComm_t comm, bool ends) {
+    uint64_t state = now->seed;
+    struct graph graph = {0};
+    int nranks = 0;
+    ncclResult_t result = ncclCommCount(comm, &nranks);
+    for (int over = 0; !result && !(over && ends); now->calls++) {
+        struct trial_form form = draw_trial(&state, nranks, now->mishap == LOSS ? LARGEST_UNDER_LOSS : LARGEST);
+        form.exact = true;
+        over = now->over;
+        result = ncclAllReduce(&over, &over, 1, ncclInt32, ncclMin, comm, NULL);
+        if (!result && on_gpu && random_below(&state, 2))
+            result = replay(&graph, comm, nranks);
+        result = result ?: try_trial(&form, comm);
+    }
+    if (graph.handle)
+        hip(hipGraphDestroy, graph.handle);
+    return result;
+}
+
+/* Gives the communicator in which the survivors have finished. All must be in the same one. */
+static ncclComm_t recover(struct rank *self, ncclComm_t comm) {
+    int failed[MOST_RANKS], count = 0, nranks = 0;
+    now->recovering++;
+    do {
+        ncclComm_t smaller = NULL;
+        do
+            assert_ok(tuttiCommGetFailedRanks(comm, failed, &count));
+        while (ncclCommShrink(comm, failed, count, &smaller, NULL, NCCL_SHRINK_ABORT) && now->mishap == TWO_KILLS);
+        assert_true(now->mishap == TWO_KILLS || (count == 1 && failed[0] == now->victim));
+        assert_ok(ncclCommDestroy(comm));
+        comm = smaller;
+    } while (make_traffic(comm, true) && now->mishap == TWO_KILLS);
+    assert_ok(ncclCommCount(comm, &nranks));
+    assert_int_equal(nranks, self->nranks - 1 - (now->mishap == TWO_KILLS));
+    assert_comm_works(comm);
+    return comm;
 }
 
 static void *revoke_later(void *comm) {
@@ -113,35 +179,44 @@ static void *revoke_later(void *comm) {
     return NULL;
 }
 
-static void play(struct rank *self) {
-    ncclComm_t comm = NULL;
-    pthread_t revoker;
-    bool is_victim = self->rank == now->victim, aborts = now->mishap == ABORT_PAST_A_STOP && !is_victim;
-    int descriptors = count_descriptors();
-    assert_ok(ncclCommInitRank(&comm, self->nranks, share_new_id(self, 0), self->rank));
-    if (is_victim && now->mishap == KILL)
-        expect_death(self);
-    meet(self);
-    if (is_victim)
-        now->victim_pid = getpid();
-    assert_true(!aborts || pthread_create(&revoker, NULL, revoke_later, comm) == 0);
-    ncclResult_t result = make_traffic(comm, self->nranks, now->mishap == STOP || now->mishap == FLAP);
-    if (now->mishap == KILL || now->mishap == CUT) {
+static void check_outcome(ncclResult_t result) {
+    if (kills() || now->mishap == CUT) {
         note_time(seconds_now() - now->struck_at);
-        assert_error(result, ncclRemoteError, now->mishap == KILL ? format_text("rank %d (", now->victim) : "rank ");
-        assert_true(now->mishap == KILL || strstr(ncclGetLastError(NULL), "went silent") ||
+        assert_error(result, ncclRemoteError, kills() ? format_text("rank %d (", now->victim) : "rank ");
+        assert_true(kills() || strstr(ncclGetLastError(NULL), "went silent") ||
                     strstr(ncclGetLastError(NULL), "cannot connect to"));
     } else if (now->mishap == ABORT_PAST_A_STOP) {
         assert_true(result == ncclRemoteError || result == ncclInvalidUsage);
     } else {
         assert_ok(result);
     }
-    if (now->mishap == KILL)
-        recover(self, comm);
+}
+
+static void play(struct rank *self) {
+    ncclComm_t comm = NULL;
+    pthread_t revoker;
+    bool is_victim = self->rank == now->victim, aborts = now->mishap == ABORT_PAST_A_STOP && !is_victim;
+    bool ends = !kills() && now->mishap != ABORT_PAST_A_STOP && now->mishap != CUT;
+    enum ending ending = ends || kills() ? now->endings[self->rank] : ABORT;
+    int descriptors = count_descriptors();
+    assert_ok(ncclCommInitRank(&comm, self->nranks, share_new_id(self, 0), self->rank));
+    if ((is_victim && kills()) || (self->rank == now->second_victim && now->mishap == TWO_KILLS))
+        expect_death(self);
+    now->pids[self->rank] = getpid();
+    meet(self);
+    now->ready = true;
+    assert_true(!aborts || pthread_create(&revoker, NULL, revoke_later, comm) == 0);
+    check_outcome(make_traffic(comm, ends));
+    if (kills())
+        comm = recover(self, comm);
     if (aborts)
         pthread_join(revoker, NULL);
+    if (ending == EXIT)
+        overlook_leaks(), exit(0);
+    if (ending == VANISH)
+        _exit(0);
     double start = seconds_now();
-    assert_ok((result ? ncclCommAbort : ncclCommDestroy)(comm));
+    assert_ok((ending == ABORT ? ncclCommAbort : ncclCommDestroy)(comm));
     if (aborts)
         note_time(seconds_now() - start);
     now->aborted += aborts;
@@ -150,46 +225,55 @@ static void play(struct rank *self) {
         usleep(1000);
 }
 
+/* The first rounds have every mishap, and a GPU. Those that take seconds are rare. */
 static void draw_round(uint64_t *state, int number) {
-    static const enum mishap mix[] = {
-        KILL, STOP, ABORT_PAST_A_STOP, KILL, FLAP, KILL, STOP, KILL, ABORT_PAST_A_STOP, KILL, CUT, KILL,
-        STOP, KILL, ABORT_PAST_A_STOP, KILL, STOP, KILL, FLAP, KILL};
+    static const enum mishap common[] = {KILL, NONE, TWO_KILLS, STOP, LOSS,      ABORT_PAST_A_STOP,
+                                         FLAP, KILL, NONE,      LOSS, TWO_KILLS, NONE};
     uint64_t way = random_below(state, 8);
-    *now = (struct round){.seed = random_bits(state), .mishap = mix[number % TUTTI_LENGTH(mix)], .pair = now->pair};
-    now->transport = way == 0 ? LIBFABRIC : way < 3 ? GPUS : SOCKETS;
-    now->nranks = 2 + (int)random_below(state, now->transport == SOCKETS ? MOST_RANKS - 1 : 2);
+    *now = (struct round){.seed = random_bits(state), .pair = now->pair};
+    now->mishap = number % 50 == 7 ? CUT : number % 50 == 8 ? FREEZE : common[number % TUTTI_LENGTH(common)];
+    now->transport = number == 0 ? GPUS : way == 0 ? LIBFABRIC : way < 3 ? GPUS : SOCKETS;
+    int fewest = now->mishap == TWO_KILLS ? 3 : 2;
+    now->nranks =
+        fewest + (int)random_below(state, now->transport == SOCKETS ? (uint64_t)(MOST_RANKS + 1 - fewest) : 2);
     now->victim = (int)random_below(state, (uint64_t)now->nranks);
+    now->second_victim = (now->victim + 1 + (int)random_below(state, (uint64_t)now->nranks - 1)) % now->nranks;
     now->delay = (int)random_below(state, 50000);
+    for (int rank = 0; rank < now->nranks; rank++)
+        now->endings[rank] = (enum ending)random_below(state, ENDINGS);
 }
 
 static void no_mishap_brings_a_hang_a_wrong_result_or_a_leak(void **state) {
     const char *wanted = getenv("SOAK_ROUNDS");
-    int rounds = wanted ? (int)strtol(wanted, NULL, 10) : 11, counts[MISHAPS] = {0};
+    int rounds = wanted ? (int)strtol(wanted, NULL, 10) : 10, counts[MISHAPS] = {0};
     uint64_t chance = test_seed();
     double slowest[MISHAPS] = {0};
-    long calls = 0;
-    if (!isolation_available() || run_shell("PATH=$PATH:/usr/sbin command -v nft").status)
-        skip();
+    long calls = 0, replays = 0;
+    require_packet_filter();
     use_simulator("hip6");
-    setenv("PATH", format_text("%s:/usr/sbin", getenv("PATH")), 1);
-    setenv("TUTTI_HOST_TIMEOUT", format_text("%d", HOST_TIMEOUT), 1);
     setenv("NCCL_MAX_CTAS", "2", 1);
     now = mmap(NULL, sizeof *now, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     now->pair = network_pair_create();
     for (int number = 0; number < rounds; number++) {
         alarm(TEST_SECONDS);
         draw_round(&chance, number);
+        if (wanted)
+            print_message("round %d: %s, on %d ranks, by transport %d\n", number, mishap_names[now->mishap],
+                          now->nranks, (int)now->transport);
+        if (now->mishap == LOSS)
+            drop_packets(&now->pair, "meta l4proto tcp numgen random mod 50 0");
         pid_t striker = start_child(strike, NULL);
         run_ranks(now->nranks, play, .before = enter_host, .joins_by_itself = true, .makes_no_id = true);
         finish_child(striker);
-        if (now->mishap == CUT)
-            filter("delete table inet cut");
+        if (now->mishap == CUT || now->mishap == LOSS)
+            pass_packets(&now->pair);
         counts[now->mishap]++;
         calls += now->calls;
+        replays += now->replays;
         slowest[now->mishap] = now->slowest > slowest[now->mishap] ? now->slowest : slowest[now->mishap];
     }
     network_pair_destroy(&now->pair);
-    print_message("%d rounds, with %ld checked calls\n", rounds, calls);
+    print_message("%d rounds, with %ld checked calls and %ld graph replays\n", rounds, calls, replays);
     for (int mishap = 0; mishap < MISHAPS; mishap++)
         print_message(slowest[mishap] ? "%d %s, the slowest end in %.3f s\n" : "%d %s\n", counts[mishap],
                       mishap_names[mishap], slowest[mishap]);
