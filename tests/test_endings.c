@@ -161,8 +161,19 @@ static void differ_and_destroy(struct rank *self) {
     self->comm = NULL;
 }
 
-static void destroy_gives_a_mismatch_that_no_call_has_given(void **state) {
+static void queue_and_forget(struct rank *self) {
+    if (self->rank)
+        return;
+    assert_ok(ncclGroupStart());
+    assert_ok(ncclRecv(make_ints(0), 1, ncclInt32, 1, self->comm, NULL));
+    assert_ok(tuttiGroupEndQueued(NULL, NULL, NULL));
+    assert_error(ncclCommDestroy(self->comm), ncclRemoteError, "rank 1 (");
+    self->comm = NULL;
+}
+
+static void destroy_gives_a_failure_that_no_call_has_given(void **state) {
     run_ranks(2, differ_and_destroy);
+    run_ranks(2, queue_and_forget);
 }
 
 static struct network_pair pair;
@@ -207,7 +218,7 @@ int main(int argc, char **argv) {
         TEST(a_call_that_needs_more_of_it_fails_and_so_does_a_buffered_send),
         TEST(a_collective_that_it_cannot_have_made_fails_behind_late_ranks_too),
         TEST(an_idle_rank_hears_of_a_death_and_of_no_goodbye),
-        TEST(destroy_gives_a_mismatch_that_no_call_has_given),
+        TEST(destroy_gives_a_failure_that_no_call_has_given),
         TEST(lost_packets_do_not_spoil_an_ending),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -199,14 +199,14 @@ static void *abort_later(void *unused) {
 static void wait_until_aborted(struct ncclIpcSocket *handle, bool sending) {
     pthread_t thread;
     abort_flag = 0;
-    int64_t start = tutti_now();
+    int64_t start = tutti_real_time();
     assert_int_equal(pthread_create(&thread, NULL, abort_later, NULL), 0);
     int fd;
     ncclResult_t result;
     do {
         result = sending ? send_text(handle, 0, "one more") : ncclIpcSocketRecvFd(handle, &fd);
     } while (sending && !result);
-    int64_t waited = tutti_now() - start;
+    int64_t waited = tutti_real_time() - start;
     pthread_join(thread, NULL);
     assert_int_equal(result, ncclInternalError);
     assert_in_range(waited, A_WHILE, 5 * TUTTI_SECOND);

@@ -21,7 +21,7 @@ static uint64_t identify_machine(const char *host) {
 /* A pid alone can repeat in another namespace. */
 static uint64_t identify_process(void) {
     static _Atomic uint64_t token;
-    uint64_t none = 0, drawn = (uint64_t)tutti_now();
+    uint64_t none = 0, drawn = (uint64_t)tutti_real_time();
     if (!token && getentropy(&drawn, sizeof drawn) != 0)
         drawn ^= (uintptr_t)&token;
     atomic_compare_exchange_strong(&token, &none, drawn | 1);

@@ -303,8 +303,8 @@ static void close_comm(ncclComm_t comm) {
 /* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere,
  * after this rank's work was done, is not this rank's. */
 static ncclResult_t report_unseen_failure(ncclComm_t comm) {
-    bool is_affected =
-        tutti_health_result(&comm->health) == ncclInvalidUsage || tutti_gpu_has_unfinished_work(comm->executor.gpu);
+    bool is_affected = tutti_health_result(&comm->health) == ncclInvalidUsage || comm->queue.has_unseen_failure ||
+                       tutti_gpu_has_unfinished_work(comm->executor.gpu);
     return is_affected && !comm->health.acknowledged ? tutti_health_report(&comm->health) : ncclSuccess;
 }
 
@@ -347,7 +347,8 @@ void tutti_comm_abort(ncclComm_t comm) {
         return;
     bool was_busy = atomic_exchange(&comm->busy, true);
     comm->watcher.aborts = true;
-    if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) || tutti_gpu_has_unfinished_work(comm->executor.gpu))
+    if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) ||
+        tutti_gpu_has_unfinished_work(comm->executor.gpu))
         recall(comm, "aborted");
     else if (comm->executor.gpu && comm->executor.gpu->started)
         tutti_proxy_drain(comm->executor.gpu, tutti_now() + LAST_SENDS_TIME);

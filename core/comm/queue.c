@@ -44,8 +44,10 @@ static void finish(ncclComm_t comm, tuttiRequest_t request, ncclResult_t result)
     for (const struct tutti_operation *operation = request->batch.operations; operation && comm->executor.trace;
          operation = operation->next)
         tutti_trace_add(comm->executor.trace, tutti_operation_entry(operation, operation->peer, operation->sends),
-                        request->start, tutti_now(), result);
+                        request->start, tutti_real_time(), result);
     struct tutti_host_queue *queue = &comm->queue;
+    if (result && !request->is_awaited && !request->callback)
+        queue->has_unseen_failure = true;
     pthread_mutex_lock(&queue->lock);
     /* Whoever finds nothing pending may claim the communicator at once. */
     if (queue->pending == 1) {
@@ -146,7 +148,7 @@ ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *reque
     result = made ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a request");
     if (made) {
         *made = (struct tuttiRequest){.batch = *batch,
-                                      .start = tutti_now(),
+                                      .start = tutti_real_time(),
                                       .callback = callback,
                                       .context = context,
                                       .is_awaited = request,

@@ -15,6 +15,7 @@ struct tutti_host_queue {
     pthread_cond_t changed;
     pthread_t thread;
     bool started, stopping;
+    atomic_bool has_unseen_failure;   /* a group failed that had neither a request nor a callback */
     atomic_int pending;               /* it changes under the lock */
     _Atomic(tuttiRequest_t) incoming; /* likewise. The newest comes first. */
 };

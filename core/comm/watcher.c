@@ -279,7 +279,9 @@ ncclResult_t tutti_watcher_start(struct tutti_watcher *watcher) {
     watcher->running = !result;
     if (watcher->running) {
         watcher->next = watchers;
-        watchers = watcher;
+        if (watchers)
+            watchers->link = &watcher->next;
+        *(watcher->link = &watchers) = watcher;
     }
     tutti_unlock(TUTTI_LOCK_WATCHERS);
     return result;
@@ -289,10 +291,9 @@ ncclResult_t tutti_watcher_start(struct tutti_watcher *watcher) {
 static bool dismiss(struct tutti_watcher *watcher) {
     if (!watcher->running)
         return false;
-    struct tutti_watcher **link = &watchers;
-    while (*link != watcher)
-        link = &(*link)->next;
-    *link = watcher->next;
+    *watcher->link = watcher->next;
+    if (watcher->next)
+        watcher->next->link = watcher->link;
     watcher->running = false;
     if (watcher->fork_depth != tutti_fork_depth)
         return false;

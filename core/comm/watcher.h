@@ -23,8 +23,8 @@ struct tutti_watcher {
     struct tutti_executor *executor;
     struct tutti_root *root; /* this rank's own, until it has served; or null */
     pthread_t thread;
-    bool running; /* under TUTTI_LOCK_WATCHERS */
-    struct tutti_watcher *next;
+    bool running;                       /* under TUTTI_LOCK_WATCHERS */
+    struct tutti_watcher *next, **link; /* in the list of those that run */
     unsigned fork_depth;
     atomic_bool joined; /* its store publishes the roster and the topology */
     atomic_bool has_roster, leaving, aborts;

@@ -161,7 +161,7 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
     const struct tutti_cell *cell = current_cell(receiver);
     if (!receiver->holds_frame && !has_frame(receiver))
         return TUTTI_IDLE;
-    int64_t start = cell->kind != TUTTI_FRAME_INLINE && cell->is_timed ? tutti_now() : 0;
+    int64_t start = cell->kind != TUTTI_FRAME_INLINE && cell->is_timed ? tutti_real_time() : 0;
     if (!receiver->holds_frame) {
         if (!tutti_path_accept_label(path, transfer, &cell->label))
             return TUTTI_FAILED;
@@ -178,7 +178,7 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
             return refuse_frame(receiver, transfer, obstacle);
     }
     if (start)
-        receiver->time_taken += tutti_now() - start;
+        receiver->time_taken += tutti_real_time() - start;
     return transfer->done == receiver->frame_end ? release_frame(receiver, transfer) : TUTTI_MOVED;
 }
 

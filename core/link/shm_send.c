@@ -113,14 +113,14 @@ void tutti_shm_set_senders_cpu(struct tutti_path *path, int cpu) {
 
 static enum tutti_progress send_staged(struct sender *sender, struct tutti_transfer *transfer) {
     size_t size = fit_frame(sender, tutti_min(transfer->size - transfer->done, STAGED_PIECE));
-    int64_t start = sender->is_timed ? tutti_now() : 0;
+    int64_t start = sender->is_timed ? tutti_real_time() : 0;
     if (!copy_frame(sender, &transfer->label, size ? transfer->data + transfer->done : NULL, size))
         return TUTTI_IDLE;
     transfer->done += size;
     transfer->started = true;
     transfer->finished = transfer->done == transfer->size;
     if (sender->is_timed) {
-        sender->time_taken += tutti_now() - start;
+        sender->time_taken += tutti_real_time() - start;
         if (transfer->finished)
             tutti_copy_cost_record(&sender->staging, transfer->size, sender->time_taken);
         sender->is_timed = !transfer->finished;

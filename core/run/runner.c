@@ -298,9 +298,9 @@ static ncclResult_t run(struct tutti_operation *operations) {
 }
 
 __attribute__((cold)) static ncclResult_t run_traced(struct tutti_operation *operations) {
-    int64_t start = tutti_now();
+    int64_t start = tutti_real_time();
     ncclResult_t result = run(operations);
-    int64_t end = tutti_now();
+    int64_t end = tutti_real_time();
     for (const struct tutti_operation *operation = operations; operation; operation = operation->next)
         if (operation->executor->trace)
             tutti_trace_add(operation->executor->trace,

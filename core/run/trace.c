@@ -162,7 +162,7 @@ ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_mesh *mesh
     trace->fd = fd;
     trace->track = (uint32_t)(tutti_hash(comm_id, &mesh->rank, sizeof mesh->rank) >> 40) + TUTTI_MAX_RANKS + 1;
     trace->comm_name = comm_name;
-    trace->clock_offset = wall.tv_sec * TUTTI_SECOND + wall.tv_nsec - tutti_now();
+    trace->clock_offset = wall.tv_sec * TUTTI_SECOND + wall.tv_nsec - tutti_real_time();
     pthread_mutex_init(&trace->lock, NULL);
     *opened = trace;
     return ncclSuccess;

@@ -10,7 +10,7 @@ struct tutti_trace;
 
 ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_mesh *mesh, uint64_t comm_id,
                               const char *comm_name, struct tutti_trace **opened);
-/* For the thread that runs calls. Times are from tutti_now. */
+/* For the thread that runs calls. Times are from tutti_real_time. */
 void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t start, int64_t end,
                      ncclResult_t result);
 /* For any thread. If the file stays locked, the first drops the calls, and the second keeps them for later. */

@@ -114,7 +114,7 @@ static bool tell_sharers(const struct copy *copy, int *is_done) {
 }
 
 static void show_progress(const struct copy *copy, uint64_t done, int64_t start, const char *end) {
-    double total = (double)copy->list.bytes, seconds = (double)(tutti_now() - start) / TUTTI_SECOND;
+    double total = (double)copy->list.bytes, seconds = (double)(tutti_real_time() - start) / TUTTI_SECOND;
     if (!copy->is_root || !copy->shows_progress)
         return;
     fprintf(stderr, "\r%3.0f%%  %.1f of %.1f MB  %.0f MB/s %s", total ? 100 * (double)done / total : 100,
@@ -175,14 +175,14 @@ static bool stage_contents(struct copy *copy) {
     static _Alignas(4096) char frame[FRAME_BYTES];
     struct stream stream = {.comm = copy->writers, .reads = copy->is_root, .list = &copy->list, .frame = frame};
     bool ok = true;
-    int64_t start = tutti_now(), told = start;
+    int64_t start = tutti_real_time(), told = start;
     while (ok && stream.done < copy->list.bytes) {
         size_t size = stream_next(&stream);
         pthread_mutex_lock(&copy->lock);
         ok = size && writer_write(&copy->writer, frame, size);
         pthread_mutex_unlock(&copy->lock);
-        if (ok && tutti_now() - told > NEWS_INTERVAL) {
-            told = tutti_now();
+        if (ok && tutti_real_time() - told > NEWS_INTERVAL) {
+            told = tutti_real_time();
             show_progress(copy, stream.done, start, "");
             ok = tell_sharers(copy, &(int){false});
         }

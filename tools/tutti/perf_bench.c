@@ -151,10 +151,10 @@ static ncclResult_t time_calls(struct bench *bench, int64_t *duration) {
         result = run_calls(bench, bench->options->warmups);
     if (!result)
         result = wait_for_all(&bench->call);
-    int64_t start = tutti_now();
+    int64_t start = tutti_real_time();
     if (!result)
         result = run_calls(bench, bench->options->iterations);
-    *duration = tutti_now() - start;
+    *duration = tutti_real_time() - start;
     return result ? result : wait_for_all(&bench->call);
 }
 

@@ -63,11 +63,16 @@ void close_gpu(struct perf_gpu *gpu) {
     tutti_device_leave(&gpu->visit);
 }
 
+/* After a failure the stream is held until the error has been asked for. */
 ncclResult_t await_gpu(const struct perf_gpu *gpu, ncclComm_t comm) {
-    ncclResult_t state = ncclSuccess, result = CALL(await, gpu->stream);
-    if (!result)
+    ncclResult_t state = ncclSuccess, result = ncclSuccess;
+    for (bool busy = true; busy && !state && !result;) {
+        busy = tutti_runtime.query_stream(gpu->stream) == TUTTI_GPU_NOT_READY;
         result = ncclCommGetAsyncError(comm, &state);
-    return result ? result : state;
+        if (busy)
+            sched_yield(); /* a sleep would be timed too */
+    }
+    return result ? result : state ? state : CALL(await, gpu->stream);
 }
 
 ncclResult_t upload(const struct perf_gpu *gpu, void *const buffers[2], size_t bytes) {
@@ -91,10 +96,10 @@ static ncclResult_t repeat_copy(const struct perf_gpu *gpu, size_t bytes, int ti
 
 ncclResult_t measure_copy(const struct perf_gpu *gpu, size_t bytes, double *bandwidth) {
     ncclResult_t result = repeat_copy(gpu, bytes, 1);
-    int64_t start = tutti_now();
+    int64_t start = tutti_real_time();
     if (!result)
         result = repeat_copy(gpu, bytes, COPIES_TIMED);
-    *bandwidth = (double)bytes * COPIES_TIMED / (double)(tutti_now() - start + 1);
+    *bandwidth = (double)bytes * COPIES_TIMED / (double)(tutti_real_time() - start + 1);
     return result;
 }
 

@@ -26,10 +26,10 @@ static ncclResult_t make_call(const struct tuning *tuning, const struct tutti_ca
 /* Gives the slowest rank's microseconds a call. The first call is not timed. */
 static ncclResult_t time_calls(const struct tuning *tuning, const struct tutti_call *call, int calls, double *time) {
     ncclResult_t result = make_call(tuning, call, 0);
-    int64_t start = tutti_now();
+    int64_t start = tutti_real_time();
     for (int number = 1; number <= calls && !result; number++)
         result = make_call(tuning, call, number);
-    *time = (double)(tutti_now() - start) / TUTTI_MICROSECOND / calls;
+    *time = (double)(tutti_real_time() - start) / TUTTI_MICROSECOND / calls;
     return result ? result : ncclAllReduce(time, time, 1, ncclFloat64, ncclMax, tuning->comm, NULL);
 }
 
