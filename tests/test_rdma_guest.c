@@ -1,6 +1,7 @@
 /* The IB and OFI plugins on the real verbs stack. The program starts itself again inside tests/rdma-guest, an emulated
  * machine with two Soft-RoCE devices. Only traffic from one of those to the other crosses a wire. */
 #include "plugins/net-ib/connection.h"
+#include "plugins/net-ib/memory.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"
 #include "tests/support/network_trials.h"
@@ -148,22 +149,40 @@ static void wrong_choices_of_port_and_gid_are_explained(void **state) {
 
 struct pair {
     const ncclNet_v12_t *plugin;
-    void *library, *context, *sender, *receiver;
+    void *library, *context, *listener, *sender, *receiver;
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
 };
 
-static struct pair connect_to_self(int traffic_class) {
+static int retries;
+
+static void count_retries(ncclDebugLogLevel level, unsigned long flags, const char *file, int line, const char *format,
+                          ...) {
+    retries += strstr(format, " yet: ") != NULL;
+}
+
+static struct pair begin_pair(int traffic_class) {
     struct pair pair = {.library = dlopen(built_path("lib/tutti/librccl-net-ib.so"), RTLD_NOW)};
-    const ncclNet_v12_t *plugin = pair.plugin = dlsym(pair.library, "ncclNetPlugin_v12");
-    char handle[NCCL_NET_HANDLE_MAXSIZE];
-    void *listener;
-    assert_int_equal(plugin->init(&pair.context, 0, &(ncclNetCommConfig_v12_t){traffic_class}, NULL, NULL), 0);
-    assert_int_equal(plugin->listen(pair.context, 0, handle, &listener), 0);
-    while (!pair.sender || !pair.receiver) {
-        assert_true(pair.sender || !plugin->connect(pair.context, 1, handle, &pair.sender, NULL));
-        assert_true(pair.receiver || !plugin->accept(listener, &pair.receiver, NULL));
-    }
-    plugin->closeListen(listener);
+    pair.plugin = dlsym(pair.library, "ncclNetPlugin_v12");
+    assert_int_equal(
+        pair.plugin->init(&pair.context, 0, &(ncclNetCommConfig_v12_t){traffic_class}, count_retries, NULL), 0);
+    assert_int_equal(pair.plugin->listen(pair.context, 0, pair.handle, &pair.listener), 0);
     return pair;
+}
+
+static void advance_pair(struct pair *pair) {
+    assert_true(pair->sender || !pair->plugin->connect(pair->context, 1, pair->handle, &pair->sender, NULL));
+    assert_true(pair->receiver || !pair->plugin->accept(pair->listener, &pair->receiver, NULL));
+}
+
+static struct pair finish_pair(struct pair pair) {
+    while (!pair.sender || !pair.receiver)
+        advance_pair(&pair);
+    pair.plugin->closeListen(pair.listener);
+    return pair;
+}
+
+static struct pair connect_to_self(int traffic_class) {
+    return finish_pair(begin_pair(traffic_class));
 }
 
 static void disconnect(const struct pair *pair) {
@@ -231,6 +250,55 @@ static void a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone(void **st
     run_child(flush_memory, NULL);
 }
 
+/* Soft-RoCE has no PCI bus on which relaxed ordering would show, so this looks at what was asked of verbs. */
+static void assert_rights(const struct pair *pair, void *connection, int type, int wanted) {
+    static char buffer[PACKET_BYTES];
+    void *mhandle;
+    assert_int_equal(pair->plugin->regMr(connection, buffer, sizeof buffer, type, &mhandle), 0);
+    assert_int_equal(((struct ib_region *)mhandle)->access, IBV_ACCESS_LOCAL_WRITE | wanted);
+    assert_int_equal(pair->plugin->deregMr(connection, mhandle), 0);
+}
+
+static void register_each_kind(void *argument) {
+    enum { RELAXED = IBV_ACCESS_RELAXED_ORDERING, FLUSHABLE = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ };
+    setenv("NCCL_IB_PCI_RELAXED_ORDERING", "1", 1);
+    struct pair pair = connect_to_self(-1);
+    assert_rights(&pair, pair.receiver, NCCL_PTR_CUDA, FLUSHABLE);
+    assert_rights(&pair, pair.receiver, NCCL_PTR_HOST, IBV_ACCESS_REMOTE_WRITE | RELAXED);
+    assert_rights(&pair, pair.sender, NCCL_PTR_CUDA, RELAXED);
+    assert_rights(&pair, pair.sender, NCCL_PTR_HOST, RELAXED);
+    disconnect(&pair);
+    setenv("RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", "0", 1);
+    pair = connect_to_self(-1);
+    assert_rights(&pair, pair.receiver, NCCL_PTR_CUDA, FLUSHABLE | RELAXED);
+    disconnect(&pair);
+}
+
+static void gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent(void **state) {
+    run_child(register_each_kind, NULL);
+}
+
+static struct pair begin_pair_while_cut_off(void) {
+    assert_succeeded(run_shell("ip link set port1 nomaster && ip neighbour flush all"));
+    struct pair pair = begin_pair(-1);
+    for (retries = 0; !retries;) {
+        advance_pair(&pair);
+        assert_null(pair.receiver);
+    }
+    return pair;
+}
+
+static void connect_through_a_flap(void *argument) {
+    struct pair pair = begin_pair_while_cut_off();
+    assert_succeeded(run_shell("ip link set port1 master switch"));
+    pair = finish_pair(pair);
+    disconnect(&pair);
+}
+
+static void a_port_that_cannot_be_reached_is_tried_again(void **state) {
+    run_child(connect_through_a_flap, NULL);
+}
+
 static void ofi_works_over_verbs(void **state) {
     use_network("ofi", "OFI");
     setenv("FI_PROVIDER", "verbs;ofi_rxm", 1);
@@ -266,6 +334,8 @@ int main(int argc, char **argv) {
         TEST(wrong_choices_of_port_and_gid_are_explained),
         TEST(settings_reach_the_queue_pairs),
         TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
+        TEST(gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent),
+        TEST(a_port_that_cannot_be_reached_is_tried_again),
     };
     /* Emulated and under a sanitizer as well, these would take many minutes. */
     const struct CMUnitTest for_plain_builds[] = {

@@ -88,7 +88,8 @@ static ncclResult_t read_environment(struct tutti_assignment **list) {
     ncclResult_t result = ncclSuccess;
     for (char **entry = environ; entry && *entry && !result; entry++) {
         const char *equals = strchr(*entry, '=');
-        if (!equals || (strncmp(*entry, "NCCL_", 5) != 0 && strncmp(*entry, "TUTTI_", 6) != 0))
+        if (!equals ||
+            (strncmp(*entry, "NCCL_", 5) != 0 && strncmp(*entry, "RCCL_", 5) != 0 && strncmp(*entry, "TUTTI_", 6) != 0))
             continue;
         size_t length = (size_t)(equals - *entry);
         if (!was_exported(*entry, length, equals + 1))

@@ -15,10 +15,11 @@ struct tutti_link_settings {
 struct tutti_settings {
     const char *conf_file, *debug_file, *net_plugin, *net, *socket_ifname, *comm_id, *host_id, *job_key, *unique_id;
     const char *gdr_level, *trace, *tuning_file;
-    const char *for_ib[10]; /* only the plugin reads and checks these, since another vendor's may accept more */
+    const char *for_ib[14]; /* only the plugin reads and checks these, since another vendor's may accept more */
     int debug;              /* ncclDebugLogLevel */
     int socket_family;      /* see tutti_settings_family */
     int shm_disable, p2p_disable, shm_pull, shm_map, net_devices, net_abi;
+    int socket_retry_count, socket_retry_pause_ms, dma_buf;
     int blocking, deterministic, timeout, stall_warning, host_timeout, rank, nranks;
     int fp8; /* enum tutti_fp8_encoding */
     int gpu; /* enum tutti_gpu_choice */

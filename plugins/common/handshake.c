@@ -2,6 +2,7 @@
 
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
+#include "plugins/common/retry.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -23,12 +24,14 @@ _Static_assert(sizeof(struct handle) == TUTTI_HANDSHAKE_HANDLE_BYTES, "the handl
 struct attempt {
     struct attempt *next;
     struct handle handle;
-    int fd;
+    int fd; /* -1 between tries */
     size_t sent;
+    struct tutti_retry retry;
 };
 
 struct tutti_dialer {
     const char *protocol;
+    struct tutti_retry_policy retries;
     pthread_mutex_t lock;
     struct attempt *attempts;
 };
@@ -48,9 +51,13 @@ struct tutti_listener {
 };
 
 struct tutti_dialer *tutti_dialer_create(const char *protocol) {
+    struct tutti_retry_policy retries = TUTTI_DEFAULT_RETRY_POLICY;
+    /* A bad value is logged, and leaves the default. */
+    tutti_plugin_number("NCCL_SOCKET_RETRY_CNT", 0, INT_MAX, &retries.count);
+    tutti_plugin_number("NCCL_SOCKET_RETRY_SLEEP_MSEC", 0, INT_MAX, &retries.pause_ms);
     struct tutti_dialer *dialer = malloc(sizeof *dialer);
     if (dialer)
-        *dialer = (struct tutti_dialer){.protocol = protocol, .lock = PTHREAD_MUTEX_INITIALIZER};
+        *dialer = (struct tutti_dialer){.protocol = protocol, .retries = retries, .lock = PTHREAD_MUTEX_INITIALIZER};
     return dialer;
 }
 
@@ -65,7 +72,27 @@ void tutti_dialer_destroy(struct tutti_dialer *dialer) {
     free(dialer);
 }
 
-/* Returns an errno value: 0 once the ticket is sent, when *fd is the caller's. */
+/* Returns an errno value: 0 once the ticket is sent, and EAGAIN until then. A failure leaves no socket. */
+static int send_ticket(struct attempt *attempt) {
+    if (attempt->fd < 0) {
+        attempt->sent = 0;
+        attempt->fd = tutti_tcp_connect(&attempt->handle.address);
+    }
+    ssize_t sent = attempt->fd < 0 ? -1
+                                   : send(attempt->fd, attempt->handle.ticket + attempt->sent,
+                                          TICKET_BYTES - attempt->sent, MSG_NOSIGNAL);
+    if (sent >= 0) {
+        attempt->sent += (size_t)sent;
+        return attempt->sent < TICKET_BYTES ? EAGAIN : 0;
+    }
+    if (tutti_should_retry(errno))
+        return EAGAIN;
+    tutti_fd_close(attempt->fd);
+    attempt->fd = -1;
+    return errno;
+}
+
+/* The same, with retries. On success *fd is the caller's. */
 static int advance_attempt(struct tutti_dialer *dialer, const struct handle *handle, int *fd) {
     struct attempt **place = &dialer->attempts;
     while (*place && memcmp((*place)->handle.ticket, handle->ticket, TICKET_BYTES) != 0)
@@ -74,19 +101,17 @@ static int advance_attempt(struct tutti_dialer *dialer, const struct handle *han
         *place = malloc(sizeof **place);
         if (!*place)
             return ENOMEM;
-        **place = (struct attempt){.handle = *handle, .fd = tutti_tcp_connect(&handle->address)};
+        **place = (struct attempt){.handle = *handle, .fd = -1};
     }
     struct attempt *attempt = *place;
-    ssize_t sent = attempt->fd < 0
-                       ? -1
-                       : send(attempt->fd, handle->ticket + attempt->sent, TICKET_BYTES - attempt->sent, MSG_NOSIGNAL);
-    int error = sent < 0 ? errno : 0;
-    if (sent > 0)
-        attempt->sent += (size_t)sent;
-    if (attempt->fd >= 0 && attempt->sent < TICKET_BYTES && (!error || tutti_should_retry(error)))
+    int error = tutti_retry_is_due(&attempt->retry) ? send_ticket(attempt) : EAGAIN;
+    if (error == EAGAIN)
         return EAGAIN;
-    if (error)
-        tutti_fd_close(attempt->fd);
+    if (error && tutti_retry_after(&attempt->retry, dialer->retries, error)) {
+        TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "cannot connect to %s yet: %s", tutti_address_format(&handle->address).text,
+                         tutti_errno_text(error));
+        return EAGAIN;
+    }
     *fd = attempt->fd;
     *place = attempt->next;
     free(attempt);
@@ -113,6 +138,13 @@ ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutt
                                  tutti_address_format(&from->address).text);
     line->fd = fd;
     return ncclSuccess;
+}
+
+bool tutti_handle_address(const void *opaque, const char *protocol, struct tutti_address *address) {
+    struct handle handle;
+    memcpy(&handle, opaque, sizeof handle);
+    *address = handle.address;
+    return strncmp(handle.protocol, protocol, strlen(protocol)) == 0;
 }
 
 ncclResult_t tutti_listener_open(const char *protocol, const struct tutti_interface *on, void *opaque,

@@ -15,11 +15,15 @@ struct tutti_line {
     struct tutti_address peer;
 };
 
-/* The connections that a communicator has begun to make. The ABI cannot cancel them, so finalize does. */
+/* The connections that a communicator has begun to make. The ABI cannot cancel them, so finalize does. A peer
+ * that cannot be reached is tried again for a while. Call the first from init only. */
 struct tutti_dialer *tutti_dialer_create(const char *protocol);
 void tutti_dialer_destroy(struct tutti_dialer *dialer);
 ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutti_interface *from, const void *opaque,
                                   struct tutti_line *line);
+
+/* Where a handle leads. False if its protocol does not start like this. */
+bool tutti_handle_address(const void *opaque, const char *protocol, struct tutti_address *address);
 
 struct tutti_listener;
 ncclResult_t tutti_listener_open(const char *protocol, const struct tutti_interface *on, void *opaque,

@@ -199,8 +199,9 @@ ncclResult_t ib_connection_prepare(struct ib_connection *connection) {
     return error ? fail_to(connection, "post receives", error) : ncclSuccess;
 }
 
-static ncclResult_t join_pair(struct ib_connection *connection, struct ibv_qp *pair, const struct ib_endpoint *peer,
-                              uint32_t peer_number) {
+/* Returns an errno value. On RoCE this is where the kernel looks up the route and the neighbour. */
+static int join_pair(struct ib_connection *connection, struct ibv_qp *pair, const struct ib_endpoint *peer,
+                     uint32_t peer_number) {
     const struct ib_endpoint *own = &connection->own;
     struct ibv_qp_attr receiving = {
         .qp_state = IBV_QPS_RTR,
@@ -231,14 +232,16 @@ static ncclResult_t join_pair(struct ib_connection *connection, struct ibv_qp *p
         error = ibv_modify_qp(pair, &sending,
                               IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
                                   IBV_QP_MAX_QP_RD_ATOMIC);
-    if (!error)
-        return ncclSuccess;
-    return ib_connection_fail(connection, ncclSystemError,
-                              "cannot connect from GID %u, %s: %s. Check NCCL_IB_HCA and NCCL_IB_GID_INDEX",
-                              connection->gid_index, ib_gid_format(&own->gid).text, tutti_errno_text(error));
+    return error;
 }
 
-ncclResult_t ib_connection_join(struct ib_connection *connection) {
+static ncclResult_t fail_to_join(struct ib_connection *connection, int error) {
+    return ib_connection_fail(connection, ncclSystemError,
+                              "cannot connect from GID %u, %s: %s. Check NCCL_IB_HCA and NCCL_IB_GID_INDEX",
+                              connection->gid_index, ib_gid_format(&connection->own.gid).text, tutti_errno_text(error));
+}
+
+static ncclResult_t check_ends_match(struct ib_connection *connection) {
     const struct ib_endpoint *own = &connection->own, *peer = &connection->peer;
     if (own->is_roce != peer->is_roce)
         return ib_connection_fail(connection, ncclInvalidUsage,
@@ -251,14 +254,38 @@ ncclResult_t ib_connection_join(struct ib_connection *connection) {
         return ib_connection_fail(connection, ncclInvalidUsage,
                                   "this end's GID, %s, is of the other IP version. Choose with NCCL_IB_GID_INDEX",
                                   ib_gid_format(&own->gid).text);
-    ncclResult_t result = ncclSuccess;
-    for (int pair = 0; pair < own->queue_pairs && !result; pair++)
-        result = join_pair(connection, connection->queue_pairs[pair], peer, peer->queue_pair_numbers[pair]);
-    return result;
+    return ncclSuccess;
+}
+
+/* Nothing is due on the line while this end joins, so anything but silence means that the peer has gone. */
+static bool peer_has_gone(const struct ib_connection *connection) {
+    return recv(connection->line.fd, &(char){0}, 1, MSG_PEEK) >= 0 || !tutti_should_retry(errno);
+}
+
+bool ib_connection_join(struct ib_connection *connection) {
+    if (connection->join_retry.failures && peer_has_gone(connection))
+        ib_connection_fail(connection, ncclRemoteError,
+                           "the peer gave up during set-up, while its port could not be reached");
+    if (connection->failure || !tutti_retry_is_due(&connection->join_retry) || check_ends_match(connection))
+        return false;
+    int error = 0;
+    while (!error && connection->pairs_joined < connection->own.queue_pairs) {
+        int pair = connection->pairs_joined;
+        error = join_pair(connection, connection->queue_pairs[pair], &connection->peer,
+                          connection->peer.queue_pair_numbers[pair]);
+        connection->pairs_joined += !error;
+    }
+    if (error && tutti_retry_after(&connection->join_retry, connection->settings.join_retries, error))
+        TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "%s cannot connect to GID %s yet: %s", connection->device->name,
+                         ib_gid_format(&connection->peer.gid).text, tutti_errno_text(error));
+    else if (error)
+        fail_to_join(connection, error);
+    return !error;
 }
 
 ncclResult_t ib_connection_add_flush_pair(struct ib_connection *connection) {
     ncclResult_t result = create_pair(connection, IB_REQUESTS, 1, &connection->flush_pair);
-    return result ? result
-                  : join_pair(connection, connection->flush_pair, &connection->own, connection->flush_pair->qp_num);
+    int error =
+        result ? 0 : join_pair(connection, connection->flush_pair, &connection->own, connection->flush_pair->qp_num);
+    return error ? fail_to_join(connection, error) : result;
 }

@@ -7,6 +7,7 @@
 #define TUTTI_NET_IB_CONNECTION_H
 
 #include "plugins/common/handshake.h"
+#include "plugins/common/retry.h"
 #include "plugins/net-ib/device.h"
 
 enum {
@@ -22,7 +23,9 @@ enum { IB_ADVERT_SENT = IB_REQUESTS, IB_ADVERT_CAME, IB_CHUNK_CAME };
 struct ib_settings {
     int gid_index, service_level, traffic_class; /* -1 if not set */
     int timeout, retry_count, queue_pairs, relaxed_ordering, partition;
+    int strict_gpu_receives, flush_disabled;
     int comm_traffic_class; /* the communicator's: a service level on InfiniBand, a traffic class on RoCE */
+    struct tutti_retry_policy join_retries;
 };
 
 /* What each end tells the other. The receiver follows the sender in the number of queue pairs and the classes. */
@@ -62,6 +65,8 @@ struct ib_connection {
     uint32_t gid_index, max_inline;
     struct ibv_cq *completions;
     struct ibv_qp *queue_pairs[IB_MAX_QUEUE_PAIRS], *flush_pair;
+    int pairs_joined;
+    struct tutti_retry join_retry;
     ncclResult_t failure;
     int64_t next_line_check;
     bool line_closed;
@@ -83,8 +88,8 @@ struct ib_connection *ib_connection_create(struct ib_device *device, const struc
                                            struct tutti_line line);
 /* Makes the queues, and fills in `own`. A receiver has `peer` by then. */
 ncclResult_t ib_connection_prepare(struct ib_connection *connection);
-/* Once there are both ends. */
-ncclResult_t ib_connection_join(struct ib_connection *connection);
+/* Once there are both ends. Call it until it is true, or the connection has a failure. */
+bool ib_connection_join(struct ib_connection *connection);
 /* A queue pair that leads back to this port. */
 ncclResult_t ib_connection_add_flush_pair(struct ib_connection *connection);
 ncclResult_t ib_connection_close(void *comm);

@@ -18,7 +18,7 @@ struct ib_device {
     struct ibv_pd *domain;
     ncclNetProperties_v12_t properties;
     pthread_mutex_t regions_lock;
-    struct ib_region *regions;
+    void *regions; /* a tsearch tree of those that can be shared */
 };
 
 /* Success means that there is at least one. */

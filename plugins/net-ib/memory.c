@@ -5,12 +5,10 @@
 #include "plugins/net-ib/connection.h"
 
 #include <errno.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
-
-/* Reading is for the flush. */
-enum { WRITABLE = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ };
 
 struct ib_memory_text ib_memlock_hint(int error) {
     struct ib_memory_text hint = {""};
@@ -25,10 +23,31 @@ struct ib_memory_text ib_memlock_hint(int error) {
     return hint;
 }
 
-static struct ibv_mr *pin(struct ibv_pd *domain, const struct ib_region *region, uint64_t offset, int fd) {
+/* A read need not wait for writes that have relaxed ordering, so the flush could return before the data is on the GPU.
+ * RCCL puts a strictly ordered write to a GPU buffer of its own in between. A plugin has no such buffer, so here the
+ * data's own writes are strictly ordered. */
+static int choose_access(const struct ib_connection *connection, int type) {
+    bool is_flushed = !connection->sends && type != NCCL_PTR_HOST;
+    bool relaxed = connection->settings.relaxed_ordering && !(is_flushed && connection->settings.strict_gpu_receives);
+    /* Senders ask for local writes too: pages that are pinned only for reading can be left behind by copy-on-write.
+     * The library drops relaxed ordering where it is not to be had. */
+    return IBV_ACCESS_LOCAL_WRITE | (connection->sends ? 0 : IBV_ACCESS_REMOTE_WRITE) |
+           (is_flushed ? IBV_ACCESS_REMOTE_READ : 0) | (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
+}
+
+static int compare_regions(const void *first, const void *second) {
+    const struct ib_region *a = first, *b = second;
+    if (a->start != b->start)
+        return (uintptr_t)a->start < (uintptr_t)b->start ? -1 : 1;
+    if (a->size != b->size)
+        return a->size < b->size ? -1 : 1;
+    return a->type != b->type ? a->type - b->type : a->access - b->access;
+}
+
+static struct ibv_mr *pin(struct ibv_pd *domain, const struct ib_region *region, int access, uint64_t offset, int fd) {
     if (fd >= 0)
-        return ibv_reg_dmabuf_mr(domain, offset, region->size, (uintptr_t)region->start, fd, region->access);
-    return ibv_reg_mr_iova2(domain, region->start, region->size, (uintptr_t)region->start, (unsigned)region->access);
+        return ibv_reg_dmabuf_mr(domain, offset, region->size, (uintptr_t)region->start, fd, access);
+    return ibv_reg_mr_iova2(domain, region->start, region->size, (uintptr_t)region->start, (unsigned)access);
 }
 
 static ncclResult_t add_region(const struct ib_connection *connection, struct ib_region wanted, uint64_t offset, int fd,
@@ -38,12 +57,10 @@ static ncclResult_t add_region(const struct ib_connection *connection, struct ib
     if (!region)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a registration");
     *region = wanted;
-    region->mr = region->size ? pin(device->domain, region, offset, fd) : NULL;
+    region->mr = region->size ? pin(device->domain, region, wanted.access, offset, fd) : NULL;
     /* What is only sent may be read-only. */
-    if (region->size && !region->mr && errno == EFAULT && connection->sends) {
-        region->access &= ~WRITABLE;
-        region->mr = pin(device->domain, region, offset, fd);
-    }
+    if (region->size && !region->mr && errno == EFAULT && connection->sends)
+        region->mr = pin(device->domain, region, wanted.access & ~IBV_ACCESS_LOCAL_WRITE, offset, fd);
     if (region->size && !region->mr) {
         int error = errno;
         free(region);
@@ -53,8 +70,8 @@ static ncclResult_t add_region(const struct ib_connection *connection, struct ib
                                                                 : "GPU memory",
                                  device->name, tutti_errno_text(error), ib_memlock_hint(error).text);
     }
-    region->next = device->regions;
-    *added = device->regions = region;
+    region->shared = fd < 0 && tsearch(region, &device->regions, compare_regions);
+    *added = region;
     return ncclSuccess;
 }
 
@@ -62,17 +79,11 @@ ncclResult_t ib_register_dma_buf(void *comm, void *data, size_t size, int type, 
                                  void **mhandle) {
     const struct ib_connection *connection = comm;
     struct ib_device *device = connection->device;
-    /* Relaxed ordering is an optional flag, which the library drops where it is not to be had. */
-    struct ib_region wanted = {.start = data,
-                               .size = size,
-                               .type = type,
-                               .access = WRITABLE |
-                                         (connection->settings.relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0)};
+    struct ib_region wanted = {.start = data, .size = size, .type = type, .access = choose_access(connection, type)};
     pthread_mutex_lock(&device->regions_lock);
-    struct ib_region *region = fd < 0 ? device->regions : NULL;
-    while (region &&
-           (region->start != data || region->size != size || region->type != type || region->access != wanted.access))
-        region = region->next;
+    struct ib_region *const *found =
+        fd < 0 ? (struct ib_region *const *)tfind(&wanted, &device->regions, compare_regions) : NULL;
+    struct ib_region *region = found ? *found : NULL;
     ncclResult_t result = region ? ncclSuccess : add_region(connection, wanted, offset, fd, &region);
     if (!result) {
         region->users++;
@@ -92,10 +103,8 @@ ncclResult_t ib_deregister(void *comm, void *mhandle) {
     int error = 0;
     pthread_mutex_lock(&device->regions_lock);
     if (region && !--region->users) {
-        struct ib_region **link = &device->regions;
-        while (*link != region)
-            link = &(*link)->next;
-        *link = region->next;
+        if (region->shared)
+            tdelete(region, &device->regions, compare_regions);
         error = region->mr ? ibv_dereg_mr(region->mr) : 0;
         free(region);
     }

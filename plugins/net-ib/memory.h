@@ -1,15 +1,16 @@
-/* Registered memory. Connections of one device that register the same range share the registration, so that it counts
- * once against the memlock limit. None outlives its last deregMr, so none can go stale. */
+/* Registered memory. Connections of one device that register the same range with the same rights share the
+ * registration, so that it counts once against the memlock limit. None outlives its last deregMr, so none can go stale.
+ */
 #ifndef TUTTI_NET_IB_MEMORY_H
 #define TUTTI_NET_IB_MEMORY_H
 
 #include "plugins/net-ib/device.h"
 
 struct ib_region {
-    struct ib_region *next;
     char *start;
     size_t size;
-    int type, access, users;
+    int type, access, users; /* access is what was asked for */
+    bool shared;
     struct ibv_mr *mr; /* null for an empty range */
 };
 

@@ -47,6 +47,8 @@ static ncclResult_t read_settings(const ncclNetCommConfig_v12_t *config, struct 
                              .retry_count = 7,
                              .queue_pairs = 1,
                              .relaxed_ordering = 1,
+                             .strict_gpu_receives = 1,
+                             .join_retries = TUTTI_DEFAULT_RETRY_POLICY,
                              .comm_traffic_class = config ? config->trafficClass : NCCL_NET_TRAFFIC_CLASS_UNDEF};
     const struct {
         const char *name;
@@ -61,6 +63,10 @@ static ncclResult_t read_settings(const ncclNetCommConfig_v12_t *config, struct 
         {"NCCL_IB_TC", -1, 255, &settings->traffic_class},
         {"NCCL_IB_QPS_PER_CONNECTION", 1, IB_MAX_QUEUE_PAIRS, &settings->queue_pairs},
         {"NCCL_IB_PCI_RELAXED_ORDERING", 0, 2, &settings->relaxed_ordering},
+        {"RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", 0, 1, &settings->strict_gpu_receives},
+        {"NCCL_GDR_FLUSH_DISABLE", 0, 1, &settings->flush_disabled},
+        {"NCCL_IB_MQP_RETRY_CNT", 0, INT_MAX, &settings->join_retries.count},
+        {"NCCL_IB_MQP_RETRY_SLEEP_MSEC", 0, INT_MAX, &settings->join_retries.pause_ms},
     };
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
         ncclResult_t result = tutti_plugin_number(numbers[i].name, numbers[i].least, numbers[i].most, numbers[i].value);
@@ -131,7 +137,7 @@ static bool take_step(struct attempt *attempt) {
                                        connection->peer.queue_pairs);
         return !(connection->failure = ib_connection_prepare(connection));
     case JOIN:
-        return !ib_connection_join(connection);
+        return ib_connection_join(connection);
     case TELL:
         return exchange(attempt, true, &connection->own, sizeof connection->own);
     case HEAR:

@@ -238,13 +238,15 @@ ncclResult_t ib_receive(void *comm, int count, void **data, size_t *sizes, int *
     return ncclSuccess;
 }
 
-/* A completion reaches host memory by another way than data reaches a GPU. A read of that data cannot overtake it. */
+/* A completion reaches host memory by another way than data reaches a GPU. A read of that data cannot overtake it,
+ * as long as the memory is registered without relaxed ordering. */
 ncclResult_t ib_flush(void *comm, int count, void **data, int *sizes, void **mhandles, void **handle) {
     struct ib_connection *connection = comm;
     *handle = NULL;
     while (count && (sizes[count - 1] <= 0 || ((struct ib_region *)mhandles[count - 1])->type == NCCL_PTR_HOST))
         count--;
-    if (!count || connection->failure || (!connection->flush_pair && ib_connection_add_flush_pair(connection)))
+    if (!count || connection->settings.flush_disabled || connection->failure ||
+        (!connection->flush_pair && ib_connection_add_flush_pair(connection)))
         return connection->failure;
     struct ib_request *request = find_request(connection, IB_ADVERTS, IB_REQUESTS);
     if (!request)
