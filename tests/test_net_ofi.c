@@ -1,10 +1,13 @@
 /* The OFI plugin on the real libfabric, over TCP and shared memory. tests/test_rdma_guest.c has it over verbs. */
+#include "plugins/net-ofi/connection.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"
 #include "tests/support/network_trials.h"
 #include "tests/support/trial.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
+#include <rdma/fi_endpoint.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -134,11 +137,15 @@ static void loading_libfabric_leaves_the_signals_alone(void **state) {
 }
 
 /* There is no GPU here, so an empty library stands in for its runtime. */
+static void make_runtime(void) {
+    assert_succeeded(
+        run_with_tutti("echo 'int nothing;' | cc -shared -x c - -Wl,-soname,libhsa-runtime64.so.1 -o runtime.so"));
+}
+
 static void gpu_memory_is_offered_where_there_is_a_runtime_and_a_provider_for_it(void **state) {
     const char *command =
         "ASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 LD_PRELOAD=%s NCCL_DEBUG=INFO tutti info";
-    assert_succeeded(
-        run_with_tutti("echo 'int nothing;' | cc -shared -x c - -Wl,-soname,libhsa-runtime64.so.1 -o runtime.so"));
+    make_runtime();
     use_provider("shm");
     assert_lacks(run_with_tutti("NCCL_DEBUG=INFO tutti info").err, "GPU memory");
     assert_contains(run_with_tutti("%s", format_text(command, "./runtime.so")).err, ", GPU memory");
@@ -146,6 +153,180 @@ static void gpu_memory_is_offered_where_there_is_a_runtime_and_a_provider_for_it
     const char *log = run_with_tutti("%s", format_text(command, "./runtime.so")).err;
     assert_contains(log, "provider udp;ofi_rxd");
     assert_lacks(log, "GPU memory");
+}
+
+/* Neither a GPU nor a Slingshot card can be had. So these change a real provider's tables, to take host memory for a
+ * GPU's, and to bind registrations as cxi does: its endpoint does not close while one is left. */
+static struct {
+    struct fi_ops_mr domain_mr, real_domain_mr;
+    struct fi_ops mr, real_mr, ep, real_ep;
+    int bound, endpoints_closed;
+    bool never_closes;
+} shim;
+
+static int bind_region(struct fid *mr, struct fid *ep, uint64_t flags) {
+    shim.bound++;
+    return 0;
+}
+
+static int enable_region(struct fid *mr, int command, void *argument) {
+    return 0;
+}
+
+static int close_region(struct fid *mr) {
+    shim.bound--;
+    return shim.real_mr.close(mr);
+}
+
+static int register_as_host(struct fid *domain, const struct fi_mr_attr *wanted, uint64_t flags, struct fid_mr **mr) {
+    struct fi_mr_attr host = *wanted;
+    host.iface = FI_HMEM_SYSTEM;
+    assert_int_equal(shim.real_domain_mr.regattr(domain, &host, flags, mr), 0);
+    shim.mr = shim.real_mr = *(*mr)->fid.ops;
+    shim.mr.bind = bind_region;
+    shim.mr.control = enable_region;
+    shim.mr.close = close_region;
+    (*mr)->fid.ops = &shim.mr;
+    return 0;
+}
+
+static int close_endpoint(struct fid *ep) {
+    if (shim.bound > 0 || shim.never_closes)
+        return -FI_EBUSY;
+    shim.endpoints_closed++;
+    return shim.real_ep.close(ep);
+}
+
+struct pair {
+    const ncclNet_v12_t *plugin;
+    void *context;
+    struct ofi_connection *sender, *receiver;
+};
+
+static struct pair connect_to_self(void) {
+    assert_non_null(dlopen(scratch_path("runtime.so"), RTLD_NOW));
+    struct pair pair = {.plugin =
+                            dlsym(dlopen(built_path("lib/tutti/librccl-net-ofi.so"), RTLD_NOW), "ncclNetPlugin_v12")};
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    void *listener, *sender = NULL, *receiver = NULL;
+    assert_int_equal(pair.plugin->init(&pair.context, 0, NULL, NULL, NULL), 0);
+    assert_int_equal(pair.plugin->listen(pair.context, 0, handle, &listener), 0);
+    while (!sender || !receiver) {
+        assert_true(sender || !pair.plugin->connect(pair.context, 0, handle, &sender, NULL));
+        assert_true(receiver || !pair.plugin->accept(listener, &receiver, NULL));
+    }
+    pair.plugin->closeListen(listener);
+    pair.sender = sender;
+    pair.receiver = receiver;
+    struct fid_domain *domain = pair.sender->endpoint->domain;
+    shim.domain_mr = shim.real_domain_mr = *domain->mr;
+    shim.domain_mr.regattr = register_as_host;
+    domain->mr = &shim.domain_mr;
+    return pair;
+}
+
+static void disconnect(const struct pair *pair) {
+    pair->plugin->closeSend(pair->sender);
+    pair->plugin->closeRecv(pair->receiver);
+    pair->plugin->finalize(pair->context);
+}
+
+/* Gives what the flush read, or 0 if there was none. */
+static char flush_memory(int type) {
+    static char buffer[] = "abc";
+    struct pair pair = connect_to_self();
+    void *mhandle, *request;
+    assert_int_equal(pair.plugin->regMr(pair.receiver, buffer, sizeof buffer, type, &mhandle), 0);
+    assert_int_equal(pair.plugin->iflush(pair.receiver, 1, (void *[]){buffer + 1}, (int[]){2}, &mhandle, &request), 0);
+    for (int done = !request; !done;)
+        assert_int_equal(pair.plugin->test(request, &done, NULL), 0);
+    char read = pair.receiver->flushed;
+    assert_int_equal(pair.plugin->deregMr(pair.receiver, mhandle), 0);
+    disconnect(&pair);
+    return read;
+}
+
+static void flush_each_kind(void *argument) {
+    assert_int_equal(flush_memory(NCCL_PTR_CUDA), 'b');
+    assert_int_equal(flush_memory(NCCL_PTR_HOST), 0);
+    setenv("NCCL_GDR_FLUSH_DISABLE", "1", 1);
+    assert_int_equal(flush_memory(NCCL_PTR_CUDA), 0);
+}
+
+static void a_flush_reads_gpu_memory_back_unless_it_is_switched_off(void **state) {
+    make_runtime();
+    use_provider("shm");
+    run_child(flush_each_kind, NULL);
+}
+
+static void close_with_a_send_pending(void *never_closes) {
+    static char buffer[1 << 20];
+    struct pair pair = connect_to_self();
+    struct ofi_endpoint *endpoint = pair.sender->endpoint;
+    void *mhandle, *request = NULL;
+    pthread_mutex_lock(&endpoint->lock);
+    endpoint->device->info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL;
+    shim.never_closes = never_closes != NULL;
+    shim.ep = shim.real_ep = *endpoint->ep->fid.ops;
+    shim.ep.close = close_endpoint;
+    endpoint->ep->fid.ops = &shim.ep;
+    pthread_mutex_unlock(&endpoint->lock);
+    overlook_leaks(); /* the provider's, of the send */
+    assert_int_equal(pair.plugin->regMr(pair.sender, buffer, sizeof buffer, NCCL_PTR_HOST, &mhandle), 0);
+    while (!request)
+        assert_int_equal(pair.plugin->isend(pair.sender, buffer, sizeof buffer, 0, mhandle, NULL, &request), 0);
+    assert_int_equal(pair.plugin->deregMr(pair.sender, mhandle), 0);
+    assert_int_equal(shim.bound, 1);
+    assert_int_equal(pair.plugin->closeSend(pair.sender), never_closes ? ncclSystemError : ncclSuccess);
+    assert_int_equal(shim.endpoints_closed, !never_closes);
+    assert_int_equal(shim.bound, 0);
+    pair.sender = NULL;
+    disconnect(&pair);
+}
+
+static void a_pending_send_ends_although_its_memory_is_bound_to_the_endpoint(void **state) {
+    make_runtime();
+    use_provider("tcp;ofi_rxm");
+    run_child(close_with_a_send_pending, NULL);
+    run_child(close_with_a_send_pending, "never closes");
+}
+
+static void open_two_endpoints_in_turn(void *argument) {
+    uint64_t ids[2];
+    for (int i = 0; i < 2; i++) {
+        struct pair pair = connect_to_self();
+        ids[i] = pair.receiver->own.id;
+        assert_true(ids[i] < (uint64_t)1 << 39);
+        disconnect(&pair);
+    }
+    assert_int_not_equal(ids[0], ids[1]);
+}
+
+static void a_new_endpoint_does_not_take_an_old_ones_tags(void **state) {
+    make_runtime();
+    use_provider("shm");
+    run_child(open_two_endpoints_in_turn, NULL);
+}
+
+/* A null handle would have the library pass the program's buffers, unregistered. */
+static void register_under_two_names(void *argument) {
+    struct pair pair = connect_to_self();
+    char **name = &pair.sender->endpoint->device->info->fabric_attr->prov_name, *real_name = *name, buffer[8] = "";
+    void *mhandle;
+    assert_int_equal(pair.plugin->regMr(pair.sender, buffer, sizeof buffer, NCCL_PTR_HOST, &mhandle), 0);
+    assert_null(mhandle);
+    *name = "cxi";
+    assert_int_equal(pair.plugin->regMr(pair.sender, buffer, sizeof buffer, NCCL_PTR_HOST, &mhandle), 0);
+    *name = real_name;
+    assert_non_null(mhandle);
+    assert_int_equal(pair.plugin->deregMr(pair.sender, mhandle), 0);
+    disconnect(&pair);
+}
+
+static void host_memory_is_registered_unless_the_provider_only_copies_it(void **state) {
+    make_runtime();
+    use_provider("shm");
+    run_child(register_under_two_names, NULL);
 }
 
 #define OFI_TEST(function) cmocka_unit_test_setup_teardown(function, begin_test, end_ofi_test)
@@ -158,6 +339,10 @@ int main(int argc, char **argv) {
         OFI_TEST(manual_progress_goes_on_between_calls),
         OFI_TEST(loading_libfabric_leaves_the_signals_alone),
         OFI_TEST(gpu_memory_is_offered_where_there_is_a_runtime_and_a_provider_for_it),
+        OFI_TEST(a_flush_reads_gpu_memory_back_unless_it_is_switched_off),
+        OFI_TEST(a_pending_send_ends_although_its_memory_is_bound_to_the_endpoint),
+        OFI_TEST(a_new_endpoint_does_not_take_an_old_ones_tags),
+        OFI_TEST(host_memory_is_registered_unless_the_provider_only_copies_it),
     };
     /* libfabric 2 has a small leak of its own. */
     const struct CMUnitTest for_plain_builds[] = {OFI_TEST(with_libfabric_2), OFI_TEST(under_older_versions)};

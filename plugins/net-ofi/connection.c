@@ -2,6 +2,7 @@
 
 #include "plugins/common/host.h"
 
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,13 +14,19 @@
 enum kind { GREETING, DATA };
 enum { CLOSING_POLLS = 500, CLOSING_POLL_MICROSECONDS = 200 };
 
+#define ID_MASK (((uint64_t)1 << 39) - 1) /* with the kind, a tag has the 40 bits that cxi has at least */
+
+static void *descriptor_of(const struct ofi_region *region) {
+    return region && region->mr ? fi_mr_desc(region->mr) : NULL;
+}
+
 /* A message goes to the id of the end that receives it. */
 static ncclResult_t post(struct ofi_connection *connection, struct ofi_request *request, bool sends, enum kind kind,
-                         void *data, size_t size, struct fid_mr *mr) {
+                         void *data, size_t size, struct ofi_region *region) {
     struct ofi_endpoint *endpoint = connection->endpoint;
-    void *descriptor = mr ? fi_mr_desc(mr) : NULL;
+    void *descriptor = descriptor_of(region);
     uint64_t tag = (sends ? connection->peer.id : connection->own.id) << 1 | kind;
-    *request = (struct ofi_request){.connection = connection, .state = OFI_POSTED, .size = size, .mr = mr};
+    *request = (struct ofi_request){.connection = connection, .state = OFI_POSTED, .size = size, .region = region};
     ssize_t error = !endpoint->ep ? -FI_ESHUTDOWN
                     : sends ? fi_tsend(endpoint->ep, data, size, descriptor, connection->peer_address, tag, request)
                             : fi_trecv(endpoint->ep, data, size, descriptor, FI_ADDR_UNSPEC, tag, 0, request);
@@ -32,11 +39,18 @@ static ncclResult_t post(struct ofi_connection *connection, struct ofi_request *
     return ncclSuccess;
 }
 
+static bool is_flush(const struct ofi_request *request) {
+    const struct ofi_request *requests = request->connection->requests;
+    return request >= requests + NCCL_NET_MAX_REQUESTS && request < requests + OFI_REQUESTS;
+}
+
 static ncclResult_t judge(const struct ofi_request *request, bool sends) {
     const struct ofi_connection *connection = request->connection;
     int error = request->state == OFI_POSTED && !connection->endpoint->ep ? FI_ESHUTDOWN : request->error;
     if (!error)
         return ncclSuccess;
+    if (is_flush(request))
+        return ofi_fail(connection->endpoint, ncclSystemError, "flush GPU memory", error);
     char peer[128] = "its peer", action[256];
     if (connection->knows_peer)
         fi_av_straddr(connection->endpoint->addresses, connection->peer.name.bytes, peer, &(size_t){sizeof peer});
@@ -57,16 +71,17 @@ static ncclResult_t meet_peer(struct ofi_connection *connection, const struct of
 
 static ncclResult_t prepare(struct ofi_connection *connection, const struct ofi_greeting *handle) {
     struct ofi_endpoint *endpoint = connection->endpoint;
-    connection->own = (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, ++endpoint->last_id, endpoint->name};
+    connection->own =
+        (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, ++endpoint->last_id & ID_MASK, endpoint->name};
     if (handle && memcmp(handle->protocol, PROTOCOL, sizeof handle->protocol) != 0)
         return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "the peer's handle is not from this version of this plugin");
     if (!handle && getentropy(&connection->own.ticket, sizeof connection->own.ticket) != 0)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot get random bytes");
-    ncclResult_t result = ofi_endpoint_register(endpoint, &connection->own, sizeof connection->own, NCCL_PTR_HOST, true,
-                                                &connection->own_mr);
+    ncclResult_t result = ofi_endpoint_register(endpoint, &connection->own, sizeof connection->own, NCCL_PTR_HOST,
+                                                FI_SEND, &connection->own_region);
     if (!result)
-        result = ofi_endpoint_register(endpoint, &connection->heard, sizeof connection->heard, NCCL_PTR_HOST, false,
-                                       &connection->heard_mr);
+        result = ofi_endpoint_register(endpoint, &connection->heard, sizeof connection->heard, NCCL_PTR_HOST, FI_RECV,
+                                       &connection->heard_region);
     return result || !handle ? result : meet_peer(connection, handle);
 }
 
@@ -98,14 +113,14 @@ static ncclResult_t greet(struct ofi_connection *connection) {
         hearing->state = OFI_FREE;
     if (hearing->state == OFI_FREE)
         result = post(connection, hearing, false, GREETING, &connection->heard, sizeof connection->heard,
-                      connection->heard_mr);
+                      connection->heard_region);
     else if (!(result = judge(hearing, false)) && hearing->state == OFI_ENDED && !connection->knows_peer)
         result = meet_peer(connection, &connection->heard);
     if (result || !connection->knows_peer)
         return result;
-    return telling->state == OFI_FREE
-               ? post(connection, telling, true, GREETING, &connection->own, sizeof connection->own, connection->own_mr)
-               : judge(telling, true);
+    return telling->state == OFI_FREE ? post(connection, telling, true, GREETING, &connection->own,
+                                             sizeof connection->own, connection->own_region)
+                                      : judge(telling, true);
 }
 
 ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open) {
@@ -118,17 +133,19 @@ ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open)
 
 ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **mhandle) {
     struct ofi_connection *connection = comm;
-    struct fid_mr *mr;
+    struct ofi_region *region;
+    bool is_flushed = type != NCCL_PTR_HOST && connection->endpoint->device->flushes;
+    uint64_t access = connection->sends ? FI_SEND : FI_RECV | (is_flushed ? FI_REMOTE_READ : 0);
     pthread_mutex_lock(&connection->endpoint->lock);
-    ncclResult_t result = ofi_endpoint_register(connection->endpoint, data, size, type, connection->sends, &mr);
+    ncclResult_t result = ofi_endpoint_register(connection->endpoint, data, size, type, access, &region);
     pthread_mutex_unlock(&connection->endpoint->lock);
-    *mhandle = mr;
+    *mhandle = region;
     return result;
 }
 
-static bool is_in_use(const struct ofi_connection *connection, const struct fid_mr *mr) {
-    for (int i = 0; i < NCCL_NET_MAX_REQUESTS && connection->endpoint->ep; i++)
-        if (connection->requests[i].state == OFI_POSTED && connection->requests[i].mr == mr)
+static bool is_in_use(const struct ofi_connection *connection, const struct ofi_region *region) {
+    for (int i = 0; i < OFI_REQUESTS && connection->endpoint->ep; i++)
+        if (connection->requests[i].state == OFI_POSTED && connection->requests[i].region == region)
             return true;
     return false;
 }
@@ -136,27 +153,31 @@ static bool is_in_use(const struct ofi_connection *connection, const struct fid_
 ncclResult_t ofi_deregister(void *comm, void *mhandle) {
     struct ofi_connection *connection = comm;
     struct ofi_endpoint *endpoint = connection->endpoint;
-    struct fid_mr *mr = mhandle;
-    int error = 0;
+    ncclResult_t result = ncclSuccess;
     pthread_mutex_lock(&endpoint->lock);
-    if (mr && is_in_use(connection, mr) && connection->doomed_count < NCCL_NET_MAX_REQUESTS)
-        connection->doomed[connection->doomed_count++] = mr;
-    else if (mr)
-        error = fi_close(&mr->fid);
+    if (mhandle && is_in_use(connection, mhandle) && connection->doomed_count < OFI_REQUESTS)
+        connection->doomed[connection->doomed_count++] = mhandle;
+    else
+        result = ofi_endpoint_deregister(endpoint, mhandle);
     pthread_mutex_unlock(&endpoint->lock);
-    return error ? ofi_fail(endpoint, ncclSystemError, "deregister memory", error) : ncclSuccess;
+    return result;
+}
+
+/* Null if that half is all taken. */
+static struct ofi_request *find_request(struct ofi_request *half) {
+    for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++)
+        if (half[i].state == OFI_FREE)
+            return &half[i];
+    return NULL;
 }
 
 static ncclResult_t post_data(struct ofi_connection *connection, void *data, size_t size, void *mhandle,
                               void **handle) {
-    ncclResult_t result = ncclSuccess;
-    struct ofi_request *request = connection->requests, *end = request + NCCL_NET_MAX_REQUESTS;
     pthread_mutex_lock(&connection->endpoint->lock);
-    while (request < end && request->state != OFI_FREE)
-        request++;
-    if (request < end)
-        result = post(connection, request, connection->sends, DATA, data, size, mhandle);
-    *handle = request < end && request->state != OFI_FREE ? request : NULL;
+    struct ofi_request *request = find_request(connection->requests);
+    ncclResult_t result =
+        request ? post(connection, request, connection->sends, DATA, data, size, mhandle) : ncclSuccess;
+    *handle = request && request->state != OFI_FREE ? request : NULL;
     pthread_mutex_unlock(&connection->endpoint->lock);
     return result;
 }
@@ -172,13 +193,77 @@ ncclResult_t ofi_receive(void *comm, int count, void **data, size_t *sizes, int 
     return post_data(comm, *data, *sizes, *mhandles, handle);
 }
 
+/* The ABI has no "not yet" for a flush, so one that finds the provider busy stays deferred until a test. */
+static ncclResult_t post_flush(struct ofi_request *request) {
+    struct ofi_connection *connection = request->connection;
+    struct ofi_endpoint *endpoint = connection->endpoint;
+    ssize_t error = !endpoint->ep ? -FI_ESHUTDOWN
+                                  : fi_read(endpoint->ep, &connection->flushed, sizeof connection->flushed,
+                                            descriptor_of(connection->flushed_region), connection->own_address,
+                                            request->address, request->key, request);
+    if (!error)
+        request->state = OFI_POSTED;
+    return error && error != -FI_EAGAIN ? ofi_fail(endpoint, ncclSystemError, "post a flush", error) : ncclSuccess;
+}
+
+static ncclResult_t prepare_to_flush(struct ofi_connection *connection) {
+    struct ofi_endpoint *endpoint = connection->endpoint;
+    ncclResult_t result = ofi_endpoint_resolve(endpoint, &endpoint->name, &connection->own_address);
+    if (!result)
+        result = ofi_endpoint_register(endpoint, &connection->flushed, sizeof connection->flushed, NCCL_PTR_HOST,
+                                       FI_READ, &connection->flushed_region);
+    connection->can_flush = !result;
+    return result;
+}
+
+static ncclResult_t begin_flush(struct ofi_connection *connection, const char *data, struct ofi_region *region,
+                                void **handle) {
+    struct ofi_endpoint *endpoint = connection->endpoint;
+    struct ofi_request *request = find_request(connection->requests + NCCL_NET_MAX_REQUESTS);
+    if (!request)
+        return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "more than %d flushes are in flight", NCCL_NET_MAX_REQUESTS);
+    ncclResult_t result = !endpoint->ep           ? ofi_fail(endpoint, ncclSystemError, "post a flush", FI_ESHUTDOWN)
+                          : connection->can_flush ? ncclSuccess
+                                                  : prepare_to_flush(connection);
+    if (result)
+        return result;
+    bool by_address = endpoint->device->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
+    *request = (struct ofi_request){.connection = connection,
+                                    .state = OFI_DEFERRED,
+                                    .region = region,
+                                    .address = by_address ? (uintptr_t)data : (uint64_t)(data - region->start),
+                                    .key = fi_mr_key(region->mr)};
+    result = post_flush(request);
+    if (result)
+        request->state = OFI_FREE;
+    else
+        *handle = request;
+    return result;
+}
+
+/* A completion reaches host memory by another way than data reaches a GPU. So the card reads that data back from its
+ * own endpoint, which pushes its writes ahead. */
+ncclResult_t ofi_flush(void *comm, int count, void **data, int *sizes, void **mhandles, void **handle) {
+    struct ofi_connection *connection = comm;
+    struct ofi_region *region = count > 0 && *sizes > 0 ? *mhandles : NULL;
+    *handle = NULL;
+    if (!region || !region->on_gpu || !connection->endpoint->device->flushes)
+        return ncclSuccess;
+    pthread_mutex_lock(&connection->endpoint->lock);
+    ncclResult_t result = begin_flush(connection, *data, region, handle);
+    pthread_mutex_unlock(&connection->endpoint->lock);
+    return result;
+}
+
 ncclResult_t ofi_test(void *handle, int *done, int *size) {
     struct ofi_request *request = handle;
     struct ofi_endpoint *endpoint = request->connection->endpoint;
     pthread_mutex_lock(&endpoint->lock);
-    if (request->state == OFI_POSTED)
+    ncclResult_t result = request->state == OFI_DEFERRED ? post_flush(request) : ncclSuccess;
+    if (request->state != OFI_ENDED)
         ofi_endpoint_poll(endpoint);
-    ncclResult_t result = judge(request, request->connection->sends);
+    if (!result)
+        result = judge(request, request->connection->sends);
     *done = !result && request->state == OFI_ENDED;
     if (*done && size)
         *size = (int)request->size;
@@ -190,7 +275,7 @@ ncclResult_t ofi_test(void *handle, int *done, int *size) {
 
 static bool has_posted(const struct ofi_connection *connection) {
     bool posted = connection->telling.state == OFI_POSTED || connection->hearing.state == OFI_POSTED;
-    for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++)
+    for (int i = 0; i < OFI_REQUESTS; i++)
         posted |= connection->requests[i].state == OFI_POSTED;
     return posted && connection->endpoint->ep;
 }
@@ -217,12 +302,16 @@ ncclResult_t ofi_connection_close(void *comm) {
             ofi_endpoint_break_off(endpoint);
         ofi_endpoint_poll(endpoint);
     }
+    bool stuck = endpoint->stuck;
     pthread_mutex_unlock(&endpoint->lock);
     while (connection->doomed_count)
         ofi_deregister(connection, connection->doomed[--connection->doomed_count]);
-    ofi_deregister(connection, connection->own_mr);
-    ofi_deregister(connection, connection->heard_mr);
+    ofi_deregister(connection, connection->own_region);
+    ofi_deregister(connection, connection->heard_region);
+    ofi_deregister(connection, connection->flushed_region);
     ofi_endpoint_release(endpoint);
+    if (stuck)
+        return ncclSystemError;
     free(connection);
     return ncclSuccess;
 }

@@ -15,6 +15,9 @@ struct ofi_greeting {
 };
 _Static_assert(sizeof(struct ofi_greeting) == NCCL_NET_HANDLE_MAXSIZE, "the greeting has padding");
 
+/* Transfers take the first half of a connection's requests, and flushes the second. */
+enum { OFI_REQUESTS = 2 * NCCL_NET_MAX_REQUESTS };
+
 struct ofi_connection {
     struct ofi_connection *next; /* among those that are being made */
     struct ofi_endpoint *endpoint;
@@ -22,9 +25,12 @@ struct ofi_connection {
     bool knows_peer;
     fi_addr_t peer_address;
     struct ofi_greeting own, peer, heard;
-    struct fid_mr *own_mr, *heard_mr;
-    struct ofi_request telling, hearing, requests[NCCL_NET_MAX_REQUESTS];
-    struct fid_mr *doomed[NCCL_NET_MAX_REQUESTS]; /* deregistered while in use, on the way to closing */
+    struct ofi_region *own_region, *heard_region, *flushed_region;
+    bool can_flush;
+    fi_addr_t own_address;
+    char flushed; /* where flushes put what they read */
+    struct ofi_request telling, hearing, requests[OFI_REQUESTS];
+    struct ofi_region *doomed[OFI_REQUESTS]; /* deregistered while in use, on the way to closing */
     int doomed_count;
 };
 
@@ -40,6 +46,7 @@ ncclResult_t ofi_deregister(void *comm, void *mhandle);
 ncclResult_t ofi_send(void *comm, void *data, size_t size, int tag, void *mhandle, void *profile, void **handle);
 ncclResult_t ofi_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **mhandles, void **profiles,
                          void **handle);
+ncclResult_t ofi_flush(void *comm, int count, void **data, int *sizes, void **mhandles, void **handle);
 ncclResult_t ofi_test(void *handle, int *done, int *size);
 ncclResult_t ofi_connection_close(void *comm);
 

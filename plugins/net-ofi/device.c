@@ -2,6 +2,7 @@
 
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
+#include "plugins/common/rdma_cards.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -10,11 +11,13 @@
 #include <string.h>
 
 #define API_VERSION FI_VERSION(1, 11)
+#define FOR_FLUSHES (FI_RMA | FI_READ | FI_REMOTE_READ)
 #define MAX_MESSAGE ((size_t)1 << 30)
 enum { UNKNOWN_SPEED_MBPS = 10000 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int users, device_count;
+static int users, device_count, flush_disabled;
+static atomic_bool has_fallen_back;
 static struct fi_info *offers;
 static struct ofi_device devices[OFI_MAX_DEVICES];
 
@@ -82,6 +85,7 @@ static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind) {
     devices[device_count] = (struct ofi_device){
         .info = offer,
         .gpu_kind = gpu_kind,
+        .flushes = !flush_disabled,
         .properties = {.name = offer->domain_attr->name,
                        .pciPath = find_pci_path(offer->nic),
                        .guid = (uint64_t)device_count,
@@ -111,13 +115,16 @@ static ncclResult_t find_devices(void) {
     const char *provider = tutti_plugin_setting("FI_PROVIDER");
     const uint64_t reach = provider && *provider != '^' ? 0 : FI_REMOTE_COMM;
     struct tutti_interfaces interfaces;
-    ncclResult_t result = ofi_library_open();
+    flush_disabled = 0;
+    ncclResult_t result = tutti_plugin_number("NCCL_GDR_FLUSH_DISABLE", 0, 1, &flush_disabled);
+    if (!result)
+        result = ofi_library_open();
     if (!result)
         result = tutti_plugin_interfaces(&interfaces);
     if (result)
         return result;
     enum fi_hmem_iface gpu_kind = find_gpu_kind();
-    if (gpu_kind != FI_HMEM_SYSTEM && ask_for_offers(reach | FI_HMEM) != 0)
+    if (gpu_kind != FI_HMEM_SYSTEM && ask_for_offers(reach | FI_HMEM | (flush_disabled ? 0 : FOR_FLUSHES)) != 0)
         gpu_kind = FI_HMEM_SYSTEM;
     int error = gpu_kind == FI_HMEM_SYSTEM ? ask_for_offers(reach) : 0;
     if (error)
@@ -127,6 +134,8 @@ static ncclResult_t find_devices(void) {
     for (struct fi_info *offer = offers; offer && device_count < OFI_MAX_DEVICES; offer = offer->next)
         if (is_on_chosen_interface(offer, &interfaces) && is_another_device(offer))
             add_device(offer, gpu_kind);
+    has_fallen_back =
+        device_count && !provider && if_nametoindex(devices->info->domain_attr->name) && tutti_host_has_rdma_card();
     if (device_count)
         return ncclSuccess;
     libfabric.freeinfo(offers);
@@ -151,6 +160,14 @@ void ofi_devices_release(void) {
         libfabric.freeinfo(offers);
     }
     pthread_mutex_unlock(&lock);
+}
+
+void ofi_devices_warn_if_slow(void) {
+    if (atomic_exchange(&has_fallen_back, false))
+        TUTTI_PLUGIN_LOG(NCCL_LOG_WARN,
+                         "this host has RDMA devices, but the best provider that libfabric offers is %s, over IP. "
+                         "FI_LOG_LEVEL=info shows why, and setting FI_PROVIDER accepts it",
+                         devices->info->fabric_attr->prov_name);
 }
 
 int ofi_device_count(void) {

@@ -6,18 +6,23 @@
 #include "plugins/net-ofi/library.h"
 
 #include <rdma/fi_domain.h>
+#include <stdbool.h>
 
 enum { OFI_MAX_DEVICES = 32 };
 
 struct ofi_device {
     struct fi_info *info;
     enum fi_hmem_iface gpu_kind; /* FI_HMEM_SYSTEM if it takes no GPU memory */
+    bool flushes;                /* after receives into GPU memory */
     ncclNetProperties_v12_t properties;
 };
 
 /* Success means that there is at least one. */
 ncclResult_t ofi_devices_acquire(void);
 void ofi_devices_release(void);
+/* Warns once if libfabric has fallen back to IP on a host with RDMA devices. It is for the first connection, since a
+ * job on one host makes none. */
+void ofi_devices_warn_if_slow(void);
 int ofi_device_count(void);
 ncclResult_t ofi_device_get(int index, const struct ofi_device **device);
 

@@ -1,13 +1,16 @@
 #include "plugins/net-ofi/endpoint.h"
 
 #include "plugins/common/host.h"
+#include "plugins/common/name_filter.h"
 
+#include <errno.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -54,10 +57,26 @@ void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
     }
 }
 
+/* Returns libfabric's error. */
+static int close_region(struct ofi_region *region) {
+    int error = region->mr ? fi_close(&region->mr->fid) : 0;
+    if (region->link && (*region->link = region->next))
+        region->next->link = region->link;
+    region->mr = NULL;
+    region->link = NULL;
+    return error;
+}
+
+/* An endpoint refuses to close while a registration is bound to it. */
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint) {
-    if (endpoint->ep)
-        fi_close(&endpoint->ep->fid);
+    while (endpoint->bound)
+        close_region(endpoint->bound);
+    int error = endpoint->ep ? fi_close(&endpoint->ep->fid) : 0;
     endpoint->ep = NULL;
+    if (error) {
+        endpoint->stuck = true;
+        ofi_fail(endpoint, ncclSystemError, "close an endpoint, which is left behind", error);
+    }
 }
 
 static void *poll_when_idle(void *argument) {
@@ -87,6 +106,19 @@ static int start_poller(struct ofi_endpoint *endpoint) {
     return -error;
 }
 
+/* A later endpoint may get this one's address, and then the messages that were on their way here. And whoever knows a
+ * key can read that memory. So neither ids nor keys count from a fixed number. */
+static int draw_first_numbers(struct ofi_endpoint *endpoint) {
+    uint64_t drawn[2];
+    if (getentropy(drawn, sizeof drawn) != 0)
+        return -errno;
+    size_t key_bytes = endpoint->device->info->domain_attr->mr_key_size;
+    endpoint->last_id = drawn[0];
+    /* Half of the keys are left for counting up. */
+    endpoint->last_key = !key_bytes ? 0 : drawn[1] >> (key_bytes < sizeof *drawn ? 65 - 8 * key_bytes : 1);
+    return 0;
+}
+
 /* Returns the step that failed, or null. */
 static const char *build(struct ofi_endpoint *endpoint, int *error) {
     struct fi_info *info = endpoint->device->info;
@@ -94,6 +126,8 @@ static const char *build(struct ofi_endpoint *endpoint, int *error) {
     struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_TAGGED};
     struct fid_ep *ep = NULL;
     size_t name_size = sizeof endpoint->name.bytes;
+    if ((*error = draw_first_numbers(endpoint)))
+        return "get random bytes";
     if ((*error = libfabric.fabric(info->fabric_attr, &endpoint->fabric, NULL)))
         return "open its fabric";
     if ((*error = fi_domain(endpoint->fabric, info, &endpoint->domain, NULL)))
@@ -149,6 +183,8 @@ void ofi_endpoint_release(struct ofi_endpoint *endpoint) {
         ofi_endpoint_poll(endpoint);
     }
     ofi_endpoint_break_off(endpoint);
+    if (endpoint->stuck)
+        return;
     if (endpoint->completions)
         fi_close(&endpoint->completions->fid);
     if (endpoint->addresses)
@@ -190,27 +226,56 @@ ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct of
     return ncclSuccess;
 }
 
-ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, bool sends,
-                                   struct fid_mr **mr) {
-    const int modes = endpoint->device->info->domain_attr->mr_mode;
+/* Given memory that is not registered, these copy it or have the kernel do so. Any other provider may register it and
+ * cache that, which goes stale if the program frees the memory and the cache is not told. */
+static bool never_pins(const struct fi_info *info) {
+    return tutti_name_filter_accepts("tcp,net,udp,sockets,shm,sm2", info->fabric_attr->prov_name);
+}
+
+static int open_region(struct ofi_endpoint *endpoint, const struct fi_mr_attr *wanted, struct ofi_region *region) {
+    struct fid_mr *mr = NULL;
+    int error = endpoint->ep ? fi_mr_regattr(endpoint->domain, wanted, 0, &mr) : -FI_ESHUTDOWN;
+    region->mr = error ? NULL : mr;
+    if (error || !(endpoint->device->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
+        return error;
+    if ((region->next = endpoint->bound))
+        region->next->link = &region->next;
+    region->link = &endpoint->bound;
+    endpoint->bound = region;
+    error = fi_mr_bind(mr, &endpoint->ep->fid, 0);
+    return error ? error : fi_mr_enable(mr);
+}
+
+ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, uint64_t access,
+                                   struct ofi_region **registered) {
+    const struct fi_info *info = endpoint->device->info;
+    bool on_gpu = type != NCCL_PTR_HOST;
     struct fi_mr_attr wanted = {.mr_iov = &(struct iovec){data, size},
                                 .iov_count = 1,
-                                .access = sends ? FI_SEND : FI_RECV,
+                                .access = access,
                                 .requested_key = ++endpoint->last_key,
-                                .iface = type == NCCL_PTR_HOST ? FI_HMEM_SYSTEM : endpoint->device->gpu_kind};
-    *mr = NULL;
-    if (type != NCCL_PTR_HOST && wanted.iface == FI_HMEM_SYSTEM)
+                                .iface = on_gpu ? endpoint->device->gpu_kind : FI_HMEM_SYSTEM};
+    *registered = NULL;
+    if (on_gpu && wanted.iface == FI_HMEM_SYSTEM)
         return ofi_fail(endpoint, ncclInvalidArgument, "register GPU memory", FI_EOPNOTSUPP);
-    if (!size || (type == NCCL_PTR_HOST && !(modes & FI_MR_LOCAL)))
+    if (!size || (!on_gpu && !(info->domain_attr->mr_mode & FI_MR_LOCAL) && never_pins(info)))
         return ncclSuccess;
-    int error = endpoint->ep ? fi_mr_regattr(endpoint->domain, &wanted, 0, mr) : -FI_ESHUTDOWN;
-    if (!error && (modes & FI_MR_ENDPOINT) &&
-        ((error = fi_mr_bind(*mr, &endpoint->ep->fid, 0)) || (error = fi_mr_enable(*mr))))
-        fi_close(&(*mr)->fid);
-    if (!error)
+    struct ofi_region *region = malloc(sizeof *region);
+    if (region)
+        *region = (struct ofi_region){.start = data, .on_gpu = on_gpu};
+    int error = region ? open_region(endpoint, &wanted, region) : -FI_ENOMEM;
+    if (!error) {
+        *registered = region;
         return ncclSuccess;
+    }
     char action[64];
-    *mr = NULL;
-    snprintf(action, sizeof action, "register %zu bytes of %s memory", size, type == NCCL_PTR_HOST ? "host" : "GPU");
+    ofi_endpoint_deregister(endpoint, region);
+    snprintf(action, sizeof action, "register %zu bytes of %s memory", size, on_gpu ? "GPU" : "host");
     return ofi_fail(endpoint, ncclSystemError, action, error);
+}
+
+ncclResult_t ofi_endpoint_deregister(struct ofi_endpoint *endpoint, struct ofi_region *region) {
+    int error = region ? close_region(region) : 0;
+    free(region);
+    return error ? ofi_fail(endpoint, ncclSystemError, "deregister memory", error) : ncclSuccess;
 }

@@ -17,13 +17,21 @@ struct ofi_name {
     char bytes[102]; /* what a handle has room for */
 };
 
+struct ofi_region {
+    struct ofi_region *next, **link; /* among those that are bound to the endpoint; link is null for any other */
+    struct fid_mr *mr;               /* null once breaking off has closed it */
+    char *start;
+    bool on_gpu;
+};
+
 struct ofi_request {
     struct fi_context2 context; /* the provider's, and first, so that a completion leads back here */
     struct ofi_connection *connection;
-    enum { OFI_FREE, OFI_POSTED, OFI_ENDED } state;
-    int error, provider_error; /* a positive fi_errno value, or 0 */
+    enum { OFI_FREE, OFI_DEFERRED, OFI_POSTED, OFI_ENDED } state; /* only a flush is deferred */
+    int error, provider_error;                                    /* a positive fi_errno value, or 0 */
     size_t size;
-    struct fid_mr *mr;
+    struct ofi_region *region;
+    uint64_t address, key; /* of what a flush reads */
 };
 
 struct ofi_endpoint {
@@ -35,6 +43,8 @@ struct ofi_endpoint {
     struct fid_av *addresses;
     struct fid_cq *completions;
     struct fid_ep *ep; /* null once it has been broken off */
+    bool stuck;        /* the provider would not close it, and may still use its requests */
+    struct ofi_region *bound;
     struct ofi_name name;
     struct ofi_peer *peers;
     uint64_t last_id, last_key;
@@ -51,9 +61,10 @@ void ofi_endpoint_release(struct ofi_endpoint *endpoint);
 /* The rest need the lock. */
 void ofi_endpoint_poll(struct ofi_endpoint *endpoint);
 ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct ofi_name *name, fi_addr_t *address);
-/* *mr is null where the provider needs none. */
-ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, bool sends,
-                                   struct fid_mr **mr);
+/* `access` is libfabric's. *registered is null where the provider needs none. */
+ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, uint64_t access,
+                                   struct ofi_region **registered);
+ncclResult_t ofi_endpoint_deregister(struct ofi_endpoint *endpoint, struct ofi_region *region);
 /* The one way to end a send, or a receive that has begun. It ends all connections of the endpoint. */
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint);
 

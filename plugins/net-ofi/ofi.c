@@ -77,6 +77,8 @@ static ncclResult_t create_connection(struct context *context, int index, const 
     }
     if (!*endpoint)
         result = ofi_endpoint_open(device, endpoint);
+    if (!result)
+        ofi_devices_warn_if_slow();
     return result ? result : ofi_connection_create(*endpoint, handle, connection);
 }
 
@@ -140,12 +142,6 @@ static ncclResult_t close_listener(void *opaque) {
     return ncclSuccess;
 }
 
-/* libfabric completes a receive only once its data is visible, also to a GPU. */
-static ncclResult_t flush(void *comm, int count, void **data, int *sizes, void **mhandles, void **request) {
-    *request = NULL;
-    return ncclSuccess;
-}
-
 const ncclNet_v12_t tutti_net_ofi = {
     .name = "OFI",
     .init = init,
@@ -158,7 +154,7 @@ const ncclNet_v12_t tutti_net_ofi = {
     .deregMr = ofi_deregister,
     .isend = ofi_send,
     .irecv = ofi_receive,
-    .iflush = flush,
+    .iflush = ofi_flush,
     .test = ofi_test,
     .closeSend = ofi_connection_close,
     .closeRecv = ofi_connection_close,
