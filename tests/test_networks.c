@@ -1,4 +1,5 @@
 /* Choosing a network plugin, keeping to its rules, and crossing real network namespaces. */
+#include "tests/support/command.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
 #include "tests/support/network_trials.h"
@@ -181,6 +182,68 @@ static void the_matrix_passes_over_the_loaded_socket_plugin(void **state) {
     run_ranks(2, lose_a_peer);
 }
 
+static void be_a_host(struct rank *self) {
+    setenv("NCCL_HOSTID", self->rank ? "b" : "a", 1);
+}
+
+static void work_twice(struct rank *self) {
+    ncclComm_t second;
+    assert_comm_works(self->comm);
+    assert_ok(ncclCommSplit(self->comm, 0, 0, &second, NULL));
+    assert_comm_works(second);
+    assert_ok(ncclCommDestroy(second));
+}
+
+/* With that setting, if any, each of two hosts gives this warning and no other; or with null, none. */
+static void assert_hosts_warn(const char *name, const char *value, const char *warning) {
+    if (name)
+        setenv(name, value, 1);
+    const char *log = run_ranks(2, work_twice, .before = be_a_host);
+    assert_contains(log, warning ? warning : "");
+    assert_int_equal(count_occurrences(log, "WARN"), warning ? 2 : 0);
+    if (name)
+        unsetenv(name);
+}
+
+/* A folder stands in for a Slingshot card, which the plugin ib does not see. */
+static void have_a_card_that_is_not_used(void *argument) {
+    assert_true(isolate_network() && isolate_folder("/sys/class", NULL));
+    assert_hosts_warn(NULL, NULL, NULL);
+    assert_succeeded(run_shell("cd && ln -s '%s' librccl-net.so", STRICT));
+    struct outcome broken = run_with_tutti("LD_LIBRARY_PATH=$HOME STRICT_HAS_NO_HARDWARE=1 tutti run -n 2 -- sh -c "
+                                           "'NCCL_HOSTID=$TUTTI_RANK exec \"$0\"' '%s'",
+                                           built_path("examples/all_reduce"));
+    assert_contains(broken.err,
+                    "over TCP, although a network plugin is installed: [librccl-net.so: the card is missing]");
+    assert_succeeded(run_shell("mkdir -p /sys/class/cxi/cxi0"));
+    assert_string_equal(run_ranks(2, work), "");
+    assert_hosts_warn(NULL, NULL, "over TCP, although this host has RDMA devices: ");
+    assert_hosts_warn("NCCL_NET_PLUGIN", "none", "NCCL_NET_PLUGIN=none leaves out the plugin ib");
+    assert_hosts_warn("NCCL_NET_PLUGIN", "nosuch", "the network plugin nosuch is not used");
+    assert_hosts_warn("NCCL_NET_PLUGIN", "socket", NULL);
+    assert_hosts_warn("NCCL_NET", "Socket", NULL);
+    assert_hosts_warn("NCCL_IB_DISABLE", "1", NULL);
+    if (!SANITIZED && !run_shell("test -e '%s'", built_path("lib/tutti/librccl-net-ofi.so")).status)
+        assert_hosts_warn("NCCL_NET_PLUGIN", "ofi", "the best provider that libfabric offers is ");
+}
+
+static void tcp_in_place_of_a_faster_network_gets_one_warning_unless_it_was_asked_for(void **state) {
+    if (!isolation_available())
+        skip();
+    run_child(have_a_card_that_is_not_used, NULL);
+}
+
+static void set_one_host_id(struct rank *self) {
+    if (self->rank)
+        be_a_host(self);
+}
+
+static void ranks_of_one_host_that_may_not_share_memory_say_so(void **state) {
+    setenv("NCCL_NET", "Socket", 1);
+    const char *log = run_ranks(2, work_twice, .before = set_one_host_id);
+    assert_int_equal(count_occurrences(log, "use the network in place of shared memory"), 1);
+}
+
 static void enter_a_side(struct rank *self) {
     assert_true(network_pair_enter(self->argument, self->rank / 2));
 }
@@ -267,6 +330,8 @@ int main(int argc, char **argv) {
         TEST(a_strict_plugin_is_obeyed_and_gets_its_settings),
         TEST(registered_buffers_go_to_the_plugin_with_no_copy),
         TEST(the_matrix_passes_over_the_loaded_socket_plugin),
+        TEST(tcp_in_place_of_a_faster_network_gets_one_warning_unless_it_was_asked_for),
+        TEST(ranks_of_one_host_that_may_not_share_memory_say_so),
         TEST(results_are_the_same_across_namespaces),
         TEST(the_demos_program_runs_across_namespaces),
     };

@@ -12,8 +12,7 @@ struct job {
     struct job *next;
     struct tutti_channel *channel; /* only under the lock, and not once `stopping` is set */
     bool sends;
-    int first_device;
-    int own_device; /* in place of the above, or -1 */
+    int devices[TUTTI_MAX_RAILS];
     struct tutti_link_note note;
     void *listeners[TUTTI_MAX_RAILS];
     struct tutti_rails rails;
@@ -66,17 +65,11 @@ static void destroy(struct tutti_connector *connector) {
     free(connector);
 }
 
-static int device_of(const struct tutti_connector *connector, const struct job *job, int rail) {
-    if (job->own_device >= 0)
-        return job->own_device;
-    return connector->network.usable[(unsigned)(job->first_device + rail) % job->note.device_count];
-}
-
 static ncclResult_t listen_on_all(const struct tutti_connector *connector, struct job *job) {
     ncclResult_t result = ncclSuccess;
     for (int rail = 0; rail < job->rails.count && !result; rail++) {
-        result = tutti_plugin_listen(&connector->network.plugin, device_of(connector, job, rail),
-                                     job->note.handles[rail], &job->listeners[rail]);
+        result = tutti_plugin_listen(&connector->network.plugin, job->devices[rail], job->note.handles[rail],
+                                     &job->listeners[rail]);
         if (!result && !job->listeners[rail])
             result = ncclInternalError;
     }
@@ -90,8 +83,7 @@ static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, 
     for (int rail = 0; rail < job->rails.count && !result; rail++) {
         void *connection = job->rails.connections[rail];
         if (!connection && job->sends) {
-            result =
-                tutti_plugin_connect(plugin, device_of(connector, job, rail), job->note.handles[rail], &connection);
+            result = tutti_plugin_connect(plugin, job->devices[rail], job->note.handles[rail], &connection);
         } else if (!connection) {
             connector->accepting_since = tutti_now();
             result = tutti_plugin_accept(plugin, job->listeners[rail], &connection);
@@ -204,26 +196,43 @@ struct tutti_connector *tutti_connector_create(struct tutti_links *links) {
     return connector;
 }
 
+static bool is_among(int device, const struct tutti_device_list *list) {
+    for (int i = 0; i < list->count; i++)
+        if (list->devices[i] == device)
+            return true;
+    return false;
+}
+
+/* Pairs of ranks start at different devices, so that small messages use them all. A GPU keeps to those that are nearest
+ * to it, unless they are sockets that do not lead to the peer. */
+static int choose_device(const struct tutti_channel *channel, const struct tutti_link_note *note,
+                         const struct tutti_device_list *devices, int rail) {
+    const struct tutti_links *links = channel->peer->links;
+    unsigned turn = (unsigned)(links->mesh->rank + channel->peer->rank + rail);
+    int nearest = -1;
+    if (channel->lane >= TUTTI_LANE_COUNT && links->gpu_device_count) {
+        nearest = links->gpu_devices[(channel->lane - TUTTI_LANE_COUNT) % (uint32_t)links->gpu_device_count];
+        turn = channel->lane;
+    }
+    turn %= note->device_count;
+    if (channel->sends)
+        return tutti_routes_device_towards(links->network, note->handles[rail],
+                                           nearest >= 0 ? nearest : links->network->usable[turn]);
+    return nearest >= 0 && (!links->network->addresses->family || is_among(nearest, devices)) ? nearest
+                                                                                              : devices->devices[turn];
+}
+
 void tutti_connector_add(struct tutti_connector *connector, struct tutti_channel *channel,
-                         const struct tutti_link_note *note) {
-    const struct tutti_links *links = connector->links;
-    const struct tutti_mesh *mesh = links->mesh;
-    bool serves_gpu = channel->lane >= TUTTI_LANE_COUNT && links->gpu_device_count;
+                         const struct tutti_link_note *note, const struct tutti_device_list *devices) {
     struct job *job = malloc(sizeof *job);
     if (!job) {
-        tutti_health_fail(mesh->health, ncclSystemError, "out of memory for a connection");
+        tutti_health_fail(connector->links->mesh->health, ncclSystemError, "out of memory for a connection");
         return;
     }
-    /* Pairs of ranks start at different devices, so that small messages use them all. */
-    *job = (struct job){
-        .channel = channel,
-        .sends = channel->sends,
-        .first_device = mesh->rank + channel->peer->rank,
-        .own_device = serves_gpu
-                          ? links->gpu_devices[(channel->lane - TUTTI_LANE_COUNT) % (uint32_t)links->gpu_device_count]
-                          : -1,
-        .note = *note,
-        .rails.count = (int)note->rail_count};
+    *job =
+        (struct job){.channel = channel, .sends = channel->sends, .note = *note, .rails.count = (int)note->rail_count};
+    for (int rail = 0; rail < job->rails.count; rail++)
+        job->devices[rail] = choose_device(channel, note, devices, rail);
     pthread_mutex_lock(&connector->lock);
     push(&connector->queues[job->sends], job);
     if (!connector->started)

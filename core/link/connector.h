@@ -5,7 +5,7 @@
 #ifndef TUTTI_LINK_CONNECTOR_H
 #define TUTTI_LINK_CONNECTOR_H
 
-#include "core/link/links.h"
+#include "core/link/routes.h"
 
 /* Null if memory ran out. No thread starts until there is work. */
 struct tutti_connector *tutti_connector_create(struct tutti_links *links);
@@ -16,9 +16,10 @@ void tutti_connector_stop(struct tutti_connector *connector);
 void tutti_connector_release(struct tutti_connector *connector);
 
 /* Listens for a receiving channel and sends the handles, or connects a sending one to the note's. It ends by answering
- * the channel, or by failing the communicator. */
+ * the channel, or by failing the communicator. `devices` are those that a receiver may listen on, and null for a
+ * sender. */
 void tutti_connector_add(struct tutti_connector *connector, struct tutti_channel *channel,
-                         const struct tutti_link_note *note);
+                         const struct tutti_link_note *note, const struct tutti_device_list *devices);
 /* For a thread that waits for a sending channel. */
 void tutti_connector_check(struct tutti_connector *connector);
 

@@ -2,7 +2,9 @@
 
 #include "core/base/system.h"
 #include "core/link/plugin_file.h"
+#include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
+#include "plugins/common/rdma_cards.h"
 #include "plugins/net-socket/socket.h"
 
 #include <ctype.h>
@@ -71,6 +73,26 @@ static const char *list_devices(struct tutti_network *network) {
     return result || complaint_is_new ? tutti_network_take_complaint(result) : "it found no device";
 }
 
+bool tutti_network_is_sockets(const struct tutti_network *network) {
+    return strcmp(network->name, tutti_net_socket.name) == 0;
+}
+
+/* The ABI gives a device's name, but not its address. */
+static void find_addresses(const struct tutti_settings *settings, struct tutti_network *network) {
+    struct tutti_interfaces interfaces;
+    if (!tutti_network_is_sockets(network) || (settings->socket_ifname && *settings->socket_ifname != '^') ||
+        tutti_plugin_interfaces(&interfaces))
+        return;
+    for (int i = 0; i < network->usable_count && i < TUTTI_MAX_INTERFACES; i++) {
+        ncclNetProperties_v12_t device;
+        if (tutti_plugin_properties(&network->plugin, network->usable[i], &device) || !device.name)
+            continue;
+        for (int j = 0; j < interfaces.count; j++)
+            if (strcmp(interfaces.list[j].name, device.name) == 0)
+                network->addresses[i] = interfaces.list[j].address;
+    }
+}
+
 /* A plugin's init may read and write the environment, which other ranks' threads must not be reading. */
 static ncclResult_t init(const struct tutti_network_request *request, struct tutti_plugin *plugin) {
     tutti_lock(TUTTI_LOCK_ENVIRONMENT);
@@ -95,6 +117,8 @@ static const char *start(const struct tutti_network_request *request, const stru
     const char *problem = result ? tutti_network_take_complaint(result) : list_devices(network);
     if (problem)
         tutti_network_close(network);
+    else
+        find_addresses(request->settings, network);
     starting_with = NULL;
     complaint_is_new = false;
     return problem;
@@ -136,6 +160,7 @@ struct search {
     const char *wanted; /* a network's name, or null for any */
     struct tutti_network *network;
     char passed_over[TUTTI_MESSAGE_BYTES];
+    bool has_warned, sites_plugin_failed;
 };
 
 /* What is worth a warning: a plugin that nobody named is often absent, or lacks its hardware or its library. */
@@ -166,6 +191,8 @@ static bool consider(struct search *search, const char *item, enum expectation e
     }
     bool is_news =
         file.plugin.table ? item && search->network->misconfigured : expectation == SHOULD_LOAD_IF_THERE && file.exists;
+    search->has_warned |= expectation == SHOULD_WORK || is_news;
+    search->sites_plugin_failed |= expectation == SHOULD_LOAD_IF_THERE && file.exists;
     if (expectation == SHOULD_WORK || is_news)
         tutti_warn_once("the network plugin %s is not used: %s", title, problem);
     else
@@ -211,12 +238,35 @@ static bool consider_defaults(struct search *search) {
     return consider(search, item, MAY_FAIL);
 }
 
+static void explain_fallback(const struct search *search, char reason[TUTTI_MESSAGE_BYTES]) {
+    const struct tutti_settings *settings = search->request->settings;
+    const struct tutti_assignment *ib_disable = tutti_settings_find(settings, "NCCL_IB_DISABLE");
+    if (search->wanted || search->has_warned || (ib_disable && strcmp(ib_disable->value, "0") != 0))
+        return;
+    if (!search->sites_plugin_failed && !tutti_host_has_rdma_card())
+        return;
+    tutti_append(reason, TUTTI_MESSAGE_BYTES, "%s",
+                 search->sites_plugin_failed ? "a network plugin is installed:" : "this host has RDMA devices:");
+    if (settings->net_plugin)
+        tutti_append(reason, TUTTI_MESSAGE_BYTES, " NCCL_NET_PLUGIN=%.200s leaves out the plugin ib",
+                     settings->net_plugin);
+    else if (!getauxval(AT_BASE))
+        tutti_append(reason, TUTTI_MESSAGE_BYTES, " a static program loads only the plugins in NCCL_NET_PLUGIN");
+    else
+        tutti_append(reason, TUTTI_MESSAGE_BYTES, "%.700s",
+                     *search->passed_over ? search->passed_over : " the plugin ib is not installed");
+}
+
 ncclResult_t tutti_network_choose(const struct tutti_network_request *request, struct tutti_network *network) {
     const struct tutti_settings *settings = request->settings;
-    struct search search = {request, settings->net ? settings->net : request->name, network, ""};
-    if ((settings->net_plugin ? consider_named(&search, settings->net_plugin) : consider_defaults(&search)) ||
-        consider(&search, NULL, MAY_FAIL))
+    struct search search = {
+        .request = request, .wanted = settings->net ? settings->net : request->name, .network = network};
+    if (settings->net_plugin ? consider_named(&search, settings->net_plugin) : consider_defaults(&search))
         return ncclSuccess;
+    if (consider(&search, NULL, MAY_FAIL)) {
+        explain_fallback(&search, network->fallback_reason);
+        return ncclSuccess;
+    }
     if (search.wanted)
         return TUTTI_FAIL(ncclInvalidUsage, "%s asks for the network %s, which no plugin provides. Tried:%s",
                           settings->net ? "NCCL_NET" : "netName", search.wanted, search.passed_over);

@@ -5,6 +5,7 @@
 #include "core/base/log.h"
 #include "core/base/settings.h"
 #include "core/link/plugin.h"
+#include "plugins/common/interfaces.h"
 
 /* The usual size of the messages that Tutti hands to a plugin, and the largest. */
 enum { TUTTI_NET_PIECE_BYTES = 256 * 1024, TUTTI_NET_LONG_PIECE_BYTES = 1024 * 1024 };
@@ -20,6 +21,10 @@ struct tutti_network {
     int device_count;
     int usable_count, usable[TUTTI_MAX_NET_DEVICES]; /* the devices that the host drives */
     char origin[256];                                /* the file, "built in" or "the program" */
+    /* Of the usable devices, if they are sockets on interfaces that the user did not name. Otherwise zeros. */
+    struct tutti_address addresses[TUTTI_MAX_INTERFACES];
+    /* Why the built-in sockets stand in for a faster network, unless the user asked for them or has been warned. */
+    char fallback_reason[TUTTI_MESSAGE_BYTES];
 };
 
 struct tutti_network_request {
@@ -36,6 +41,8 @@ ncclResult_t tutti_network_choose(const struct tutti_network_request *request, s
 ncclResult_t tutti_network_try(const struct tutti_network_request *request, const char *item,
                                struct tutti_network *network, char reason[TUTTI_MESSAGE_BYTES]);
 void tutti_network_close(struct tutti_network *network);
+
+bool tutti_network_is_sockets(const struct tutti_network *network);
 
 /* Takes the first item off a value of NCCL_NET_PLUGIN. False if none is left. */
 bool tutti_network_next_item(const char **list, char item[PATH_MAX]);

@@ -3,6 +3,7 @@
 #include "core/boot/card.h"
 #include "core/link/channel.h"
 #include "core/link/connector.h"
+#include "core/link/routes.h"
 #include "core/link/shm.h"
 #include "kernels/hip/memory.h"
 #include "plugins/common/descriptor.h"
@@ -57,7 +58,21 @@ static void announce(struct tutti_channel *channel) {
                                    .offers_memory = channel->offer != NULL,
                                    .device_count = (uint32_t)links->network->usable_count,
                                    .rail_count = serves_gpu(channel) ? 1 : (uint32_t)links->settings->net_devices};
+    tutti_routes_tell(links->network, &note);
     tutti_mesh_post(mesh, channel->peer->rank, TUTTI_LINK_OPEN, &note, sizeof note);
+}
+
+/* Not before the network is used: most jobs on one host never do, and lose nothing. */
+static void warn_of_slow_way(const struct tutti_links *links, int peer) {
+    const struct tutti_card *own = &links->mesh->roster[links->mesh->rank], *other = &links->mesh->roster[peer];
+    if (*links->network->fallback_reason && (own->domain != other->domain || own->sharing != other->sharing))
+        tutti_warn_once("data goes between hosts over TCP, although %s. EFA and Slingshot need NCCL_NET_PLUGIN=ofi or "
+                        "the vendor's plugin. NCCL_NET=Socket accepts TCP",
+                        links->network->fallback_reason);
+    else if (own->inbox && other->inbox && !links->settings->host_id && own->domain == other->domain &&
+             own->sharing != other->sharing)
+        tutti_warn_once("ranks on one host use the network in place of shared memory, since their users or their "
+                        "values of NCCL_HOSTID differ");
 }
 
 static enum tutti_progress take_rails(struct tutti_channel *channel) {
@@ -67,6 +82,7 @@ static enum tutti_progress take_rails(struct tutti_channel *channel) {
     if (channel->offer)
         channel->offer->close(channel->offer);
     channel->offer = NULL;
+    warn_of_slow_way(links, channel->peer->rank);
     if (!problem)
         channel->path =
             tutti_net_path_open(links->registry, &channel->rails, channel->sends,
@@ -92,7 +108,6 @@ enum tutti_progress tutti_channel_open(struct tutti_channel *channel) {
 
 /* ---- The watcher ---- */
 
-/* Devices pair up by their number, as far as both ranks have them. */
 static void answer(struct tutti_channel *channel, const struct tutti_link_note *request) {
     struct tutti_links *links = channel->peer->links;
     struct tutti_link_note reply = {.lane = channel->lane};
@@ -104,11 +119,14 @@ static void answer(struct tutti_channel *channel, const struct tutti_link_note *
         return;
     }
     if (request->offers_memory)
-        tutti_warn_once("rank %d cannot map a peer's memory, and uses the network instead", links->mesh->rank);
-    reply.device_count = (uint32_t)tutti_min(request->device_count, (size_t)links->network->usable_count);
+        tutti_warn_once("rank %d cannot map a peer's memory, and uses the network instead. Check its limits on open "
+                        "files and address space",
+                        links->mesh->rank);
+    struct tutti_device_list devices = tutti_routes_choose(links, channel->peer->rank, request);
+    reply.device_count = (uint32_t)devices.count;
     reply.rail_count =
         (uint32_t)tutti_min(reply.device_count, tutti_min(request->rail_count, (size_t)links->settings->net_devices));
-    tutti_connector_add(links->connector, channel, &reply);
+    tutti_connector_add(links->connector, channel, &reply, &devices);
 }
 
 static bool is_sensible(const struct tutti_links *links, enum tutti_message type, const struct tutti_link_note *note) {
@@ -132,7 +150,7 @@ bool tutti_links_on_note(struct tutti_links *links, int from, enum tutti_message
     if (type == TUTTI_LINK_OPEN)
         answer(channel, note);
     else if (type == TUTTI_LINK_HANDLE)
-        tutti_connector_add(links->connector, channel, note);
+        tutti_connector_add(links->connector, channel, note, NULL);
     else
         tutti_channel_answer(channel);
     return true;

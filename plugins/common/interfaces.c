@@ -27,6 +27,14 @@ static bool on_subnet(const struct ifaddrs *entry, const struct tutti_address *o
     return true;
 }
 
+/* Bridges and tunnels of containers and virtual machines, and links to the host's own management controller. */
+static bool seems_host_local(const char *name, const struct tutti_address *address) {
+    static const char prefixes[] =
+        "docker,podman,virbr,veth,br-,lxc,lxd,cni,flannel,cali,cilium_,weave,kube-,nodelocaldns,tunl,vxlan,usb,idrac";
+    return tutti_name_filter_accepts(prefixes, name) ||
+           (address->family == AF_INET && address->ip[0] == 169 && address->ip[1] == 254);
+}
+
 static enum class classify(const struct ifaddrs *entry, const struct tutti_address *address,
                            const struct tutti_interface_request *request) {
     if (request->family != AF_UNSPEC && address->family != request->family) return UNUSABLE;
@@ -37,8 +45,7 @@ static enum class classify(const struct ifaddrs *entry, const struct tutti_addre
     if (running && tutti_name_filter_accepts("ib", entry->ifa_name)) return INFINIBAND;
     if (on_subnet(entry, address, request->near)) return NEAR;
     if (entry->ifa_flags & IFF_LOOPBACK) return LOOPBACK;
-    return !running || tutti_name_filter_accepts("docker,virbr,veth,br-,cni,flannel", entry->ifa_name) ? VIRTUAL
-                                                                                                       : ORDINARY;
+    return !running || seems_host_local(entry->ifa_name, address) ? VIRTUAL : ORDINARY;
 }
 
 static void add(struct tutti_interfaces *chosen, const char *name, const struct tutti_address *address) {

@@ -27,7 +27,7 @@ struct tutti_interfaces {
 };
 
 /* Gives the equally good interfaces of the best class: ib*, then those on near's subnet, then ordinary ones, then
- * virtual ones, then loopback. Success means at least one. */
+ * virtual and link-local ones, then loopback. Success means at least one. */
 ncclResult_t tutti_interfaces_choose(const struct tutti_interface_request *request, struct tutti_interfaces *chosen);
 
 #endif
