@@ -1,10 +1,13 @@
 #include "core/gpu/nearness.h"
 
+#include "core/gpu/direct_support.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
 /* NCCL's levels: the same device, one switch, several switches, a host bridge, and anything. */
 enum level { LOC, PIX, PXB, PHB, SYS, LEVEL_COUNT };
+static const char *const level_names[] = {"LOC", "PIX", "PXB", "PHB", "SYS"};
 enum { PARTS_TO_BRIDGE = 3, HOPS_THROUGH_SWITCH = 4 };
 
 struct place {
@@ -52,8 +55,7 @@ static enum level level_between(const struct place *a, const struct place *b) {
 }
 
 static enum level read_limit(const char *text) {
-    static const char *const names[] = {"LOC", "PIX", "PXB", "PHB", "SYS"};
-    int level = text ? tutti_find_name(names, LEVEL_COUNT, text, strlen(text)) : SYS;
+    int level = tutti_find_name(level_names, LEVEL_COUNT, text, strlen(text));
     if (level < 0 && *text >= '0' && *text <= '9' && !text[1])
         level = *text - '0';
     if (level < 0)
@@ -61,12 +63,19 @@ static enum level read_limit(const char *text) {
     return level < 0 ? PXB : level < SYS ? (enum level)level : SYS;
 }
 
-void tutti_gpu_choose_network_devices(struct tutti_gpu *gpu) {
-    struct tutti_links *links = gpu->links;
+/* The devices that are equally near, and what all of them take. */
+struct nearest {
+    int count, devices[TUTTI_MAX_NET_DEVICES];
+    enum level level;
+    int support;
+};
+
+static struct nearest find_nearest(const struct tutti_gpu *gpu) {
+    const struct tutti_links *links = gpu->links;
+    struct nearest found = {.level = SYS};
     struct place own, other;
     char path[64];
-    int best = -1, support = 0;
-    enum level level = SYS;
+    int best = -1;
     snprintf(path, sizeof path, "/sys/bus/pci/devices/%s", gpu->device.bus_id.text);
     locate(path, &own);
     for (int i = 0; i < links->network->usable_count; i++) {
@@ -79,16 +88,62 @@ void tutti_gpu_choose_network_devices(struct tutti_gpu *gpu) {
         int nearness = 2 * count_common_parts(own.path, other.path) + (own.numa_node == other.numa_node);
         if (nearness > best) {
             best = nearness;
-            level = level_between(&own, &other);
-            support = properties.ptrSupport;
-            links->gpu_device_count = 0;
+            found = (struct nearest){.level = level_between(&own, &other), .support = properties.ptrSupport};
         }
         if (nearness == best) {
-            support &= properties.ptrSupport;
-            links->gpu_devices[links->gpu_device_count++] = device;
+            found.support &= properties.ptrSupport;
+            found.devices[found.count++] = device;
         }
     }
-    gpu->has_dma_buf = support & NCCL_PTR_DMABUF;
-    gpu->direct_network = gpu->device.coherent_bus && (support & (NCCL_PTR_CUDA | NCCL_PTR_DMABUF)) &&
-                          level <= read_limit(links->settings->gdr_level);
+    return found;
+}
+
+/* Whether the network may be given GPU memory. If not, `why` has the reason, or is empty if the user asked for that. */
+static bool may_go_direct(const struct tutti_gpu *gpu, const struct nearest *nearest, char why[TUTTI_MESSAGE_BYTES]) {
+    const struct tutti_settings *settings = gpu->links->settings;
+    enum level limit = read_limit(settings->gdr_level);
+    const char *no_dma_buf = tutti_gpu_dma_buf_obstacle(settings);
+    *why = '\0';
+    if (limit == LOC)
+        return false;
+    if (!gpu->device.coherent_bus)
+        tutti_append(why, TUTTI_MESSAGE_BYTES, "a %s does not see what other devices write without a flush by the host",
+                     gpu->device.target);
+    else if (!(nearest->support & (NCCL_PTR_CUDA | NCCL_PTR_DMABUF)))
+        tutti_append(why, TUTTI_MESSAGE_BYTES,
+                     "the network %s takes no GPU memory here, by a peer-memory driver or as a dma-buf",
+                     gpu->links->network->name);
+    else if (!(nearest->support & NCCL_PTR_CUDA) && no_dma_buf)
+        tutti_append(why, TUTTI_MESSAGE_BYTES, "the network %s takes GPU memory only as a dma-buf, and %s",
+                     gpu->links->network->name, no_dma_buf);
+    else if (nearest->level > limit)
+        tutti_append(why, TUTTI_MESSAGE_BYTES,
+                     "the nearest network device is at level %s, and NCCL_NET_GDR_LEVEL allows %s",
+                     level_names[nearest->level], level_names[limit]);
+    return !*why;
+}
+
+void tutti_gpu_choose_network_devices(struct tutti_gpu *gpu) {
+    struct nearest nearest = find_nearest(gpu);
+    char why[TUTTI_MESSAGE_BYTES];
+    gpu->links->gpu_device_count = nearest.count;
+    memcpy(gpu->links->gpu_devices, nearest.devices, sizeof nearest.devices);
+    gpu->has_dma_buf = (nearest.support & NCCL_PTR_DMABUF) && !tutti_gpu_dma_buf_obstacle(gpu->links->settings);
+    gpu->direct_network = may_go_direct(gpu, &nearest, why);
+}
+
+void tutti_gpu_warn_about_network(const struct tutti_gpu *gpu) {
+    char why[TUTTI_MESSAGE_BYTES];
+    if (gpu->direct_network) {
+        tutti_gpu_warn_about_kernel(&gpu->device);
+        return;
+    }
+    /* Sockets never take GPU memory, and have their own warning if they stand in for something that might. */
+    if (tutti_network_is_sockets(gpu->links->network))
+        return;
+    struct nearest nearest = find_nearest(gpu);
+    if (!may_go_direct(gpu, &nearest, why) && *why)
+        tutti_warn_once("GPU data is staged in host memory on its way to the network, since %s. NCCL_NET_GDR_LEVEL=LOC "
+                        "accepts that",
+                        why);
 }

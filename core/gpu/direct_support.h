@@ -1,0 +1,13 @@
+/* What GPUDirect needs of the host's kernel. On AMD's GPUs these are RCCL's conditions; NCCL has none on NVIDIA's. */
+#ifndef TUTTI_GPU_DIRECT_SUPPORT_H
+#define TUTTI_GPU_DIRECT_SUPPORT_H
+
+#include "core/base/settings.h"
+#include "core/device/device.h"
+
+/* Why GPU memory is not exported as a dma-buf, or null if it is. */
+const char *tutti_gpu_dma_buf_obstacle(const struct tutti_settings *settings);
+/* Warns once of each kernel setting under which GPUDirect is known to be unstable or slow. */
+void tutti_gpu_warn_about_kernel(const struct tutti_device *device);
+
+#endif
