@@ -211,11 +211,12 @@ static void old_words_never_pass_for_new(void **state) {
 static void a_plugin_that_takes_gpu_memory_is_given_it(void **state) {
     use_simulator("hip6");
     use_network(built_path("tests/librccl-net-direct.so"), "Direct");
-    assert_goes("over the network, straight from GPU memory", 2, false);
-    assert_contains(run_on_gpus(2, try_a_few), "registers a dma-buf");
+    setenv("NCCL_NET_GDR_LEVEL", "SYS", 1);
+    setenv("NCCL_DEBUG", "INFO", 1);
+    assert_contains(run_on_gpus(2, try_a_few), "over the network, straight from GPU memory");
     setenv("NCCL_NET_GDR_LEVEL", "LOC", 1);
     assert_goes("over the network, staged", 2, false);
-    unsetenv("NCCL_NET_GDR_LEVEL");
+    setenv("NCCL_NET_GDR_LEVEL", "SYS", 1);
     setenv("DIRECT_REFUSES", "1", 1);
     assert_contains(run_on_gpus(2, try_a_few), "does not take GPU memory after all");
 }

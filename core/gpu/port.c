@@ -2,6 +2,7 @@
 
 #include "core/base/system.h"
 #include "core/boot/card.h"
+#include "core/gpu/nearness.h"
 #include "core/link/channel.h"
 #include "core/link/departure.h"
 #include "core/link/memory.h"
@@ -160,6 +161,7 @@ static ncclResult_t equip_for_network(struct tutti_gpu *gpu, struct tutti_port *
     if (result)
         return result;
     port->may_lend = false;
+    tutti_gpu_warn_about_network(gpu);
     port->other = gpu->direct_network ? tutti_holdings_try_coherent(gpu->holdings, data_bytes) : NULL;
     const char *problem = port->other ? register_data(gpu, port) : NULL;
     if (port->other && !problem)

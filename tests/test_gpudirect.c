@@ -1,0 +1,113 @@
+/* When a network is given GPU memory, and what is said if not. The simulator is the GPU, a fixture is the cards, and
+ * folders of the test's own stand in for what the kernel shows. */
+#include "tests/support/command.h"
+#include "tests/support/forked.h"
+#include "tests/support/gpu.h"
+#include "tests/support/isolation.h"
+#include "tests/support/network_trials.h"
+
+#include <stdlib.h>
+#include <tutti/net.h>
+
+#define GPU "devices/pci0000:c0/0000:c0:01.1/up/down0/gpu"
+#define DIRECT "straight from GPU memory"
+#define STAGED "over the network, staged"
+
+static void reduce(struct rank *self) {
+    int *ints = gpu_ints(1024, 1);
+    assert_ok(ncclAllReduce(ints, ints, 1024, ncclInt32, ncclSum, self->comm, gpu_stream));
+    assert_gpu_ints(ints, 1024, 2);
+}
+
+/* Each of the two ranks must give that warning and no other, or with null none. */
+static const char *assert_goes(const char *way, const char *warning) {
+    const char *log = run_on_gpus(2, reduce);
+    assert_contains(log, way);
+    assert_contains(log, warning ? warning : "");
+    assert_int_equal(count_occurrences(log, "WARN"), warning ? 2 : 0);
+    return log;
+}
+
+/* The card shares a switch with the GPU in the folder `near`, and only a host bridge in `far`. */
+static void enter_machine(void) {
+    assert_succeeded(run_shell("cd && mkdir -p boot kernel sys && cd sys && mkdir -p bus/pci/devices near far " GPU
+                               "/iommu_group " GPU "/../../down1/card devices/pci0000:c0/port/card &&"
+                               "ln -s /sys/" GPU " bus/pci/devices/0000:c0:00.0 && ln -s /sys/" GPU
+                               "/../../down1/card near/card0 &&"
+                               "ln -s /sys/devices/pci0000:c0/port/card far/card0 && echo identity >" GPU
+                               "/iommu_group/type && echo 0 >../kernel/numa_balancing"));
+    assert_true(isolate_network() && isolate_folder("/sys", scratch_path("sys")) &&
+                isolate_folder("/proc/sys/kernel", scratch_path("kernel")));
+    if (!run_shell("test -d /lib/modules").status)
+        assert_true(isolate_folder("/lib/modules", NULL));
+    assert_true(isolate_folder("/boot", scratch_path("boot")));
+    use_network(built_path("tests/librccl-net-direct.so"), "Direct");
+    setenv("DIRECT_PCI", "/sys/near", 1);
+    setenv("NCCL_DEBUG", "INFO", 1);
+    setenv("NCCL_MAX_CTAS", "1", 1);
+}
+
+static void run_in_machine(void (*body)(void *)) {
+    use_simulator("hip6");
+    if (!isolation_available())
+        skip();
+    setenv("SIM_GPUS", "gfx942", 1);
+    run_child(body, NULL);
+}
+
+static void move_the_card(void *argument) {
+    enter_machine();
+    assert_goes(DIRECT, NULL);
+    setenv("DIRECT_PCI", "/sys/far", 1);
+    assert_goes(STAGED, "the nearest network device is at level PHB, and NCCL_NET_GDR_LEVEL allows PXB");
+    setenv("NCCL_NET_GDR_LEVEL", "PHB", 1);
+    assert_goes(DIRECT, NULL);
+    setenv("DIRECT_SUPPORT", format_text("%d", NCCL_PTR_HOST), 1);
+    assert_goes(STAGED, "the network Direct takes no GPU memory here");
+    setenv("NCCL_NET_GDR_LEVEL", "LOC", 1);
+    assert_goes(STAGED, NULL);
+}
+
+static void a_card_beyond_the_switches_is_given_no_gpu_memory_and_staging_is_explained(void **state) {
+    run_in_machine(move_the_card);
+}
+
+static void offer_dma_buf_on_amd(void *argument) {
+    enter_machine();
+    assert_lacks(assert_goes(DIRECT, NULL), "registers a dma-buf");
+    setenv("DIRECT_SUPPORT", format_text("%d", NCCL_PTR_HOST | NCCL_PTR_DMABUF), 1);
+    assert_goes(STAGED, "needs NCCL_DMABUF_ENABLE=1");
+    setenv("NCCL_DMABUF_ENABLE", "1", 1);
+    assert_succeeded(run_shell("echo CONFIG_PCI_P2PDMA=y >/boot/config-$(uname -r)"));
+    assert_goes(STAGED, "CONFIG_DMABUF_MOVE_NOTIFY");
+    assert_succeeded(run_shell("echo CONFIG_DMABUF_MOVE_NOTIFY=y >>/boot/config-$(uname -r)"));
+    assert_contains(assert_goes(DIRECT, NULL), "registers a dma-buf");
+}
+
+static void on_amd_dma_buf_needs_the_setting_and_a_kernel_for_it(void **state) {
+    run_in_machine(offer_dma_buf_on_amd);
+}
+
+static void set_risky_kernel_options(void *argument) {
+    enter_machine();
+    write_file("/sys/" GPU "/iommu_group/type", "DMA-FQ\n");
+    assert_goes(DIRECT, "Boot with iommu=pt");
+    write_file("/sys/" GPU "/iommu_group/type", "identity\n");
+    write_file(scratch_path("kernel/numa_balancing"), "1\n");
+    assert_goes(DIRECT, "automatic NUMA balancing is on");
+    setenv("NCCL_NET_GDR_LEVEL", "LOC", 1);
+    assert_goes(STAGED, NULL);
+}
+
+static void the_kernels_risky_options_get_a_warning_only_with_gpudirect(void **state) {
+    run_in_machine(set_risky_kernel_options);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_card_beyond_the_switches_is_given_no_gpu_memory_and_staging_is_explained),
+        TEST(on_amd_dma_buf_needs_the_setting_and_a_kernel_for_it),
+        TEST(the_kernels_risky_options_get_a_warning_only_with_gpudirect),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}
