@@ -295,7 +295,22 @@ static void connect_through_a_flap(void *argument) {
     disconnect(&pair);
 }
 
-static void a_port_that_cannot_be_reached_is_tried_again(void **state) {
+/* Ending the first context ends the sender's attempt. The second keeps the devices. */
+static void lose_the_peer_in_a_flap(void *argument) {
+    struct pair pair = begin_pair_while_cut_off();
+    void *second;
+    ncclResult_t result;
+    assert_int_equal(pair.plugin->init(&second, 0, NULL, NULL, NULL), 0);
+    pair.plugin->finalize(pair.context);
+    while (!(result = pair.plugin->accept(pair.listener, &pair.receiver, NULL)))
+        assert_null(pair.receiver);
+    assert_int_equal(result, ncclRemoteError);
+    pair.plugin->closeListen(pair.listener);
+    pair.plugin->finalize(second);
+}
+
+static void a_port_that_cannot_be_reached_is_tried_again_until_its_rank_has_gone(void **state) {
+    run_child(lose_the_peer_in_a_flap, NULL);
     run_child(connect_through_a_flap, NULL);
 }
 
@@ -335,7 +350,7 @@ int main(int argc, char **argv) {
         TEST(settings_reach_the_queue_pairs),
         TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
         TEST(gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent),
-        TEST(a_port_that_cannot_be_reached_is_tried_again),
+        TEST(a_port_that_cannot_be_reached_is_tried_again_until_its_rank_has_gone),
     };
     /* Emulated and under a sanitizer as well, these would take many minutes. */
     const struct CMUnitTest for_plain_builds[] = {
