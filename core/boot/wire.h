@@ -140,7 +140,8 @@ struct tutti_link_note {
     uint32_t lane;
     uint32_t offers_memory;
     uint32_t device_count, rail_count; /* what the sender could use, and in the answer what both will */
-    char handles[TUTTI_MAX_RAILS][NCCL_NET_HANDLE_MAXSIZE];
+    char handles[TUTTI_MAX_RAILS]
+                [NCCL_NET_HANDLE_MAXSIZE]; /* in a request, the sender's addresses: see link/routes.h */
 };
 
 enum { TUTTI_MAX_MESSAGE_BYTES = sizeof(struct tutti_check_in) + TUTTI_MAX_RANKS * sizeof(struct tutti_card) };

@@ -148,10 +148,10 @@ static double time_rounds(struct side *side, void (*round)(struct link *, struct
     round(forth, back);
     for (long rounds = 1;; rounds *= 2) {
         meet(side);
-        int64_t start = tutti_now();
+        int64_t start = tutti_real_time();
         for (long i = 0; i < rounds; i++)
             round(forth, back);
-        seconds = (double)(tutti_now() - start) / TUTTI_SECOND;
+        seconds = (double)(tutti_real_time() - start) / TUTTI_SECOND;
         if (side->sends)
             hear(side, &seconds, sizeof seconds);
         else

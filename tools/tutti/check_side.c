@@ -14,7 +14,7 @@ enum { HANDLE_GUARD_BYTES = 4096, GUARD = 0x5a };
 
 void end_side(struct side *side, int status, const char *format, ...) {
     va_list arguments;
-    side->record->failed_at = tutti_now();
+    side->record->failed_at = tutti_real_time();
     va_start(arguments, format);
     vsnprintf(side->record->remark, sizeof side->record->remark, format, arguments);
     va_end(arguments);
@@ -64,7 +64,7 @@ void meet(struct side *side) {
 }
 
 bool keep_waiting(const struct side *side, int64_t *since) {
-    int64_t now = tutti_now();
+    int64_t now = tutti_real_time();
     if (!*since)
         *since = now;
     if (now - *since > 20 * TUTTI_MICROSECOND)

@@ -124,7 +124,7 @@ void try_rule(const struct check_options *options, struct finding *finding) {
     const size_t size = 2 * sizeof(struct record);
     struct trial trial = {mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0),
                           .output = memfd_create("output", MFD_CLOEXEC)};
-    int64_t start = tutti_now();
+    int64_t start = tutti_real_time();
     signal(SIGCHLD, SIG_DFL);
     if (trial.records != MAP_FAILED && fcntl(trial.output, F_SETFL, O_APPEND) == 0 &&
         start_sides(options, finding->rule, &trial)) {
@@ -136,7 +136,7 @@ void try_rule(const struct check_options *options, struct finding *finding) {
     for (int sends = 0; sends < 2; sends++)
         if (trial.pids[sends] && kill(trial.pids[sends], SIGKILL) == 0)
             waitpid(trial.pids[sends], NULL, 0);
-    finding->seconds = (double)(tutti_now() - start) / TUTTI_SECOND;
+    finding->seconds = (double)(tutti_real_time() - start) / TUTTI_SECOND;
     read_output(trial.output, finding);
     close(trial.output);
     munmap(trial.records, size);

@@ -3,6 +3,8 @@
 #include "core/base/system.h"
 #include "core/base/terms.h"
 
+#include <sched.h>
+
 #define CALLS(X)                                                                                                       \
     X(download, hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (void *, void *, size_t, hipStream_t))                       \
     X(copy, hipMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (void *, void *, size_t, hipStream_t))                           \
