@@ -57,6 +57,11 @@ ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count);
  * behind a broken link. Without it, only a majority may. */
 #define TUTTI_SHRINK_MINORITY 0x100
 
+/* Says how this rank's work on GPU streams stands: ncclSuccess if it is done, ncclInProgress, or the failure that has
+ * cut it short. Any thread may ask. Unlike ncclCommGetAsyncError, it leaves a stream held after a failure. A graph's
+ * replay counts only once it has failed. */
+ncclResult_t tuttiCommTestGpu(ncclComm_t comm);
+
 /* Every rank's recent calls and present waits, as JSON text for the caller to free(). Any thread of one rank may call
  * it, also while a call hangs or after a failure. A rank that does not answer within a second is shown as silent. */
 ncclResult_t tuttiCommDump(ncclComm_t comm, char **json);

@@ -6,6 +6,7 @@
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
 #include "tests/support/job.h"
+#include "tests/support/variables.h"
 
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -14,11 +15,6 @@
     "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=a SLURMD_NODENAME=a SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 "    \
     "SLURM_LOCALID=0 "
 #define MASTER "MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 "
-
-static void set_variables(const char *assignments) {
-    for (char *rest, *one = strtok_r(format_text("%s", assignments), " ", &rest); one; one = strtok_r(NULL, " ", &rest))
-        setenv(format_text("%.*s", (int)strcspn(one, "="), one), strchr(one, '=') + 1, 1);
-}
 
 struct finding {
     const char *variables;
@@ -45,6 +41,17 @@ static void the_innermost_launcher_counts(void **state) {
         {"", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
         {"SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
         {"WORLD_SIZE=1", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {"SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_ARRAY_TASK_ID=3", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {"PBS_JOBID=7 PBS_NODENUM=0 PBS_VNODENUM=0 PBS_NP=8 PBS_ARRAY_INDEX=3", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {"LSB_JOBID=7 LSB_DJOB_NUMPROC=8 LSB_JOBINDEX=3 LOCAL_RANK=-1", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {"JOB_ID=7 NSLOTS=8 SGE_TASK_ID=3 FLUX_JOB_SIZE=4", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {"JOB_COMPLETION_INDEX=3 WORLD_SIZE=1", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {"JOB_COMPLETION_INDEX=3 TUTTI_RANK=0 TUTTI_NRANKS=1", JOB(TUTTI_BY_SETTINGS, 0, 1, 0)},
+        {"FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1", JOB(TUTTI_WITHOUT_CHANNEL, 0, 1, 0)},
+        {"FLUX_TASK_RANK=2 FLUX_JOB_SIZE=4 PMI_RANK=2 PMI_SIZE=4 PMI_FD=9", JOB(TUTTI_PMI, 2, 4, 2)},
+        {STEP "JSM_NAMESPACE_RANK=5 JSM_NAMESPACE_SIZE=8 JSM_NAMESPACE_LOCAL_RANK=1 NCCL_COMM_ID=a:1",
+         JOB(TUTTI_WITHOUT_CHANNEL, 5, 8, 1)},
+        {STEP "PALS_APID=7.3 PALS_RANKID=0 PALS_APINFO=gone", JOB(TUTTI_SLURM, 1, 2, 0)},
         {STEP "SLURM_NTASKS=16", JOB(TUTTI_SLURM, 1, 2, 0)},
         {STEP MASTER "WORLD_SIZE=2", JOB(TUTTI_SLURM, 1, 2, 0)},
         {STEP "PMI_RANK=1 PMI_SIZE=2", JOB(TUTTI_SLURM, 1, 2, 0)},
@@ -76,6 +83,20 @@ static void a_bad_environment_is_an_error_that_names_the_variables(void **state)
         {"PMI_RANK=1 PMI_SIZE=2 PMI_FD=99", "through PMI_FD, which serves one program for each rank: Bad file"},
         {"OMPI_COMM_WORLD_SIZE=2", "so set OMPI_COMM_WORLD_RANK, PMIX_NAMESPACE too"},
         {"SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0", "so set SLURM_JOB_ID, SLURM_STEP_ID, SLURM_STEP_NODELIST too"},
+        {"PMIX_RANK=0 PMIX_NAMESPACE=x", "or give each process TUTTI_RANK, TUTTI_NRANKS and NCCL_COMM_ID"},
+        {"PALS_RANKID=0 PALS_APID=a", "PALS_RANKID is set, so set a usable PALS_APINFO (it is not set)"},
+        {"FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2", "FLUX_TASK_RANK is set, so set NCCL_COMM_ID too"},
+        {"JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2", "JSM_NAMESPACE_RANK is set, so set NCCL_COMM_ID too"},
+        {"MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "MV2_COMM_WORLD_RANK is set, so set NCCL_COMM_ID too"},
+        {"HOROVOD_RANK=1", "so set HOROVOD_SIZE, NCCL_COMM_ID too"},
+        {"ALPS_APP_PE=0", "ALPS_APP_PE=0 shows that aprun started this process"},
+        {"JOB_COMPLETION_INDEX=0", "To run it alone, set TUTTI_RANK=0 and TUTTI_NRANKS=1"},
+        {"LSF_PM_TASKID=1", "LSF_PM_TASKID=1 shows"},
+        {"PBS_NODENUM=0 PBS_VNODENUM=1", "PBS_VNODENUM=1 shows"},
+        {"SLURM_PROCID=1", "SLURM_PROCID=1 shows"},
+        {"LOCAL_RANK=1", "LOCAL_RANK=1 shows"},
+        {STEP "SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 PMI_ID=0", "PMI_ID=0 shows"},
+        {"TUTTI_RANK=0 TUTTI_NRANKS=2 NCCL_COMM_ID=a", "a (NCCL_COMM_ID) is not a usable HOST:PORT"},
         {STEP "WORLD_SIZE=4", "WORLD_SIZE=4 contradicts SLURM_STEP_NUM_TASKS=2"},
         {STEP "RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 contradicts SLURM_STEP_NUM_TASKS=2"},
         {STEP "TUTTI_RANK=0", "TUTTI_RANK=0 contradicts SLURM_PROCID=1"},
@@ -133,8 +154,10 @@ static void meet_at_fixed_ports(void *argument) {
     run_ranks(2, join_thrice, .joins_by_itself = true, .makes_no_id = true, .argument = STEP "SLURM_PROCID=");
     run_ranks(2, join_with_another_key, .joins_by_itself = true, .makes_no_id = true);
     ncclComm_t comm;
-    assert_true(tutti_tcp_listen(&(struct tutti_address){AF_INET, 12345, {127, 0, 0, 1}}) >= 0);
-    set_variables(STEP "SLURM_STEP_RESV_PORTS=12345-12347");
+    assert_true(tutti_tcp_listen(&(struct tutti_address){AF_INET, 12347, {127, 0, 0, 1}}) >= 0);
+    run_ranks(2, join_thrice, .joins_by_itself = true, .makes_no_id = true,
+              .argument = STEP "SLURM_STEP_RESV_PORTS=12347 PMI_CONTROL_PORT=12347 SLURM_PROCID=");
+    set_variables(STEP "SLURM_STEP_RESV_PORTS=12340,12345-12347");
     assert_error(tuttiCommInitFromEnv(&comm), ncclSystemError, "Choose its port with NCCL_COMM_ID");
 }
 

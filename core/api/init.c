@@ -20,11 +20,13 @@ ncclResult_t pncclGetUniqueId(ncclUniqueId *uniqueId) {
 }
 TUTTI_EXPORT(ncclGetUniqueId);
 
-/* Plugins may log the number, so only a part of the secret goes into it. */
+/* Plugins may log the number, so only a part of the secret goes into it. Ranks may know a root by different addresses.
+ */
 static uint64_t name_meeting(const struct tutti_meeting *meeting) {
     if (meeting->comm_id)
         return meeting->comm_id;
-    return tutti_hash((uint32_t)meeting->root.secret.words[0], &meeting->root.address, sizeof meeting->root.address);
+    return tutti_hash((uint32_t)meeting->root.secret.words[0], &meeting->root.address.port,
+                      sizeof meeting->root.address.port);
 }
 
 static ncclResult_t add_rank(struct tutti_batch *batch, const struct tutti_options *options,
@@ -80,7 +82,8 @@ static ncclResult_t check_launch(const char *function, const struct tutti_launch
     return result;
 }
 
-static ncclResult_t read_ids(struct tutti_batch *batch, const ncclUniqueId *ids, struct tutti_launch *launch) {
+static ncclResult_t read_ids(struct tutti_batch *batch, const ncclUniqueId *ids, const struct tutti_options *options,
+                             struct tutti_launch *launch) {
     struct tutti_settings settings;
     struct tutti_meeting *meetings = tutti_batch_allocate(batch, (size_t)launch->meeting_count * sizeof *meetings);
     ncclResult_t result = meetings ? tutti_settings_load(&settings) : ncclSystemError;
@@ -89,6 +92,7 @@ static ncclResult_t read_ids(struct tutti_batch *batch, const ncclUniqueId *ids,
         tutti_survey_tell_root(&root, launch->rank, result, tutti_last_error());
     if (result)
         return result;
+    tutti_options_override(options, &settings);
     for (int i = 0; i < launch->meeting_count && !result; i++)
         result = tutti_id_unpack(&ids[i], &settings, &meetings[i]);
     tutti_settings_free(&settings);
@@ -116,7 +120,7 @@ static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tut
     if (!result)
         result = tutti_options_read_own(own, &options);
     if (!result)
-        result = read_ids(batch, ids, &launch);
+        result = read_ids(batch, ids, &options, &launch);
     if (!result)
         result = add_rank(batch, &options, &launch, -1, comm);
     return tutti_init_conclude(result, comm, 1);

@@ -2,6 +2,7 @@
 
 #include "core/base/system.h"
 #include "core/boot/card.h"
+#include "core/boot/fixed_meeting.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
@@ -26,13 +27,13 @@ void tutti_join_begin(struct tutti_join *join, struct tutti_mesh *mesh, const st
                      .first_rank = mesh->rank,
                      .card_count = 1,
                      .timeout = timeout,
-                     .terms = terms},
+                     .terms = terms,
+                     .job = meetings[root_index].job},
         .deadline = timeout ? tutti_deadline(timeout) + ROOT_HEAD_START : TUTTI_NEVER,
     };
 }
 
 static void lose_root(struct tutti_join *join, const char *host, int error) {
-    static const char *const variables[] = {"", "NCCL_COMM_ID", "MASTER_ADDR, MASTER_PORT", "SLURM_STEP_NODELIST"};
     struct tutti_address_text address = tutti_address_format(&join->meeting.root.address);
     struct tutti_health *health = join->mesh->health;
     bool not_up_yet = error == ECONNREFUSED || error == EHOSTUNREACH || error == ETIMEDOUT;
@@ -47,7 +48,7 @@ static void lose_root(struct tutti_join *join, const char *host, int error) {
         tutti_health_fail(health, ncclRemoteError,
                           "the rendezvous at %s (%s) did not let this rank in: %s. Check that TUTTI_JOB_KEY "
                           "and Tutti's version are the same on all ranks, and that no other program has the port",
-                          address.text, variables[join->meeting.origin], tutti_errno_text(error));
+                          address.text, tutti_origin_variables(join->meeting.origin), tutti_errno_text(error));
     else if (error == ECONNREFUSED || error == ECONNRESET)
         tutti_health_fail(
             health, ncclRemoteError,

@@ -28,6 +28,7 @@ struct tutti_root {
     struct tutti_hub hub;
     pthread_t thread;
     bool lasting, served;
+    struct tutti_job_id job; /* if its starter knew none, the first that a rank shows */
     struct gathering gathering;
     atomic_bool stopping;
     atomic_int exited_rank;
@@ -121,6 +122,7 @@ static bool read_check_in(const char *payload, size_t size, struct tutti_check_i
     if (size < sizeof *in)
         return false;
     memcpy(in, payload, sizeof *in);
+    in->job.text[sizeof in->job.text - 1] = '\0';
     return in->nranks <= TUTTI_MAX_RANKS && in->root_index >= 0 && in->root_index < in->root_count &&
            in->root_count <= in->nranks && in->first_rank >= 0 && in->card_count > 0 &&
            in->card_count <= in->nranks - (int64_t)in->first_rank && in->timeout >= 0 &&
@@ -162,6 +164,19 @@ static bool take_cards(struct tutti_root *root, const struct tutti_check_in *in,
     return true;
 }
 
+static void turn_away(const struct tutti_root *root, struct tutti_connection *from, const struct tutti_check_in *in) {
+    struct tutti_failure failure = {.result = ncclInvalidUsage};
+    snprintf(failure.message, sizeof failure.message,
+             "rank %d (%s) has %s, but the rendezvous at %s is another job's, with %s. Give each job its own "
+             "MASTER_PORT or NCCL_COMM_ID; or, if the two are meant to be one, give all ranks one TUTTI_JOB_KEY",
+             in->first_rank, from->host, in->job.text, tutti_address_format(&in->first_root.address).text,
+             root->job.text);
+    tutti_log(NCCL_LOG_WARN, "turned away rank %d (%s) of another job, with %s", in->first_rank, from->host,
+              in->job.text);
+    tutti_hub_send(from, TUTTI_FAILURE, &failure, sizeof failure);
+    tutti_hub_drop(from);
+}
+
 static void check_in(struct tutti_root *root, struct tutti_connection *from, const char *payload, size_t size) {
     struct gathering *gathering = &root->gathering;
     struct tutti_check_in in;
@@ -169,6 +184,12 @@ static void check_in(struct tutti_root *root, struct tutti_connection *from, con
         fail(root, ncclInternalError, "the rendezvous got a malformed message");
         return;
     }
+    if (tutti_job_ids_differ(&in.job, &root->job)) {
+        turn_away(root, from, &in);
+        return;
+    }
+    if (!root->job.hash)
+        root->job = in.job;
     if (!gathering->cards && !begin_gathering(gathering, &in)) {
         fail(root, ncclSystemError, "the rendezvous is out of memory for %d ranks", in.nranks);
         return;
@@ -280,13 +301,17 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **started) {
+static ncclResult_t start(struct tutti_contact *contact, bool lasting, const struct tutti_job_id *job,
+                          struct tutti_root **started) {
     static const struct tutti_hub_handler handler = {on_message, on_closed};
     struct tutti_root *root = malloc(sizeof *root);
     if (!root)
         return TUTTI_OUT_OF_MEMORY("a rendezvous");
-    *root = (struct tutti_root){
-        .lasting = lasting, .exited_rank = TUTTI_NO_RANK, .owners = 2, .bell_lock = PTHREAD_MUTEX_INITIALIZER};
+    *root = (struct tutti_root){.lasting = lasting,
+                                .job = *job,
+                                .exited_rank = TUTTI_NO_RANK,
+                                .owners = 2,
+                                .bell_lock = PTHREAD_MUTEX_INITIALIZER};
     ncclResult_t result = tutti_hub_open(&root->hub, contact, TUTTI_NO_RANK, &handler, root);
     if (result)
         goto free_root;
@@ -302,6 +327,15 @@ close_hub:
 free_root:
     free(root);
     return result;
+}
+
+ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **started) {
+    return start(contact, lasting, &(struct tutti_job_id){0}, started);
+}
+
+ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struct tutti_job_id *job,
+                                      struct tutti_root **started) {
+    return start(contact, false, job, started);
 }
 
 static void wake(struct tutti_root *root) {

@@ -11,6 +11,9 @@ struct tutti_root;
 
 /* A port of 0 in contact is replaced. A lasting root serves one communicator after another; any other serves one. */
 ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **started);
+/* The same for one communicator, where ranks of another job may come. They are told so, and the rest go on. */
+ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struct tutti_job_id *job,
+                                      struct tutti_root **started);
 /* Ends and frees it. Null is ignored. */
 void tutti_root_stop(struct tutti_root *root);
 /* Instead: leaves it to free itself when it has served. */

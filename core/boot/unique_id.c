@@ -1,6 +1,7 @@
 #include "core/boot/unique_id.h"
 
 #include "core/base/system.h"
+#include "core/boot/fixed_meeting.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/interfaces.h"
 
@@ -12,18 +13,20 @@ static const char id_magic[8] = "TuttiId";
 struct packed_id {
     char magic[sizeof id_magic];
     uint32_t version;
-    uint16_t origin, spans_hosts;
+    uint16_t origin, listens_everywhere;
     struct tutti_contact root;
     uint64_t comm_id;
+    struct tutti_job_id job;
 };
 _Static_assert(sizeof(struct packed_id) <= NCCL_UNIQUE_ID_BYTES, "the id is too large");
 
 ncclUniqueId tutti_id_pack(const struct tutti_meeting *meeting) {
     struct packed_id packed = {.version = TUTTI_WIRE_VERSION,
                                .origin = meeting->origin,
-                               .spans_hosts = meeting->spans_hosts,
+                               .listens_everywhere = meeting->listens_everywhere,
                                .root = meeting->root,
-                               .comm_id = meeting->comm_id};
+                               .comm_id = meeting->comm_id,
+                               .job = meeting->job};
     ncclUniqueId id = {{0}};
     memcpy(packed.magic, id_magic, sizeof id_magic);
     memcpy(&id, &packed, sizeof packed);
@@ -38,13 +41,9 @@ struct tutti_secret tutti_secret_from_key(const struct tutti_settings *settings,
 }
 
 static ncclResult_t read_fixed_meeting(const struct tutti_settings *settings, struct tutti_meeting *meeting) {
-    *meeting = (struct tutti_meeting){.root.secret = tutti_secret_from_key(settings, 0), .origin = TUTTI_FROM_COMM_ID};
-    const char *problem =
-        tutti_address_resolve(settings->comm_id, tutti_settings_family(settings), &meeting->root.address);
-    if (problem)
-        return TUTTI_FAIL(ncclInvalidArgument, "NCCL_COMM_ID=%s is not a usable HOST:PORT or [IPV6]:PORT: %s",
-                          settings->comm_id, problem);
-    return ncclSuccess;
+    ncclResult_t result = tutti_meeting_fix(settings, TUTTI_FROM_COMM_ID, settings->comm_id, 0, meeting);
+    meeting->job = tutti_job_id_from_scheduler(settings);
+    return result;
 }
 
 bool tutti_id_peek(const ncclUniqueId *id, struct tutti_contact *root) {
@@ -72,8 +71,10 @@ ncclResult_t tutti_id_unpack(const ncclUniqueId *id, const struct tutti_settings
                           packed.version, TUTTI_WIRE_VERSION);
     *meeting = (struct tutti_meeting){.root = packed.root,
                                       .origin = packed.origin % TUTTI_ORIGIN_COUNT,
-                                      .spans_hosts = packed.spans_hosts,
-                                      .comm_id = packed.comm_id};
+                                      .listens_everywhere = packed.listens_everywhere,
+                                      .comm_id = packed.comm_id,
+                                      .job = packed.job};
+    meeting->job.text[sizeof meeting->job.text - 1] = '\0';
     return ncclSuccess;
 }
 
@@ -112,15 +113,22 @@ ncclResult_t tutti_meeting_host_locally(const struct tutti_settings *settings, b
     return result ? result : tutti_root_start(&meeting->root, lasting, root);
 }
 
-ncclResult_t tutti_id_create(const struct tutti_settings *settings, ncclUniqueId *id) {
-    struct tutti_meeting meeting = {0};
-    struct tutti_root *root = NULL;
-    ncclResult_t result = settings->comm_id ? read_fixed_meeting(settings, &meeting)
-                                            : tutti_contact_create(settings, NULL, &meeting.root);
-    if (!result && !meeting.origin)
-        result = tutti_root_start(&meeting.root, false, &root);
-    if (root)
+ncclResult_t tutti_meeting_create(const struct tutti_settings *settings, const struct tutti_job_id *job,
+                                  struct tutti_meeting *meeting) {
+    struct tutti_root *root;
+    *meeting = (struct tutti_meeting){.job = *job};
+    ncclResult_t result = tutti_contact_create(settings, NULL, &meeting->root);
+    if (!result)
+        result = tutti_root_start_for_job(&meeting->root, job, &root);
+    if (!result)
         tutti_root_release(root);
+    return result;
+}
+
+ncclResult_t tutti_id_create(const struct tutti_settings *settings, ncclUniqueId *id) {
+    struct tutti_meeting meeting;
+    ncclResult_t result = settings->comm_id ? read_fixed_meeting(settings, &meeting)
+                                            : tutti_meeting_create(settings, &(struct tutti_job_id){0}, &meeting);
     if (!result)
         *id = tutti_id_pack(&meeting);
     return result;

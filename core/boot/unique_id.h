@@ -7,13 +7,21 @@
 
 /* Unless its root made the id, that may not be listening yet, and ranks wait for it. Under NCCL_COMM_ID, rank 0 starts
  * it as it joins. */
-enum tutti_origin { TUTTI_FROM_ROOT, TUTTI_FROM_COMM_ID, TUTTI_FROM_MASTER_ADDR, TUTTI_FROM_SLURM, TUTTI_ORIGIN_COUNT };
+enum tutti_origin {
+    TUTTI_FROM_ROOT,
+    TUTTI_FROM_COMM_ID,
+    TUTTI_FROM_MASTER_ADDR,
+    TUTTI_FROM_SLURM,
+    TUTTI_FROM_PALS,
+    TUTTI_ORIGIN_COUNT
+};
 
 struct tutti_meeting {
     struct tutti_contact root;
     enum tutti_origin origin;
-    bool spans_hosts; /* perhaps, even if the root's address is loopback here */
-    uint64_t comm_id; /* what a grow has settled on; or 0 */
+    bool listens_everywhere; /* other hosts may know the root by another address */
+    uint64_t comm_id;        /* what a grow has settled on; or 0 */
+    struct tutti_job_id job;
 };
 
 enum { TUTTI_ID_TEXT_BYTES = 2 * NCCL_UNIQUE_ID_BYTES + 1 };
@@ -26,6 +34,9 @@ ncclResult_t tutti_id_unpack(const ncclUniqueId *id, const struct tutti_settings
                              struct tutti_meeting *meeting);
 /* From TUTTI_JOB_KEY, for a meeting whose id is not passed around. */
 struct tutti_secret tutti_secret_from_key(const struct tutti_settings *settings, uint64_t salt);
+/* Starts a root for one communicator, at a new contact. */
+ncclResult_t tutti_meeting_create(const struct tutti_settings *settings, const struct tutti_job_id *job,
+                                  struct tutti_meeting *meeting);
 /* What ncclGetUniqueId gives. */
 ncclResult_t tutti_id_create(const struct tutti_settings *settings, ncclUniqueId *id);
 void tutti_id_to_text(const ncclUniqueId *id, char text[TUTTI_ID_TEXT_BYTES]);

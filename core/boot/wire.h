@@ -5,6 +5,7 @@
 
 #include "core/base/log.h"
 #include "core/base/terms.h"
+#include "core/boot/job_id.h"
 #include "plugins/common/tcp.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
@@ -82,6 +83,7 @@ struct tutti_check_in {
     int32_t timeout;
     uint32_t from_root; /* another root hands in its share, and wants the roster itself */
     uint32_t terms;     /* a hash of whatever else the ranks must agree on */
+    struct tutti_job_id job;
 };
 
 enum { TUTTI_NO_RANK = -1, TUTTI_VISITOR = -2 };

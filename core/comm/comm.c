@@ -2,6 +2,7 @@
 
 #include "core/base/backoff.h"
 #include "core/boot/card.h"
+#include "core/boot/fixed_meeting.h"
 #include "core/boot/survey.h"
 #include "core/gpu/proxy.h"
 #include "core/link/plugin_folders.h"
@@ -77,12 +78,6 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
     return ncclSuccess;
 }
 
-static ncclResult_t start_own_root(ncclComm_t comm, const struct tutti_launch *launch) {
-    struct tutti_contact contact = launch->meetings->root;
-    bool is_host = launch->meetings->origin == TUTTI_FROM_COMM_ID && launch->rank == 0;
-    return is_host ? tutti_root_start(&contact, false, &comm->watcher.root) : ncclSuccess;
-}
-
 static long read_number(const struct tutti_settings *settings, const char *name, long fallback) {
     const struct tutti_assignment *found = tutti_settings_find(settings, name);
     return found ? strtol(found->value, NULL, 10) : fallback;
@@ -106,10 +101,7 @@ static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch
         contact.address = *launch->address;
         contact.address.port = 0;
     }
-    const struct tutti_meeting *meeting = &launch->meetings[tutti_launch_own_root(launch)];
-    const struct tutti_address *towards = &meeting->root.address;
-    if (meeting->spans_hosts && tutti_address_is_loopback(towards))
-        towards = NULL;
+    const struct tutti_address *towards = &launch->meetings[tutti_launch_own_root(launch)].root.address;
     ncclResult_t result = launch->address ? tutti_random(&contact.secret, sizeof contact.secret)
                                           : tutti_contact_create(&comm->settings, towards, &contact);
     if (!result)
@@ -153,16 +145,23 @@ ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launc
     comm->nranks = launch->nranks;
     comm->watcher.root = launch->root;
     tutti_health_set_rank(&comm->health, comm->rank, *comm->options.comm_name ? comm->options.comm_name : NULL);
-    result = start_own_root(comm, launch);
+    struct tutti_meeting meeting = *launch->meetings;
+    struct tutti_launch hosted = *launch;
+    if (meeting.origin == TUTTI_FROM_COMM_ID && launch->rank == 0) {
+        result = tutti_meeting_host(&comm->settings, &meeting, &comm->watcher.root);
+        hosted.meetings = &meeting;
+        launch = &hosted;
+    }
+    bool has_root = !result; /* or else another job's may be at that address */
     if (!result)
         result = open_mesh(comm, launch);
     if (!result)
         result = start_watcher(comm, launch);
-    if (result) {
+    if (result)
         tutti_health_escalate(&comm->health, result);
+    if (result && has_root)
         tutti_survey_tell_root(&launch->meetings[tutti_launch_own_root(launch)].root, comm->rank, result,
                                tutti_last_error());
-    }
     tutti_comm_unclaim(comm);
     return result;
 }

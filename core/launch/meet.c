@@ -2,7 +2,9 @@
 
 #include "core/base/log.h"
 #include "core/base/system.h"
+#include "core/boot/fixed_meeting.h"
 #include "core/launch/exchange.h"
+#include "core/launch/pals.h"
 #include "core/launch/slurm.h"
 #include "plugins/common/descriptor.h"
 
@@ -14,34 +16,51 @@
 
 enum { PROBE_MILLISECONDS = 200 };
 
-static ncclResult_t resolve(const struct tutti_settings *settings, const char *host, int port, const char *variable,
-                            struct tutti_address *address) {
+/* Below the ports that Linux hands out, and below torchrun's. */
+enum { FIRST_PORT = 10007, PORT_COUNT = 16001 };
+
+struct place {
     char text[320];
-    snprintf(text, sizeof text, "%s:%d", host, port);
-    const char *problem = tutti_address_resolve(text, tutti_settings_family(settings), address);
-    return problem ? TUTTI_FAIL(ncclInvalidArgument, "cannot find the address of %s (%s): %s. Set NCCL_COMM_ID instead",
-                                text, variable, problem)
-                   : ncclSuccess;
+};
+
+static struct place name_place(const char *host, int port) {
+    struct place place;
+    snprintf(place.text, sizeof place.text, "%s:%d", host, port);
+    return place;
 }
 
-/* Without a channel, the ranks work the meeting out for themselves. A host's own name may lead to loopback on it, and
- * elsewhere on the others. */
-static ncclResult_t agree_on(const struct tutti_settings *settings, struct tutti_meeting meeting, uint64_t identity,
-                             bool hosts, ncclUniqueId *id) {
-    meeting.root.secret = tutti_secret_from_key(settings, identity);
-    *id = tutti_id_pack(&meeting);
-    if (!hosts)
-        return ncclSuccess;
-    struct tutti_root *root;
-    if (meeting.spans_hosts && tutti_address_is_loopback(&meeting.root.address))
-        memset(meeting.root.address.ip, 0, sizeof meeting.root.address.ip);
-    ncclResult_t result = tutti_root_start(&meeting.root, false, &root);
-    if (result) {
+static int port_by_number(uint64_t number) {
+    return FIRST_PORT + (int)(number % PORT_COUNT);
+}
+
+static const char *loopback(const struct tutti_settings *settings) {
+    return tutti_settings_family(settings) == AF_INET6 ? "::1" : "127.0.0.1";
+}
+
+/* What ranks that have no channel work out for themselves. */
+struct agreement {
+    enum tutti_origin origin;
+    const char *place;
+    uint64_t salt;
+    struct tutti_job_id job;
+    bool hosts; /* this process starts the root now */
+};
+
+static ncclResult_t agree_on(const struct tutti_settings *settings, struct agreement agreement, ncclUniqueId *id) {
+    struct tutti_meeting meeting;
+    struct tutti_root *root = NULL;
+    ncclResult_t result = tutti_meeting_fix(settings, agreement.origin, agreement.place, agreement.salt, &meeting);
+    if (result)
+        return result;
+    meeting.job = agreement.job;
+    if (agreement.hosts && (result = tutti_meeting_host(settings, &meeting, &root))) {
         char reason[TUTTI_MESSAGE_BYTES];
         snprintf(reason, sizeof reason, "%s", tutti_last_error());
         return TUTTI_FAIL(result, "cannot hold the job's rendezvous (%s). Choose its port with NCCL_COMM_ID", reason);
     }
-    tutti_root_release(root);
+    if (root)
+        tutti_root_release(root);
+    *id = tutti_id_pack(&meeting);
     return ncclSuccess;
 }
 
@@ -50,22 +69,27 @@ static ncclResult_t meet_in_step(const struct tutti_settings *settings, ncclUniq
     ncclResult_t result = tutti_slurm_read_step(&step);
     if (result)
         return result;
-    struct tutti_meeting meeting = {.origin = TUTTI_FROM_SLURM, .spans_hosts = !step.has_one_node};
-    const char *loopback = tutti_settings_family(settings) == AF_INET6 ? "::1" : "127.0.0.1";
-    result = resolve(settings, step.has_one_node ? loopback : step.first_node, step.port, "SLURM_STEP_NODELIST",
-                     &meeting.root.address);
-    return result ? result : agree_on(settings, meeting, step.identity, step.hosts, id);
+    struct place place = name_place(step.has_one_node ? loopback(settings) : step.first_node,
+                                    step.reserved_port ? step.reserved_port : port_by_number(step.number));
+    return agree_on(settings, (struct agreement){TUTTI_FROM_SLURM, place.text, step.identity, .hosts = step.hosts}, id);
+}
+
+static ncclResult_t meet_under_pals(const struct tutti_settings *settings, const struct tutti_job *job,
+                                    ncclUniqueId *id) {
+    struct tutti_pals_job pals;
+    const char *problem = tutti_pals_read(&pals);
+    if (problem)
+        return TUTTI_FAIL(ncclSystemError, "cannot read PALS_APINFO: %s", problem);
+    struct place place =
+        name_place(pals.has_one_node ? loopback(settings) : pals.first_node, port_by_number(job->id.hash));
+    return agree_on(settings, (struct agreement){TUTTI_FROM_PALS, place.text, 0, job->id, job->rank == 0}, id);
 }
 
 /* Anyone may read the store, so there the secret is masked with the key. Doing it again takes the mask off. */
-static void toggle_mask(const struct tutti_settings *settings, ncclUniqueId *id) {
-    struct tutti_meeting meeting;
+static void toggle_mask(const struct tutti_settings *settings, struct tutti_meeting *meeting) {
     struct tutti_secret mask = tutti_secret_from_key(settings, 1);
-    if (tutti_id_unpack(id, settings, &meeting))
-        return;
     for (size_t i = 0; i < TUTTI_LENGTH(mask.words); i++)
-        meeting.root.secret.words[i] ^= mask.words[i];
-    *id = tutti_id_pack(&meeting);
+        meeting->root.secret.words[i] ^= mask.words[i];
 }
 
 /* What rank 0 passes on if it cannot make an id, so that nobody waits. */
@@ -105,12 +129,16 @@ static ncclResult_t pass_id(const struct tutti_settings *settings, const struct 
     static atomic_uint exchanges;
     struct tutti_exchange exchange = {job->rank, settings->timeout, .deadline = tutti_deadline(settings->timeout)};
     snprintf(exchange.key, sizeof exchange.key, "tutti-id-%u", exchanges++);
-    ncclResult_t made = job->rank == 0 ? tutti_id_create(settings, id) : ncclSuccess;
+    /* Only a store can be reached from another job. */
+    struct tutti_job_id own_job = store ? job->id : (struct tutti_job_id){0};
+    struct tutti_meeting meeting;
+    ncclResult_t made = job->rank == 0 ? tutti_meeting_create(settings, &own_job, &meeting) : ncclSuccess;
     if (made) {
         word_failure(exchange.value);
     } else if (job->rank == 0) {
         if (store)
-            toggle_mask(settings, id);
+            toggle_mask(settings, &meeting);
+        *id = tutti_id_pack(&meeting);
         tutti_id_to_text(id, exchange.value);
     }
     ncclResult_t result = store                        ? exchange_in_store(store, &exchange)
@@ -120,26 +148,29 @@ static ncclResult_t pass_id(const struct tutti_settings *settings, const struct 
         return made ? made : result;
     if (!tutti_id_from_text(exchange.value, id))
         return TUTTI_FAIL(ncclRemoteError, "rank 0 could not make an id: see its output");
+    if ((result = tutti_id_unpack(id, settings, &meeting)))
+        return result;
     if (store)
-        toggle_mask(settings, id);
+        toggle_mask(settings, &meeting);
+    meeting.job = own_job;
+    *id = tutti_id_pack(&meeting);
     return ncclSuccess;
 }
 
 static ncclResult_t meet_at_master(const struct tutti_settings *settings, const struct tutti_job *job,
                                    ncclUniqueId *id) {
-    const char *host = tutti_job_variable("MASTER_ADDR"),
-               *has_store = tutti_job_variable("TORCHELASTIC_USE_AGENT_STORE");
-    struct tutti_meeting meeting = {.origin = TUTTI_FROM_MASTER_ADDR,
-                                    .spans_hosts = strcmp(host, "localhost") != 0 && strcmp(host, "::1") != 0 &&
-                                                   strncmp(host, "127.", strlen("127.")) != 0};
+    const char *has_store = tutti_job_variable("TORCHELASTIC_USE_AGENT_STORE");
     int64_t port;
     ncclResult_t result = tutti_job_number("MASTER_PORT", 1, UINT16_MAX, &port);
-    if (!result)
-        result = resolve(settings, host, (int)port, "MASTER_ADDR", &meeting.root.address);
     if (result)
         return result;
-    return has_store && strcmp(has_store, "True") == 0 ? pass_id(settings, job, &meeting.root.address, id)
-                                                       : agree_on(settings, meeting, 0, job->rank == 0, id);
+    struct place place = name_place(tutti_job_variable("MASTER_ADDR"), (int)port);
+    if (!has_store || strcmp(has_store, "True") != 0)
+        return agree_on(settings, (struct agreement){TUTTI_FROM_MASTER_ADDR, place.text, 0, job->id, job->rank == 0},
+                        id);
+    struct tutti_address store;
+    result = tutti_meeting_resolve(settings, place.text, "MASTER_ADDR", false, &store);
+    return result ? result : pass_id(settings, job, &store, id);
 }
 
 ncclResult_t tutti_job_meet(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
@@ -147,8 +178,12 @@ ncclResult_t tutti_job_meet(const struct tutti_settings *settings, const struct 
     if (settings->unique_id && !tutti_id_from_text(settings->unique_id, id))
         return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_UNIQUE_ID is not %d lower-case hexadecimal digits",
                           2 * NCCL_UNIQUE_ID_BYTES);
-    if (settings->unique_id || settings->comm_id)
+    if (settings->unique_id)
         return ncclSuccess;
+    if (settings->comm_id)
+        return agree_on(settings, (struct agreement){TUTTI_FROM_COMM_ID, settings->comm_id, .job = job->id}, id);
+    if (job->launcher == TUTTI_PALS)
+        return meet_under_pals(settings, job, id);
     if (job->launcher == TUTTI_TORCHRUN)
         return meet_at_master(settings, job, id);
     if (job->launcher == TUTTI_SLURM ||

@@ -14,8 +14,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-/* Below the ports that Linux hands out, and below torchrun's. The steps of a job take neighbouring ones. */
-enum { FIRST_PORT = 10007, PORT_COUNT = 16001, PORTS_BETWEEN_JOBS = 617 };
+enum { NUMBERS_BETWEEN_JOBS = 617 };
 
 bool tutti_slurm_first_node(const char *list, char *name, size_t size) {
     *name = '\0';
@@ -63,9 +62,20 @@ static ncclResult_t stand_for_host(uint64_t identity, bool *won) {
                                : TUTTI_FAIL(ncclSystemError, "cannot make a Unix socket: %s", tutti_errno_text(errno));
 }
 
+/* The last of a list such as "12000-12003,12007", since --mpi=cray_shasta gives the first to Cray's PMI. Each
+ * component of a heterogeneous step has its own list. */
+static int read_reserved_port(void) {
+    const char *list = tutti_job_variable("SLURM_STEP_RESV_PORTS"), *taken = tutti_job_variable("PMI_CONTROL_PORT");
+    if (!list || tutti_job_variable("SLURM_HET_SIZE"))
+        return 0;
+    const char *last = list + strlen(list);
+    while (last > list && !strchr("-,", last[-1]))
+        last--;
+    return taken && strcmp(last, taken) == 0 ? 0 : (uint16_t)strtol(last, NULL, 10);
+}
+
 ncclResult_t tutti_slurm_read_step(struct tutti_slurm_step *step) {
-    const char *nodes = tutti_job_variable("SLURM_STEP_NODELIST"), *own_node = tutti_job_variable("SLURMD_NODENAME"),
-               *reserved = tutti_job_variable("SLURM_STEP_RESV_PORTS");
+    const char *nodes = tutti_job_variable("SLURM_STEP_NODELIST"), *own_node = tutti_job_variable("SLURMD_NODENAME");
     int64_t numbers[2];
     *step = (struct tutti_slurm_step){0};
     ncclResult_t result = tutti_job_number("SLURM_JOB_ID", 0, UINT32_MAX, &numbers[0]);
@@ -79,8 +89,7 @@ ncclResult_t tutti_slurm_read_step(struct tutti_slurm_step *step) {
         return TUTTI_FAIL(ncclInvalidUsage, "SLURM_STEP_NODELIST is set, so set SLURMD_NODENAME too");
     step->has_one_node = strcmp(nodes, step->first_node) == 0;
     step->identity = tutti_hash(tutti_hash_text(getuid(), nodes), numbers, sizeof numbers);
-    step->port = reserved && !tutti_job_variable("SLURM_HET_SIZE")
-                     ? (uint16_t)strtol(reserved, NULL, 10)
-                     : FIRST_PORT + (int)((numbers[0] * PORTS_BETWEEN_JOBS + numbers[1]) % PORT_COUNT);
+    step->reserved_port = read_reserved_port();
+    step->number = (uint64_t)(numbers[0] * NUMBERS_BETWEEN_JOBS + numbers[1]);
     return strcmp(own_node, step->first_node) == 0 ? stand_for_host(step->identity, &step->hosts) : ncclSuccess;
 }

@@ -9,7 +9,8 @@
 struct tutti_slurm_step {
     char first_node[256];
     bool has_one_node;
-    int port;
+    int reserved_port; /* or 0 */
+    uint64_t number;   /* neighbouring ones for the steps of a job */
     uint64_t identity;
     bool hosts; /* this process is to listen there. It need not be rank 0, which may be on another node. */
 };

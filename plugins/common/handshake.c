@@ -2,6 +2,7 @@
 
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
+#include "plugins/common/loopback.h"
 #include "plugins/common/retry.h"
 
 #include <errno.h>
@@ -236,7 +237,8 @@ ncclResult_t tutti_plugin_interfaces(struct tutti_interfaces *interfaces) {
                                  family);
     struct tutti_address meeting_point;
     const char *comm_id = tutti_plugin_setting("NCCL_COMM_ID");
-    if (comm_id && !tutti_address_resolve(comm_id, request.family, &meeting_point))
+    if (comm_id && !tutti_address_resolve(comm_id, request.family, &meeting_point) &&
+        !tutti_is_loopback_unasked(comm_id, &meeting_point))
         request.near = &meeting_point;
 
     ncclResult_t result = tutti_interfaces_choose(&request, interfaces);

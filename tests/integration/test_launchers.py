@@ -77,6 +77,12 @@ def test_two_torchruns_make_one_job():
     assert_summed(run(f"{node} --node-rank 1 {EXAMPLE} & {node} --node-rank 0 {EXAMPLE} && wait $!"), 4)
 
 
+def test_torchruns_of_two_batch_jobs_do_not_join():
+    node = f"{TORCHRUN} --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --no-python"
+    output = run(f"PBS_JOBID=7 {node} --node-rank 0 {EXAMPLE} & PBS_JOBID=8 {node} --node-rank 1 {EXAMPLE}", status=1)
+    assert "has PBS_JOBID=8, but the rendezvous" in output
+
+
 def test_the_store_does_not_give_the_secret_away():
     Path("rank").write_text(f"TUTTI_JOB_KEY=$([ $RANK = 2 ] || echo secret) TUTTI_TIMEOUT=2 {EXAMPLE}; true")
     output = launch("torchrun", "sh rank")

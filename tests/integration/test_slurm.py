@@ -85,6 +85,27 @@ def test_a_node_whose_own_name_leads_to_loopback():
     assert_summed(run("srun -N2 -n4 unshare --mount sh rank"), 4)
 
 
+def test_the_file_that_pals_leaves_is_enough():
+    """Slurm writes the same file for Cray's MPI. Its own variables are taken away."""
+    Path("rank").write_text(f'unset "${{!SLURM@}}"; {EXAMPLE}')
+    assert_summed(run("srun --mpi=cray_shasta -N2 -n5 -m cyclic bash rank"), 5)
+    assert_summed(run("srun --mpi=cray_shasta -w n2 -n2 bash rank"), 2)
+
+
+def test_steps_for_crays_mpi():
+    assert_summed(run(step_of_components("cray_shasta", "-w n2 -n1", "-w n1 -n2")), 3)
+    inner = f"srun --mpi=none --overlap -N2 -n3 {EXAMPLE}"
+    assert_summed(batch(f"srun --mpi=cray_shasta -N1 -n1 {inner}", "-N2 -n4"), 3)
+
+
+def test_only_the_ranks_of_one_job_meet_at_an_address():
+    Path("rank").write_text(f"MASTER_ADDR=n1 MASTER_PORT=29500 WORLD_SIZE=2 RANK=$1 {EXAMPLE}")
+    steps = "srun --het-group=0 sh rank 0 & srun --het-group=1 sh rank 1 && wait $!"
+    assert_summed(batch(steps, "-w n1 -n1 : -w n2 -n1"), 2)
+    output = run("srun -w n1 sh rank 0 & srun -w n2 sh rank 1", status=1)
+    assert "is another job's, with SLURM_JOB_ID=" in output
+
+
 def test_other_launchers_inside_an_allocation():
     mpirun = "mpirun.openmpi --allow-run-as-root --bind-to none"
     torchrun = f"{TORCHRUN} --nnodes 2 --nproc-per-node 2 --node-rank \\$SLURM_NODEID --master-addr n1 --no-python"

@@ -141,8 +141,23 @@ static void time_out(int signal_number) {
 }
 
 static bool is_setting(const char *entry) {
-    static const char *const prefixes[] = {"NCCL_", "RCCL_", "TUTTI_", "FI_",   "SIM_GPU",
-                                           "SLURM", "PMI",   "OMPI_",  "RANK=", "WORLD_SIZE="};
+    static const char *const prefixes[] = {"NCCL_",
+                                           "RCCL_",
+                                           "TUTTI_",
+                                           "FI_",
+                                           "SIM_GPU",
+                                           "SLURM",
+                                           "PMI",
+                                           "OMPI_",
+                                           "RANK=",
+                                           "WORLD_SIZE=",
+                                           "LOCAL_RANK=",
+                                           "PALS_",
+                                           "FLUX_",
+                                           "PBS_",
+                                           "LSB_",
+                                           "LSF_",
+                                           "JOB_COMPLETION_INDEX="};
     for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
         if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
             return true;
