@@ -97,6 +97,18 @@ def check_independent_calls_keep_their_order():
         assert tj.all_reduce(1.0) == 2
 
 
+def check_an_array_may_be_used_twice_or_donated():
+    def twice(function):
+        return lambda x: jnp.stack([function(x), function(x), function(x[::-1][::-1])])
+
+    compare(PAIRS, data(), twice)
+    for name, (function, _) in PAIRS.items():
+        expected = function(x := data(shape=(2, 70_000)))
+        np.testing.assert_array_equal(x, data(shape=x.shape), name)
+        if expected.shape == x.shape:
+            np.testing.assert_array_equal(jax.jit(function, donate_argnums=0)(x), expected, name)
+
+
 def check_errors_name_their_cause():
     with raises(ValueError, "needs a first axis of 2"):
         tj.reduce_scatter(jnp.ones(3))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch_overlaps
 from ranks import raises, run_checks
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
@@ -263,6 +264,19 @@ def check_a_mismatch_is_an_error():
         dist.all_reduce(torch.ones(1 + (RANK == 1)), group=dist.new_group())
 
 
+def check_a_failure_that_nobody_waited_for_is_raised_at_the_end():
+    for waits in (False, True):
+        group = dist.new_group()
+        dist.barrier()
+        if RANK == 0:
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        dist.barrier()
+        if RANK == 0:
+            with raises(dist.DistBackendError, "destroyed"):
+                work.wait() if waits else dist.destroy_process_group(group)
+        dist.destroy_process_group(group)
+
+
 def check_timeouts_and_abort():
     hasty, patient = dist.new_group(timeout=timedelta(seconds=2)), dist.new_group()
     if RANK != 1:
@@ -324,4 +338,5 @@ def check_the_group_can_be_made_again():
     assert "tutti-queue\n" not in [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
 
 
+run_checks(vars(torch_overlaps))
 run_checks(globals())

@@ -112,8 +112,9 @@ class Communicator:
             for wait in before_closing:
                 wait()
         finally:
-            _check(_api.destroy(self._handle))
-            self._handle.value = None
+            # It may give a failure that no call has, and has then freed the communicator all the same.
+            handle, self._handle.value = self._handle.value, None
+            _check(_api.destroy(handle))
 
     def __enter__(self) -> "Communicator":
         return self

@@ -10,7 +10,8 @@
     each(ncclCommGetAsyncError) each(ncclCommUserRank) each(ncclCommCount) each(ncclCommDestroy)                       \
     each(ncclCommRevoke) each(ncclGroupStart) each(ncclGroupEnd) each(tuttiGroupEndQueued) each(ncclAllReduce)         \
     each(ncclReduce) each(ncclReduceScatter) each(ncclAllGather) each(ncclBroadcast) each(ncclGather)                  \
-    each(ncclScatter) each(ncclAllToAll) each(ncclAllToAllv) each(ncclSend) each(ncclRecv)
+    each(ncclScatter) each(ncclAllToAll) each(ncclAllToAllv) each(ncclSend) each(ncclRecv) each(ncclCommAbort)        \
+    each(tuttiCommTestGpu)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the name is being declared */

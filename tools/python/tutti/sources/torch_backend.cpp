@@ -39,10 +39,6 @@ void check_tag(int tag) {
     TORCH_CHECK_NOT_IMPLEMENTED(tag == 0, "tutti does not support tags: messages between two ranks match in order");
 }
 
-void check_pairs(size_t outputs, size_t inputs) {
-    TORCH_CHECK_VALUE(outputs == inputs, "tutti: there are ", outputs, " outputs for ", inputs, " inputs");
-}
-
 class Backend : public c10d::Backend {
   public:
     Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, int timeout)
@@ -56,8 +52,11 @@ class Backend : public c10d::Backend {
         }
     }
 
+    // A failure on the host has been printed, and has left no stream to run on.
     ~Backend() override {
-        close();
+        if (std::exception_ptr failure = close_gpu(false))
+            end_process(failure);
+        close_host();
     }
 
     const std::string getBackendName() const override {
@@ -65,12 +64,21 @@ class Backend : public c10d::Backend {
     }
 
     void shutdown() override {
-        close();
+        std::exception_ptr on_gpu = close_gpu(false), on_host = close_host();
+        check(on_gpu ? on_gpu : on_host);
     }
 
+    // A revoke would also end the peers' calls that need nothing more of this rank, so it is only for calls to end
+    // here.
     void abort() override {
-        revoke();
-        close();
+        is_aborted = true;
+        bool is_in_call = !std::unique_lock(submitting, std::try_to_lock);
+        if (is_in_call || !unfinished.await([](const Work &) { return true; }, std::chrono::seconds(0)))
+            revoke_host();
+        if (std::shared_ptr<Gpu> known = is_in_call ? find_gpu() : nullptr)
+            known->revoke();
+        close_gpu(true);
+        close_host();
     }
 
     Pending allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
@@ -86,8 +94,9 @@ class Backend : public c10d::Backend {
     }
 
     Pending broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override {
-        return submit(OpType::BROADCAST, "tutti:broadcast", options.asyncOp,
-                      [&](Calls calls) { calls.broadcast(only(tensors), only(tensors), int(options.rootRank)); });
+        return submit(OpType::BROADCAST, "tutti:broadcast", options.asyncOp, [&](Calls calls) {
+            calls.broadcast(only(tensors), only(tensors), int(options.rootRank), false);
+        });
     }
 
     Pending reduce(Tensors &tensors, const c10d::ReduceOptions &options) override {
@@ -106,13 +115,16 @@ class Backend : public c10d::Backend {
                       [&](Calls calls) { calls.all_gather(output, input); });
     }
 
+    Pending allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
+                                const c10d::AllgatherOptions &options) override {
+        return submit(OpType::ALLGATHER_COALESCED, "tutti:all_gather", options.asyncOp,
+                      [&](Calls calls) { calls.all_gather(outputs, inputs); });
+    }
+
     Pending allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                             const c10d::AllgatherOptions &options) override {
-        return submit(OpType::COALESCED, "tutti:all_gather", options.asyncOp, [&](Calls calls) {
-            check_pairs(outputs.size(), inputs.size());
-            for (size_t i = 0; i < inputs.size(); i++)
-                calls.all_gather(outputs[i], inputs[i]);
-        });
+        return submit(OpType::COALESCED, "tutti:all_gather", options.asyncOp,
+                      [&](Calls calls) { calls.all_gather_each(outputs, inputs); });
     }
 
     Pending reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
@@ -176,8 +188,8 @@ class Backend : public c10d::Backend {
     }
 
     Pending barrier(const c10d::BarrierOptions &options) override {
-        if (gpu)
-            await_gpu();
+        if (std::shared_ptr<Gpu> known = find_gpu())
+            known->await(known->record_event(), kNoTimeout);
         unfinished.await([](const Work &work) { return work.has_copies() && !work.has_messages; });
         return submit(OpType::BARRIER, "tutti:barrier", options.asyncOp,
                       [](Calls calls) { calls.all_reduce(at::zeros({1}, at::kByte), c10d::ReduceOp::MAX); });
@@ -188,7 +200,7 @@ class Backend : public c10d::Backend {
     }
 
     void startCoalescing() override {
-        coalescing = {serial, c10::make_intrusive<Work>(rank_, OpType::COALESCED, nullptr, unfinished)};
+        coalescing = {serial, c10::make_intrusive<Work>(rank_, OpType::COALESCED, nullptr, unfinished), false};
     }
 
     Pending endCoalescing() override {
@@ -200,6 +212,7 @@ class Backend : public c10d::Backend {
     struct Coalescing {
         uint64_t backend; // by its serial number, since an abandoned block outlives it
         c10::intrusive_ptr<Work> work;
+        bool has_collectives;
     };
     static inline thread_local Coalescing coalescing;
     static inline std::atomic<uint64_t> last_serial;
@@ -230,6 +243,9 @@ class Backend : public c10d::Backend {
         c10::NoGradGuard no_gradients;
         if (coalescing.backend == serial) {
             Coalescing open = std::exchange(coalescing, {});
+            open.has_collectives |= !c10d::isP2POp(type);
+            if (open.has_collectives && open.work->device)
+                keep_order(open.work, gather);
             gather(Calls{*open.work, rank_, size_});
             return (coalescing = std::move(open)).work;
         }
@@ -238,13 +254,26 @@ class Backend : public c10d::Backend {
         return start(work, is_async);
     }
 
+    // The inputs of a work may be copied before any of its calls has run. So if a block's next call uses a result of
+    // the calls before it, those run now.
+    template <typename Gather> void keep_order(c10::intrusive_ptr<Work> &block, Gather gather) {
+        auto make_work = [&] { return c10::make_intrusive<Work>(rank_, OpType::COALESCED, nullptr, unfinished); };
+        auto next = make_work();
+        gather(Calls{*next, rank_, size_});
+        if (!next->uses_results_of(*block))
+            return;
+        TORCH_CHECK_NOT_IMPLEMENTED(!block->has_messages, "tutti does not support a call that uses an earlier one's "
+                                                          "result in a coalescing block with messages");
+        start(std::exchange(block, make_work()), false);
+    }
+
     Pending start(const c10::intrusive_ptr<Work> &work, bool is_async) {
         std::lock_guard lock(submitting);
-        TORCH_CHECK_WITH(DistBackendError, host, "tutti: the process group has been shut down");
+        TORCH_CHECK_WITH(DistBackendError, host && !is_aborted, "tutti: the process group has been shut down");
         if (work->device && !work->device->is_cpu())
             start_on_gpu(*work, *work->device);
         else if (!is_async)
-            work->run(host, nullptr);
+            work->run(host);
         else
             queue(work);
         return work;
@@ -255,20 +284,15 @@ class Backend : public c10d::Backend {
         unfinished.add(work);
     }
 
-    void await_gpu() {
-        c10::impl::VirtualGuardImpl(gpu_device.type()).getStream(gpu_device).synchronize();
+    std::shared_ptr<Gpu> find_gpu() {
         std::lock_guard lock(ending);
-        ncclResult_t state = ncclSuccess;
-        if (gpu)
-            api->ncclCommGetAsyncError(gpu, &state);
-        check(state);
+        return gpu;
     }
 
-    void revoke() {
+    void revoke_host() {
         std::lock_guard lock(ending);
-        for (ncclComm_t comm : {host, gpu.load()})
-            if (comm)
-                api->ncclCommRevoke(comm, 0);
+        if (host)
+            api->ncclCommRevoke(host, 0);
     }
 
     void start_on_gpu(Work &work, at::Device device) {
@@ -277,25 +301,35 @@ class Backend : public c10d::Backend {
         if (!gpu) {
             TORCH_CHECK_NOT_IMPLEMENTED(size_ <= 2 || !c10d::isP2POp(work.retrieveOpType()),
                                         "tutti needs a group's first call on a GPU to be one that all its ranks make");
-            gpu_device = device;
-            gpu = join("tutti/gpu", false);
+            std::shared_ptr<Gpu> joined = Gpu::adopt(join("tutti/gpu", false), device);
+            std::lock_guard lock(ending);
+            gpu = joined;
         }
-        TORCH_CHECK_NOT_IMPLEMENTED(device == gpu_device,
-                                    "tutti supports one GPU for each process in a group: ", gpu_device,
+        TORCH_CHECK_NOT_IMPLEMENTED(device == gpu->device,
+                                    "tutti supports one GPU for each process in a group: ", gpu->device,
                                     ", and not also ", device);
-        work.run(gpu, stream);
+        work.launch(gpu, stream);
+    }
+
+    // These two give a failure that the program has not had.
+    std::exception_ptr close_gpu(bool aborts) {
+        std::shared_ptr<Gpu> known = find_gpu();
+        if (!known)
+            return nullptr;
+        std::lock_guard lock(submitting);
+        return known->end(aborts);
     }
 
     // Waits for what is pending, with no lock, so that an abort can end that. But a receive may never be matched.
-    void close() {
+    std::exception_ptr close_host() {
         bool can_copy = Py_IsInitialized();
         unfinished.await([&](const Work &work) { return work.source < 0 && (can_copy || !work.has_copies()); });
         if (!unfinished.await([](const Work &work) { return work.source >= 0; }, std::chrono::seconds(1)))
-            revoke();
+            revoke_host();
         std::lock_guard lock(submitting);
         std::lock_guard other(ending);
-        api->ncclCommDestroy(std::exchange(host, nullptr));
-        api->ncclCommDestroy(gpu.exchange(nullptr));
+        unfinished.unseen->note(describe(api->ncclCommDestroy(std::exchange(host, nullptr))));
+        return unfinished.unseen->take();
     }
 
     const c10::intrusive_ptr<c10d::Store> store;
@@ -304,9 +338,9 @@ class Backend : public c10d::Backend {
     Unfinished unfinished;
     // A communicator takes calls from one thread at a time. An abort must not wait for that thread.
     std::mutex submitting, ending;
+    std::atomic<bool> is_aborted = false;
     ncclComm_t host;
-    std::atomic<ncclComm_t> gpu = nullptr;
-    at::Device gpu_device = at::kCPU;
+    std::shared_ptr<Gpu> gpu; // set under both locks
 };
 
 c10::intrusive_ptr<c10d::Backend> create_backend(uintptr_t table, c10::intrusive_ptr<c10d::Store> store, int rank,

@@ -63,13 +63,13 @@ struct Reduction {
             factor = static_cast<const c10d::NCCLPreMulSumSupplement *>(given.supplement_.get());
     }
 
-    Buffer read(Work &work, const at::Tensor &tensor) const {
+    at::Tensor prepare(Work &work, const at::Tensor &tensor) const {
         work.admit(tensor, factor || type != tensor.scalar_type());
         at::Tensor widened = type == tensor.scalar_type() ? tensor : tensor.to(type);
         if (factor)
             widened =
                 widened * (factor->tensor_factor.defined() ? factor->tensor_factor.item() : factor->double_factor);
-        return Buffer(work.read(widened));
+        return widened;
     }
 
     at::ScalarType type; // in which it is done
@@ -85,6 +85,10 @@ inline void check_types(const at::Tensor &model, const Tensors &tensors) {
 
 inline void check_count(const at::Tensor &tensor, int64_t count) {
     TORCH_CHECK_VALUE(tensor.numel() == count, "tutti: a tensor has ", tensor.numel(), " elements, and needs ", count);
+}
+
+inline void check_pairs(size_t outputs, size_t inputs) {
+    TORCH_CHECK_VALUE(outputs == inputs, "tutti: there are ", outputs, " outputs for ", inputs, " inputs");
 }
 
 inline bool are_even(const Tensors &tensors) {
@@ -113,14 +117,21 @@ struct Calls {
         return Buffer(work.write(tensor, tensor.scalar_type()));
     }
 
-    // The library takes buffers that are apart, or that overlap as in its in-place calls.
-    at::Tensor apart(const at::Tensor &input, const at::Tensor &output, int64_t offset_if_in_place) const {
-        bool is_in_place = input.is_alias_of(output) && input.is_contiguous() &&
-                           input.storage_offset() - output.storage_offset() == offset_if_in_place;
-        if (!input.is_alias_of(output) || is_in_place)
-            return input;
-        work.admit(input, true);
-        return input.clone();
+    std::pair<Buffer, Buffer> read_and_write(const at::Tensor &input, const at::Tensor &output,
+                                             int64_t offset_in_place = 0) const {
+        auto [from, to] = work.read_and_write(input, output, offset_in_place);
+        return {Buffer(from), Buffer(to)};
+    }
+
+    // For a rank on which the library ignores the other buffer.
+    std::pair<Buffer, Buffer> read_only(const at::Tensor &input) const {
+        Buffer both = read(input);
+        return {both, both};
+    }
+
+    std::pair<Buffer, Buffer> write_only(const at::Tensor &output) const {
+        Buffer both = write(output);
+        return {both, both};
     }
 
     void check_list(const Tensors &tensors, const at::Tensor &model) const {
@@ -131,56 +142,101 @@ struct Calls {
 
     void all_reduce(const at::Tensor &tensor, const c10d::ReduceOp &given) const {
         Reduction reduction(given, tensor.scalar_type());
-        Buffer from = reduction.read(work, tensor), to(work.write(tensor, reduction.type));
-        work.add([=, op = reduction.op](auto... where) {
+        auto [from, to] = read_and_write(reduction.prepare(work, tensor), tensor);
+        work.add([from = from, to = to, op = reduction.op](auto... where) {
             return api->ncclAllReduce(from.data, to.data, to.count, to.type, op, where...);
         });
     }
 
     void reduce(const at::Tensor &output, const at::Tensor &input, const c10d::ReduceOp &given, int root) const {
         Reduction reduction(given, input.scalar_type());
-        Buffer from = reduction.read(work, input);
-        void *to = rank == root ? work.write(output, reduction.type).data_ptr() : nullptr;
-        work.add([=, op = reduction.op](auto... where) {
-            return api->ncclReduce(from.data, to, from.count, from.type, op, root, where...);
+        at::Tensor ready = reduction.prepare(work, input);
+        auto [from, to] = rank == root ? read_and_write(ready, output) : read_only(ready);
+        work.add([from = from, to = to, op = reduction.op, root](auto... where) {
+            return api->ncclReduce(from.data, to.data, from.count, from.type, op, root, where...);
         });
     }
 
-    void broadcast(const at::Tensor &output, const at::Tensor &input, int root) const {
-        void *from = rank == root ? read(input).data : nullptr;
-        Buffer to = write(output);
-        work.add([=](auto... where) { return api->ncclBroadcast(from, to.data, to.count, to.type, root, where...); });
+    void broadcast(const at::Tensor &output, const at::Tensor &input, int root, bool root_writes) const {
+        bool only_sends = rank == root && !root_writes;
+        if (only_sends)
+            work.keep_result(output);
+        auto [from, to] = only_sends     ? read_only(input)
+                          : rank == root ? read_and_write(input, output)
+                                         : write_only(output);
+        work.add([from = from, to = to, root](auto... where) {
+            return api->ncclBroadcast(from.data, to.data, to.count, to.type, root, where...);
+        });
     }
 
-    void all_gather(void *to, const at::Tensor &input) const {
-        work.add([to, from = read(input)](auto... where) {
-            return api->ncclAllGather(from.data, to, from.count, from.type, where...);
-        });
+    void all_gather(void *to, Buffer from) const {
+        work.add([=](auto... where) { return api->ncclAllGather(from.data, to, from.count, from.type, where...); });
+    }
+
+    void check_gathering(const at::Tensor &output, const at::Tensor &input) const {
+        check_types(input, {output});
+        check_count(output, size * input.numel());
     }
 
     void all_gather(const at::Tensor &output, const at::Tensor &input) const {
-        check_types(input, {output});
-        check_count(output, size * input.numel());
-        void *to = write(output).data;
-        all_gather(to, apart(input, output, rank * input.numel()));
+        check_gathering(output, input);
+        auto [from, to] = read_and_write(input, output, rank * input.numel());
+        all_gather(to.data, from);
     }
 
     void all_gather(const Tensors &outputs, const at::Tensor &input) const {
         check_list(outputs, input);
         check_count(outputs[rank], input.numel());
-        if (are_even(outputs))
-            return all_gather(work.write_joined(outputs).data_ptr(), input);
+        if (are_even(outputs)) {
+            Buffer from = read(input);
+            return all_gather(work.write_joined(outputs).data_ptr(), from);
+        }
         for (int root = 0; root < size; root++)
-            broadcast(outputs[root], input, root);
+            broadcast(outputs[root], input, root, true);
+    }
+
+    // Where outputs overlap each other, their order matters, and Gloo writes them rank by rank.
+    void all_gather_each(const Tensors &outputs, const Tensors &inputs) const {
+        check_pairs(outputs.size(), inputs.size());
+        Ranges earlier;
+        bool overlap = false;
+        for (const at::Tensor &output : outputs) {
+            work.admit(output, false);
+            overlap |= earlier.overlaps(output);
+            earlier.add(output);
+        }
+        Tensors buffers = overlap && size > 1 ? work.write_in_parts(outputs, size) : Tensors{};
+        for (size_t i = 0; i < inputs.size(); i++) {
+            check_gathering(outputs[i], inputs[i]);
+            if (buffers.empty())
+                all_gather(outputs[i], inputs[i]);
+            else
+                all_gather(buffers[i].data_ptr(), read(inputs[i]));
+        }
+    }
+
+    // Each rank's inputs go to one list of the outputs.
+    void all_gather(const std::vector<Tensors> &outputs, const Tensors &inputs) const {
+        TORCH_CHECK_VALUE(outputs.size() == size_t(size) && !inputs.empty(), "tutti: there are ", outputs.size(),
+                          " lists of outputs for ", size, " ranks, and ", inputs.size(), " inputs");
+        check_types(inputs[0], inputs);
+        Tensors all;
+        for (const Tensors &list : outputs) {
+            check_pairs(list.size(), inputs.size());
+            check_types(inputs[0], list);
+            for (size_t i = 0; i < list.size(); i++)
+                check_count(all.emplace_back(list[i]), inputs[i].numel());
+        }
+        Buffer from = read(join(work, inputs));
+        all_gather(work.write_joined(all).data_ptr(), from);
     }
 
     void reduce_scatter(const at::Tensor &output, const at::Tensor &input, const c10d::ReduceOp &given) const {
         check_types(input, {output});
         check_count(input, size * output.numel());
         Reduction reduction(given, input.scalar_type());
-        Buffer to(work.write(output, reduction.type));
-        Buffer from = reduction.read(work, apart(input, output, -rank * output.numel()));
-        work.add([=, op = reduction.op](auto... where) {
+        auto [from, to] = read_and_write(reduction.prepare(work, input), output, -rank * output.numel());
+        work.add([from = from, to = to, op = reduction.op](auto... where) {
             return api->ncclReduceScatter(from.data, to.data, to.count, to.type, op, where...);
         });
     }
@@ -204,10 +260,9 @@ struct Calls {
     void gather(const std::vector<Tensors> &outputs, const at::Tensor &input, int root) const {
         if (rank == root)
             check_shares(outputs.at(0), input);
+        Buffer from = read(input);
         void *to = rank == root ? work.write_joined(outputs[0]).data_ptr() : nullptr;
-        work.add([=, from = read(input)](auto... where) {
-            return api->ncclGather(from.data, to, from.count, from.type, root, where...);
-        });
+        work.add([=](auto... where) { return api->ncclGather(from.data, to, from.count, from.type, root, where...); });
     }
 
     void scatter(const at::Tensor &output, const std::vector<Tensors> &inputs, int root) const {
@@ -255,7 +310,8 @@ struct Calls {
     void all_to_all(const at::Tensor &output, const std::vector<int64_t> &output_splits, const at::Tensor &input,
                     const std::vector<int64_t> &input_splits) const {
         check_types(input, {output});
-        all_to_all(write(output), count_shares(output, output_splits), read(input), count_shares(input, input_splits));
+        Buffer from = read(input);
+        all_to_all(write(output), count_shares(output, output_splits), from, count_shares(input, input_splits));
     }
 
     void all_to_all(const Tensors &outputs, const Tensors &inputs) const {

@@ -2,32 +2,17 @@
 #ifndef TUTTI_PYTHON_TORCH_WORK_HPP
 #define TUTTI_PYTHON_TORCH_WORK_HPP
 
-#include "api.h"
+#include "torch_gpu.hpp"
 #include "torch_notifiers.hpp"
+#include "torch_ranges.hpp"
 
-#include <c10/core/Event.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <functional>
 
 namespace tutti {
-
-inline const tutti_api *api;
-
-inline std::exception_ptr describe(ncclResult_t result) {
-    if (result == ncclSuccess)
-        return nullptr;
-    return std::make_exception_ptr(
-        c10::DistBackendError({__func__, __FILE__, __LINE__}, std::string("tutti: ") + api->ncclGetLastError(nullptr)));
-}
-
-inline void check(ncclResult_t result) {
-    if (result != ncclSuccess)
-        std::rethrow_exception(describe(result));
-}
 
 class Work;
 
@@ -39,6 +24,8 @@ class Unfinished {
     bool await(const std::function<bool(const Work &)> &matters,
                std::chrono::seconds patience = std::chrono::hours(24 * 365));
 
+    const std::shared_ptr<UnseenFailure> unseen = std::make_shared<UnseenFailure>();
+
   private:
     std::mutex mutex;
     std::vector<c10::weak_intrusive_ptr<Work>> works;
@@ -49,23 +36,60 @@ class Work : public c10d::Work {
     using Call = std::function<ncclResult_t(ncclComm_t, hipStream_t)>;
 
     Work(int rank, c10d::OpType type, const char *title, Unfinished &earlier)
-        : c10d::Work(rank, type, title), earlier(earlier) {
+        : c10d::Work(rank, type, title), earlier(earlier), unseen(earlier.unseen) {
     }
 
     // ---- Gathering the calls ----
 
-    // These give contiguous memory that stays alive: the tensor's own if it can serve, and otherwise a copy.
+    // These give contiguous memory that stays alive: the tensor's own if it can serve, and otherwise a copy. Where
+    // tensors overlap, the outcome is Gloo's: as if all inputs were read first, and the outputs then written in order.
     at::Tensor read(const at::Tensor &tensor) {
-        admit(tensor, !is_plain(tensor));
-        return kept.emplace_back(is_plain(tensor) ? tensor : tensor.resolve_conj().resolve_neg().contiguous());
+        at::Tensor input = take_input(tensor);
+        claimed.add(input);
+        return input;
     }
 
     at::Tensor write(const at::Tensor &tensor, at::ScalarType type) {
         admit(tensor, false);
-        results.push_back(tensor);
-        if (is_plain(tensor) && type == tensor.scalar_type())
+        bool serves = is_plain(tensor) && type == tensor.scalar_type() && !claimed.overlaps(tensor);
+        add_result(tensor);
+        if (serves)
             return tensor;
         return copies.emplace_back(tensor, at::empty(tensor.sizes(), tensor.options().dtype(type))).second;
+    }
+
+    // For a call that the library can make in place, if the input starts so many elements into the output.
+    std::pair<at::Tensor, at::Tensor> read_and_write(const at::Tensor &input, const at::Tensor &output,
+                                                     int64_t offset) {
+        at::Tensor from = take_input(input);
+        admit(output, false);
+        auto address = [](const at::Tensor &tensor) { return reinterpret_cast<intptr_t>(tensor.const_data_ptr()); };
+        if (address(from) - address(output) != offset * from.element_size())
+            claimed.add(from);
+        at::Tensor to = write(output, from.scalar_type());
+        claimed.add(from);
+        return {from, to};
+    }
+
+    // A buffer for each output. They are copied back part by part: the first of all, and then the second.
+    std::vector<at::Tensor> write_in_parts(const std::vector<at::Tensor> &outputs, int64_t parts) {
+        std::vector<at::Tensor> buffers;
+        for (const at::Tensor &output : outputs) {
+            admit(output, false);
+            add_result(output);
+            buffers.push_back(kept.emplace_back(at::empty(output.sizes(), output.options())));
+        }
+        for (int64_t part = 0; part < parts; part++)
+            for (size_t i = 0; i < outputs.size(); i++) {
+                int64_t rows = outputs[i].size(0), first = rows * part / parts, end = rows * (part + 1) / parts;
+                copies.emplace_back(outputs[i].slice(0, first, end), buffers[i].slice(0, first, end));
+            }
+        return buffers;
+    }
+
+    // For an output that is rightly left as it is.
+    void keep_result(const at::Tensor &tensor) {
+        results.push_back(tensor);
     }
 
     // One buffer for a list of tensors, in their order.
@@ -77,7 +101,7 @@ class Work : public c10d::Work {
         count = 0;
         for (const at::Tensor &tensor : tensors) {
             admit(tensor, false);
-            results.push_back(tensor);
+            add_result(tensor);
             copies.emplace_back(tensor, joined.narrow(0, count, tensor.numel()).view(tensor.sizes()));
             count += tensor.numel();
         }
@@ -90,11 +114,14 @@ class Work : public c10d::Work {
         TORCH_CHECK_VALUE(!device || tensor.device() == *device, "tutti: one call has tensors on ", *device, " and on ",
                           tensor.device());
         device = tensor.device();
+        used.add(tensor);
         earlier.await([&](const Work &other) {
-            return !other.has_messages && (is_copied_now || other.has_copies()) &&
-                   std::any_of(other.results.begin(), other.results.end(),
-                               [&](const at::Tensor &result) { return result.is_alias_of(tensor); });
+            return !other.has_messages && (is_copied_now || other.has_copies()) && other.written.overlaps(tensor);
         });
+    }
+
+    bool uses_results_of(const Work &other) const {
+        return other.written.overlaps(used);
     }
 
     void add(Call call) {
@@ -116,16 +143,24 @@ class Work : public c10d::Work {
 
     // ---- Running them ----
 
-    // On a GPU, running only puts the calls on the stream.
-    void run(ncclComm_t comm, hipStream_t stream) {
-        open_group(comm, stream);
-        check(api->ncclGroupEnd());
+    void run(ncclComm_t comm) {
+        open_group(comm, nullptr);
+        check_group(api->ncclGroupEnd());
         copy_results();
-        if (device && !device->is_cpu()) {
-            event.emplace(device->type());
-            event->record(c10::impl::VirtualGuardImpl(device->type()).getStream(*device));
-            future = make_future({*device});
-        }
+        finish();
+        settle_future();
+    }
+
+    // This only puts the calls on the stream.
+    void launch(const std::shared_ptr<Gpu> &on, hipStream_t stream) {
+        on->call([&](ncclComm_t comm) {
+            open_group(comm, stream);
+            return api->ncclGroupEnd();
+        });
+        copy_results();
+        event = on->record_event();
+        gpu = on;
+        future = make_future({*device});
         finish();
         settle_future();
     }
@@ -136,22 +171,43 @@ class Work : public c10d::Work {
         ncclResult_t result = api->tuttiGroupEndQueued(nullptr, on_end, held);
         if (result != ncclSuccess)
             c10::intrusive_ptr<Work>::reclaim(held);
-        check(result);
+        work->check_group(result);
     }
 
+    // On a GPU, it blocks the calling thread only if it is given a timeout, as under ProcessGroupNCCL.
     bool wait(std::chrono::milliseconds timeout) override {
         check_started();
-        return c10d::Work::wait(timeout);
+        TORCH_CHECK_WITH(DistBackendError, !gpu || timeout == kNoTimeout || gpu->await(*event, timeout),
+                         "tutti: the wait timed out");
+        try {
+            return c10d::Work::wait(timeout);
+        } catch (...) {
+            exception();
+            throw;
+        }
     }
 
     void synchronize() override {
-        if (event)
-            event->block(c10::impl::VirtualGuardImpl(device->type()).getStream(*device));
+        if (gpu) {
+            gpu->raise_failure_before(*event);
+            event->block(gpu->current_stream());
+        }
         c10d::Work::synchronize();
     }
 
     bool isCompleted() override {
-        return c10d::Work::isCompleted() && (!event || event->query());
+        return c10d::Work::isCompleted() && (!gpu || event->query() || gpu->failure_before(*event));
+    }
+
+    bool isSuccess() const override {
+        return !exception();
+    }
+
+    std::exception_ptr exception() const override {
+        std::exception_ptr failure = c10d::Work::exception();
+        if (failure)
+            unseen->mark_seen();
+        return gpu ? gpu->failure_before(*event) : failure;
     }
 
     int sourceRank() const override {
@@ -164,6 +220,11 @@ class Work : public c10d::Work {
 
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
         check_started();
+        if (std::exception_ptr failure = exception(); failure && gpu) {
+            auto failed = make_future({});
+            failed->setError(failure);
+            return failed;
+        }
         std::unique_lock lock(mutex_);
         if (!future) {
             future = make_future({});
@@ -180,6 +241,28 @@ class Work : public c10d::Work {
 
     static bool is_plain(const at::Tensor &tensor) {
         return tensor.layout() == at::kStrided && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+    }
+
+    at::Tensor take_input(const at::Tensor &tensor) {
+        admit(tensor, !is_plain(tensor));
+        if (!is_plain(tensor))
+            return kept.emplace_back(tensor.resolve_conj().resolve_neg().contiguous());
+        if (!written.overlaps(tensor))
+            return kept.emplace_back(tensor);
+        admit(tensor, true);
+        return kept.emplace_back(tensor.clone());
+    }
+
+    void add_result(const at::Tensor &tensor) {
+        results.push_back(tensor);
+        written.add(tensor);
+        claimed.add(tensor);
+    }
+
+    void check_group(ncclResult_t result) const {
+        if (result != ncclSuccess && result != ncclInvalidArgument)
+            unseen->mark_seen();
+        check(result);
     }
 
     static c10::intrusive_ptr<c10::ivalue::Future> make_future(std::vector<at::Device> devices) {
@@ -222,7 +305,7 @@ class Work : public c10d::Work {
         auto work = c10::intrusive_ptr<Work>::reclaim(static_cast<Work *>(context));
         bool needs_copies = result == ncclSuccess && !work->copies.empty();
         if (!needs_copies)
-            work->finish(describe(result));
+            work->finish_queued(describe(result));
         Notifiers::get().post([work = std::move(work), needs_copies] {
             if (needs_copies)
                 work->finish_with_copies();
@@ -230,19 +313,35 @@ class Work : public c10d::Work {
         });
     }
 
+    // Whoever has a future gets the error there. A receive that nobody waits for has been given up.
+    void finish_queued(const std::exception_ptr &failure) {
+        if (failure) {
+            std::lock_guard lock(mutex_);
+            if (future)
+                unseen->mark_seen();
+            else if (source < 0)
+                unseen->note(failure);
+        }
+        finish(failure);
+    }
+
     void finish_with_copies() {
         try {
             copy_results();
             finish();
         } catch (...) {
-            finish(std::current_exception());
+            finish_queued(std::current_exception());
         }
     }
 
     Unfinished &earlier; // only while the calls are gathered
+    const std::shared_ptr<UnseenFailure> unseen;
     std::vector<Call> calls;
+    Ranges used, written;
+    Ranges claimed; // what is written, and what the library reads
     std::vector<at::Tensor> kept, results;
     std::vector<std::pair<at::Tensor, at::Tensor>> copies; // a result, and where the library puts it
+    std::shared_ptr<Gpu> gpu;                              // once the calls are on a stream
     std::optional<c10::Event> event;
     c10::intrusive_ptr<c10::ivalue::Future> future;
     std::atomic<bool> started = false;
