@@ -145,8 +145,11 @@ static ncclResult_t make_traffic(ncclComm_t comm, bool ends) {
             result = replay(&graph, comm, nranks);
         result = result ?: try_trial(&form, comm);
     }
-    if (graph.handle)
+    if (graph.handle) {
         hip(hipGraphDestroy, graph.handle);
+        hip(hipFree, graph.ones);
+        hip(hipFree, graph.sums);
+    }
     return result;
 }
 

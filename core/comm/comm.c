@@ -251,13 +251,13 @@ void tutti_comm_let_go(ncclComm_t comm) {
 static void recall(ncclComm_t comm, const char *deed) {
     tutti_health_acknowledge(&comm->health);
     tutti_departures_escalate(&comm->watcher.departures);
-    tutti_health_fail(&comm->health, ncclRemoteError, "%s the communicator", deed);
+    tutti_health_fail(&comm->health, ncclRemoteError, "%s", deed);
     comm->executor.recalled = true;
 }
 
 void tutti_comm_revoke(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
-    recall(comm, "revoked");
+    recall(comm, "revoked the communicator");
     while (comm->busy && !comm->ended)
         tutti_backoff_wait(&backoff, true);
     comm->revoked = true;
@@ -278,7 +278,7 @@ static void close_comm(ncclComm_t comm) {
     tutti_watcher_stop(watcher);
     tutti_health_set_bell(&comm->health, -1);
     if (watcher->aborts)
-        recall(comm, "aborted");
+        recall(comm, "aborted the communicator");
     tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
     tutti_root_stop(watcher->root);
     tutti_root_stop(comm->invitation_root);
@@ -348,7 +348,7 @@ void tutti_comm_abort(ncclComm_t comm) {
     comm->watcher.aborts = true;
     if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) ||
         tutti_gpu_has_unfinished_work(comm->executor.gpu))
-        recall(comm, "aborted");
+        recall(comm, "aborted the communicator");
     else if (comm->executor.gpu && comm->executor.gpu->started)
         tutti_proxy_drain(comm->executor.gpu, tutti_now() + LAST_SENDS_TIME);
     while (was_busy && atomic_exchange(&comm->busy, true))
