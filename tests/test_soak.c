@@ -1,5 +1,6 @@
 /* Rounds of random traffic between two hosts, each with one mishap at a random moment. SOAK_ROUNDS sets how many. Ranks
  * that finish their traffic end in a random way, without waiting for each other. */
+#include "core/comm/comm.h"
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 #include "tests/support/isolation.h"
@@ -124,7 +125,10 @@ static ncclResult_t replay(struct graph *graph, ncclComm_t comm, int nranks) {
         return result;
     hip(hipMemsetD8Async, graph->sums, 0, REPLAYED * sizeof(int), gpu_stream);
     hip(hipGraphLaunch, graph->handle, gpu_stream);
-    if (!(result = await_gpu(comm)))
+    result = await_gpu(comm);
+    if (!result && comm->revoked) /* which shows no error, though its kernels were stopped */
+        result = ncclInvalidUsage;
+    if (!result)
         assert_gpu_ints(graph->sums, REPLAYED, nranks);
     now->replays += !result;
     return result;

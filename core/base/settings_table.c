@@ -111,12 +111,15 @@ const struct tutti_setting tutti_setting_table[] = {
      CHOICE(cpu_kernels, tutti_cpu_kernel_choices)},
     {"NCCL_COMM_BLOCKING", NULL, "Overrides the blocking field of ncclConfig_t.", SWITCH(blocking)},
     {"TUTTI_TIMEOUT", "1800",
-     "Seconds that init or a call may wait with no progress before ncclTimeout; 0 for no limit.",
+     "Seconds that init or a call may wait with no progress before ncclTimeout; 0 for no limit. The default spares "
+     "calls on a GPU.",
      NUMBER(timeout, 0, INT_MAX)},
     {"TUTTI_STALL_WARNING", "60",
      "Seconds of that after which a call warns, and names the ranks to blame; 0 for never.",
      NUMBER(stall_warning, 0, INT_MAX)},
-    {"TUTTI_HOST_TIMEOUT", "30", "Seconds within which a host that has gone silent counts as dead; 0 for never.",
+    {"TUTTI_HOST_TIMEOUT", "30",
+     "Seconds within which a host or a link that has gone silent counts as down; 0 for never. The default grows with "
+     "NCCL_IB_TIMEOUT.",
      NUMBER(host_timeout, 0, 86400)},
     {"TUTTI_TRACE", NULL, "A file to add a timeline of the calls to, for Perfetto.",
      TEXT(trace, "a path; %h is the host name and %p the pid")},
