@@ -19,7 +19,8 @@ PROGRAMS_AT_ONCE = 2
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 2
 SLOW = ("test_rdma_guest",)  # these start first, or they would be left running alone at the end
-MOSTLY_ASLEEP = ("test_exhaustion",)  # these run beside the others, and are not counted among them
+# These run beside the others, and are not counted among them.
+MOSTLY_ASLEEP = ("test_deadlines", "test_exhaustion", "test_one_job")
 
 interrupted = threading.Event()
 
