@@ -182,22 +182,27 @@ static void enter_host(struct rank *self) {
     network_pair_enter_as_host(&pair, self->rank);
 }
 
-/* The last data and the goodbye are lost, and so is the start of the receiver's wait, which makes it send too. */
+/* The last data and the goodbye are lost. Rank 1 then sends a control message, to which a closed socket answers with a
+ * reset. */
 static void end_while_packets_are_lost(struct rank *self) {
     enum ending ending = *(const enum ending *)self->argument;
     int *ints = make_ints(42);
     assert_ok(broadcast(self->comm, ints));
     ints[0] = self->rank ? 0 : 7;
-    meet(self);
     if (self->rank)
-        drop_packets(NULL, "limit rate 1/hour burst 3 packets");
+        drop_packets(NULL, "");
     meet(self);
-    assert_ok(broadcast(self->comm, ints));
-    assert_int_equal(ints[0], 7);
+    if (!self->rank)
+        assert_ok(broadcast(self->comm, ints));
+    meet(self);
     if (self->rank) {
+        usleep(50 * 1000);
+        tutti_mesh_post(&self->comm->watcher.mesh, 0, TUTTI_HELLO, NULL, 0);
+        pass_packets(NULL);
         await_departure(self->comm, 0);
         assert_true(ending != DESTROY || tutti_links_peer(&self->comm->links, 0)->departure == TUTTI_DESTROYED);
-        pass_packets(NULL);
+        assert_ok(broadcast(self->comm, ints));
+        assert_int_equal(ints[0], 7);
     }
     end(self, self->rank ? DESTROY : ending);
 }
