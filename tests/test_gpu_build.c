@@ -51,9 +51,9 @@ static int count_bursts(const char *listing, int loads) {
     return bursts;
 }
 
-static void assert_write_backs_are_awaited(const char *listing) {
-    for (const char *at = listing; (at = strstr(at + 1, "buffer_wbl2"));) {
-        const char *wait = strstr(at, "vmcnt(0)"), *store = strstr(at, "global_store"),
+static void assert_write_backs_are_awaited(const char *listing, const char *write_back, const char *its_wait) {
+    for (const char *at = listing; (at = strstr(at + 1, write_back));) {
+        const char *wait = strstr(at, its_wait), *store = strstr(at, "global_store"),
                    *atomic = strstr(at, "global_atomic");
         assert_true(wait && (!store || wait < store) && (!atomic || wait < atomic));
     }
@@ -75,7 +75,8 @@ static void the_machine_code_is_lean_and_wide(void **state) {
         assert_int_equal(read_note(notes, ".wavefront_size:"), image->target[3] == '9' ? 64 : 32);
         char *listing = run_shell("llvm-objdump-22 -d '%s'", scratch_path("image")).out;
         assert_lacks(listing, "flat_load");
-        assert_write_backs_are_awaited(listing);
+        assert_write_backs_are_awaited(listing, "buffer_wbl2", "vmcnt(0)");
+        assert_write_backs_are_awaited(listing, "global_wb", "s_wait_storecnt 0x0");
         assert_true(count_bursts(listing, 4) >= 2); /* the copies of collectives and of messages */
         assert_true(count_bursts(listing, LOADS_AT_ONCE) >= ELEMENTS);
         checked++;

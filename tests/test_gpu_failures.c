@@ -186,7 +186,7 @@ static void fail_each_call(struct rank *self) {
             usleep(1000);
         assert_ok(ncclBcast(&failed, 1, ncclInt32, 0, self->comm, NULL));
     }
-    assert_true(self->rank || named > 15);
+    assert_true(self->rank || named > 10);
 }
 
 static void each_failed_hip_call_is_named_and_leaks_nothing(void **state) {

@@ -325,32 +325,77 @@ static void pinned_managed_and_ordinary_memory_each_run_in_their_place(void **st
     run_on_gpus(2, mix_memories);
 }
 
-/* A copy would fit the receiver's slots, and the sender's kernel would end without it. */
+/* A copy fits the receiver's slots, so the sender's kernel ends without it. True if it did within a moment. */
+static bool ends_alone(struct rank *self, int *ints, size_t count, void *graph, bool must) {
+    int alone = false;
+    hip(hipMemsetD8Async, ints, 0, self->rank ? 0 : count * sizeof *ints, gpu_stream);
+    if (!self->rank)
+        meet(self);
+    assert_int_equal(graph ? try_hip(hipGraphLaunch, graph, gpu_stream)
+                           : (int)ncclBcast(ints, count, ncclInt32, 1, self->comm, gpu_stream),
+                     0);
+    for (int i = 0; self->rank && !alone && (must || i < 100); i++, usleep(1000))
+        alone = try_hip(hipStreamQuery, gpu_stream) != NOT_READY;
+    if (self->rank)
+        meet(self);
+    assert_gpu_ints(ints, count, 1);
+    assert_ok(ncclBcast(&alone, 1, ncclInt32, 1, self->comm, NULL));
+    return alone;
+}
+
+/* The first use does not wait for the peer to map the buffer, and so copies. */
 static void lend_a_buffer(struct rank *self) {
     enum { FEW = 4000 };
-    int *ints = gpu_ints(FEW, self->rank);
-    void *handle;
+    int *ints = gpu_ints(FEW + 4, self->rank) + 4;
+    void *handle, *graph;
     assert_ok(ncclBcast(ints, 1, ncclInt32, 1, self->comm, gpu_stream));
     assert_ok(ncclCommRegister(self->comm, ints, FEW * sizeof *ints, &handle));
     long held = simulator(sim_count)().held;
-    if (!self->rank)
-        meet(self);
-    assert_ok(ncclBcast(ints, FEW, ncclInt32, 1, self->comm, gpu_stream));
-    if (self->rank) {
-        usleep(100 * 1000);
-        assert_int_equal(try_hip(hipStreamQuery, gpu_stream), NOT_READY);
-        meet(self);
+    meet(self);
+    ends_alone(self, ints, FEW, NULL, true);
+    while (!self->rank && simulator(sim_count)().held == held)
+        usleep(1000);
+    while (ends_alone(self, ints, FEW, NULL, false)) {
     }
-    assert_gpu_ints(ints, FEW, 1);
     assert_ok(ncclCommDeregister(self->comm, handle));
     while (simulator(sim_count)().held > held)
         usleep(1000);
+    meet(self);
+    assert_ok(ncclCommRegister(self->comm, ints, FEW * sizeof *ints, &handle));
+    for (bool copies = true; copies; hip(hipGraphDestroy, graph)) {
+        hip(hipStreamBeginCapture, gpu_stream, 0);
+        assert_ok(ncclBcast(ints, FEW, ncclInt32, 1, self->comm, gpu_stream));
+        hip(hipStreamEndCapture, gpu_stream, &graph);
+        copies = ends_alone(self, ints, FEW, graph, false);
+    }
 }
 
 static void registered_buffers_are_read_in_place_and_given_back(void **state) {
     use_simulator("hip6");
     setenv("NCCL_DEBUG", "INFO", 1);
     assert_contains(run_on_gpus(2, lend_a_buffer), "GPU 0 reads a registered buffer of rank 1 in place");
+}
+
+/* Each program is too long for a kernel's arguments, and they grow. */
+static void run_long_programs(struct rank *self) {
+    enum { TURNS = 60, MOST = 300 };
+    int *ints = gpu_ints(MOST, 1);
+    long held = 0;
+    for (int turn = 0; turn < 2 * TURNS; turn++) {
+        held = turn == TURNS ? simulator(sim_count)().held : held;
+        assert_ok(ncclGroupStart());
+        for (int i = 0; i < (turn % 20 == 19 ? MOST : 20); i++)
+            assert_ok(ncclBroadcast(ints + i, ints + (i + 1) % MOST, 1, ncclInt32, 0, self->comm, gpu_stream));
+        assert_ok(ncclGroupEnd());
+        assert_gpu_ints(ints, MOST, 1);
+    }
+    assert_in_range(simulator(sim_count)().held, held, held + 1);
+}
+
+static void the_memory_for_long_programs_is_used_again(void **state) {
+    use_simulator("hip6");
+    setenv("SIM_GPU_THREADS", "64", 1);
+    run_on_gpus(1, run_long_programs);
 }
 
 static void send_and_leave(struct rank *self) {
@@ -387,6 +432,7 @@ int main(int argc, char **argv) {
         TEST(threads_that_group_differently_launch_apart),
         TEST(pinned_managed_and_ordinary_memory_each_run_in_their_place),
         TEST(registered_buffers_are_read_in_place_and_given_back),
+        TEST(the_memory_for_long_programs_is_used_again),
         TEST(destroy_waits_for_the_kernel_and_its_data_outlives_it),
     };
     return RUN_TESTS(tests, argc, argv);

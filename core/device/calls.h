@@ -24,6 +24,9 @@ typedef struct ihipModuleSymbol_t *hipFunction_t;
 typedef struct {
     char bytes[TUTTI_GPU_HANDLE_BYTES];
 } hipIpcMemHandle_t;
+typedef struct {
+    char bytes[16];
+} hipUUID;
 typedef struct hipDeviceProp_t hipDeviceProp_t;
 typedef struct tutti_hip_pointer hipPointerAttribute_t;
 #endif
@@ -33,6 +36,7 @@ typedef struct tutti_hip_pointer hipPointerAttribute_t;
     X(count_devices, hipGetDeviceCount, cuDeviceGetCount, (int *))                                                     \
     X(get_attribute, hipDeviceGetAttribute, cuDeviceGetAttribute, (int *, hipDeviceAttribute_t, int))                  \
     X(get_bus_id, hipDeviceGetPCIBusId, cuDeviceGetPCIBusId, (char *, int, int))                                       \
+    X(get_uuid, hipDeviceGetUuid, cuDeviceGetUuid_v2, (hipUUID *, int))                                                \
     X(can_access_peer, hipDeviceCanAccessPeer, cuDeviceCanAccessPeer, (int *, int, int))                               \
     X(allocate, hipMalloc, cuMemAlloc_v2, (void **, size_t))                                                           \
     X(free, hipFree, cuMemFree_v2, (void *))                                                                           \
@@ -44,7 +48,6 @@ typedef struct tutti_hip_pointer hipPointerAttribute_t;
     X(import_memory, hipIpcOpenMemHandle, cuIpcOpenMemHandle_v2, (void **, hipIpcMemHandle_t, unsigned))               \
     X(close_import, hipIpcCloseMemHandle, cuIpcCloseMemHandle, (void *))                                               \
     X(upload, hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2, (void *, void *, size_t, hipStream_t))                         \
-    X(fill, hipMemsetD8Async, cuMemsetD8Async, (void *, unsigned char, size_t, hipStream_t))                           \
     X(create_stream, hipStreamCreateWithFlags, cuStreamCreate, (hipStream_t *, unsigned))                              \
     X(destroy_stream, hipStreamDestroy, cuStreamDestroy_v2, (hipStream_t))                                             \
     X(query_stream, hipStreamQuery, cuStreamQuery, (hipStream_t))                                                      \
@@ -53,11 +56,16 @@ typedef struct tutti_hip_pointer hipPointerAttribute_t;
       (hipStream_t, hipStreamCaptureStatus *, unsigned long long *, hipGraph_t *, const hipGraphNode_t **, size_t *))  \
     X(follow_nodes, hipStreamUpdateCaptureDependencies, cuStreamUpdateCaptureDependencies,                             \
       (hipStream_t, hipGraphNode_t *, size_t, unsigned))                                                               \
+    X(add_wait_node, hipGraphAddEventWaitNode, cuGraphAddEventWaitNode,                                                \
+      (hipGraphNode_t *, hipGraph_t, const hipGraphNode_t *, size_t, hipEvent_t))                                      \
+    X(add_record_node, hipGraphAddEventRecordNode, cuGraphAddEventRecordNode,                                          \
+      (hipGraphNode_t *, hipGraph_t, const hipGraphNode_t *, size_t, hipEvent_t))                                      \
     X(swap_capture_mode, hipThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode,                        \
       (hipStreamCaptureMode *))                                                                                        \
     X(create_event, hipEventCreateWithFlags, cuEventCreate, (hipEvent_t *, unsigned))                                  \
     X(destroy_event, hipEventDestroy, cuEventDestroy_v2, (hipEvent_t))                                                 \
     X(record_event, hipEventRecord, cuEventRecord, (hipEvent_t, hipStream_t))                                          \
+    X(query_event, hipEventQuery, cuEventQuery, (hipEvent_t))                                                          \
     X(load_module, hipModuleLoadData, cuModuleLoadData, (hipModule_t *, const void *))                                 \
     X(get_function, hipModuleGetFunction, cuModuleGetFunction, (hipFunction_t *, hipModule_t, const char *))           \
     X(launch, hipModuleLaunchKernel, cuLaunchKernel,                                                                   \
@@ -99,6 +107,7 @@ enum {
     TUTTI_GPU_EVENT_WITHOUT_TIMING = 2,
     TUTTI_GPU_CAPTURE_RELAXED = 2,
     TUTTI_GPU_ADD_NODES = 0,
+    TUTTI_GPU_SET_NODES = 1,
 };
 
 enum {

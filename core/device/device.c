@@ -39,6 +39,16 @@ static ncclResult_t get_bus_id(int index, struct tutti_bus_id *bus_id) {
     return result;
 }
 
+/* Partitions may have one bus id, and some GPUs have no UUID of their own. */
+static ncclResult_t identify(int index, struct tutti_bus_id *bus_id, uint64_t *identity) {
+    hipUUID uuid = {{0}};
+    ncclResult_t result = get_bus_id(index, bus_id);
+    if (!result)
+        result = TUTTI_GPU_CALL(get_uuid, &uuid, index);
+    *identity = tutti_hash(tutti_hash_text(0, bus_id->text), &uuid, sizeof uuid);
+    return result;
+}
+
 ncclResult_t tutti_device_describe(int index, struct tutti_device *device) {
     const struct tutti_vendor *vendor = tutti_runtime.vendor;
     ncclResult_t result = index < 0 ? tutti_runtime_check(vendor->get_device(&index), "hipGetDevice") : ncclSuccess;
@@ -50,7 +60,7 @@ ncclResult_t tutti_device_describe(int index, struct tutti_device *device) {
         result = tutti_runtime_check(vendor->get_target(index, device->target, sizeof device->target),
                                      "hipGetDeviceProperties");
     if (!result)
-        result = get_bus_id(index, &device->bus_id);
+        result = identify(index, &device->bus_id, &device->identity);
     if (!result)
         result = TUTTI_GPU_CALL(get_attribute, &device->units, vendor->unit_count, index);
     if (!result)
@@ -62,12 +72,18 @@ ncclResult_t tutti_device_describe(int index, struct tutti_device *device) {
     return result;
 }
 
-int tutti_device_find(const struct tutti_bus_id *bus_id) {
-    struct tutti_bus_id other;
+int tutti_device_find(uint64_t identity) {
+    struct tutti_bus_id bus_id;
+    uint64_t other;
     for (int index = 0; index < tutti_runtime.device_count; index++)
-        if (!get_bus_id(index, &other) && memcmp(&other, bus_id, sizeof other) == 0)
+        if (!identify(index, &bus_id, &other) && other == identity)
             return index;
     return -1;
+}
+
+bool tutti_device_can_reach(const struct tutti_device *device, int other) {
+    int possible = other == device->index;
+    return possible || (TUTTI_GPU_TRY(can_access_peer, &possible, device->index, other) && possible);
 }
 
 ncclResult_t tutti_device_enter(int index, struct tutti_visit *visit) {
@@ -87,10 +103,9 @@ void tutti_device_leave(struct tutti_visit *visit) {
 }
 
 bool tutti_device_reach(const struct tutti_device *device, int other) {
-    int possible = 0;
     if (other == device->index)
         return true;
-    if (!TUTTI_GPU_TRY(can_access_peer, &possible, device->index, other) || !possible)
+    if (!tutti_device_can_reach(device, other))
         return false;
     hipError_t error = tutti_runtime.vendor->enable_peer(other);
     if (error == TUTTI_GPU_PEER_ALREADY_ENABLED)

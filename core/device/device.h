@@ -13,6 +13,7 @@ struct tutti_device {
     int index;
     char target[32];
     struct tutti_bus_id bus_id;
+    uint64_t identity; /* the same in all processes of a machine, and different for the partitions of one GPU */
     int units, max_threads;
     bool fnuz;         /* the encoding of 8-bit floats that RCCL uses there */
     bool coherent_bus; /* what other devices write to its memory, or read there, needs no flush by the host */
@@ -22,7 +23,8 @@ struct tutti_device {
 /* An index of -1 stands for the calling thread's current device. */
 ncclResult_t tutti_device_describe(int index, struct tutti_device *device);
 /* -1 if this process cannot see it. */
-int tutti_device_find(const struct tutti_bus_id *bus_id);
+int tutti_device_find(uint64_t identity);
+bool tutti_device_can_reach(const struct tutti_device *device, int other);
 
 /* Between these the device is current, and a capture that the program has open forbids no call. */
 struct tutti_visit {

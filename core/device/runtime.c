@@ -103,8 +103,17 @@ ncclResult_t tutti_runtime_check(hipError_t error, const char *what) {
                : ncclSuccess;
 }
 
+static _Thread_local struct tutti_refusal last_refusal;
+
 bool tutti_runtime_worked(hipError_t error, const char *what) {
-    if (error)
-        tutti_log(NCCL_LOG_INFO, "%s failed with %s", what, tutti_runtime.vendor->take_error(error));
-    return !error;
+    if (!error)
+        return true;
+    snprintf(last_refusal.text, sizeof last_refusal.text, "%s failed with %s", what,
+             tutti_runtime.vendor->take_error(error));
+    tutti_log(NCCL_LOG_INFO, "%s", last_refusal.text);
+    return false;
+}
+
+struct tutti_refusal tutti_runtime_refusal(void) {
+    return last_refusal;
 }

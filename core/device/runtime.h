@@ -76,4 +76,10 @@ bool tutti_runtime_worked(hipError_t error, const char *what);
 #define TUTTI_GPU_CALL(member, ...) tutti_runtime_check(tutti_runtime.member(__VA_ARGS__), tutti_runtime.names.member)
 #define TUTTI_GPU_TRY(member, ...) tutti_runtime_worked(tutti_runtime.member(__VA_ARGS__), tutti_runtime.names.member)
 
+/* Why something could not be done; empty if it could. This gives the thread's last try that did not work. */
+struct tutti_refusal {
+    char text[128];
+};
+struct tutti_refusal tutti_runtime_refusal(void);
+
 #endif

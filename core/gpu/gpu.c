@@ -41,7 +41,7 @@ ncclResult_t tutti_gpu_create(struct tutti_links *links, struct tutti_health *he
 }
 
 void tutti_gpu_fill_card(const struct tutti_gpu *gpu, struct tutti_card *card) {
-    card->gpu = (uint32_t)tutti_hash_text(card->machine, gpu->device.bus_id.text) | 1;
+    card->gpu = (uint32_t)tutti_hash(card->machine, &gpu->device.identity, sizeof gpu->device.identity) | 1;
     card->gpu_units = (uint16_t)gpu->device.units;
     card->gpu_blocks = (uint16_t)gpu->most_blocks;
 }
@@ -75,11 +75,15 @@ static ncclResult_t agree_on_stripes(struct tutti_gpu *gpu) {
 }
 
 static ncclResult_t equip(struct tutti_gpu *gpu) {
+    struct pinned {
+        struct tutti_gpu_status status;
+        struct tutti_gpu_setup setup;
+    };
     struct tutti_gpu_memory *state = NULL, *status = NULL;
     struct tutti_porter *porter = NULL;
     ncclResult_t result = tutti_device_load_kernel(&gpu->device, &gpu->kernel);
     if (!result)
-        result = tutti_holdings_create(gpu->device.index, gpu->health, &gpu->holdings);
+        result = tutti_holdings_create(gpu->device.index, &gpu->holdings);
     if (!result && (result = tutti_porter_start(gpu->links->mesh, gpu->holdings, &porter)))
         tutti_holdings_free(gpu->holdings);
     if (result)
@@ -89,9 +93,9 @@ static ncclResult_t equip(struct tutti_gpu *gpu) {
     pthread_mutex_unlock(&gpu->lock);
     result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PRIVATE, sizeof(struct tutti_gpu_state), &state);
     if (!result)
-        result = tutti_holdings_write(gpu->holdings, state, NULL, state->size);
+        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, sizeof(struct pinned), &status);
     if (!result)
-        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, sizeof(struct tutti_gpu_status), &status);
+        result = tutti_launch_order_create(gpu);
     if (result)
         return result;
     gpu->state = state->address;
@@ -99,9 +103,12 @@ static ncclResult_t equip(struct tutti_gpu *gpu) {
     gpu->stop = (_Atomic uint64_t *)&words->stop;
     gpu->finished = (_Atomic uint64_t *)&words->finished;
     gpu->gave_up = (_Atomic uint64_t *)&words->gave_up;
-    tutti_health_set_release(gpu->health, (_Atomic uint64_t *)&words->release);
+    gpu->release = (_Atomic uint64_t *)&words->release;
+    gpu->relayed = (_Atomic uint64_t *)words->relayed;
+    tutti_health_set_release(gpu->health, gpu->release);
     gpu->status_address = status->address;
-    return tutti_launch_order_create(gpu);
+    tutti_launch_add_setup(gpu, status, offsetof(struct pinned, setup), state->address, state->size, NULL, 0);
+    return ncclSuccess;
 }
 
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cache *host_plans) {
@@ -152,13 +159,16 @@ void tutti_gpu_heed(struct tutti_gpu *gpu) {
 }
 
 bool tutti_gpu_has_unfinished_work(const struct tutti_gpu *gpu) {
-    return gpu && gpu->started && (*gpu->finished < gpu->tickets || *gpu->gave_up);
+    return gpu && gpu->started && (*gpu->finished < gpu->tickets || tutti_gpu_is_replaying(gpu) || *gpu->gave_up);
 }
 
 void tutti_gpu_drain(struct tutti_gpu *gpu) {
+    struct tutti_backoff backoff = {0};
     if (!gpu->started)
         return;
     tutti_gpu_await_launches(gpu);
+    while (!tutti_health_result(gpu->health) && tutti_gpu_is_replaying(gpu))
+        tutti_backoff_wait(&backoff, true);
     tutti_gpu_heed(gpu);
     tutti_proxy_drain(gpu, TUTTI_NEVER);
 }

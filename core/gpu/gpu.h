@@ -5,6 +5,7 @@
 #ifndef TUTTI_GPU_GPU_H
 #define TUTTI_GPU_GPU_H
 
+#include "core/base/range_tree.h"
 #include "core/gpu/holdings.h"
 #include "core/run/executor.h"
 
@@ -47,12 +48,15 @@ struct tutti_gpu {
     uint32_t stripes, slot_bytes, threads, width;
     hipFunction_t kernel;
     tutti_gpu_address state, status_address;
-    _Atomic uint64_t *stop, *finished, *gave_up;
+    _Atomic uint64_t *stop, *finished, *gave_up, *release, *relayed;
     struct tutti_holdings *holdings;
     struct tutti_plan_cache plans;
 
     /* For the thread that runs calls; or, while the rank is pending, for a sibling's that holds the lock. */
     struct tutti_gpu *next_in_submission, *next_in_crew;
+    bool in_submission;
+    bool networked;    /* a port for collectives is proxied */
+    int64_t loans_due; /* how long the call that is being captured waits for peers to map its buffers */
     struct tutti_operation *operations, **operations_end;
     struct tutti_port *opening;
     bool launched;
@@ -64,7 +68,6 @@ struct tutti_gpu {
     bool last_call_on_gpu;
 
     /* Under TUTTI_LOCK_SIBLINGS. */
-    struct tutti_gpu *next_with_siblings;
     struct tutti_sibling *siblings;
     int sibling_count;
     struct tutti_span collectives;
@@ -73,9 +76,10 @@ struct tutti_gpu {
     int64_t waits_until;
     struct tutti_secret family; /* the same on all ranks of the communicator */
 
-    pthread_mutex_t lock;              /* of the next three, and of each peer's ports */
+    pthread_mutex_t lock;              /* of the next four, and of each peer's ports */
     struct tutti_port *ports;          /* all */
-    struct tutti_export *exports;      /* registered buffers */
+    struct tutti_range_tree exports;   /* registered buffers */
+    void *exports_by_key;              /* a search tree */
     struct tutti_porter *porter;       /* null until it has started */
     struct tutti_port *_Atomic opened; /* for the proxy */
     struct tutti_proxy *proxy;
@@ -92,7 +96,8 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cach
 bool tutti_gpu_on_message(struct tutti_gpu *gpu, int from, enum tutti_message type, const char *payload, size_t size);
 /* For any thread: makes sure that a kernel that has given up shows in the communicator's health. */
 void tutti_gpu_heed(struct tutti_gpu *gpu);
-/* For any thread: whether a launch outside a graph is still at work, or any kernel has given up. */
+/* For any thread: whether a launch or a replay is still at work, or any kernel has given up. If calls have been
+ * captured it asks the runtime. */
 bool tutti_gpu_has_unfinished_work(const struct tutti_gpu *gpu);
 
 /* The end, in this order. The first waits for all work, or for a failure. The second ends the kernels and the proxy.

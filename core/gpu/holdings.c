@@ -1,10 +1,16 @@
 #include "core/gpu/holdings.h"
 
-#include "core/base/backoff.h"
+#include "core/base/ipc_socket.h"
 #include "core/base/system.h"
+#include "plugins/common/descriptor.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <search.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 struct tutti_holding {
     struct tutti_holding *next;
@@ -13,20 +19,30 @@ struct tutti_holding {
 };
 
 /* Under TUTTI_LOCK_MEMORY. */
-static struct tutti_gpu_memory *shareable;
+static void *shareable; /* a tree, by id */
 static uint64_t last_id;
 
-ncclResult_t tutti_holdings_create(int device, struct tutti_health *health, struct tutti_holdings **created) {
+static int compare_ids(const void *first, const void *second) {
+    const struct tutti_gpu_memory *a = first, *b = second;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+ncclResult_t tutti_holdings_create(int device, struct tutti_holdings **created) {
     struct tutti_holdings *holdings = malloc(sizeof *holdings);
     if (!holdings)
         return TUTTI_OUT_OF_MEMORY("the list of GPU memory");
-    *holdings = (struct tutti_holdings){.health = health, .device = device};
-    ncclResult_t result = TUTTI_GPU_CALL(create_stream, &holdings->stream, TUTTI_GPU_STREAM_NON_BLOCKING);
-    if (result)
-        free(holdings);
-    else
-        *created = holdings;
-    return result;
+    *holdings = (struct tutti_holdings){.device = device, .listener = -1};
+    *created = holdings;
+    return ncclSuccess;
+}
+
+uint64_t tutti_holdings_name(struct tutti_holdings *holdings) {
+    uint64_t name;
+    int listener;
+    if (!holdings->name && !tutti_random(&name, sizeof name) && !tutti_ipc_try_listen(0, name, &listener) &&
+        (holdings->listener = tutti_fd_adopt(listener)) >= 0)
+        holdings->name = name;
+    return holdings->name;
 }
 
 static bool hold(struct tutti_holdings *holdings, struct tutti_gpu_memory *memory, hipEvent_t event) {
@@ -54,11 +70,8 @@ static void give_back(const struct tutti_gpu_memory *memory) {
 static void release(struct tutti_gpu_memory *memory) {
     tutti_lock(TUTTI_LOCK_MEMORY);
     bool is_last = !--memory->references;
-    struct tutti_gpu_memory **link = &shareable;
-    while (is_last && *link && *link != memory)
-        link = &(*link)->next;
-    if (is_last && *link)
-        *link = memory->next;
+    if (is_last && memory->id)
+        tdelete(memory, &shareable, compare_ids);
     tutti_unlock(TUTTI_LOCK_MEMORY);
     if (is_last) {
         give_back(memory);
@@ -82,8 +95,7 @@ static struct tutti_gpu_memory *keep(struct tutti_holdings *holdings, struct tut
     if (made.kind == TUTTI_HELD_COHERENT) {
         tutti_lock(TUTTI_LOCK_MEMORY);
         memory->id = ++last_id;
-        memory->next = shareable;
-        shareable = memory;
+        tsearch(memory, &shareable, compare_ids); /* if memory runs out, a peer takes another way */
         tutti_unlock(TUTTI_LOCK_MEMORY);
     }
     return memory;
@@ -121,22 +133,6 @@ ncclResult_t tutti_holdings_allocate(struct tutti_holdings *holdings, enum tutti
     return kept ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the list of GPU memory");
 }
 
-/* The stream may be queued behind a kernel of another communicator, so the wait must be one that abort can end. */
-ncclResult_t tutti_holdings_write(struct tutti_holdings *holdings, const struct tutti_gpu_memory *memory,
-                                  const void *data, size_t size) {
-    struct tutti_backoff backoff = {0};
-    ncclResult_t result = data ? TUTTI_GPU_CALL(upload, memory->pointer, (void *)data, size, holdings->stream)
-                               : TUTTI_GPU_CALL(fill, memory->pointer, 0, size, holdings->stream);
-    while (!result) {
-        hipError_t error = tutti_runtime.query_stream(holdings->stream);
-        if (error != TUTTI_GPU_NOT_READY)
-            return tutti_runtime_check(error, tutti_runtime.names.query_stream);
-        result = tutti_health_report(holdings->health);
-        tutti_backoff_wait(&backoff, true);
-    }
-    return result;
-}
-
 ncclResult_t tutti_holdings_create_event(struct tutti_holdings *holdings, hipEvent_t *event) {
     hipEvent_t made;
     ncclResult_t result = TUTTI_GPU_CALL(create_event, &made, TUTTI_GPU_EVENT_WITHOUT_TIMING);
@@ -169,9 +165,8 @@ struct tutti_gpu_memory *tutti_holdings_try_import(struct tutti_holdings *holdin
 
 struct tutti_gpu_memory *tutti_holdings_try_share(struct tutti_holdings *holdings, uint64_t id) {
     tutti_lock(TUTTI_LOCK_MEMORY);
-    struct tutti_gpu_memory *memory = shareable;
-    while (memory && memory->id != id)
-        memory = memory->next;
+    struct tutti_gpu_memory **found = tfind(&(struct tutti_gpu_memory){.id = id}, &shareable, compare_ids);
+    struct tutti_gpu_memory *memory = found ? *found : NULL;
     if (memory && !hold(holdings, memory, NULL))
         memory = NULL;
     if (memory)
@@ -181,20 +176,51 @@ struct tutti_gpu_memory *tutti_holdings_try_share(struct tutti_holdings *holding
 }
 
 /* Freeing device memory waits for all of the device's work, so that goes first. */
-void tutti_holdings_free(struct tutti_holdings *holdings) {
+void tutti_holdings_free_unshared(struct tutti_holdings *holdings) {
     for (struct tutti_holding *holding = holdings->list; holding; holding = holding->next) {
         if (holding->memory && holding->memory->kind == TUTTI_HELD_PRIVATE) {
             release(holding->memory);
             holding->memory = NULL;
         }
     }
-    for (struct tutti_holding *holding; (holding = holdings->list); free(holding)) {
-        holdings->list = holding->next;
+    for (struct tutti_holding **link = &holdings->list, *holding; (holding = *link);) {
+        if (holding->memory && holding->memory->importer) {
+            link = &holding->next;
+            continue;
+        }
+        *link = holding->next;
         if (holding->memory)
             release(holding->memory);
         if (holding->event)
             TUTTI_GPU_TRY(destroy_event, holding->event);
+        free(holding);
     }
-    TUTTI_GPU_TRY(destroy_stream, holdings->stream);
+    tutti_fd_close(holdings->listener);
+}
+
+/* One end of a pipe is left in the socket's queue, which nobody reads, and is closed with it. */
+static void await_importer(uint64_t name) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return;
+    struct pollfd hang_up = {.fd = tutti_fd_adopt(ends[0])};
+    int left = tutti_fd_adopt(ends[1]);
+    tutti_ipc_try_send(0, name, &name, sizeof name, left);
+    tutti_fd_close(left);
+    while (hang_up.fd >= 0 && poll(&hang_up, 1, -1) < 0 && errno == EINTR) {
+    }
+    tutti_fd_close(hang_up.fd);
+}
+
+void tutti_holdings_await_importers(const struct tutti_holdings *holdings) {
+    for (const struct tutti_holding *holding = holdings->list; holding; holding = holding->next)
+        await_importer(holding->memory->importer);
+}
+
+void tutti_holdings_free(struct tutti_holdings *holdings) {
+    for (struct tutti_holding *holding; (holding = holdings->list); free(holding)) {
+        holdings->list = holding->next;
+        release(holding->memory);
+    }
     free(holdings);
 }

@@ -1,16 +1,19 @@
 /* HIP's events keep a pointer to their stream, which the program may since have destroyed or begun to capture; and
  * captured streams that wait for each other's events send HIP round in a circle. So kernels say themselves when they
- * are done, and a capture is given its dependencies as nodes. */
+ * are done, and a capture is given its dependencies as nodes. Replays are ordered by event nodes. The event that they
+ * record is never given to a stream to record, and so has no such pointer. */
 #include "core/gpu/launch.h"
 
 #include "core/base/backoff.h"
+#include "core/base/system.h"
+#include "core/gpu/exit.h"
+#include "core/gpu/loans.h"
 #include "core/gpu/proxy.h"
 #include "core/gpu/translate.h"
 
 #include <stdlib.h>
 
 enum { SMALLEST_SHEET = 64 * 1024 };
-#define FOR_EVER UINT64_MAX
 
 /* Pinned memory for programs that are too long for a kernel's arguments. It is filled from the start, and used again
  * once a launch that followed its last has finished. Captured programs have sheets of their own, which stay. */
@@ -21,14 +24,25 @@ struct sheet {
     uint64_t last_ticket;
 };
 
+/* A rank's last launch in a capture. */
+struct captured {
+    struct captured *older;
+    uint64_t number;
+    hipGraphNode_t node;      /* null until there is one */
+    tutti_gpu_address setups; /* the newest that the graph does */
+};
+
 struct tutti_launch_order {
     hipEvent_t joining;
     hipEvent_t done; /* of the last launch outside a capture, and its stream */
     hipStream_t stream;
-    bool joint;       /* it may go on after this rank has finished */
-    uint64_t capture; /* of the last launch in one, and its node */
-    hipGraphNode_t node;
-    struct sheet *sheets;
+    bool joint;                                /* it may go on after this rank has finished */
+    hipEvent_t replayed;                       /* of the last launch in a replay */
+    atomic_bool has_replays;                   /* a graph records that */
+    struct captured *captures;                 /* by falling number, so those that are still open come early */
+    tutti_gpu_address setups, launched_setups; /* the newest; and the newest that was launched outside a capture */
+    struct sheet *sheet;                       /* the newest of a ring, whose next is the oldest */
+    struct sheet captured_sheet;
 };
 
 struct launch {
@@ -39,6 +53,7 @@ struct launch {
 
 struct capture {
     uint64_t number;
+    hipGraph_t graph;
     const hipGraphNode_t *nodes; /* that the stream's next work will follow */
     size_t node_count;
 };
@@ -48,23 +63,46 @@ ncclResult_t tutti_launch_order_create(struct tutti_gpu *gpu) {
     if (!order)
         return TUTTI_OUT_OF_MEMORY("the order of launches");
     ncclResult_t result = tutti_holdings_create_event(gpu->holdings, &order->joining);
+    if (!result)
+        result = tutti_holdings_create_event(gpu->holdings, &order->replayed);
     return result ? result : tutti_holdings_create_event(gpu->holdings, &order->done);
 }
 
+static void drop_oldest_sheet(struct tutti_launch_order *order) {
+    struct sheet *oldest = order->sheet->next;
+    order->sheet->next = oldest->next;
+    if (oldest == order->sheet)
+        order->sheet = NULL;
+    free(oldest);
+}
+
 void tutti_launch_order_free(struct tutti_gpu *gpu) {
-    for (struct sheet *sheet; gpu->order && (sheet = gpu->order->sheets); free(sheet))
-        gpu->order->sheets = sheet->next;
+    while (gpu->order && gpu->order->sheet)
+        drop_oldest_sheet(gpu->order);
+    for (struct captured *captured; gpu->order && (captured = gpu->order->captures); free(captured))
+        gpu->order->captures = captured->older;
     free(gpu->order);
+}
+
+void tutti_launch_add_setup(struct tutti_gpu *gpu, const struct tutti_gpu_memory *pinned, size_t offset,
+                            tutti_gpu_address to, size_t size, const void *given, size_t given_size) {
+    struct tutti_gpu_setup *setup = (struct tutti_gpu_setup *)((char *)pinned->pointer + offset);
+    *setup = (struct tutti_gpu_setup){.older = gpu->order->setups,
+                                      .to = to,
+                                      .word_count = size / sizeof(uint64_t),
+                                      .given_count = given_size / sizeof(uint64_t)};
+    if (given)
+        memcpy(setup->given, given, given_size);
+    gpu->order->setups = pinned->address + offset;
 }
 
 static ncclResult_t inspect(hipStream_t stream, struct capture *capture) {
     hipStreamCaptureStatus status = 0;
     unsigned long long id = 0;
-    hipGraph_t graph;
     *capture = (struct capture){0};
-    ncclResult_t result =
-        stream ? TUTTI_GPU_CALL(get_capture, stream, &status, &id, &graph, &capture->nodes, &capture->node_count)
-               : ncclSuccess;
+    ncclResult_t result = stream ? TUTTI_GPU_CALL(get_capture, stream, &status, &id, &capture->graph, &capture->nodes,
+                                                  &capture->node_count)
+                                 : ncclSuccess;
     capture->number = status ? id + 1 : 0;
     return result;
 }
@@ -76,25 +114,52 @@ ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number) {
     return result;
 }
 
-static ncclResult_t find_sheet(const struct launch *launch, size_t size, struct sheet **found) {
-    struct tutti_gpu *gpu = launch->crew;
-    struct sheet *sheet;
-    for (*found = sheet = gpu->order->sheets; sheet; *found = sheet = sheet->next) {
-        if (*gpu->finished > sheet->last_ticket)
-            sheet->used = 0;
-        if ((sheet->last_ticket == FOR_EVER) == (launch->capture != 0) && size <= sheet->memory->size - sheet->used)
-            return ncclSuccess;
-    }
-    sheet = calloc(1, sizeof *sheet);
-    if (!sheet)
-        return TUTTI_OUT_OF_MEMORY("a GPU's program");
-    sheet->next = gpu->order->sheets;
+static bool has_room(const struct sheet *sheet, size_t size) {
+    return sheet && sheet->memory && size <= sheet->memory->size - sheet->used;
+}
+
+static ncclResult_t allocate_sheet(struct tutti_gpu *gpu, size_t size, struct sheet *sheet) {
     ncclResult_t result =
         tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, tutti_max(2 * size, SMALLEST_SHEET), &sheet->memory);
-    if (result)
+    if (!result)
+        sheet->used = 0;
+    return result;
+}
+
+/* Makes order->sheet one that has room. The memory of a sheet that is too small stays in the holdings. */
+static ncclResult_t turn_sheet(struct tutti_gpu *gpu, size_t size) {
+    struct tutti_launch_order *order = gpu->order;
+    while (order->sheet && *gpu->finished > order->sheet->next->last_ticket) {
+        struct sheet *oldest = order->sheet->next;
+        if (size <= oldest->memory->size) {
+            oldest->used = 0;
+            order->sheet = oldest;
+            return ncclSuccess;
+        }
+        drop_oldest_sheet(order);
+    }
+    struct sheet *sheet = calloc(1, sizeof *sheet);
+    ncclResult_t result = sheet ? allocate_sheet(gpu, size, sheet) : TUTTI_OUT_OF_MEMORY("a GPU's program");
+    if (result) {
         free(sheet);
-    else
-        *found = gpu->order->sheets = sheet;
+        return result;
+    }
+    sheet->next = order->sheet ? order->sheet->next : sheet;
+    if (order->sheet)
+        order->sheet->next = sheet;
+    order->sheet = sheet;
+    return ncclSuccess;
+}
+
+static ncclResult_t find_sheet(const struct launch *launch, size_t size, struct sheet **found) {
+    struct tutti_launch_order *order = launch->crew->order;
+    *found = launch->capture ? &order->captured_sheet : order->sheet;
+    if (has_room(*found, size))
+        return ncclSuccess;
+    if (launch->capture)
+        return allocate_sheet(launch->crew, size, *found);
+    ncclResult_t result = turn_sheet(launch->crew, size);
+    *found = order->sheet;
     return result;
 }
 
@@ -112,15 +177,53 @@ static ncclResult_t place_program(const struct launch *launch, struct tutti_gpu_
         place = (char *)sheet->memory->pointer + sheet->used;
         arguments->program = sheet->memory->address + sheet->used;
         sheet->used += program->size;
-        sheet->last_ticket = launch->capture ? FOR_EVER : launch->crew->tickets + 1;
+        sheet->last_ticket = launch->crew->tickets + 1;
     }
     memcpy(place, program->data, program->size);
     return ncclSuccess;
 }
 
+/* Before ROCm 6.1, a node that a stream follows twice spoils the capture. */
 static ncclResult_t follow_nodes(hipStream_t stream, const hipGraphNode_t *nodes, size_t count) {
-    return count ? TUTTI_GPU_CALL(follow_nodes, stream, (hipGraphNode_t *)nodes, count, TUTTI_GPU_ADD_NODES)
-                 : ncclSuccess;
+    ncclResult_t result = ncclSuccess;
+    for (size_t i = 0; i < count && !result; i++) {
+        struct capture capture;
+        hipGraphNode_t node = nodes[i];
+        result = inspect(stream, &capture);
+        size_t known = capture.node_count;
+        while (!result && known && capture.nodes[known - 1] != node)
+            known--;
+        if (!result && !known)
+            result = TUTTI_GPU_CALL(follow_nodes, stream, &node, 1, TUTTI_GPU_ADD_NODES);
+    }
+    return result;
+}
+
+/* The node takes the place of the stream's last ones. HIP replays a graph that is one chain much faster. */
+static ncclResult_t append_event_node(hipStream_t stream, hipEvent_t event, bool records) {
+    struct capture capture;
+    hipGraphNode_t node = NULL;
+    ncclResult_t result = inspect(stream, &capture);
+    if (!result)
+        result = records
+                     ? TUTTI_GPU_CALL(add_record_node, &node, capture.graph, capture.nodes, capture.node_count, event)
+                     : TUTTI_GPU_CALL(add_wait_node, &node, capture.graph, capture.nodes, capture.node_count, event);
+    return result ? result : TUTTI_GPU_CALL(follow_nodes, stream, &node, 1, TUTTI_GPU_SET_NODES);
+}
+
+/* Null if memory ran out, which it cannot after the first time. */
+static struct captured *find_captured(const struct launch *launch, const struct tutti_gpu *gpu) {
+    struct captured **link = &gpu->order->captures;
+    while (*link && (*link)->number > launch->capture)
+        link = &(*link)->older;
+    if (*link && (*link)->number == launch->capture)
+        return *link;
+    struct captured *captured = malloc(sizeof *captured);
+    if (captured) {
+        *captured = (struct captured){.older = *link, .number = launch->capture};
+        *link = captured;
+    }
+    return captured;
 }
 
 static ncclResult_t follow_stream(const struct launch *launch, hipStream_t other) {
@@ -137,8 +240,8 @@ static ncclResult_t follow_stream(const struct launch *launch, hipStream_t other
 }
 
 static ncclResult_t lead_stream(const struct launch *launch, hipStream_t other) {
-    const struct tutti_launch_order *order = launch->crew->order;
-    return launch->capture ? follow_nodes(other, &order->node, 1) : TUTTI_GPU_CALL(follow_event, other, order->done, 0);
+    return launch->capture ? follow_nodes(other, &find_captured(launch, launch->crew)->node, 1)
+                           : TUTTI_GPU_CALL(follow_event, other, launch->crew->order->done, 0);
 }
 
 static ncclResult_t for_other_streams(const struct launch *launch, __typeof__(lead_stream) *act) {
@@ -160,33 +263,81 @@ void tutti_gpu_await_launches(const struct tutti_gpu *gpu) {
         tutti_backoff_wait(&backoff, true);
 }
 
+bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu) {
+    struct tutti_visit visit;
+    bool runtime_may_be_gone = tutti_exit_time() && tutti_on_library_thread();
+    if (!gpu->order->has_replays || runtime_may_be_gone || tutti_device_enter(gpu->device.index, &visit))
+        return false;
+    hipError_t error = tutti_runtime.query_event(gpu->order->replayed);
+    if (error)
+        tutti_runtime.vendor->take_error(error);
+    tutti_device_leave(&visit);
+    return error == TUTTI_GPU_NOT_READY;
+}
+
+static bool orders_replays(const struct tutti_gpu *gpu) {
+    return true;
+}
+
+static ncclResult_t follow_in_capture(const struct launch *launch, const struct tutti_gpu *gpu) {
+    const struct captured *captured = find_captured(launch, gpu);
+    if (!captured)
+        return TUTTI_OUT_OF_MEMORY("the list of captures");
+    if (captured->node)
+        return follow_nodes(launch->stream, &captured->node, 1);
+    if (!orders_replays(gpu))
+        return ncclSuccess;
+    ncclResult_t result = append_event_node(launch->stream, gpu->order->done, false);
+    return result ? result : append_event_node(launch->stream, gpu->order->replayed, false);
+}
+
 /* One handle stands for each thread's own stream. An event cannot be followed while its stream is being captured. */
 static ncclResult_t follow_last_launch(const struct launch *launch, const struct tutti_gpu *gpu) {
     const struct tutti_launch_order *order = gpu->order;
     if (launch->capture)
-        return follow_nodes(launch->stream, &order->node, order->capture == launch->capture);
+        return follow_in_capture(launch, gpu);
     bool same_stream = order->stream == launch->stream && (uintptr_t)order->stream != TUTTI_GPU_STREAM_PER_THREAD;
     if (!same_stream && (order->joint || *gpu->finished < gpu->tickets) &&
-        !TUTTI_GPU_TRY(follow_event, launch->stream, order->done, 0))
+        !TUTTI_GPU_TRY(follow_event, launch->stream, order->done, 0)) {
         tutti_gpu_await_launches(gpu);
-    return ncclSuccess;
+        if (*gpu->finished < gpu->tickets)
+            return tutti_health_report(gpu->health);
+    }
+    return order->has_replays ? TUTTI_GPU_CALL(follow_event, launch->stream, order->replayed, 0) : ncclSuccess;
+}
+
+static ncclResult_t start_kernel(const struct launch *launch, uint32_t blocks, struct tutti_gpu_arguments *arguments) {
+    return TUTTI_GPU_CALL(launch, launch->crew->kernel, blocks, 1, 1, arguments->threads, 1, 1, 0, launch->stream,
+                          (void *[]){arguments}, NULL);
+}
+
+/* A graph may never be replayed, so what it sets up counts only for itself. */
+static ncclResult_t launch_setups(const struct launch *launch, const struct tutti_gpu *gpu) {
+    struct tutti_launch_order *order = gpu->order;
+    tutti_gpu_address *launched = launch->capture ? &find_captured(launch, gpu)->setups : &order->launched_setups;
+    if (order->setups == order->launched_setups || order->setups == *launched)
+        return ncclSuccess;
+    *launched = order->setups;
+    return start_kernel(launch, 1, &(struct tutti_gpu_arguments){.program = order->setups, .threads = gpu->threads});
 }
 
 static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *gpu) {
     struct tutti_launch_order *order = gpu->order;
     struct capture capture;
-    tutti_proxy_rouse(gpu->proxy);
+    tutti_proxy_note_call(gpu->proxy);
     if (!launch->capture) {
         gpu->tickets++;
         order->stream = launch->stream;
         order->joint = launch->crew->next_in_crew != NULL;
         return TUTTI_GPU_CALL(record_event, order->done, launch->stream);
     }
-    ncclResult_t result = inspect(launch->stream, &capture);
+    order->has_replays = orders_replays(gpu);
+    ncclResult_t result = order->has_replays ? append_event_node(launch->stream, order->replayed, true) : ncclSuccess;
+    if (!result)
+        result = inspect(launch->stream, &capture);
     if (result || !capture.node_count)
         return result ? result : TUTTI_FAIL(ncclUnhandledCudaError, "the stream's capture has been invalidated");
-    order->capture = launch->capture;
-    order->node = *capture.nodes;
+    find_captured(launch, gpu)->node = *capture.nodes;
     return ncclSuccess;
 }
 
@@ -196,15 +347,18 @@ ncclResult_t tutti_gpu_launch(struct tutti_gpu *crew) {
     struct tutti_gpu_arguments arguments;
     translation.result = tutti_gpu_find_capture(launch.stream, &launch.capture);
     translation.captured = launch.capture;
+    for (struct tutti_gpu *gpu = crew; gpu && launch.capture; gpu = gpu->next_in_crew)
+        tutti_loans_begin_capture(gpu);
     uint32_t blocks = tutti_translate(&translation, crew);
     ncclResult_t result = translation.result ? translation.result : place_program(&launch, &arguments);
     if (!result)
         result = for_other_streams(&launch, follow_stream);
     for (const struct tutti_gpu *gpu = crew; gpu && !result; gpu = gpu->next_in_crew)
         result = follow_last_launch(&launch, gpu);
+    for (const struct tutti_gpu *gpu = crew; gpu && !result; gpu = gpu->next_in_crew)
+        result = launch_setups(&launch, gpu);
     if (!result)
-        result = TUTTI_GPU_CALL(launch, crew->kernel, blocks, 1, 1, crew->threads, 1, 1, 0, launch.stream,
-                                (void *[]){&arguments}, NULL);
+        result = start_kernel(&launch, blocks, &arguments);
     for (struct tutti_gpu *gpu = crew; gpu && !result; gpu = gpu->next_in_crew)
         result = note_launch(&launch, gpu);
     return result ? result : for_other_streams(&launch, lead_stream);

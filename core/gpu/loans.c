@@ -4,28 +4,42 @@
 #include "core/base/system.h"
 #include "core/gpu/porter.h"
 
+#include <search.h>
 #include <stdlib.h>
 
-#define WAIT_FOR_ANSWER (250 * TUTTI_MILLISECOND)
+#define WAIT_IN_CAPTURE (250 * TUTTI_MILLISECOND)
 
 struct borrower {
     struct borrower *next;
     int rank;
     bool answered;
-    int64_t deadline;
     tutti_gpu_address base;
 };
 
 struct tutti_export {
-    struct tutti_export *next;
-    const void *key;
-    tutti_gpu_address start, base; /* the second of its allocation, which is what peers map */
-    size_t size;
-    uint64_t id;
-    bool has_handle, captured;
+    struct tutti_range_node range;
+    uint64_t key, id;
+    tutti_gpu_address base; /* of its allocation, which is what peers map */
+    bool captured;
     hipIpcMemHandle_t handle;
+    struct tutti_refusal refusal; /* why there is no handle */
     struct borrower *borrowers;
 };
+
+static int compare_keys(const void *first, const void *second) {
+    const struct tutti_export *a = first, *b = second;
+    return (a->key > b->key) - (a->key < b->key);
+}
+
+static struct tutti_export *find_export(const struct tutti_gpu *gpu, uint64_t key) {
+    struct tutti_export **found = tfind(&(struct tutti_export){.key = key}, &gpu->exports_by_key, compare_keys);
+    return found ? *found : NULL;
+}
+
+static void warn_of_copy(const struct tutti_refusal *refusal) {
+    tutti_warn_once("a registered GPU buffer is copied after all, since peers cannot read it in place: %.*s",
+                    (int)sizeof refusal->text, refusal->text);
+}
 
 ncclResult_t tutti_loans_add(struct tutti_gpu *gpu, const void *key, void *start, size_t size) {
     static _Atomic uint64_t last_id;
@@ -41,44 +55,47 @@ ncclResult_t tutti_loans_add(struct tutti_gpu *gpu, const void *key, void *start
         free(export);
         return result;
     }
-    *export = (struct tutti_export){.key = key, .start = (uintptr_t)start, .size = size, .id = ++last_id};
-    export->has_handle = TUTTI_GPU_TRY(get_range, &base, &whole, start) &&
-                         size <= whole - (export->start - (uintptr_t)base) &&
-                         TUTTI_GPU_TRY(export_memory, &export->handle, base);
+    *export = (struct tutti_export){.key = (uintptr_t)key, .id = ++last_id};
+    if (!TUTTI_GPU_TRY(get_range, &base, &whole, start) || !TUTTI_GPU_TRY(export_memory, &export->handle, base))
+        export->refusal = tutti_runtime_refusal();
+    else if (size > whole - ((uintptr_t)start - (uintptr_t)base))
+        export->refusal = (struct tutti_refusal){"it spans several allocations"};
     export->base = (uintptr_t)base;
     tutti_device_leave(&visit);
     pthread_mutex_lock(&gpu->lock);
-    export->next = gpu->exports;
-    gpu->exports = export;
+    bool listed = tsearch(export, &gpu->exports_by_key, compare_keys);
+    if (listed)
+        tutti_range_tree_add(&gpu->exports, &export->range, start, size);
     pthread_mutex_unlock(&gpu->lock);
-    return ncclSuccess;
+    if (!listed)
+        free(export);
+    return listed ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a registration");
 }
 
-static void discard(struct tutti_gpu *gpu, struct tutti_export **link, bool recalls) {
-    struct tutti_export *export = *link;
-    struct tutti_loan_note note = {.action = TUTTI_LOAN_RECALL, .id = export->id};
-    *link = export->next;
-    for (struct borrower *borrower; (borrower = export->borrowers); free(borrower)) {
+static void free_export(void *argument) {
+    struct tutti_export *export = argument;
+    for (struct borrower *borrower; (borrower = export->borrowers); free(borrower))
         export->borrowers = borrower->next;
-        if (recalls && !export->captured)
-            tutti_mesh_post(gpu->links->mesh, borrower->rank, TUTTI_GPU_LOAN, &note, sizeof note);
-    }
     free(export);
 }
 
 void tutti_loans_remove(struct tutti_gpu *gpu, const void *key) {
     pthread_mutex_lock(&gpu->lock);
-    struct tutti_export **link = &gpu->exports;
-    while (*link && (*link)->key != key)
-        link = &(*link)->next;
-    if (*link)
-        discard(gpu, link, true);
+    struct tutti_export *export = find_export(gpu, (uintptr_t)key);
+    if (export) {
+        struct tutti_loan_note note = {.action = TUTTI_LOAN_RECALL, .id = export->id};
+        for (const struct borrower *borrower = export->borrowers; borrower && !export->captured;
+             borrower = borrower->next)
+            tutti_mesh_post(gpu->links->mesh, borrower->rank, TUTTI_GPU_LOAN, &note, sizeof note);
+        tdelete(export, &gpu->exports_by_key, compare_keys);
+        tutti_range_tree_remove(&gpu->exports, &export->range);
+        free_export(export);
+    }
     pthread_mutex_unlock(&gpu->lock);
 }
 
 void tutti_loans_free(struct tutti_gpu *gpu) {
-    while (gpu->exports)
-        discard(gpu, &gpu->exports, false);
+    tdestroy(gpu->exports_by_key, free_export);
 }
 
 static struct borrower *find_borrower(const struct tutti_export *export, int rank) {
@@ -89,26 +106,33 @@ static struct borrower *find_borrower(const struct tutti_export *export, int ran
 }
 
 static struct borrower *offer(struct tutti_gpu *gpu, struct tutti_export *export, int rank) {
-    struct borrower *borrower = export->has_handle ? malloc(sizeof *borrower) : NULL;
-    struct tutti_loan_note note = {.action = TUTTI_LOAN_OFFER, .id = export->id, .handle = export->handle};
+    struct borrower *borrower = malloc(sizeof *borrower);
+    struct tutti_loan_note note = {
+        .action = TUTTI_LOAN_OFFER, .key = export->key, .id = export->id, .handle = export->handle};
     if (!borrower)
         return NULL;
-    *borrower = (struct borrower){.next = export->borrowers, .rank = rank, .deadline = tutti_now() + WAIT_FOR_ANSWER};
+    *borrower = (struct borrower){.next = export->borrowers, .rank = rank};
     export->borrowers = borrower;
     tutti_mesh_post(gpu->links->mesh, rank, TUTTI_GPU_LOAN, &note, sizeof note);
     return borrower;
 }
 
-/* Under the lock. False while the answer is worth waiting for. */
+/* Under the lock. False while the peer has yet to answer. */
 static bool look_up(struct tutti_gpu *gpu, int rank, tutti_gpu_address start, size_t size, bool captured,
                     tutti_gpu_address *loan) {
-    struct tutti_export *export = gpu->exports;
-    while (export && (start - export->start > export->size || size > export->size - (start - export->start)))
-        export = export->next;
-    /* Peer access does not cover the memory that has no handle, such as a pool's. */
-    *loan = export && export->has_handle && tutti_in_same_process(gpu->links->mesh, rank) ? start : 0;
-    if (!export || *loan)
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared */
+    struct tutti_export *export = (struct tutti_export *)tutti_range_tree_find(&gpu->exports, (void *)start, size);
+    if (!export)
         return true;
+    /* Peer access does not cover the memory that has no handle, such as a pool's. */
+    if (*export->refusal.text) {
+        warn_of_copy(&export->refusal);
+        return true;
+    }
+    if (tutti_in_same_process(gpu->links->mesh, rank)) {
+        *loan = start;
+        return true;
+    }
     struct borrower *borrower = find_borrower(export, rank);
     if (!borrower && !(borrower = offer(gpu, export, rank)))
         return true;
@@ -116,7 +140,11 @@ static bool look_up(struct tutti_gpu *gpu, int rank, tutti_gpu_address start, si
         *loan = borrower->base + (start - export->base);
         export->captured |= captured;
     }
-    return borrower->answered || tutti_now() >= borrower->deadline || tutti_health_result(gpu->health);
+    return borrower->answered;
+}
+
+void tutti_loans_begin_capture(struct tutti_gpu *gpu) {
+    gpu->loans_due = tutti_now() + WAIT_IN_CAPTURE;
 }
 
 tutti_gpu_address tutti_loans_find(struct tutti_gpu *gpu, const struct tutti_port *port, tutti_gpu_address start,
@@ -129,21 +157,25 @@ tutti_gpu_address tutti_loans_find(struct tutti_gpu *gpu, const struct tutti_por
         pthread_mutex_lock(&gpu->lock);
         bool known = look_up(gpu, port->peer->rank, start, size, captured, &loan);
         pthread_mutex_unlock(&gpu->lock);
-        if (known)
+        if (known || !captured || tutti_health_result(gpu->health))
             return loan;
+        if (tutti_now() >= gpu->loans_due) {
+            warn_of_copy(&(struct tutti_refusal){"a peer had not mapped it by the time that the call was captured"});
+            return 0;
+        }
     }
 }
 
 bool tutti_loans_on_note(struct tutti_gpu *gpu, int from, const struct tutti_loan_note *note) {
     pthread_mutex_lock(&gpu->lock);
-    for (const struct tutti_export *export = gpu->exports; export && note->action == TUTTI_LOAN_ANSWER;
-         export = export->next) {
-        struct borrower *borrower = export->id == note->id ? find_borrower(export, from) : NULL;
-        if (borrower) {
-            borrower->base = note->address;
-            borrower->answered = true;
-        }
+    const struct tutti_export *export = note->action == TUTTI_LOAN_ANSWER ? find_export(gpu, note->key) : NULL;
+    struct borrower *borrower = export && export->id == note->id ? find_borrower(export, from) : NULL;
+    if (borrower) {
+        borrower->base = note->address;
+        borrower->answered = true;
     }
+    if (borrower && !note->address)
+        warn_of_copy(&note->refusal);
     if (note->action != TUTTI_LOAN_ANSWER && gpu->porter)
         tutti_porter_add(gpu->porter, from, note);
     pthread_mutex_unlock(&gpu->lock);

@@ -2,6 +2,7 @@
 
 #include "core/base/system.h"
 #include "core/boot/card.h"
+#include "core/gpu/launch.h"
 #include "core/gpu/nearness.h"
 #include "core/link/channel.h"
 #include "core/link/departure.h"
@@ -9,6 +10,7 @@
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -33,13 +35,29 @@ struct tutti_port *tutti_port_find(struct tutti_gpu *gpu, int rank, enum tutti_l
     return port;
 }
 
+static bool note_stall(struct tutti_gpu *gpu, struct tutti_port *port, const struct tutti_stalled_frame *frame) {
+    if (frame->stripe >= (uint32_t)gpu->most_blocks)
+        return false;
+    struct tutti_relay *relay = &port->relays[frame->stripe][false];
+    pthread_mutex_lock(&gpu->lock);
+    if (frame->number >= relay->stalled_frames) {
+        relay->stalled = *frame;
+        relay->stalled_frames = frame->number + 1;
+    }
+    pthread_mutex_unlock(&gpu->lock);
+    return true;
+}
+
 bool tutti_port_on_note(struct tutti_gpu *gpu, int from, const struct tutti_port_note *note) {
-    if (note->lane >= TUTTI_LANE_COUNT || note->step >= TUTTI_PORT_STEPS)
+    if (note->lane >= TUTTI_LANE_COUNT || note->step > TUTTI_PORT_STALL)
         return false;
     struct tutti_port *port = tutti_port_find(gpu, from, (enum tutti_lane)note->lane);
+    if (port && note->step == TUTTI_PORT_STALL)
+        return note_stall(gpu, port, &note->stalled);
     if (!port || port->heard >> note->step & 1)
         return false;
     port->notes[note->step] = *note;
+    port->notes[note->step].refusal.text[sizeof note->refusal.text - 1] = '\0';
     port->heard |= 1u << note->step;
     return true;
 }
@@ -58,31 +76,51 @@ static struct tutti_parcel_name name_parcel(const struct tutti_port *port, int s
     return (struct tutti_parcel_name){sender, (int16_t)tutti_gpu_lane(port->lane, 0), .writable = true};
 }
 
-static bool offer_device_memory(struct tutti_gpu *gpu, struct tutti_port *port, struct tutti_port_note *note) {
-    port->own =
-        gpu->links->settings->p2p_disable ? NULL : tutti_holdings_try_coherent(gpu->holdings, end_bytes(gpu, port));
-    if (!port->own)
-        return false;
-    note->memory_id = port->own->id;
-    ncclResult_t result = tutti_holdings_write(gpu->holdings, port->own, NULL, stripes_bytes(port));
-    if (result)
-        tutti_health_escalate(gpu->health, result);
-    return !result && (tutti_in_same_process(gpu->links->mesh, port->peer->rank) ||
-                       TUTTI_GPU_TRY(export_memory, &note->handle, port->own->pointer));
+static bool refuse(struct tutti_port *port, const char *reason) {
+    snprintf(port->refusals[port->way].text, sizeof port->refusals->text, "%s", reason);
+    return false;
 }
 
-/* A peer's GPU that this process cannot see may still be mapped. */
+static bool pass_refusal_on(struct tutti_port *port) {
+    return refuse(port, tutti_runtime_refusal().text);
+}
+
+static bool offer_device_memory(struct tutti_gpu *gpu, struct tutti_port *port, struct tutti_port_note *note) {
+    if (note->p2p_disable)
+        return false;
+    if (tutti_random(&note->key, sizeof note->key))
+        return refuse(port, "the system gives no random numbers");
+    port->record.key = note->key |= 1;
+    port->own = tutti_holdings_try_coherent(gpu->holdings, end_bytes(gpu, port));
+    if (!port->own)
+        return pass_refusal_on(port);
+    note->memory_id = port->own->id;
+    if (tutti_in_same_process(gpu->links->mesh, port->peer->rank))
+        return true;
+    note->holdings = tutti_holdings_name(gpu->holdings);
+    return TUTTI_GPU_TRY(export_memory, &note->handle, port->own->pointer) || pass_refusal_on(port);
+}
+
+/* A peer's GPU that this process cannot see may still be mapped. An import brings the access that it needs, while
+ * enabling peer access would, on CUDA, make a context on the peer's GPU. */
 static bool attach_device_memory(struct tutti_gpu *gpu, struct tutti_port *port, const struct tutti_port_note *note) {
     const struct tutti_device *own = &gpu->device;
-    int other = tutti_device_find(&note->bus_id);
+    int other = tutti_device_find(note->identity);
+    bool in_same_process = tutti_in_same_process(gpu->links->mesh, port->peer->rank);
+    if (!in_same_process)
+        port->own->importer = note->holdings;
     port->may_lend = other == own->index || (own->coherent_bus && note->coherent_bus);
-    if ((!port->may_lend && (other < 0 || !tutti_runtime.vendor->has_direct_link(own->index, other))) ||
-        (other >= 0 && !tutti_device_reach(own, other)))
-        return false;
-    port->other = tutti_in_same_process(gpu->links->mesh, port->peer->rank)
-                      ? tutti_holdings_try_share(gpu->holdings, note->memory_id)
-                      : tutti_holdings_try_import(gpu->holdings, note->handle);
-    return port->other != NULL;
+    if (other >= 0 && !tutti_device_can_reach(own, other))
+        return refuse(port, "one GPU has no peer access to the other");
+    if (!port->may_lend && other < 0)
+        return refuse(port, "GPUs of this kind must be visible to each other's processes");
+    if (!port->may_lend && !tutti_runtime.vendor->has_direct_link(own->index, other))
+        return refuse(port, "GPUs of this kind need xGMI, since their PCIe needs flushes by the host");
+    if (in_same_process && other >= 0 && !tutti_device_reach(own, other))
+        return pass_refusal_on(port);
+    port->other = in_same_process ? tutti_holdings_try_share(gpu->holdings, note->memory_id)
+                                  : tutti_holdings_try_import(gpu->holdings, note->handle);
+    return port->other || (in_same_process ? refuse(port, "the peer's memory is gone") : pass_refusal_on(port));
 }
 
 static bool offer_host_memory(struct tutti_gpu *gpu, struct tutti_port *port) {
@@ -94,16 +132,20 @@ static bool offer_host_memory(struct tutti_gpu *gpu, struct tutti_port *port) {
     bool posted =
         port->own && !tutti_inbox_post_patiently(&mesh->roster[rank], rank, name_parcel(port, mesh->rank), fd);
     tutti_fd_close(fd);
-    return posted;
+    if (!port->own)
+        return mapping.start ? pass_refusal_on(port) : refuse(port, "shared memory cannot be made");
+    return posted || refuse(port, "shared memory cannot be passed over the peer's Unix socket");
 }
 
 static bool attach_host_memory(struct tutti_gpu *gpu, struct tutti_port *port) {
     struct tutti_mapping mapping;
     port->may_lend = false;
     if (!tutti_inbox_take(&gpu->links->inbox, name_parcel(port, port->peer->rank), &mapping))
-        return false;
+        return refuse(port, "the peer's shared memory cannot be mapped");
     port->other = tutti_holdings_try_pin(gpu->holdings, mapping);
-    return port->other && mapping.size == end_bytes(gpu, port);
+    if (!port->other)
+        return pass_refusal_on(port);
+    return mapping.size == end_bytes(gpu, port) || refuse(port, "the peer's shared memory has another size");
 }
 
 static bool is_worth_trying(const struct tutti_gpu *gpu, const struct tutti_port *port) {
@@ -114,8 +156,11 @@ static bool is_worth_trying(const struct tutti_gpu *gpu, const struct tutti_port
 }
 
 static void tell(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t step) {
-    struct tutti_port_note note = {
-        .lane = port->lane, .step = step, .coherent_bus = gpu->device.coherent_bus, .bus_id = gpu->device.bus_id};
+    struct tutti_port_note note = {.lane = port->lane,
+                                   .step = step,
+                                   .p2p_disable = (uint16_t)gpu->links->settings->p2p_disable,
+                                   .coherent_bus = gpu->device.coherent_bus,
+                                   .identity = gpu->device.identity};
     bool on_device = port->way == TUTTI_WAY_PEER;
     if (step % 2 == 0)
         port->attached = on_device ? offer_device_memory(gpu, port, &note) : offer_host_memory(gpu, port);
@@ -124,8 +169,34 @@ static void tell(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t step) 
             port->notes[step - 1].yes &&
             (on_device ? attach_device_memory(gpu, port, &port->notes[step - 1]) : attach_host_memory(gpu, port));
     note.yes = port->attached;
+    note.refusal = port->refusals[port->way];
     port->told |= 1u << step;
     tutti_mesh_post(gpu->links->mesh, port->peer->rank, TUTTI_GPU_PORT, &note, sizeof note);
+}
+
+static const char *find_refusal(const struct tutti_port *port, enum tutti_way way) {
+    const struct tutti_port_note *notes = &port->notes[(size_t)2 * way];
+    return *port->refusals[way].text ? port->refusals[way].text : notes[!*notes->refusal.text].refusal.text;
+}
+
+static bool should_have_peer_memory(const struct tutti_gpu *gpu, const struct tutti_port *port) {
+    if (!(port->told & 1) || gpu->links->settings->p2p_disable || port->notes->p2p_disable)
+        return false;
+    int other = tutti_device_find(port->notes->identity);
+    return other < 0 || tutti_device_can_reach(&gpu->device, other);
+}
+
+/* The text names no rank, so that a process prints it once for all its ports. */
+static void warn_of_slower_way(const struct tutti_gpu *gpu, const struct tutti_port *port) {
+    if (port->way != TUTTI_WAY_PEER && should_have_peer_memory(gpu, port))
+        tutti_warn_once("GPUs of this host cannot use each other's memory, so their data goes through %s, which is "
+                        "several times slower: %s. NCCL_P2P_DISABLE=1 asks for that",
+                        port->way == TUTTI_WAY_HOST ? "host memory" : "the network",
+                        find_refusal(port, TUTTI_WAY_PEER));
+    else if (port->way == TUTTI_WAY_NETWORK && port->told >> 2 * TUTTI_WAY_HOST)
+        tutti_warn_once("GPUs of this host cannot share host memory, so their data goes through the network, which is "
+                        "slower: %s. NCCL_SHM_DISABLE=1 asks for that",
+                        find_refusal(port, TUTTI_WAY_HOST));
 }
 
 /* ---- Over the network ---- */
@@ -204,6 +275,10 @@ static void describe_link(const struct tutti_gpu *gpu, struct tutti_port *port) 
     link->slot_bytes = gpu->slot_bytes;
     link->proxied = port->way == TUTTI_WAY_NETWORK;
     link->own_stripes = port->own->address;
+    if (port->way != TUTTI_WAY_PEER)
+        link->key = 0;
+    if (link->proxied && port->lane == TUTTI_COLLECTIVE_LANE)
+        link->handed_over = gpu->state + offsetof(struct tutti_gpu_state, handed_over);
     if (link->proxied) {
         link->peer_stripes = link->own_stripes + port->stripes * sizeof(struct tutti_gpu_stripe);
         link->own_data = port->other->address;
@@ -224,29 +299,40 @@ static void announce(const struct tutti_gpu *gpu, const struct tutti_port *port)
               port->peer->rank, way, port->stripes);
 }
 
+/* What a port keeps in pinned memory. */
+struct pinned {
+    struct tutti_gpu_watch watches[TUTTI_GPU_MAX_STRIPES][2];
+    struct tutti_gpu_setup link, peer_stripes;
+};
+_Static_assert(offsetof(struct tutti_gpu_link, cursors) <= sizeof((struct tutti_gpu_setup){0}.given), "it must fit");
+
+/* Each end clears the stripes that it writes. So a kernel waits for that only where it waits for its peer anyway. */
 static enum tutti_progress finish(struct tutti_gpu *gpu, struct tutti_port *port) {
-    struct tutti_gpu_memory *watches = NULL, *link = NULL;
+    struct tutti_gpu_memory *pinned = NULL, *link = NULL;
     ncclResult_t result = port->way == TUTTI_WAY_NETWORK ? equip_for_network(gpu, port) : ncclSuccess;
     if (!result)
-        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED,
-                                         sizeof(struct tutti_gpu_watch[TUTTI_GPU_MAX_STRIPES][2]), &watches);
+        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, sizeof(struct pinned), &pinned);
     if (!result)
         result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PRIVATE, sizeof port->record, &link);
-    if (!result) {
-        describe_link(gpu, port);
-        port->record.watches = watches->address;
-        result = tutti_holdings_write(gpu->holdings, link, &port->record, sizeof port->record);
-    }
     if (result) {
         tutti_health_escalate(gpu->health, result);
         return TUTTI_FAILED;
     }
-    port->watches = watches->pointer;
+    describe_link(gpu, port);
+    port->record.watches = pinned->address;
+    tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, link), link->address, sizeof port->record,
+                           &port->record, offsetof(struct tutti_gpu_link, cursors));
+    if (port->way == TUTTI_WAY_PEER)
+        tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, peer_stripes), port->other->address,
+                               stripes_bytes(port), &port->notes->key, sizeof port->notes->key);
+    gpu->networked |= port->record.handed_over != 0;
+    port->watches = pinned->pointer;
     port->link = link->address;
     port->open = true;
     port->next_opened = gpu->opened;
     gpu->opened = port;
     announce(gpu, port);
+    warn_of_slower_way(gpu, port);
     return TUTTI_MOVED;
 }
 
@@ -256,6 +342,10 @@ static enum tutti_progress wait_unless_left(struct tutti_gpu *gpu, struct tutti_
         return TUTTI_IDLE;
     tutti_peer_fail_for_leaving(port->peer, NULL);
     return TUTTI_FAILED;
+}
+
+void tutti_port_require_peer(struct tutti_gpu *gpu, struct tutti_port *port) {
+    wait_unless_left(gpu, port, port->peer->has_left);
 }
 
 enum tutti_progress tutti_port_advance(struct tutti_gpu *gpu, struct tutti_port *port) {

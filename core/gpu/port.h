@@ -9,14 +9,26 @@
 
 enum tutti_way { TUTTI_WAY_PEER, TUTTI_WAY_HOST, TUTTI_WAY_NETWORK };
 
-struct tutti_port_note {
-    uint32_t lane, step; /* an offer and then a verdict, for each way before the network */
-    uint32_t yes, coherent_bus;
-    uint64_t memory_id; /* for a rank of the same process */
-    struct tutti_bus_id bus_id;
-    hipIpcMemHandle_t handle;
+/* A frame that the network has not taken, since its receive has not begun. */
+struct tutti_stalled_frame {
+    uint64_t number;
+    uint32_t stripe, size;
+    struct tutti_label label;
 };
-enum { TUTTI_PORT_STEPS = 2 * TUTTI_WAY_NETWORK };
+
+struct tutti_port_note {
+    uint32_t lane, step; /* an offer and then a verdict, for each way before the network; or TUTTI_PORT_STALL */
+    uint16_t yes, p2p_disable;
+    uint32_t coherent_bus;
+    uint64_t identity;  /* of its GPU */
+    uint64_t key;       /* to write into the memory on offer, once it has been cleared */
+    uint64_t memory_id; /* for a rank of the same process */
+    uint64_t holdings;  /* their name; it and the handle are for another process */
+    hipIpcMemHandle_t handle;
+    struct tutti_refusal refusal;
+    struct tutti_stalled_frame stalled;
+};
+enum { TUTTI_PORT_STEPS = 2 * TUTTI_WAY_NETWORK, TUTTI_PORT_STALL = TUTTI_PORT_STEPS };
 
 /* The proxy's hold on one direction of a stripe. */
 struct tutti_relay {
@@ -24,6 +36,9 @@ struct tutti_relay {
     struct tutti_transfer transfer;
     bool busy;
     uint64_t frames;
+    int64_t stalls_at;                  /* of a send: when to tell the receiver of it; 0 until it has been idle */
+    struct tutti_stalled_frame stalled; /* of a receive: the sender's last, under the GPU's lock */
+    _Atomic uint64_t stalled_frames;    /* its number, plus one */
     /* Of the kernel's wait there. */
     struct tutti_signature awaited_call;
     uint64_t awaited_frame, polls_at_goodbye;
@@ -42,6 +57,7 @@ struct tutti_port {
     unsigned told; /* a bit per note */
     enum tutti_way way;
     bool attached, may_lend;
+    struct tutti_refusal refusals[TUTTI_WAY_NETWORK]; /* this end's */
     uint32_t stripes;
     struct tutti_gpu_memory *own, *other; /* on the network: the stripes of both ends, and their data */
     tutti_gpu_address link;
@@ -57,6 +73,8 @@ struct tutti_port {
 /* Null if memory ran out, which fails the communicator. */
 struct tutti_port *tutti_port_find(struct tutti_gpu *gpu, int rank, enum tutti_lane lane);
 bool tutti_port_on_note(struct tutti_gpu *gpu, int from, const struct tutti_port_note *note);
+/* Fails the communicator if the peer has left. A short send would fit the slots, and seem to succeed. */
+void tutti_port_require_peer(struct tutti_gpu *gpu, struct tutti_port *port);
 
 /* For a visit, until it is open. Failures go to the communicator's health. */
 enum tutti_progress tutti_port_advance(struct tutti_gpu *gpu, struct tutti_port *port);

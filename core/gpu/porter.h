@@ -1,7 +1,8 @@
 /* The porter thread maps and unmaps peers' registered buffers, and in the end frees the communicator's holdings.
  *
- * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator. So
- * nothing waits long for the porter, which can outlive its communicator. */
+ * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator. And
+ * memory that a peer has mapped is freed only when the peer has unmapped it. So nothing waits long for the porter,
+ * which can outlive its communicator. */
 #ifndef TUTTI_GPU_PORTER_H
 #define TUTTI_GPU_PORTER_H
 

@@ -2,16 +2,23 @@
 
 #include "core/base/backoff.h"
 #include "core/base/system.h"
+#include "core/gpu/exit.h"
 #include "core/link/channel.h"
 
 #include <stdlib.h>
 
 #define REPORT_INTERVAL (10 * TUTTI_MILLISECOND)
+/* A send has stalled after this, plus some nanoseconds per byte. Ranks are often late for a collective. */
+#define MESSAGE_STALL (100 * TUTTI_MICROSECOND)
+#define COLLECTIVE_STALL (10 * TUTTI_MILLISECOND)
+#define STALL_PER_BYTE 4
+#define PATIENCE_AT_EXIT (2 * TUTTI_SECOND)
 
 struct tutti_proxy {
     pthread_t thread;
     atomic_bool stopping, roused;
     _Atomic uint64_t quiet_sweeps; /* that found nothing to send */
+    _Atomic int64_t exit_at_last_call;
 };
 
 static void post(uint64_t *word, uint64_t value) {
@@ -37,16 +44,52 @@ static void post_header(uint64_t *words, uint32_t flag, const struct tutti_label
         post(&words[i], TUTTI_GPU_WORD(halves[i], flag));
 }
 
-/* A receive is posted only once a kernel waits for it, so none is pending when the communicator ends. */
-static bool begin_frame(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
+/* A kernel stays until its frames are sent, and a network may not send before the receive has begun. So that ranks can
+ * still all send first, the sender's proxy tells of a frame that has stalled, and the receiver's takes it into a free
+ * slot. */
+static void tell_of_stall(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe) {
+    struct tutti_relay *relay = &port->relays[stripe][true];
+    int64_t now = tutti_now();
+    if (!relay->stalls_at)
+        relay->stalls_at = now + (port->lane == TUTTI_P2P_LANE ? MESSAGE_STALL : COLLECTIVE_STALL) +
+                           (int64_t)relay->transfer.size * STALL_PER_BYTE;
+    if (now < relay->stalls_at)
+        return;
+    struct tutti_port_note note = {
+        .lane = port->lane,
+        .step = TUTTI_PORT_STALL,
+        .stalled = {relay->frames, stripe, (uint32_t)relay->transfer.size, relay->transfer.label}};
+    tutti_mesh_post(gpu->links->mesh, port->peer->rank, TUTTI_GPU_PORT, &note, sizeof note);
+    relay->stalls_at = TUTTI_NEVER;
+}
+
+/* The kernel compares the signature when it comes to the frame. */
+static bool take_stalled_frame(struct tutti_gpu *gpu, const struct tutti_port *port, uint32_t stripe,
+                               struct tutti_gpu_header *header) {
+    const struct tutti_relay *relay = &port->relays[stripe][false];
+    if (relay->stalled_frames != relay->frames + 1 ||
+        relay->frames >= tutti_gpu_poll(&tutti_port_stripe(port, true, stripe)->acknowledged) + TUTTI_GPU_SLOTS)
+        return false;
+    pthread_mutex_lock(&gpu->lock);
+    struct tutti_stalled_frame frame = relay->stalled;
+    pthread_mutex_unlock(&gpu->lock);
+    memcpy(header, &frame.label, sizeof frame.label);
+    header->detail = frame.size;
+    return frame.number == relay->frames;
+}
+
+/* A receive is posted only once a kernel or the sender waits for it, so none is pending when the communicator ends. */
+static bool begin_frame(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
     struct tutti_relay *relay = &port->relays[stripe][sends];
     size_t number = relay->frames % TUTTI_GPU_SLOTS;
     struct tutti_gpu_slot *slot = &tutti_port_stripe(port, sends, stripe)->slots[number];
+    const uint64_t *wanted = tutti_port_stripe(port, true, stripe)->wanted;
     struct tutti_gpu_header header;
-    if (sends
-            ? !read_header(slot->header, TUTTI_GPU_FLAG(relay->frames), &header)
-            : !read_header(tutti_port_stripe(port, true, stripe)->wanted, TUTTI_GPU_WANT_FLAG(relay->frames), &header))
+    if (sends ? !read_header(slot->header, TUTTI_GPU_FLAG(relay->frames), &header)
+              : !read_header(wanted, TUTTI_GPU_WANT_FLAG(relay->frames), &header) &&
+                    !take_stalled_frame(gpu, port, stripe, &header))
         return false;
+    relay->stalls_at = 0;
     relay->transfer =
         (struct tutti_transfer){.channel = relay->channel, .size = tutti_min(header.detail, gpu->slot_bytes)};
     relay->transfer.data = header.detail <= TUTTI_GPU_SMALL_BYTES
@@ -56,24 +99,28 @@ static bool begin_frame(const struct tutti_gpu *gpu, struct tutti_port *port, ui
     return true;
 }
 
-static void end_frame(struct tutti_port *port, uint32_t stripe, bool sends) {
+static void end_frame(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
     struct tutti_relay *relay = &port->relays[stripe][sends];
     struct tutti_gpu_stripe *own = tutti_port_stripe(port, false, stripe);
     uint64_t frame = relay->frames++;
     relay->busy = false;
+    if (sends && port->lane == TUTTI_COLLECTIVE_LANE)
+        gpu->relayed[stripe]++;
     if (sends)
         post(&own->acknowledged, frame + 1);
     else
         post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.label);
 }
 
-static bool relay_frames(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
+static bool relay_frames(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
     struct tutti_relay *relay = &port->relays[stripe][sends];
     if (!relay->busy && !(relay->busy = begin_frame(gpu, port, stripe, sends)))
         return false;
     enum tutti_progress progress = tutti_transfer_advance(&relay->transfer);
     if (progress != TUTTI_FAILED && relay->transfer.finished)
-        end_frame(port, stripe, sends);
+        end_frame(gpu, port, stripe, sends);
+    else if (progress == TUTTI_IDLE && sends && relay->stalls_at != TUTTI_NEVER)
+        tell_of_stall(gpu, port, stripe);
     return progress == TUTTI_MOVED;
 }
 
@@ -81,7 +128,7 @@ struct sweep {
     bool networked, moved, sending;
 };
 
-static struct sweep sweep_ports(const struct tutti_gpu *gpu) {
+static struct sweep sweep_ports(struct tutti_gpu *gpu) {
     struct sweep sweep = {0};
     for (struct tutti_port *port = gpu->opened; port; port = port->next_opened) {
         if (port->way != TUTTI_WAY_NETWORK)
@@ -96,6 +143,30 @@ static struct sweep sweep_ports(const struct tutti_gpu *gpu) {
     return sweep;
 }
 
+/* When the process began to exit, if the communicator has had no call since; or else 0. */
+static int64_t exiting_since(const struct tutti_proxy *proxy) {
+    int64_t since = tutti_exit_time();
+    return since == proxy->exit_at_last_call ? 0 : since;
+}
+
+/* The runtime's exit handlers wait for the device. Peers that are only a little late still get their data. */
+static void read_reports(struct tutti_gpu *gpu, int64_t now) {
+    int64_t waiting_since = tutti_gpu_read_reports(gpu), exit_time = exiting_since(gpu->proxy);
+    if (exit_time && now - exit_time > PATIENCE_AT_EXIT && now - PATIENCE_AT_EXIT > waiting_since)
+        tutti_health_fail(gpu->health, ncclRemoteError, "exited while a call on the GPU was waiting for its peers");
+}
+
+/* A program that exits will never ask for the error. */
+static void release_streams_at_exit(struct tutti_gpu *gpu) {
+    while (!gpu->proxy->stopping && !*gpu->release) {
+        if (exiting_since(gpu->proxy)) {
+            tutti_health_print(gpu->health);
+            *gpu->release = 1;
+        }
+        tutti_sleep(REPORT_INTERVAL);
+    }
+}
+
 static void *serve(void *argument) {
     struct tutti_gpu *gpu = argument;
     struct tutti_proxy *proxy = gpu->proxy;
@@ -106,7 +177,7 @@ static void *serve(void *argument) {
             proxy->quiet_sweeps++;
         int64_t now = tutti_now();
         if (now >= next_reading) {
-            tutti_gpu_read_reports(gpu);
+            read_reports(gpu, now);
             next_reading = now + REPORT_INTERVAL;
         }
         if (!sweep.networked && !proxy->roused)
@@ -117,6 +188,7 @@ static void *serve(void *argument) {
             tutti_backoff_wait(&backoff, true);
     }
     *gpu->stop = 1;
+    release_streams_at_exit(gpu);
     return NULL;
 }
 
@@ -124,6 +196,8 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     gpu->proxy = calloc(1, sizeof *gpu->proxy);
     if (!gpu->proxy)
         return TUTTI_OUT_OF_MEMORY("the proxy");
+    tutti_exit_watch();
+    gpu->proxy->exit_at_last_call = tutti_exit_time();
     ncclResult_t result = tutti_thread_start(&gpu->proxy->thread, "tutti-proxy", serve, gpu);
     if (result) {
         free(gpu->proxy);
@@ -132,8 +206,13 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     return result;
 }
 
-void tutti_proxy_rouse(struct tutti_proxy *proxy) {
+static void rouse(struct tutti_proxy *proxy) {
     atomic_store_explicit(&proxy->roused, true, memory_order_relaxed);
+}
+
+void tutti_proxy_note_call(struct tutti_proxy *proxy) {
+    atomic_store_explicit(&proxy->exit_at_last_call, tutti_exit_time(), memory_order_relaxed);
+    rouse(proxy);
 }
 
 /* The sweep that is under way may have missed the last frames. */
@@ -141,7 +220,7 @@ void tutti_proxy_drain(struct tutti_gpu *gpu, int64_t deadline) {
     struct tutti_backoff backoff = {0};
     uint64_t goal = gpu->proxy->quiet_sweeps + 2;
     while (gpu->proxy->quiet_sweeps < goal && !tutti_health_result(gpu->health) && tutti_now() < deadline) {
-        tutti_proxy_rouse(gpu->proxy);
+        rouse(gpu->proxy);
         tutti_backoff_wait(&backoff, true);
     }
 }

@@ -70,7 +70,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t 
     }
 }
 
-void tutti_gpu_read_reports(struct tutti_gpu *gpu) {
+int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     struct tutti_waits waits = {0};
     bool stopped = *gpu->stop;
     for (struct tutti_port *port = gpu->opened; port; port = port->next_opened)
@@ -79,4 +79,5 @@ void tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     if (stopped)
         tutti_health_fail(gpu->health, ncclInternalError, "a kernel gave up, and did not say why");
     tutti_links_set_waits(gpu->links, TUTTI_KERNELS, &waits);
+    return waits.count ? waits.since : TUTTI_NEVER;
 }

@@ -3,12 +3,19 @@
 #include "core/base/system.h"
 #include "core/gpu/port.h"
 
+#include <search.h>
 #include <stdlib.h>
 
 #define PATIENCE (5 * TUTTI_SECOND)
 
-/* All that have siblings. */
-static struct tutti_gpu *enrolled;
+/* A search tree of all that have siblings. */
+static void *enrolled;
+
+static int compare_names(const void *first, const void *second) {
+    const struct tutti_gpu *a = first, *b = second;
+    return a->plans.rank != b->plans.rank ? a->plans.rank - b->plans.rank
+                                          : memcmp(&a->family, &b->family, sizeof a->family);
+}
 
 static bool is_sibling(const struct tutti_mesh *mesh, int rank) {
     return rank != mesh->rank && tutti_in_same_process(mesh, rank) &&
@@ -30,20 +37,16 @@ ncclResult_t tutti_siblings_enrol(struct tutti_gpu *gpu) {
             gpu->siblings[gpu->sibling_count++].rank = rank;
     gpu->family = mesh->roster->contact.secret;
     tutti_lock(TUTTI_LOCK_SIBLINGS);
-    gpu->next_with_siblings = enrolled;
-    enrolled = gpu;
+    bool listed = tsearch(gpu, &enrolled, compare_names);
     tutti_unlock(TUTTI_LOCK_SIBLINGS);
-    return ncclSuccess;
+    return listed ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the ranks that share a GPU");
 }
 
 void tutti_siblings_resign(struct tutti_gpu *gpu) {
     if (!gpu->siblings)
         return;
     tutti_lock(TUTTI_LOCK_SIBLINGS);
-    struct tutti_gpu **link = &enrolled;
-    while (*link != gpu)
-        link = &(*link)->next_with_siblings;
-    *link = gpu->next_with_siblings;
+    tdelete(gpu, &enrolled, compare_names);
     tutti_unlock(TUTTI_LOCK_SIBLINGS);
     free(gpu->siblings);
 }
@@ -104,10 +107,11 @@ static enum verdict compare(const struct tutti_gpu *gpu, const struct tutti_sibl
 }
 
 static struct tutti_gpu *find(const struct tutti_gpu *gpu, int rank) {
-    struct tutti_gpu *other = enrolled;
-    while (other && (other->plans.rank != rank || !tutti_secrets_match(&other->family, &gpu->family)))
-        other = other->next_with_siblings;
-    return other;
+    struct tutti_gpu name;
+    name.plans.rank = rank;
+    name.family = gpu->family;
+    struct tutti_gpu **found = tfind(&name, &enrolled, compare_names);
+    return found ? *found : NULL;
 }
 
 static bool is_among(const struct tutti_gpu *gpu, const struct tutti_gpu *crew) {

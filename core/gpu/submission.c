@@ -9,18 +9,18 @@
 struct submission {
     struct tutti_agent agent;
     struct tutti_operation *operations;
-    struct tutti_gpu *members;
+    struct tutti_gpu *members, *last_member;
     enum { NEW, OPENING, LAUNCHING, OVER } stage;
     bool has_siblings;
     const struct tutti_operation *driver; /* the one in whose turn the work is done */
 };
 
 static void enlist(struct submission *submission, struct tutti_operation *operation) {
-    struct tutti_gpu *gpu = operation->executor->gpu, **link = &submission->members;
-    while (*link && *link != gpu)
-        link = &(*link)->next_in_submission;
-    if (!*link) {
-        *link = gpu;
+    struct tutti_gpu *gpu = operation->executor->gpu;
+    if (!gpu->in_submission) {
+        *(submission->members ? &submission->last_member->next_in_submission : &submission->members) = gpu;
+        submission->last_member = gpu;
+        gpu->in_submission = true;
         gpu->next_in_submission = NULL;
         gpu->operations_end = &gpu->operations;
         gpu->launched = false;
@@ -29,8 +29,10 @@ static void enlist(struct submission *submission, struct tutti_operation *operat
     gpu->operations_end = &operation->next_for_agent;
 }
 
-static void request_port(struct tutti_gpu *gpu, int rank, enum tutti_lane lane) {
+static void request_port(struct tutti_gpu *gpu, int rank, enum tutti_lane lane, bool sends) {
     struct tutti_port *port = rank == TUTTI_LOCAL || rank == gpu->plans.rank ? NULL : tutti_port_find(gpu, rank, lane);
+    if (port && sends)
+        tutti_port_require_peer(gpu, port);
     if (port && !port->requested) {
         port->requested = true;
         port->next_opening = gpu->opening;
@@ -40,15 +42,15 @@ static void request_port(struct tutti_gpu *gpu, int rank, enum tutti_lane lane) 
 
 static ncclResult_t request_ports(struct tutti_gpu *gpu, const struct tutti_operation *operation) {
     if (operation->call.collective == TUTTI_SEND_RECV) {
-        request_port(gpu, operation->peer, TUTTI_P2P_LANE);
+        request_port(gpu, operation->peer, TUTTI_P2P_LANE, operation->sends);
         return ncclSuccess;
     }
     const struct tutti_plan *plan = tutti_gpu_plan(gpu, operation);
     for (int i = 0; plan && i < plan->step_count; i++)
         if (plan->steps[i].action == TUTTI_SEND)
-            request_port(gpu, plan->steps[i].peer, TUTTI_COLLECTIVE_LANE);
+            request_port(gpu, plan->steps[i].peer, TUTTI_COLLECTIVE_LANE, true);
     for (int i = 0; plan && i < plan->source_count; i++)
-        request_port(gpu, plan->sources[i].peer, TUTTI_COLLECTIVE_LANE);
+        request_port(gpu, plan->sources[i].peer, TUTTI_COLLECTIVE_LANE, false);
     return plan ? ncclSuccess : ncclSystemError;
 }
 
@@ -104,19 +106,28 @@ static struct tutti_gpu *form_crew(struct tutti_gpu *first) {
     return first;
 }
 
-static bool leads_crew(const struct submission *submission, const struct tutti_gpu *gpu) {
-    const struct tutti_gpu *first = submission->members;
-    while (first != gpu && (first->launched || first->device.index != gpu->device.index))
-        first = first->next_in_submission;
-    return first == gpu && !gpu->launched;
+/* Sets of GPUs are words with a bit for each. */
+_Static_assert(TUTTI_MAX_GPUS <= 64, "a set of GPUs is one word");
+
+static uint64_t device_bit(const struct tutti_gpu *gpu) {
+    return (uint64_t)1 << gpu->device.index;
+}
+
+/* Those that have members of more than one communicator. */
+static uint64_t find_mixed_devices(const struct submission *submission) {
+    const struct tutti_gpu *last[TUTTI_MAX_GPUS] = {NULL};
+    uint64_t mixed = 0;
+    for (const struct tutti_gpu *gpu = submission->members; gpu; gpu = gpu->next_in_submission) {
+        if (last[gpu->device.index] && !tutti_secrets_match(&last[gpu->device.index]->family, &gpu->family))
+            mixed |= device_bit(gpu);
+        last[gpu->device.index] = gpu;
+    }
+    return mixed;
 }
 
 /* Another thread can neither add to this one's capture, nor name its own stream. */
-static bool may_join(const struct submission *submission, const struct tutti_gpu *gpu) {
+static bool may_join(const struct tutti_gpu *gpu) {
     uint64_t capture = 0;
-    for (const struct tutti_gpu *other = submission->members; other; other = other->next_in_submission)
-        if (other->device.index == gpu->device.index && !tutti_secrets_match(&other->family, &gpu->family))
-            return false;
     for (const struct tutti_operation *operation = gpu->operations; operation; operation = operation->next_for_agent)
         if ((uintptr_t)operation->stream == TUTTI_GPU_STREAM_PER_THREAD ||
             (operation == gpu->operations && tutti_gpu_find_capture(operation->stream, &capture)))
@@ -149,17 +160,25 @@ static void unlock(const struct submission *submission) {
         tutti_unlock(TUTTI_LOCK_SIBLINGS);
 }
 
-/* True once all have launched, by this thread or by a sibling's. */
+static void announce(const struct submission *submission) {
+    uint64_t mixed = find_mixed_devices(submission);
+    for (struct tutti_gpu *gpu = submission->members; gpu; gpu = gpu->next_in_submission)
+        if (gpu->sibling_count)
+            tutti_siblings_announce(gpu, !(mixed & device_bit(gpu)) && may_join(gpu));
+}
+
+/* True once all have launched, by this thread or by a sibling's. The first on each GPU that has not leads a crew. */
 static bool launch_crews(struct submission *submission) {
     bool all = true;
+    uint64_t led = 0;
     lock(submission);
-    for (struct tutti_gpu *gpu = submission->members; gpu && submission->stage == OPENING;
-         gpu = gpu->next_in_submission)
-        if (gpu->sibling_count)
-            tutti_siblings_announce(gpu, may_join(submission, gpu));
+    if (submission->stage == OPENING && submission->has_siblings)
+        announce(submission);
     submission->stage = LAUNCHING;
     for (struct tutti_gpu *gpu = submission->members; gpu; gpu = gpu->next_in_submission) {
-        if (!has_failed(submission) && leads_crew(submission, gpu) && tutti_siblings_gather(form_crew(gpu)))
+        bool leads = !gpu->launched && !(led & device_bit(gpu));
+        led |= leads ? device_bit(gpu) : 0;
+        if (leads && !has_failed(submission) && tutti_siblings_gather(form_crew(gpu)))
             launch(gpu);
         all &= gpu->launched;
     }
@@ -175,11 +194,13 @@ static enum tutti_progress work(struct submission *submission) {
         submission->stage = OPENING;
     }
     /* No kernel starts before all is set up, in case setting up waits for a device. */
+    bool failed = submission->stage == OPENING && has_failed(submission);
     for (struct tutti_gpu *gpu = submission->members; gpu && submission->stage == OPENING;
          gpu = gpu->next_in_submission) {
-        if (gpu->opening && !has_failed(submission))
+        if (gpu->opening && !failed)
             progress |= open_ports(gpu);
-        opening |= gpu->opening || has_failed(submission);
+        failed |= tutti_health_result(gpu->health) != ncclSuccess;
+        opening |= gpu->opening || failed;
     }
     if (!opening && launch_crews(submission))
         submission->stage = OVER;
@@ -220,7 +241,11 @@ ncclResult_t tutti_run_with_gpus(struct tutti_operation *operations) {
     ncclResult_t result = tutti_run(operations);
     lock(&submission);
     for (struct tutti_gpu *gpu = submission.members; gpu; gpu = gpu->next_in_submission)
-        gpu->pending = false;
+        gpu->pending = gpu->in_submission = false;
     unlock(&submission);
+    /* The group's error stands for all of its members, some of which may have launched. */
+    for (struct tutti_gpu *gpu = submission.members; gpu && result; gpu = gpu->next_in_submission)
+        if (tutti_health_result(gpu->health) && !tutti_on_library_thread())
+            tutti_health_acknowledge(gpu->health);
     return result;
 }

@@ -50,8 +50,11 @@ const struct tutti_plan *tutti_gpu_plan(struct tutti_gpu *gpu, const struct tutt
 uint32_t tutti_translation_add_team(struct tutti_translation *translation, const struct tutti_gpu *gpu) {
     uint32_t offset = tutti_translation_add(translation, translation->program, sizeof(struct tutti_gpu_team));
     if (!translation->result)
-        *TUTTI_RECORD_AT(struct tutti_gpu_team, translation->program, offset) = (struct tutti_gpu_team){
-            .state = gpu->state, .status = gpu->status_address, .ticket = translation->captured ? 0 : gpu->tickets + 1};
+        *TUTTI_RECORD_AT(struct tutti_gpu_team, translation->program, offset) =
+            (struct tutti_gpu_team){.state = gpu->state,
+                                    .status = gpu->status_address,
+                                    .networked = gpu->networked,
+                                    .ticket = translation->captured ? 0 : gpu->tickets + 1};
     return offset;
 }
 

@@ -1,6 +1,7 @@
 /* An RCCL program: one process sums a buffer across all its GPUs. Nothing in it is Tutti's own. */
 #include <hip/hip_runtime_api.h>
 #include <rccl/rccl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,6 +14,19 @@ static void check(int error, const char *what) {
     }
 }
 #define CHECK(call) check((int)(call), #call)
+
+/* After a failure a stream is held, and hipStreamSynchronize alone would wait for ever. */
+static void await_stream(hipStream_t stream, ncclComm_t comm) {
+    hipError_t progress;
+    do {
+        ncclResult_t state;
+        progress = hipStreamQuery(stream);
+        CHECK(ncclCommGetAsyncError(comm, &state));
+        check((int)state, "a call on the GPU");
+        sched_yield();
+    } while (progress == hipErrorNotReady);
+    check((int)progress, "hipStreamQuery");
+}
 
 int main(void) {
     static float values[COUNT];
@@ -37,6 +51,9 @@ int main(void) {
     for (int gpu = 0; gpu < gpus; gpu++)
         CHECK(ncclAllReduce(buffers[gpu], buffers[gpu], COUNT, ncclFloat32, ncclSum, comms[gpu], streams[gpu]));
     CHECK(ncclGroupEnd());
+
+    for (int gpu = 0; gpu < gpus; gpu++)
+        await_stream(streams[gpu], comms[gpu]);
 
     for (int gpu = 0; gpu < gpus; gpu++) {
         CHECK(hipMemcpyAsync(values, buffers[gpu], sizeof values, hipMemcpyDeviceToHost, streams[gpu]));

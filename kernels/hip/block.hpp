@@ -13,6 +13,7 @@ struct Job {
     tutti_gpu_address to, from;
     uint32_t bytes;
     uint16_t to_flag, from_flag;
+    tutti_gpu_address watch; // for reporting a wait for flagged words
 };
 
 struct Shared {

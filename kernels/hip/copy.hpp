@@ -57,7 +57,23 @@ DEVICE void store_word(tutti_gpu_address to, uint32_t word, uint32_t bytes) {
             at<uint8_t>(to)[i] = (uint8_t)(word >> 8 * i);
 }
 
-DEVICE void copy_flagged(Block &block, const Job &job) {
+// A header goes ahead of flagged data, so a sender that dies may leave just the header.
+DEVICE bool persists_for_data(Block &block, const Job &listed, uint32_t &polls) {
+    if (!block.persists(polls) || polls % POLLS_PER_CHECK)
+        return !block.gave_up;
+    const tutti_gpu_address header = listed.from - offsetof(tutti_gpu_slot, small);
+    ROLLED
+    for (uint32_t i = 0; i < 2; i++)
+        post(listed.watch, WORD_OF(tutti_gpu_watch, own) + i,
+             poll(header, 2 * i + 1) << 32 | (uint32_t)poll(header, 2 * i));
+    post(listed.watch, WORD_OF(tutti_gpu_watch, polls), polls);
+    release();
+    post(listed.watch, 0, TUTTI_GPU_WAITING);
+    return true;
+}
+
+// `job` is a uniform copy of `listed`.
+DEVICE void copy_flagged(Block &block, const Job &job, const Job &listed) {
     const uint32_t count = (job.bytes + 3) / 4;
     for (uint32_t first = thread_index() % wave_size(); first < count; first += COPY_UNROLL * wave_size()) {
         uint64_t words[COPY_UNROLL];
@@ -74,7 +90,9 @@ DEVICE void copy_flagged(Block &block, const Job &job) {
             UNROLLED
             for (uint64_t word : words)
                 missing |= word >> 32 != job.from_flag;
-        } while (missing && block.persists(polls));
+        } while (missing && persists_for_data(block, listed, polls));
+        if (polls >= POLLS_PER_CHECK && !missing)
+            post(listed.watch, 0, TUTTI_GPU_FINE);
         UNROLLED
         for (uint32_t i = 0; i < COPY_UNROLL; i++) {
             uint64_t index = first + i * wave_size();
@@ -95,10 +113,10 @@ DEVICE void do_jobs(Block &block, uint32_t first_job, uint32_t job_count, uint32
         const uint32_t offset = turn / job_count * piece, bytes = uniform(listed.bytes);
         if (offset >= bytes)
             continue;
-        const Job job = {uniform_address(listed.to), uniform_address(listed.from), bytes,
-                         (uint16_t)uniform(listed.to_flag), (uint16_t)uniform(listed.from_flag)};
+        const Job job = {uniform_address(listed.to),        uniform_address(listed.from),        bytes,
+                         (uint16_t)uniform(listed.to_flag), (uint16_t)uniform(listed.from_flag), 0};
         if (job.to_flag || job.from_flag)
-            copy_flagged(block, job);
+            copy_flagged(block, job, listed);
         else
             copy_plain(job.to + offset, job.from + offset, least(piece, bytes - offset));
     }

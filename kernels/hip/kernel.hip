@@ -21,8 +21,47 @@ DEVICE void hold_stream(const tutti_gpu_team &team) {
         doze();
 }
 
+// For the collectives' last frames: once the stream has gone on, the process may end, and its proxy with it.
+DEVICE bool await_proxy(Block &block, uint32_t stripe) {
+    const tutti_gpu_team &team = block.shared.team;
+    if (!uniform(team.networked))
+        return true;
+    if (thread_index() == 0) {
+        const uint64_t frames = poll(team.state, WORD_OF(tutti_gpu_state, handed_over) + stripe);
+        for (uint32_t polls = 0;
+             poll(team.status, WORD_OF(tutti_gpu_status, relayed) + stripe) < frames && block.persists(polls);) {
+        }
+    }
+    return !block.has_failed();
+}
+
+// For a launch of one block. Those that are older than one that is done are done too.
+DEVICE void set_up(tutti_gpu_address setup, uint32_t threads) {
+    for (; setup && !uniform((uint32_t)poll(setup, WORD_OF(tutti_gpu_setup, done)));
+         setup = uniform_address(poll(setup, WORD_OF(tutti_gpu_setup, older)))) {
+        const tutti_gpu_address to = poll(setup, WORD_OF(tutti_gpu_setup, to));
+        const uint32_t words = (uint32_t)poll(setup, WORD_OF(tutti_gpu_setup, word_count));
+        ROLLED
+        for (uint32_t i = thread_index(); i < words; i += threads)
+            at<uint64_t>(to)[i] = 0;
+        barrier();
+        if (thread_index() < poll(setup, WORD_OF(tutti_gpu_setup, given_count))) {
+            release(); // a peer that sees its key must see the zeros
+            post(to, thread_index(), poll(setup, WORD_OF(tutti_gpu_setup, given) + thread_index()));
+        }
+        if (thread_index() == 0)
+            post(setup, WORD_OF(tutti_gpu_setup, done), 1);
+    }
+}
+
 DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
     const auto given = at<tutti_gpu_arguments>(arguments);
+    if (!given->program_bytes) {
+        set_up(given->program, given->threads);
+        return;
+    }
+    if (given->program)
+        acquire(); // a cache may still hold an earlier program from that place in host memory
     Block block = {shared, given->program ? given->program : ADDRESS_OF(arguments, tutti_gpu_arguments, inline_program),
                    given->program_bytes, given->threads};
     if (thread_index() < 2)
@@ -33,8 +72,9 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
     const uint32_t team = uniform(assignment->team), stripe = uniform(assignment->stripe);
     block.keep(shared.team, team);
     const bool works = !block.any(thread_index() == 0 && poll(shared.team.state, WORD_OF(tutti_gpu_state, broken))) &&
-                       (uniform(shared.team.strand_count) ? run_messages(block, team + sizeof shared.team)
-                                                          : run_collectives(block, team + sizeof shared.team, stripe));
+                       (uniform(shared.team.strand_count)
+                            ? run_messages(block, team + sizeof shared.team)
+                            : run_collectives(block, team + sizeof shared.team, stripe) && await_proxy(block, stripe));
     if (!works && thread_index() == 0)
         hold_stream(shared.team);
     if (works && thread_index() == 0 && shared.team.ticket)

@@ -40,9 +40,10 @@ struct tutti_gpu_slot {
 
 /* One end of a stripe. The other end writes it, so that all polling is local. */
 struct tutti_gpu_stripe {
+    uint64_t key;          /* in the first stripe: the link's, once the other end has cleared all stripes */
     uint64_t acknowledged; /* this end's frames that the other is done with */
     uint64_t withdrawn;    /* the other end gave up, and what it lent may have changed */
-    uint64_t unused[6];
+    uint64_t unused[5];
     uint64_t wanted[TUTTI_GPU_HEADER_WORDS]; /* tells the proxy which frame to receive next */
     struct tutti_gpu_slot slots[TUTTI_GPU_SLOTS];
 };
@@ -68,6 +69,8 @@ struct tutti_gpu_link {
     tutti_gpu_address own_stripes, peer_stripes;
     tutti_gpu_address own_data, peer_data; /* by stripe, then by slot */
     tutti_gpu_address watches;             /* by stripe, then received (0) or sent (1) */
+    tutti_gpu_address handed_over;         /* the state's counters, if this is a proxied link of collectives; or 0 */
+    uint64_t key;                          /* random, so that no junk passes for it; 0 if the stripes began as zeros */
     uint32_t slot_bytes, proxied;
     struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_STRIPES][2];
 };
@@ -78,6 +81,7 @@ struct tutti_gpu_status {
     uint64_t finished; /* the ticket of the last launch whose work is done */
     uint64_t gave_up;  /* a kernel's work was not done */
     uint64_t release;  /* the program knows of the failure, so such a kernel may let its stream go on */
+    uint64_t relayed[TUTTI_GPU_MAX_STRIPES]; /* frames of collectives that the proxy has sent */
 };
 
 /* A rank's state on the GPU. */
@@ -85,7 +89,18 @@ struct tutti_gpu_state {
     uint64_t broken; /* a kernel gave up, so later ones must not start */
     uint64_t arrivals, generation;
     uint64_t finished_blocks;
-    uint64_t locks[TUTTI_GPU_MAX_STRIPES]; /* held by a launch that runs collectives on the stripe */
+    uint64_t locks[TUTTI_GPU_MAX_STRIPES];       /* held by a launch that runs collectives on the stripe */
+    uint64_t handed_over[TUTTI_GPU_MAX_STRIPES]; /* frames of collectives that the proxy has been given */
+};
+
+/* The first contents of device memory: zeros, and then the given words over their start. A launch writes them, ahead of
+ * the first that needs them. A copy would need a stream, which may share its queue with a kernel that waits. */
+struct tutti_gpu_setup {
+    tutti_gpu_address older; /* or 0 */
+    uint64_t done;           /* so that a graph's replay does not do it again */
+    tutti_gpu_address to;
+    uint64_t word_count, given_count;
+    uint64_t given[8];
 };
 
 #endif

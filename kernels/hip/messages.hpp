@@ -76,7 +76,9 @@ struct Strand {
             find_frame();
         }
         const bool begins = stage == MOVING && try_to_begin(job);
-        const bool ends = stage == RETURNING && (!wire.sends || !wire.lent || wire.is_acknowledged(wire.frame));
+        // Once the stream has gone on, a lent buffer may change; or the process may end, and its proxy with it.
+        const bool lingers = wire.sends && (wire.lent || wire.proxied);
+        const bool ends = stage == RETURNING && (!lingers || wire.is_acknowledged(wire.frame));
         if (begins || ends)
             wire.settle(block);
         else if (stage == LOCKING)

@@ -63,11 +63,13 @@ DEVICE void acquire() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
-// After a barrier, LLVM 22 leaves out the wait for the cache's write-back.
+// LLVM leaves out the wait for the cache's write-back: version 22 on gfx9 after a barrier, and version 20 on gfx12.
 DEVICE void release() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
 #if defined(__GFX9__)
     asm volatile("s_waitcnt vmcnt(0)" : : : "memory");
+#elif defined(__GFX12__)
+    asm volatile("s_wait_storecnt 0x0" : : : "memory");
 #endif
 }
 

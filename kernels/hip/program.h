@@ -19,7 +19,7 @@ enum {
 };
 
 struct TUTTI_GPU_RECORD tutti_gpu_arguments {
-    tutti_gpu_address program; /* 0 if it is here */
+    tutti_gpu_address program; /* 0 if it is here. If it has no bytes, this is the newest tutti_gpu_setup. */
     uint32_t program_bytes, threads;
     char inline_program[TUTTI_GPU_INLINE_BYTES];
 };
@@ -36,8 +36,9 @@ struct TUTTI_GPU_RECORD tutti_gpu_team {
     uint64_t workspace_stride; /* from stripe to stripe */
     uint32_t collective_count, stripes;
     uint32_t strand_count, largest_frame;
-    uint64_t ticket; /* 0 in a graph */
-    uint32_t blocks; /* in all of the rank's teams */
+    uint64_t ticket;    /* 0 in a graph */
+    uint32_t blocks;    /* in all of the rank's teams */
+    uint32_t networked; /* its collectives may hand frames to the proxy */
 };
 
 /* ---- Collectives: a plan's rounds. Stripe k of K takes the slices k, k + K, and so on. ---- */

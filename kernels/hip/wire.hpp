@@ -43,6 +43,15 @@ struct Wire {
                ((uint64_t)stripe * TUTTI_GPU_SLOTS + frame % TUTTI_GPU_SLOTS) * record->slot_bytes;
     }
 
+    // Until then this end holds junk.
+    DEVICE bool is_cleared() const {
+        const auto record = at<tutti_gpu_link>(link);
+        if (poll(record->own_stripes, WORD_OF(tutti_gpu_stripe, key)) != record->key)
+            return false;
+        acquire();
+        return true;
+    }
+
     DEVICE void advance() {
         at<tutti_gpu_cursor>(cursor())->frames = ++frame;
     }
@@ -93,7 +102,7 @@ struct Wire {
 
     DEVICE bool is_acknowledged(uint64_t frames) const {
         const auto known = &at<tutti_gpu_cursor>(cursor())->acknowledged;
-        if (*known < frames)
+        if (*known < frames && (*known || is_cleared()))
             *known = poll(own, WORD_OF(tutti_gpu_stripe, acknowledged));
         return *known >= frames;
     }
@@ -117,6 +126,8 @@ struct Wire {
             release(); // the receiver must see the data before the header
         post_header(slot(), header, TUTTI_GPU_FLAG(frame));
         advance();
+        if (proxied && at<tutti_gpu_link>(link)->handed_over)
+            fetch_add(at<tutti_gpu_link>(link)->handed_over + stripe * sizeof(uint64_t), 1);
     }
 
     DEVICE void withdraw() const {
@@ -134,6 +145,8 @@ struct Wire {
 
     // Sets the job's source, and the header's scalar. A frame of another call fails the block.
     DEVICE bool try_receive(Block &block, Job &job, tutti_gpu_header &header, uint32_t bytes) {
+        if (!frame && !is_cleared())
+            return false;
         uint64_t members[TUTTI_GPU_HEADER_WORDS / 2] = {};
         bool arrived = true;
         UNROLLED
@@ -150,7 +163,9 @@ struct Wire {
             fail(block, TUTTI_GPU_MISMATCH, header);
             return false;
         }
-        if (!data_flag(bytes))
+        if (data_flag(bytes))
+            job.watch = watch();
+        else
             acquire();
         header.scalar = members[2];
         lent = members[3] != 0;

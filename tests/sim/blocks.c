@@ -77,6 +77,10 @@ void sim_doze(void) {
 
 void sim_note_post(void) {
     unit->dozes = 0;
+    if (machine.posts_to_freeze > 0 && !--machine.posts_to_freeze)
+        machine.posts_to_freeze = -1;
+    while (machine.posts_to_freeze < 0)
+        pause();
     if (sim_lane.jitters && sim_random(64) == 1)
         sim_doze();
 }
@@ -159,7 +163,7 @@ void run_kernel(const struct work *work) {
     while (*end)
         end = &(*end)->next;
     *end = &launch;
-    machine.counts.launches++;
+    machine.counts.launches += !work->sets_up;
     device->waiting_blocks += (int)work->blocks;
     for (; device->idle_units < device->waiting_blocks && device->units < machine.units;
          device->units++, device->idle_units++)

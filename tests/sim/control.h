@@ -4,14 +4,15 @@
  *   SIM_GPUS         the devices' targets, as a comma list (eight of gfx942, or of sm_90)
  *   SIM_GPU_VISIBLE  the one device that the process sees, as device 0 (all)
  *   SIM_GPU_LINK     xgmi, pcie, or none for no peer access (xgmi)
+ *   SIM_GPU_PARTS    1 makes all devices partitions of one GPU, with one bus id (0)
  *   SIM_GPU_UNITS    the blocks that a device runs at once (8)
  *   SIM_GPU_THREADS  the most threads in a block (128)
  *   SIM_GPU_QUEUES   the in-order queues that a device's streams share (4)
  *   SIM_GPU_SEED     jitters the order of threads, blocks and queues (no jitter)
  *
  * Host code faults on device memory. A kernel faults on memory that its device was not given, and on a misaligned
- * vector. Freeing waits for the device. The CPU's memory is more strongly ordered than a GPU's, so a missing fence does
- * not show. */
+ * vector. Freeing waits for the device, and so does exit. HIP 5 and 6 capture as ROCm 5.7 and 6.0 do, which refuse the
+ * most. The CPU's memory is more strongly ordered than a GPU's, so a missing fence does not show. */
 #ifndef TUTTI_TESTS_SIM_CONTROL_H
 #define TUTTI_TESTS_SIM_CONTROL_H
 
@@ -20,9 +21,14 @@
 #pragma GCC visibility push(default)
 
 struct sim_counts {
-    long launches;
-    long held;     /* allocations, pins, imports, streams and events */
-    long failures; /* that sim_fail caused */
+    long launches;    /* other than those that set memory up */
+    long event_calls; /* that record or follow an event on a stream */
+    long event_nodes;
+    long peers_enabled;
+    long frozen;      /* by sim_freeze_after_posts */
+    long early_frees; /* of memory that another process has mapped */
+    long held;        /* allocations, pins, imports, streams and events */
+    long failures;    /* that sim_fail caused */
 };
 struct sim_counts sim_count(void);
 
@@ -30,6 +36,11 @@ struct sim_counts sim_count(void);
 void sim_fail(const char *function, int skipped);
 /* The name of the last that did. */
 const char *sim_failed_call(void);
+
+/* Adds work to a stream that lasts until *gate is not 0. */
+void sim_add_gate(void *stream, const _Atomic int *gate);
+/* Kernels stop for good at their `count`th store from now of a word that others poll. */
+void sim_freeze_after_posts(int count);
 
 /* Where a network device would find device memory. Null for any other memory. */
 void *sim_bus_address(const void *pointer);

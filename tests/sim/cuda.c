@@ -69,6 +69,7 @@ ANYWHERE(cuGetErrorName, (CUresult error, const char **name), (*name = hipGetErr
 ANYWHERE(cuDeviceGetCount, (int *count), hipGetDeviceCount(count))
 ANYWHERE(cuDeviceGetAttribute, (int *value, CUdevice_attribute which, CUdevice device), get_attribute(value, which, device))
 ANYWHERE(cuDeviceGetPCIBusId, (char *id, int size, CUdevice device), hipDeviceGetPCIBusId(id, size, device))
+ANYWHERE(cuDeviceGetUuid, (CUuuid *uuid, CUdevice device), hipDeviceGetUuid((hipUUID *)uuid, device))
 ANYWHERE(cuDeviceCanAccessPeer, (int *possible, CUdevice a, CUdevice b), hipDeviceCanAccessPeer(possible, a, b))
 ANYWHERE(cuDevicePrimaryCtxRetain, (CUcontext *context, CUdevice device), (*context = (CUcontext)&contexts[device], 0))
 ANYWHERE(cuCtxGetDevice, (CUdevice *device), hipGetDevice(device))
@@ -80,7 +81,7 @@ ANYWHERE(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *mode),
 ANYWHERE(cuStreamGetCaptureInfo_v2, (CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                      const CUgraphNode **nodes, size_t *count),
          hipStreamGetCaptureInfo_v2((hipStream_t)stream, (hipStreamCaptureStatus *)status, (unsigned long long *)id,
-                                    NULL, (const hipGraphNode_t **)nodes, count))
+                                    (hipGraph_t *)graph, (const hipGraphNode_t **)nodes, count))
 IN_CONTEXT(cuStreamUpdateCaptureDependencies, (CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags),
            hipStreamUpdateCaptureDependencies((hipStream_t)stream, (hipGraphNode_t *)nodes, count, flags))
 IN_CONTEXT(cuCtxPopCurrent, (CUcontext *context), hipSetDevice(stack.devices[--stack.depth]))
@@ -116,6 +117,11 @@ IN_CONTEXT(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned flags),
 IN_CONTEXT(cuEventCreate, (CUevent *event, unsigned flags), hipEventCreateWithFlags((hipEvent_t *)event, flags))
 IN_CONTEXT(cuEventDestroy, (CUevent event), hipEventDestroy((hipEvent_t)event))
 IN_CONTEXT(cuEventRecord, (CUevent event, CUstream stream), hipEventRecord((hipEvent_t)event, (hipStream_t)stream))
+IN_CONTEXT(cuEventQuery, (CUevent event), hipEventQuery((hipEvent_t)event))
+IN_CONTEXT(cuGraphAddEventWaitNode, (CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event),
+           hipGraphAddEventWaitNode((hipGraphNode_t *)node, (hipGraph_t)graph, (const hipGraphNode_t *)after, count, (hipEvent_t)event))
+IN_CONTEXT(cuGraphAddEventRecordNode, (CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event),
+           hipGraphAddEventRecordNode((hipGraphNode_t *)node, (hipGraph_t)graph, (const hipGraphNode_t *)after, count, (hipEvent_t)event))
 IN_CONTEXT(cuModuleLoadData, (CUmodule *module, const void *image), hipModuleLoadData((hipModule_t *)module, image))
 IN_CONTEXT(cuModuleGetFunction, (CUfunction *function, CUmodule module, const char *name),
            hipModuleGetFunction((hipFunction_t *)function, (hipModule_t)module, name))

@@ -41,6 +41,10 @@ static hipError_t note(hipError_t result) {
 #define GIVE(place, value) (*(place) = (value), hipSuccess)
 #define ON(device, result) ((device) < 0 || (device) >= machine.count ? hipErrorInvalidDevice : (result))
 
+bool has_old_captures(void) {
+    return SIM_VERSION < 7 && !machine.poses_as_cuda;
+}
+
 hipError_t hipGetLastError(void) {
     hipError_t result = last_error;
     last_error = hipSuccess;
@@ -56,7 +60,7 @@ const char *hipGetErrorName(hipError_t error) {
 /* ---- Devices ---- */
 
 hipError_t hipRuntimeGetVersion(int *version) {
-    return SURE_CALL(GIVE(version, SIM_VERSION * 10000000 + 221153));
+    return SURE_CALL(GIVE(version, SIM_VERSION * 10000000 + (SIM_VERSION == 5 ? 731921 : 32831)));
 }
 
 hipError_t hipGetDeviceCount(int *count) {
@@ -95,7 +99,12 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int
 }
 
 hipError_t hipDeviceGetPCIBusId(char *id, int size, int device) {
-    return CALL(ON(device, (snprintf(id, (size_t)size, "0000:C%d:00.0", machine.first + device), hipSuccess)));
+    int bus = machine.is_partitioned ? 0 : machine.first + device;
+    return CALL(ON(device, (snprintf(id, (size_t)size, "0000:C%d:00.0", bus), hipSuccess)));
+}
+
+hipError_t hipDeviceGetUuid(hipUUID *uuid, int device) {
+    return CALL(ON(device, GIVE(uuid, (hipUUID){{(char)(machine.first + device)}})));
 }
 
 hipError_t hipDeviceCanAccessPeer(int *possible, int device, int peer) {
@@ -258,7 +267,11 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                                  unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
                                  hipStream_t stream, void **arguments, void **extra) {
-    struct work work = {run_kernel, ((hipModule_t)function)->device, .blocks = blocks, .threads = threads,
+    struct work work = {run_kernel,
+                        ((hipModule_t)function)->device,
+                        .blocks = blocks,
+                        .threads = threads,
+                        .sets_up = !((struct tutti_gpu_arguments *)*arguments)->program_bytes,
                         .payload_size = sizeof(struct tutti_gpu_arguments)};
     return CALL(!blocks || (int)threads > machine.threads || work.device != current_device
                     ? hipErrorInvalidConfiguration
@@ -299,6 +312,10 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
     return CALL(event_record(event, stream));
 }
 
+hipError_t hipEventQuery(hipEvent_t event) {
+    return SURE_CALL(UNSAFE(event_query(event)));
+}
+
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
     hipStreamCaptureMode previous = capture_mode;
     capture_mode = *mode;
@@ -307,11 +324,21 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
 
 hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id,
                                       hipGraph_t *graph, const hipGraphNode_t **nodes, size_t *count) {
-    return CALL(capture_find(stream, status, id, nodes, count));
+    return CALL(capture_find(stream, status, id, graph, nodes, count));
 }
 
 hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t *nodes, size_t count, unsigned flags) {
-    return CALL(flags == hipStreamAddCaptureDependencies ? capture_follow(stream, nodes, count) : hipErrorInvalidValue);
+    return CALL(capture_follow(stream, nodes, count, flags == hipStreamSetCaptureDependencies));
+}
+
+hipError_t hipGraphAddEventWaitNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *after, size_t count,
+                                    hipEvent_t event) {
+    return CALL(graph_add_event(node, graph, after, count, event, false));
+}
+
+hipError_t hipGraphAddEventRecordNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *after, size_t count,
+                                      hipEvent_t event) {
+    return CALL(graph_add_event(node, graph, after, count, event, true));
 }
 
 /* Every capture is global. */

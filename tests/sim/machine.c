@@ -24,6 +24,13 @@ static int read_number(const char *name, int fallback) {
     return text ? (int)strtol(text, NULL, 10) : fallback;
 }
 
+static pid_t owner;
+
+static void await_devices(void) {
+    for (int device = 0; device < machine.count && getpid() == owner; device++)
+        device_await(device);
+}
+
 static void start(void) {
     const char *list = getenv("SIM_GPUS"), *link = getenv("SIM_GPU_LINK");
     for (; machine.count < MAX_DEVICES && (!list || *list); machine.count++) {
@@ -45,6 +52,9 @@ static void start(void) {
     machine.threads = read_number("SIM_GPU_THREADS", 128);
     machine.queues = read_number("SIM_GPU_QUEUES", 4);
     machine.seed = (uint64_t)read_number("SIM_GPU_SEED", 0);
+    machine.is_partitioned = read_number("SIM_GPU_PARTS", 0);
+    owner = getpid();
+    atexit(await_devices);
     memory_start();
 }
 
@@ -68,6 +78,10 @@ void sim_fail(const char *function, int skipped) {
     pthread_mutex_unlock(&sim_lock);
 }
 
+void sim_freeze_after_posts(int count) {
+    machine.posts_to_freeze = count;
+}
+
 const char *sim_failed_call(void) {
     pthread_mutex_lock(&sim_lock);
     const char *name = fault.last;
@@ -78,6 +92,7 @@ const char *sim_failed_call(void) {
 struct sim_counts sim_count(void) {
     pthread_mutex_lock(&sim_lock);
     struct sim_counts counts = machine.counts;
+    counts.frozen = machine.posts_to_freeze < 0;
     pthread_mutex_unlock(&sim_lock);
     return counts;
 }

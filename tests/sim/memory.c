@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -173,6 +174,7 @@ hipError_t memory_release(void *pointer, unsigned kinds) {
     struct entry *entry = find(region.start, false);
     entry->size = 0;
     map_in_views(entry, false);
+    machine.counts.early_frees += region.kind == DEVICE_MEMORY && flock(entry->fd, LOCK_EX | LOCK_NB) != 0;
     if (is_on_device(&region))
         close(entry->fd);
     else if (region.kind != REGISTERED)
@@ -209,6 +211,7 @@ hipError_t memory_import(const hipIpcMemHandle_t *handle, void **pointer) {
     int fd = stat(path, &status) == 0 && status.st_ino == given.inode ? open(path, O_RDWR | O_CLOEXEC) : -1;
     if (fd < 0)
         return hipErrorInvalidDevicePointer;
+    flock(fd, LOCK_SH); /* which tells the owner that it is mapped */
     *pointer = add((struct region){.kind = IMPORTED, .size = given.size}, fd);
     return hipSuccess;
 }
@@ -219,6 +222,7 @@ hipError_t memory_enable_peer(int peer) {
     pthread_mutex_lock(&sim_lock);
     bool had = reaches[current_device][peer];
     reaches[current_device][peer] = true;
+    machine.counts.peers_enabled += !had;
     for (const struct entry *entry = entries; entry < entries + entry_count && !had; entry++)
         if (entry->size && entry->region.kind == DEVICE_MEMORY && entry->region.device == peer)
             map_in_view(entry, current_device, true);

@@ -19,7 +19,8 @@ extern struct machine {
     enum { NO_LINK, PCIE, XGMI } link;
     int units, threads, queues;
     uint64_t seed;
-    bool poses_as_cuda;
+    bool poses_as_cuda, is_partitioned;
+    _Atomic int posts_to_freeze; /* negative once kernels are frozen */
     struct sim_counts counts;
 } machine;
 
@@ -27,6 +28,8 @@ extern pthread_mutex_t sim_lock;
 extern pthread_cond_t sim_changed;
 extern _Thread_local int current_device;
 
+/* From hip.c: whether captures have the faults of ROCm before 6.1. */
+bool has_old_captures(void);
 /* Every call starts with it. True if this one is to fail. */
 bool sim_begin_call(const char *function, bool can_fail);
 __attribute__((format(printf, 1, 2), noreturn)) void sim_fault(const char *format, ...);
@@ -68,6 +71,7 @@ struct work {
     size_t size;
     int value;
     unsigned blocks, threads;
+    bool sets_up;
     size_t payload_size;
     _Alignas(16) char payload[];
 };
@@ -81,11 +85,14 @@ hipError_t event_create(hipEvent_t *event);
 hipError_t event_destroy(hipEvent_t event);
 hipError_t event_record(hipEvent_t event, hipStream_t stream);
 hipError_t event_follow(hipStream_t stream, hipEvent_t event);
+hipError_t event_query(hipEvent_t event);
 hipError_t capture_begin(hipStream_t stream);
 hipError_t capture_end(hipStream_t stream, hipGraph_t *graph);
-hipError_t capture_find(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id,
+hipError_t capture_find(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id, hipGraph_t *graph,
                         const hipGraphNode_t **nodes, size_t *count);
-hipError_t capture_follow(hipStream_t stream, const hipGraphNode_t *nodes, size_t count);
+hipError_t capture_follow(hipStream_t stream, const hipGraphNode_t *nodes, size_t count, bool replaces);
+hipError_t graph_add_event(hipGraphNode_t *added, hipGraph_t graph, const hipGraphNode_t *after, size_t count,
+                           hipEvent_t event, bool records);
 /* For a call that is forbidden during a capture, unless the thread's mode is relaxed. It then spoils the capture. */
 hipError_t capture_check_unsafe_call(void);
 extern _Thread_local hipStreamCaptureMode capture_mode;

@@ -3,8 +3,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { MAX_BRANCHES = 16 };
+enum { MAX_DEPENDENCIES = 32 };
 
 /* A place in a queue. */
 struct ticket {
@@ -12,17 +13,23 @@ struct ticket {
     uint64_t number;
 };
 
-/* How many nodes of each branch of a capture come before something. */
-struct clock {
-    unsigned nodes[MAX_BRANCHES];
+struct nodes {
+    size_t count;
+    hipGraphNode_t list[MAX_DEPENDENCIES];
+};
+
+struct hipGraphNode {
+    hipGraphNode_t older;
+    struct nodes after;
+    struct work *work; /* or else an event, which it records or waits for */
+    hipEvent_t event;
+    bool records, is_followed, launched;
 };
 
 struct item {
     struct item *next;
     struct ticket awaited; /* if there is no work */
     struct work *work;
-    int branch; /* these two in a graph */
-    struct clock after;
 };
 
 struct queue {
@@ -33,9 +40,7 @@ struct queue {
 struct ihipGraph {
     unsigned long long id;
     bool spoilt;
-    int branch_count;
-    struct clock length;
-    struct item *nodes, **end;
+    hipGraphNode_t newest;
 };
 
 struct ihipStream_t {
@@ -44,9 +49,7 @@ struct ihipStream_t {
     bool blocking;
     struct ticket last;
     hipGraph_t capture;
-    int branch;
-    struct clock clock;
-    hipGraphNode_t frontier[MAX_BRANCHES];
+    struct nodes frontier; /* that its next work in the capture follows */
 };
 
 struct ihipEvent_t {
@@ -54,7 +57,7 @@ struct ihipEvent_t {
     hipStream_t stream;
     struct ticket ticket;
     unsigned long long capture; /* or 0 */
-    struct clock clock;
+    struct nodes frontier;
 };
 
 static struct queue queues[MAX_DEVICES][MAX_QUEUES];
@@ -172,6 +175,36 @@ static struct work *copy_work(const struct work *work, const void *payload) {
     return copy;
 }
 
+static bool contains(const struct nodes *nodes, hipGraphNode_t node) {
+    for (size_t i = 0; i < nodes->count; i++)
+        if (nodes->list[i] == node)
+            return true;
+    return false;
+}
+
+static void extend(struct nodes *nodes, const hipGraphNode_t *more, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (nodes->count == MAX_DEPENDENCIES)
+            sim_fault("too many dependencies");
+        if (has_old_captures() || !contains(nodes, more[i]))
+            nodes->list[nodes->count++] = more[i];
+    }
+}
+
+/* Null if a node is named twice. */
+static hipGraphNode_t add_node(hipGraph_t graph, const hipGraphNode_t *after, size_t count) {
+    struct nodes unique = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (contains(&unique, after[i]))
+            return NULL;
+        extend(&unique, &after[i], 1);
+        after[i]->is_followed = true;
+    }
+    hipGraphNode_t node = allocate(sizeof *node);
+    *node = (struct hipGraphNode){.older = graph->newest, .after = unique};
+    return graph->newest = node;
+}
+
 hipError_t stream_add(hipStream_t stream, struct work work, const void *payload) {
     stream = lock_stream(stream);
     hipGraph_t graph = stream->capture;
@@ -181,11 +214,21 @@ hipError_t stream_add(hipStream_t stream, struct work work, const void *payload)
         enqueue(stream, copy_work(&work, payload), (struct ticket){0});
         return unlock_with(hipSuccess);
     }
-    struct item *node = *graph->end = allocate(sizeof *node);
-    *node = (struct item){.work = copy_work(&work, payload), .branch = stream->branch, .after = stream->clock};
-    graph->end = &node->next;
-    stream->clock.nodes[stream->branch] = ++graph->length.nodes[stream->branch];
+    hipGraphNode_t node = add_node(graph, stream->frontier.list, stream->frontier.count);
+    if (!node)
+        return unlock_with(hipErrorInvalidValue);
+    node->work = copy_work(&work, payload);
+    stream->frontier = (struct nodes){1, {node}};
     return unlock_with(graph->spoilt ? hipErrorStreamCaptureInvalidated : hipSuccess);
+}
+
+static void await_gate(const struct work *work) {
+    while (!*(const _Atomic int *)work->from)
+        usleep(500);
+}
+
+void sim_add_gate(void *stream, const _Atomic int *gate) {
+    stream_add(stream, (struct work){await_gate, .from = (const void *)gate}, NULL);
 }
 
 hipError_t stream_await(hipStream_t stream, bool blocks) {
@@ -194,6 +237,9 @@ hipError_t stream_await(hipStream_t stream, bool blocks) {
         stream->capture->spoilt = true;
         return unlock_with(hipErrorStreamCaptureUnsupported);
     }
+    for (hipStream_t other = streams; other && has_old_captures(); other = other->next)
+        if (other->capture) /* whatever the thread's mode */
+            return unlock_with(hipErrorStreamCaptureUnsupported);
     if (blocks)
         await(stream->last);
     return unlock_with(is_done(stream->last) ? hipSuccess : hipErrorNotReady);
@@ -226,24 +272,25 @@ hipError_t event_destroy(hipEvent_t event) {
 
 hipError_t event_record(hipEvent_t event, hipStream_t stream) {
     stream = lock_stream(stream);
+    machine.counts.event_calls++;
     if (event->device != stream->device)
         return unlock_with(hipErrorInvalidHandle);
     if (!stream->capture)
         enqueue(stream, NULL, (struct ticket){0});
     *event = (struct ihipEvent_t){event->device, stream, stream->last, stream->capture ? stream->capture->id : 0,
-                                  stream->clock};
+                                  stream->frontier};
     return unlock_with(hipSuccess);
 }
 
-static void catch_up(struct clock *clock, const struct clock *other) {
-    for (int i = 0; i < MAX_BRANCHES; i++)
-        if (other->nodes[i] > clock->nodes[i])
-            clock->nodes[i] = other->nodes[i];
+hipError_t event_query(hipEvent_t event) {
+    pthread_mutex_lock(&sim_lock);
+    return unlock_with(is_done(event->ticket) ? hipSuccess : hipErrorNotReady);
 }
 
 /* Like HIP, it refuses an event whose stream has begun a capture since. */
 hipError_t event_follow(hipStream_t stream, hipEvent_t event) {
     stream = lock_stream(stream);
+    machine.counts.event_calls++;
     for (hipStream_t source = streams; source && !event->capture; source = source->next)
         if (source == event->stream && source->capture)
             return unlock_with(hipErrorStreamCaptureIsolation);
@@ -256,12 +303,10 @@ hipError_t event_follow(hipStream_t stream, hipEvent_t event) {
         member = member->next;
     if (!member || (stream->capture && stream->capture != member->capture) || stream == &null_streams[stream->device])
         return unlock_with(hipErrorStreamCaptureIsolation);
-    if (!stream->capture) {
-        stream->capture = member->capture;
-        stream->branch = stream->capture->branch_count++;
-        stream->clock = event->clock;
-    }
-    catch_up(&stream->clock, &event->clock);
+    if (!stream->capture)
+        stream->frontier.count = 0;
+    stream->capture = member->capture;
+    extend(&stream->frontier, event->frontier.list, event->frontier.count);
     return unlock_with(hipSuccess);
 }
 
@@ -271,10 +316,9 @@ hipError_t capture_begin(hipStream_t stream) {
         return hipErrorStreamCaptureUnsupported;
     hipGraph_t graph = allocate(sizeof *graph);
     lock_stream(stream);
-    *graph = (struct ihipGraph){.id = ++last_id, .branch_count = 1, .end = &graph->nodes};
+    *graph = (struct ihipGraph){.id = ++last_id};
     stream->capture = graph;
-    stream->branch = 0;
-    stream->clock = (struct clock){0};
+    stream->frontier.count = 0;
     return unlock_with(hipSuccess);
 }
 
@@ -286,37 +330,43 @@ hipError_t capture_end(hipStream_t stream, hipGraph_t *graph) {
     for (hipStream_t member = streams; member; member = member->next)
         if (member->capture == *graph)
             member->capture = NULL;
-    if (memcmp(&stream->clock, &(*graph)->length, sizeof stream->clock) != 0)
-        return unlock_with(hipErrorStreamCaptureUnjoined);
+    for (hipGraphNode_t node = (*graph)->newest; node; node = node->older)
+        if (!node->is_followed && !contains(&stream->frontier, node))
+            return unlock_with(hipErrorStreamCaptureUnjoined);
     return unlock_with((*graph)->spoilt ? hipErrorStreamCaptureInvalidated : hipSuccess);
 }
 
-/* Gives the newest node of each branch that the stream follows, the very newest first. */
-hipError_t capture_find(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id,
+hipError_t capture_find(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id, hipGraph_t *graph,
                         const hipGraphNode_t **nodes, size_t *count) {
     stream = lock_stream(stream);
     *status = stream->capture ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
     if (!stream->capture)
         return unlock_with(hipSuccess);
     *id = stream->capture->id;
-    hipGraphNode_t *first = stream->frontier + MAX_BRANCHES;
-    for (struct item *node = stream->capture->nodes; node; node = node->next)
-        if (node->after.nodes[node->branch] + 1 == stream->clock.nodes[node->branch])
-            *--first = (hipGraphNode_t)node;
-    *nodes = first;
-    *count = (size_t)(stream->frontier + MAX_BRANCHES - first);
+    *graph = stream->capture;
+    *nodes = stream->frontier.list;
+    *count = stream->frontier.count;
     return unlock_with(hipSuccess);
 }
 
-hipError_t capture_follow(hipStream_t stream, const hipGraphNode_t *nodes, size_t count) {
+hipError_t capture_follow(hipStream_t stream, const hipGraphNode_t *nodes, size_t count, bool replaces) {
     stream = lock_stream(stream);
-    for (size_t i = 0; i < count; i++) {
-        const struct item *node = (const struct item *)nodes[i];
-        struct clock after = node->after;
-        after.nodes[node->branch]++;
-        catch_up(&stream->clock, &after);
-    }
+    if (replaces)
+        stream->frontier.count = 0;
+    extend(&stream->frontier, nodes, count);
     return unlock_with(stream->capture ? hipSuccess : hipErrorIllegalState);
+}
+
+hipError_t graph_add_event(hipGraphNode_t *added, hipGraph_t graph, const hipGraphNode_t *after, size_t count,
+                           hipEvent_t event, bool records) {
+    pthread_mutex_lock(&sim_lock);
+    *added = add_node(graph, after, count);
+    if (!*added)
+        return unlock_with(hipErrorInvalidValue);
+    (*added)->event = event;
+    (*added)->records = records;
+    machine.counts.event_nodes++;
+    return unlock_with(hipSuccess);
 }
 
 hipError_t capture_check_unsafe_call(void) {
@@ -331,31 +381,36 @@ hipError_t capture_check_unsafe_call(void) {
     return unlock_with(result);
 }
 
-static bool is_next(const struct item *node, const struct clock *launched) {
-    for (int i = 0; i < MAX_BRANCHES; i++)
-        if (node->after.nodes[i] > launched->nodes[i])
+static bool is_next(const struct hipGraphNode *node) {
+    for (size_t i = 0; i < node->after.count; i++)
+        if (!node->after.list[i]->launched)
             return false;
-    return node->after.nodes[node->branch] == launched->nodes[node->branch];
+    return !node->launched;
 }
 
-/* Nodes run one at a time, and the last that may goes first, so that a missing dependency shows. */
+/* Nodes run one at a time, and the last that may goes first, so that a missing dependency shows. As in HIP, a node that
+ * records an event does not make it point to the stream. */
 hipError_t graph_launch(hipGraph_t graph, hipStream_t stream) {
-    struct clock launched = {0};
-    for (stream = lock_stream(stream);;) {
-        const struct item *chosen = NULL;
-        for (const struct item *node = graph->nodes; node; node = node->next)
-            if (is_next(node, &launched))
-                chosen = node;
-        if (!chosen)
+    stream = lock_stream(stream);
+    for (hipGraphNode_t node = graph->newest; node; node = node->older)
+        node->launched = false;
+    for (;;) {
+        hipGraphNode_t node = graph->newest;
+        while (node && !is_next(node))
+            node = node->older;
+        if (!node)
             return unlock_with(hipSuccess);
-        launched.nodes[chosen->branch]++;
-        enqueue(stream, copy_work(chosen->work, chosen->work->payload), (struct ticket){0});
+        node->launched = true;
+        enqueue(stream, node->work ? copy_work(node->work, node->work->payload) : NULL,
+                node->work || node->records ? (struct ticket){0} : node->event->ticket);
+        if (node->records)
+            node->event->ticket = stream->last;
     }
 }
 
 void graph_destroy(hipGraph_t graph) {
-    for (struct item *node; (node = graph->nodes); free(node)) {
-        graph->nodes = node->next;
+    for (hipGraphNode_t node; (node = graph->newest); free(node)) {
+        graph->newest = node->older;
         free(node->work);
     }
     free(graph);

@@ -89,6 +89,19 @@ void assert_gpu_ints(const int *ints, size_t count, int value) {
     free(values);
 }
 
+ncclResult_t sum_on(hipStream_t stream, ncclComm_t comm, int *ints, size_t count) {
+    return ncclAllReduce(ints, ints, count, ncclInt32, ncclSum, comm, stream);
+}
+
+void *capture_sums(hipStream_t stream, ncclComm_t comm, int *ints, size_t count, int sums) {
+    void *graph = NULL;
+    hip(hipStreamBeginCapture, stream, 0);
+    for (int i = 0; i < sums; i++)
+        assert_ok(sum_on(stream, comm, ints, count));
+    hip(hipStreamEndCapture, stream, &graph);
+    return graph;
+}
+
 ncclResult_t await_gpu(ncclComm_t comm) {
     ncclResult_t state = ncclSuccess;
     for (bool busy = true; busy && !state; usleep(busy ? 100 : 0)) {

@@ -32,6 +32,9 @@ void gpu_copy(void *to, const void *from, size_t size);
 /* Device memory with `count` times the value. */
 int *gpu_ints(size_t count, int value);
 void assert_gpu_ints(const int *ints, size_t count, int value);
+/* An in-place sum; and a graph of several, which the simulator can launch as it is. */
+ncclResult_t sum_on(hipStream_t stream, ncclComm_t comm, int *ints, size_t count);
+void *capture_sums(hipStream_t stream, ncclComm_t comm, int *ints, size_t count, int sums);
 /* Waits for the thread's stream as a framework's watchdog does, and gives the communicator's state. */
 ncclResult_t await_gpu(ncclComm_t comm);
 

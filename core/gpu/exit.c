@@ -1,0 +1,35 @@
+#include "core/gpu/exit.h"
+
+#include "core/base/system.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* What C++ registers the destructors of thread_local objects with. The last argument is any address in the module. */
+int tutti_at_thread_exit(void (*run)(void *), void *argument, void *module) __asm__("__cxa_thread_atexit_impl");
+
+static _Atomic int64_t exit_time;
+
+static void notice(void) {
+    exit_time = tutti_now();
+}
+
+static void notice_on_main_thread(void *unused) {
+    notice();
+}
+
+/* Handlers run newest first, and a HIP library that is loaded later brings one that waits for the device. But the main
+ * thread's own destructors run ahead of them all, and only at exit. */
+void tutti_exit_watch(void) {
+    static atomic_bool has_handler, has_destructor;
+    if (!atomic_exchange(&has_handler, true))
+        atexit(notice);
+    if (syscall(SYS_gettid) == getpid() && !atomic_exchange(&has_destructor, true))
+        tutti_at_thread_exit(notice_on_main_thread, NULL, (void *)&exit_time);
+}
+
+int64_t tutti_exit_time(void) {
+    return atomic_load_explicit(&exit_time, memory_order_relaxed);
+}

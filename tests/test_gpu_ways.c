@@ -1,0 +1,131 @@
+/* Sharing memory between simulated GPUs keeps the runtime's rules, and says once why it cannot be done. */
+#include "tests/support/command.h"
+#include "tests/support/gpu.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { COUNT = 4000 };
+
+static void use_small_gpus(const char *runtime) {
+    use_simulator(runtime);
+    setenv("SIM_GPU_THREADS", "64", 1);
+    setenv("NCCL_MAX_CTAS", "1", 1);
+}
+
+static int *sum_ones(struct rank *self) {
+    int *ints = gpu_ints(COUNT, 1);
+    assert_ok(sum_on(gpu_stream, self->comm, ints, COUNT));
+    assert_gpu_ints(ints, COUNT, self->nranks);
+    return ints;
+}
+
+/* The argument names a function that fails once on rank 0. Both lanes' ports are opened. */
+static void open_ports(struct rank *self) {
+    int *ints = gpu_ints(1, 1);
+    for (int lane = 0; lane < 2; lane++) {
+        if (self->argument && !self->rank)
+            simulator(sim_fail)(self->argument, 0);
+        assert_ok(!lane        ? sum_on(gpu_stream, self->comm, ints, 1)
+                  : self->rank ? ncclSend(ints, 1, ncclInt32, 0, self->comm, gpu_stream)
+                               : ncclRecv(ints, 1, ncclInt32, 1, self->comm, gpu_stream));
+        assert_gpu_ints(ints, 1, 2);
+    }
+}
+
+static void assert_each_warns_once(const char *log, const char *text) {
+    assert_int_equal(count_occurrences(log, "WARN"), 2);
+    assert_int_equal(count_occurrences(log, text), 2);
+}
+
+static void a_slower_way_gets_one_warning_with_the_reason(void **state) {
+    static const char *const functions[] = {"hipExtMallocWithFlags", "hipIpcGetMemHandle", "hipIpcOpenMemHandle"};
+    use_small_gpus("hip6");
+    for (int i = 0; i < 3; i++)
+        assert_each_warns_once(run_on_gpus(2, open_ports, .argument = functions[i]),
+                               format_text("host memory, which is several times slower: %s failed with",
+                                           i ? functions[i] : "allocating memory that peers can write"));
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+    assert_each_warns_once(run_on_gpus(2, open_ports, .argument = functions[2]), "through the network");
+    unsetenv("NCCL_SHM_DISABLE");
+    setenv("SIM_GPUS", "gfx1201,gfx1201", 1);
+    setenv("SIM_GPU_LINK", "pcie", 1);
+    assert_each_warns_once(run_on_gpus(2, open_ports), "need xGMI");
+}
+
+static void disable_p2p_on_rank_0(struct rank *self) {
+    if (!self->rank)
+        setenv("NCCL_P2P_DISABLE", "1", 1);
+    enter_gpu(self);
+}
+
+static void a_way_that_was_asked_for_or_is_the_best_gets_none(void **state) {
+    use_small_gpus("hip6");
+    assert_string_equal(run_on_gpus(2, open_ports), "");
+    assert_string_equal(run_ranks(2, open_ports, .before = disable_p2p_on_rank_0), "");
+    setenv("SIM_GPU_LINK", "none", 1);
+    assert_string_equal(run_on_gpus(2, open_ports), "");
+}
+
+/* Rank 1 sends, and waits until it has warned. */
+static void fail_to_lend(struct rank *self) {
+    int *ints = sum_ones(self);
+    void *handle;
+    if (self->rank == (strcmp(self->argument, "hipIpcGetMemHandle") == 0))
+        simulator(sim_fail)(self->argument, 0);
+    assert_ok(ncclCommRegister(self->comm, ints, COUNT * sizeof *ints, &handle));
+    meet(self);
+    for (int i = 0; i < 3; i++)
+        assert_ok(ncclBcast(ints, COUNT, ncclInt32, 1, self->comm, gpu_stream) ?: await_gpu(self->comm));
+    while (self->rank && !strstr(read_file(scratch_path(format_text(".stderr-%d", getpid()))), "WARN"))
+        usleep(1000);
+    meet(self);
+}
+
+static void a_registered_buffer_that_is_copied_gets_one_warning(void **state) {
+    static const char *const functions[] = {"hipIpcGetMemHandle", "hipIpcOpenMemHandle"};
+    use_small_gpus("hip6");
+    for (int i = 0; i < 2; i++) {
+        const char *log = run_on_gpus(2, fail_to_lend, .argument = functions[i]);
+        assert_int_equal(count_occurrences(log, "WARN"), 1);
+        assert_contains(log, format_text("cannot read it in place: %s failed with", functions[i]));
+    }
+}
+
+static void destroy_in_turn(struct rank *self) {
+    long held = simulator(sim_count)().held + 1;
+    sum_ones(self);
+    assert_int_equal(simulator(sim_count)().peers_enabled, 0);
+    if (self->rank)
+        meet(self);
+    assert_ok(ncclCommDestroy(self->comm));
+    self->comm = NULL;
+    if (!self->rank)
+        meet(self);
+    while (simulator(sim_count)().held != held)
+        usleep(1000);
+    assert_int_equal(simulator(sim_count)().early_frees, 0);
+}
+
+static void another_process_needs_no_peer_access_and_unmaps_before_the_free(void **state) {
+    use_small_gpus("hip6");
+    run_on_gpus(2, destroy_in_turn);
+}
+
+static void partitions_with_one_bus_id_are_different_gpus(void **state) {
+    use_simulator("hip6");
+    setenv("SIM_GPU_PARTS", "1", 1);
+    setenv("NCCL_DEBUG", "INFO", 1);
+    assert_contains(run_on_gpus(2, open_ports, .threads = true), "with 4 blocks");
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_slower_way_gets_one_warning_with_the_reason),
+        TEST(a_way_that_was_asked_for_or_is_the_best_gets_none),
+        TEST(a_registered_buffer_that_is_copied_gets_one_warning),
+        TEST(another_process_needs_no_peer_access_and_unmaps_before_the_free),
+        TEST(partitions_with_one_bus_id_are_different_gpus),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}
