@@ -110,7 +110,7 @@ static void the_way_depends_on_the_gpus_and_their_link(void **state) {
     unsetenv("NCCL_SHM_DISABLE");
     setenv("SIM_GPUS", "gfx1201,gfx1201", 1);
     setenv("SIM_GPU_LINK", "pcie", 1);
-    assert_goes("through pinned host memory", 2, false);
+    assert_contains(run_on_gpus(2, try_a_few), "rank 0's GPU reaches rank 1 through pinned host memory");
     setenv("SIM_GPU_LINK", "xgmi", 1);
     assert_goes("through peer memory", 2, false);
 }

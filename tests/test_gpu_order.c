@@ -118,6 +118,8 @@ static void count_events(struct rank *self) {
 static void only_those_that_capture_pay_for_the_order(void **state) {
     use_small_gpus("hip6", "8");
     run_on_gpus(1, count_events);
+    setenv("NCCL_GRAPH_MIXING_SUPPORT", "0", 1);
+    run_on_gpus(1, count_events);
 }
 
 /* The GPU's only queue is stuck throughout. The graph that opened the collectives' port is never replayed. */

@@ -83,6 +83,8 @@ const struct tutti_setting tutti_setting_table[] = {
     {"NCCL_MAX_CTAS", NULL,
      "The most blocks for a GPU's collectives, up to 64, in place of the config's maxCTAs or 32.",
      NUMBER(max_ctas, 1, INT_MAX)},
+    {"NCCL_GRAPH_MIXING_SUPPORT", "1",
+     "Orders a graph's replays against the communicator's other work. With 0 the program must.", SWITCH(graph_mixing)},
     {"NCCL_NET_GDR_LEVEL", "PXB", "How far from a GPU a network device may be, and still be given its memory.",
      TEXT(gdr_level, "LOC (never), PIX, PXB, PHB or SYS, or their numbers from 0")},
     {"NCCL_DMABUF_ENABLE", NULL,

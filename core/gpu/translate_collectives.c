@@ -16,8 +16,11 @@ struct writer {
     struct tutti_translation *translation;
     struct tutti_gpu *gpu;
     struct tutti_teams *teams;
-    uint32_t count;
     size_t workspace_bytes;
+    /* What has been read, and written, since the blocks last met. The nodes are in the notes. */
+    struct tutti_range_tree touched[2];
+    size_t touched_count;
+    uint32_t count;
 
     /* The collective in hand. */
     uint32_t start;
@@ -179,24 +182,36 @@ static void begin_collective(struct writer *writer, struct tutti_cut cut, unsign
     memset(writer->touches, 0, sizeof writer->touches);
 }
 
-/* The notes hold what has been touched since the blocks last met. */
+/* A range overlaps another if it starts at or before the other's last byte, and ends after its first. */
+static bool overlaps(const struct tutti_range_tree *tree, const struct touch *touch) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared */
+    return touch->end && tutti_range_tree_find(tree, (void *)(touch->end - 1), touch->start + 2 - touch->end);
+}
+
 static bool follows_hazard(struct writer *writer) {
-    struct tutti_translation *translation = writer->translation;
-    struct tutti_bytes_list *notes = translation->notes;
+    const struct touch *touch, *end = writer->touches + TOUCH_COUNT;
     bool found = false;
-    for (size_t offset = 0; offset < notes->size; offset += sizeof(struct touch)) {
-        const struct touch *earlier = TUTTI_RECORD_AT(struct touch, notes, offset);
-        for (const struct touch *touch = writer->touches; touch < writer->touches + TOUCH_COUNT; touch++)
-            found |= (touch->writes || earlier->writes) && touch->start < earlier->end && earlier->start < touch->end;
-    }
+    for (touch = writer->touches; touch < end; touch++)
+        found |= overlaps(&writer->touched[true], touch) || (touch->writes && overlaps(&writer->touched[false], touch));
     if (found)
-        notes->size = 0;
-    for (const struct touch *touch = writer->touches; touch < writer->touches + TOUCH_COUNT; touch++) {
-        uint32_t offset = touch->end ? tutti_translation_add(translation, notes, sizeof *touch) : 0;
-        if (touch->end && !translation->result)
-            *TUTTI_RECORD_AT(struct touch, notes, offset) = *touch;
-    }
+        memset(writer->touched, 0, sizeof writer->touched);
+    for (touch = writer->touches; touch < end && !writer->translation->result; touch++)
+        if (touch->end)
+            tutti_range_tree_add(&writer->touched[touch->writes],
+                                 TUTTI_RECORD_AT(struct tutti_range_node, writer->translation->notes, 0) +
+                                     writer->touched_count++,
+                                 (void *)touch->start, /* NOLINT(performance-no-int-to-ptr) */
+                                 touch->end - touch->start);
     return found;
+}
+
+/* Nodes must not move, so all the room for them is made first. An operation may begin with a copy of its input. */
+static void make_room_for_touches(struct tutti_translation *translation, const struct tutti_gpu *gpu) {
+    translation->notes->size = 0;
+    for (const struct tutti_operation *operation = gpu->operations; operation; operation = operation->next_for_agent)
+        if (operation->call.collective != TUTTI_SEND_RECV || operation->peer == gpu->plans.rank)
+            tutti_translation_add(translation, translation->notes,
+                                  sizeof(struct tutti_range_node[TOUCH_COUNT]) * (1 + operation->copies_input));
 }
 
 static void end_collective(struct writer *writer) {
@@ -316,7 +331,7 @@ void tutti_translate_collectives(struct tutti_translation *translation, struct t
                                  struct tutti_teams *teams) {
     struct writer writer = {.translation = translation, .gpu = gpu, .teams = teams};
     teams->collectives = tutti_translation_add_team(translation, gpu);
-    translation->notes->size = 0;
+    make_room_for_touches(translation, gpu);
     for (const struct tutti_operation *operation = gpu->operations; operation && !translation->result;
          operation = operation->next_for_agent) {
         bool is_message = operation->call.collective == TUTTI_SEND_RECV;
