@@ -132,6 +132,31 @@ static void a_job_outlives_its_control_network_while_data_moves(void **state) {
     network_pair_destroy(&pair);
 }
 
+/* Ranks 0 and 2 share a host and keep talking, while rank 0 has a receive queued from the host that goes silent. */
+static void talk_beside_a_silent_host(struct rank *self) {
+    int value = 0, queued;
+    assert_comm_works(self->comm);
+    if (!self->rank) {
+        assert_ok(ncclGroupStart());
+        assert_ok(ncclRecv(&queued, 1, ncclInt32, 1, self->comm, NULL));
+        assert_ok(tuttiGroupEndQueued(NULL, NULL, NULL));
+    }
+    meet(self);
+    if (self->rank < 2)
+        drop_packets(NULL, "");
+    ncclResult_t result = self->rank == 1 ? await_change(self->comm, ncclSuccess) : ncclSuccess;
+    for (int turn = self->rank / 2; !result; turn++, usleep(1000))
+        result = turn % 2 ? ncclRecv(&value, 1, ncclInt32, 2 - self->rank, self->comm, NULL)
+                          : ncclSend(&value, 1, ncclInt32, 2 - self->rank, self->comm, NULL);
+    assert_error(result, ncclRemoteError, "went silent");
+}
+
+static void other_traffic_does_not_hide_a_silent_host_that_is_waited_for(void **state) {
+    begin_on_two_hosts("1");
+    run_ranks(3, talk_beside_a_silent_host, .before = enter_host);
+    network_pair_destroy(&pair);
+}
+
 static void lose_the_data_link(struct rank *self) {
     const char *ports = control_ports(self->comm);
     int value = 0;
@@ -204,6 +229,7 @@ int main(int argc, char **argv) {
         TEST(frozen_time_does_not_count),
         TEST(by_default_a_gpu_call_only_warns_of_a_late_peer),
         TEST(a_job_outlives_its_control_network_while_data_moves),
+        TEST(other_traffic_does_not_hide_a_silent_host_that_is_waited_for),
         TEST(a_silent_data_link_ends_the_call_on_any_network),
         TEST(a_late_sender_is_no_silent_link),
         TEST(control_connections_are_tried_again),

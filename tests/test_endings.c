@@ -129,6 +129,59 @@ static void a_collective_that_it_cannot_have_made_fails_behind_late_ranks_too(vo
     run_ranks(6, wait_behind_late_ranks, .argument = &(enum ending){VANISH});
 }
 
+static struct rank *splitter;
+
+/* A child's listener is opened after the split's all-gathers, and before the rank checks in. */
+int __real_listen(int fd, int backlog); 
+int __wrap_listen(int fd, int backlog); 
+int __wrap_listen(int fd, int backlog) {
+    struct rank *self = splitter;
+    if (self && !tutti_on_library_thread()) {
+        splitter = NULL;
+        await_departure(self->comm, 2);
+        if (self->argument)
+            die(self);
+        usleep(700 * 1000);
+    }
+    return __real_listen(fd, backlog);
+}
+
+/* Rank 2 has no color, and leaves at once. Rank 1 is then slow, or dies. */
+static void split_beside_a_leaver(struct rank *self) {
+    ncclComm_t child = NULL;
+    bool fails = !self->rank && self->argument;
+    assert_comm_works(self->comm);
+    splitter = self->rank == 1 ? self : NULL;
+    assert_error(ncclCommSplit(self->comm, self->rank == 2 ? NCCL_SPLIT_NOCOLOR : 0, 0, &child, NULL),
+                 fails ? ncclRemoteError : ncclSuccess, fails ? "rank 1 (" : "");
+    if (self->rank == 2)
+        end(self, VANISH);
+    assert_ok(ncclCommDestroy(child));
+}
+
+static void a_split_misses_only_the_ranks_of_its_own_color(void **state) {
+    run_ranks(3, split_beside_a_leaver);
+    run_ranks(3, split_beside_a_leaver, .argument = "dies");
+}
+
+static void shrink_past_a_leaver(struct rank *self) {
+    int *ints = make_ints(self->rank ? 0 : 5);
+    ncclComm_t smaller;
+    assert_ok(broadcast(self->comm, ints));
+    if (self->rank == 2)
+        await_departure(self->comm, 0), usleep(100 * 1000);
+    assert_ok(broadcast(self->comm, ints));
+    if (self->rank == 0)
+        end(self, VANISH);
+    await_departure(self->comm, 0);
+    assert_ok(ncclCommShrink(self->comm, &(int){0}, 1, &smaller, NULL, NCCL_SHRINK_DEFAULT));
+    assert_ok(ncclCommDestroy(smaller));
+}
+
+static void a_planned_shrink_waits_for_the_last_calls(void **state) {
+    assert_string_equal(run_ranks(3, shrink_past_a_leaver), "");
+}
+
 static void stay_idle(struct rank *self) {
     enum ending ending = *(const enum ending *)self->argument;
     ncclResult_t state;
@@ -171,9 +224,18 @@ static void queue_and_forget(struct rank *self) {
     self->comm = NULL;
 }
 
+static void differ_in_the_queue(struct rank *self) {
+    tuttiRequest_t request;
+    int *ints = make_ints(0);
+    assert_ok(ncclGroupStart());
+    ncclAllReduce(ints, ints, 1 + (size_t)self->rank, ncclInt32, ncclSum, self->comm, NULL);
+    assert_error(tuttiGroupEndQueued(&request, NULL, NULL) ?: tuttiRequestWait(request), ncclInvalidUsage, "differ");
+}
+
 static void destroy_gives_a_failure_that_no_call_has_given(void **state) {
     run_ranks(2, differ_and_destroy);
     run_ranks(2, queue_and_forget);
+    run_ranks(2, differ_in_the_queue);
 }
 
 static struct network_pair pair;
@@ -222,6 +284,8 @@ int main(int argc, char **argv) {
         TEST(init_may_be_the_last_call),
         TEST(a_call_that_needs_more_of_it_fails_and_so_does_a_buffered_send),
         TEST(a_collective_that_it_cannot_have_made_fails_behind_late_ranks_too),
+        TEST(a_split_misses_only_the_ranks_of_its_own_color),
+        TEST(a_planned_shrink_waits_for_the_last_calls),
         TEST(an_idle_rank_hears_of_a_death_and_of_no_goodbye),
         TEST(destroy_gives_a_failure_that_no_call_has_given),
         TEST(lost_packets_do_not_spoil_an_ending),

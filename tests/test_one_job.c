@@ -141,7 +141,7 @@ static void look_after_the_link_is_back(struct rank *self) {
 
 static void run_with_a_cut(int nranks, void (*body)(struct rank *), int first_of_side_1) {
     require_packet_filter();
-    setenv("TUTTI_HOST_TIMEOUT", "1", 1);
+    setenv("TUTTI_HOST_TIMEOUT", "1", 0);
     pair = network_pair_create();
     run_ranks(nranks, body, .before = enter_host, .argument = &first_of_side_1);
     network_pair_destroy(&pair);
@@ -153,6 +153,36 @@ static void of_two_halves_only_rank_0s_goes_on_unless_the_other_insists(void **s
 
 static void a_minority_does_not_go_on_even_when_the_link_is_back(void **state) {
     run_with_a_cut(3, look_after_the_link_is_back, 1);
+}
+
+/* The majority hears of the cut from elsewhere, and has left before any timeout. The link then comes back. */
+static void be_cut_off_briefly(struct rank *self) {
+    ncclComm_t smaller;
+    cut(self);
+    if (self->rank) {
+        assert_ok(ncclCommShrink(self->comm, &(int){0}, 1, &smaller, NULL, NCCL_SHRINK_ABORT));
+        go_on(self, smaller);
+    } else {
+        for (int rank = 1; rank < self->nranks; rank++)
+            tutti_mesh_post(&self->comm->watcher.mesh, rank, TUTTI_HELLO, NULL, 0);
+        usleep(500 * 1000);
+    }
+    meet(self);
+    if (self->rank == self->nranks - 1)
+        pass_packets(NULL);
+    usleep(self->rank ? 0 : 1000 * 1000); /* the majority's sockets are reset before their last words arrive */
+    meet(self);
+    if (self->rank)
+        return;
+    pass_packets(NULL);
+    while (!self->comm->watcher.lost[1] || !self->comm->watcher.lost[2])
+        usleep(1000);
+    assert_error(shrink_past_the_failed(self->comm, &smaller, 0), ncclInvalidUsage, "TUTTI_SHRINK_MINORITY");
+}
+
+static void nor_after_a_cut_that_was_shorter_than_the_timeout(void **state) {
+    setenv("TUTTI_HOST_TIMEOUT", "30", 1);
+    run_with_a_cut(3, be_cut_off_briefly, 1);
 }
 
 /* Ranks 0 and 1 are a majority, but rank 2 went on while they were stopped. */
@@ -179,6 +209,42 @@ static void ranks_that_were_left_behind_while_stopped_do_not_go_on(void **state)
     run_ranks(3, wake_up_too_late);
 }
 
+static void shrink_in_the_background(struct rank *self) {
+    ncclComm_t smaller;
+    ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank);
+    assert_ok(await_change(self->comm, ncclInProgress));
+    assert_error(ncclCommShrink(self->comm, NULL, 0, &smaller, NULL, NCCL_SHRINK_DEFAULT), ncclInProgress, "");
+    while (self->rank && !tutti_health_result(&smaller->health))
+        usleep(1000);
+    assert_ok(await_change(smaller, ncclInProgress));
+    if (self->rank)
+        assert_error(await_change(smaller, ncclSuccess), ncclRemoteError, "revoked");
+    else
+        assert_ok(ncclCommRevoke(smaller, NCCL_REVOKE_DEFAULT));
+    meet(self);
+    assert_ok(ncclCommDestroy(smaller));
+}
+
+static void a_new_communicator_that_has_failed_does_not_look_like_a_failed_shrink(void **state) {
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    run_ranks(2, shrink_in_the_background, .joins_by_itself = true);
+}
+
+static void correct_the_list(struct rank *self) {
+    ncclComm_t smaller;
+    if (self->rank < 2) {
+        assert_error(ncclCommShrink(self->comm, (int[]){2, 3}, 1 + self->rank, &smaller, NULL, NCCL_SHRINK_DEFAULT),
+                     ncclInvalidUsage, "");
+        assert_ok(ncclCommShrink(self->comm, (int[]){2, 3}, 2, &smaller, NULL, NCCL_SHRINK_DEFAULT));
+        go_on(self, smaller);
+    }
+    meet(self);
+}
+
+static void a_shrink_can_be_tried_again_after_a_wrong_list(void **state) {
+    run_ranks(4, correct_the_list);
+}
+
 static void survive_alone(struct rank *self) {
     ncclComm_t smaller;
     if (self->rank < self->nranks - 1)
@@ -196,6 +262,9 @@ int main(int argc, char **argv) {
         TEST(a_shrink_or_a_grow_has_one_outcome_on_all_survivors),
         TEST(of_two_halves_only_rank_0s_goes_on_unless_the_other_insists),
         TEST(a_minority_does_not_go_on_even_when_the_link_is_back),
+        TEST(nor_after_a_cut_that_was_shorter_than_the_timeout),
+        TEST(a_new_communicator_that_has_failed_does_not_look_like_a_failed_shrink),
+        TEST(a_shrink_can_be_tried_again_after_a_wrong_list),
         TEST(ranks_that_were_left_behind_while_stopped_do_not_go_on),
         TEST(a_minority_goes_on_if_the_rest_are_known_to_be_dead),
     };

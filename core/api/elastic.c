@@ -44,7 +44,8 @@ static ncclResult_t add_shrink(struct tutti_batch *batch, ncclComm_t comm, const
         result = tutti_options_read(config, &options);
     if (result)
         return result;
-    tutti_departures_escalate(&comm->watcher.departures);
+    if (comm->watcher.departures.reported)
+        tutti_departures_escalate(&comm->watcher.departures);
     if (flags & NCCL_SHRINK_ABORT)
         tutti_comm_revoke(comm);
     return tutti_regroup_add_shrink(batch, comm, excluded, flags & TUTTI_SHRINK_MINORITY, &options, child);

@@ -40,11 +40,7 @@ ncclResult_t pncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
         result = tutti_check_pointer(asyncError, "ncclCommGetAsyncError", "asyncError");
     if (result)
         return result;
-    *asyncError = tutti_comm_state(comm);
-    if (*asyncError && *asyncError != ncclInProgress)
-        tutti_health_report(&comm->health);
-    else if (!*asyncError && !comm->revoked)
-        *asyncError = tutti_departures_report(&comm->watcher.departures);
+    *asyncError = tutti_comm_poll(comm);
     return ncclSuccess;
 }
 TUTTI_EXPORT(ncclCommGetAsyncError);

@@ -249,13 +249,10 @@ static bool deliver(struct tutti_hub *hub, struct tutti_connection *connection) 
     return true;
 }
 
-/* After an outage, a reset may only mean that the other end had given this one up. A death follows no silence. */
-static int explain_end(const struct tutti_hub *hub, struct tutti_connection *connection, int error) {
-    int64_t silent = tutti_tcp_silence(connection->fd).milliseconds;
-    if (!hub->host_timeout || !connection->greeted || silent < hub->host_timeout * 500LL ||
-        silent < probe_seconds(hub) * 1500LL)
-        return error;
-    return connection->write_error = ETIMEDOUT;
+/* A host answers every probe until its process dies, and then closes unasked. */
+static bool has_been_silent(const struct tutti_hub *hub, const struct tutti_connection *connection) {
+    struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
+    return silence.is_unanswered || (hub->host_timeout && silence.milliseconds > probe_seconds(hub) * 1500LL);
 }
 
 static void receive(struct tutti_hub *hub, struct tutti_connection *connection) {
@@ -269,7 +266,9 @@ static void receive(struct tutti_hub *hub, struct tutti_connection *connection) 
         if (got < 0 && tutti_should_retry(errno) && !connection->write_error)
             break;
         if (got <= 0) {
-            end_connection(hub, connection, explain_end(hub, connection, got ? errno : ECONNRESET));
+            int error = got ? errno : ECONNRESET;
+            connection->ended_after_silence = connection->greeted && has_been_silent(hub, connection);
+            end_connection(hub, connection, error);
             break;
         }
         in->end += (size_t)got;
@@ -384,9 +383,9 @@ static void end_silent_connections(struct tutti_hub *hub) {
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
         if (connection->dropped || !is_silent(connection, now, limit))
             continue;
-        if (!hub->data_moved_at || now - hub->data_moved_at > limit)
+        if (!connection->spared_at || now - connection->spared_at > limit)
             end_connection(hub, connection, connection->is_connected ? ETIMEDOUT : connection->connect_error ?: ETIMEDOUT);
-        else if (now - hub->data_moved_at < limit / 2)
+        else if (now - connection->spared_at < limit / 2)
             tutti_warn_once("the control network does not answer. The job goes on for as long as its data moves");
     }
     hub->next_silence_check = now + tutti_hub_check_interval(hub);

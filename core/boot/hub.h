@@ -26,6 +26,8 @@ struct tutti_connection {
     enum { TUTTI_CLOSES_AT_ONCE, TUTTI_LINGERS, TUTTI_AWAITS_LAST_ACK } ending;
     int write_error, connect_error;
     int64_t heard_at, redial_at;
+    int64_t spared_at;           /* when the owner last saw no need to end it for silence; or 0 */
+    bool ended_after_silence;    /* so its reset may only mean that the other end had given this one up */
     char host[TUTTI_HOST_BYTES]; /* the other end's, once it has greeted */
     struct tutti_bytes in, out;
     /* For the owner. */
@@ -50,9 +52,8 @@ struct tutti_hub {
     struct tutti_contact contact;
     int host_timeout; /* seconds, or 0. Set it before there is a connection. */
     int64_t next_silence_check;
-    int64_t data_moved_at; /* the owner's, some other way. Silence ends no connection while that is recent. */
-    bool has_joined;       /* the addresses have worked, so a missing route is taken for a flap */
-    bool out_of_memory;    /* it cost a connection, whose other end will take this one for gone */
+    bool has_joined;    /* the addresses have worked, so a missing route is taken for a flap */
+    bool out_of_memory; /* it cost a connection, whose other end will take this one for gone */
     int listener;
     int bell;                             /* any thread may ring it to end tutti_hub_poll */
     struct tutti_connection *connections; /* newest first */

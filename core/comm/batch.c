@@ -104,9 +104,18 @@ static void fail_old_members(const struct tutti_batch *batch, ncclResult_t resul
             tutti_health_fail(&member->comm->health, result, "a group was cut short before it ran: %s", reason);
 }
 
+/* The caller is about to be given the group's error, which is that of all its communicators that have failed. */
+static void acknowledge_failures(const struct tutti_batch *batch) {
+    for (const struct tutti_member *member = batch->members; member; member = member->next)
+        if (member->has_operations && tutti_health_result(&member->comm->health))
+            tutti_health_acknowledge(&member->comm->health);
+}
+
 void tutti_batch_discard(struct tutti_batch *batch, ncclResult_t result, const char *reason) {
-    if (result != ncclInvalidArgument)
+    if (result != ncclInvalidArgument) {
         fail_old_members(batch, result, reason);
+        acknowledge_failures(batch);
+    }
     fail_new_members(batch, result, reason);
     tutti_batch_clear(batch);
 }
@@ -154,36 +163,32 @@ static ncclResult_t run_operations(const struct tutti_batch *batch) {
     return result;
 }
 
-static ncclResult_t report_failed_join(ncclComm_t comm) {
-    tutti_departures_escalate(&comm->watcher.departures);
-    return tutti_health_report(&comm->health);
-}
-
 /* Ends at the first failure, since the rest may be waiting for the rank that failed. A rank that dies before it has
  * checked in with a child is missed only by the parent. But a parent may also be aborted by a rank that has done its
  * part, so the children get a moment to finish. */
 static ncclResult_t await_joins(const struct tutti_batch *batch) {
     struct tutti_backoff backoff = {0};
     for (int64_t deadline = TUTTI_NEVER;; tutti_backoff_wait(&backoff, true)) {
-        ncclComm_t failed_parent = NULL, failed_child = NULL;
+        struct tutti_health *failed_parent = NULL, *failed_child = NULL;
         bool waiting = false;
         tutti_regroups_watch(batch->regroups);
+        tutti_splits_watch(batch->splits);
         for (const struct tutti_member *member = batch->members; member; member = member->next) {
             bool failed = tutti_health_result(&member->comm->health), joined = member->comm->watcher.joined;
             if (member->awaited && failed && !joined && !failed_child)
-                failed_child = member->comm;
-            if (member->has_operations && batch->splits && (failed || member->comm->links.first_dead != TUTTI_NO_RANK))
-                failed_parent = member->comm;
+                failed_child = &member->comm->health;
+            if (member->has_operations && batch->splits && failed)
+                failed_parent = &member->comm->health;
             waiting |= member->awaited && !joined;
         }
         if (failed_child)
-            return report_failed_join(failed_parent ? failed_parent : failed_child);
+            return tutti_health_report(failed_parent ? failed_parent : failed_child);
         if (!waiting)
             return ncclSuccess;
         if (failed_parent && deadline == TUTTI_NEVER)
             deadline = tutti_now() + ORPHAN_TIME;
         if (failed_parent && tutti_now() >= deadline)
-            return report_failed_join(failed_parent);
+            return tutti_health_report(failed_parent);
     }
 }
 
@@ -212,9 +217,15 @@ static void add_pending(const struct tutti_batch *batch, int change) {
     tutti_unlock(TUTTI_LOCK_PENDING);
 }
 
+static void set_outcome(const struct tutti_batch *batch, enum tutti_outcome outcome) {
+    for (const struct tutti_commit *commit = batch->commits; commit; commit = commit->next)
+        commit->child->outcome = outcome;
+}
+
 static void *carry_out_in_background(void *argument) {
     struct tutti_batch batch = *(struct tutti_batch *)argument;
-    carry_out(&batch, true);
+    if (!carry_out(&batch, true))
+        set_outcome(&batch, TUTTI_COMMITTED);
     add_pending(&batch, -1);
     tutti_batch_clear(&batch);
     return NULL;
@@ -226,6 +237,7 @@ static ncclResult_t start_in_background(struct tutti_batch *batch) {
     if (moved)
         *moved = *batch;
     add_pending(batch, 1);
+    set_outcome(batch, TUTTI_UNDECIDED);
     ncclResult_t result =
         moved ? tutti_thread_start(&thread, "tutti-split", carry_out_in_background, moved) : ncclSystemError;
     if (result) {
@@ -258,7 +270,8 @@ ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
     }
     if (in_background)
         return start_in_background(batch);
-    result = carry_out(batch, false);
+    if ((result = carry_out(batch, false)))
+        acknowledge_failures(batch);
     tutti_batch_clear(batch);
     return !result && leaves_joins ? ncclInProgress : result;
 }

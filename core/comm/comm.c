@@ -4,16 +4,12 @@
 #include "core/boot/card.h"
 #include "core/boot/fixed_meeting.h"
 #include "core/boot/survey.h"
-#include "core/gpu/proxy.h"
 #include "core/link/plugin_folders.h"
 #include "core/run/trace.h"
 
 #include <search.h>
 #include <stdlib.h>
 #include <tutti.h>
-
-/* How long an abort waits for the proxy to send what finished kernels have handed over. */
-#define LAST_SENDS_TIME (300 * TUTTI_MILLISECOND)
 
 static void announce_version(const struct tutti_settings *settings) {
     static atomic_bool announced;
@@ -184,6 +180,20 @@ ncclResult_t tutti_comm_state(ncclComm_t comm) {
     return result || ready ? result : ncclInProgress;
 }
 
+/* A new communicator that has failed since its commit must not look like a failed shrink, or this rank would try again
+ * on the old one while the others recover on the new. */
+ncclResult_t tutti_comm_poll(ncclComm_t comm) {
+    if (comm->outcome && is_pending(comm))
+        return ncclInProgress;
+    if (comm->outcome && atomic_exchange(&comm->outcome, TUTTI_OUTCOME_KNOWN) == TUTTI_COMMITTED && !comm->sequence &&
+        !comm->links.journal.length && !comm->health.acknowledged)
+        return ncclSuccess;
+    ncclResult_t state = tutti_comm_state(comm);
+    if (state && state != ncclInProgress)
+        return tutti_health_report(&comm->health);
+    return state || comm->revoked ? state : tutti_departures_report(&comm->watcher.departures);
+}
+
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function) {
     if (!comm)
         return TUTTI_FAIL(ncclInvalidArgument, "%s: the communicator is null", function);
@@ -349,8 +359,6 @@ void tutti_comm_abort(ncclComm_t comm) {
     if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) ||
         tutti_gpu_has_unfinished_work(comm->executor.gpu))
         recall(comm, "aborted the communicator");
-    else if (comm->executor.gpu && comm->executor.gpu->started)
-        tutti_proxy_drain(comm->executor.gpu, tutti_now() + LAST_SENDS_TIME);
     while (was_busy && atomic_exchange(&comm->busy, true))
         tutti_backoff_wait(&backoff, true);
     close_comm(comm);

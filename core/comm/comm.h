@@ -30,7 +30,9 @@ struct ncclComm {
     atomic_int references;     /* the program's handle, and each group that names it */
     atomic_int holders;        /* threads that use its roster or its watcher, which stay until they let go */
     atomic_bool revoked;
-    atomic_bool left_peers_waiting; /* a group that was to make a communicator from it has failed here */
+    /* Of a shrink or a grow that makes it in the background, until the program has been told. */
+    _Atomic enum tutti_outcome { TUTTI_OUTCOME_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } outcome;
+    atomic_bool left_peers_waiting;            /* a group that was to make a communicator from it has failed here */
     uint32_t regroupings, growths, agreements; /* made so far, which is the same on all ranks */
     /* A shrink is unknown to the ranks that it excludes, so it is counted for each pair, and for each list. */
     uint32_t *shrinks_with, *shrink_terms, shrink_count;
@@ -76,6 +78,9 @@ ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launc
 
 /* ncclSuccess, ncclInProgress or its failure. It reports nothing. */
 ncclResult_t tutti_comm_state(ncclComm_t comm);
+
+/* The same for ncclCommGetAsyncError, which also reports it. */
+ncclResult_t tutti_comm_poll(ncclComm_t comm);
 
 /* These say why not, in the words of `function`: whether it is a communicator of this process; and whether it can also
  * take a call. */

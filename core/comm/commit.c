@@ -82,25 +82,35 @@ static void tell_those_left_behind(ncclComm_t comm, const bool *goes_on, int lis
     }
 }
 
-/* Any verdict but an empty one is final without settling, since a rank that looks gone makes it so too. */
+/* For a rank that has voted, and cannot learn the verdict. The others may be going on without it. */
+static void suspect_being_left_behind(const struct tutti_commit *commit) {
+    for (int rank = commit->parent->nranks - 1; rank >= 0; rank--)
+        if (commit->members[rank] && rank != commit->parent->rank)
+            commit->parent->watcher.successor = rank;
+}
+
+/* Any verdict but an empty one is final without settling, since a rank that looks gone makes it so too. A rank that
+ * never learnt of the root has kept all from joining, so nobody looks for its objection. */
 static ncclResult_t vote(const struct tutti_commit *commit, ncclResult_t result) {
     struct tutti_agreement agreement = {.comm = commit->parent,
                                         .function = commit->function,
-                                        .generation = (uint32_t)(commit->child->id >> 32) | COMMIT_GENERATIONS,
+                                        .generation = (uint32_t)tutti_hash(0, commit->secret, sizeof *commit->secret) |
+                                                      COMMIT_GENERATIONS,
                                         .members = commit->members,
                                         .cancelled = &commit->child->ended};
     enum tutti_objection objection = TUTTI_NO_OBJECTION;
     if (!result && !(result = find_objection(commit, &objection)) && objection)
         result = fail_for(commit, objection, commit->parent->rank);
-    if (!result)
-        result = tutti_agreement_decide(&agreement);
+    if (!result && (result = tutti_agreement_decide(&agreement)))
+        suspect_being_left_behind(commit);
     if (result) {
         tutti_agreement_object(&agreement, objection ? objection : TUTTI_COULD_NOT_JOIN);
         return result;
     }
-    result = agreement.verdict->count
-                 ? fail_for(commit, (enum tutti_objection)agreement.verdict->objection, *agreement.verdict->ranks)
-                 : tutti_agreement_settle(&agreement);
+    if (agreement.verdict->count)
+        result = fail_for(commit, (enum tutti_objection)agreement.verdict->objection, *agreement.verdict->ranks);
+    else if (tutti_agreement_settle(&agreement)) /* the verdict stands, but some rank may not get it */
+        tell_those_left_behind(commit->parent, NULL, 0);
     free(agreement.verdict);
     return result;
 }

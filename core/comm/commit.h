@@ -9,7 +9,8 @@ struct tutti_commit {
     struct tutti_commit *next;
     const char *function;
     ncclComm_t parent, child;
-    const bool *members; /* by the parent's ranks */
+    const bool *members;               /* by the parent's ranks */
+    const struct tutti_secret *secret; /* of the join's root, once that is known */
     bool allows_minority;
 
     /* Its own. */

@@ -24,6 +24,26 @@ static bool sample_receives(struct tutti_peer *peer) {
     return is_any_stuck;
 }
 
+static void sample_waits(struct tutti_peer *peer) {
+    uint64_t moves = 0, polls = 0;
+    for (int i = 0; i < 2 * TUTTI_ALL_LANES; i++) {
+        moves += read_counter(&peer->channels[i / 2][i % 2].moves);
+        polls += read_counter(&peer->channels[i / 2][i % 2].idle_polls);
+    }
+    peer->check.is_awaited = moves == peer->check.moves && polls != peer->check.idle_polls;
+    peer->check.moves = moves;
+    peer->check.idle_polls = polls;
+}
+
+/* Other data must not hide that a peer which is waited for has gone silent. */
+static void spare_connections(const struct tutti_links *links, int64_t now) {
+    for (struct tutti_connection *to = links->mesh->hub.connections; to; to = to->next) {
+        const struct tutti_peer *peer = to->rank >= 0 && to->rank < links->mesh->nranks ? links->peers[to->rank] : NULL;
+        if (!peer || !peer->check.is_awaited)
+            to->spared_at = now;
+    }
+}
+
 static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
     const struct tutti_mesh *mesh = peer->links->mesh;
     int64_t now = tutti_now();
@@ -85,13 +105,15 @@ int64_t tutti_link_check_advance(struct tutti_link_check *check) {
     struct tutti_traffic traffic = {0};
     for (int rank = 0; rank < mesh->nranks; rank++) {
         struct tutti_peer *peer = check->links->peers[rank];
-        if (peer)
-            add_traffic(&traffic, peer);
-        if (peer && sample_receives(peer))
+        if (!peer)
+            continue;
+        add_traffic(&traffic, peer);
+        sample_waits(peer);
+        if (sample_receives(peer))
             inquire(peer);
     }
     if (has_moved(&check->traffic, &traffic))
-        mesh->hub.data_moved_at = now;
+        spare_connections(check->links, now);
     check->traffic = traffic;
     return check->next_check = now + tutti_hub_check_interval(&mesh->hub);
 }

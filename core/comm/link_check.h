@@ -2,7 +2,7 @@
  *
  * A rank whose receive is polled in vain asks the sender for its counters. If those keep showing that the transfer has
  * been sent, or is being sent, the link is down although the control connection lives. The other way round, a silent
- * control connection is spared while this rank's data moves. */
+ * control connection is spared while this rank's data moves, unless it waits for that very peer. */
 #ifndef TUTTI_COMM_LINK_CHECK_H
 #define TUTTI_COMM_LINK_CHECK_H
 

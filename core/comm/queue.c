@@ -10,7 +10,8 @@
 struct tuttiRequest {
     tuttiRequest_t next;
     struct tutti_batch batch;
-    int unfinished; /* of its operations */
+    ncclComm_t comm; /* it has a reference, which outlasts the batch; null for an empty group */
+    int unfinished;  /* of its operations */
     int64_t start;
     tuttiCallback_t callback;
     void *context;
@@ -23,15 +24,23 @@ struct tuttiRequest {
     char message[TUTTI_MESSAGE_BYTES];
 };
 
+static void discard(tuttiRequest_t request) {
+    if (request && request->comm)
+        tutti_comm_release(request->comm);
+    free(request);
+}
+
 /* The request has been taken off the count, so its communicator may be in other hands. */
 static void announce(tuttiRequest_t request, ncclResult_t result) {
     tutti_batch_clear(&request->batch);
     if (result)
         snprintf(request->message, sizeof request->message, "%s", tutti_last_error());
+    if (result && request->callback)
+        tutti_health_acknowledge(&request->comm->health);
     if (request->callback)
         request->callback(request->context, result);
     if (!request->is_awaited) {
-        free(request);
+        discard(request);
         return;
     }
     pthread_mutex_lock(&request->lock);
@@ -160,13 +169,16 @@ ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *reque
             operation->request = made;
             made->unfinished++;
         }
-        if (batch->operations)
-            result = enqueue(batch->members->comm, made);
-        else
+        if (batch->operations) {
+            made->comm = batch->members->comm;
+            made->comm->references++;
+            result = enqueue(made->comm, made);
+        } else {
             announce(made, ncclSuccess);
+        }
     }
     if (result) {
-        free(made);
+        discard(made);
         tutti_batch_discard(batch, result, tutti_last_error());
         return result;
     }
@@ -203,8 +215,10 @@ static ncclResult_t learn_result(tuttiRequest_t request, bool waits) {
         pthread_cond_wait(&request->ended, &request->lock);
     ncclResult_t result = request->result;
     pthread_mutex_unlock(&request->lock);
-    if (result && result != ncclInProgress)
+    if (result && result != ncclInProgress) {
         tutti_set_last_error(request->message);
+        tutti_health_acknowledge(&request->comm->health);
+    }
     return result;
 }
 
@@ -214,6 +228,6 @@ ncclResult_t tutti_request_test(tuttiRequest_t request) {
 
 ncclResult_t tutti_request_wait(tuttiRequest_t request) {
     ncclResult_t result = learn_result(request, true);
-    free(request);
+    discard(request);
     return result;
 }

@@ -57,6 +57,7 @@ static ncclResult_t add_commit(struct tutti_batch *batch, const struct tutti_reg
                                     .parent = regroup->parent,
                                     .child = regroup->child,
                                     .members = regroup->members,
+                                    .secret = &regroup->meeting.root.secret,
                                     .allows_minority = allows_minority};
     batch->commits = commit;
     return ncclSuccess;

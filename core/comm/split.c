@@ -1,5 +1,10 @@
 #include "core/comm/split.h"
 
+#include "core/boot/survey.h"
+#include "core/link/departure.h"
+
+#define ROLL_CALL_INTERVAL (200 * TUTTI_MILLISECOND)
+
 struct tutti_split {
     struct tutti_split *next;
     ncclComm_t parent, child;
@@ -8,6 +13,8 @@ struct tutti_split {
     struct tutti_contact *roots;
     int first; /* the parent's rank that becomes the child's rank 0 */
     struct tutti_launch launch;
+    bool *of_other_colors;
+    int64_t next_roll_call;
 };
 
 static bool goes_before(const struct tutti_wish *wishes, int a, int b) {
@@ -59,17 +66,19 @@ ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint3
     struct tutti_split *split = tutti_batch_allocate(batch, sizeof *split);
     struct tutti_wish *wishes = tutti_batch_allocate(batch, (size_t)parent->nranks * sizeof *wishes);
     struct tutti_contact *roots = tutti_batch_allocate(batch, (size_t)parent->nranks * sizeof *roots);
+    bool *of_other_colors = tutti_batch_allocate(batch, (size_t)parent->nranks * sizeof *of_other_colors);
     struct tutti_member *member = child ? tutti_batch_enlist(batch, child) : NULL;
     if (member)
         member->is_new = member->awaited = true;
-    if (!split || !wishes || !roots || (child && !member))
+    if (!split || !wishes || !roots || !of_other_colors || (child && !member))
         return ncclSystemError;
     *split = (struct tutti_split){.next = batch->splits,
                                   .parent = parent,
                                   .child = child,
                                   .address = parent->watcher.mesh.hub.contact.address,
                                   .wishes = wishes,
-                                  .roots = roots};
+                                  .roots = roots,
+                                  .of_other_colors = of_other_colors};
     batch->splits = split;
     wishes[parent->rank] = (struct tutti_wish){color, key};
     roots[parent->rank] = (struct tutti_contact){0};
@@ -106,5 +115,41 @@ void tutti_splits_finish(struct tutti_split *splits, bool gathered) {
             launch_child(split);
         else
             tutti_root_stop(split->launch.root);
+    }
+}
+
+/* No rank has finished the join while this one has no roster. */
+static void note_absence(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
+    struct tutti_split *split = context;
+    if (reply == TUTTI_GONE && !split->child->watcher.has_roster)
+        tutti_departure_fail(&split->parent->links, rank, TUTTI_DIED, NULL);
+}
+
+/* Only the first death is flooded, and that may be the `_exit` of another color's rank. So the child's first rank looks
+ * for its own. */
+static void call_the_roll(struct tutti_split *split) {
+    ncclComm_t parent = split->parent;
+    for (int rank = 0; rank < parent->nranks; rank++)
+        split->of_other_colors[rank] = split->wishes[rank].color != split->wishes[parent->rank].color;
+    tutti_survey_run(&(struct tutti_survey){.cards = parent->watcher.mesh.roster,
+                                            .end = parent->nranks,
+                                            .skipped = split->of_other_colors,
+                                            .type = TUTTI_SHOW_JOURNAL,
+                                            .patience = ROLL_CALL_INTERVAL,
+                                            .cancelled = {&parent->ended},
+                                            .take = note_absence,
+                                            .context = split});
+    split->next_roll_call = tutti_now() + ROLL_CALL_INTERVAL;
+}
+
+void tutti_splits_watch(struct tutti_split *splits) {
+    for (struct tutti_split *split = splits; split; split = split->next) {
+        ncclComm_t parent = split->parent;
+        if (!split->child || split->first != parent->rank || split->child->watcher.has_roster ||
+            parent->links.first_dead == TUTTI_NO_RANK || tutti_now() < split->next_roll_call ||
+            !tutti_comm_try_hold(parent))
+            continue;
+        call_the_roll(split);
+        tutti_comm_let_go(parent);
     }
 }

@@ -18,4 +18,7 @@ ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint3
 /* Launches the children if the batch's operations have run. Failures go to their health. */
 void tutti_splits_finish(struct tutti_split *splits, bool gathered);
 
+/* While the children join: fails a parent that has lost a rank which its child still waits for. */
+void tutti_splits_watch(struct tutti_split *splits);
+
 #endif

@@ -143,7 +143,7 @@ static void on_closed(void *owner, struct tutti_connection *connection, int erro
         connection->said_goodbye)
         return;
     bool was_closed = error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
-    if (tutti_error_is_silence(error))
+    if (tutti_error_is_silence(error) || connection->ended_after_silence)
         watcher->saw_silence = true;
     if (was_closed && connection->has_joined && is_from_peer(watcher, connection)) {
         note_death(watcher, connection);

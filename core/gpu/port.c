@@ -239,6 +239,8 @@ static ncclResult_t equip_for_network(struct tutti_gpu *gpu, struct tutti_port *
         return ncclSuccess;
     if (problem)
         tutti_warn_once("the network does not take GPU memory after all, so data is staged: %s", problem);
+    else if (gpu->direct_network)
+        tutti_warn_once("GPU data is staged in host memory, since the GPU gave none for the network's buffers");
     result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, data_bytes, &port->other);
     if (!result && (problem = register_data(gpu, port)))
         return TUTTI_FAIL(ncclSystemError, "cannot register memory with the network: %s", problem);

@@ -243,9 +243,5 @@ ncclResult_t tutti_run_with_gpus(struct tutti_operation *operations) {
     for (struct tutti_gpu *gpu = submission.members; gpu; gpu = gpu->next_in_submission)
         gpu->pending = gpu->in_submission = false;
     unlock(&submission);
-    /* The group's error stands for all of its members, some of which may have launched. */
-    for (struct tutti_gpu *gpu = submission.members; gpu && result; gpu = gpu->next_in_submission)
-        if (tutti_health_result(gpu->health) && !tutti_on_library_thread())
-            tutti_health_acknowledge(gpu->health);
     return result;
 }

@@ -19,8 +19,10 @@ static inline void tutti_channel_count_transfer(struct tutti_channel *channel) {
 
 static inline enum tutti_progress tutti_transfer_poll(struct tutti_transfer *transfer) {
     struct tutti_channel *channel = transfer->channel;
-    if (!channel->path)
+    if (!channel->path) {
+        tutti_count(&channel->idle_polls);
         return tutti_channel_open(channel);
+    }
     enum tutti_progress progress = channel->path->advance(channel->path, transfer);
     if (progress == TUTTI_FAILED)
         return tutti_transfer_fail(transfer);

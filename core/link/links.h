@@ -66,7 +66,8 @@ struct tutti_peer {
         struct tutti_blames blames;
     } audit; /* the watcher's own */
     struct {
-        bool is_asked;
+        uint64_t moves, idle_polls; /* of all channels */
+        bool is_awaited, is_asked;
         int64_t answered_at;
         struct tutti_receive_check {
             uint64_t moves, idle_polls, senders_polls;
