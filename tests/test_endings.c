@@ -132,8 +132,8 @@ static void a_collective_that_it_cannot_have_made_fails_behind_late_ranks_too(vo
 static struct rank *splitter;
 
 /* A child's listener is opened after the split's all-gathers, and before the rank checks in. */
-int __real_listen(int fd, int backlog); 
-int __wrap_listen(int fd, int backlog); 
+int __real_listen(int fd, int backlog);
+int __wrap_listen(int fd, int backlog);
 int __wrap_listen(int fd, int backlog) {
     struct rank *self = splitter;
     if (self && !tutti_on_library_thread()) {

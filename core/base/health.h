@@ -41,8 +41,8 @@ void tutti_health_escalate(struct tutti_health *health, ncclResult_t result);
 
 /* Prints a failure, unless that has been done. */
 void tutti_health_print(struct tutti_health *health);
-/* Returns the result, for a call to return. A failure is printed and becomes the calling thread's last error; on a thread
- * of the program's it is also acknowledged. */
+/* Returns the result, for a call to return. A failure is printed and becomes the calling thread's last error; on a
+ * thread of the program's it is also acknowledged. */
 ncclResult_t tutti_health_report(struct tutti_health *health);
 
 #endif

@@ -1,6 +1,7 @@
 #include "core/boot/hub.h"
 
 #include "core/base/system.h"
+#include "core/boot/outage.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
@@ -12,9 +13,6 @@ enum { MAX_STRANGERS = 64, ACCEPTS_PER_POLL = 32, READ_BYTES = 2048 };
 enum { LISTENER_SLOT, BELL_SLOT, FIXED_SLOTS };
 #define FLUSH_TIME (200 * TUTTI_MILLISECOND)
 #define LAST_ACK_CHECK_INTERVAL (5 * TUTTI_MILLISECOND)
-#define REDIAL_INTERVAL (100 * TUTTI_MILLISECOND)
-/* Where there is no host timeout. */
-#define REDIAL_TIME (60 * TUTTI_SECOND)
 
 static const char greeting_magic[8] = "TuttiCtl";
 
@@ -63,19 +61,6 @@ static void stop_writing(struct tutti_connection *connection, int error) {
     shutdown(connection->fd, SHUT_RDWR);
 }
 
-bool tutti_error_is_silence(int error) {
-    return error == ETIMEDOUT || error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH ||
-           error == ENETDOWN;
-}
-
-/* Nothing has been sent, so the queue is whole. */
-static void redial_later(struct tutti_connection *connection, int error) {
-    tutti_fd_close(connection->fd);
-    connection->fd = -1;
-    connection->connect_error = error;
-    connection->redial_at = tutti_now() + REDIAL_INTERVAL;
-}
-
 static void flush(struct tutti_connection *connection) {
     struct tutti_bytes *out = &connection->out;
     if (out->start < out->end && connection->fd >= 0) {
@@ -84,7 +69,7 @@ static void flush(struct tutti_connection *connection) {
         if (sent >= 0)
             out->start += (size_t)sent;
         else if (!connection->is_connected && tutti_error_is_silence(errno))
-            redial_later(connection, errno);
+            tutti_outage_redial_later(connection, errno);
         else if (!tutti_should_retry(errno))
             stop_writing(connection, errno);
     }
@@ -159,16 +144,6 @@ void tutti_hub_cut(struct tutti_connection *connection) {
     tutti_tcp_reset_on_close(connection->fd);
 }
 
-static int probe_seconds(const struct tutti_hub *hub) {
-    return hub->host_timeout >= 10 ? hub->host_timeout / 10 : 1;
-}
-
-static void take_socket(const struct tutti_hub *hub, struct tutti_connection *connection, int fd) {
-    connection->fd = fd;
-    if (hub->host_timeout && fd >= 0)
-        tutti_tcp_keep_alive(fd, probe_seconds(hub));
-}
-
 static struct tutti_connection *add_connection(struct tutti_hub *hub, int fd, const struct tutti_contact *contact,
                                                int rank) {
     struct tutti_connection *connection = malloc(sizeof *connection);
@@ -179,7 +154,7 @@ static struct tutti_connection *add_connection(struct tutti_hub *hub, int fd, co
     }
     *connection =
         (struct tutti_connection){.next = hub->connections, .rank = rank, .contact = *contact, .heard_at = tutti_now()};
-    take_socket(hub, connection, fd);
+    tutti_outage_watch(hub, connection, fd);
     hub->connections = connection;
     return connection;
 }
@@ -194,7 +169,7 @@ struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct t
     connection->outgoing = true;
     greet(hub, connection);
     if (fd < 0)
-        redial_later(connection, error);
+        tutti_outage_redial_later(connection, error);
     return connection;
 }
 
@@ -249,12 +224,6 @@ static bool deliver(struct tutti_hub *hub, struct tutti_connection *connection) 
     return true;
 }
 
-/* A host answers every probe until its process dies, and then closes unasked. */
-static bool has_been_silent(const struct tutti_hub *hub, const struct tutti_connection *connection) {
-    struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
-    return silence.is_unanswered || (hub->host_timeout && silence.milliseconds > probe_seconds(hub) * 1500LL);
-}
-
 static void receive(struct tutti_hub *hub, struct tutti_connection *connection) {
     struct tutti_bytes *in = &connection->in;
     while (!connection->dropped && (connection->is_connected || !connection->outgoing || connection->write_error)) {
@@ -267,7 +236,7 @@ static void receive(struct tutti_hub *hub, struct tutti_connection *connection) 
             break;
         if (got <= 0) {
             int error = got ? errno : ECONNRESET;
-            connection->ended_after_silence = connection->greeted && has_been_silent(hub, connection);
+            connection->ended_after_silence = connection->greeted && tutti_outage_came_before_end(hub, connection);
             end_connection(hub, connection, error);
             break;
         }
@@ -351,44 +320,18 @@ static int milliseconds_until(int64_t deadline) {
     return left < 0 ? 0 : (int)(tutti_min((size_t)left, TUTTI_LONGEST_SLEEP) / TUTTI_MILLISECOND) + 1;
 }
 
-static void redial(struct tutti_hub *hub, struct tutti_connection *connection) {
-    int64_t now = tutti_now();
-    if (now < connection->redial_at)
-        return;
-    int fd = tutti_tcp_connect(&connection->contact.address), error = errno;
-    take_socket(hub, connection, fd);
-    if (connection->write_error || (fd < 0 && !tutti_error_is_silence(error)))
+static void end_on_error(struct tutti_hub *hub, struct tutti_connection *connection, int error) {
+    if (error)
         end_connection(hub, connection, error);
-    else if (!hub->host_timeout && now - connection->heard_at > REDIAL_TIME)
-        end_connection(hub, connection, connection->connect_error);
-    else if (fd < 0)
-        redial_later(connection, error);
-}
-
-/* A host's kernel answers for a process that is slow or stopped. The kernel's own clock ran on while this one was
- * frozen, so what it says only ever moves `heard_at` forward. */
-static bool is_silent(struct tutti_connection *connection, int64_t now, int64_t limit) {
-    if (!connection->is_connected)
-        return connection->outgoing && now - connection->heard_at > limit;
-    struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
-    if (now - silence.milliseconds * TUTTI_MILLISECOND > connection->heard_at)
-        connection->heard_at = now - silence.milliseconds * TUTTI_MILLISECOND;
-    return silence.is_unanswered && now - connection->heard_at > limit;
 }
 
 static void end_silent_connections(struct tutti_hub *hub) {
-    int64_t now = tutti_now(), limit = tutti_hub_silence_limit(hub);
-    if (now < hub->next_silence_check)
+    if (tutti_now() < hub->next_silence_check)
         return;
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
-        if (connection->dropped || !is_silent(connection, now, limit))
-            continue;
-        if (!connection->spared_at || now - connection->spared_at > limit)
-            end_connection(hub, connection, connection->is_connected ? ETIMEDOUT : connection->connect_error ?: ETIMEDOUT);
-        else if (now - connection->spared_at < limit / 2)
-            tutti_warn_once("the control network does not answer. The job goes on for as long as its data moves");
-    }
-    hub->next_silence_check = now + tutti_hub_check_interval(hub);
+    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        if (!connection->dropped)
+            end_on_error(hub, connection, tutti_outage_check(hub, connection));
+    hub->next_silence_check = tutti_now() + tutti_outage_check_interval(hub);
 }
 
 ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
@@ -414,7 +357,7 @@ ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
     const struct pollfd *entry = hub->polled + FIXED_SLOTS;
     for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
         if (connection->fd < 0)
-            redial(hub, connection);
+            end_on_error(hub, connection, tutti_outage_redial(hub, connection));
         if (entry++->revents) {
             flush(connection);
             receive(hub, connection);

@@ -91,18 +91,6 @@ void tutti_hub_cut(struct tutti_connection *connection);
 /* Waits for traffic, the bell or the deadline, and calls the handler. After a failure the hub no longer listens. */
 ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline);
 
-/* How long a host may be silent, and how often that is looked at. Together they stay within the host timeout. */
-static inline int64_t tutti_hub_silence_limit(const struct tutti_hub *hub) {
-    return hub->host_timeout * TUTTI_SECOND * 17 / 20;
-}
-
-static inline int64_t tutti_hub_check_interval(const struct tutti_hub *hub) {
-    return (int64_t)tutti_max((size_t)hub->host_timeout * TUTTI_SECOND / 20, TUTTI_LONGEST_SLEEP);
-}
-
-/* Whether a connection ended with this error because the other host does not answer, and so may be running yet. */
-bool tutti_error_is_silence(int error);
-
 /* Whether the owner may send on it and count on it. */
 static inline bool tutti_connection_is_live(const struct tutti_connection *connection) {
     return !connection->dropped && (connection->outgoing || connection->greeted);

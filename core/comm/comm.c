@@ -74,23 +74,6 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
     return ncclSuccess;
 }
 
-static long read_number(const struct tutti_settings *settings, const char *name, long fallback) {
-    const struct tutti_assignment *found = tutti_settings_find(settings, name);
-    return found ? strtol(found->value, NULL, 10) : fallback;
-}
-
-/* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. */
-static int choose_host_timeout(ncclComm_t comm) {
-    enum { LONGEST = 3600 };
-    const struct tutti_settings *settings = &comm->settings;
-    if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(comm->network.name, "Socket") == 0)
-        return settings->host_timeout;
-    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(comm->network.name, "IB") == 0 ? 20 : 1);
-    long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
-    int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
-    return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));
-}
-
 static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch) {
     struct tutti_contact contact = {0};
     if (launch->address) {
@@ -104,7 +87,7 @@ static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch
         result = tutti_mesh_open(&comm->watcher.mesh, &contact, comm->rank, comm->nranks, &comm->health,
                                  &tutti_watcher_handler, &comm->watcher);
     comm->has_mesh = !result;
-    comm->watcher.mesh.hub.host_timeout = choose_host_timeout(comm);
+    comm->watcher.mesh.hub.host_timeout = tutti_link_check_choose_timeout(&comm->links);
     return result;
 }
 

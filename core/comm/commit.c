@@ -71,7 +71,8 @@ static ncclResult_t fail_for(const struct tutti_commit *commit, enum tutti_objec
                       name.text, objection ? "could not join" : "has died or left it");
 }
 
-/* A rank that is stopped finds this when it is continued, where it would otherwise take all the others for dead. */
+/* Tells all neighbours but those of the first `listed` ranks that go on. A rank that is stopped finds this when it is
+ * continued, where it would otherwise take all the others for dead. */
 static void tell_those_left_behind(ncclComm_t comm, const bool *goes_on, int listed) {
     for (int distance = 1; distance < comm->nranks; distance *= 2) {
         for (int side = -1; side <= 1; side += 2) {
@@ -110,7 +111,7 @@ static ncclResult_t vote(const struct tutti_commit *commit, ncclResult_t result)
     if (agreement.verdict->count)
         result = fail_for(commit, (enum tutti_objection)agreement.verdict->objection, *agreement.verdict->ranks);
     else if (tutti_agreement_settle(&agreement)) /* the verdict stands, but some rank may not get it */
-        tell_those_left_behind(commit->parent, NULL, 0);
+        tell_those_left_behind(commit->parent, commit->members, 0);
     free(agreement.verdict);
     return result;
 }

@@ -1,7 +1,28 @@
 #include "core/comm/link_check.h"
 
+#include "core/boot/outage.h"
+
+#include <stdlib.h>
+
 /* An answer that is later than this many checks does not show what happened in between. */
 enum { MOST_MISSED_CHECKS = 4 };
+
+static long read_number(const struct tutti_settings *settings, const char *name, long fallback) {
+    const struct tutti_assignment *found = tutti_settings_find(settings, name);
+    return found ? strtol(found->value, NULL, 10) : fallback;
+}
+
+/* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. */
+int tutti_link_check_choose_timeout(const struct tutti_links *links) {
+    enum { LONGEST = 3600 };
+    const struct tutti_settings *settings = links->settings;
+    if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(links->network->name, "Socket") == 0)
+        return settings->host_timeout;
+    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(links->network->name, "IB") == 0 ? 20 : 1);
+    long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
+    int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
+    return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));
+}
 
 static uint64_t read_counter(const _Atomic uint64_t *counter) {
     return atomic_load_explicit(counter, memory_order_relaxed);
@@ -47,7 +68,7 @@ static void spare_connections(const struct tutti_links *links, int64_t now) {
 static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
     const struct tutti_mesh *mesh = peer->links->mesh;
     int64_t now = tutti_now();
-    bool follows_on = now - peer->check.answered_at <= MOST_MISSED_CHECKS * tutti_hub_check_interval(&mesh->hub);
+    bool follows_on = now - peer->check.answered_at <= MOST_MISSED_CHECKS * tutti_outage_check_interval(&mesh->hub);
     for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
         const struct tutti_channel *channel = &peer->channels[lane][false];
         struct tutti_receive_check *seen = &peer->check.lanes[lane];
@@ -58,8 +79,7 @@ static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
             seen->overdue_since = 0;
         else if (!seen->overdue_since || !follows_on)
             seen->overdue_since = now;
-        else if (now - seen->overdue_since >=
-                 tutti_hub_silence_limit(&mesh->hub) - tutti_hub_check_interval(&mesh->hub))
+        else if (now - seen->overdue_since >= tutti_outage_limit(&mesh->hub) - tutti_outage_check_interval(&mesh->hub))
             tutti_health_fail(
                 mesh->health, ncclSystemError,
                 "what %s has sent over the network %s has not arrived for TUTTI_HOST_TIMEOUT (%d s), so a "
@@ -115,7 +135,7 @@ int64_t tutti_link_check_advance(struct tutti_link_check *check) {
     if (has_moved(&check->traffic, &traffic))
         spare_connections(check->links, now);
     check->traffic = traffic;
-    return check->next_check = now + tutti_hub_check_interval(&mesh->hub);
+    return check->next_check = now + tutti_outage_check_interval(&mesh->hub);
 }
 
 bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_connection *from, enum tutti_message type,

@@ -17,6 +17,8 @@ struct tutti_link_check {
     } traffic; /* sums of all channels' counters, at the last check */
 };
 
+/* The host timeout, in seconds. */
+int tutti_link_check_choose_timeout(const struct tutti_links *links);
 /* Call it after every poll. Returns when it next needs to be called. */
 int64_t tutti_link_check_advance(struct tutti_link_check *check);
 /* For TUTTI_SHOW_SENDS and TUTTI_SENDS. False if the message makes no sense. */

@@ -1,17 +1,13 @@
 #include "plugins/common/retry.h"
 
-#include <errno.h>
+#include "plugins/common/tcp.h"
+
 #include <time.h>
 
 static double now_ms(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec * 1e3 + (double)time.tv_nsec / 1e6;
-}
-
-static bool may_pass(int error) {
-    return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH || error == EHOSTDOWN ||
-           error == ENETDOWN;
 }
 
 bool tutti_retry_is_due(const struct tutti_retry *retry) {
@@ -22,7 +18,7 @@ bool tutti_retry_after(struct tutti_retry *retry, struct tutti_retry_policy poli
     double now = now_ms(), pause = policy.pause_ms, all_pauses = pause * policy.count * (policy.count + 1.0) / 2;
     if (!retry->failures)
         retry->first_failure_ms = now;
-    if (!may_pass(error) || retry->failures == policy.count ||
+    if (!tutti_error_is_silence(error) || retry->failures == policy.count ||
         (pause > 0 && now - retry->first_failure_ms > all_pauses))
         return false;
     retry->next_try_ms = now + pause * ++retry->failures;

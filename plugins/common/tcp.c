@@ -13,7 +13,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
-enum { SILENCE_SECONDS = 30, LONGEST_OUTAGE_MS = 2 * 24 * 3600 * 1000 };
+enum { SILENCE_SECONDS = 30, LONGEST_OUTAGE_MS = 2 * 24 * 3600 * 1000, RTO_MAX_MS_OPTION = 44 };
 
 union socket_address {
     struct sockaddr any;
@@ -220,12 +220,14 @@ bool tutti_tcp_is_delivering(int fd) {
     return describe(fd).tcpi_state == TCP_FIN_WAIT1;
 }
 
-/* The user timeout takes the place of the limits on probes and on retransmissions. */
+/* The user timeout takes the place of the limits on probes and on retransmissions. From Linux 6.15 the pause between
+ * those can be bounded, so that the end of a long outage shows soon. */
 void tutti_tcp_keep_alive(int fd, int seconds) {
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
     set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, LONGEST_OUTAGE_MS);
+    set_option(fd, IPPROTO_TCP, RTO_MAX_MS_OPTION, seconds * 1000);
 }
 
 /* One probe may just be on its way. */
@@ -234,6 +236,11 @@ struct tutti_tcp_silence tutti_tcp_silence(int fd) {
     return (struct tutti_tcp_silence){info.tcpi_last_ack_recv < info.tcpi_last_data_recv ? info.tcpi_last_ack_recv
                                                                                          : info.tcpi_last_data_recv,
                                       info.tcpi_probes > 1 || info.tcpi_retransmits};
+}
+
+bool tutti_error_is_silence(int error) {
+    return error == ETIMEDOUT || error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH ||
+           error == ENETDOWN;
 }
 
 bool tutti_should_retry(int error) {

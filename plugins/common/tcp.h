@@ -53,6 +53,8 @@ struct tutti_tcp_silence {
     bool is_unanswered;   /* it has been asked since */
 };
 struct tutti_tcp_silence tutti_tcp_silence(int fd);
+/* Whether the error means that the other host cannot be reached or does not answer, and so may be running yet. */
+bool tutti_error_is_silence(int error);
 /* Whether a non-blocking call that failed with this error should simply be tried again later. */
 bool tutti_should_retry(int error);
 
