@@ -85,10 +85,25 @@ static void all_send_first(struct rank *self) {
     assert_gpu_ints(own, FULL, 1);
 }
 
+/* The socket takes the short messages, so they stand between the receiver and the frame that stalls. */
+static void all_send_many_first(struct rank *self) {
+    enum { LONG = 1 << 17 };
+    int shorts = *(const int *)self->argument, other = !self->rank;
+    int *own = gpu_ints(LONG, self->rank), *received = gpu_ints(LONG + (size_t)shorts, -1);
+    open_ports(self);
+    for (int i = 0; i <= shorts; i++)
+        assert_ok(ncclSend(own, i < shorts ? 1 : LONG, ncclInt32, other, self->comm, gpu_stream));
+    for (int i = 0; i <= shorts; i++)
+        assert_ok(ncclRecv(received + i, i < shorts ? 1 : LONG, ncclInt32, other, self->comm, gpu_stream));
+    assert_gpu_ints(received, LONG + (size_t)shorts, other);
+}
+
 static void sends_that_fit_the_slots_do_not_wait_for_their_receives(void **state) {
     use_small_gpus();
     use_network("socket", "Socket");
     run_on_gpus(2, all_send_first);
+    run_on_gpus(2, all_send_many_first, .argument = &(int){1});
+    run_on_gpus(2, all_send_many_first, .argument = &(int){9});
 }
 
 static void await_departure(struct rank *self) {

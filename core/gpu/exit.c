@@ -11,8 +11,10 @@
 int tutti_at_thread_exit(void (*run)(void *), void *argument, void *module) __asm__("__cxa_thread_atexit_impl");
 
 static _Atomic int64_t exit_time;
+static _Thread_local bool is_exiting;
 
 static void notice(void) {
+    is_exiting = true;
     exit_time = tutti_now();
 }
 
@@ -28,6 +30,14 @@ void tutti_exit_watch(void) {
         atexit(notice);
     if (syscall(SYS_gettid) == getpid() && !atomic_exchange(&has_destructor, true))
         tutti_at_thread_exit(notice_on_main_thread, NULL, (void *)&exit_time);
+}
+
+void tutti_exit_watch_anew(void) {
+    atexit(notice);
+}
+
+bool tutti_exit_is_on_this_thread(void) {
+    return is_exiting;
 }
 
 int64_t tutti_exit_time(void) {

@@ -265,7 +265,7 @@ void tutti_gpu_await_launches(const struct tutti_gpu *gpu) {
 
 bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu) {
     struct tutti_visit visit;
-    bool runtime_may_be_gone = tutti_exit_time() && tutti_on_library_thread();
+    bool runtime_may_be_gone = tutti_exit_time() && !tutti_exit_is_on_this_thread();
     if (!gpu->order->has_replays || runtime_may_be_gone || tutti_device_enter(gpu->device.index, &visit))
         return false;
     hipError_t error = tutti_runtime.query_event(gpu->order->replayed);

@@ -4,6 +4,7 @@
 #include "core/boot/card.h"
 #include "core/gpu/launch.h"
 #include "core/gpu/nearness.h"
+#include "core/gpu/stalls.h"
 #include "core/link/channel.h"
 #include "core/link/departure.h"
 #include "core/link/memory.h"
@@ -35,25 +36,12 @@ struct tutti_port *tutti_port_find(struct tutti_gpu *gpu, int rank, enum tutti_l
     return port;
 }
 
-static bool note_stall(struct tutti_gpu *gpu, struct tutti_port *port, const struct tutti_stalled_frame *frame) {
-    if (frame->stripe >= (uint32_t)gpu->most_blocks)
-        return false;
-    struct tutti_relay *relay = &port->relays[frame->stripe][false];
-    pthread_mutex_lock(&gpu->lock);
-    if (frame->number >= relay->stalled_frames) {
-        relay->stalled = *frame;
-        relay->stalled_frames = frame->number + 1;
-    }
-    pthread_mutex_unlock(&gpu->lock);
-    return true;
-}
-
 bool tutti_port_on_note(struct tutti_gpu *gpu, int from, const struct tutti_port_note *note) {
-    if (note->lane >= TUTTI_LANE_COUNT || note->step > TUTTI_PORT_STALL)
+    if (note->lane >= TUTTI_LANE_COUNT || note->step > TUTTI_PORT_NO_ROOM)
         return false;
     struct tutti_port *port = tutti_port_find(gpu, from, (enum tutti_lane)note->lane);
-    if (port && note->step == TUTTI_PORT_STALL)
-        return note_stall(gpu, port, &note->stalled);
+    if (port && note->step >= TUTTI_PORT_STALL)
+        return tutti_stalls_on_note(gpu, port, note);
     if (!port || port->heard >> note->step & 1)
         return false;
     port->notes[note->step] = *note;

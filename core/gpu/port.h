@@ -10,14 +10,16 @@
 enum tutti_way { TUTTI_WAY_PEER, TUTTI_WAY_HOST, TUTTI_WAY_NETWORK };
 
 /* A frame that the network has not taken, since its receive has not begun. */
-struct tutti_stalled_frame {
-    uint64_t number;
-    uint32_t stripe, size;
-    struct tutti_label label;
+struct tutti_stall {
+    uint64_t number, stripe;
+    struct tutti_frame_head {
+        struct tutti_label label;
+        uint64_t size;
+    } frames[TUTTI_GPU_SLOTS]; /* it and those before it, by slot */
 };
 
 struct tutti_port_note {
-    uint32_t lane, step; /* an offer and then a verdict, for each way before the network; or TUTTI_PORT_STALL */
+    uint32_t lane, step; /* an offer and then a verdict, for each way before the network; or one of a stall */
     uint16_t yes, p2p_disable;
     uint32_t coherent_bus;
     uint64_t identity;  /* of its GPU */
@@ -26,9 +28,9 @@ struct tutti_port_note {
     uint64_t holdings;  /* their name; it and the handle are for another process */
     hipIpcMemHandle_t handle;
     struct tutti_refusal refusal;
-    struct tutti_stalled_frame stalled;
+    struct tutti_stall stall;
 };
-enum { TUTTI_PORT_STEPS = 2 * TUTTI_WAY_NETWORK, TUTTI_PORT_STALL = TUTTI_PORT_STEPS };
+enum { TUTTI_PORT_STEPS = 2 * TUTTI_WAY_NETWORK, TUTTI_PORT_STALL = TUTTI_PORT_STEPS, TUTTI_PORT_NO_ROOM };
 
 /* The proxy's hold on one direction of a stripe. */
 struct tutti_relay {
@@ -36,9 +38,10 @@ struct tutti_relay {
     struct tutti_transfer transfer;
     bool busy;
     uint64_t frames;
-    int64_t stalls_at;                  /* of a send: when to tell the receiver of it; 0 until it has been idle */
-    struct tutti_stalled_frame stalled; /* of a receive: the sender's last, under the GPU's lock */
-    _Atomic uint64_t stalled_frames;    /* its number, plus one */
+    int64_t stalls_at;        /* of a send: when to tell the receiver of it; 0 until it has been idle */
+    struct tutti_stall stall; /* of a receive: the sender's last, under the GPU's lock */
+    _Atomic uint64_t stalled_frames,
+        refused_frames; /* one more than its number; and than the last that found no room */
     /* Of the kernel's wait there. */
     struct tutti_signature awaited_call;
     uint64_t awaited_frame, polls_at_goodbye;

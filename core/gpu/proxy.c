@@ -3,27 +3,21 @@
 #include "core/base/backoff.h"
 #include "core/base/system.h"
 #include "core/gpu/exit.h"
+#include "core/gpu/stalls.h"
 #include "core/link/channel.h"
 
 #include <stdlib.h>
 
 #define REPORT_INTERVAL (10 * TUTTI_MILLISECOND)
-/* A send has stalled after this, plus some nanoseconds per byte. Ranks are often late for a collective. */
-#define MESSAGE_STALL (100 * TUTTI_MICROSECOND)
-#define COLLECTIVE_STALL (10 * TUTTI_MILLISECOND)
-#define STALL_PER_BYTE 4
 #define PATIENCE_AT_EXIT (2 * TUTTI_SECOND)
 
 struct tutti_proxy {
     pthread_t thread;
     atomic_bool stopping, roused;
-    _Atomic uint64_t quiet_sweeps; /* that found nothing to send */
-    _Atomic int64_t exit_at_last_call;
+    _Atomic uint64_t quiet_sweeps;     /* that found nothing to send */
+    _Atomic int64_t exit_at_last_call; /* of the thread that exits */
+    bool has_waited;
 };
-
-static void post(uint64_t *word, uint64_t value) {
-    atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
-}
 
 static bool read_header(const uint64_t *words, uint32_t flag, struct tutti_gpu_header *header) {
     uint32_t halves[TUTTI_GPU_HEADER_WORDS];
@@ -41,41 +35,7 @@ static void post_header(uint64_t *words, uint32_t flag, const struct tutti_label
     uint32_t halves[TUTTI_GPU_HEADER_WORDS] = {0};
     memcpy(halves, label, sizeof *label);
     for (int i = 0; i < TUTTI_GPU_HEADER_WORDS; i++)
-        post(&words[i], TUTTI_GPU_WORD(halves[i], flag));
-}
-
-/* A kernel stays until its frames are sent, and a network may not send before the receive has begun. So that ranks can
- * still all send first, the sender's proxy tells of a frame that has stalled, and the receiver's takes it into a free
- * slot. */
-static void tell_of_stall(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe) {
-    struct tutti_relay *relay = &port->relays[stripe][true];
-    int64_t now = tutti_now();
-    if (!relay->stalls_at)
-        relay->stalls_at = now + (port->lane == TUTTI_P2P_LANE ? MESSAGE_STALL : COLLECTIVE_STALL) +
-                           (int64_t)relay->transfer.size * STALL_PER_BYTE;
-    if (now < relay->stalls_at)
-        return;
-    struct tutti_port_note note = {
-        .lane = port->lane,
-        .step = TUTTI_PORT_STALL,
-        .stalled = {relay->frames, stripe, (uint32_t)relay->transfer.size, relay->transfer.label}};
-    tutti_mesh_post(gpu->links->mesh, port->peer->rank, TUTTI_GPU_PORT, &note, sizeof note);
-    relay->stalls_at = TUTTI_NEVER;
-}
-
-/* The kernel compares the signature when it comes to the frame. */
-static bool take_stalled_frame(struct tutti_gpu *gpu, const struct tutti_port *port, uint32_t stripe,
-                               struct tutti_gpu_header *header) {
-    const struct tutti_relay *relay = &port->relays[stripe][false];
-    if (relay->stalled_frames != relay->frames + 1 ||
-        relay->frames >= tutti_gpu_poll(&tutti_port_stripe(port, true, stripe)->acknowledged) + TUTTI_GPU_SLOTS)
-        return false;
-    pthread_mutex_lock(&gpu->lock);
-    struct tutti_stalled_frame frame = relay->stalled;
-    pthread_mutex_unlock(&gpu->lock);
-    memcpy(header, &frame.label, sizeof frame.label);
-    header->detail = frame.size;
-    return frame.number == relay->frames;
+        tutti_gpu_post(&words[i], TUTTI_GPU_WORD(halves[i], flag));
 }
 
 /* A receive is posted only once a kernel or the sender waits for it, so none is pending when the communicator ends. */
@@ -87,15 +47,16 @@ static bool begin_frame(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t
     struct tutti_gpu_header header;
     if (sends ? !read_header(slot->header, TUTTI_GPU_FLAG(relay->frames), &header)
               : !read_header(wanted, TUTTI_GPU_WANT_FLAG(relay->frames), &header) &&
-                    !take_stalled_frame(gpu, port, stripe, &header))
+                    !tutti_stalls_take_frame(gpu, port, stripe, &header))
         return false;
-    relay->stalls_at = 0;
     relay->transfer =
         (struct tutti_transfer){.channel = relay->channel, .size = tutti_min(header.detail, gpu->slot_bytes)};
     relay->transfer.data = header.detail <= TUTTI_GPU_SMALL_BYTES
                                ? (char *)slot->small
                                : tutti_port_data(gpu, port, sends, stripe) + number * gpu->slot_bytes;
     memcpy(&relay->transfer.label, &header, sizeof relay->transfer.label);
+    if (sends)
+        tutti_stalls_begin_send(relay);
     return true;
 }
 
@@ -107,7 +68,7 @@ static void end_frame(const struct tutti_gpu *gpu, struct tutti_port *port, uint
     if (sends && port->lane == TUTTI_COLLECTIVE_LANE)
         gpu->relayed[stripe]++;
     if (sends)
-        post(&own->acknowledged, frame + 1);
+        tutti_gpu_post(&own->acknowledged, frame + 1);
     else
         post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.label);
 }
@@ -119,8 +80,8 @@ static bool relay_frames(struct tutti_gpu *gpu, struct tutti_port *port, uint32_
     enum tutti_progress progress = tutti_transfer_advance(&relay->transfer);
     if (progress != TUTTI_FAILED && relay->transfer.finished)
         end_frame(gpu, port, stripe, sends);
-    else if (progress == TUTTI_IDLE && sends && relay->stalls_at != TUTTI_NEVER)
-        tell_of_stall(gpu, port, stripe);
+    else if (progress == TUTTI_IDLE && sends)
+        tutti_stalls_heed_send(gpu, port, stripe);
     return progress == TUTTI_MOVED;
 }
 
@@ -143,7 +104,7 @@ static struct sweep sweep_ports(struct tutti_gpu *gpu) {
     return sweep;
 }
 
-/* When the process began to exit, if the communicator has had no call since; or else 0. */
+/* When the process began to exit, if its exit handlers have made no call on the communicator since; or else 0. */
 static int64_t exiting_since(const struct tutti_proxy *proxy) {
     int64_t since = tutti_exit_time();
     return since == proxy->exit_at_last_call ? 0 : since;
@@ -152,14 +113,22 @@ static int64_t exiting_since(const struct tutti_proxy *proxy) {
 /* The runtime's exit handlers wait for the device. Peers that are only a little late still get their data. */
 static void read_reports(struct tutti_gpu *gpu, int64_t now) {
     int64_t waiting_since = tutti_gpu_read_reports(gpu), exit_time = exiting_since(gpu->proxy);
+    if (waiting_since != TUTTI_NEVER)
+        tutti_stalls_note_waiting_kernels(now);
+    if (waiting_since != TUTTI_NEVER && !gpu->proxy->has_waited) {
+        gpu->proxy->has_waited = true;
+        tutti_exit_watch_anew();
+    }
     if (exit_time && now - exit_time > PATIENCE_AT_EXIT && now - PATIENCE_AT_EXIT > waiting_since)
         tutti_health_fail(gpu->health, ncclRemoteError, "exited while a call on the GPU was waiting for its peers");
 }
 
 /* A program that exits will never ask for the error. */
 static void release_streams_at_exit(struct tutti_gpu *gpu) {
-    while (!gpu->proxy->stopping && !*gpu->release) {
-        if (exiting_since(gpu->proxy)) {
+    if (!gpu->proxy->stopping)
+        tutti_exit_watch_anew();
+    while (!gpu->proxy->stopping) {
+        if (exiting_since(gpu->proxy) && !*gpu->release) {
             tutti_health_print(gpu->health);
             *gpu->release = 1;
         }
@@ -197,7 +166,7 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     if (!gpu->proxy)
         return TUTTI_OUT_OF_MEMORY("the proxy");
     tutti_exit_watch();
-    gpu->proxy->exit_at_last_call = tutti_exit_time();
+    tutti_proxy_note_call(gpu->proxy);
     ncclResult_t result = tutti_thread_start(&gpu->proxy->thread, "tutti-proxy", serve, gpu);
     if (result) {
         free(gpu->proxy);
@@ -211,7 +180,8 @@ static void rouse(struct tutti_proxy *proxy) {
 }
 
 void tutti_proxy_note_call(struct tutti_proxy *proxy) {
-    atomic_store_explicit(&proxy->exit_at_last_call, tutti_exit_time(), memory_order_relaxed);
+    if (tutti_exit_is_on_this_thread())
+        proxy->exit_at_last_call = tutti_exit_time();
     rouse(proxy);
 }
 

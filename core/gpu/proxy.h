@@ -20,4 +20,8 @@ static inline uint64_t tutti_gpu_poll(const uint64_t *word) {
     return atomic_load_explicit((const _Atomic uint64_t *)word, memory_order_acquire);
 }
 
+static inline void tutti_gpu_post(uint64_t *word, uint64_t value) {
+    atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
+}
+
 #endif

@@ -43,7 +43,8 @@ struct tutti_gpu_stripe {
     uint64_t key;          /* in the first stripe: the link's, once the other end has cleared all stripes */
     uint64_t acknowledged; /* this end's frames that the other is done with */
     uint64_t withdrawn;    /* the other end gave up, and what it lent may have changed */
-    uint64_t unused[5];
+    uint64_t excused;      /* from the proxy: messages up to this many frames need not wait until they are sent */
+    uint64_t unused[4];
     uint64_t wanted[TUTTI_GPU_HEADER_WORDS]; /* tells the proxy which frame to receive next */
     struct tutti_gpu_slot slots[TUTTI_GPU_SLOTS];
 };

@@ -78,7 +78,7 @@ struct Strand {
         const bool begins = stage == MOVING && try_to_begin(job);
         // Once the stream has gone on, a lent buffer may change; or the process may end, and its proxy with it.
         const bool lingers = wire.sends && (wire.lent || wire.proxied);
-        const bool ends = stage == RETURNING && (!lingers || wire.is_acknowledged(wire.frame));
+        const bool ends = stage == RETURNING && (!lingers || wire.is_acknowledged(wire.frame) || wire.is_excused());
         if (begins || ends)
             wire.settle(block);
         else if (stage == LOCKING)

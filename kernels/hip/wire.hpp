@@ -107,6 +107,10 @@ struct Wire {
         return *known >= frames;
     }
 
+    DEVICE bool is_excused() const {
+        return proxied && poll(own, WORD_OF(tutti_gpu_stripe, excused)) >= frame;
+    }
+
     DEVICE bool has_room() const {
         return frame < TUTTI_GPU_SLOTS || is_acknowledged(frame - TUTTI_GPU_SLOTS + 1);
     }

@@ -106,7 +106,12 @@ class Gpu {
     std::exception_ptr end(bool aborts) {
         if (getpid() != owner)
             return nullptr;
-        std::lock_guard lock(mutex);
+        std::unique_lock lock(mutex);
+        while (!aborts && !test()) { // outside the lock, so that `revoke` can end the wait
+            lock.unlock();
+            std::this_thread::sleep_for(std::chrono::milliseconds(1));
+            lock.lock();
+        }
         if (!comm)
             return nullptr;
         if (aborts) {
@@ -114,7 +119,6 @@ class Gpu {
             api->ncclCommAbort(std::exchange(comm, nullptr));
             return nullptr;
         }
-        test();
         std::exception_ptr unseen = describe(api->ncclCommDestroy(std::exchange(comm, nullptr)));
         failure = failure ? failure : unseen;
         releases += failure != nullptr;
