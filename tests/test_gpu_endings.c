@@ -1,5 +1,6 @@
 /* Ranks on the simulated GPU that leave: with their work done, with work undone, and by exit. */
 #include "core/comm/comm.h"
+#include "core/gpu/exit.h"
 #include "tests/support/command.h"
 #include "tests/support/gpu.h"
 #include "tests/support/network_trials.h"
@@ -169,43 +170,65 @@ static void a_kernel_notices_a_rank_that_left_in_mid_frame(void **state) {
 
 /* As a HIP library that is loaded late does. */
 static hipStream_t stream_at_exit;
+static int *ints_at_exit;
 
 static void synchronize(void) {
     hip(hipStreamSynchronize, stream_at_exit);
 }
 
+/* How rank 0 exits. Its stream is held if rank 1 has left, and otherwise its kernel waits. */
+struct exit_case {
+    bool peer_leaves, on_another_thread, beside_a_caller;
+};
+
 static void *call_and_exit(void *argument) {
     struct rank *self = argument;
-    int *ints = gpu_ints(COUNT, 1);
-    assert_ok(sum_on(stream_at_exit, self->comm, ints, COUNT));
+    const struct exit_case *how = self->argument;
+    assert_ok(sum_on(stream_at_exit, self->comm, gpu_ints(COUNT, 1), COUNT));
     meet(self);
-    while (self->argument && !*self->comm->executor.gpu->gave_up)
+    while (how->peer_leaves && !*self->comm->executor.gpu->gave_up)
         usleep(1000);
     exit(0);
 }
 
-/* With an argument rank 1 leaves, and another thread of rank 0 exits once the stream is held. */
+static void *call_during_the_exit(void *argument) {
+    struct rank *self = argument;
+    while (!tutti_exit_time())
+        usleep(1000);
+    sum_on(stream_at_exit, self->comm, ints_at_exit, COUNT);
+    return NULL;
+}
+
 static void exit_with_work_undone(struct rank *self) {
+    const struct exit_case *how = self->argument;
     pthread_t thread;
-    open_ports(self);
+    ints_at_exit = open_ports(self);
     stream_at_exit = gpu_stream;
     if (self->rank) {
         meet(self);
-        if (!self->argument)
+        if (!how->peer_leaves)
             assert_error(await_change(self->comm, ncclSuccess), ncclRemoteError, "exited while a call");
-    } else if (self->argument) {
-        assert_int_equal(pthread_create(&thread, NULL, call_and_exit, self), 0);
-        pthread_join(thread, NULL);
-    } else {
-        atexit(synchronize);
-        call_and_exit(self);
+        return;
     }
+    atexit(synchronize);
+    if (how->beside_a_caller)
+        assert_int_equal(pthread_create(&thread, NULL, call_during_the_exit, self), 0);
+    if (!how->on_another_thread)
+        call_and_exit(self);
+    assert_int_equal(pthread_create(&thread, NULL, call_and_exit, self), 0);
+    pthread_join(thread, NULL);
+}
+
+static const char *run_exit(struct exit_case how) {
+    return run_ranks(2, exit_with_work_undone, .before = enter_gpu_to_exit, .argument = &how);
 }
 
 static void exit_ends_a_held_stream_and_a_waiting_kernel(void **state) {
     use_small_gpus();
-    assert_contains(run_ranks(2, exit_with_work_undone, .before = enter_gpu_to_exit, .argument = "held"), "rank 1 (");
-    run_ranks(2, exit_with_work_undone, .before = enter_gpu_to_exit);
+    assert_contains(run_exit((struct exit_case){.peer_leaves = true, .on_another_thread = true}), "rank 1 (");
+    run_exit((struct exit_case){0});
+    run_exit((struct exit_case){.on_another_thread = true});
+    run_exit((struct exit_case){.beside_a_caller = true});
 }
 
 /* One thread has three ranks: two that share a GPU and a launch, and one on a GPU of its own. */

@@ -10,6 +10,9 @@
 /* What C++ registers the destructors of thread_local objects with. The last argument is any address in the module. */
 int tutti_at_thread_exit(void (*run)(void *), void *argument, void *module) __asm__("__cxa_thread_atexit_impl");
 
+/* A handler is never freed, and a program may start any number of threads. */
+enum { MAX_RENEWALS = 1024 };
+
 static _Atomic int64_t exit_time;
 static _Thread_local bool is_exiting;
 
@@ -18,18 +21,25 @@ static void notice(void) {
     exit_time = tutti_now();
 }
 
-static void notice_on_main_thread(void *unused) {
-    notice();
+/* Handlers run newest first, and a HIP library that is loaded later brings one that waits for the device. But the
+ * destructors of the thread that exits run ahead of them all. Only the main thread's run at no other time. */
+static void end_thread(void *unused) {
+    static _Atomic int64_t renewals;
+    if (syscall(SYS_gettid) == getpid())
+        notice();
+    else if (renewals++ < MAX_RENEWALS)
+        tutti_exit_watch_anew();
 }
 
-/* Handlers run newest first, and a HIP library that is loaded later brings one that waits for the device. But the main
- * thread's own destructors run ahead of them all, and only at exit. */
 void tutti_exit_watch(void) {
-    static atomic_bool has_handler, has_destructor;
+    static atomic_bool has_handler;
+    static _Thread_local bool has_destructor;
+    if (has_destructor)
+        return;
+    has_destructor = true;
+    tutti_at_thread_exit(end_thread, NULL, (void *)&exit_time);
     if (!atomic_exchange(&has_handler, true))
         atexit(notice);
-    if (syscall(SYS_gettid) == getpid() && !atomic_exchange(&has_destructor, true))
-        tutti_at_thread_exit(notice_on_main_thread, NULL, (void *)&exit_time);
 }
 
 void tutti_exit_watch_anew(void) {

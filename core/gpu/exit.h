@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* For once the runtime has started. */
+/* For each thread that uses the runtime, once that has started. */
 void tutti_exit_watch(void);
 /* For when a kernel may be about to hold the device. It gets ahead of handlers that have been added since. */
 void tutti_exit_watch_anew(void);

@@ -165,7 +165,6 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     gpu->proxy = calloc(1, sizeof *gpu->proxy);
     if (!gpu->proxy)
         return TUTTI_OUT_OF_MEMORY("the proxy");
-    tutti_exit_watch();
     tutti_proxy_note_call(gpu->proxy);
     ncclResult_t result = tutti_thread_start(&gpu->proxy->thread, "tutti-proxy", serve, gpu);
     if (result) {
@@ -180,6 +179,7 @@ static void rouse(struct tutti_proxy *proxy) {
 }
 
 void tutti_proxy_note_call(struct tutti_proxy *proxy) {
+    tutti_exit_watch();
     if (tutti_exit_is_on_this_thread())
         proxy->exit_at_last_call = tutti_exit_time();
     rouse(proxy);

@@ -242,7 +242,7 @@ hipError_t stream_await(hipStream_t stream, bool blocks) {
             return unlock_with(hipErrorStreamCaptureUnsupported);
     if (blocks)
         await(stream->last);
-    return unlock_with(is_done(stream->last) ? hipSuccess : hipErrorNotReady);
+    return unlock_with(blocks || is_done(stream->last) ? hipSuccess : hipErrorNotReady);
 }
 
 void device_await(int device) {
