@@ -13,9 +13,10 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { COUNT = 40000 };
+enum { COUNT = 40000, TIMEOUT = 20 };
 
 static atomic_int countdown;
 static atomic_long blocks, mappings, uses_on_other_threads;
@@ -158,6 +159,7 @@ static void fail_each_in_turn(struct rank *self) {
     setenv("NCCL_DEBUG", "NONE", 1);
     for (int turn = 0, more = 1; more; turn++) {
         ncclUniqueId id = share_new_id(self, 2);
+        time_t start = time(NULL);
         failed_call = NULL;
         countdown = self->rank == victim ? turn : 0;
         ncclResult_t result = self->rank < 2 ? live(self, id) : ncclSuccess;
@@ -169,12 +171,12 @@ static void fail_each_in_turn(struct rank *self) {
             first_mappings = mappings;
             descriptors = count_descriptors();
         }
-        if (result == ncclInternalError || result == ncclTimeout ||
+        if (result == ncclInternalError || result == ncclTimeout || time(NULL) - start >= TIMEOUT ||
             (self->rank < 2 &&
              (blocks != first_blocks || mappings != first_mappings || count_descriptors() != descriptors)))
-            fail_msg("turn %d, %s: result %d (%s); left: %ld blocks, %ld mappings, %ld descriptors", turn, failed_call,
-                     result, ncclGetLastError(NULL), blocks - first_blocks, mappings - first_mappings,
-                     count_descriptors() - descriptors);
+            fail_msg("turn %d, %s: result %d (%s) after %ld s; left: %ld blocks, %ld mappings, %ld descriptors", turn,
+                     failed_call, result, ncclGetLastError(NULL), time(NULL) - start, blocks - first_blocks,
+                     mappings - first_mappings, count_descriptors() - descriptors);
         ncclUniqueId victims =
             share_id(self, victim, (ncclUniqueId){{(char)(!turn || failed_call), (char)(failed_ranks + 1)}});
         more = victims.internal[0] != 0;
@@ -185,7 +187,7 @@ static void fail_each_in_turn(struct rank *self) {
 }
 
 static void fail_on_rank(int victim) {
-    setenv("TUTTI_TIMEOUT", "10", 1);
+    setenv("TUTTI_TIMEOUT", format_text("%d", TIMEOUT), 1);
     setenv("NCCL_NET_PLUGIN", "none", 1);
     run_ranks(3, fail_each_in_turn, .argument = &victim, .joins_by_itself = true, .makes_no_id = true);
 }

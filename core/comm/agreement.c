@@ -64,6 +64,10 @@ static void note_answer(void *context, int rank, enum tutti_reply reply, const c
         poll->result = tutti_asking_fail(poll->agreement->comm, poll->agreement->function, rank, reply);
 }
 
+static void note_settled(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
+    note_answer(context, rank, size ? TUTTI_GONE : reply, payload, size);
+}
+
 static ncclResult_t ask(struct poll *poll, struct tutti_topic topic, int first, int end,
                         __typeof__(note_answer) *take) {
     ncclComm_t comm = poll->agreement->comm;
@@ -139,7 +143,8 @@ ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement) {
     return result;
 }
 
-/* The leader finds out that all have the verdict, and says so. If it is gone, each finds out for itself. */
+/* The leader finds out that all have the verdict, and says so. If it is gone or gives up, each finds out for
+ * itself. */
 ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
     ncclComm_t comm = agreement->comm;
     struct tutti_topic settled = topic_of(agreement, TUTTI_NOTICE_SETTLED, 0);
@@ -154,7 +159,7 @@ ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
     for (int rank = 0; rank < comm->nranks; rank++)
         readers += !poll.skipped[rank];
     if (!leads)
-        result = ask(&poll, settled, agreement->leader, agreement->leader + 1, note_answer);
+        result = ask(&poll, settled, agreement->leader, agreement->leader + 1, note_settled);
     /* Only a vote that holds the verdict is about a subject that is no rank. */
     if (!result && !poll.has_answer)
         result = ask(&poll, topic_of(agreement, TUTTI_NOTICE_VOTE, comm->nranks), 0, comm->nranks, note_answer);
@@ -164,6 +169,15 @@ ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
         tutti_asking_await_readers(comm, settled, readers);
     free(poll.skipped);
     return result;
+}
+
+void tutti_agreement_give_up(const struct tutti_agreement *agreement, int readers) {
+    ncclComm_t comm = agreement->comm;
+    if (agreement->leader != comm->rank)
+        return;
+    tutti_bulletin_withhold(&comm->watcher.bulletin, topic_of(agreement, TUTTI_NOTICE_SETTLED, 0));
+    tutti_bell_ring(comm->watcher.mesh.hub.bell);
+    tutti_asking_await_readers(comm, topic_of(agreement, TUTTI_NOTICE_VERDICT, 0), readers);
 }
 
 void tutti_agreement_object(const struct tutti_agreement *agreement, enum tutti_objection objection) {

@@ -27,6 +27,8 @@ struct tutti_agreement {
 ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement);
 /* Waits until every rank that is still there has the verdict. A rank that left sooner would look gone. */
 ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement);
+/* For a rank that will not try to settle again. It gives the `readers` a moment to fetch the verdict. */
+void tutti_agreement_give_up(const struct tutti_agreement *agreement, int readers);
 /* In place of both, where only an empty verdict lets the ranks go on: makes sure that there is none, and does not wait.
  */
 void tutti_agreement_object(const struct tutti_agreement *agreement, enum tutti_objection objection);

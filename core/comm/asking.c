@@ -74,6 +74,6 @@ ncclResult_t tutti_asking_fetch(ncclComm_t comm, ncclComm_t child, const char *f
 void tutti_asking_await_readers(ncclComm_t comm, struct tutti_topic topic, int readers) {
     struct tutti_backoff backoff = {0};
     while (tutti_bulletin_count_readers(&comm->watcher.bulletin, topic) < readers && !comm->ended &&
-           tutti_backoff_wait(&backoff, true) < TUTTI_SECOND) {
+           !comm->watcher.lost[comm->rank] && tutti_backoff_wait(&backoff, true) < TUTTI_SECOND) {
     }
 }

@@ -42,6 +42,13 @@ ncclResult_t tutti_bulletin_post_to_each(struct tutti_bulletin *bulletin, enum t
                 generations, data);
 }
 
+void tutti_bulletin_withhold(struct tutti_bulletin *bulletin, struct tutti_topic topic) {
+    pthread_mutex_lock(&bulletin->lock);
+    bulletin->has_withheld = true;
+    bulletin->withheld = topic;
+    pthread_mutex_unlock(&bulletin->lock);
+}
+
 static bool is_about(const struct tutti_notice *notice, struct tutti_topic topic) {
     if (notice->topic.kind != topic.kind)
         return false;
@@ -87,6 +94,8 @@ void tutti_bulletin_serve(struct tutti_bulletin *bulletin, struct tutti_hub *hub
         if (notice) {
             notice->readers++;
             tutti_hub_send(to, TUTTI_ANSWER, notice->generations + notice->generation_count, notice->size);
+        } else if (bulletin->has_withheld && memcmp(&bulletin->withheld, &to->topic, sizeof to->topic) == 0) {
+            tutti_hub_send(to, TUTTI_ANSWER, "", 1);
         } else if (++waiting > MOST_WAITING) {
             tutti_hub_send(to, TUTTI_NOT_YET, NULL, 0);
         } else {

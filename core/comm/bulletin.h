@@ -22,6 +22,8 @@ enum { TUTTI_ANY_SUBJECT = -1 };
 struct tutti_bulletin {
     pthread_mutex_t lock;
     struct tutti_notice *notices; /* newest first */
+    bool has_withheld;
+    struct tutti_topic withheld;
 };
 
 /* For any thread, which then rings the watcher's bell. */
@@ -30,6 +32,8 @@ ncclResult_t tutti_bulletin_post(struct tutti_bulletin *bulletin, struct tutti_t
 /* The subject is the reader's rank, and each has its own generation. */
 ncclResult_t tutti_bulletin_post_to_each(struct tutti_bulletin *bulletin, enum tutti_notice_kind kind,
                                          const uint32_t *generations, int nranks, const void *data, size_t size);
+/* Needs no memory. Those who come for the notice get one byte instead, until another is withheld. */
+void tutti_bulletin_withhold(struct tutti_bulletin *bulletin, struct tutti_topic topic);
 int tutti_bulletin_count_readers(struct tutti_bulletin *bulletin, struct tutti_topic topic);
 
 /* For the watcher: a TUTTI_FETCH or a TUTTI_POST; and after every poll, answering those who wait. */

@@ -108,10 +108,12 @@ static ncclResult_t vote(const struct tutti_commit *commit, ncclResult_t result)
         tutti_agreement_object(&agreement, objection ? objection : TUTTI_COULD_NOT_JOIN);
         return result;
     }
-    if (agreement.verdict->count)
+    if (agreement.verdict->count) {
         result = fail_for(commit, (enum tutti_objection)agreement.verdict->objection, *agreement.verdict->ranks);
-    else if (tutti_agreement_settle(&agreement)) /* the verdict stands, but some rank may not get it */
+    } else if (tutti_agreement_settle(&agreement)) { /* the verdict stands, but some rank may not get it */
+        tutti_agreement_give_up(&agreement, count_members(commit) - 1);
         tell_those_left_behind(commit->parent, commit->members, 0);
+    }
     free(agreement.verdict);
     return result;
 }
