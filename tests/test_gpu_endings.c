@@ -212,7 +212,7 @@ static void exit_with_work_undone(struct rank *self) {
     }
     atexit(synchronize);
     if (how->beside_a_caller)
-        assert_int_equal(pthread_create(&thread, NULL, call_during_the_exit, self), 0);
+        assert_int_equal(pthread_create(&thread, NULL, call_during_the_exit, self) ?: pthread_detach(thread), 0);
     if (!how->on_another_thread)
         call_and_exit(self);
     assert_int_equal(pthread_create(&thread, NULL, call_and_exit, self), 0);
