@@ -1,4 +1,4 @@
-/* The OFI plugin on the real libfabric, over TCP and shared memory. tests/test_rdma_guest.c has it over verbs. */
+/* The OFI plugin on the real libfabric, over TCP and shared memory. tests/test_long_rdma.c has it over verbs. */
 #include "plugins/net-ofi/connection.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"

@@ -1,10 +1,10 @@
-/* The IB and OFI plugins on the real verbs stack. The program starts itself again inside tests/rdma-guest, an emulated
- * machine with two Soft-RoCE devices. Only traffic from one of those to the other crosses a wire. */
+/* The IB plugin on the real verbs stack. */
 #include "plugins/net-ib/connection.h"
 #include "plugins/net-ib/memory.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"
 #include "tests/support/network_trials.h"
+#include "tests/support/rdma_guest.h"
 #include "tests/support/trial.h"
 
 #include <dlfcn.h>
@@ -13,15 +13,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MIB = 1 << 20, PACKET_BYTES = 4096 };
-
-static long read_number(const char *path) {
-    return strtol(read_file(path), NULL, 10);
-}
-
-static long packets_received(int device) {
-    return read_number(format_text("/sys/class/infiniband/rxe%d/ports/1/hw_counters/rcvd_pkts", device));
-}
+enum { MIB = 1 << 20 };
 
 static void take_own_device(struct rank *self) {
     setenv("NCCL_IB_HCA", format_text("=rxe%d", self->rank % 2), 1);
@@ -34,15 +26,6 @@ static void the_plugin_conforms_across_the_wire(void **state) {
     for (int version = 8; version <= 11; version++)
         assert_contains(assert_conforms(format_text("ib --abi %d -r starts -r grouped-receives", version)),
                         format_text("IB, ABI %d", version));
-}
-
-/* Ten collectives each move at least the size, in place and out of place, timed and checked. */
-static void the_matrix_passes_with_no_setting_and_is_striped_over_both_devices(void **state) {
-    const size_t size = MIB / 2;
-    const long before[] = {packets_received(0), packets_received(1)}, least = (long)size * 10 * 4 / PACKET_BYTES / 4;
-    setenv("NCCL_SHM_DISABLE", "1", 1);
-    assert_matrix_passes(size);
-    assert_true(packets_received(0) - before[0] > least && packets_received(1) - before[1] > least);
 }
 
 static void try_calls(struct rank *self) {
@@ -314,29 +297,12 @@ static void a_port_that_cannot_be_reached_is_tried_again_until_its_rank_has_gone
     run_child(connect_through_a_flap, NULL);
 }
 
-static void ofi_works_over_verbs(void **state) {
-    use_network("ofi", "OFI");
-    setenv("FI_PROVIDER", "verbs;ofi_rxm", 1);
-    setenv("FI_UNIVERSE_SIZE", "16", 1);
-    setenv("TUTTI_NET_DEVICES", "1", 1);
-    long before = packets_received(0) + packets_received(1);
-    assert_conforms("ofi -r sizes -r order -r requests-in-flight -r closing");
-    assert_matrix_passes(MIB / 4);
-    run_ranks(2, send_from_remapped_memory);
-    assert_true(packets_received(0) + packets_received(1) - before > 4 * MIB / PACKET_BYTES);
-}
-
-static void the_guest_needs_packages_that_tools_setup_installs(void **state) {
-    skip();
-}
-
 /* The files in which the runner looks for them vanish with the guest. */
 static bool shows_sanitizer_reports(void) {
     return getenv("TEST_REPORTS") && system("cat \"$TEST_REPORTS\".* >&2 2>/dev/null") == 0;
 }
 
 int main(int argc, char **argv) {
-    const struct CMUnitTest without_guest[] = {TEST(the_guest_needs_packages_that_tools_setup_installs)};
     const struct CMUnitTest with_threads[] = {TEST(ranks_that_are_threads_share_the_devices),
                                               TEST(a_completion_error_names_device_port_peer_and_status)};
     /* The thread sanitizer would take minutes for these, and have few threads to look at. */
@@ -352,19 +318,8 @@ int main(int argc, char **argv) {
         TEST(gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent),
         TEST(a_port_that_cannot_be_reached_is_tried_again_until_its_rank_has_gone),
     };
-    /* Emulated and under a sanitizer as well, these would take many minutes. */
-    const struct CMUnitTest for_plain_builds[] = {
-        TEST(the_matrix_passes_with_no_setting_and_is_striped_over_both_devices), TEST(ofi_works_over_verbs)};
-    if (getenv("IN_RDMA_GUEST")) {
-        int failures = RUN_TESTS(with_threads, argc, argv);
-        failures += THREAD_SANITIZED ? 0 : RUN_TESTS(with_few_threads, argc, argv);
-        failures += SANITIZED ? 0 : RUN_TESTS(for_plain_builds, argc, argv);
-        return failures + shows_sanitizer_reports();
-    }
-    if (system("command -v qemu-system-x86_64 >/dev/null && command -v busybox >/dev/null && [ $(uname -m) = x86_64 ]"))
-        return RUN_TESTS(without_guest, argc, argv);
-    setenv("IN_RDMA_GUEST", "1", 1);
-    execl("tests/rdma-guest", "rdma-guest", "--timeout", "580", "--", argv[0], argv[1], (char *)NULL);
-    perror("tests/rdma-guest");
-    return EXIT_FAILURE;
+    enter_rdma_guest(argc, argv);
+    int failures = RUN_TESTS(with_threads, argc, argv);
+    failures += THREAD_SANITIZED ? 0 : RUN_TESTS(with_few_threads, argc, argv);
+    return failures + shows_sanitizer_reports();
 }

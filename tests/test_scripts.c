@@ -141,13 +141,14 @@ static void failed_build_is_a_failed_test(void **state) {
     assert_string_equal(last_line(outcome.out), "0 passed, 1 failed\n");
 }
 
-static void a_suite_with_a_minus_is_left_out(void **state) {
+static void long_suites_and_those_with_a_minus_are_left_out(void **state) {
     stand_in("tools/setup", "");
     stand_in("bin/scons", "");
     stand_in("bin/python3", "shift; echo \"$*\"");
-    assert_succeeded(run_shell("cd && mkdir tests && touch tests/test_a.c tests/test_ab.c tests/test_b.c"));
+    assert_succeeded(run_shell("cd && mkdir tests && cd tests && touch test_a.c test_ab.c test_b.c test_long_c.c"));
     assert_string_equal(run_shell("PATH=$HOME/bin:$PATH '%s' -a", copy_script("tools/test")).out,
                         "build/tests/test_ab build/tests/test_b\n");
+    assert_string_equal(run_shell("PATH=$HOME/bin:$PATH ~/tools/test long_c").out, "build/tests/test_long_c\n");
 }
 
 /* ---- The test runner ---- */
@@ -230,17 +231,17 @@ static void ci_adds_up_its_stages(void **state) {
     assert_contains(outcome.out, "test: CI=true werror=1\n");
     assert_contains(outcome.out, "test: CI=true sanitize=address ");
     assert_contains(outcome.out, "test: CI=true sanitize=thread ");
-    assert_string_equal(last_line(outcome.out), "139 passed, 0 failed\n");
+    assert_string_equal(last_line(outcome.out), "149 passed, 0 failed\n");
 }
 
 static void ci_fails_with_any_stage(void **state) {
     static const struct {
         const char *demo, *lint, *total;
     } cases[] = {
-        {"exit 1", "echo '5 passed, 0 failed'", "138 passed, 1 failed\n"},
-        {"", "echo '3 passed, 2 failed'", "137 passed, 2 failed\n"},
-        {"", "echo '5 passed, 0 failed'; exit 1", "139 passed, 1 failed\n"},
-        {"", "echo no closing line", "134 passed, 1 failed\n"},
+        {"exit 1", "echo '5 passed, 0 failed'", "148 passed, 1 failed\n"},
+        {"", "echo '3 passed, 2 failed'", "147 passed, 2 failed\n"},
+        {"", "echo '5 passed, 0 failed'; exit 1", "149 passed, 1 failed\n"},
+        {"", "echo no closing line", "144 passed, 1 failed\n"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         struct outcome outcome = run_ci(cases[i].demo, cases[i].lint);
@@ -251,7 +252,7 @@ static void ci_fails_with_any_stage(void **state) {
 
 static void ci_ends_with_the_tests_that_failed(void **state) {
     struct outcome outcome = run_ci("", "echo 'FAIL suite\n | ok 1 - good\n | not ok 2 - bad\n1 passed, 1 failed'");
-    assert_contains(outcome.out, "Failed: tools/lint\nFAIL suite\n | not ok 2 - bad\n135 passed, 1 failed\n");
+    assert_contains(outcome.out, "Failed: tools/lint\nFAIL suite\n | not ok 2 - bad\n145 passed, 1 failed\n");
 }
 
 /* ---- tools/bench ---- */
@@ -351,7 +352,7 @@ int main(int argc, char **argv) {
         TEST(gpu_check_wants_each_steps_report),
         TEST(integration_runs_every_suite_and_fails_one_that_ends_badly),
         TEST(failed_build_is_a_failed_test),
-        TEST(a_suite_with_a_minus_is_left_out),
+        TEST(long_suites_and_those_with_a_minus_are_left_out),
         TEST(runner_counts_cmocka_results),
         TEST(runner_fails_a_program_that_ends_badly),
         TEST(runner_ends_a_program_and_its_children_at_the_time_limit),
