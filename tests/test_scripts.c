@@ -289,8 +289,8 @@ static void race_reports_medians_against_the_fastest_peer(void **state) {
                "import os, report, rounds\n"
                "times = {'T': '2,90,1', 'A': '7,8,60', 'B': '50,5,4'}\n"
                "launches = [rounds.Launch((os.path.expanduser('~/loop'), *each)) for each in times.items()]\n"
-               "tutti, a, b = rounds.medians(rounds.run(dict.fromkeys(launches, [rounds.Cell('allreduce', 1024)]), "
-               "3)).values()\n"
+               "samples = rounds.run(dict.fromkeys(launches, [rounds.Cell('allreduce', 1024)]), 3)\n"
+               "tutti, a, b = map(rounds.medians, samples.values())\n"
                "print(report.table('Title', tutti, {'A': a, 'B': b}))\n");
     struct outcome outcome = run_shell("PYTHONPATH=tools/race python3 -B ~/script.py");
     assert_succeeded(outcome);
@@ -299,15 +299,19 @@ static void race_reports_medians_against_the_fastest_peer(void **state) {
 }
 
 static void times_are_also_compared_at_equal_distances_between_the_cpus(void **state) {
-    write_file(scratch_path("script.py"),
-               "import distance\n"
-               "cell = distance.Cell('allreduce', 8)\n"
-               "def rounds(*each): return [distance.Round({cell: time}, {cell: two}) for time, *two in each]\n"
-               "tutti = rounds((1, .1, .1), (5, .5, .5), (5, .5, .5), (90, .1, .5))\n"
-               "print(distance.compare(tutti, {'A': rounds((3, .1, .1), (3, .1, .1), (10, .5, .5))}))\n"
-               "print(distance.compare(tutti[:1], {'A': rounds((3, .1, .12))}) or 'steady')\n");
+    write_file(
+        scratch_path("script.py"),
+        "import distance\n"
+        "cell = distance.Cell('allreduce', 8)\n"
+        "def rounds(*each): return [distance.Round({cell: time}, {cell: two}) for time, *two in each]\n"
+        "tutti = rounds((1, .1, .1), (5, .5, .5), (5, .5, .5), (90, .1, .5))\n"
+        "print(distance.compare(tutti, {'A': rounds((3, .1, .1), (3, .1, .1), (10, .5, .5))}))\n"
+        "print(distance.compare(tutti[:1], {'A': rounds((3, .1, .12))}) or 'steady')\n"
+        "for peer in (rounds(*[(3, .1, .1)] * 5, (10, .5, .5)), rounds((3, .1, .1), *[(10, .5, .5)] * 2),\n"
+        "             rounds(*[(3, .1, .1)] * 2), rounds((7, .1, .5))):\n"
+        "    print(*(f'{each[cell]:g}' for each in distance.comparable_medians({'T': tutti, 'A': peer}).values()))\n");
     struct outcome outcome = run_shell("PYTHONPATH=tools/race python3 -B ~/script.py");
-    assert_contains(outcome.out, "near, 3.00 over 1 cells; far, 2.00 over 1 cells.\nsteady\n");
+    assert_contains(outcome.out, "near, 3.00 over 1 cells; far, 2.00 over 1 cells.\nsteady\n1 3\n5 10\n1 3\n5 7\n");
 }
 
 static void report_and_plot_count_only_the_peers_that_have_a_cell(void **state) {

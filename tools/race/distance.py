@@ -1,11 +1,23 @@
 """A virtual machine's CPUs may share a cache at one moment and not at the next, which changes times severalfold.
 A median over both states can set one library's good spell against another's bad one. This compares like with like."""
 
+from collections.abc import Iterable
+from math import inf
 from statistics import geometric_mean, median, quantiles
+from typing import NamedTuple
 
 import report
 from course import Cell, Times
-from rounds import Round
+from rounds import Round, medians
+
+
+class States(NamedTuple):
+    """Microseconds for the CPUs to meet."""
+
+    near: float
+    border: float
+    far: float
+    is_mostly_near: bool
 
 
 def medians_between(rounds: list[Round], low: float, high: float) -> Times:
@@ -29,16 +41,36 @@ def describe_state(name: str, tutti: list[Round], peers: dict[str, list[Round]],
     return f"{name}, {geometric_mean(ratios):.2f} over {len(ratios)} cells" if ratios else f"{name}, no cell"
 
 
-def compare(tutti: list[Round], peers: dict[str, list[Round]]) -> str:
-    """Empty unless the distance between the CPUs changed during the race."""
-    seen = [
-        one for rounds in (tutti, *peers.values()) for each in rounds for two in each.distances.values() for one in two
-    ]
-    if not peers or len(seen) < 2:
-        return ""
+def find_states(libraries: Iterable[list[Round]]) -> States | None:
+    """None unless the distance between the CPUs changed during the race."""
+    seen = [one for rounds in libraries for each in rounds for two in each.distances.values() for one in two]
+    if len(seen) < 2:
+        return None
     near, *_, far = quantiles(seen, n=10)
-    if far < 2 * near:
-        return ""
     border = geometric_mean([near, far])
-    states = describe_state("near", tutti, peers, 0, border), describe_state("far", tutti, peers, border, float("inf"))
-    return f"\nThe CPUs took from {near:.2f} to {far:.2f} us to meet. The mean of like with like: {'; '.join(states)}."
+    return States(near, border, far, median(seen) < border) if far >= 2 * near else None
+
+
+def comparable_medians(libraries: dict[str, list[Round]]) -> dict[str, Times]:
+    """A cell keeps to the commoner state, or else to the other, if every library was timed in it."""
+    chosen = {name: medians(rounds) for name, rounds in libraries.items()}
+    if not (states := find_states(libraries.values())):
+        return chosen
+    near, far = (0, states.border), (states.border, inf)
+    for low, high in (far, near) if states.is_mostly_near else (near, far):
+        in_state = {name: medians_between(rounds, low, high) for name, rounds in libraries.items()}
+        missing = {cell for name, times in chosen.items() for cell in times if cell not in in_state[name]}
+        for name, times in in_state.items():
+            chosen[name].update({cell: time for cell, time in times.items() if cell not in missing})
+    return chosen
+
+
+def compare(tutti: list[Round], peers: dict[str, list[Round]]) -> str:
+    if not peers or not (states := find_states((tutti, *peers.values()))):
+        return ""
+    near = describe_state("near", tutti, peers, 0, states.border)
+    far = describe_state("far", tutti, peers, states.border, inf)
+    return (
+        f"\nThe CPUs were mostly {'near' if states.is_mostly_near else 'far'}, "
+        f"and took from {states.near:.2f} to {states.far:.2f} us to meet. The mean of like with like: {near}; {far}."
+    )

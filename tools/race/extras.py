@@ -49,7 +49,7 @@ def measure(tutti: Tutti, sizes: list[int], round_count: int) -> str:
         # By size, so that what is compared is measured at nearly the same time.
         entries[launch] = [*sorted(cells, key=lambda cell: cell.size), WAIT]
     samples = rounds.run(entries, round_count)
-    medians = rounds.medians(samples)
+    medians = {launch: rounds.medians(each) for launch, each in samples.items()}
 
     rows = []
     for each in compared:

@@ -80,14 +80,13 @@ def race(tutti: Tutti, arguments: argparse.Namespace) -> None:
         for each, launch in heat.items()
     }
     samples = rounds.run(entries, arguments.rounds, "brief" if arguments.sweep else "full")
-    medians = rounds.medians(samples)
 
     print(preamble)
     ratios_by_title = {}
     for title, heat in heats.items():
-        peers = {each.name: medians[launch] for each, launch in heat.items()}
-        own, floor = peers.pop(Tutti.name), peers.pop(Floor.name, None)
         by_name = {each.name: samples[launch] for each, launch in heat.items()}
+        peers = distance.comparable_medians(by_name)
+        own, floor = peers.pop(Tutti.name), peers.pop(Floor.name, None)
         like_with_like = distance.compare(by_name[Tutti.name], {name: by_name[name] for name in peers})
         print("\n" + report.table(title, own, peers, floor) + like_with_like)
         if ratios := report.ratios(own, peers):

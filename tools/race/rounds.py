@@ -78,8 +78,5 @@ def run(entries: dict[Launch, list[Cell]], rounds: int, pace: Pace = "full") -> 
     return samples
 
 
-def medians(samples: dict[Launch, list[Round]]) -> dict[Launch, Times]:
-    return {
-        launch: {cell: median(each.times[cell] for each in rounds) for cell in rounds[0].times}
-        for launch, rounds in samples.items()
-    }
+def medians(rounds: list[Round]) -> Times:
+    return {cell: median(each.times[cell] for each in rounds) for cell in rounds[0].times}
