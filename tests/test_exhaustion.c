@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { COUNT = 40000, TIMEOUT = 20 };
+enum { COUNT = 40000, TIMEOUT = 10 };
 
 static atomic_int countdown;
 static atomic_long blocks, mappings, uses_on_other_threads;
