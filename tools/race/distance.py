@@ -29,15 +29,16 @@ def medians_between(rounds: list[Round], low: float, high: float) -> Times:
     return {cell: median(times) for cell, times in samples.items()}
 
 
-def describe_state(name: str, tutti: list[Round], peers: dict[str, list[Round]], low: float, high: float) -> str:
+def medians_in_state(libraries: list[list[Round]], low: float, high: float) -> list[Times]:
     """A cell counts only if every library that has it was timed in this state."""
-    rivals = {peer: medians_between(rounds, low, high) for peer, rounds in peers.items()}
-    own = {
-        cell: time
-        for cell, time in medians_between(tutti, low, high).items()
-        if all(cell in rivals[peer] or cell not in rounds[0].times for peer, rounds in peers.items())
-    }
-    ratios = report.ratios(own, rivals).values()
+    timed = [medians_between(rounds, low, high) for rounds in libraries]
+    missing = {cell for rounds, times in zip(libraries, timed, strict=True) for cell in rounds[0].times.keys() - times}
+    return [{cell: time for cell, time in times.items() if cell not in missing} for times in timed]
+
+
+def describe_state(name: str, tutti: list[Round], peers: dict[str, list[Round]], low: float, high: float) -> str:
+    own, *rivals = medians_in_state([tutti, *peers.values()], low, high)
+    ratios = report.ratios(own, dict(zip(peers, rivals, strict=True))).values()
     return f"{name}, {geometric_mean(ratios):.2f} over {len(ratios)} cells" if ratios else f"{name}, no cell"
 
 
@@ -58,10 +59,8 @@ def comparable_medians(libraries: dict[str, list[Round]]) -> dict[str, Times]:
         return chosen
     near, far = (0, states.border), (states.border, inf)
     for low, high in (far, near) if states.is_mostly_near else (near, far):
-        in_state = {name: medians_between(rounds, low, high) for name, rounds in libraries.items()}
-        missing = {cell for name, times in chosen.items() for cell in times if cell not in in_state[name]}
-        for name, times in in_state.items():
-            chosen[name].update({cell: time for cell, time in times.items() if cell not in missing})
+        for name, times in zip(libraries, medians_in_state([*libraries.values()], low, high), strict=True):
+            chosen[name].update(times)
     return chosen
 
 
