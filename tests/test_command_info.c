@@ -1,5 +1,5 @@
 /* `tutti info`, and what all subcommands share. */
-#include "core/base/settings.h"
+#include "core/util/settings.h"
 #include "kernels/cpu/reduce.h"
 #include "tests/support/command.h"
 

@@ -1,5 +1,5 @@
 /* `tutti perf`. Python reads its JSON, as a parser that shares nothing with it. */
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "tests/support/command.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* `tutti run`, with shell scripts as ranks. */
-#include "core/base/system.h"
-#include "core/base/terms.h"
+#include "core/util/system.h"
+#include "core/util/terms.h"
 #include "tests/support/command.h"
 
 #include <sched.h>

@@ -1,7 +1,7 @@
 /* Config files, as people type them and as editors save them. */
-#include "core/base/config_file.h"
-#include "core/base/log.h"
-#include "core/base/terms.h"
+#include "core/util/config_file.h"
+#include "core/util/log.h"
+#include "core/util/terms.h"
 #include "tests/support/forked.h"
 #include "tests/support/harness.h"
 

@@ -1,6 +1,6 @@
 /* The GPU's machine code, the function table against the real HIP, and the programs that use a GPU. */
-#include "core/base/terms.h"
 #include "core/device/calls.h"
+#include "core/util/terms.h"
 #include "kernels/hip/images.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"

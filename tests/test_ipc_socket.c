@@ -1,7 +1,7 @@
 /* Passing descriptors through ncclIpcSocket*. */
-#include "core/base/ipc_socket.h"
-#include "core/base/log.h"
-#include "core/base/system.h"
+#include "core/util/ipc_socket.h"
+#include "core/util/log.h"
+#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 #include "tests/support/forked.h"
 #include "tests/support/harness.h"

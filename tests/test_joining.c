@@ -1,5 +1,5 @@
 /* Init under bad conditions: strangers at the job's own listeners, kills, and mixed address families. */
-#include "core/boot/unique_id.h"
+#include "core/bootstrap/unique_id.h"
 #include "core/comm/comm.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"

@@ -1,5 +1,5 @@
 /* The CPU kernels against the scalar reference, and which of them a CPU gets. */
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "tests/support/harness.h"
 #include "tests/support/kernel_check.h"
 #include "tests/support/kernel_trial.h"

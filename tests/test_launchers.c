@@ -1,6 +1,6 @@
 /* Reading launchers' variables, which are set by hand here. The real launchers are in tests/integration. */
-#include "core/launch/job.h"
-#include "core/launch/slurm.h"
+#include "core/launcher/job.h"
+#include "core/launcher/slurm.h"
 #include "plugins/common/tcp.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"

@@ -5,8 +5,9 @@
 #include <string.h>
 
 /* Lowest first. A layer may include itself and those before it. */
-static const char *const layers[] = {"core/base/", "core/device/", "core/boot/", "core/launch/", "core/plan/",
-                                     "core/link/", "core/run/",    "core/gpu/",  "core/comm/",   "core/api/"};
+static const char *const layers[] = {"core/util/", "core/device/",    "core/bootstrap/", "core/launcher/",
+                                     "core/plan/", "core/transport/", "core/run/",       "core/gpu/",
+                                     "core/comm/", "core/api/"};
 
 static bool is_under(const char *path, const char *folder) {
     return strncmp(path, folder, strlen(folder)) == 0;
@@ -54,11 +55,11 @@ static void each_kind_of_wrong_include_is_noticed(void **state) {
         const char *file, *header;
         bool allowed;
     } cases[] = {
-        {"core/base/same.c", "core/base/a.h", true},     {"core/api/down.c", "core/boot/a.h", true},
-        {"core/run/kernel.c", "kernels/cpu/a.h", true},  {"core/base/up.h", "core/boot/a.h", false},
-        {"core/comm/up.c", "core/api/a.h", false},       {"core/link/relative.c", "../run/a.h", false},
+        {"core/util/same.c", "core/util/a.h", true},     {"core/api/down.c", "core/bootstrap/a.h", true},
+        {"core/run/kernel.c", "kernels/cpu/a.h", true},  {"core/util/up.h", "core/bootstrap/a.h", false},
+        {"core/comm/up.c", "core/api/a.h", false},       {"core/transport/relative.c", "../run/a.h", false},
         {"core/extra/unplaced.c", "stdio.h", false},     {"core/api/tool.c", "tools/tutti/a.h", false},
-        {"plugins/net/core.c", "core/base/a.h", false},  {"kernels/cpu/core.c", "core/base/a.h", false},
+        {"plugins/net/core.c", "core/util/a.h", false},  {"kernels/cpu/core.c", "core/util/a.h", false},
         {"include/tutti/core.h", "core/api/a.h", false},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

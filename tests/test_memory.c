@@ -1,6 +1,6 @@
 /* The life of a block from ncclMemAlloc: forks, frees, and settings. */
-#include "core/link/memory.h"
-#include "core/link/reclaim.h"
+#include "core/transport/memory.h"
+#include "core/transport/reclaim.h"
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 

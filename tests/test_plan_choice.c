@@ -1,6 +1,6 @@
 /* Which algorithm a call gets. */
-#include "core/base/algorithm_list.h"
 #include "core/plan/cost.h"
+#include "core/util/algorithm_list.h"
 #include "tests/support/harness.h"
 #include "tests/support/random.h"
 

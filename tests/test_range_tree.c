@@ -1,5 +1,5 @@
 /* The interval tree against a plain search. */
-#include "core/base/range_tree.h"
+#include "core/util/range_tree.h"
 #include "tests/support/harness.h"
 #include "tests/support/random.h"
 

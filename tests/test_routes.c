@@ -1,5 +1,5 @@
 /* Sockets between hosts whose interfaces do not all lead to each other, or not at all times. */
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"

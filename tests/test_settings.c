@@ -1,9 +1,9 @@
 /* Where settings come from, and what values they take. Loading changes the process's logging, so it is done in
  * children. */
-#include "core/base/algorithm_list.h"
-#include "core/base/log.h"
-#include "core/base/settings.h"
-#include "core/base/system.h"
+#include "core/util/algorithm_list.h"
+#include "core/util/log.h"
+#include "core/util/settings.h"
+#include "core/util/system.h"
 #include "tests/support/forked.h"
 #include "tests/support/harness.h"
 #include "tests/support/isolation.h"

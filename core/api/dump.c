@@ -1,7 +1,7 @@
 /* All ranks' recent calls, as JSON. */
 #include "core/api/export.h"
-#include "core/base/json.h"
 #include "core/comm/asking.h"
+#include "core/util/json.h"
 
 #include <stdlib.h>
 #include <tutti.h>

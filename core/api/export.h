@@ -2,7 +2,7 @@
 #ifndef TUTTI_API_EXPORT_H
 #define TUTTI_API_EXPORT_H
 
-#include "core/base/log.h"
+#include "core/util/log.h"
 
 #define TUTTI_EXPORT(name) extern __typeof__(p##name)(name) __attribute__((weak, alias("p" #name)))
 

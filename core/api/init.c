@@ -3,7 +3,7 @@
 
 #include "core/api/export.h"
 #include "core/api/group.h"
-#include "core/boot/survey.h"
+#include "core/bootstrap/survey.h"
 #include "core/comm/regroup.h"
 #include "core/comm/split.h"
 

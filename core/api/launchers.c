@@ -1,7 +1,7 @@
 /* Joining the job that a launcher describes in the environment. */
 #include "core/api/export.h"
 #include "core/api/init.h"
-#include "core/launch/meet.h"
+#include "core/launcher/meet.h"
 
 #include <tutti.h>
 

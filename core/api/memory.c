@@ -1,9 +1,9 @@
 /* Memory that ranks on one host read in place. */
-#include "core/link/memory.h"
+#include "core/transport/memory.h"
 #include "core/api/export.h"
-#include "core/base/settings.h"
-#include "core/base/system.h"
 #include "core/device/device.h"
+#include "core/util/settings.h"
+#include "core/util/system.h"
 
 #include <tutti.h>
 

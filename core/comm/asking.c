@@ -1,6 +1,6 @@
 #include "core/comm/asking.h"
 
-#include "core/base/backoff.h"
+#include "core/util/backoff.h"
 
 struct tutti_survey tutti_asking_for(ncclComm_t comm, const struct tutti_topic *topic, int first, int end) {
     return (struct tutti_survey){.cards = comm->watcher.mesh.roster,

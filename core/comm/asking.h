@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMM_ASKING_H
 #define TUTTI_COMM_ASKING_H
 
-#include "core/boot/survey.h"
+#include "core/bootstrap/survey.h"
 #include "core/comm/comm.h"
 
 /* A survey for a notice, which waits for TUTTI_TIMEOUT. The caller adds `take` and its context. */

@@ -1,7 +1,7 @@
 #include "core/comm/auditor.h"
 
-#include "core/base/system.h"
-#include "core/link/mismatch.h"
+#include "core/transport/mismatch.h"
+#include "core/util/system.h"
 
 #define AUDIT_INTERVAL TUTTI_SECOND
 #define INQUIRY_INTERVAL (200 * TUTTI_MILLISECOND)

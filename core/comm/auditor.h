@@ -7,7 +7,7 @@
 #ifndef TUTTI_COMM_AUDITOR_H
 #define TUTTI_COMM_AUDITOR_H
 
-#include "core/link/links.h"
+#include "core/transport/links.h"
 
 /* Start from zeros, and set the first two members. */
 struct tutti_auditor {

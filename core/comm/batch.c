@@ -1,11 +1,11 @@
 #include "core/comm/batch.h"
 
-#include "core/base/backoff.h"
 #include "core/comm/commit.h"
 #include "core/comm/regroup.h"
 #include "core/comm/split.h"
 #include "core/gpu/submission.h"
 #include "core/run/runner.h"
+#include "core/util/backoff.h"
 
 #include <search.h>
 #include <stdlib.h>

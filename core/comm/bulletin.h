@@ -3,7 +3,7 @@
 #ifndef TUTTI_COMM_BULLETIN_H
 #define TUTTI_COMM_BULLETIN_H
 
-#include "core/boot/hub.h"
+#include "core/bootstrap/hub.h"
 
 #include <pthread.h>
 

@@ -1,11 +1,11 @@
 #include "core/comm/comm.h"
 
-#include "core/base/backoff.h"
-#include "core/boot/card.h"
-#include "core/boot/fixed_meeting.h"
-#include "core/boot/survey.h"
-#include "core/link/plugin_folders.h"
+#include "core/bootstrap/card.h"
+#include "core/bootstrap/fixed_meeting.h"
+#include "core/bootstrap/survey.h"
 #include "core/run/trace.h"
+#include "core/transport/plugin_folders.h"
+#include "core/util/backoff.h"
 
 #include <search.h>
 #include <stdlib.h>

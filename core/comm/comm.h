@@ -2,11 +2,11 @@
 #ifndef TUTTI_COMM_COMM_H
 #define TUTTI_COMM_COMM_H
 
-#include "core/base/system.h"
 #include "core/comm/options.h"
 #include "core/comm/queue.h"
 #include "core/comm/watcher.h"
 #include "core/gpu/gpu.h"
+#include "core/util/system.h"
 
 #define TUTTI_COMM_MAGIC 0x6d6f436974747554
 

@@ -3,7 +3,7 @@
 #include "core/comm/departures.h"
 
 #include "core/gpu/gpu.h"
-#include "core/link/departure.h"
+#include "core/transport/departure.h"
 
 /* A framework's watchdog goes on asking for errors for a moment after its last call has completed. */
 #define IDLE_TIME (400 * TUTTI_MILLISECOND)

@@ -1,6 +1,6 @@
 #include "core/comm/link_check.h"
 
-#include "core/boot/outage.h"
+#include "core/bootstrap/outage.h"
 
 #include <stdlib.h>
 

@@ -6,7 +6,7 @@
 #ifndef TUTTI_COMM_LINK_CHECK_H
 #define TUTTI_COMM_LINK_CHECK_H
 
-#include "core/link/links.h"
+#include "core/transport/links.h"
 
 /* Start from zeros, and set the first member. */
 struct tutti_link_check {

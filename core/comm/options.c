@@ -1,8 +1,8 @@
 #include "core/comm/options.h"
 
-#include "core/base/log.h"
-#include "core/base/terms.h"
 #include "core/device/runtime.h"
+#include "core/util/log.h"
+#include "core/util/terms.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMM_OPTIONS_H
 #define TUTTI_COMM_OPTIONS_H
 
-#include "core/base/settings.h"
+#include "core/util/settings.h"
 
 #include <stdbool.h>
 #include <tutti.h>

@@ -1,7 +1,7 @@
 #include "core/comm/split.h"
 
-#include "core/boot/survey.h"
-#include "core/link/departure.h"
+#include "core/bootstrap/survey.h"
+#include "core/transport/departure.h"
 
 #define ROLL_CALL_INTERVAL (200 * TUTTI_MILLISECOND)
 

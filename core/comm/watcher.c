@@ -1,10 +1,10 @@
 #include "core/comm/watcher.h"
 
-#include "core/base/system.h"
-#include "core/boot/survey.h"
+#include "core/bootstrap/survey.h"
 #include "core/gpu/proxy.h"
-#include "core/link/opening.h"
 #include "core/run/trace.h"
+#include "core/transport/opening.h"
+#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>

@@ -3,7 +3,7 @@
 #ifndef TUTTI_COMM_WATCHER_H
 #define TUTTI_COMM_WATCHER_H
 
-#include "core/boot/join.h"
+#include "core/bootstrap/join.h"
 #include "core/comm/auditor.h"
 #include "core/comm/bulletin.h"
 #include "core/comm/departures.h"

@@ -1,6 +1,6 @@
 /* The binding to the CUDA driver. It works in each device's primary context, as the CUDA runtime and HIP do. */
-#include "core/base/terms.h"
 #include "core/device/runtime.h"
+#include "core/util/terms.h"
 
 #include <stdatomic.h>
 #include <stdio.h>

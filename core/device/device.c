@@ -1,7 +1,7 @@
 #include "core/device/device.h"
 
-#include "core/base/system.h"
-#include "core/base/terms.h"
+#include "core/util/system.h"
+#include "core/util/terms.h"
 #include "kernels/hip/program.h"
 
 #include <ctype.h>

@@ -1,6 +1,6 @@
 /* The binding to HIP, and what differs between its versions. */
-#include "core/base/terms.h"
 #include "core/device/runtime.h"
+#include "core/util/terms.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "core/device/runtime.h"
 
-#include "core/base/system.h"
-#include "core/base/terms.h"
+#include "core/util/system.h"
+#include "core/util/terms.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

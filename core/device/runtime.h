@@ -2,8 +2,8 @@
 #ifndef TUTTI_DEVICE_RUNTIME_H
 #define TUTTI_DEVICE_RUNTIME_H
 
-#include "core/base/log.h"
 #include "core/device/calls.h"
+#include "core/util/log.h"
 
 #include <stdbool.h>
 

@@ -2,8 +2,8 @@
 #ifndef TUTTI_GPU_DIRECT_SUPPORT_H
 #define TUTTI_GPU_DIRECT_SUPPORT_H
 
-#include "core/base/settings.h"
 #include "core/device/device.h"
+#include "core/util/settings.h"
 
 /* Why GPU memory is not exported as a dma-buf, or null if it is. */
 const char *tutti_gpu_dma_buf_obstacle(const struct tutti_settings *settings);

@@ -1,6 +1,6 @@
 #include "core/gpu/exit.h"
 
-#include "core/base/system.h"
+#include "core/util/system.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

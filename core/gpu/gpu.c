@@ -1,12 +1,12 @@
 #include "core/gpu/gpu.h"
 
-#include "core/base/backoff.h"
-#include "core/base/system.h"
 #include "core/gpu/launch.h"
 #include "core/gpu/nearness.h"
 #include "core/gpu/porter.h"
 #include "core/gpu/proxy.h"
 #include "core/gpu/siblings.h"
+#include "core/util/backoff.h"
+#include "core/util/system.h"
 #include "kernels/hip/program.h"
 
 #include <stdlib.h>

@@ -5,9 +5,9 @@
 #ifndef TUTTI_GPU_GPU_H
 #define TUTTI_GPU_GPU_H
 
-#include "core/base/range_tree.h"
 #include "core/gpu/holdings.h"
 #include "core/run/executor.h"
+#include "core/util/range_tree.h"
 
 /* Numbers of calls: those of the work in hand, if it has any, or else the last that was submitted. */
 struct tutti_span {

@@ -1,7 +1,7 @@
 #include "core/gpu/holdings.h"
 
-#include "core/base/ipc_socket.h"
-#include "core/base/system.h"
+#include "core/util/ipc_socket.h"
+#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>

@@ -4,7 +4,7 @@
 #define TUTTI_GPU_HOLDINGS_H
 
 #include "core/device/device.h"
-#include "core/link/inbox.h"
+#include "core/transport/inbox.h"
 #include "kernels/hip/memory.h"
 
 enum tutti_holding_kind {

@@ -4,12 +4,12 @@
  * record is never given to a stream to record, and so has no such pointer. */
 #include "core/gpu/launch.h"
 
-#include "core/base/backoff.h"
-#include "core/base/system.h"
 #include "core/gpu/exit.h"
 #include "core/gpu/loans.h"
 #include "core/gpu/proxy.h"
 #include "core/gpu/translate.h"
+#include "core/util/backoff.h"
+#include "core/util/system.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 #include "core/gpu/loans.h"
 
-#include "core/base/backoff.h"
-#include "core/base/system.h"
 #include "core/gpu/porter.h"
+#include "core/util/backoff.h"
+#include "core/util/system.h"
 
 #include <search.h>
 #include <stdlib.h>

@@ -1,13 +1,13 @@
 #include "core/gpu/port.h"
 
-#include "core/base/system.h"
-#include "core/boot/card.h"
+#include "core/bootstrap/card.h"
 #include "core/gpu/launch.h"
 #include "core/gpu/nearness.h"
 #include "core/gpu/stalls.h"
-#include "core/link/channel.h"
-#include "core/link/departure.h"
-#include "core/link/memory.h"
+#include "core/transport/channel.h"
+#include "core/transport/departure.h"
+#include "core/transport/memory.h"
+#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>

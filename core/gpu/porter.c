@@ -1,7 +1,7 @@
 #include "core/gpu/porter.h"
 
-#include "core/base/backoff.h"
-#include "core/base/system.h"
+#include "core/util/backoff.h"
+#include "core/util/system.h"
 
 #include <search.h>
 #include <stdlib.h>

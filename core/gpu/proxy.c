@@ -1,10 +1,10 @@
 #include "core/gpu/proxy.h"
 
-#include "core/base/backoff.h"
-#include "core/base/system.h"
 #include "core/gpu/exit.h"
 #include "core/gpu/stalls.h"
-#include "core/link/channel.h"
+#include "core/transport/channel.h"
+#include "core/util/backoff.h"
+#include "core/util/system.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 /* The proxy's reading of what kernels report about their links. */
-#include "core/base/system.h"
 #include "core/gpu/proxy.h"
-#include "core/link/departure.h"
-#include "core/link/mismatch.h"
+#include "core/transport/departure.h"
+#include "core/transport/mismatch.h"
+#include "core/util/system.h"
 
 #define LONG_WAIT (100 * TUTTI_MILLISECOND)
 

@@ -1,7 +1,7 @@
 #include "core/gpu/siblings.h"
 
-#include "core/base/system.h"
 #include "core/gpu/port.h"
+#include "core/util/system.h"
 
 #include <search.h>
 #include <stdlib.h>

@@ -1,10 +1,10 @@
 #include "core/gpu/submission.h"
 
-#include "core/base/system.h"
 #include "core/gpu/launch.h"
 #include "core/gpu/siblings.h"
 #include "core/gpu/translate.h"
 #include "core/run/runner.h"
+#include "core/util/system.h"
 
 struct submission {
     struct tutti_agent agent;

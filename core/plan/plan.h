@@ -8,7 +8,7 @@
 #ifndef TUTTI_PLAN_PLAN_H
 #define TUTTI_PLAN_PLAN_H
 
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 
 /* The counts and displacements of an all-to-all-v, one per peer. In place, a peer's share is the same range in both
  * directions; plans know no other overlap. A rank's two counts for itself must be equal. */

@@ -1,9 +1,9 @@
 #include "core/run/executor.h"
 
-#include "core/boot/card.h"
-#include "core/link/channel.h"
+#include "core/bootstrap/card.h"
 #include "core/run/fusion.h"
 #include "core/run/task.h"
+#include "core/transport/channel.h"
 
 #include <stdlib.h>
 

@@ -2,9 +2,9 @@
 #ifndef TUTTI_RUN_EXECUTOR_H
 #define TUTTI_RUN_EXECUTOR_H
 
-#include "core/link/links.h"
 #include "core/run/operation.h"
 #include "core/run/plan_cache.h"
+#include "core/transport/links.h"
 #include "kernels/cpu/reduce.h"
 
 struct tutti_executor {

@@ -1,6 +1,6 @@
 #include "core/run/fusion.h"
 
-#include "core/link/net_path.h"
+#include "core/transport/net_path.h"
 
 enum { LARGEST_RIDER = 8 * 1024, MOST_RIDERS = 256 };
 

@@ -3,9 +3,9 @@
 #define TUTTI_RUN_OPERATION_H
 
 #include "core/device/runtime.h"
-#include "core/link/journal.h"
-#include "core/link/path.h"
 #include "core/plan/plan.h"
+#include "core/transport/journal.h"
+#include "core/transport/path.h"
 
 struct tutti_operation;
 

@@ -1,6 +1,6 @@
 #include "core/run/plan_cache.h"
 
-#include "core/base/log.h"
+#include "core/util/log.h"
 
 static uint64_t pack_form(const struct tutti_call *call) {
     return (uint64_t)call->root << 32 | (uint64_t)call->op << 24 | (uint64_t)call->type << 16 |

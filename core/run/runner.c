@@ -1,9 +1,9 @@
 #include "core/run/runner.h"
 
-#include "core/base/system.h"
-#include "core/link/channel.h"
 #include "core/run/shortcut.h"
 #include "core/run/trace.h"
+#include "core/transport/channel.h"
+#include "core/util/system.h"
 
 /* A wait shorter than this is no cause to look for trouble. */
 #define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)

@@ -3,8 +3,8 @@
 #ifndef TUTTI_RUN_RUNNER_H
 #define TUTTI_RUN_RUNNER_H
 
-#include "core/base/backoff.h"
 #include "core/run/executor.h"
+#include "core/util/backoff.h"
 
 /* Makes each of a communicator's sends to itself and its receive into one copy, or says why it cannot. They are linked
  * by `next_with_self`. */

@@ -1,9 +1,9 @@
 #include "core/run/shortcut.h"
 
-#include "core/base/backoff.h"
-#include "core/link/channel.h"
-#include "core/link/shm.h"
 #include "core/run/executor.h"
+#include "core/transport/channel.h"
+#include "core/transport/shm.h"
+#include "core/util/backoff.h"
 
 #include <sched.h>
 

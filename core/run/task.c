@@ -1,6 +1,6 @@
 #include "core/run/task.h"
 
-#include "core/link/channel.h"
+#include "core/transport/channel.h"
 
 /* The most that one step does before the round's other steps have their turn. */
 enum { TURN_BYTES = 1024 * 1024 };

@@ -1,7 +1,7 @@
 #include "core/run/trace.h"
 
-#include "core/base/json.h"
-#include "core/base/system.h"
+#include "core/util/json.h"
+#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>

@@ -3,8 +3,8 @@
 #ifndef TUTTI_RUN_TRACE_H
 #define TUTTI_RUN_TRACE_H
 
-#include "core/boot/mesh.h"
-#include "core/link/journal.h"
+#include "core/bootstrap/mesh.h"
+#include "core/transport/journal.h"
 
 struct tutti_trace;
 

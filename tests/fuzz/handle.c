@@ -1,5 +1,5 @@
 /* Unique ids, as bytes and as text, and the handles of the plugins that connect over TCP. */
-#include "core/boot/unique_id.h"
+#include "core/bootstrap/unique_id.h"
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
 #include "tests/fuzz/fuzz.h"

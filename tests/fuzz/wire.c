@@ -1,6 +1,6 @@
 /* The control protocol, as a watcher or a root reads it from a peer that has the secret; and the socket plugin's
  * stream. The first byte picks the reader. */
-#include "core/boot/card.h"
+#include "core/bootstrap/card.h"
 #include "core/comm/comm.h"
 #include "core/gpu/loans.h"
 #include "plugins/common/descriptor.h"

@@ -3,7 +3,7 @@
 #ifndef TUTTI_TESTS_TRIAL_H
 #define TUTTI_TESTS_TRIAL_H
 
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 
 struct trial_form {
     enum tutti_collective collective; /* up to TUTTI_ALL_TO_ALL */

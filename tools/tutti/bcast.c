@@ -1,6 +1,6 @@
 /* `tutti bcast`: of the ranks that share a destination one writes, and tells the others how it is going. */
-#include "core/base/system.h"
-#include "core/base/terms.h"
+#include "core/util/system.h"
+#include "core/util/terms.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/bcast_stream.h"
 #include "tools/tutti/bcast_writer.h"

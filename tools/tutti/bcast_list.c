@@ -1,6 +1,6 @@
 #include "tools/tutti/bcast_list.h"
 
-#include "core/base/system.h"
+#include "core/util/system.h"
 #include "tools/tutti/output.h"
 
 #include <errno.h>

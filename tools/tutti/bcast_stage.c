@@ -1,7 +1,7 @@
 #include "tools/tutti/bcast_stage.h"
 
-#include "core/base/log.h"
-#include "core/base/system.h"
+#include "core/util/log.h"
+#include "core/util/system.h"
 #include "tools/tutti/bcast_list.h"
 
 #include <dirent.h>

@@ -1,6 +1,6 @@
 #include "tools/tutti/bcast_stream.h"
 
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "tools/tutti/output.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "tools/tutti/bcast_writer.h"
 
-#include "core/base/system.h"
-#include "core/base/terms.h"
+#include "core/util/system.h"
+#include "core/util/terms.h"
 #include "tools/tutti/output.h"
 
 #include <errno.h>

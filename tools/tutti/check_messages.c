@@ -1,5 +1,5 @@
 /* The rules of `tutti check-net` about messages. */
-#include "core/base/system.h"
+#include "core/util/system.h"
 #include "tools/tutti/check_rules.h"
 
 #include <string.h>

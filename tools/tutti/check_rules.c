@@ -1,7 +1,7 @@
 /* The list of rules, and those about connections. */
 #include "tools/tutti/check_rules.h"
 
-#include "core/base/system.h"
+#include "core/util/system.h"
 
 #include <dirent.h>
 #include <malloc.h>

@@ -3,7 +3,7 @@
 #ifndef TUTTI_COMMAND_CHECK_SIDE_H
 #define TUTTI_COMMAND_CHECK_SIDE_H
 
-#include "core/link/network.h"
+#include "core/transport/network.h"
 
 enum { EXIT_VIOLATION = 70, EXIT_NOT_APPLICABLE };
 

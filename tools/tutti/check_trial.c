@@ -1,6 +1,6 @@
 #include "tools/tutti/check_trial.h"
 
-#include "core/base/system.h"
+#include "core/util/system.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "tools/tutti/escape.h"
 
-#include "core/base/json.h"
+#include "core/util/json.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMMAND_INFO_H
 #define TUTTI_COMMAND_INFO_H
 
-#include "core/base/settings.h"
+#include "core/util/settings.h"
 
 void print_gpus(const struct tutti_settings *settings);
 /* Fails, with the library's last error set, if a communicator would find no network. */

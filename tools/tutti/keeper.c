@@ -1,7 +1,7 @@
 #include "tools/tutti/keeper.h"
 
-#include "core/base/system.h"
-#include "core/boot/unique_id.h"
+#include "core/bootstrap/unique_id.h"
+#include "core/util/system.h"
 #include "tools/tutti/descendants.h"
 #include "tools/tutti/output.h"
 

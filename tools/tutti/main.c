@@ -1,5 +1,5 @@
 /* The `tutti` command: picks the subcommand. */
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "plugins/common/descriptor.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"

@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMMAND_OUTPUT_H
 #define TUTTI_COMMAND_OUTPUT_H
 
-#include "core/base/log.h"
+#include "core/util/log.h"
 
 enum { EXIT_USAGE = 2 };
 

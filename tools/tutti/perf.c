@@ -1,6 +1,6 @@
 /* `tutti perf`: goes through the collectives, types, operators, roots and sizes that the options ask for. */
-#include "core/base/system.h"
-#include "core/launch/job.h"
+#include "core/launcher/job.h"
+#include "core/util/system.h"
 #include "kernels/cpu/reduce.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"

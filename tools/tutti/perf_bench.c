@@ -1,7 +1,7 @@
 #include "tools/tutti/perf_bench.h"
 
-#include "core/base/log.h"
-#include "core/base/system.h"
+#include "core/util/log.h"
+#include "core/util/system.h"
 
 #include <stdlib.h>
 #include <tutti.h>

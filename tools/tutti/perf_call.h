@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMMAND_PERF_CALL_H
 #define TUTTI_COMMAND_PERF_CALL_H
 
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 
 /* One rank's call. The arrays are borrowed. */
 struct call {

@@ -1,7 +1,7 @@
 #include "tools/tutti/perf_gpu.h"
 
-#include "core/base/system.h"
-#include "core/base/terms.h"
+#include "core/util/system.h"
+#include "core/util/terms.h"
 
 #include <sched.h>
 

@@ -1,6 +1,6 @@
 #include "tools/tutti/perf_options.h"
 
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/output.h"
 

@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMMAND_PERF_REPORT_H
 #define TUTTI_COMMAND_PERF_REPORT_H
 
-#include "core/base/settings.h"
+#include "core/util/settings.h"
 #include "tools/tutti/perf_options.h"
 
 struct host_name {

@@ -6,7 +6,7 @@
 #ifndef TUTTI_COMMAND_PERF_SAMPLES_H
 #define TUTTI_COMMAND_PERF_SAMPLES_H
 
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 
 struct sample_request {
     ncclDataType_t type;

@@ -1,6 +1,6 @@
 #include "tools/tutti/ranks.h"
 
-#include "core/boot/unique_id.h"
+#include "core/bootstrap/unique_id.h"
 #include "tools/tutti/output.h"
 
 #include <errno.h>

@@ -1,5 +1,5 @@
 /* `tutti run`: reads the options, starts the keeper, and passes signals on to it. */
-#include "core/base/terms.h"
+#include "core/util/terms.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/descendants.h"

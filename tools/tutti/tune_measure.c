@@ -1,5 +1,5 @@
 /* Times calls while it sets the communicator's choices by hand. */
-#include "core/base/system.h"
+#include "core/util/system.h"
 #include "tools/tutti/tune.h"
 
 enum { TURNS = 7, MOST_CALLS = 1000, SMALLEST_PULLED = 16 * 1024 };

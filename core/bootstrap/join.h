@@ -1,0 +1,38 @@
+/* A rank's way into a communicator, driven by the watcher's events.
+ *
+ * It checks in with a root, attaches to the parent that the root names, passes the roster on to its own children, and
+ * ends with a dissemination barrier. The barrier's connections, to the ranks 1, 2, 4... ahead, stay as the graph over
+ * which failures spread. Failures go to the mesh's health. */
+#ifndef TUTTI_BOOTSTRAP_JOIN_H
+#define TUTTI_BOOTSTRAP_JOIN_H
+
+#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/unique_id.h"
+
+struct tutti_join {
+    struct tutti_mesh *mesh;
+    struct tutti_meeting meeting;
+    struct tutti_check_in check_in;
+    struct tutti_card card;
+    struct tutti_connection *root, *parent;
+    bool placed;
+    int parent_rank; /* TUTTI_NO_RANK for the root */
+    int64_t deadline, retry_time;
+    uint32_t barrier_heard; /* a bit per round */
+    int barrier_sent;       /* rounds */
+    bool done;
+};
+
+/* meetings has one entry per root. */
+void tutti_join_begin(struct tutti_join *join, struct tutti_mesh *mesh, const struct tutti_card *card,
+                      const struct tutti_meeting *meetings, int root_count, int timeout, uint32_t terms);
+/* Call it after every poll until join->done. Returns when it next needs to be called. */
+int64_t tutti_join_advance(struct tutti_join *join);
+/* For a join that has failed. Connects to the ranks that the barrier has not got to, so that they too are told why. */
+void tutti_join_reach_the_rest(struct tutti_join *join);
+/* These say whether the event was the join's to handle. */
+bool tutti_join_on_message(struct tutti_join *join, struct tutti_connection *from, enum tutti_message type,
+                           const char *payload, size_t size);
+bool tutti_join_on_closed(struct tutti_join *join, struct tutti_connection *connection, int error);
+
+#endif

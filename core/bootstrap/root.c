@@ -1,0 +1,366 @@
+#include "core/bootstrap/root.h"
+
+#include "core/bootstrap/hub.h"
+#include "core/util/system.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FAN_OUT = 4, RANGES_NAMED = 16 };
+
+/* One communicator's rendezvous. It has begun once `cards` is set. */
+struct gathering {
+    struct tutti_check_in terms; /* as the first arrival gave them */
+    int first_rank, end_rank;    /* the cards to gather. The first root gathers all. */
+    int card_count;
+    struct tutti_card *cards; /* from first_rank; a card with no address has not come */
+    int *arrivals;            /* the ranks that came in person, in order */
+    int arrival_count;
+    int64_t deadline;
+    struct tutti_connection *to_first_root;
+};
+
+struct tutti_root {
+    struct tutti_hub hub;
+    pthread_t thread;
+    bool lasting, served;
+    struct tutti_job_id job; /* if its starter knew none, the first that a rank shows */
+    struct gathering gathering;
+    atomic_bool stopping;
+    atomic_int exited_rank;
+    atomic_int owners;         /* the thread, and the starter */
+    pthread_mutex_t bell_lock; /* the thread closes the bell when it ends */
+    bool ended;
+};
+
+static int first_rank_of(int root_index, const struct tutti_check_in *terms) {
+    return (int)(((int64_t)root_index * terms->nranks + terms->root_count - 1) / terms->root_count);
+}
+
+static bool has_come(const struct gathering *gathering, int rank) {
+    return gathering->cards[rank - gathering->first_rank].contact.address.family != 0;
+}
+
+static void end_gathering(struct tutti_root *root) {
+    for (struct tutti_connection *connection = root->hub.connections; connection; connection = connection->next)
+        if (tutti_connection_is_live(connection))
+            tutti_hub_drop(connection);
+    free(root->gathering.cards);
+    free(root->gathering.arrivals);
+    root->gathering = (struct gathering){0};
+    root->served = !root->lasting;
+}
+
+TUTTI_PRINTF(3) static void fail(struct tutti_root *root, ncclResult_t result, const char *format, ...) {
+    char message[TUTTI_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    if (!root->lasting)
+        tutti_hub_stop_listening(&root->hub);
+    tutti_hub_spread_failure(&root->hub, result, message);
+    end_gathering(root);
+}
+
+static void hand_out_roster(struct tutti_root *root, const void *cards) {
+    /* Under NCCL_COMM_ID the next communicator needs the port as soon as any rank has joined this one. */
+    if (!root->lasting)
+        tutti_hub_stop_listening(&root->hub);
+    for (struct tutti_connection *connection = root->hub.connections; connection; connection = connection->next)
+        if (connection->wants_roster && !connection->dropped)
+            tutti_hub_send(connection, TUTTI_ROSTER, cards,
+                           (size_t)root->gathering.terms.nranks * sizeof(struct tutti_card));
+    end_gathering(root);
+}
+
+static void hand_in_share(struct tutti_root *root) {
+    struct gathering *gathering = &root->gathering;
+    struct tutti_check_in share = gathering->terms;
+    share.first_rank = gathering->first_rank;
+    share.card_count = gathering->card_count;
+    share.root_index = 0;
+    share.from_root = true;
+    gathering->deadline = TUTTI_NEVER;
+    gathering->to_first_root = tutti_hub_connect(&root->hub, &share.first_root, TUTTI_NO_RANK);
+    if (gathering->to_first_root)
+        tutti_hub_send_parts(gathering->to_first_root, TUTTI_CHECK_IN, &share, sizeof share, gathering->cards,
+                             (size_t)share.card_count * sizeof *gathering->cards);
+    else
+        fail(root, ncclSystemError, "cannot reach the first id's rendezvous at %s: %s",
+             tutti_address_format(&share.first_root.address).text, tutti_errno_text(errno));
+}
+
+static bool begin_gathering(struct gathering *gathering, const struct tutti_check_in *terms) {
+    gathering->terms = *terms;
+    gathering->first_rank = first_rank_of(terms->root_index, terms);
+    gathering->end_rank = terms->root_index ? first_rank_of(terms->root_index + 1, terms) : terms->nranks;
+    size_t count = (size_t)(gathering->end_rank - gathering->first_rank);
+    gathering->cards = calloc(count, sizeof *gathering->cards);
+    gathering->arrivals = calloc(count, sizeof *gathering->arrivals);
+    gathering->deadline = tutti_deadline(terms->timeout);
+    return gathering->cards && gathering->arrivals;
+}
+
+static void place_in_tree(struct gathering *gathering, struct tutti_connection *connection, int rank) {
+    struct tutti_place place = {.parent_rank = TUTTI_NO_RANK};
+    int position = gathering->arrival_count++;
+    gathering->arrivals[position] = rank;
+    connection->wants_roster = position < FAN_OUT;
+    if (!connection->wants_roster) {
+        place.parent_rank = gathering->arrivals[position / FAN_OUT - 1];
+        place.parent = gathering->cards[place.parent_rank - gathering->first_rank].contact;
+    }
+    tutti_hub_send(connection, TUTTI_PLACE, &place, sizeof place);
+}
+
+static bool read_check_in(const char *payload, size_t size, struct tutti_check_in *in) {
+    if (size < sizeof *in)
+        return false;
+    memcpy(in, payload, sizeof *in);
+    in->job.text[sizeof in->job.text - 1] = '\0';
+    return in->nranks <= TUTTI_MAX_RANKS && in->root_index >= 0 && in->root_index < in->root_count &&
+           in->root_count <= in->nranks && in->first_rank >= 0 && in->card_count > 0 &&
+           in->card_count <= in->nranks - (int64_t)in->first_rank && in->timeout >= 0 &&
+           size == sizeof *in + (size_t)in->card_count * sizeof(struct tutti_card);
+}
+
+/* False if the rendezvous has failed. */
+static bool take_cards(struct tutti_root *root, const struct tutti_check_in *in, const char *cards) {
+    struct gathering *gathering = &root->gathering;
+    const struct tutti_check_in *terms = &gathering->terms;
+    if (in->nranks != terms->nranks) {
+        fail(root, ncclInvalidUsage, "rank %d joins a communicator of %d ranks, but rank %d one of %d", in->first_rank,
+             in->nranks, terms->first_rank, terms->nranks);
+        return false;
+    }
+    if (in->terms != terms->terms) {
+        fail(root, ncclInvalidUsage, "the new ranks %d and %d were given different lists of ranks to exclude",
+             terms->first_rank, in->first_rank);
+        return false;
+    }
+    if (in->root_count != terms->root_count || in->root_index != terms->root_index ||
+        in->first_rank < gathering->first_rank || in->first_rank + in->card_count > gathering->end_rank) {
+        fail(root, ncclInvalidUsage, "ranks %d and %d were given different lists of ids", terms->first_rank,
+             in->first_rank);
+        return false;
+    }
+    for (int rank = in->first_rank; rank < in->first_rank + in->card_count;
+         rank++, cards += sizeof(struct tutti_card)) {
+        struct tutti_card card, *kept = &gathering->cards[rank - gathering->first_rank];
+        memcpy(&card, cards, sizeof card);
+        card.host[sizeof card.host - 1] = '\0';
+        if (has_come(gathering, rank) || !card.contact.address.family) {
+            fail(root, ncclInvalidUsage, "rank %d joined twice, from %s and from %s", rank, kept->host, card.host);
+            return false;
+        }
+        *kept = card;
+        gathering->card_count++;
+    }
+    return true;
+}
+
+static void turn_away(const struct tutti_root *root, struct tutti_connection *from, const struct tutti_check_in *in) {
+    struct tutti_failure failure = {.result = ncclInvalidUsage};
+    snprintf(failure.message, sizeof failure.message,
+             "rank %d (%s) has %s, but the rendezvous at %s is another job's, with %s. Give each job its own "
+             "MASTER_PORT or NCCL_COMM_ID; or, if the two are meant to be one, give all ranks one TUTTI_JOB_KEY",
+             in->first_rank, from->host, in->job.text, tutti_address_format(&in->first_root.address).text,
+             root->job.text);
+    tutti_log(NCCL_LOG_WARN, "turned away rank %d (%s) of another job, with %s", in->first_rank, from->host,
+              in->job.text);
+    tutti_hub_send(from, TUTTI_FAILURE, &failure, sizeof failure);
+    tutti_hub_drop(from);
+}
+
+static void check_in(struct tutti_root *root, struct tutti_connection *from, const char *payload, size_t size) {
+    struct gathering *gathering = &root->gathering;
+    struct tutti_check_in in;
+    if (!read_check_in(payload, size, &in)) {
+        fail(root, ncclInternalError, "the rendezvous got a malformed message");
+        return;
+    }
+    if (tutti_job_ids_differ(&in.job, &root->job)) {
+        turn_away(root, from, &in);
+        return;
+    }
+    if (!root->job.hash)
+        root->job = in.job;
+    if (!gathering->cards && !begin_gathering(gathering, &in)) {
+        fail(root, ncclSystemError, "the rendezvous is out of memory for %d ranks", in.nranks);
+        return;
+    }
+    if (!take_cards(root, &in, payload + sizeof in))
+        return;
+    if (in.from_root)
+        from->wants_roster = true;
+    else
+        place_in_tree(gathering, from, in.first_rank);
+    if (gathering->card_count < gathering->end_rank - gathering->first_rank)
+        return;
+    if (gathering->terms.root_index)
+        hand_in_share(root);
+    else
+        hand_out_roster(root, gathering->cards);
+}
+
+static void on_message(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+                       size_t size) {
+    struct tutti_root *root = owner;
+    if (type == TUTTI_CHECK_IN) {
+        check_in(root, from, payload, size);
+    } else if (type == TUTTI_FAILURE) {
+        struct tutti_failure failure = tutti_hub_read_failure(from, payload, size);
+        fail(root, (ncclResult_t)failure.result, "%s", failure.message);
+    } else if (type == TUTTI_ROSTER && from == root->gathering.to_first_root &&
+               size == (size_t)root->gathering.terms.nranks * sizeof(struct tutti_card)) {
+        hand_out_roster(root, payload);
+    } else if (type == TUTTI_GOODBYE) {
+        tutti_hub_drop(from);
+    }
+}
+
+static void on_closed(void *owner, struct tutti_connection *connection, int error) {
+    struct tutti_root *root = owner;
+    const struct gathering *gathering = &root->gathering;
+    int rank = connection->rank;
+    if (!gathering->cards || rank == TUTTI_VISITOR)
+        return;
+    if (rank >= gathering->first_rank && rank < gathering->end_rank && has_come(gathering, rank))
+        fail(root, ncclRemoteError, "rank %d (%s) died during init: %s", rank,
+             gathering->cards[rank - gathering->first_rank].host, tutti_errno_text(error));
+    else
+        fail(root, ncclRemoteError, "the rendezvous at %s lost a connection: %s",
+             tutti_address_format(&connection->contact.address).text, tutti_errno_text(error));
+}
+
+static void fail_for_absentees(struct tutti_root *root) {
+    const struct gathering *gathering = &root->gathering;
+    char list[TUTTI_MESSAGE_BYTES / 2] = "";
+    int ranges = 0;
+    for (int rank = gathering->first_rank; rank < gathering->end_rank; rank++) {
+        if (has_come(gathering, rank))
+            continue;
+        if (ranges++ == RANGES_NAMED) {
+            tutti_append(list, sizeof list, " and more");
+            break;
+        }
+        int first = rank;
+        while (rank + 1 < gathering->end_rank && !has_come(gathering, rank + 1))
+            rank++;
+        tutti_append(list, sizeof list, "%s%d", *list ? ", " : "", first);
+        if (rank > first)
+            tutti_append(list, sizeof list, "-%d", rank);
+    }
+    fail(root, ncclTimeout, "init waited %d s (TUTTI_TIMEOUT), and of %d ranks these never came: %s",
+         gathering->terms.timeout, gathering->terms.nranks, list);
+}
+
+static void check_for_absentees(struct tutti_root *root) {
+    const struct gathering *gathering = &root->gathering;
+    int exited = root->exited_rank;
+    if (!gathering->cards)
+        return;
+    if (exited >= gathering->first_rank && exited < gathering->end_rank)
+        fail(root, ncclRemoteError, "rank %d exited before the communicator was formed", exited);
+    else if (tutti_now() >= gathering->deadline)
+        fail_for_absentees(root);
+}
+
+static void disown(struct tutti_root *root) {
+    if (atomic_fetch_sub(&root->owners, 1) == 1)
+        free(root);
+}
+
+static bool is_sending(const struct tutti_hub *hub) {
+    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+        if (connection->out.start < connection->out.end)
+            return true;
+    return false;
+}
+
+static void *serve(void *argument) {
+    struct tutti_root *root = argument;
+    while (!root->stopping && (!root->served || is_sending(&root->hub))) {
+        ncclResult_t result =
+            tutti_hub_poll(&root->hub, root->gathering.cards ? root->gathering.deadline : TUTTI_NEVER);
+        if (result)
+            fail(root, result, "the rendezvous failed: %s", tutti_last_error());
+        check_for_absentees(root);
+    }
+    end_gathering(root);
+    pthread_mutex_lock(&root->bell_lock);
+    root->ended = true;
+    pthread_mutex_unlock(&root->bell_lock);
+    tutti_hub_close(&root->hub);
+    disown(root);
+    return NULL;
+}
+
+static ncclResult_t start(struct tutti_contact *contact, bool lasting, const struct tutti_job_id *job,
+                          struct tutti_root **started) {
+    static const struct tutti_hub_handler handler = {on_message, on_closed};
+    struct tutti_root *root = malloc(sizeof *root);
+    if (!root)
+        return TUTTI_OUT_OF_MEMORY("a rendezvous");
+    *root = (struct tutti_root){.lasting = lasting,
+                                .job = *job,
+                                .exited_rank = TUTTI_NO_RANK,
+                                .owners = 2,
+                                .bell_lock = PTHREAD_MUTEX_INITIALIZER};
+    ncclResult_t result = tutti_hub_open(&root->hub, contact, TUTTI_NO_RANK, &handler, root);
+    if (result)
+        goto free_root;
+    result = tutti_thread_start(&root->thread, "tutti-root", serve, root);
+    if (result)
+        goto close_hub;
+    *contact = root->hub.contact;
+    *started = root;
+    return ncclSuccess;
+
+close_hub:
+    tutti_hub_close(&root->hub);
+free_root:
+    free(root);
+    return result;
+}
+
+ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **started) {
+    return start(contact, lasting, &(struct tutti_job_id){0}, started);
+}
+
+ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struct tutti_job_id *job,
+                                      struct tutti_root **started) {
+    return start(contact, false, job, started);
+}
+
+static void wake(struct tutti_root *root) {
+    pthread_mutex_lock(&root->bell_lock);
+    if (!root->ended)
+        tutti_bell_ring(root->hub.bell);
+    pthread_mutex_unlock(&root->bell_lock);
+}
+
+void tutti_root_stop(struct tutti_root *root) {
+    if (!root)
+        return;
+    root->stopping = true;
+    wake(root);
+    pthread_join(root->thread, NULL);
+    disown(root);
+}
+
+void tutti_root_release(struct tutti_root *root) {
+    pthread_detach(root->thread);
+    disown(root);
+}
+
+void tutti_root_rank_exited(struct tutti_root *root, int rank) {
+    int none = TUTTI_NO_RANK;
+    atomic_compare_exchange_strong(&root->exited_rank, &none, rank);
+    wake(root);
+}

@@ -1,9 +1,0 @@
-/* Getting all ranks of a launcher's job the same unique id. They all do so equally often, one thread at a time. */
-#ifndef TUTTI_LAUNCH_MEET_H
-#define TUTTI_LAUNCH_MEET_H
-
-#include "core/launch/job.h"
-
-ncclResult_t tutti_job_meet(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id);
-
-#endif

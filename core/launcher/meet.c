@@ -1,0 +1,204 @@
+#include "core/launcher/meet.h"
+
+#include "core/bootstrap/fixed_meeting.h"
+#include "core/launcher/exchange.h"
+#include "core/launcher/pals.h"
+#include "core/launcher/slurm.h"
+#include "core/util/log.h"
+#include "core/util/system.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { PROBE_MILLISECONDS = 200 };
+
+/* Below the ports that Linux hands out, and below torchrun's. */
+enum { FIRST_PORT = 10007, PORT_COUNT = 16001 };
+
+struct place {
+    char text[320];
+};
+
+static struct place name_place(const char *host, int port) {
+    struct place place;
+    snprintf(place.text, sizeof place.text, "%s:%d", host, port);
+    return place;
+}
+
+static int port_by_number(uint64_t number) {
+    return FIRST_PORT + (int)(number % PORT_COUNT);
+}
+
+static const char *loopback(const struct tutti_settings *settings) {
+    return tutti_settings_family(settings) == AF_INET6 ? "::1" : "127.0.0.1";
+}
+
+/* What ranks that have no channel work out for themselves. */
+struct agreement {
+    enum tutti_origin origin;
+    const char *place;
+    uint64_t salt;
+    struct tutti_job_id job;
+    bool hosts; /* this process starts the root now */
+};
+
+static ncclResult_t agree_on(const struct tutti_settings *settings, struct agreement agreement, ncclUniqueId *id) {
+    struct tutti_meeting meeting;
+    struct tutti_root *root = NULL;
+    ncclResult_t result = tutti_meeting_fix(settings, agreement.origin, agreement.place, agreement.salt, &meeting);
+    if (result)
+        return result;
+    meeting.job = agreement.job;
+    if (agreement.hosts && (result = tutti_meeting_host(settings, &meeting, &root))) {
+        char reason[TUTTI_MESSAGE_BYTES];
+        snprintf(reason, sizeof reason, "%s", tutti_last_error());
+        return TUTTI_FAIL(result, "cannot hold the job's rendezvous (%s). Choose its port with NCCL_COMM_ID", reason);
+    }
+    if (root)
+        tutti_root_release(root);
+    *id = tutti_id_pack(&meeting);
+    return ncclSuccess;
+}
+
+static ncclResult_t meet_in_step(const struct tutti_settings *settings, ncclUniqueId *id) {
+    struct tutti_slurm_step step;
+    ncclResult_t result = tutti_slurm_read_step(&step);
+    if (result)
+        return result;
+    struct place place = name_place(step.has_one_node ? loopback(settings) : step.first_node,
+                                    step.reserved_port ? step.reserved_port : port_by_number(step.number));
+    return agree_on(settings, (struct agreement){TUTTI_FROM_SLURM, place.text, step.identity, .hosts = step.hosts}, id);
+}
+
+static ncclResult_t meet_under_pals(const struct tutti_settings *settings, const struct tutti_job *job,
+                                    ncclUniqueId *id) {
+    struct tutti_pals_job pals;
+    const char *problem = tutti_pals_read(&pals);
+    if (problem)
+        return TUTTI_FAIL(ncclSystemError, "cannot read PALS_APINFO: %s", problem);
+    struct place place =
+        name_place(pals.has_one_node ? loopback(settings) : pals.first_node, port_by_number(job->id.hash));
+    return agree_on(settings, (struct agreement){TUTTI_FROM_PALS, place.text, 0, job->id, job->rank == 0}, id);
+}
+
+/* Anyone may read the store, so there the secret is masked with the key. Doing it again takes the mask off. */
+static void toggle_mask(const struct tutti_settings *settings, struct tutti_meeting *meeting) {
+    struct tutti_secret mask = tutti_secret_from_key(settings, 1);
+    for (size_t i = 0; i < TUTTI_LENGTH(mask.words); i++)
+        meeting->root.secret.words[i] ^= mask.words[i];
+}
+
+/* What rank 0 passes on if it cannot make an id, so that nobody waits. */
+static void word_failure(char value[TUTTI_ID_TEXT_BYTES]) {
+    const char *restarts = tutti_job_variable("TORCHELASTIC_RESTART_COUNT");
+    snprintf(value, TUTTI_ID_TEXT_BYTES, "failed%.9s", restarts ? restarts : "");
+}
+
+/* Whether it is from before a restart. Agents count restarts separately, so an id is judged by its root. */
+static bool is_stale(const char *value) {
+    char failure[TUTTI_ID_TEXT_BYTES];
+    ncclUniqueId id;
+    struct tutti_contact root;
+    word_failure(failure);
+    if (!tutti_id_from_text(value, &id) || !tutti_id_peek(&id, &root))
+        return strcmp(value, failure) != 0;
+    int fd = tutti_tcp_connect(&root.address), error = fd < 0 ? errno : 0;
+    if (fd >= 0 && poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, PROBE_MILLISECONDS) > 0)
+        getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    tutti_fd_close(fd);
+    return error == ECONNREFUSED;
+}
+
+static ncclResult_t exchange_in_store(const struct tutti_address *store, struct tutti_exchange *exchange) {
+    ncclResult_t result;
+    while (!(result = tutti_store_exchange(store, exchange)) && exchange->rank != 0 && is_stale(exchange->value)) {
+        if (tutti_now() >= exchange->deadline)
+            return tutti_exchange_fail(exchange, "torchrun's store, which has one whose root refuses", ETIME);
+        tutti_sleep(PROBE_MILLISECONDS * TUTTI_MILLISECOND);
+    }
+    return result;
+}
+
+/* `store` is null but for torchrun. */
+static ncclResult_t pass_id(const struct tutti_settings *settings, const struct tutti_job *job,
+                            const struct tutti_address *store, ncclUniqueId *id) {
+    static atomic_uint exchanges;
+    struct tutti_exchange exchange = {job->rank, settings->timeout, .deadline = tutti_deadline(settings->timeout)};
+    snprintf(exchange.key, sizeof exchange.key, "tutti-id-%u", exchanges++);
+    /* Only a store can be reached from another job. */
+    struct tutti_job_id own_job = store ? job->id : (struct tutti_job_id){0};
+    struct tutti_meeting meeting;
+    ncclResult_t made = job->rank == 0 ? tutti_meeting_create(settings, &own_job, &meeting) : ncclSuccess;
+    if (made) {
+        word_failure(exchange.value);
+    } else if (job->rank == 0) {
+        if (store)
+            toggle_mask(settings, &meeting);
+        *id = tutti_id_pack(&meeting);
+        tutti_id_to_text(id, exchange.value);
+    }
+    ncclResult_t result = store                        ? exchange_in_store(store, &exchange)
+                          : job->launcher == TUTTI_PMI ? tutti_pmi_exchange(&exchange)
+                                                       : tutti_pmix_exchange(&exchange);
+    if (made || result)
+        return made ? made : result;
+    if (!tutti_id_from_text(exchange.value, id))
+        return TUTTI_FAIL(ncclRemoteError, "rank 0 could not make an id: see its output");
+    if ((result = tutti_id_unpack(id, settings, &meeting)))
+        return result;
+    if (store)
+        toggle_mask(settings, &meeting);
+    meeting.job = own_job;
+    *id = tutti_id_pack(&meeting);
+    return ncclSuccess;
+}
+
+static ncclResult_t meet_at_master(const struct tutti_settings *settings, const struct tutti_job *job,
+                                   ncclUniqueId *id) {
+    const char *has_store = tutti_job_variable("TORCHELASTIC_USE_AGENT_STORE");
+    int64_t port;
+    ncclResult_t result = tutti_job_number("MASTER_PORT", 1, UINT16_MAX, &port);
+    if (result)
+        return result;
+    struct place place = name_place(tutti_job_variable("MASTER_ADDR"), (int)port);
+    if (!has_store || strcmp(has_store, "True") != 0)
+        return agree_on(settings, (struct agreement){TUTTI_FROM_MASTER_ADDR, place.text, 0, job->id, job->rank == 0},
+                        id);
+    struct tutti_address store;
+    result = tutti_meeting_resolve(settings, place.text, "MASTER_ADDR", false, &store);
+    return result ? result : pass_id(settings, job, &store, id);
+}
+
+ncclResult_t tutti_job_meet(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
+    *id = (ncclUniqueId){0};
+    if (settings->unique_id && !tutti_id_from_text(settings->unique_id, id))
+        return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_UNIQUE_ID is not %d lower-case hexadecimal digits",
+                          2 * NCCL_UNIQUE_ID_BYTES);
+    if (settings->unique_id)
+        return ncclSuccess;
+    if (settings->comm_id)
+        return agree_on(settings, (struct agreement){TUTTI_FROM_COMM_ID, settings->comm_id, .job = job->id}, id);
+    if (job->launcher == TUTTI_PALS)
+        return meet_under_pals(settings, job, id);
+    if (job->launcher == TUTTI_TORCHRUN)
+        return meet_at_master(settings, job, id);
+    if (job->launcher == TUTTI_SLURM ||
+        (job->launcher == TUTTI_PMIX && job->is_slurm_step && tutti_slurm_confuses_pmix()))
+        return meet_in_step(settings, id);
+    const char *obstacle = job->launcher == TUTTI_PMIX ? tutti_pmix_load() : NULL;
+    if (!obstacle)
+        return pass_id(settings, job, NULL, id);
+    if (!job->is_slurm_step)
+        return TUTTI_FAIL(ncclSystemError,
+                          "the launcher speaks PMIx, whose library cannot be loaded: %s. Put it on LD_LIBRARY_PATH, or "
+                          "set NCCL_COMM_ID",
+                          obstacle);
+    tutti_warn_once("PMIx cannot be loaded: %s. Rank %d waits for the others as under srun --mpi=none, in vain if "
+                    "any of them can load it",
+                    obstacle, job->rank);
+    return meet_in_step(settings, id);
+}

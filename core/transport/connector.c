@@ -1,0 +1,287 @@
+#include "core/transport/connector.h"
+
+#include "core/util/backoff.h"
+#include "core/util/system.h"
+
+#include <stdlib.h>
+
+#define STUCK_TIME (250 * TUTTI_MILLISECOND)
+#define STOP_TIME (400 * TUTTI_MILLISECOND)
+
+struct job {
+    struct job *next;
+    struct tutti_channel *channel; /* only under the lock, and not once `stopping` is set */
+    bool sends;
+    int devices[TUTTI_MAX_RAILS];
+    struct tutti_link_note note;
+    void *listeners[TUTTI_MAX_RAILS];
+    struct tutti_rails rails;
+};
+
+struct queue {
+    struct job *first, *last;
+    int length;
+};
+
+struct tutti_connector {
+    struct tutti_links *links; /* as a job's channel */
+    struct tutti_network network;
+    _Atomic int64_t accepting_since; /* 0 outside accept */
+    pthread_mutex_t lock;            /* of all that follows */
+    pthread_cond_t changed;
+    struct queue queues[2]; /* receiving, then sending */
+    pthread_t threads[2];
+    int started, running;
+    bool stopping, abandoned, released;
+};
+
+static void push(struct queue *queue, struct job *job) {
+    job->next = NULL;
+    *(queue->length++ ? &queue->last->next : &queue->first) = job;
+    queue->last = job;
+}
+
+static struct job *pop(struct queue *queue) {
+    struct job *job = queue->first;
+    queue->first = job->next;
+    queue->length--;
+    return job;
+}
+
+static void drop(const struct tutti_plugin *plugin, struct job *job) {
+    tutti_rails_close(&job->rails, plugin, job->sends);
+    for (int rail = 0; rail < TUTTI_MAX_RAILS; rail++)
+        if (job->listeners[rail])
+            TUTTI_PLUGIN_MEMBER(plugin, closeListen)(job->listeners[rail]);
+    free(job);
+}
+
+static void destroy(struct tutti_connector *connector) {
+    for (int sends = 0; sends < 2; sends++)
+        while (connector->queues[sends].length)
+            drop(&connector->network.plugin, pop(&connector->queues[sends]));
+    if (connector->abandoned)
+        tutti_network_close(&connector->network);
+    free(connector);
+}
+
+static ncclResult_t listen_on_all(const struct tutti_connector *connector, struct job *job) {
+    ncclResult_t result = ncclSuccess;
+    for (int rail = 0; rail < job->rails.count && !result; rail++) {
+        result = tutti_plugin_listen(&connector->network.plugin, job->devices[rail], job->note.handles[rail],
+                                     &job->listeners[rail]);
+        if (!result && !job->listeners[rail])
+            result = ncclInternalError;
+    }
+    return result;
+}
+
+static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, bool *done) {
+    const struct tutti_plugin *plugin = &connector->network.plugin;
+    ncclResult_t result = ncclSuccess;
+    *done = true;
+    for (int rail = 0; rail < job->rails.count && !result; rail++) {
+        void *connection = job->rails.connections[rail];
+        if (!connection && job->sends) {
+            result = tutti_plugin_connect(plugin, job->devices[rail], job->note.handles[rail], &connection);
+        } else if (!connection) {
+            connector->accepting_since = tutti_now();
+            result = tutti_plugin_accept(plugin, job->listeners[rail], &connection);
+            connector->accepting_since = 0;
+        }
+        job->rails.connections[rail] = result ? NULL : connection;
+        *done &= connection != NULL;
+    }
+    return result;
+}
+
+/* A sender reports its own failure, since it can wait to hear whether the peer's came first. */
+static void conclude(const struct tutti_links *links, struct job *job, ncclResult_t result) {
+    struct tutti_channel *channel = job->channel;
+    const char *problem = result ? tutti_network_take_complaint(result) : NULL;
+    if (problem && job->sends)
+        channel->problem = strdup(problem);
+    if (problem && !channel->problem) {
+        tutti_health_fail(links->mesh->health, result == ncclRemoteError ? result : ncclSystemError,
+                          "cannot make a connection with %s on the network %s: %s",
+                          tutti_mesh_name(links->mesh, channel->peer->rank).text, links->network->name, problem);
+        return;
+    }
+    if (!problem) {
+        channel->rails = job->rails;
+        job->rails.count = 0;
+    }
+    channel->networked = true;
+    tutti_channel_answer(channel);
+}
+
+static bool is_pointless(const struct job *job) {
+    const struct tutti_peer *peer = job->channel->peer;
+    return tutti_health_result(peer->links->mesh->health) ||
+           (peer->has_left && !peer->tally.transfers[job->channel->lane][!job->sends]);
+}
+
+/* Takes the lock, and returns with it. True if the job got further. */
+static bool work_on(struct tutti_connector *connector, struct job *job) {
+    bool listens = !job->sends && !job->listeners[0], done = is_pointless(job);
+    if (!done) {
+        pthread_mutex_unlock(&connector->lock);
+        ncclResult_t result = listens ? listen_on_all(connector, job) : try_all(connector, job, &done);
+        pthread_mutex_lock(&connector->lock);
+        done |= result || connector->stopping;
+        if (done && !connector->stopping)
+            conclude(connector->links, job, result);
+        else if (!done && listens)
+            tutti_mesh_post(connector->links->mesh, job->channel->peer->rank, TUTTI_LINK_HANDLE, &job->note,
+                            sizeof job->note);
+    }
+    if (!done) {
+        push(&connector->queues[job->sends], job);
+        return listens;
+    }
+    pthread_mutex_unlock(&connector->lock);
+    drop(&connector->network.plugin, job);
+    pthread_mutex_lock(&connector->lock);
+    return true;
+}
+
+static bool has_duty(const struct tutti_connector *connector, bool is_second, bool sends) {
+    return !connector->stopping && connector->queues[sends].length && (connector->started == 1 || is_second == sends);
+}
+
+static void *serve(void *argument) {
+    struct tutti_connector *connector = argument;
+    struct tutti_backoff backoff = {0};
+    pthread_mutex_lock(&connector->lock);
+    bool is_second = !pthread_equal(connector->threads[0], pthread_self());
+    while (!connector->stopping) {
+        bool moved = false;
+        for (int sends = 1; sends >= 0; sends--)
+            for (int left = connector->queues[sends].length; left && has_duty(connector, is_second, sends); left--)
+                moved |= work_on(connector, pop(&connector->queues[sends]));
+        if (moved) {
+            backoff = (struct tutti_backoff){0};
+        } else if (has_duty(connector, is_second, false) || has_duty(connector, is_second, true)) {
+            pthread_mutex_unlock(&connector->lock);
+            tutti_backoff_wait(&backoff, true);
+            pthread_mutex_lock(&connector->lock);
+        } else if (!connector->stopping) {
+            pthread_cond_wait(&connector->changed, &connector->lock);
+        }
+    }
+    bool is_heir = !--connector->running && connector->released;
+    pthread_mutex_unlock(&connector->lock);
+    if (is_heir)
+        destroy(connector);
+    return NULL;
+}
+
+/* Under the lock. */
+static void start_thread(struct tutti_connector *connector) {
+    ncclResult_t result =
+        tutti_thread_start(&connector->threads[connector->started], "tutti-connect", serve, connector);
+    if (result)
+        tutti_health_escalate(connector->links->mesh->health, result);
+    connector->started += !result;
+    connector->running += !result;
+}
+
+struct tutti_connector *tutti_connector_create(struct tutti_links *links) {
+    struct tutti_connector *connector = malloc(sizeof *connector);
+    if (connector)
+        *connector = (struct tutti_connector){.links = links,
+                                              .network = *links->network,
+                                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                                              .changed = PTHREAD_COND_INITIALIZER};
+    return connector;
+}
+
+static bool is_among(int device, const struct tutti_device_list *list) {
+    for (int i = 0; i < list->count; i++)
+        if (list->devices[i] == device)
+            return true;
+    return false;
+}
+
+/* Pairs of ranks start at different devices, so that small messages use them all. A GPU keeps to those that are nearest
+ * to it, unless they are sockets that do not lead to the peer. */
+static int choose_device(const struct tutti_channel *channel, const struct tutti_link_note *note,
+                         const struct tutti_device_list *devices, int rail) {
+    const struct tutti_links *links = channel->peer->links;
+    unsigned turn = (unsigned)(links->mesh->rank + channel->peer->rank + rail);
+    int nearest = -1;
+    if (channel->lane >= TUTTI_LANE_COUNT && links->gpu_device_count) {
+        nearest = links->gpu_devices[(channel->lane - TUTTI_LANE_COUNT) % (uint32_t)links->gpu_device_count];
+        turn = channel->lane;
+    }
+    turn %= note->device_count;
+    if (channel->sends)
+        return tutti_routes_device_towards(links->network, note->handles[rail],
+                                           nearest >= 0 ? nearest : links->network->usable[turn]);
+    return nearest >= 0 && (!links->network->addresses->family || is_among(nearest, devices)) ? nearest
+                                                                                              : devices->devices[turn];
+}
+
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_channel *channel,
+                         const struct tutti_link_note *note, const struct tutti_device_list *devices) {
+    struct job *job = malloc(sizeof *job);
+    if (!job) {
+        tutti_health_fail(connector->links->mesh->health, ncclSystemError, "out of memory for a connection");
+        return;
+    }
+    *job =
+        (struct job){.channel = channel, .sends = channel->sends, .note = *note, .rails.count = (int)note->rail_count};
+    for (int rail = 0; rail < job->rails.count; rail++)
+        job->devices[rail] = choose_device(channel, note, devices, rail);
+    pthread_mutex_lock(&connector->lock);
+    push(&connector->queues[job->sends], job);
+    if (!connector->started)
+        start_thread(connector);
+    pthread_cond_broadcast(&connector->changed);
+    pthread_mutex_unlock(&connector->lock);
+}
+
+void tutti_connector_check(struct tutti_connector *connector) {
+    int64_t since = connector->accepting_since;
+    if (!since || tutti_now() - since < STUCK_TIME)
+        return;
+    pthread_mutex_lock(&connector->lock);
+    if (connector->started == 1 && connector->queues[true].length)
+        start_thread(connector);
+    pthread_mutex_unlock(&connector->lock);
+}
+
+void tutti_connector_stop(struct tutti_connector *connector) {
+    int64_t deadline = tutti_now() + STOP_TIME;
+    struct tutti_backoff backoff = {0};
+    pthread_mutex_lock(&connector->lock);
+    connector->stopping = true;
+    pthread_cond_broadcast(&connector->changed);
+    while (connector->running && tutti_now() < deadline) {
+        pthread_mutex_unlock(&connector->lock);
+        tutti_backoff_wait(&backoff, true);
+        pthread_mutex_lock(&connector->lock);
+    }
+    bool abandoned = connector->abandoned = connector->running;
+    if (abandoned) {
+        connector->links->network->started = false;
+        tutti_log(NCCL_LOG_WARN, "the network %s is stuck in setting up a connection, and is left behind",
+                  connector->network.name);
+    }
+    for (int i = 0; i < connector->started; i++) {
+        if (abandoned)
+            pthread_detach(connector->threads[i]);
+        else
+            pthread_join(connector->threads[i], NULL);
+    }
+    pthread_mutex_unlock(&connector->lock);
+}
+
+void tutti_connector_release(struct tutti_connector *connector) {
+    pthread_mutex_lock(&connector->lock);
+    connector->released = true;
+    bool is_heir = !connector->running;
+    pthread_mutex_unlock(&connector->lock);
+    if (is_heir)
+        destroy(connector);
+}

@@ -1,0 +1,35 @@
+/* Paths over a plugin's connections: one per device, called its rails.
+ *
+ * A transfer's first message is a header, with the data if that is small. Larger data follows in bare pieces, which
+ * take the rails in turn. They go through buffers of the path's own, unless the plugin can use the program's at no
+ * cost, and promises that closing a connection ends its requests: the ABI has no other way to take a buffer back. */
+#ifndef TUTTI_TRANSPORT_NET_PATH_H
+#define TUTTI_TRANSPORT_NET_PATH_H
+
+#include "core/bootstrap/wire.h"
+#include "core/transport/path.h"
+#include "core/transport/registry.h"
+
+struct tutti_rails {
+    int count;
+    void *connections[TUTTI_MAX_RAILS];
+};
+
+/* Closes those that are not null, and leaves none. */
+void tutti_rails_close(struct tutti_rails *rails, const struct tutti_plugin *plugin, bool sends);
+
+/* Takes the connections out of `rails`. `secret` is the receiver's, which every header shows. Null, with the cause in
+ * *problem, on failure.
+ *
+ * Unless `bare_above` is 0 the path is bare: it has one rail, and no buffers for a transfer that is larger than that.
+ * Such a transfer is one piece, in the memory that has been set. */
+struct tutti_path *tutti_net_path_open(struct tutti_registry *registry, struct tutti_rails *rails, bool sends,
+                                       size_t bare_above, const struct tutti_secret *secret, const char **problem);
+/* Null, or the plugin's reason for refusing it. It replaces any earlier. */
+const char *tutti_net_path_set_memory(struct tutti_path *path, const struct tutti_net_memory *memory);
+
+/* Puts a later transfer into the message of `carrier`, a send that has not started. False if there is no room. */
+bool tutti_net_path_add_rider(struct tutti_path *path, const struct tutti_transfer *carrier,
+                              const struct tutti_label *label, const void *data, size_t size);
+
+#endif

@@ -1,0 +1,89 @@
+/* A path carries transfers one way between two ranks, one after the other, through shared memory or a network. */
+#ifndef TUTTI_TRANSPORT_PATH_H
+#define TUTTI_TRANSPORT_PATH_H
+
+#include "core/transport/signature.h"
+#include "kernels/cpu/copy.h"
+
+/* What it costs a sender to copy its data out, which decides whether the receiver had better fetch it. */
+enum tutti_sender_load {
+    TUTTI_SENDER_FREE,       /* nothing: it has no other work, or the peer reduces the data as it reads it */
+    TUTTI_SENDER_BUSY,       /* it has data to receive as well */
+    TUTTI_SENDER_OVERLOADED, /* it exchanges with several peers, or shares its CPU */
+    TUTTI_SENDER_BOTTLENECK, /* it has a CPU of its own, and only sends, to several peers */
+};
+
+/* One message, of any size. An empty one still carries its label. Start from zeros. */
+struct tutti_transfer {
+    struct tutti_channel *channel;
+    /* A receive names the signature that it expects, and is given the scalar. */
+    struct tutti_label label;
+    /* A receive without data is shown each piece in `view`, to be taken with tutti_transfer_consume. A piece is a
+     * whole number of elements, and the transfer must not be advanced while some of it is left. */
+    char *data;
+    size_t size;
+    size_t done; /* bytes that a send no longer needs, or that a receive has delivered */
+    const char *view;
+    size_t viewed;
+    enum tutti_sender_load load;
+    bool must_copy; /* a send whose data is overwritten as `done` grows */
+    bool reduced;   /* a send whose receiver reduces it */
+    bool idle;      /* a send whose rank has nothing else to do */
+    bool uncached;  /* a receive whose data is to be written past the caches */
+    bool started;   /* for the path's use */
+    bool finished;
+};
+
+static inline void tutti_transfer_consume(struct tutti_transfer *transfer, size_t bytes) {
+    transfer->view += bytes;
+    transfer->viewed -= bytes;
+    transfer->done += bytes;
+}
+
+static inline void tutti_copy(char *to, const char *from, size_t bytes, bool uncached) {
+    if (uncached)
+        tutti_copy_past_caches(to, from, bytes);
+    else
+        memcpy(to, from, bytes);
+}
+
+/* Hands a piece that has arrived to the receive. */
+static inline void tutti_transfer_deliver(struct tutti_transfer *transfer, const char *piece, size_t bytes) {
+    if (transfer->data) {
+        tutti_copy(transfer->data + transfer->done, piece, bytes, transfer->uncached);
+        transfer->done += bytes;
+    } else {
+        transfer->view = piece;
+        transfer->viewed = bytes;
+    }
+}
+
+enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
+
+struct tutti_path {
+    /* Does a bounded amount of work, and never waits. */
+    enum tutti_progress (*advance)(struct tutti_path *path, struct tutti_transfer *transfer);
+    /* Frees the path. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
+    void (*close)(struct tutti_path *path);
+    /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */
+    const char *problem;
+    bool blames_peer;
+    struct tutti_signature heard;
+};
+
+static inline enum tutti_progress tutti_path_fail(struct tutti_path *path, const char *problem) {
+    path->problem = problem;
+    return TUTTI_FAILED;
+}
+
+/* Whether a label that has arrived belongs to the receive. */
+static inline bool tutti_path_accept_label(struct tutti_path *path, struct tutti_transfer *transfer,
+                                           const struct tutti_label *label) {
+    transfer->label.scalar = label->scalar;
+    if (tutti_signatures_match(&label->signature, &transfer->label.signature))
+        return true;
+    path->heard = label->signature;
+    return false;
+}
+
+#endif

@@ -1,0 +1,73 @@
+#include "core/transport/routes.h"
+
+#include "plugins/common/handshake.h"
+
+#include <string.h>
+
+enum { ADDRESSES = TUTTI_MAX_INTERFACES };
+enum prospect { OWN_ADDRESS_TOO, NO_ROUTE, ROUTED };
+
+static bool same_ip(const struct tutti_address *a, const struct tutti_address *b) {
+    return a->family && a->family == b->family && memcmp(a->ip, b->ip, sizeof a->ip) == 0;
+}
+
+/* Its place among the usable devices, or -1. */
+static int find_device(const struct tutti_network *network, const struct tutti_address *address) {
+    for (int i = 0; i < ADDRESSES; i++)
+        if (same_ip(&network->addresses[i], address))
+            return i;
+    return -1;
+}
+
+/* The same for the device by which the kernel would reach that address. */
+static int find_route(const struct tutti_network *network, const struct tutti_address *remote) {
+    struct tutti_address local;
+    return remote->family && !tutti_address_towards(remote, &local) ? find_device(network, &local) : -1;
+}
+
+void tutti_routes_tell(const struct tutti_network *network, struct tutti_link_note *request) {
+    _Static_assert(sizeof network->addresses <= sizeof request->handles, "the addresses do not fit");
+    memcpy(request->handles, network->addresses, sizeof network->addresses);
+}
+
+static void judge_devices(const struct tutti_links *links, const struct tutti_link_note *request,
+                          enum prospect prospects[ADDRESSES]) {
+    struct tutti_address peers[ADDRESSES];
+    memcpy(peers, request->handles, sizeof peers);
+    for (int i = 0; i < ADDRESSES; i++)
+        prospects[i] = NO_ROUTE;
+    for (int i = 0, device; i < ADDRESSES; i++)
+        if ((device = find_route(links->network, &peers[i])) >= 0)
+            prospects[device] = ROUTED;
+    /* Peers reach this rank's control connections there. */
+    int control = find_device(links->network, &links->mesh->roster[links->mesh->rank].contact.address);
+    if (control >= 0)
+        prospects[control] = ROUTED;
+    for (int i = 0, device; i < ADDRESSES; i++)
+        if ((device = find_device(links->network, &peers[i])) >= 0)
+            prospects[device] = OWN_ADDRESS_TOO;
+}
+
+struct tutti_device_list tutti_routes_choose(const struct tutti_links *links, int peer,
+                                             const struct tutti_link_note *request) {
+    const struct tutti_network *network = links->network;
+    const struct tutti_card *roster = links->mesh->roster;
+    enum prospect prospects[TUTTI_MAX_NET_DEVICES] = {0}, best = OWN_ADDRESS_TOO;
+    struct tutti_device_list chosen = {0};
+    if (network->addresses->family && network->usable_count > 1 &&
+        roster[peer].domain != roster[links->mesh->rank].domain)
+        judge_devices(links, request, prospects);
+    for (int i = 0; i < network->usable_count; i++)
+        best = prospects[i] > best ? prospects[i] : best;
+    for (int i = 0; i < network->usable_count && (uint32_t)chosen.count < request->device_count; i++)
+        if (prospects[i] == best)
+            chosen.devices[chosen.count++] = network->usable[i];
+    return chosen;
+}
+
+int tutti_routes_device_towards(const struct tutti_network *network, const void *handle, int otherwise) {
+    struct tutti_address remote;
+    bool has_choice = network->addresses->family && network->usable_count > 1;
+    int found = has_choice && tutti_handle_address(handle, "TuttiS", &remote) ? find_route(network, &remote) : -1;
+    return found < 0 ? otherwise : network->usable[found];
+}

@@ -1,0 +1,74 @@
+/* The memory that the two ends of a shared-memory path have in common.
+ *
+ * The sender publishes frames in cells, and the receiver releases them in order. A frame's data travels by one of
+ * three protocols. Staged, it is copied into the ring, or into the cell if it fits. Pulled, the receiver has the kernel
+ * read it from the sender's process. Mapped, the receiver reads it in place. The receiver may refuse the last two.
+ *
+ * Only the receiver writes to its buffer. A sender that did could be stopped just before a store, and make it long
+ * after the receiver's call had failed and returned. */
+#ifndef TUTTI_TRANSPORT_SHM_RING_H
+#define TUTTI_TRANSPORT_SHM_RING_H
+
+#include "core/transport/shm_costs.h"
+#include "core/transport/signature.h"
+
+#include <stdalign.h>
+#include <stdatomic.h>
+
+enum tutti_frame_kind { TUTTI_FRAME_INLINE, TUTTI_FRAME_STAGED, TUTTI_FRAME_PULLED, TUTTI_FRAME_MAPPED };
+
+enum {
+    TUTTI_CELL_BYTES = 128, /* CPUs fetch lines in pairs, so this also keeps the two ends' counters apart */
+    TUTTI_CELL_COUNT = 64,
+    TUTTI_INLINE_BYTES = 96,
+    TUTTI_STAGE_ALIGNMENT = 64,
+};
+
+/* Where data is in a block that the other end maps. */
+struct tutti_block_place {
+    uint64_t block, slot; /* the block's id, and where the other end keeps its mapping */
+    uint64_t offset;
+};
+
+struct tutti_cell {
+    /* The frame's number, from 1. Its release store publishes the cell and the data. */
+    alignas(TUTTI_CELL_BYTES) _Atomic uint32_t stamp;
+    uint16_t kind, inline_size;
+    struct tutti_label label;
+    union {
+        char bytes[TUTTI_INLINE_BYTES];
+        struct {
+            uint64_t size;
+            uint64_t position; /* in all that was ever staged */
+            char *address;     /* in the sender */
+            struct tutti_block_place place;
+            uint8_t is_timed;
+        };
+    };
+};
+_Static_assert(sizeof(struct tutti_cell) == TUTTI_CELL_BYTES, "the cell has padding");
+
+struct tutti_ring {
+    /* Written by the sender. A pull also reads the cookie, to prove that the pid is still the sender's. */
+    alignas(TUTTI_CELL_BYTES) uint64_t cookie;
+    void *cookie_address;
+    _Atomic uint32_t withdrawn; /* what was pulled or read in place may have changed meanwhile */
+    _Atomic int32_t cpu;        /* where it last said that it ran */
+
+    /* Written by the receiver. The release store of released_frames publishes the rest. */
+    alignas(TUTTI_CELL_BYTES) _Atomic uint64_t released_frames;
+    _Atomic uint64_t released_bytes;
+    _Atomic uint64_t refused_at; /* bytes of the transfer that had arrived */
+    _Atomic uint32_t refusals;   /* a bit per kind of frame, set for good */
+    _Atomic uint64_t declined;   /* the number of the last mapped frame whose block alone was refused */
+    struct tutti_copy_cost pulling, unstaging;
+
+    struct tutti_cell cells[TUTTI_CELL_COUNT];
+    char stage[]; /* a power of two of bytes */
+};
+
+static inline uint64_t tutti_stage_round_up(uint64_t bytes) {
+    return (bytes + TUTTI_STAGE_ALIGNMENT - 1) & ~(uint64_t)(TUTTI_STAGE_ALIGNMENT - 1);
+}
+
+#endif

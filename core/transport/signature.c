@@ -1,0 +1,38 @@
+#include "core/transport/signature.h"
+
+#include "core/util/log.h"
+
+/* A peer's signature may hold anything. */
+#define NAME_OF(names, index) ((index) < TUTTI_LENGTH(names) ? (names)[index] : "?")
+
+const char *tutti_signature_name(const struct tutti_signature *signature) {
+    return signature->op == TUTTI_SPLIT_MARK ? "CommSplit" : NAME_OF(tutti_collective_names, signature->collective);
+}
+
+void tutti_signature_write_json(FILE *file, const struct tutti_signature *signature) {
+    fprintf(file, "\"call\": \"%s\", \"number\": %u, \"count\": %zu, \"type\": \"%s\", \"on_gpu\": %s",
+            tutti_signature_name(signature), signature->sequence, (size_t)signature->count,
+            NAME_OF(tutti_type_names, signature->type), signature->on_gpu ? "true" : "false");
+    if (tutti_reduces(signature->collective))
+        fprintf(file, ", \"op\": \"%s\"", NAME_OF(tutti_op_names, signature->op));
+    if (tutti_has_root(signature->collective))
+        fprintf(file, ", \"root\": %d", (int)signature->root);
+}
+
+struct tutti_call_text tutti_signature_describe(const struct tutti_signature *signature) {
+    struct tutti_call_text call = {""};
+    const size_t size = sizeof call.text;
+    tutti_append(call.text, size, "%s", tutti_signature_name(signature));
+    if (signature->sequence) /* a message to oneself has none */
+        tutti_append(call.text, size, " #%u", signature->sequence);
+    if (signature->op == TUTTI_SPLIT_MARK)
+        return call;
+    tutti_append(call.text, size, " (count %zu, %s", (size_t)signature->count,
+                 NAME_OF(tutti_type_names, signature->type));
+    if (tutti_reduces(signature->collective))
+        tutti_append(call.text, size, ", %s", NAME_OF(tutti_op_names, signature->op));
+    if (tutti_has_root(signature->collective))
+        tutti_append(call.text, size, ", root %d", (int)signature->root);
+    tutti_append(call.text, size, "%s%s)", signature->on_gpu ? ", on a GPU" : "", signature->fnuz ? " with FNUZ" : "");
+    return call;
+}

@@ -1,0 +1,261 @@
+#include "core/util/settings.h"
+
+#include "core/util/algorithm_list.h"
+#include "core/util/log.h"
+#include "core/util/system.h"
+#include "plugins/common/descriptor.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+static const char from_environment[] = "environment";
+
+/* What tutti_settings_export put into the environment. It must not come back as if the user had set it there. */
+static struct tutti_assignment *exported;
+
+static bool was_exported(const char *name, size_t length, const char *value) {
+    for (const struct tutti_assignment *entry = exported; entry; entry = entry->next)
+        if (strncmp(entry->name, name, length) == 0 && !entry->name[length])
+            return strcmp(entry->value, value) == 0;
+    return false;
+}
+
+static bool is_for_export(const struct tutti_settings *settings, const struct tutti_assignment *entry) {
+    return entry == tutti_settings_find(settings, entry->name) && strcmp(entry->source, from_environment) != 0 &&
+           strncmp(entry->name, "TUTTI_", 6) != 0;
+}
+
+/* The environment is written only where it must change, since that can race with the program's getenv. */
+void tutti_settings_export(const struct tutti_settings *settings) {
+    struct tutti_assignment *kept = NULL;
+    for (const struct tutti_assignment *entry = settings->assignments; entry; entry = entry->next) {
+        const char *current = getenv(entry->name);
+        size_t length = strlen(entry->name);
+        if (!is_for_export(settings, entry) || (current && !was_exported(entry->name, length, current)))
+            continue;
+        if (tutti_assignment_add(&kept, entry->name, length, entry->value, entry->source) == ncclSuccess &&
+            (!current || strcmp(current, entry->value) != 0))
+            setenv(entry->name, entry->value, 1);
+    }
+    for (const struct tutti_assignment *old = exported; old; old = old->next) {
+        const char *current = getenv(old->name);
+        if (current && strcmp(current, old->value) == 0 && !tutti_assignment_find(kept, old->name))
+            unsetenv(old->name);
+    }
+    tutti_assignments_free(exported);
+    exported = kept;
+}
+
+/* Later assignments win, so files are read from the most general to the most personal. */
+static ncclResult_t read_files(const char *chosen, struct tutti_assignment **list) {
+    const char *home = secure_getenv("HOME");
+    ncclResult_t result = tutti_config_file_read("/etc/nccl.conf", list);
+    if (!result)
+        result = tutti_config_file_read("/etc/rccl.conf", list);
+    if (!result && chosen) {
+        if (access(chosen, F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR))
+            tutti_warn_once("NCCL_CONF_FILE=%s does not exist", chosen);
+        return tutti_config_file_read(chosen, list);
+    }
+    for (const char *initial = "nr"; *initial && home && !result; initial++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/.%cccl.conf", home, *initial);
+        result = tutti_config_file_read(path, list);
+    }
+    return result;
+}
+
+static void drop_file_choices(struct tutti_assignment **list) {
+    while (*list) {
+        struct tutti_assignment *entry = *list;
+        if (strcmp(entry->name, "NCCL_CONF_FILE") != 0) {
+            list = &entry->next;
+            continue;
+        }
+        tutti_warn_once("%s: NCCL_CONF_FILE works only in the environment, and is ignored", entry->source);
+        *list = entry->next;
+        free(entry);
+    }
+}
+
+static ncclResult_t read_environment(struct tutti_assignment **list) {
+    ncclResult_t result = ncclSuccess;
+    for (char **entry = environ; entry && *entry && !result; entry++) {
+        const char *equals = strchr(*entry, '=');
+        if (!equals ||
+            (strncmp(*entry, "NCCL_", 5) != 0 && strncmp(*entry, "RCCL_", 5) != 0 && strncmp(*entry, "TUTTI_", 6) != 0))
+            continue;
+        size_t length = (size_t)(equals - *entry);
+        if (!was_exported(*entry, length, equals + 1))
+            result = tutti_assignment_add(list, *entry, length, equals + 1, from_environment);
+    }
+    return result;
+}
+
+const struct tutti_assignment *tutti_settings_find(const struct tutti_settings *settings, const char *name) {
+    const struct tutti_assignment *found = tutti_assignment_find(settings->assignments, name);
+    return found && *found->value ? found : NULL;
+}
+
+void tutti_setting_describe_values(const struct tutti_setting *setting, char *text, size_t size) {
+    *text = '\0';
+    if (setting->kind == TUTTI_SWITCH)
+        tutti_append(text, size, "0 or 1");
+    else if (setting->kind == TUTTI_NUMBER)
+        tutti_append(text, size, "a whole number from %d to %d", setting->minimum, setting->maximum);
+    else if (setting->kind != TUTTI_CHOICE)
+        tutti_append(text, size, "%s", setting->form);
+    for (int i = 0; setting->choices && setting->choices[i]; i++)
+        tutti_append(text, size, "%s%s", i == 0 ? "" : setting->choices[i + 1] ? ", " : " or ", setting->choices[i]);
+}
+
+static int find_choice(const char *const *choices, const char *text) {
+    int count = 0;
+    while (choices[count])
+        count++;
+    return tutti_find_name(choices, count, text, strlen(text));
+}
+
+static int parse_number(const struct tutti_setting *setting, const char *text) {
+    static const char *const switch_words[] = {"0", "1", "false", "true", "off", "on", "no", "yes", NULL};
+    if (setting->kind == TUTTI_CHOICE)
+        return find_choice(setting->choices, text);
+    if (setting->kind == TUTTI_SWITCH)
+        return find_choice(switch_words, text) % 2;
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    return *end || number < setting->minimum || number > setting->maximum ? -1 : (int)number;
+}
+
+static bool store_value(struct tutti_settings *settings, const struct tutti_setting *setting, const char *text) {
+    void *field = (char *)settings + setting->offset;
+    if (setting->kind == TUTTI_ALGORITHM_LIST)
+        return tutti_algorithm_list_parse(text, field);
+    if (setting->kind == TUTTI_TEXT || setting->kind == TUTTI_SECRET) {
+        *(const char **)field = text;
+        return true;
+    }
+    *(int *)field = text ? parse_number(setting, text) : -1;
+    return !text || *(int *)field >= 0;
+}
+
+static ncclResult_t parse_values(struct tutti_settings *settings) {
+    for (const struct tutti_setting *setting = tutti_setting_table; setting->name; setting++) {
+        const struct tutti_assignment *given = tutti_settings_find(settings, setting->name);
+        if (!store_value(settings, setting, given ? given->value : setting->fallback) && given) {
+            char values[TUTTI_MESSAGE_BYTES / 2];
+            tutti_setting_describe_values(setting, values, sizeof values);
+            return TUTTI_FAIL(ncclInvalidArgument, "%s=%.200s (%s) is not valid: it takes %s", setting->name,
+                              given->value, given->source, values);
+        }
+        /* The level comes just before this in the table, and both apply to what is said about the rest. */
+        if (setting->offset == offsetof(struct tutti_settings, debug_file))
+            tutti_log_configure((ncclDebugLogLevel)settings->debug, settings->debug_file);
+    }
+    return ncclSuccess;
+}
+
+/* Levenshtein's distance without regard to case. `known` is a name from the table. */
+static size_t edit_distance(const char *typed, const char *known) {
+    size_t row[64], length = strlen(known);
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (; *typed; typed++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (toupper((unsigned char)*typed) != known[j - 1]);
+            diagonal = row[j];
+            row[j] = tutti_min(replaced, tutti_min(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+/* Unknown NCCL_* names are normal: they are for plugins, or for GPUs. Prefixes are left out of the comparison, so
+ * that TUTTI_DEBUG leads to NCCL_DEBUG. */
+static void warn_if_misspelt(const struct tutti_assignment *given) {
+    const struct tutti_setting *nearest = tutti_setting_table;
+    size_t least = SIZE_MAX;
+    const char *stem = strchr(given->name, '_');
+    bool ours = strncasecmp(given->name, "TUTTI_", 6) == 0;
+    for (const struct tutti_setting *setting = tutti_setting_table; stem && setting->name; setting++) {
+        if (strcmp(given->name, setting->name) == 0)
+            return;
+        ours |= strcasecmp(given->name, setting->name) == 0;
+        size_t distance = edit_distance(stem, strchr(setting->name, '_'));
+        if (distance < least) {
+            least = distance;
+            nearest = setting;
+        }
+    }
+    if (ours)
+        tutti_warn_once("%s (%s) is not a setting. Did you mean %s?", given->name, given->source, nearest->name);
+}
+
+static const char *value_of(const struct tutti_settings *settings, const char *name) {
+    const struct tutti_assignment *given = tutti_settings_find(settings, name);
+    return given ? given->value : NULL;
+}
+
+/* What is said about the files must already obey the environment. Only the first load does this: a later one would
+ * set the files' word aside for a moment, while other threads print. */
+static void start_logging(const struct tutti_settings *environment) {
+    static bool started;
+    if (started)
+        return;
+    started = true;
+    const char *name = value_of(environment, "NCCL_DEBUG");
+    int level = name ? parse_number(&tutti_setting_table[0], name) : -1;
+    tutti_log_configure(level < 0 ? NCCL_LOG_WARN : (ncclDebugLogLevel)level, value_of(environment, "NCCL_DEBUG_FILE"));
+}
+
+/* The files go behind the environment, which is then found first. */
+static ncclResult_t add_files(struct tutti_settings *settings) {
+    struct tutti_assignment **files = &settings->assignments;
+    while (*files)
+        files = &(*files)->next;
+    ncclResult_t result = read_files(value_of(settings, "NCCL_CONF_FILE"), files);
+    const struct tutti_assignment *tuning = tutti_settings_find(settings, "TUTTI_TUNING_FILE");
+    char path[PATH_MAX]; /* the file may replace the assignment that names it */
+    if (!result && tuning && access(tuning->value, R_OK) != 0)
+        result = TUTTI_FAIL(ncclInvalidArgument, "cannot read TUTTI_TUNING_FILE=%.200s (%s): %s", tuning->value,
+                            tuning->source, tutti_errno_text(errno));
+    if (!result && tuning && snprintf(path, sizeof path, "%s", tuning->value) > 0)
+        result = tutti_config_file_read(path, files);
+    drop_file_choices(files);
+    return result;
+}
+
+ncclResult_t tutti_settings_load(struct tutti_settings *settings) {
+    *settings = (struct tutti_settings){0};
+    tutti_lock(TUTTI_LOCK_ENVIRONMENT);
+    /* A set-user-id program must not load plugins or write files at its caller's word. */
+    ncclResult_t result = getauxval(AT_SECURE) ? ncclSuccess : read_environment(&settings->assignments);
+    start_logging(settings);
+    if (!result)
+        result = add_files(settings);
+    tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
+    if (!result)
+        result = parse_values(settings);
+    for (const struct tutti_assignment *given = settings->assignments; given && !result; given = given->next)
+        warn_if_misspelt(given);
+    if (result)
+        tutti_settings_free(settings);
+    return result;
+}
+
+void tutti_settings_free(struct tutti_settings *settings) {
+    tutti_assignments_free(settings->assignments);
+    *settings = (struct tutti_settings){0};
+}
+
+int tutti_settings_family(const struct tutti_settings *settings) {
+    static const int families[] = {AF_UNSPEC, AF_INET, AF_INET6};
+    return families[settings->socket_family];
+}

@@ -1,0 +1,88 @@
+/* The words that all layers share: collectives, algorithms and types, with their names and sizes. */
+#ifndef TUTTI_UTIL_TERMS_H
+#define TUTTI_UTIL_TERMS_H
+
+#include <rccl/rccl.h>
+#include <stdbool.h>
+
+enum { TUTTI_MAX_RANKS = 1 << 19 };
+
+enum tutti_collective {
+    TUTTI_ALL_REDUCE,
+    TUTTI_REDUCE,
+    TUTTI_REDUCE_SCATTER,
+    TUTTI_ALL_GATHER,
+    TUTTI_BROADCAST,
+    TUTTI_GATHER,
+    TUTTI_SCATTER,
+    TUTTI_ALL_TO_ALL,
+    TUTTI_ALL_TO_ALL_V,
+    TUTTI_SEND_RECV,
+    TUTTI_COLLECTIVE_COUNT
+};
+
+enum tutti_algorithm {
+    TUTTI_DIRECT,
+    TUTTI_TWO_SHOT,
+    TUTTI_RING,
+    TUTTI_TREE,
+    TUTTI_RECURSIVE_DOUBLING,
+    TUTTI_HALVING_DOUBLING,
+    TUTTI_BRUCK,
+    TUTTI_TWO_LEVEL,
+    TUTTI_TWO_LEVEL_TREE,
+    TUTTI_ALGORITHM_COUNT
+};
+/* Those that fold the inputs from rank 0 up, as a bit each. */
+enum { TUTTI_IN_RANK_ORDER = 1 << TUTTI_DIRECT | 1 << TUTTI_TWO_SHOT };
+
+/* Operators have ncclRedOp_t's values, and all created ones are this. */
+#define TUTTI_PRE_MUL_SUM ncclNumOps
+
+extern const char *const tutti_collective_names[TUTTI_COLLECTIVE_COUNT];
+extern const char *const tutti_algorithm_names[TUTTI_ALGORITHM_COUNT];
+extern const char *const tutti_type_names[ncclNumTypes];
+extern const char *const tutti_op_names[TUTTI_PRE_MUL_SUM + 1];
+
+/* The index of a word of `length` bytes among names, without regard to case; or -1. */
+int tutti_find_name(const char *const *names, int count, const char *word, size_t length);
+
+/* Sizes are powers of two. These give the exponent, for an element and for a partial result. */
+static inline unsigned tutti_type_shift(ncclDataType_t type) {
+    static const uint8_t shifts[ncclNumTypes] = {0, 0, 2, 2, 3, 3, 1, 2, 3, 1, 0, 0};
+    return shifts[type];
+}
+
+static inline unsigned tutti_partial_shift(ncclDataType_t type) {
+    return type >= ncclFloat16 && type != ncclFloat64 ? 2 : tutti_type_shift(type);
+}
+
+static inline bool tutti_reduces(enum tutti_collective collective) {
+    return collective <= TUTTI_REDUCE_SCATTER;
+}
+
+static inline bool tutti_has_root(enum tutti_collective collective) {
+    return collective == TUTTI_REDUCE || (collective >= TUTTI_BROADCAST && collective <= TUTTI_SCATTER);
+}
+
+static inline size_t tutti_min(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+static inline size_t tutti_max(size_t a, size_t b) {
+    return a > b ? a : b;
+}
+
+/* For numbers from 1. */
+static inline int tutti_power_of_two_up_to(int number) {
+    return 1 << (31 - __builtin_clz((unsigned)number));
+}
+
+/* How often 1 must be doubled to reach the number. */
+static inline int tutti_levels(int number) {
+    return number > 1 ? 32 - __builtin_clz((unsigned)number - 1) : 0;
+}
+
+#define TUTTI_LENGTH(array) (sizeof(array) / sizeof *(array))
+
+#endif
