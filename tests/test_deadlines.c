@@ -27,7 +27,7 @@ static void await_step(int step) {
 
 static bool is_waiting(ncclComm_t comm) {
     struct tutti_journal_copy journal;
-    tutti_journal_read(&comm->links.journal, &journal);
+    tutti_journal_read(&comm->peers.journal, &journal);
     return journal.waits[TUTTI_CALLER].count || journal.waits[TUTTI_KERNELS].count;
 }
 

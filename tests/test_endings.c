@@ -23,7 +23,7 @@ static void end(struct rank *self, enum ending ending) {
 }
 
 static void await_departure(ncclComm_t comm, int rank) {
-    while (!tutti_links_peer(&comm->links, rank)->has_left)
+    while (!tutti_peers_get(&comm->peers, rank)->has_left)
         usleep(1000);
 }
 
@@ -262,7 +262,7 @@ static void end_while_packets_are_lost(struct rank *self) {
         tutti_mesh_post(&self->comm->watcher.mesh, 0, TUTTI_HELLO, NULL, 0);
         pass_packets(NULL);
         await_departure(self->comm, 0);
-        assert_true(ending != DESTROY || tutti_links_peer(&self->comm->links, 0)->departure == TUTTI_DESTROYED);
+        assert_true(ending != DESTROY || tutti_peers_get(&self->comm->peers, 0)->departure == TUTTI_DESTROYED);
         assert_ok(broadcast(self->comm, ints));
         assert_int_equal(ints[0], 7);
     }

@@ -73,7 +73,7 @@ static void a_stream_goes_on_only_when_its_data_has_been_sent(void **state) {
     run_on_gpus(2, stop_when_done);
 }
 
-/* The messages and the broadcast fill the slots of two stripes, which is more than a new socket takes. */
+/* The messages and the broadcast fill the slots of two channels, which is more than a new socket takes. */
 static void all_send_first(struct rank *self) {
     enum { FULL = 1 << 18 };
     int *own = gpu_ints(FULL, self->rank), *received = gpu_ints(FULL, -1), other = !self->rank;
@@ -108,7 +108,7 @@ static void sends_that_fit_the_slots_do_not_wait_for_their_receives(void **state
 }
 
 static void await_departure(struct rank *self) {
-    while (!self->comm->links.peers[!self->rank]->has_left)
+    while (!self->comm->peers.by_rank[!self->rank]->has_left)
         usleep(1000);
 }
 

@@ -71,7 +71,7 @@ static void join_among_strangers(struct rank *self) {
         send_strangers(&meeting.root);
     assert_ok(ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank));
     send_strangers(&self->comm->watcher.mesh.hub.contact);
-    crowd_the_inbox(&self->comm->links.inbox);
+    crowd_the_inbox(&self->comm->peers.inbox);
     meet(self);
     assert_comm_works(self->comm);
 }

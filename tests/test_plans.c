@@ -159,9 +159,9 @@ static void assert_covers_output(const struct plan_member *member) {
     size_t written = 0, wanted = 0;
     for (const struct tutti_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         size_t last_pass = step->lag + (step->count ? (step->count - 1) / plan->slice : 0);
-        struct tutti_window window = {0};
-        assert_true(last_pass < plan->passes && tutti_plan_window(plan, step, last_pass, &window));
-        assert_int_equal(window.first + window.count, step->count);
+        struct tutti_slice slice = {0};
+        assert_true(last_pass < plan->passes && tutti_plan_slice(plan, step, last_pass, &slice));
+        assert_int_equal(slice.first + slice.count, step->count);
         if (step->action == TUTTI_SEND || step->range.buffer != TUTTI_OUTPUT)
             continue;
         assert_true(step->range.offset + step->count <= member->buffers[TUTTI_OUTPUT].length);

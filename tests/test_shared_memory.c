@@ -1,6 +1,6 @@
 /* The three protocols, and falling back from each where the system forbids it. Seccomp filters do the forbidding. */
 #include "core/comm/comm.h"
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 #include "core/transport/shm.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
@@ -210,8 +210,7 @@ static void call_from_each_cpu(struct rank *self) {
     assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
     self->comm->executor.crowded = true;
     assert_comm_works(self->comm);
-    struct tutti_channel *from_peer =
-        tutti_links_peer(&self->comm->links, !self->rank)->channels[TUTTI_COLLECTIVE_LANE];
+    struct tutti_connection *from_peer = tutti_peers_get(&self->comm->peers, !self->rank)->conns[TUTTI_COLLECTIVE_CONN];
     for (int cpu = CPU_SETSIZE - 1; cpu >= 0; cpu--) {
         if (!CPU_ISSET(cpu, &allowed))
             continue;
@@ -220,7 +219,7 @@ static void call_from_each_cpu(struct rank *self) {
         assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
         assert_comm_works(self->comm);
         meet(self);
-        assert_int_equal(tutti_shm_senders_cpu(from_peer->path), cpu);
+        assert_int_equal(tutti_shm_senders_cpu(from_peer->transport), cpu);
         meet(self);
     }
 }

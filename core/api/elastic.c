@@ -100,7 +100,7 @@ ncclResult_t pncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniq
                            ncclConfig_t *config) {
     if (!comm)
         return tutti_init_rank("ncclCommGrow", newcomm,
-                               (struct tutti_launch){.rank = rank, .nranks = nRanks, .meeting_count = 1}, uniqueId,
+                               (struct tutti_join_args){.rank = rank, .nranks = nRanks, .meeting_count = 1}, uniqueId,
                                "uniqueId", config);
     struct tutti_batch *batch = tutti_group_enter();
     ncclResult_t result = tutti_check_pointer(newcomm, "ncclCommGrow", "newcomm");

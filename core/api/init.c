@@ -30,21 +30,20 @@ static uint64_t name_meeting(const struct tutti_meeting *meeting) {
 }
 
 static ncclResult_t add_rank(struct tutti_batch *batch, const struct tutti_options *options,
-                             const struct tutti_launch *launch, int device, ncclComm_t *comm) {
+                             const struct tutti_join_args *args, int device, ncclComm_t *comm) {
     ncclComm_t created = NULL;
-    ncclResult_t result = tutti_comm_create(options, name_meeting(launch->meetings), device, &created);
+    ncclResult_t result = tutti_comm_create(options, name_meeting(args->meetings), device, &created);
     struct tutti_member *member = result ? NULL : tutti_batch_enlist(batch, created);
     *comm = created;
     if (!member) {
         result = result ? result : ncclSystemError;
-        tutti_survey_tell_root(&launch->meetings[tutti_launch_own_root(launch)].root, launch->rank, result,
-                               tutti_last_error());
-        tutti_root_stop(launch->root);
+        tutti_survey_tell_root(&args->meetings[tutti_join_own_root(args)].root, args->rank, result, tutti_last_error());
+        tutti_root_stop(args->root);
         return result;
     }
     member->is_new = true;
     member->awaited = created->options.blocking;
-    return tutti_comm_launch(created, launch);
+    return tutti_comm_join(created, args);
 }
 
 /* A call that fails gives no communicator. One that fails later, in its group or in the background, leaves a handle
@@ -71,39 +70,39 @@ static ncclResult_t check_size(const char *function, int nranks) {
                       TUTTI_MAX_RANKS);
 }
 
-static ncclResult_t check_launch(const char *function, const struct tutti_launch *launch) {
-    ncclResult_t result = check_size(function, launch->nranks);
-    if (!result && (launch->rank < 0 || launch->rank >= launch->nranks))
-        return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d is not one of 0 to %d", function, launch->rank,
-                          launch->nranks - 1);
-    if (!result && (launch->meeting_count < 1 || launch->meeting_count > launch->nranks))
+static ncclResult_t check_join_args(const char *function, const struct tutti_join_args *args) {
+    ncclResult_t result = check_size(function, args->nranks);
+    if (!result && (args->rank < 0 || args->rank >= args->nranks))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d is not one of 0 to %d", function, args->rank,
+                          args->nranks - 1);
+    if (!result && (args->meeting_count < 1 || args->meeting_count > args->nranks))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: nId is %d, but must be from 1 to the number of ranks, %d", function,
-                          launch->meeting_count, launch->nranks);
+                          args->meeting_count, args->nranks);
     return result;
 }
 
 static ncclResult_t read_ids(struct tutti_batch *batch, const ncclUniqueId *ids, const struct tutti_options *options,
-                             struct tutti_launch *launch) {
+                             struct tutti_join_args *args) {
     struct tutti_settings settings;
-    struct tutti_meeting *meetings = tutti_batch_allocate(batch, (size_t)launch->meeting_count * sizeof *meetings);
+    struct tutti_meeting *meetings = tutti_batch_allocate(batch, (size_t)args->meeting_count * sizeof *meetings);
     ncclResult_t result = meetings ? tutti_settings_load(&settings) : ncclSystemError;
     struct tutti_contact root;
-    if (result == ncclSystemError && tutti_id_peek(&ids[tutti_launch_own_root(launch)], &root))
-        tutti_survey_tell_root(&root, launch->rank, result, tutti_last_error());
+    if (result == ncclSystemError && tutti_id_peek(&ids[tutti_join_own_root(args)], &root))
+        tutti_survey_tell_root(&root, args->rank, result, tutti_last_error());
     if (result)
         return result;
     tutti_options_override(options, &settings);
-    for (int i = 0; i < launch->meeting_count && !result; i++)
+    for (int i = 0; i < args->meeting_count && !result; i++)
         result = tutti_id_unpack(&ids[i], &settings, &meetings[i]);
     tutti_settings_free(&settings);
-    launch->meetings = meetings;
+    args->meetings = meetings;
     /* Under NCCL_COMM_ID all ids are the same. */
     if (!result && meetings->origin == TUTTI_FROM_COMM_ID)
-        launch->meeting_count = 1;
+        args->meeting_count = 1;
     return result;
 }
 
-static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tutti_launch launch,
+static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tutti_join_args args,
                               const ncclUniqueId *ids, const char *ids_name, const ncclConfig_t *config,
                               const tuttiOptions_t *own) {
     struct tutti_options options = TUTTI_DEFAULT_OPTIONS;
@@ -114,46 +113,46 @@ static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tut
         result = tutti_check_pointer(ids, function, ids_name);
     }
     if (!result)
-        result = check_launch(function, &launch);
+        result = check_join_args(function, &args);
     if (!result)
         result = tutti_options_read(config, &options);
     if (!result)
         result = tutti_options_read_own(own, &options);
     if (!result)
-        result = read_ids(batch, ids, &options, &launch);
+        result = read_ids(batch, ids, &options, &args);
     if (!result)
-        result = add_rank(batch, &options, &launch, -1, comm);
+        result = add_rank(batch, &options, &args, -1, comm);
     return tutti_init_conclude(result, comm, 1);
 }
 
-ncclResult_t tutti_init_rank(const char *function, ncclComm_t *comm, struct tutti_launch launch,
+ncclResult_t tutti_init_rank(const char *function, ncclComm_t *comm, struct tutti_join_args args,
                              const ncclUniqueId *ids, const char *ids_name, const ncclConfig_t *config) {
-    return init_rank(function, comm, launch, ids, ids_name, config, NULL);
+    return init_rank(function, comm, args, ids, ids_name, config, NULL);
 }
 
 ncclResult_t tuttiCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                const tuttiOptions_t *options) {
-    struct tutti_launch launch = {.rank = rank, .nranks = nranks, .meeting_count = 1};
-    return init_rank("tuttiCommInitRank", comm, launch, &commId, "commId", NULL, options);
+    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    return init_rank("tuttiCommInitRank", comm, args, &commId, "commId", NULL, options);
 }
 
 ncclResult_t pncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
-    struct tutti_launch launch = {.rank = rank, .nranks = nranks, .meeting_count = 1};
-    return tutti_init_rank("ncclCommInitRank", comm, launch, &commId, "commId", NULL);
+    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    return tutti_init_rank("ncclCommInitRank", comm, args, &commId, "commId", NULL);
 }
 TUTTI_EXPORT(ncclCommInitRank);
 
 ncclResult_t pncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                      ncclConfig_t *config) {
-    struct tutti_launch launch = {.rank = rank, .nranks = nranks, .meeting_count = 1};
-    return tutti_init_rank("ncclCommInitRankConfig", comm, launch, &commId, "commId", config);
+    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    return tutti_init_rank("ncclCommInitRankConfig", comm, args, &commId, "commId", config);
 }
 TUTTI_EXPORT(ncclCommInitRankConfig);
 
 ncclResult_t pncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId, ncclUniqueId *commIds,
                                        ncclConfig_t *config) {
-    struct tutti_launch launch = {.rank = myrank, .nranks = nranks, .meeting_count = nId};
-    return tutti_init_rank("ncclCommInitRankScalable", newcomm, launch, commIds, "commIds", config);
+    struct tutti_join_args args = {.rank = myrank, .nranks = nranks, .meeting_count = nId};
+    return tutti_init_rank("ncclCommInitRankScalable", newcomm, args, commIds, "commIds", config);
 }
 TUTTI_EXPORT(ncclCommInitRankScalable);
 
@@ -161,14 +160,14 @@ static ncclResult_t add_all_ranks(struct tutti_batch *batch, const struct tutti_
                                   int count, const int *devices) {
     struct tutti_settings settings;
     struct tutti_meeting meeting;
-    struct tutti_launch launch = {.nranks = count, .meetings = &meeting, .meeting_count = 1};
+    struct tutti_join_args args = {.nranks = count, .meetings = &meeting, .meeting_count = 1};
     ncclResult_t result = tutti_settings_load(&settings);
     if (result)
         return result;
-    result = tutti_meeting_host_locally(&settings, false, &meeting, &launch.root);
+    result = tutti_meeting_host_locally(&settings, false, &meeting, &args.root);
     tutti_settings_free(&settings);
-    for (; launch.rank < count && !result; launch.rank++, launch.root = NULL)
-        result = add_rank(batch, options, &launch, devices ? devices[launch.rank] : launch.rank, &comms[launch.rank]);
+    for (; args.rank < count && !result; args.rank++, args.root = NULL)
+        result = add_rank(batch, options, &args, devices ? devices[args.rank] : args.rank, &comms[args.rank]);
     return result;
 }
 

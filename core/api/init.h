@@ -4,7 +4,7 @@
 
 #include "core/comm/comm.h"
 
-ncclResult_t tutti_init_rank(const char *function, ncclComm_t *comm, struct tutti_launch launch,
+ncclResult_t tutti_init_rank(const char *function, ncclComm_t *comm, struct tutti_join_args args,
                              const ncclUniqueId *ids, const char *ids_name, const ncclConfig_t *config);
 /* Leaves the group, for a call that has made communicators in it. */
 ncclResult_t tutti_init_conclude(ncclResult_t result, ncclComm_t *comms, int count);

@@ -2,7 +2,7 @@
 #ifndef TUTTI_BOOTSTRAP_CARD_H
 #define TUTTI_BOOTSTRAP_CARD_H
 
-#include "core/bootstrap/wire.h"
+#include "core/bootstrap/protocol.h"
 #include "core/util/health.h"
 #include "core/util/settings.h"
 

@@ -55,13 +55,13 @@ static void release_if_empty(struct tutti_bytes *bytes) {
 }
 
 /* What the peer said before it went may still be unread, so only reading ends a connection. */
-static void stop_writing(struct tutti_connection *connection, int error) {
+static void stop_writing(struct tutti_oob_connection *connection, int error) {
     connection->write_error = error;
     connection->out.start = connection->out.end;
     shutdown(connection->fd, SHUT_RDWR);
 }
 
-static void flush(struct tutti_connection *connection) {
+static void flush(struct tutti_oob_connection *connection) {
     struct tutti_bytes *out = &connection->out;
     if (out->start < out->end && connection->fd >= 0) {
         ssize_t sent = send(connection->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
@@ -76,7 +76,7 @@ static void flush(struct tutti_connection *connection) {
     release_if_empty(out);
 }
 
-static void queue(struct tutti_connection *connection, const void *data, size_t size) {
+static void queue(struct tutti_oob_connection *connection, const void *data, size_t size) {
     if (connection->write_error || !size)
         return;
     if (!reserve(&connection->out, size)) {
@@ -87,7 +87,7 @@ static void queue(struct tutti_connection *connection, const void *data, size_t 
     connection->out.end += size;
 }
 
-static void greet(const struct tutti_hub *hub, struct tutti_connection *connection) {
+static void greet(const struct tutti_hub *hub, struct tutti_oob_connection *connection) {
     struct greeting greeting = {.version = TUTTI_WIRE_VERSION,
                                 .rank = hub->rank,
                                 .secret = connection->contact.secret,
@@ -97,7 +97,7 @@ static void greet(const struct tutti_hub *hub, struct tutti_connection *connecti
     queue(connection, &greeting, sizeof greeting);
 }
 
-void tutti_hub_send_parts(struct tutti_connection *to, enum tutti_message type, const void *head, size_t head_size,
+void tutti_hub_send_parts(struct tutti_oob_connection *to, enum tutti_message type, const void *head, size_t head_size,
                           const void *body, size_t body_size) {
     struct message_header header = {type, (uint32_t)(head_size + body_size)};
     queue(to, &header, sizeof header);
@@ -106,22 +106,22 @@ void tutti_hub_send_parts(struct tutti_connection *to, enum tutti_message type, 
     flush(to);
 }
 
-void tutti_hub_send(struct tutti_connection *to, enum tutti_message type, const void *payload, size_t size) {
+void tutti_hub_send(struct tutti_oob_connection *to, enum tutti_message type, const void *payload, size_t size) {
     tutti_hub_send_parts(to, type, payload, size, NULL, 0);
 }
 
 void tutti_hub_spread_failure(struct tutti_hub *hub, ncclResult_t result, const char *message) {
     struct tutti_failure failure = {.result = result};
     snprintf(failure.message, sizeof failure.message, "%s", message);
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
-        if (!tutti_connection_is_live(connection) || connection->knows_failure)
+    for (struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next) {
+        if (!tutti_oob_connection_is_live(connection) || connection->knows_failure)
             continue;
         connection->knows_failure = true;
         tutti_hub_send(connection, TUTTI_FAILURE, &failure, sizeof failure);
     }
 }
 
-struct tutti_failure tutti_hub_read_failure(struct tutti_connection *from, const char *payload, size_t size) {
+struct tutti_failure tutti_hub_read_failure(struct tutti_oob_connection *from, const char *payload, size_t size) {
     struct tutti_failure failure = {.message = "a peer failed, and its report is malformed"};
     from->knows_failure = true;
     if (size == sizeof failure)
@@ -133,37 +133,37 @@ struct tutti_failure tutti_hub_read_failure(struct tutti_connection *from, const
     return failure;
 }
 
-void tutti_hub_drop(struct tutti_connection *connection) {
+void tutti_hub_drop(struct tutti_oob_connection *connection) {
     connection->dropped = true;
 }
 
-void tutti_hub_cut(struct tutti_connection *connection) {
+void tutti_hub_cut(struct tutti_oob_connection *connection) {
     connection->dropped = true;
     connection->ending = TUTTI_CLOSES_AT_ONCE;
     connection->out.start = connection->out.end;
     tutti_tcp_reset_on_close(connection->fd);
 }
 
-static struct tutti_connection *add_connection(struct tutti_hub *hub, int fd, const struct tutti_contact *contact,
-                                               int rank) {
-    struct tutti_connection *connection = malloc(sizeof *connection);
+static struct tutti_oob_connection *add_connection(struct tutti_hub *hub, int fd, const struct tutti_contact *contact,
+                                                   int rank) {
+    struct tutti_oob_connection *connection = malloc(sizeof *connection);
     if (!connection) {
         tutti_fd_close(fd);
         errno = ENOMEM;
         return NULL;
     }
-    *connection =
-        (struct tutti_connection){.next = hub->connections, .rank = rank, .contact = *contact, .heard_at = tutti_now()};
+    *connection = (struct tutti_oob_connection){
+        .next = hub->connections, .rank = rank, .contact = *contact, .heard_at = tutti_now()};
     tutti_outage_watch(hub, connection, fd);
     hub->connections = connection;
     return connection;
 }
 
-struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank) {
+struct tutti_oob_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank) {
     int fd = tutti_tcp_connect(&contact->address), error = errno;
     if (fd < 0 && !(hub->has_joined && tutti_error_is_silence(error)))
         return NULL;
-    struct tutti_connection *connection = add_connection(hub, fd, contact, rank);
+    struct tutti_oob_connection *connection = add_connection(hub, fd, contact, rank);
     if (!connection)
         return NULL;
     connection->outgoing = true;
@@ -173,8 +173,8 @@ struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct t
     return connection;
 }
 
-static void end_connection(struct tutti_hub *hub, struct tutti_connection *connection, int error) {
-    bool known = tutti_connection_is_live(connection);
+static void end_connection(struct tutti_hub *hub, struct tutti_oob_connection *connection, int error) {
+    bool known = tutti_oob_connection_is_live(connection);
     error = connection->write_error ? connection->write_error : error;
     hub->out_of_memory |= error == ENOMEM;
     tutti_hub_cut(connection);
@@ -182,7 +182,7 @@ static void end_connection(struct tutti_hub *hub, struct tutti_connection *conne
         hub->handler->closed(hub->owner, connection, error);
 }
 
-static bool take_greeting(struct tutti_hub *hub, struct tutti_connection *connection) {
+static bool take_greeting(struct tutti_hub *hub, struct tutti_oob_connection *connection) {
     struct greeting greeting;
     memcpy(&greeting, connection->in.data + connection->in.start, sizeof greeting);
     connection->in.start += sizeof greeting;
@@ -206,7 +206,7 @@ static bool take_greeting(struct tutti_hub *hub, struct tutti_connection *connec
 }
 
 /* False if the peer broke the protocol. */
-static bool deliver(struct tutti_hub *hub, struct tutti_connection *connection) {
+static bool deliver(struct tutti_hub *hub, struct tutti_oob_connection *connection) {
     struct tutti_bytes *in = &connection->in;
     if (!connection->greeted && in->end - in->start >= sizeof(struct greeting) && !take_greeting(hub, connection))
         return false;
@@ -224,7 +224,7 @@ static bool deliver(struct tutti_hub *hub, struct tutti_connection *connection) 
     return true;
 }
 
-static void receive(struct tutti_hub *hub, struct tutti_connection *connection) {
+static void receive(struct tutti_hub *hub, struct tutti_oob_connection *connection) {
     struct tutti_bytes *in = &connection->in;
     while (!connection->dropped && (connection->is_connected || !connection->outgoing || connection->write_error)) {
         if (!reserve(in, READ_BYTES)) {
@@ -249,7 +249,7 @@ static void receive(struct tutti_hub *hub, struct tutti_connection *connection) 
 
 /* The end of the stream makes the peer answer at once. A socket that is closed earlier is reset by whatever the peer
  * sends next, and then does not send a lost packet again. */
-static bool still_lingers(struct tutti_connection *connection) {
+static bool still_lingers(struct tutti_oob_connection *connection) {
     if (connection->ending == TUTTI_LINGERS) {
         shutdown(connection->fd, SHUT_WR);
         connection->ending = TUTTI_AWAITS_LAST_ACK;
@@ -260,8 +260,8 @@ static bool still_lingers(struct tutti_connection *connection) {
 /* Frees dropped connections that have nothing left to send, and the oldest strangers if there are too many. */
 static void sweep(struct tutti_hub *hub) {
     int strangers = 0;
-    for (struct tutti_connection **place = &hub->connections; *place;) {
-        struct tutti_connection *connection = *place;
+    for (struct tutti_oob_connection **place = &hub->connections; *place;) {
+        struct tutti_oob_connection *connection = *place;
         if (!connection->outgoing && !connection->greeted && ++strangers > MAX_STRANGERS)
             connection->dropped = true;
         if (!connection->dropped || connection->out.start < connection->out.end || still_lingers(connection)) {
@@ -282,7 +282,7 @@ static ncclResult_t accept_some(struct tutti_hub *hub) {
         int fd = tutti_tcp_accept(hub->listener);
         if (fd < 0 && errno == EAGAIN)
             break;
-        struct tutti_connection *connection = fd < 0 ? NULL : add_connection(hub, fd, &hub->contact, TUTTI_NO_RANK);
+        struct tutti_oob_connection *connection = fd < 0 ? NULL : add_connection(hub, fd, &hub->contact, TUTTI_NO_RANK);
         if (!connection)
             return TUTTI_FAIL(ncclSystemError, "cannot accept a connection at %s: %s",
                               tutti_address_format(&hub->contact.address).text, tutti_errno_text(errno));
@@ -294,7 +294,7 @@ static ncclResult_t accept_some(struct tutti_hub *hub) {
 /* Returns how many entries there are, or 0 if memory ran out. */
 static size_t list_polled(struct tutti_hub *hub) {
     size_t count = FIXED_SLOTS;
-    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+    for (const struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next)
         count++;
     if (count > hub->polled_capacity) {
         struct pollfd *larger = realloc(hub->polled, 2 * count * sizeof *larger);
@@ -306,7 +306,7 @@ static size_t list_polled(struct tutti_hub *hub) {
     hub->polled[LISTENER_SLOT] = (struct pollfd){.fd = hub->listener, .events = POLLIN};
     hub->polled[BELL_SLOT] = (struct pollfd){.fd = hub->bell, .events = POLLIN};
     struct pollfd *entry = hub->polled + FIXED_SLOTS;
-    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+    for (const struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next) {
         int events = (connection->dropped ? 0 : POLLIN) | (connection->out.start < connection->out.end ? POLLOUT : 0);
         *entry++ = (struct pollfd){.fd = connection->fd, .events = (short)events};
     }
@@ -320,7 +320,7 @@ static int milliseconds_until(int64_t deadline) {
     return left < 0 ? 0 : (int)(tutti_min((size_t)left, TUTTI_LONGEST_SLEEP) / TUTTI_MILLISECOND) + 1;
 }
 
-static void end_on_error(struct tutti_hub *hub, struct tutti_connection *connection, int error) {
+static void end_on_error(struct tutti_hub *hub, struct tutti_oob_connection *connection, int error) {
     if (error)
         end_connection(hub, connection, error);
 }
@@ -328,7 +328,7 @@ static void end_on_error(struct tutti_hub *hub, struct tutti_connection *connect
 static void end_silent_connections(struct tutti_hub *hub) {
     if (tutti_now() < hub->next_silence_check)
         return;
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+    for (struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next)
         if (!connection->dropped)
             end_on_error(hub, connection, tutti_outage_check(hub, connection));
     hub->next_silence_check = tutti_now() + tutti_outage_check_interval(hub);
@@ -337,7 +337,7 @@ static void end_silent_connections(struct tutti_hub *hub) {
 ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
     if (hub->host_timeout && hub->next_silence_check < deadline)
         deadline = hub->next_silence_check;
-    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+    for (const struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next)
         if (connection->fd < 0 && connection->redial_at < deadline)
             deadline = connection->redial_at;
     sweep(hub);
@@ -355,7 +355,7 @@ ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline) {
         tutti_bell_clear(hub->bell);
     /* Handlers add connections at the head only, so the rest of the list still lines up with what was polled. */
     const struct pollfd *entry = hub->polled + FIXED_SLOTS;
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+    for (struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next) {
         if (connection->fd < 0)
             end_on_error(hub, connection, tutti_outage_redial(hub, connection));
         if (entry++->revents) {
@@ -396,11 +396,11 @@ void tutti_hub_stop_listening(struct tutti_hub *hub) {
 void tutti_hub_hang_up(struct tutti_hub *hub, int64_t patience) {
     int64_t deadline = tutti_now() + patience;
     tutti_hub_stop_listening(hub);
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+    for (struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next)
         tutti_hub_drop(connection);
     for (sweep(hub); hub->connections && tutti_now() < deadline; sweep(hub))
         tutti_hub_poll(hub, tutti_now() + LAST_ACK_CHECK_INTERVAL);
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+    for (struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next) {
         connection->out.start = connection->out.end;
         connection->ending = TUTTI_CLOSES_AT_ONCE;
     }

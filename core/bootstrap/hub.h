@@ -5,7 +5,7 @@
 #ifndef TUTTI_BOOTSTRAP_HUB_H
 #define TUTTI_BOOTSTRAP_HUB_H
 
-#include "core/bootstrap/wire.h"
+#include "core/bootstrap/protocol.h"
 #include "core/util/clock.h"
 
 #include <poll.h>
@@ -15,8 +15,8 @@ struct tutti_bytes {
     size_t start, end, capacity;
 };
 
-struct tutti_connection {
-    struct tutti_connection *next;
+struct tutti_oob_connection {
+    struct tutti_oob_connection *next;
     int fd;                       /* -1 between two tries to connect */
     int rank;                     /* the other end's, or TUTTI_NO_RANK */
     struct tutti_contact contact; /* of the end that listened */
@@ -40,9 +40,9 @@ struct tutti_connection {
 
 struct tutti_hub_handler {
     /* The payload is not aligned. */
-    void (*message)(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+    void (*message)(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
                     size_t size);
-    void (*closed)(void *owner, struct tutti_connection *connection, int error);
+    void (*closed)(void *owner, struct tutti_oob_connection *connection, int error);
 };
 
 struct tutti_hub {
@@ -55,8 +55,8 @@ struct tutti_hub {
     bool has_joined;    /* the addresses have worked, so a missing route is taken for a flap */
     bool out_of_memory; /* it cost a connection, whose other end will take this one for gone */
     int listener;
-    int bell;                             /* any thread may ring it to end tutti_hub_poll */
-    struct tutti_connection *connections; /* newest first */
+    int bell;                                 /* any thread may ring it to end tutti_hub_poll */
+    struct tutti_oob_connection *connections; /* newest first */
     struct pollfd *polled;
     size_t polled_capacity;
 };
@@ -74,25 +74,25 @@ void tutti_hub_close(struct tutti_hub *hub);
 
 /* Null with errno set if it fails at once; a later failure comes through `closed`. A host that cannot be reached is
  * tried until it counts as silent. */
-struct tutti_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank);
+struct tutti_oob_connection *tutti_hub_connect(struct tutti_hub *hub, const struct tutti_contact *contact, int rank);
 /* These queue. A failure comes through `closed`. The second sends two parts as one payload. */
-void tutti_hub_send(struct tutti_connection *to, enum tutti_message type, const void *payload, size_t size);
-void tutti_hub_send_parts(struct tutti_connection *to, enum tutti_message type, const void *head, size_t head_size,
+void tutti_hub_send(struct tutti_oob_connection *to, enum tutti_message type, const void *payload, size_t size);
+void tutti_hub_send_parts(struct tutti_oob_connection *to, enum tutti_message type, const void *head, size_t head_size,
                           const void *body, size_t body_size);
 /* Sends a failure on every connection that has neither brought nor been sent one. */
 void tutti_hub_spread_failure(struct tutti_hub *hub, ncclResult_t result, const char *message);
 /* Checks a TUTTI_FAILURE payload. What is malformed becomes a failure too. */
-struct tutti_failure tutti_hub_read_failure(struct tutti_connection *from, const char *payload, size_t size);
+struct tutti_failure tutti_hub_read_failure(struct tutti_oob_connection *from, const char *payload, size_t size);
 /* Closes it once its queue is sent. The owner hears no more of it. */
-void tutti_hub_drop(struct tutti_connection *connection);
+void tutti_hub_drop(struct tutti_oob_connection *connection);
 /* The same, at once. */
-void tutti_hub_cut(struct tutti_connection *connection);
+void tutti_hub_cut(struct tutti_oob_connection *connection);
 
 /* Waits for traffic, the bell or the deadline, and calls the handler. After a failure the hub no longer listens. */
 ncclResult_t tutti_hub_poll(struct tutti_hub *hub, int64_t deadline);
 
 /* Whether the owner may send on it and count on it. */
-static inline bool tutti_connection_is_live(const struct tutti_connection *connection) {
+static inline bool tutti_oob_connection_is_live(const struct tutti_oob_connection *connection) {
     return !connection->dropped && (connection->outgoing || connection->greeted);
 }
 

@@ -93,7 +93,7 @@ static size_t roster_bytes(const struct tutti_mesh *mesh) {
 }
 
 static void pass_roster_on(struct tutti_mesh *mesh) {
-    for (struct tutti_connection *child = mesh->hub.connections; child && mesh->roster; child = child->next) {
+    for (struct tutti_oob_connection *child = mesh->hub.connections; child && mesh->roster; child = child->next) {
         if (child->wants_roster && !child->dropped)
             tutti_hub_send(child, TUTTI_ROSTER, mesh->roster, roster_bytes(mesh));
         child->wants_roster = false;
@@ -113,7 +113,7 @@ static void take_roster(struct tutti_mesh *mesh, const char *payload) {
     tutti_roster_check(mesh->roster, mesh->nranks, mesh->health);
 }
 
-bool tutti_join_on_message(struct tutti_join *join, struct tutti_connection *from, enum tutti_message type,
+bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, enum tutti_message type,
                            const char *payload, size_t size) {
     struct tutti_mesh *mesh = join->mesh;
     uint32_t round;
@@ -133,7 +133,7 @@ bool tutti_join_on_message(struct tutti_join *join, struct tutti_connection *fro
     return true;
 }
 
-bool tutti_join_on_closed(struct tutti_join *join, struct tutti_connection *connection, int error) {
+bool tutti_join_on_closed(struct tutti_join *join, struct tutti_oob_connection *connection, int error) {
     if (connection == join->parent)
         join->parent = NULL;
     if (connection != join->root)
@@ -155,8 +155,9 @@ static bool advance_barrier(struct tutti_join *join) {
         if (!(join->barrier_heard >> round & 1))
             return false;
     }
-    for (const struct tutti_connection *connection = mesh->hub.connections; connection; connection = connection->next)
-        if (tutti_connection_is_live(connection) && !connection->greeted)
+    for (const struct tutti_oob_connection *connection = mesh->hub.connections; connection;
+         connection = connection->next)
+        if (tutti_oob_connection_is_live(connection) && !connection->greeted)
             return false;
     return true;
 }

@@ -14,7 +14,7 @@ struct tutti_join {
     struct tutti_meeting meeting;
     struct tutti_check_in check_in;
     struct tutti_card card;
-    struct tutti_connection *root, *parent;
+    struct tutti_oob_connection *root, *parent;
     bool placed;
     int parent_rank; /* TUTTI_NO_RANK for the root */
     int64_t deadline, retry_time;
@@ -31,8 +31,8 @@ int64_t tutti_join_advance(struct tutti_join *join);
 /* For a join that has failed. Connects to the ranks that the barrier has not got to, so that they too are told why. */
 void tutti_join_reach_the_rest(struct tutti_join *join);
 /* These say whether the event was the join's to handle. */
-bool tutti_join_on_message(struct tutti_join *join, struct tutti_connection *from, enum tutti_message type,
+bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, enum tutti_message type,
                            const char *payload, size_t size);
-bool tutti_join_on_closed(struct tutti_join *join, struct tutti_connection *connection, int error);
+bool tutti_join_on_closed(struct tutti_join *join, struct tutti_oob_connection *connection, int error);
 
 #endif

@@ -64,17 +64,17 @@ void tutti_mesh_send_posted(struct tutti_mesh *mesh) {
         tutti_mesh_send(mesh, letter->rank, letter->type, letter->payload, letter->size);
 }
 
-struct tutti_connection *tutti_mesh_find(struct tutti_mesh *mesh, int rank) {
-    struct tutti_connection *found = NULL;
-    for (struct tutti_connection *connection = mesh->hub.connections; connection; connection = connection->next)
-        if (connection->rank == rank && tutti_connection_is_live(connection) && (!found || !found->greeted))
+struct tutti_oob_connection *tutti_mesh_find(struct tutti_mesh *mesh, int rank) {
+    struct tutti_oob_connection *found = NULL;
+    for (struct tutti_oob_connection *connection = mesh->hub.connections; connection; connection = connection->next)
+        if (connection->rank == rank && tutti_oob_connection_is_live(connection) && (!found || !found->greeted))
             found = connection;
     return found;
 }
 
 void tutti_mesh_send(struct tutti_mesh *mesh, int rank, enum tutti_message type, const void *payload, size_t size) {
     const struct tutti_contact *contact = &mesh->roster[rank].contact;
-    struct tutti_connection *connection = tutti_mesh_find(mesh, rank);
+    struct tutti_oob_connection *connection = tutti_mesh_find(mesh, rank);
     if (!connection)
         connection = tutti_hub_connect(&mesh->hub, contact, rank);
     if (connection)

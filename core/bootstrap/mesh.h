@@ -31,7 +31,7 @@ void tutti_mesh_send_posted(struct tutti_mesh *mesh);
 /* Connects first if need be. */
 void tutti_mesh_send(struct tutti_mesh *mesh, int rank, enum tutti_message type, const void *payload, size_t size);
 /* A live connection with the rank, or null. One that has been greeted is preferred. */
-struct tutti_connection *tutti_mesh_find(struct tutti_mesh *mesh, int rank);
+struct tutti_oob_connection *tutti_mesh_find(struct tutti_mesh *mesh, int rank);
 void tutti_mesh_fail_to_reach(struct tutti_mesh *mesh, int rank, const struct tutti_address *address, int error);
 
 /* "rank 5 (node7)", or just "rank 5" before the roster. */

@@ -12,20 +12,20 @@ static int probe_seconds(const struct tutti_hub *hub) {
     return hub->host_timeout >= 10 ? hub->host_timeout / 10 : 1;
 }
 
-void tutti_outage_watch(const struct tutti_hub *hub, struct tutti_connection *connection, int fd) {
+void tutti_outage_watch(const struct tutti_hub *hub, struct tutti_oob_connection *connection, int fd) {
     connection->fd = fd;
     if (hub->host_timeout && fd >= 0)
         tutti_tcp_keep_alive(fd, probe_seconds(hub));
 }
 
-void tutti_outage_redial_later(struct tutti_connection *connection, int error) {
+void tutti_outage_redial_later(struct tutti_oob_connection *connection, int error) {
     tutti_fd_close(connection->fd);
     connection->fd = -1;
     connection->connect_error = error;
     connection->redial_at = tutti_now() + REDIAL_INTERVAL;
 }
 
-int tutti_outage_redial(const struct tutti_hub *hub, struct tutti_connection *connection) {
+int tutti_outage_redial(const struct tutti_hub *hub, struct tutti_oob_connection *connection) {
     int64_t now = tutti_now();
     if (now < connection->redial_at)
         return 0;
@@ -42,7 +42,7 @@ int tutti_outage_redial(const struct tutti_hub *hub, struct tutti_connection *co
 
 /* A host's kernel answers for a process that is slow or stopped. The kernel's own clock ran on while this one was
  * frozen, so what it says only ever moves `heard_at` forward. */
-static bool is_silent(struct tutti_connection *connection, int64_t now, int64_t limit) {
+static bool is_silent(struct tutti_oob_connection *connection, int64_t now, int64_t limit) {
     if (!connection->is_connected)
         return connection->outgoing && now - connection->heard_at > limit;
     struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
@@ -51,7 +51,7 @@ static bool is_silent(struct tutti_connection *connection, int64_t now, int64_t 
     return silence.is_unanswered && now - connection->heard_at > limit;
 }
 
-int tutti_outage_check(const struct tutti_hub *hub, struct tutti_connection *connection) {
+int tutti_outage_check(const struct tutti_hub *hub, struct tutti_oob_connection *connection) {
     int64_t now = tutti_now(), limit = tutti_outage_limit(hub);
     if (!is_silent(connection, now, limit))
         return 0;
@@ -63,7 +63,7 @@ int tutti_outage_check(const struct tutti_hub *hub, struct tutti_connection *con
 }
 
 /* A host answers every probe until its process dies, and then closes unasked. */
-bool tutti_outage_came_before_end(const struct tutti_hub *hub, const struct tutti_connection *connection) {
+bool tutti_outage_came_before_end(const struct tutti_hub *hub, const struct tutti_oob_connection *connection) {
     struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
     return silence.is_unanswered || (hub->host_timeout && silence.milliseconds > probe_seconds(hub) * 1500LL);
 }

@@ -14,15 +14,15 @@ static inline int64_t tutti_outage_check_interval(const struct tutti_hub *hub) {
 }
 
 /* Gives the connection its socket, which may be -1, and has that probed. */
-void tutti_outage_watch(const struct tutti_hub *hub, struct tutti_connection *connection, int fd);
+void tutti_outage_watch(const struct tutti_hub *hub, struct tutti_oob_connection *connection, int fd);
 /* For a connection that could not be made. Nothing has been sent, so its queue is whole. */
-void tutti_outage_redial_later(struct tutti_connection *connection, int error);
+void tutti_outage_redial_later(struct tutti_oob_connection *connection, int error);
 
 /* These give the error with which the connection is to end, or 0. The first is for one that has no socket. */
-int tutti_outage_redial(const struct tutti_hub *hub, struct tutti_connection *connection);
-int tutti_outage_check(const struct tutti_hub *hub, struct tutti_connection *connection);
+int tutti_outage_redial(const struct tutti_hub *hub, struct tutti_oob_connection *connection);
+int tutti_outage_check(const struct tutti_hub *hub, struct tutti_oob_connection *connection);
 
 /* For a connection that the other host has just closed or reset. */
-bool tutti_outage_came_before_end(const struct tutti_hub *hub, const struct tutti_connection *connection);
+bool tutti_outage_came_before_end(const struct tutti_hub *hub, const struct tutti_oob_connection *connection);
 
 #endif

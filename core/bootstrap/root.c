@@ -21,7 +21,7 @@ struct gathering {
     int *arrivals;            /* the ranks that came in person, in order */
     int arrival_count;
     int64_t deadline;
-    struct tutti_connection *to_first_root;
+    struct tutti_oob_connection *to_first_root;
 };
 
 struct tutti_root {
@@ -46,8 +46,8 @@ static bool has_come(const struct gathering *gathering, int rank) {
 }
 
 static void end_gathering(struct tutti_root *root) {
-    for (struct tutti_connection *connection = root->hub.connections; connection; connection = connection->next)
-        if (tutti_connection_is_live(connection))
+    for (struct tutti_oob_connection *connection = root->hub.connections; connection; connection = connection->next)
+        if (tutti_oob_connection_is_live(connection))
             tutti_hub_drop(connection);
     free(root->gathering.cards);
     free(root->gathering.arrivals);
@@ -71,7 +71,7 @@ static void hand_out_roster(struct tutti_root *root, const void *cards) {
     /* Under NCCL_COMM_ID the next communicator needs the port as soon as any rank has joined this one. */
     if (!root->lasting)
         tutti_hub_stop_listening(&root->hub);
-    for (struct tutti_connection *connection = root->hub.connections; connection; connection = connection->next)
+    for (struct tutti_oob_connection *connection = root->hub.connections; connection; connection = connection->next)
         if (connection->wants_roster && !connection->dropped)
             tutti_hub_send(connection, TUTTI_ROSTER, cards,
                            (size_t)root->gathering.terms.nranks * sizeof(struct tutti_card));
@@ -106,7 +106,7 @@ static bool begin_gathering(struct gathering *gathering, const struct tutti_chec
     return gathering->cards && gathering->arrivals;
 }
 
-static void place_in_tree(struct gathering *gathering, struct tutti_connection *connection, int rank) {
+static void place_in_tree(struct gathering *gathering, struct tutti_oob_connection *connection, int rank) {
     struct tutti_place place = {.parent_rank = TUTTI_NO_RANK};
     int position = gathering->arrival_count++;
     gathering->arrivals[position] = rank;
@@ -164,7 +164,8 @@ static bool take_cards(struct tutti_root *root, const struct tutti_check_in *in,
     return true;
 }
 
-static void turn_away(const struct tutti_root *root, struct tutti_connection *from, const struct tutti_check_in *in) {
+static void turn_away(const struct tutti_root *root, struct tutti_oob_connection *from,
+                      const struct tutti_check_in *in) {
     struct tutti_failure failure = {.result = ncclInvalidUsage};
     snprintf(failure.message, sizeof failure.message,
              "rank %d (%s) has %s, but the rendezvous at %s is another job's, with %s. Give each job its own "
@@ -177,7 +178,7 @@ static void turn_away(const struct tutti_root *root, struct tutti_connection *fr
     tutti_hub_drop(from);
 }
 
-static void check_in(struct tutti_root *root, struct tutti_connection *from, const char *payload, size_t size) {
+static void check_in(struct tutti_root *root, struct tutti_oob_connection *from, const char *payload, size_t size) {
     struct gathering *gathering = &root->gathering;
     struct tutti_check_in in;
     if (!read_check_in(payload, size, &in)) {
@@ -208,7 +209,7 @@ static void check_in(struct tutti_root *root, struct tutti_connection *from, con
         hand_out_roster(root, gathering->cards);
 }
 
-static void on_message(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+static void on_message(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
                        size_t size) {
     struct tutti_root *root = owner;
     if (type == TUTTI_CHECK_IN) {
@@ -224,7 +225,7 @@ static void on_message(void *owner, struct tutti_connection *from, enum tutti_me
     }
 }
 
-static void on_closed(void *owner, struct tutti_connection *connection, int error) {
+static void on_closed(void *owner, struct tutti_oob_connection *connection, int error) {
     struct tutti_root *root = owner;
     const struct gathering *gathering = &root->gathering;
     int rank = connection->rank;
@@ -277,7 +278,7 @@ static void disown(struct tutti_root *root) {
 }
 
 static bool is_sending(const struct tutti_hub *hub) {
-    for (const struct tutti_connection *connection = hub->connections; connection; connection = connection->next)
+    for (const struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next)
         if (connection->out.start < connection->out.end)
             return true;
     return false;

@@ -5,7 +5,7 @@
 #ifndef TUTTI_BOOTSTRAP_ROOT_H
 #define TUTTI_BOOTSTRAP_ROOT_H
 
-#include "core/bootstrap/wire.h"
+#include "core/bootstrap/protocol.h"
 
 struct tutti_root;
 

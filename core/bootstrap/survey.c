@@ -37,14 +37,14 @@ static void give(const struct tutti_survey *survey, int rank, enum tutti_reply r
         survey->take(survey->context, rank, reply, payload, size);
 }
 
-static void conclude(struct progress *progress, struct tutti_connection *connection, enum tutti_reply reply,
+static void conclude(struct progress *progress, struct tutti_oob_connection *connection, enum tutti_reply reply,
                      const char *payload, size_t size) {
     progress->waiting--;
     give(progress->survey, connection->rank, reply, payload, size);
     tutti_hub_cut(connection);
 }
 
-static void put_off(struct progress *progress, struct tutti_connection *connection) {
+static void put_off(struct progress *progress, struct tutti_oob_connection *connection) {
     int64_t now = tutti_now(),
             pause = (int64_t)tutti_min((size_t)(now - connection->first_asked) / 4, TUTTI_SECOND / 4);
     progress->put_off[progress->put_off_count++] =
@@ -53,7 +53,7 @@ static void put_off(struct progress *progress, struct tutti_connection *connecti
     tutti_hub_cut(connection);
 }
 
-static void on_message(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+static void on_message(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
                        size_t size) {
     if (type == TUTTI_ANSWER)
         conclude(owner, from, TUTTI_ANSWERED, payload, size);
@@ -65,7 +65,7 @@ static bool means_gone(int error) {
     return error == ECONNREFUSED || error == ECONNRESET || error == EPIPE || error == EPROTO;
 }
 
-static void on_closed(void *owner, struct tutti_connection *connection, int error) {
+static void on_closed(void *owner, struct tutti_oob_connection *connection, int error) {
     struct progress *progress = owner;
     /* A listener that is swamped drops callers before it has read their greeting. */
     if (!connection->greeted && (error == ECONNRESET || error == EPIPE) && connection->snubs < MOST_SNUBS)
@@ -83,7 +83,7 @@ static void ask(struct progress *progress, struct tutti_hub *hub, struct put_off
         give(survey, rank, TUTTI_UNREACHABLE, NULL, 0);
         return;
     }
-    struct tutti_connection *connection = tutti_hub_connect(hub, &survey->cards[rank].contact, rank);
+    struct tutti_oob_connection *connection = tutti_hub_connect(hub, &survey->cards[rank].contact, rank);
     progress->waiting += connection != NULL;
     if (connection) {
         connection->first_asked = whom.first_asked;
@@ -119,7 +119,7 @@ static bool is_asked(const struct tutti_survey *survey, int rank) {
 
 static void end_waits(struct progress *progress, const struct tutti_hub *hub) {
     const struct tutti_survey *survey = progress->survey;
-    for (struct tutti_connection *connection = hub->connections; connection; connection = connection->next) {
+    for (struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next) {
         if (connection->dropped)
             continue;
         if (survey->reaches_hosts && connection->is_connected)

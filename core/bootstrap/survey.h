@@ -3,7 +3,7 @@
 #ifndef TUTTI_BOOTSTRAP_SURVEY_H
 #define TUTTI_BOOTSTRAP_SURVEY_H
 
-#include "core/bootstrap/wire.h"
+#include "core/bootstrap/protocol.h"
 
 #include <stdatomic.h>
 

@@ -31,13 +31,13 @@ static bool awaits(const struct tutti_journal_copy *journal, int rank) {
     return false;
 }
 
-static void send_claims(struct tutti_links *links, const struct tutti_journal_copy *journal,
-                        struct tutti_connection *to, bool awaited) {
-    struct tutti_peer *peer = tutti_links_peer(links, to->rank);
+static void send_claims(struct tutti_peers *peers, const struct tutti_journal_copy *journal,
+                        struct tutti_oob_connection *to, bool awaited) {
+    struct tutti_peer *peer = tutti_peers_get(peers, to->rank);
     if (!peer || peer->audit.asked_at || peer->has_left)
         return;
     struct claims claims;
-    bool with_collectives = awaited || are_neighbours(links->mesh, to->rank);
+    bool with_collectives = awaited || are_neighbours(peers->mesh, to->rank);
     claims.count = 0;
     for (uint64_t number = tutti_max(journal->first, peer->audit.claimed); number < journal->end; number++)
         offer(&claims, tutti_journal_at(journal, number), to->rank, with_collectives);
@@ -51,13 +51,13 @@ static void send_claims(struct tutti_links *links, const struct tutti_journal_co
     tutti_hub_send(to, TUTTI_CLAIMS, claims.entries, claims.count * sizeof *claims.entries);
 }
 
-static void send_all_claims(struct tutti_links *links, const struct tutti_journal_copy *journal, bool to_all) {
-    for (struct tutti_connection *to = links->mesh->hub.connections; to; to = to->next) {
-        if (to->rank < 0 || to->rank >= links->mesh->nranks || !tutti_connection_is_live(to))
+static void send_all_claims(struct tutti_peers *peers, const struct tutti_journal_copy *journal, bool to_all) {
+    for (struct tutti_oob_connection *to = peers->mesh->hub.connections; to; to = to->next) {
+        if (to->rank < 0 || to->rank >= peers->mesh->nranks || !tutti_oob_connection_is_live(to))
             continue;
         bool awaited = awaits(journal, to->rank);
         if (awaited || to_all)
-            send_claims(links, journal, to, awaited);
+            send_claims(peers, journal, to, awaited);
     }
 }
 
@@ -73,39 +73,40 @@ static void add_blame(struct tutti_blames *blames, struct tutti_blame blame, int
     blames->count += is_new;
 }
 
-static void gather_blames(const struct tutti_links *links, const struct tutti_waits *waits,
+static void gather_blames(const struct tutti_peers *peers, const struct tutti_waits *waits,
                           struct tutti_blames *blames) {
     for (int i = 0; i < tutti_waits_listed(waits); i++) {
-        const struct tutti_peer *peer = links->peers[waits->entries[i].peer];
+        const struct tutti_peer *peer = peers->by_rank[waits->entries[i].peer];
         if (peer && peer->audit.asked_at && tutti_now() - peer->audit.asked_at > SILENCE)
-            add_blame(blames, (struct tutti_blame){.rank = peer->rank, .silent = true}, links->mesh->nranks);
+            add_blame(blames, (struct tutti_blame){.rank = peer->rank, .silent = true}, peers->mesh->nranks);
         else if (peer && peer->audit.answered_at >= waits->since)
             for (uint64_t j = 0; j < peer->audit.blames.count; j++)
-                add_blame(blames, peer->audit.blames.list[j], links->mesh->nranks);
+                add_blame(blames, peer->audit.blames.list[j], peers->mesh->nranks);
     }
 }
 
-static void answer(struct tutti_links *links, const struct tutti_journal_copy *journal, struct tutti_connection *to) {
+static void answer(struct tutti_peers *peers, const struct tutti_journal_copy *journal,
+                   struct tutti_oob_connection *to) {
     struct tutti_blames blames = {0};
     for (int waiter = 0; waiter < TUTTI_WAITER_COUNT; waiter++)
-        gather_blames(links, &journal->waits[waiter], &blames);
+        gather_blames(peers, &journal->waits[waiter], &blames);
     if (!journal->waits[TUTTI_CALLER].count && !journal->waits[TUTTI_KERNELS].count) {
         struct tutti_blame *own = &blames.list[blames.count++];
-        own->rank = links->mesh->rank;
+        own->rank = peers->mesh->rank;
         if (journal->first < journal->end)
             own->last_call = tutti_journal_at(journal, journal->end - 1)->signature;
     }
     tutti_hub_send(to, TUTTI_BLAME, &blames, sizeof blames);
 }
 
-static void describe_blames(const struct tutti_links *links, const struct tutti_waits *waits, char *text, size_t size) {
+static void describe_blames(const struct tutti_peers *peers, const struct tutti_waits *waits, char *text, size_t size) {
     struct tutti_blames blames = {0};
-    gather_blames(links, waits, &blames);
+    gather_blames(peers, waits, &blames);
     if (!blames.count)
         tutti_append(text, size, ". Those ranks are waiting too, perhaps in a circle: check the order of the calls");
     for (const struct tutti_blame *blame = blames.list; blame < blames.list + blames.count; blame++) {
         tutti_append(text, size, "%s %s, ", blame == blames.list ? ". It is held up by" : "; and by",
-                     tutti_mesh_name(links->mesh, blame->rank).text);
+                     tutti_mesh_name(peers->mesh, blame->rank).text);
         if (blame->silent)
             tutti_append(text, size, "which does not answer, and may be stopped");
         else if (!blame->last_call.sequence)
@@ -115,7 +116,7 @@ static void describe_blames(const struct tutti_links *links, const struct tutti_
     }
 }
 
-static void describe_stall(const struct tutti_links *links, const struct tutti_waits *waits, int seconds,
+static void describe_stall(const struct tutti_peers *peers, const struct tutti_waits *waits, int seconds,
                            const char *setting, char text[TUTTI_MESSAGE_BYTES]) {
     const size_t size = TUTTI_MESSAGE_BYTES;
     *text = '\0';
@@ -123,10 +124,10 @@ static void describe_stall(const struct tutti_links *links, const struct tutti_w
                  tutti_signature_describe(&waits->entries->signature).text, seconds, setting);
     for (int i = 0; i < waits->count && i < PEERS_NAMED; i++)
         tutti_append(text, size, "%s %s %s", i ? "," : "", waits->entries[i].sends ? "to send to" : "to receive from",
-                     tutti_mesh_name(links->mesh, waits->entries[i].peer).text);
+                     tutti_mesh_name(peers->mesh, waits->entries[i].peer).text);
     if (waits->count > PEERS_NAMED)
         tutti_append(text, size, ", and more");
-    describe_blames(links, waits, text, size);
+    describe_blames(peers, waits, text, size);
 }
 
 static bool is_timed(const struct tutti_auditor *auditor, const struct tutti_waits *waits) {
@@ -137,16 +138,16 @@ static bool is_timed(const struct tutti_auditor *auditor, const struct tutti_wai
 }
 
 static void judge(struct tutti_auditor *auditor, const struct tutti_waits *waits, int64_t *warned_of) {
-    const struct tutti_settings *settings = auditor->links->settings;
-    struct tutti_health *health = auditor->links->mesh->health;
+    const struct tutti_settings *settings = auditor->peers->settings;
+    struct tutti_health *health = auditor->peers->mesh->health;
     int64_t seconds = (tutti_now() - waits->since) / TUTTI_SECOND;
     char text[TUTTI_MESSAGE_BYTES];
     if (settings->timeout && seconds >= settings->timeout && is_timed(auditor, waits)) {
-        describe_stall(auditor->links, waits, settings->timeout, "TUTTI_TIMEOUT", text);
+        describe_stall(auditor->peers, waits, settings->timeout, "TUTTI_TIMEOUT", text);
         tutti_health_fail(health, ncclTimeout, "%s", text);
     } else if (settings->stall_warning && seconds >= settings->stall_warning && *warned_of != waits->since) {
         *warned_of = waits->since;
-        describe_stall(auditor->links, waits, settings->stall_warning, "TUTTI_STALL_WARNING", text);
+        describe_stall(auditor->peers, waits, settings->stall_warning, "TUTTI_STALL_WARNING", text);
         tutti_log(NCCL_LOG_WARN, "%s: %s", health->who, text);
     }
 }
@@ -154,13 +155,13 @@ static void judge(struct tutti_auditor *auditor, const struct tutti_waits *waits
 int64_t tutti_auditor_advance(struct tutti_auditor *auditor) {
     struct tutti_journal_copy journal;
     int64_t now = tutti_now();
-    if (tutti_health_result(auditor->links->mesh->health))
+    if (tutti_health_result(auditor->peers->mesh->health))
         return TUTTI_NEVER;
     if (!auditor->last_audit)
         auditor->last_audit = now;
     if (now < auditor->last_inquiry + INQUIRY_INTERVAL)
         return auditor->last_inquiry + INQUIRY_INTERVAL;
-    tutti_journal_read(&auditor->links->journal, &journal);
+    tutti_journal_read(&auditor->peers->journal, &journal);
     bool audits = now >= auditor->last_audit + AUDIT_INTERVAL, waiting = false;
     for (int waiter = 0; waiter < TUTTI_WAITER_COUNT; waiter++) {
         waiting |= journal.waits[waiter].count > 0;
@@ -168,7 +169,7 @@ int64_t tutti_auditor_advance(struct tutti_auditor *auditor) {
             judge(auditor, &journal.waits[waiter], &auditor->warned_of[waiter]);
     }
     if (audits || waiting)
-        send_all_claims(auditor->links, &journal, audits);
+        send_all_claims(auditor->peers, &journal, audits);
     if (audits)
         auditor->last_audit = now;
     if (waiting)
@@ -178,32 +179,33 @@ int64_t tutti_auditor_advance(struct tutti_auditor *auditor) {
 
 void tutti_auditor_finish(struct tutti_auditor *auditor) {
     struct tutti_journal_copy journal;
-    tutti_journal_read(&auditor->links->journal, &journal);
-    send_all_claims(auditor->links, &journal, true);
+    tutti_journal_read(&auditor->peers->journal, &journal);
+    send_all_claims(auditor->peers, &journal, true);
 }
 
-static bool take_claims(struct tutti_links *links, struct tutti_connection *from, const char *payload, size_t size) {
+static bool take_claims(struct tutti_peers *peers, struct tutti_oob_connection *from, const char *payload,
+                        size_t size) {
     struct tutti_journal_copy journal;
     struct tutti_entry claim;
     if (size % sizeof claim || size / sizeof claim > MAX_CLAIMS)
         return false;
-    tutti_journal_read(&links->journal, &journal);
+    tutti_journal_read(&peers->journal, &journal);
     for (const char *at = payload; at < payload + size; at += sizeof claim) {
         memcpy(&claim, at, sizeof claim);
-        tutti_mismatch_check(links->mesh, &journal, from->rank, &claim);
+        tutti_mismatch_check(peers->mesh, &journal, from->rank, &claim);
     }
-    answer(links, &journal, from);
+    answer(peers, &journal, from);
     return true;
 }
 
-static bool take_blames(struct tutti_links *links, int from, const char *payload, size_t size) {
-    struct tutti_peer *peer = tutti_links_peer(links, from);
+static bool take_blames(struct tutti_peers *peers, int from, const char *payload, size_t size) {
+    struct tutti_peer *peer = tutti_peers_get(peers, from);
     struct tutti_blames blames;
     if (!peer || size != sizeof blames)
         return false;
     memcpy(&blames, payload, size);
     for (uint64_t i = 0; i < blames.count; i++)
-        if (i == TUTTI_MAX_BLAMES || blames.list[i].rank < 0 || blames.list[i].rank >= links->mesh->nranks)
+        if (i == TUTTI_MAX_BLAMES || blames.list[i].rank < 0 || blames.list[i].rank >= peers->mesh->nranks)
             return false;
     peer->audit.blames = blames;
     peer->audit.asked_at = 0;
@@ -211,8 +213,8 @@ static bool take_blames(struct tutti_links *links, int from, const char *payload
     return true;
 }
 
-bool tutti_auditor_on_message(struct tutti_auditor *auditor, struct tutti_connection *from, enum tutti_message type,
+bool tutti_auditor_on_message(struct tutti_auditor *auditor, struct tutti_oob_connection *from, enum tutti_message type,
                               const char *payload, size_t size) {
-    return type == TUTTI_CLAIMS ? take_claims(auditor->links, from, payload, size)
-                                : take_blames(auditor->links, from->rank, payload, size);
+    return type == TUTTI_CLAIMS ? take_claims(auditor->peers, from, payload, size)
+                                : take_blames(auditor->peers, from->rank, payload, size);
 }

@@ -7,11 +7,11 @@
 #ifndef TUTTI_COMM_AUDITOR_H
 #define TUTTI_COMM_AUDITOR_H
 
-#include "core/transport/links.h"
+#include "core/transport/peers.h"
 
 /* Start from zeros, and set the first two members. */
 struct tutti_auditor {
-    struct tutti_links *links;
+    struct tutti_peers *peers;
     bool times_gpu_calls; /* only a timeout that was asked for does: RCCL lets a kernel wait for ever */
     int64_t last_audit, last_inquiry;
     int64_t warned_of[TUTTI_WAITER_COUNT]; /* the start of the wait */
@@ -22,7 +22,7 @@ int64_t tutti_auditor_advance(struct tutti_auditor *auditor);
 /* Claims what is new at once, before a goodbye. */
 void tutti_auditor_finish(struct tutti_auditor *auditor);
 /* For TUTTI_CLAIMS and TUTTI_BLAME. False if the message makes no sense. */
-bool tutti_auditor_on_message(struct tutti_auditor *auditor, struct tutti_connection *from, enum tutti_message type,
+bool tutti_auditor_on_message(struct tutti_auditor *auditor, struct tutti_oob_connection *from, enum tutti_message type,
                               const char *payload, size_t size);
 
 #endif

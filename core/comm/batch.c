@@ -199,7 +199,7 @@ static ncclResult_t carry_out(const struct tutti_batch *batch, bool in_backgroun
         fail_old_members(batch, result, tutti_last_error());
     tutti_splits_finish(batch->splits, !result);
     if (!result)
-        result = tutti_regroups_launch(batch->regroups);
+        result = tutti_regroups_join(batch->regroups);
     if (!result)
         result = await_joins(batch);
     result = tutti_commits_run(batch->commits, result);

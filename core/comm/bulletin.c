@@ -74,8 +74,8 @@ int tutti_bulletin_count_readers(struct tutti_bulletin *bulletin, struct tutti_t
     return readers;
 }
 
-bool tutti_bulletin_on_message(struct tutti_bulletin *bulletin, struct tutti_connection *from, enum tutti_message type,
-                               const char *payload, size_t size) {
+bool tutti_bulletin_on_message(struct tutti_bulletin *bulletin, struct tutti_oob_connection *from,
+                               enum tutti_message type, const char *payload, size_t size) {
     if (size != sizeof from->topic + (type == TUTTI_POST ? sizeof(struct tutti_contact) : 0))
         return false;
     memcpy(&from->topic, payload, sizeof from->topic);
@@ -87,7 +87,7 @@ bool tutti_bulletin_on_message(struct tutti_bulletin *bulletin, struct tutti_con
 void tutti_bulletin_serve(struct tutti_bulletin *bulletin, struct tutti_hub *hub) {
     pthread_mutex_lock(&bulletin->lock);
     int waiting = 0;
-    for (struct tutti_connection *to = hub->connections; to; to = to->next) {
+    for (struct tutti_oob_connection *to = hub->connections; to; to = to->next) {
         if (!to->awaits_notice || to->dropped)
             continue;
         struct tutti_notice *notice = find(bulletin, to->topic);

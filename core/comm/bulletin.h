@@ -1,5 +1,5 @@
 /* Notices that a rank's watcher hands to any peer that comes for one, or keeps that peer waiting for. This is how ranks
- * agree on something once their channels are gone. Start from zeros. */
+ * agree on something once their connections are gone. Start from zeros. */
 #ifndef TUTTI_COMM_BULLETIN_H
 #define TUTTI_COMM_BULLETIN_H
 
@@ -37,8 +37,8 @@ void tutti_bulletin_withhold(struct tutti_bulletin *bulletin, struct tutti_topic
 int tutti_bulletin_count_readers(struct tutti_bulletin *bulletin, struct tutti_topic topic);
 
 /* For the watcher: a TUTTI_FETCH or a TUTTI_POST; and after every poll, answering those who wait. */
-bool tutti_bulletin_on_message(struct tutti_bulletin *bulletin, struct tutti_connection *from, enum tutti_message type,
-                               const char *payload, size_t size);
+bool tutti_bulletin_on_message(struct tutti_bulletin *bulletin, struct tutti_oob_connection *from,
+                               enum tutti_message type, const char *payload, size_t size);
 void tutti_bulletin_serve(struct tutti_bulletin *bulletin, struct tutti_hub *hub);
 void tutti_bulletin_free(struct tutti_bulletin *bulletin);
 

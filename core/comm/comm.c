@@ -34,17 +34,17 @@ static ncclResult_t start_network(ncclComm_t comm) {
 static ncclResult_t equip(ncclComm_t comm, int device) {
     tutti_health_init(&comm->health);
     tutti_registry_init(&comm->registry, &comm->network.plugin);
-    comm->links = (struct tutti_links){.mesh = &comm->watcher.mesh,
+    comm->peers = (struct tutti_peers){.mesh = &comm->watcher.mesh,
                                        .settings = &comm->settings,
                                        .network = &comm->network,
                                        .registry = &comm->registry,
                                        .first_dead = TUTTI_NO_RANK};
-    ncclResult_t result = tutti_executor_init(&comm->executor, &comm->links, &comm->health, &comm->settings);
+    ncclResult_t result = tutti_executor_init(&comm->executor, &comm->peers, &comm->health, &comm->settings);
     tutti_watcher_init(&comm->watcher, &comm->executor, &comm->sequence, &comm->busy);
     comm->watcher.auditor.times_gpu_calls =
         comm->options.timeout >= 0 || tutti_settings_find(&comm->settings, "TUTTI_TIMEOUT");
     return result ? result
-                  : tutti_gpu_create(&comm->links, &comm->health, device, comm->options.max_ctas, &comm->executor.gpu);
+                  : tutti_gpu_create(&comm->peers, &comm->health, device, comm->options.max_ctas, &comm->executor.gpu);
 }
 
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created) {
@@ -74,24 +74,24 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
     return ncclSuccess;
 }
 
-static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_launch *launch) {
+static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_join_args *args) {
     struct tutti_contact contact = {0};
-    if (launch->address) {
-        contact.address = *launch->address;
+    if (args->address) {
+        contact.address = *args->address;
         contact.address.port = 0;
     }
-    const struct tutti_address *towards = &launch->meetings[tutti_launch_own_root(launch)].root.address;
-    ncclResult_t result = launch->address ? tutti_random(&contact.secret, sizeof contact.secret)
-                                          : tutti_contact_create(&comm->settings, towards, &contact);
+    const struct tutti_address *towards = &args->meetings[tutti_join_own_root(args)].root.address;
+    ncclResult_t result = args->address ? tutti_random(&contact.secret, sizeof contact.secret)
+                                        : tutti_contact_create(&comm->settings, towards, &contact);
     if (!result)
         result = tutti_mesh_open(&comm->watcher.mesh, &contact, comm->rank, comm->nranks, &comm->health,
                                  &tutti_watcher_handler, &comm->watcher);
     comm->has_mesh = !result;
-    comm->watcher.mesh.hub.host_timeout = tutti_link_check_choose_timeout(&comm->links);
+    comm->watcher.mesh.hub.host_timeout = tutti_link_check_choose_timeout(&comm->peers);
     return result;
 }
 
-static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_launch *launch) {
+static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_join_args *args) {
     struct tutti_watcher *watcher = &comm->watcher;
     struct tutti_card card;
     tutti_card_fill(&card, &comm->settings, comm->network.name);
@@ -100,7 +100,7 @@ static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_launch *la
     card.contact = watcher->mesh.hub.contact;
     watcher->lost = calloc((size_t)comm->nranks, sizeof *watcher->lost);
     ncclResult_t result =
-        watcher->lost ? tutti_links_open(&comm->links, &card) : TUTTI_OUT_OF_MEMORY("the list of ranks");
+        watcher->lost ? tutti_peers_open(&comm->peers, &card) : TUTTI_OUT_OF_MEMORY("the list of ranks");
     if (!result && comm->settings.trace)
         result = tutti_trace_open(comm->settings.trace, &watcher->mesh, comm->id, comm->options.comm_name,
                                   &comm->executor.trace);
@@ -109,38 +109,37 @@ static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_launch *la
     tutti_log(NCCL_LOG_INFO, "rank %d of %d uses the network %s (%s) and the %s kernels", comm->rank, comm->nranks,
               comm->network.name, comm->network.origin, comm->executor.kernels->name);
     tutti_health_set_bell(&comm->health, watcher->mesh.hub.bell);
-    tutti_join_begin(&watcher->join, &watcher->mesh, &card, launch->meetings, launch->meeting_count,
-                     comm->settings.timeout, launch->terms);
+    tutti_join_begin(&watcher->join, &watcher->mesh, &card, args->meetings, args->meeting_count, comm->settings.timeout,
+                     args->terms);
     return tutti_watcher_start(watcher);
 }
 
-ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launch) {
+ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args) {
     ncclResult_t result = tutti_comm_claim(comm);
     if (result) {
-        tutti_root_stop(launch->root);
+        tutti_root_stop(args->root);
         return result;
     }
-    comm->rank = launch->rank;
-    comm->nranks = launch->nranks;
-    comm->watcher.root = launch->root;
+    comm->rank = args->rank;
+    comm->nranks = args->nranks;
+    comm->watcher.root = args->root;
     tutti_health_set_rank(&comm->health, comm->rank, *comm->options.comm_name ? comm->options.comm_name : NULL);
-    struct tutti_meeting meeting = *launch->meetings;
-    struct tutti_launch hosted = *launch;
-    if (meeting.origin == TUTTI_FROM_COMM_ID && launch->rank == 0) {
+    struct tutti_meeting meeting = *args->meetings;
+    struct tutti_join_args hosted = *args;
+    if (meeting.origin == TUTTI_FROM_COMM_ID && args->rank == 0) {
         result = tutti_meeting_host(&comm->settings, &meeting, &comm->watcher.root);
         hosted.meetings = &meeting;
-        launch = &hosted;
+        args = &hosted;
     }
     bool has_root = !result; /* or else another job's may be at that address */
     if (!result)
-        result = open_mesh(comm, launch);
+        result = open_mesh(comm, args);
     if (!result)
-        result = start_watcher(comm, launch);
+        result = start_watcher(comm, args);
     if (result)
         tutti_health_escalate(&comm->health, result);
     if (result && has_root)
-        tutti_survey_tell_root(&launch->meetings[tutti_launch_own_root(launch)].root, comm->rank, result,
-                               tutti_last_error());
+        tutti_survey_tell_root(&args->meetings[tutti_join_own_root(args)].root, comm->rank, result, tutti_last_error());
     tutti_comm_unclaim(comm);
     return result;
 }
@@ -169,7 +168,7 @@ ncclResult_t tutti_comm_poll(ncclComm_t comm) {
     if (comm->outcome && is_pending(comm))
         return ncclInProgress;
     if (comm->outcome && atomic_exchange(&comm->outcome, TUTTI_OUTCOME_KNOWN) == TUTTI_COMMITTED && !comm->sequence &&
-        !comm->links.journal.length && !comm->health.acknowledged)
+        !comm->peers.journal.length && !comm->health.acknowledged)
         return ncclSuccess;
     ncclResult_t state = tutti_comm_state(comm);
     if (state && state != ncclInProgress)
@@ -275,7 +274,7 @@ static void close_comm(ncclComm_t comm) {
     tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
     tutti_root_stop(watcher->root);
     tutti_root_stop(comm->invitation_root);
-    tutti_links_close(&comm->links);
+    tutti_peers_close(&comm->peers);
     tutti_trace_close(comm->executor.trace);
     comm->executor.trace = NULL;
     tutti_bulletin_free(&watcher->bulletin);

@@ -49,7 +49,7 @@ struct ncclComm {
     struct tutti_health health;
     struct tutti_network network;
     struct tutti_registry registry;
-    struct tutti_links links;
+    struct tutti_peers peers;
     struct tutti_executor executor;
     struct tutti_watcher watcher;
     struct tutti_host_queue queue;
@@ -59,7 +59,7 @@ struct ncclComm {
  * is -1 for the current GPU, if there is one. */
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created);
 
-struct tutti_launch {
+struct tutti_join_args {
     int rank, nranks;
     const struct tutti_meeting *meetings;
     int meeting_count;
@@ -69,12 +69,12 @@ struct tutti_launch {
 };
 
 /* Which of its meetings the rank checks in at. */
-static inline int tutti_launch_own_root(const struct tutti_launch *launch) {
-    return tutti_root_of(launch->rank, launch->nranks, launch->meeting_count);
+static inline int tutti_join_own_root(const struct tutti_join_args *args) {
+    return tutti_root_of(args->rank, args->nranks, args->meeting_count);
 }
 
 /* Starts to join. A failure also goes to the communicator's health. */
-ncclResult_t tutti_comm_launch(ncclComm_t comm, const struct tutti_launch *launch);
+ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args);
 
 /* ncclSuccess, ncclInProgress or its failure. It reports nothing. */
 ncclResult_t tutti_comm_state(ncclComm_t comm);

@@ -14,23 +14,23 @@ static bool is_after(uint32_t sequence, uint32_t other) {
 }
 
 static void lower_bound(struct tutti_departures *departures, struct tutti_departure_notice notice) {
-    struct tutti_links *links = departures->executor->links;
+    struct tutti_peers *peers = departures->executor->peers;
     struct tutti_departure_notice *bound = &departures->bounds[notice.how == TUTTI_DIED];
     if (notice.how == TUTTI_DIED && !bound->how) {
         uint32_t own = *departures->sequence;
         notice.last_collective = is_after(notice.last_collective, own) ? own : notice.last_collective;
         departures->active_at = tutti_now();
-        links->first_dead = notice.rank;
+        peers->first_dead = notice.rank;
     }
     if (bound->how && !is_after(bound->last_collective, notice.last_collective))
         return;
     *bound = notice;
     /* A rank that has sent this one anything has a connection with it, whose end says more. */
-    if (notice.rank != links->mesh->rank && !tutti_mesh_find(links->mesh, notice.rank))
-        tutti_links_note_departure(links, notice.rank,
+    if (notice.rank != peers->mesh->rank && !tutti_mesh_find(peers->mesh, notice.rank))
+        tutti_peers_note_departure(peers, notice.rank,
                                    notice.how == TUTTI_DIED ? NULL : &(struct tutti_tally){.aborts = true});
-    for (struct tutti_connection *to = links->mesh->hub.connections; to; to = to->next)
-        if (to->rank >= 0 && tutti_connection_is_live(to) && !to->said_goodbye)
+    for (struct tutti_oob_connection *to = peers->mesh->hub.connections; to; to = to->next)
+        if (to->rank >= 0 && tutti_oob_connection_is_live(to) && !to->said_goodbye)
             tutti_hub_send(to, TUTTI_DEPARTURE, &notice, sizeof notice);
 }
 
@@ -43,7 +43,7 @@ bool tutti_departures_on_message(struct tutti_departures *departures, const char
     if (size != sizeof notice)
         return false;
     memcpy(&notice, payload, size);
-    if (notice.rank < 0 || notice.rank >= departures->executor->links->mesh->nranks ||
+    if (notice.rank < 0 || notice.rank >= departures->executor->peers->mesh->nranks ||
         (notice.how != TUTTI_ABORTED && notice.how != TUTTI_DIED))
         return false;
     lower_bound(departures, notice);
@@ -63,7 +63,7 @@ static void end_hopeless_waits(const struct tutti_departures *departures, const 
         const struct tutti_departure_notice *bound = &departures->bounds[kind];
         for (int i = 0; i < tutti_waits_listed(waits); i++)
             if (was_missed(bound, &waits->entries[i].signature))
-                tutti_departure_fail(departures->executor->links, bound->rank, (enum tutti_departure)bound->how,
+                tutti_departure_fail(departures->executor->peers, bound->rank, (enum tutti_departure)bound->how,
                                      &waits->entries[i].signature);
     }
 }
@@ -73,11 +73,11 @@ static bool is_at_work(const struct tutti_departures *departures) {
 }
 
 int64_t tutti_departures_advance(struct tutti_departures *departures) {
-    struct tutti_links *links = departures->executor->links;
+    struct tutti_peers *peers = departures->executor->peers;
     struct tutti_journal_copy journal;
-    if ((!departures->bounds[0].how && !departures->bounds[1].how) || tutti_health_result(links->mesh->health))
+    if ((!departures->bounds[0].how && !departures->bounds[1].how) || tutti_health_result(peers->mesh->health))
         return TUTTI_NEVER;
-    tutti_journal_read(&links->journal, &journal);
+    tutti_journal_read(&peers->journal, &journal);
     for (int waiter = 0; waiter < TUTTI_WAITER_COUNT; waiter++)
         end_hopeless_waits(departures, &journal.waits[waiter]);
     if (!departures->bounds[1].how)
@@ -91,13 +91,13 @@ int64_t tutti_departures_advance(struct tutti_departures *departures) {
 }
 
 ncclResult_t tutti_departures_report(struct tutti_departures *departures) {
-    const struct tutti_links *links = departures->executor->links;
+    const struct tutti_peers *peers = departures->executor->peers;
     struct tutti_health *health = departures->executor->health;
-    if (!departures->reported && (departures->idle_mark != links->journal.length + 1 || is_at_work(departures)))
+    if (!departures->reported && (departures->idle_mark != peers->journal.length + 1 || is_at_work(departures)))
         return ncclSuccess;
     char message[TUTTI_MESSAGE_BYTES] = "";
     tutti_append(message, sizeof message, "%s: %s", health->who,
-                 tutti_departure_describe(links, links->first_dead, TUTTI_DIED).text);
+                 tutti_departure_describe(peers, peers->first_dead, TUTTI_DIED).text);
     tutti_set_last_error(message);
     departures->reported = true;
     if (!atomic_exchange(&health->printed, true))
@@ -107,7 +107,7 @@ ncclResult_t tutti_departures_report(struct tutti_departures *departures) {
 }
 
 void tutti_departures_escalate(const struct tutti_departures *departures) {
-    const struct tutti_links *links = departures->executor->links;
-    if (links->first_dead != TUTTI_NO_RANK)
-        tutti_departure_fail(links, links->first_dead, TUTTI_DIED, NULL);
+    const struct tutti_peers *peers = departures->executor->peers;
+    if (peers->first_dead != TUTTI_NO_RANK)
+        tutti_departure_fail(peers, peers->first_dead, TUTTI_DIED, NULL);
 }

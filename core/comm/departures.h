@@ -1,8 +1,8 @@
 /* The watcher's news of ranks that have died or aborted.
  *
  * Such a rank may have completed its calls, so its departure alone is no failure: a death cannot be told from `_exit`.
- * A rank that waits for it fails when its channel stays empty. This is for the others: those that wait, behind a late
- * rank, in a collective that the departed rank cannot have made, and those that are idle and ask for errors. */
+ * A rank that waits for it fails when its connection stays empty. This is for the others: those that wait, behind a
+ * late rank, in a collective that the departed rank cannot have made, and those that are idle and ask for errors. */
 #ifndef TUTTI_COMM_DEPARTURES_H
 #define TUTTI_COMM_DEPARTURES_H
 

@@ -13,12 +13,12 @@ static long read_number(const struct tutti_settings *settings, const char *name,
 }
 
 /* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. */
-int tutti_link_check_choose_timeout(const struct tutti_links *links) {
+int tutti_link_check_choose_timeout(const struct tutti_peers *peers) {
     enum { LONGEST = 3600 };
-    const struct tutti_settings *settings = links->settings;
-    if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(links->network->name, "Socket") == 0)
+    const struct tutti_settings *settings = peers->settings;
+    if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(peers->network->name, "Socket") == 0)
         return settings->host_timeout;
-    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(links->network->name, "IB") == 0 ? 20 : 1);
+    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(peers->network->name, "IB") == 0 ? 20 : 1);
     long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
     int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
     return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));
@@ -31,11 +31,11 @@ static uint64_t read_counter(const _Atomic uint64_t *counter) {
 /* Whether any receive from the peer has been polled in vain, and has not moved, since the last check. */
 static bool sample_receives(struct tutti_peer *peer) {
     bool is_any_stuck = false;
-    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
-        const struct tutti_channel *channel = &peer->channels[lane][false];
-        struct tutti_receive_check *seen = &peer->check.lanes[lane];
-        uint64_t moves = read_counter(&channel->moves), polls = read_counter(&channel->idle_polls);
-        seen->is_stuck = moves == seen->moves && polls != seen->idle_polls && channel->answered && channel->networked;
+    for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
+        const struct tutti_connection *conn = &peer->conns[conn_index][false];
+        struct tutti_receive_check *seen = &peer->check.by_index[conn_index];
+        uint64_t moves = read_counter(&conn->moves), polls = read_counter(&conn->idle_polls);
+        seen->is_stuck = moves == seen->moves && polls != seen->idle_polls && conn->answered && conn->networked;
         if (!seen->is_stuck)
             seen->overdue_since = 0;
         seen->moves = moves;
@@ -47,9 +47,9 @@ static bool sample_receives(struct tutti_peer *peer) {
 
 static void sample_waits(struct tutti_peer *peer) {
     uint64_t moves = 0, polls = 0;
-    for (int i = 0; i < 2 * TUTTI_ALL_LANES; i++) {
-        moves += read_counter(&peer->channels[i / 2][i % 2].moves);
-        polls += read_counter(&peer->channels[i / 2][i % 2].idle_polls);
+    for (int i = 0; i < 2 * TUTTI_CONNS_PER_PEER; i++) {
+        moves += read_counter(&peer->conns[i / 2][i % 2].moves);
+        polls += read_counter(&peer->conns[i / 2][i % 2].idle_polls);
     }
     peer->check.is_awaited = moves == peer->check.moves && polls != peer->check.idle_polls;
     peer->check.moves = moves;
@@ -57,25 +57,27 @@ static void sample_waits(struct tutti_peer *peer) {
 }
 
 /* Other data must not hide that a peer which is waited for has gone silent. */
-static void spare_connections(const struct tutti_links *links, int64_t now) {
-    for (struct tutti_connection *to = links->mesh->hub.connections; to; to = to->next) {
-        const struct tutti_peer *peer = to->rank >= 0 && to->rank < links->mesh->nranks ? links->peers[to->rank] : NULL;
+static void spare_connections(const struct tutti_peers *peers, int64_t now) {
+    for (struct tutti_oob_connection *to = peers->mesh->hub.connections; to; to = to->next) {
+        const struct tutti_peer *peer =
+            to->rank >= 0 && to->rank < peers->mesh->nranks ? peers->by_rank[to->rank] : NULL;
         if (!peer || !peer->check.is_awaited)
             to->spared_at = now;
     }
 }
 
 static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
-    const struct tutti_mesh *mesh = peer->links->mesh;
+    const struct tutti_mesh *mesh = peer->peers->mesh;
     int64_t now = tutti_now();
     bool follows_on = now - peer->check.answered_at <= MOST_MISSED_CHECKS * tutti_outage_check_interval(&mesh->hub);
-    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
-        const struct tutti_channel *channel = &peer->channels[lane][false];
-        struct tutti_receive_check *seen = &peer->check.lanes[lane];
-        uint64_t received = read_counter(&channel->finished), sent = sends->lanes[lane].finished;
-        bool is_due = sent > received || (sent == received && sends->lanes[lane].idle_polls != seen->senders_polls);
-        seen->senders_polls = sends->lanes[lane].idle_polls;
-        if (!is_due || !seen->is_stuck || read_counter(&channel->moves) != seen->moves)
+    for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
+        const struct tutti_connection *conn = &peer->conns[conn_index][false];
+        struct tutti_receive_check *seen = &peer->check.by_index[conn_index];
+        uint64_t received = read_counter(&conn->finished), sent = sends->by_index[conn_index].finished;
+        bool is_due =
+            sent > received || (sent == received && sends->by_index[conn_index].idle_polls != seen->senders_polls);
+        seen->senders_polls = sends->by_index[conn_index].idle_polls;
+        if (!is_due || !seen->is_stuck || read_counter(&conn->moves) != seen->moves)
             seen->overdue_since = 0;
         else if (!seen->overdue_since || !follows_on)
             seen->overdue_since = now;
@@ -84,7 +86,7 @@ static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
                 mesh->health, ncclSystemError,
                 "what %s has sent over the network %s has not arrived for TUTTI_HOST_TIMEOUT (%d s), so a "
                 "link between the two is down",
-                tutti_mesh_name(mesh, peer->rank).text, peer->links->network->name, mesh->hub.host_timeout);
+                tutti_mesh_name(mesh, peer->rank).text, peer->peers->network->name, mesh->hub.host_timeout);
     }
     peer->check.answered_at = now;
 }
@@ -92,18 +94,18 @@ static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
 static void inquire(struct tutti_peer *peer) {
     struct tutti_sends sends = {0};
     if (peer->has_left) {
-        for (int lane = 0; lane < TUTTI_ALL_LANES; lane++)
-            sends.lanes[lane].finished = peer->tally.transfers[lane][true];
+        for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
+            sends.by_index[conn_index].finished = peer->tally.transfers[conn_index][true];
         judge(peer, &sends);
     } else if (!peer->check.is_asked) {
         peer->check.is_asked = true;
-        tutti_mesh_send(peer->links->mesh, peer->rank, TUTTI_SHOW_SENDS, NULL, 0);
+        tutti_mesh_send(peer->peers->mesh, peer->rank, TUTTI_SHOW_SENDS, NULL, 0);
     }
 }
 
 static void add_traffic(struct tutti_traffic *traffic, const struct tutti_peer *peer) {
-    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
-        const struct tutti_channel *in = &peer->channels[lane][false], *out = &peer->channels[lane][true];
+    for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
+        const struct tutti_connection *in = &peer->conns[conn_index][false], *out = &peer->conns[conn_index][true];
         traffic->received += read_counter(&in->moves) + read_counter(&in->finished);
         traffic->sent += read_counter(&out->moves);
         traffic->send_polls += read_counter(&out->idle_polls);
@@ -116,7 +118,7 @@ static bool has_moved(const struct tutti_traffic *before, const struct tutti_tra
 }
 
 int64_t tutti_link_check_advance(struct tutti_link_check *check) {
-    struct tutti_mesh *mesh = check->links->mesh;
+    struct tutti_mesh *mesh = check->peers->mesh;
     int64_t now = tutti_now();
     if (!mesh->hub.host_timeout || tutti_health_result(mesh->health))
         return TUTTI_NEVER;
@@ -124,7 +126,7 @@ int64_t tutti_link_check_advance(struct tutti_link_check *check) {
         return check->next_check;
     struct tutti_traffic traffic = {0};
     for (int rank = 0; rank < mesh->nranks; rank++) {
-        struct tutti_peer *peer = check->links->peers[rank];
+        struct tutti_peer *peer = check->peers->by_rank[rank];
         if (!peer)
             continue;
         add_traffic(&traffic, peer);
@@ -133,14 +135,14 @@ int64_t tutti_link_check_advance(struct tutti_link_check *check) {
             inquire(peer);
     }
     if (has_moved(&check->traffic, &traffic))
-        spare_connections(check->links, now);
+        spare_connections(check->peers, now);
     check->traffic = traffic;
     return check->next_check = now + tutti_outage_check_interval(&mesh->hub);
 }
 
-bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_connection *from, enum tutti_message type,
-                                 const char *payload, size_t size) {
-    struct tutti_peer *peer = tutti_links_peer(check->links, from->rank);
+bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_oob_connection *from,
+                                 enum tutti_message type, const char *payload, size_t size) {
+    struct tutti_peer *peer = tutti_peers_get(check->peers, from->rank);
     struct tutti_sends sends;
     if (!peer || size != (type == TUTTI_SENDS ? sizeof sends : 0))
         return false;
@@ -150,9 +152,9 @@ bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_co
         judge(peer, &sends);
         return true;
     }
-    for (int lane = 0; lane < TUTTI_ALL_LANES; lane++) {
-        sends.lanes[lane].finished = read_counter(&peer->channels[lane][true].finished);
-        sends.lanes[lane].idle_polls = read_counter(&peer->channels[lane][true].idle_polls);
+    for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
+        sends.by_index[conn_index].finished = read_counter(&peer->conns[conn_index][true].finished);
+        sends.by_index[conn_index].idle_polls = read_counter(&peer->conns[conn_index][true].idle_polls);
     }
     tutti_hub_send(from, TUTTI_SENDS, &sends, sizeof sends);
     return true;

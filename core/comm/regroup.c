@@ -25,7 +25,7 @@ struct tutti_regroup {
     bool *members;             /* by the parent's ranks */
     struct tutti_wish *wishes; /* of a split; these too */
     struct tutti_meeting meeting;
-    struct tutti_launch launch;
+    struct tutti_join_args args;
     uint32_t *generations; /* of a shrink, for each member */
     int64_t loss_seen_at, compared_at;
 };
@@ -94,10 +94,10 @@ ncclResult_t tutti_regroup_add_shrink(struct tutti_batch *batch, ncclComm_t pare
     for (int rank = parent->nranks - 1; rank >= 0; rank--) {
         regroup->members[rank] = !excluded[rank];
         regroup->leader = excluded[rank] ? regroup->leader : rank;
-        regroup->launch.nranks += !excluded[rank];
-        regroup->launch.rank += !excluded[rank] && rank < parent->rank;
+        regroup->args.nranks += !excluded[rank];
+        regroup->args.rank += !excluded[rank] && rank < parent->rank;
     }
-    regroup->launch.terms = terms;
+    regroup->args.terms = terms;
     regroup->generations = generations;
     return add_commit(batch, regroup, allows_minority);
 }
@@ -118,7 +118,7 @@ ncclResult_t tutti_regroup_add_grow(struct tutti_batch *batch, ncclComm_t parent
         add(batch, "ncclCommGrow", parent, child, (struct tutti_topic){TUTTI_NOTICE_GROWTH, parent->growths++, 0});
     if (!regroup)
         return ncclSystemError;
-    regroup->launch = (struct tutti_launch){.rank = parent->rank, .nranks = nranks};
+    regroup->args = (struct tutti_join_args){.rank = parent->rank, .nranks = nranks};
     if (meeting)
         regroup->meeting = *meeting;
     return add_commit(batch, regroup, false);
@@ -202,7 +202,7 @@ static ncclResult_t find_place(struct tutti_regroup *regroup) {
                            regroup->wishes, wishes_bytes(regroup));
     if (result)
         return result;
-    regroup->leader = tutti_split_place(regroup->wishes, parent->nranks, parent->rank, &regroup->launch);
+    regroup->leader = tutti_split_place(regroup->wishes, parent->nranks, parent->rank, &regroup->args);
     for (int rank = 0; rank < parent->nranks; rank++)
         regroup->members[rank] = regroup->wishes[rank].color == regroup->wishes[parent->rank].color;
     return ncclSuccess;
@@ -210,10 +210,9 @@ static ncclResult_t find_place(struct tutti_regroup *regroup) {
 
 static ncclResult_t announce_shrink(struct tutti_regroup *regroup) {
     ncclComm_t parent = regroup->parent;
-    ncclResult_t result = regroup->leader == parent->rank
-                              ? start_root(parent, &regroup->meeting.root, &regroup->launch.root)
-                              : ncclSuccess;
-    struct shrink_notice notice = {regroup->meeting.root, regroup->launch.terms};
+    ncclResult_t result =
+        regroup->leader == parent->rank ? start_root(parent, &regroup->meeting.root, &regroup->args.root) : ncclSuccess;
+    struct shrink_notice notice = {regroup->meeting.root, regroup->args.terms};
     ncclResult_t posted =
         tutti_bulletin_post_to_each(&parent->watcher.bulletin, TUTTI_NOTICE_SHRINK, regroup->generations,
                                     parent->nranks, &notice, result ? 0 : sizeof notice);
@@ -246,14 +245,14 @@ static ncclResult_t call_meeting(struct tutti_regroup *regroup) {
         return announce_shrink(regroup);
     if (!regroup->child || regroup->topic.kind != TUTTI_NOTICE_MEETING || regroup->leader != regroup->parent->rank)
         return ncclSuccess;
-    ncclResult_t result = start_root(regroup->parent, &regroup->meeting.root, &regroup->launch.root);
+    ncclResult_t result = start_root(regroup->parent, &regroup->meeting.root, &regroup->args.root);
     ncclResult_t posted = tutti_asking_post(regroup->parent, regroup->topic, &regroup->meeting.root,
                                             result ? 0 : sizeof regroup->meeting.root);
     return result ? result : posted;
 }
 
-static ncclResult_t launch_child(struct tutti_regroup *regroup) {
-    struct tutti_launch launch = regroup->launch;
+static ncclResult_t join_child(struct tutti_regroup *regroup) {
+    struct tutti_join_args args = regroup->args;
     struct tutti_address address = regroup->parent->watcher.mesh.hub.contact.address;
     if (!regroup->child)
         return ncclSuccess;
@@ -261,14 +260,14 @@ static ncclResult_t launch_child(struct tutti_regroup *regroup) {
     if (result)
         return result;
     if (regroup->topic.kind == TUTTI_NOTICE_GROWTH) {
-        launch.root = regroup->parent->invitation_root;
+        args.root = regroup->parent->invitation_root;
         regroup->parent->invitation_root = NULL;
     }
-    launch.meetings = &regroup->meeting;
-    launch.meeting_count = 1;
-    launch.address = &address;
-    regroup->launch.root = NULL;
-    return tutti_comm_launch(regroup->child, &launch);
+    args.meetings = &regroup->meeting;
+    args.meeting_count = 1;
+    args.address = &address;
+    regroup->args.root = NULL;
+    return tutti_comm_join(regroup->child, &args);
 }
 
 static ncclResult_t await_readers(struct tutti_regroup *regroup) {
@@ -277,9 +276,8 @@ static ncclResult_t await_readers(struct tutti_regroup *regroup) {
     return ncclSuccess;
 }
 
-ncclResult_t tutti_regroups_launch(struct tutti_regroup *regroups) {
-    static __typeof__(find_place) *const steps[] = {gather_wishes, find_place, call_meeting, launch_child,
-                                                    await_readers};
+ncclResult_t tutti_regroups_join(struct tutti_regroup *regroups) {
+    static __typeof__(find_place) *const steps[] = {gather_wishes, find_place, call_meeting, join_child, await_readers};
     ncclResult_t result = ncclSuccess;
     for (size_t step = 0; step < sizeof steps / sizeof(void (*)(void)); step++) {
         for (struct tutti_regroup *regroup = regroups; regroup && !result; regroup = regroup->next) {
@@ -290,7 +288,7 @@ ncclResult_t tutti_regroups_launch(struct tutti_regroup *regroups) {
         }
     }
     for (struct tutti_regroup *regroup = regroups; regroup; regroup = regroup->next)
-        tutti_root_stop(regroup->launch.root);
+        tutti_root_stop(regroup->args.root);
     return result;
 }
 
@@ -300,7 +298,7 @@ static void compare_terms(void *context, int rank, enum tutti_reply reply, const
     if (size != sizeof notice)
         return;
     memcpy(&notice, payload, size);
-    if (notice.terms != regroup->launch.terms)
+    if (notice.terms != regroup->args.terms)
         tutti_health_fail(&regroup->child->health, ncclInvalidUsage, LISTS_DIFFER, rank, regroup->parent->rank);
 }
 

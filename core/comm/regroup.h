@@ -1,5 +1,5 @@
-/* Making a communicator from the ranks of another, without its channels: a shrink, a grow, or the split of one that has
- * been revoked. One rank starts a root and posts where that is, and the others fetch it. */
+/* Making a communicator from the ranks of another, without its connections: a shrink, a grow, or the split of one that
+ * has been revoked. One rank starts a root and posts where that is, and the others fetch it. */
 #ifndef TUTTI_COMM_REGROUP_H
 #define TUTTI_COMM_REGROUP_H
 
@@ -19,7 +19,7 @@ uint64_t tutti_regroup_name_growth(ncclComm_t parent);
 ncclResult_t tutti_regroup_invite(ncclComm_t parent, struct tutti_meeting *meeting);
 
 /* Launches the children. */
-ncclResult_t tutti_regroups_launch(struct tutti_regroup *regroups);
+ncclResult_t tutti_regroups_join(struct tutti_regroup *regroups);
 /* While the children join: fails one that has long been waiting for a rank that its parent has lost, or for one that
  * has another list of ranks to exclude. */
 void tutti_regroups_watch(struct tutti_regroup *regroups);

@@ -12,7 +12,7 @@ struct tutti_split {
     struct tutti_wish *wishes; /* these two by the parent's ranks */
     struct tutti_contact *roots;
     int first; /* the parent's rank that becomes the child's rank 0 */
-    struct tutti_launch launch;
+    struct tutti_join_args args;
     bool *of_other_colors;
     int64_t next_roll_call;
 };
@@ -21,13 +21,13 @@ static bool goes_before(const struct tutti_wish *wishes, int a, int b) {
     return wishes[a].key != wishes[b].key ? wishes[a].key < wishes[b].key : a < b;
 }
 
-int tutti_split_place(const struct tutti_wish *wishes, int nranks, int rank, struct tutti_launch *launch) {
+int tutti_split_place(const struct tutti_wish *wishes, int nranks, int rank, struct tutti_join_args *args) {
     int first = rank;
     for (int other = 0; other < nranks; other++) {
         if (wishes[other].color != wishes[rank].color)
             continue;
-        launch->nranks++;
-        launch->rank += goes_before(wishes, other, rank);
+        args->nranks++;
+        args->rank += goes_before(wishes, other, rank);
         if (goes_before(wishes, other, first))
             first = other;
     }
@@ -38,14 +38,14 @@ int tutti_split_place(const struct tutti_wish *wishes, int nranks, int rank, str
 static void find_place(struct tutti_operation *operation) {
     struct tutti_split *split = operation->context;
     int own = split->parent->rank;
-    split->first = tutti_split_place(split->wishes, split->parent->nranks, own, &split->launch);
+    split->first = tutti_split_place(split->wishes, split->parent->nranks, own, &split->args);
     if (!split->child || split->first != own)
         return;
     struct tutti_contact contact = {.address = split->address};
     contact.address.port = 0;
     ncclResult_t result = tutti_random(&contact.secret, sizeof contact.secret);
     if (!result)
-        result = tutti_root_start(&contact, false, &split->launch.root);
+        result = tutti_root_start(&contact, false, &split->args.root);
     if (result)
         tutti_health_escalate(&split->child->health, result);
     else
@@ -95,13 +95,13 @@ ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint3
 }
 
 /* The child's other ranks cannot know of a rank that fails before it checks in, except through the parent. */
-static void launch_child(struct tutti_split *split) {
+static void join_child(struct tutti_split *split) {
     struct tutti_meeting meeting = {.root = split->roots[split->first]};
-    struct tutti_launch launch = split->launch;
-    launch.meetings = &meeting;
-    launch.meeting_count = 1;
-    launch.address = &split->address;
-    ncclResult_t result = meeting.root.address.family ? tutti_comm_launch(split->child, &launch) : ncclSuccess;
+    struct tutti_join_args args = split->args;
+    args.meetings = &meeting;
+    args.meeting_count = 1;
+    args.address = &split->address;
+    ncclResult_t result = meeting.root.address.family ? tutti_comm_join(split->child, &args) : ncclSuccess;
     if (result)
         tutti_health_escalate(&split->parent->health, result);
     if (!meeting.root.address.family)
@@ -112,9 +112,9 @@ static void launch_child(struct tutti_split *split) {
 void tutti_splits_finish(struct tutti_split *splits, bool gathered) {
     for (struct tutti_split *split = splits; split; split = split->next) {
         if (gathered && split->child)
-            launch_child(split);
+            join_child(split);
         else
-            tutti_root_stop(split->launch.root);
+            tutti_root_stop(split->args.root);
     }
 }
 
@@ -122,7 +122,7 @@ void tutti_splits_finish(struct tutti_split *splits, bool gathered) {
 static void note_absence(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
     struct tutti_split *split = context;
     if (reply == TUTTI_GONE && !split->child->watcher.has_roster)
-        tutti_departure_fail(&split->parent->links, rank, TUTTI_DIED, NULL);
+        tutti_departure_fail(&split->parent->peers, rank, TUTTI_DIED, NULL);
 }
 
 /* Only the first death is flooded, and that may be the `_exit` of another color's rank. So the child's first rank looks
@@ -146,7 +146,7 @@ void tutti_splits_watch(struct tutti_split *splits) {
     for (struct tutti_split *split = splits; split; split = split->next) {
         ncclComm_t parent = split->parent;
         if (!split->child || split->first != parent->rank || split->child->watcher.has_roster ||
-            parent->links.first_dead == TUTTI_NO_RANK || tutti_now() < split->next_roll_call ||
+            parent->peers.first_dead == TUTTI_NO_RANK || tutti_now() < split->next_roll_call ||
             !tutti_comm_try_hold(parent))
             continue;
         call_the_roll(split);

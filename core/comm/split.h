@@ -10,7 +10,7 @@ struct tutti_wish {
 };
 
 /* Sets the launch's rank and size. Gives the parent's rank that becomes the child's rank 0. */
-int tutti_split_place(const struct tutti_wish *wishes, int nranks, int rank, struct tutti_launch *launch);
+int tutti_split_place(const struct tutti_wish *wishes, int nranks, int rank, struct tutti_join_args *args);
 
 /* `sequence` and the next number are the split's. The child is null for a rank that takes part in no color. */
 ncclResult_t tutti_split_add(struct tutti_batch *batch, ncclComm_t parent, uint32_t sequence, int color, int key,

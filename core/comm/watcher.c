@@ -26,29 +26,29 @@ struct tutti_absence {
 /* Those that are running. Under TUTTI_LOCK_WATCHERS. */
 static struct tutti_watcher *watchers;
 
-static bool is_from_peer(const struct tutti_watcher *watcher, const struct tutti_connection *connection) {
+static bool is_from_peer(const struct tutti_watcher *watcher, const struct tutti_oob_connection *connection) {
     return watcher->mesh.roster && connection->rank >= 0 && connection->rank < watcher->mesh.nranks;
 }
 
-static bool on_peer_message(struct tutti_watcher *watcher, struct tutti_connection *from, enum tutti_message type,
+static bool on_peer_message(struct tutti_watcher *watcher, struct tutti_oob_connection *from, enum tutti_message type,
                             const char *payload, size_t size) {
     struct tutti_tally tally;
-    struct tutti_link_note note;
+    struct tutti_connection_note note;
     if (type == TUTTI_GOODBYE && size == sizeof tally) {
         memcpy(&tally, payload, size);
         from->said_goodbye = true;
-        tutti_links_note_departure(watcher->executor->links, from->rank, &tally);
+        tutti_peers_note_departure(watcher->executor->peers, from->rank, &tally);
         return true;
     }
-    if (type >= TUTTI_LINK_OPEN && type <= TUTTI_LINK_HANDLE && size == sizeof note) {
+    if (type >= TUTTI_CONNECTION_OPEN && type <= TUTTI_CONNECTION_HANDLE && size == sizeof note) {
         memcpy(&note, payload, size);
         return tutti_health_result(watcher->mesh.health) ||
-               tutti_links_on_note(watcher->executor->links, from->rank, type, &note);
+               tutti_peers_on_note(watcher->executor->peers, from->rank, type, &note);
     }
     if (type == TUTTI_CLAIMS || type == TUTTI_BLAME)
         return tutti_auditor_on_message(&watcher->auditor, from, type, payload, size);
     /* A rank that has no GPU lets the audit say so. */
-    if (type == TUTTI_GPU_PORT || type == TUTTI_GPU_LOAN)
+    if (type == TUTTI_GPU_CONNECTION || type == TUTTI_GPU_LOAN)
         return !watcher->executor->gpu || tutti_gpu_on_message(watcher->executor->gpu, from->rank, type, payload, size);
     if (type == TUTTI_SHOW_SENDS || type == TUTTI_SENDS)
         return tutti_link_check_on_message(&watcher->link_check, from, type, payload, size);
@@ -58,18 +58,18 @@ static bool on_peer_message(struct tutti_watcher *watcher, struct tutti_connecti
            (type == TUTTI_DEPARTURE && tutti_departures_on_message(&watcher->departures, payload, size));
 }
 
-static bool on_visitors_message(struct tutti_watcher *watcher, struct tutti_connection *from, enum tutti_message type,
-                                const char *payload, size_t size) {
+static bool on_visitors_message(struct tutti_watcher *watcher, struct tutti_oob_connection *from,
+                                enum tutti_message type, const char *payload, size_t size) {
     struct tutti_journal_copy journal;
     if (type != TUTTI_SHOW_JOURNAL)
         return (type == TUTTI_FETCH || type == TUTTI_POST) &&
                tutti_bulletin_on_message(&watcher->bulletin, from, type, payload, size);
-    tutti_journal_read(&watcher->executor->links->journal, &journal);
+    tutti_journal_read(&watcher->executor->peers->journal, &journal);
     tutti_hub_send(from, TUTTI_ANSWER, &journal, sizeof journal);
     return true;
 }
 
-static void on_message(void *owner, struct tutti_connection *from, enum tutti_message type, const char *payload,
+static void on_message(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
                        size_t size) {
     struct tutti_watcher *watcher = owner;
     if (from->rank == TUTTI_VISITOR) {
@@ -88,8 +88,8 @@ static void on_message(void *owner, struct tutti_connection *from, enum tutti_me
     }
 }
 
-static bool has_other_connection(const struct tutti_mesh *mesh, const struct tutti_connection *connection) {
-    for (const struct tutti_connection *other = mesh->hub.connections; other; other = other->next)
+static bool has_other_connection(const struct tutti_mesh *mesh, const struct tutti_oob_connection *connection) {
+    for (const struct tutti_oob_connection *other = mesh->hub.connections; other; other = other->next)
         if (other != connection && other->rank == connection->rank && other->greeted && !other->dropped)
             return true;
     return false;
@@ -97,12 +97,12 @@ static bool has_other_connection(const struct tutti_mesh *mesh, const struct tut
 
 static void settle_absence(struct tutti_watcher *watcher, const struct tutti_absence *absence) {
     if (watcher->joined) /* had it died, its neighbours would say so */
-        tutti_links_note_departure(watcher->executor->links, absence->rank, &(struct tutti_tally){0});
+        tutti_peers_note_departure(watcher->executor->peers, absence->rank, &(struct tutti_tally){0});
     else
         tutti_mesh_fail_to_reach(&watcher->mesh, absence->rank, &absence->address, absence->error);
 }
 
-static void note_absence(struct tutti_watcher *watcher, const struct tutti_connection *connection, int error) {
+static void note_absence(struct tutti_watcher *watcher, const struct tutti_oob_connection *connection, int error) {
     struct tutti_absence absence = {.rank = connection->rank,
                                     .error = error,
                                     .address = connection->contact.address,
@@ -124,15 +124,15 @@ static void settle_absences(struct tutti_watcher *watcher, int64_t due_by) {
 }
 
 /* Whether it had completed its calls shows only in what they sent. */
-static void note_death(struct tutti_watcher *watcher, const struct tutti_connection *connection) {
-    const struct tutti_peer *peer = tutti_links_peer(watcher->executor->links, connection->rank);
+static void note_death(struct tutti_watcher *watcher, const struct tutti_oob_connection *connection) {
+    const struct tutti_peer *peer = tutti_peers_get(watcher->executor->peers, connection->rank);
     if (!peer || peer->has_left || has_other_connection(&watcher->mesh, connection))
         return;
     tutti_departures_note(&watcher->departures, connection->rank, TUTTI_DIED);
-    tutti_links_note_departure(watcher->executor->links, connection->rank, NULL);
+    tutti_peers_note_departure(watcher->executor->peers, connection->rank, NULL);
 }
 
-static void on_closed(void *owner, struct tutti_connection *connection, int error) {
+static void on_closed(void *owner, struct tutti_oob_connection *connection, int error) {
     struct tutti_watcher *watcher = owner;
     struct tutti_mesh *mesh = &watcher->mesh;
     if (error == ENOMEM) /* no fault of the peer's; the hub is about to give up */
@@ -169,13 +169,13 @@ static int64_t advance_join(struct tutti_watcher *watcher) {
     int64_t deadline = tutti_join_advance(&watcher->join);
     if (!watcher->join.done)
         return deadline;
-    /* Its port must be free before the program can ask for the next communicator. */
+    /* Its connection must be free before the program can ask for the next communicator. */
     tutti_root_stop(watcher->root);
     watcher->root = NULL;
     tutti_executor_learn_topology(watcher->executor);
     watcher->mesh.hub.has_joined = true;
-    for (struct tutti_connection *to = watcher->mesh.hub.connections; to; to = to->next)
-        if (is_from_peer(watcher, to) && tutti_connection_is_live(to))
+    for (struct tutti_oob_connection *to = watcher->mesh.hub.connections; to; to = to->next)
+        if (is_from_peer(watcher, to) && tutti_oob_connection_is_live(to))
             tutti_hub_send(to, TUTTI_HELLO, NULL, 0);
     watcher->joined = true;
     return TUTTI_NEVER;
@@ -197,10 +197,10 @@ static void say_goodbye(struct tutti_watcher *watcher) {
     tutti_auditor_finish(&watcher->auditor);
     if (watcher->aborts)
         tutti_departures_note(&watcher->departures, watcher->mesh.rank, TUTTI_ABORTED);
-    for (struct tutti_connection *to = watcher->mesh.hub.connections; to; to = to->next) {
-        if (!is_from_peer(watcher, to) || !tutti_connection_is_live(to))
+    for (struct tutti_oob_connection *to = watcher->mesh.hub.connections; to; to = to->next) {
+        if (!is_from_peer(watcher, to) || !tutti_oob_connection_is_live(to))
             continue;
-        struct tutti_tally tally = tutti_links_tally(watcher->executor->links, to->rank);
+        struct tutti_tally tally = tutti_peers_tally(watcher->executor->peers, to->rank);
         tally.aborts = watcher->aborts;
         tutti_hub_send(to, TUTTI_GOODBYE, &tally, sizeof tally);
     }
@@ -215,8 +215,8 @@ static void take_leave(struct tutti_watcher *watcher) {
         say_goodbye(watcher);
     if (watcher->executor->trace)
         tutti_trace_flush(watcher->executor->trace);
-    for (struct tutti_connection *to = hub->connections; to; to = to->next)
-        if (is_from_peer(watcher, to) && tutti_connection_is_live(to) && !to->said_goodbye)
+    for (struct tutti_oob_connection *to = hub->connections; to; to = to->next)
+        if (is_from_peer(watcher, to) && tutti_oob_connection_is_live(to) && !to->said_goodbye)
             to->ending = TUTTI_LINGERS;
     tutti_hub_hang_up(hub, has_failed || watcher->aborts ? ABORT_PATIENCE : GOODBYE_PATIENCE);
 }
@@ -267,7 +267,7 @@ static void *watch(void *argument) {
 void tutti_watcher_init(struct tutti_watcher *watcher, struct tutti_executor *executor,
                         const _Atomic uint32_t *sequence, const atomic_bool *busy) {
     watcher->executor = executor;
-    watcher->auditor.links = watcher->link_check.links = executor->links;
+    watcher->auditor.peers = watcher->link_check.peers = executor->peers;
     watcher->departures = (struct tutti_departures){.executor = executor, .sequence = sequence, .busy = busy};
     watcher->successor = TUTTI_NO_RANK;
 }
@@ -317,7 +317,7 @@ __attribute__((destructor(101))) static void leave_at_exit(void) {
     for (struct tutti_watcher *watcher; (watcher = watchers);) {
         struct tutti_gpu *gpu = watcher->fork_depth == tutti_fork_depth ? watcher->executor->gpu : NULL;
         if (gpu && gpu->started)
-            tutti_proxy_drain(gpu, tutti_deadline(watcher->executor->links->settings->timeout));
+            tutti_proxy_drain(gpu, tutti_deadline(watcher->executor->peers->settings->timeout));
         if (!dismiss(watcher))
             continue;
         pthread_join(watcher->thread, NULL);

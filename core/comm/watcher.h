@@ -1,4 +1,4 @@
-/* The thread that every communicator has. It joins, answers peers that open channels, learns of failures and passes
+/* The thread that every communicator has. It joins, answers peers that open connections, learns of failures and passes
  * them on, audits calls, and says goodbye. Otherwise it sleeps. */
 #ifndef TUTTI_COMM_WATCHER_H
 #define TUTTI_COMM_WATCHER_H

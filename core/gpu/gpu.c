@@ -11,14 +11,14 @@
 
 #include <stdlib.h>
 
-/* With a network there are fewer stripes, and a frame is worth more trouble. */
+/* With a network there are fewer channels, and a frame is worth more trouble. */
 enum { LOCAL_SLOT_BYTES = 32 * 1024, NETWORK_SLOT_BYTES = 128 * 1024 };
 
-ncclResult_t tutti_gpu_create(struct tutti_links *links, struct tutti_health *health, int device, int most_blocks,
+ncclResult_t tutti_gpu_create(struct tutti_peers *peers, struct tutti_health *health, int device, int most_blocks,
                               struct tutti_gpu **created) {
     bool has_gpu;
     *created = NULL;
-    ncclResult_t result = tutti_runtime_choose((enum tutti_gpu_choice)links->settings->gpu, &has_gpu);
+    ncclResult_t result = tutti_runtime_choose((enum tutti_gpu_choice)peers->settings->gpu, &has_gpu);
     if (result || !has_gpu)
         return result;
     struct tutti_gpu *gpu = calloc(1, sizeof *gpu);
@@ -29,11 +29,11 @@ ncclResult_t tutti_gpu_create(struct tutti_links *links, struct tutti_health *he
         free(gpu);
         return result;
     }
-    gpu->links = links;
+    gpu->peers = peers;
     gpu->health = health;
-    if (links->settings->max_ctas > 0)
-        most_blocks = links->settings->max_ctas;
-    gpu->most_blocks = (int)tutti_min(most_blocks ? (size_t)most_blocks : TUTTI_DEFAULT_BLOCKS, TUTTI_GPU_MAX_STRIPES);
+    if (peers->settings->max_ctas > 0)
+        most_blocks = peers->settings->max_ctas;
+    gpu->most_blocks = (int)tutti_min(most_blocks ? (size_t)most_blocks : TUTTI_DEFAULT_BLOCKS, TUTTI_GPU_MAX_CHANNELS);
     pthread_mutex_init(&gpu->lock, NULL);
     tutti_gpu_choose_network_devices(gpu);
     *created = gpu;
@@ -54,9 +54,9 @@ static int compare_gpus(const void *first, const void *second) {
 }
 
 /* The ranks on a GPU share half of its compute units for collectives, and the other half for messages. */
-static ncclResult_t agree_on_stripes(struct tutti_gpu *gpu) {
-    const struct tutti_mesh *mesh = gpu->links->mesh;
-    size_t count = (size_t)mesh->nranks, stripes = gpu->plans.topology.networked ? TUTTI_NET_STRIPES : SIZE_MAX;
+static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
+    const struct tutti_mesh *mesh = gpu->peers->mesh;
+    size_t count = (size_t)mesh->nranks, channels = gpu->plans.topology.networked ? TUTTI_NET_CHANNELS : SIZE_MAX;
     const struct tutti_card **cards = malloc(count * sizeof(const struct tutti_card *));
     if (!cards)
         return TUTTI_OUT_OF_MEMORY("the list of GPUs");
@@ -66,10 +66,10 @@ static ncclResult_t agree_on_stripes(struct tutti_gpu *gpu) {
     for (size_t i = 0, sharers = 0; i < count; i++) {
         sharers = i && compare_gpus(&cards[i - 1], &cards[i]) == 0 ? sharers + 1 : 1;
         if (cards[i]->gpu)
-            stripes = tutti_min(stripes, tutti_min(cards[i]->gpu_blocks, cards[i]->gpu_units / (2 * sharers)));
+            channels = tutti_min(channels, tutti_min(cards[i]->gpu_blocks, cards[i]->gpu_units / (2 * sharers)));
     }
     free(cards);
-    gpu->stripes = (uint32_t)tutti_max(stripes, 1);
+    gpu->channels = (uint32_t)tutti_max(channels, 1);
     gpu->slot_bytes = gpu->plans.topology.networked ? NETWORK_SLOT_BYTES : LOCAL_SLOT_BYTES;
     return ncclSuccess;
 }
@@ -84,7 +84,7 @@ static ncclResult_t equip(struct tutti_gpu *gpu) {
     ncclResult_t result = tutti_device_load_kernel(&gpu->device, &gpu->kernel);
     if (!result)
         result = tutti_holdings_create(gpu->device.index, &gpu->holdings);
-    if (!result && (result = tutti_porter_start(gpu->links->mesh, gpu->holdings, &porter)))
+    if (!result && (result = tutti_porter_start(gpu->peers->mesh, gpu->holdings, &porter)))
         tutti_holdings_free(gpu->holdings);
     if (result)
         return result;
@@ -121,7 +121,7 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cach
     gpu->plans.topology.on_gpu = true;
     gpu->threads = (uint32_t)tutti_min((size_t)gpu->device.max_threads, TUTTI_GPU_MAX_THREADS);
     gpu->width = (uint32_t)tutti_min(gpu->threads, TUTTI_GPU_MAX_WIDTH);
-    ncclResult_t result = agree_on_stripes(gpu);
+    ncclResult_t result = agree_on_channels(gpu);
     if (!result && !(result = tutti_device_enter(gpu->device.index, &visit))) {
         result = equip(gpu);
         tutti_device_leave(&visit);
@@ -135,21 +135,21 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cach
     tutti_log(
         NCCL_LOG_INFO, "rank %d uses GPU %d (%s at %s) through %s %d, with %u blocks of %u threads and %s 8-bit floats",
         gpu->plans.rank, gpu->device.index, gpu->device.target, gpu->device.bus_id.text, tutti_runtime.vendor->name,
-        tutti_runtime.version, gpu->stripes, gpu->threads, gpu->device.fnuz ? "FNUZ" : "OCP");
+        tutti_runtime.version, gpu->channels, gpu->threads, gpu->device.fnuz ? "FNUZ" : "OCP");
     gpu->started = true;
     return ncclSuccess;
 }
 
 bool tutti_gpu_on_message(struct tutti_gpu *gpu, int from, enum tutti_message type, const char *payload, size_t size) {
     union {
-        struct tutti_port_note port;
+        struct tutti_gpu_connection_note conn;
         struct tutti_loan_note loan;
     } note;
-    if (size != (type == TUTTI_GPU_PORT ? sizeof note.port : sizeof note.loan))
+    if (size != (type == TUTTI_GPU_CONNECTION ? sizeof note.conn : sizeof note.loan))
         return false;
     memcpy(&note, payload, size);
-    return type == TUTTI_GPU_PORT ? tutti_port_on_note(gpu, from, &note.port)
-                                  : tutti_loans_on_note(gpu, from, &note.loan);
+    return type == TUTTI_GPU_CONNECTION ? tutti_gpu_connection_on_note(gpu, from, &note.conn)
+                                        : tutti_loans_on_note(gpu, from, &note.loan);
 }
 
 void tutti_gpu_heed(struct tutti_gpu *gpu) {
@@ -188,8 +188,8 @@ void tutti_gpu_free(struct tutti_gpu *gpu) {
         tutti_porter_dismiss(gpu->porter);
     tutti_loans_free(gpu);
     tutti_launch_order_free(gpu);
-    for (struct tutti_port *port; (port = gpu->ports); free(port))
-        gpu->ports = port->next;
+    for (struct tutti_gpu_connection *conn; (conn = gpu->gpu_conns); free(conn))
+        gpu->gpu_conns = conn->next;
     tutti_plan_cache_free(&gpu->plans);
     free(gpu->program.data);
     free(gpu->notes.data);

@@ -1,7 +1,7 @@
 /* A communicator's GPU side. It costs nothing until the first call with GPU buffers starts it.
  *
- * The thread that runs calls opens ports and launches kernels. The proxy thread serves the network and listens to the
- * kernels, and never calls the runtime. The porter thread makes the calls that can wait for the whole device. */
+ * The thread that runs calls opens connections and launches kernels. The proxy thread serves the network and listens to
+ * the kernels, and never calls the runtime. The porter thread makes the calls that can wait for the whole device. */
 #ifndef TUTTI_GPU_GPU_H
 #define TUTTI_GPU_GPU_H
 
@@ -26,26 +26,26 @@ struct tutti_bytes_list {
     size_t size, capacity;
 };
 
-/* Where a rank's teams are in a program. A block of messages is a team of its own. */
-struct tutti_teams {
-    uint32_t collectives, stripes;
-    bool must_meet; /* all its stripes need to run at once */
+/* Where a rank's work records are in a program. A block of messages is a work record of its own. */
+struct tutti_gpu_layout {
+    uint32_t collectives, channels;
+    bool must_meet; /* all its channels need to run at once */
     uint32_t messages, message_blocks, message_stride;
 };
 
 enum { TUTTI_DEFAULT_BLOCKS = 32 };
 
 struct tutti_gpu {
-    struct tutti_links *links;
+    struct tutti_peers *peers;
     struct tutti_health *health;
     struct tutti_device device;
     int most_blocks;
     bool direct_network; /* the network devices may be given GPU memory */
     bool has_dma_buf;
 
-    /* Fixed once it has started. All ranks have the same stripes and slot size. */
+    /* Fixed once it has started. All ranks have the same channels and slot size. */
     atomic_bool started;
-    uint32_t stripes, slot_bytes, threads, width;
+    uint32_t channels, slot_bytes, threads, width;
     hipFunction_t kernel;
     tutti_gpu_address state, status_address;
     _Atomic uint64_t *stop, *finished, *gave_up, *release, *relayed;
@@ -55,14 +55,14 @@ struct tutti_gpu {
     /* For the thread that runs calls; or, while the rank is pending, for a sibling's that holds the lock. */
     struct tutti_gpu *next_in_submission, *next_in_crew;
     bool in_submission;
-    bool networked;    /* a port for collectives is proxied */
+    bool networked;    /* a connection for collectives is proxied */
     int64_t loans_due; /* how long the call that is being captured waits for peers to map its buffers */
     struct tutti_operation *operations, **operations_end;
-    struct tutti_port *opening;
+    struct tutti_gpu_connection *opening;
     bool launched;
     struct tutti_gpu_memory *workspace, *overlap_copy;
     struct tutti_bytes_list program, notes;
-    struct tutti_teams teams;
+    struct tutti_gpu_layout layout;
     struct tutti_launch_order *order;
     _Atomic uint64_t tickets; /* given to launches outside graphs */
     bool last_call_on_gpu;
@@ -76,17 +76,17 @@ struct tutti_gpu {
     int64_t waits_until;
     struct tutti_secret family; /* the same on all ranks of the communicator */
 
-    pthread_mutex_t lock;              /* of the next four, and of each peer's ports */
-    struct tutti_port *ports;          /* all */
-    struct tutti_range_tree exports;   /* registered buffers */
-    void *exports_by_key;              /* a search tree */
-    struct tutti_porter *porter;       /* null until it has started */
-    struct tutti_port *_Atomic opened; /* for the proxy */
+    pthread_mutex_t lock;                        /* of the next four, and of each peer's connections */
+    struct tutti_gpu_connection *gpu_conns;      /* all */
+    struct tutti_range_tree exports;             /* registered buffers */
+    void *exports_by_key;                        /* a search tree */
+    struct tutti_porter *porter;                 /* null until it has started */
+    struct tutti_gpu_connection *_Atomic opened; /* for the proxy */
     struct tutti_proxy *proxy;
 };
 
 /* Gives null if there is no GPU. `device` is -1 for the current one, and `most_blocks` 0 for the setting. */
-ncclResult_t tutti_gpu_create(struct tutti_links *links, struct tutti_health *health, int device, int most_blocks,
+ncclResult_t tutti_gpu_create(struct tutti_peers *peers, struct tutti_health *health, int device, int most_blocks,
                               struct tutti_gpu **created);
 void tutti_gpu_fill_card(const struct tutti_gpu *gpu, struct tutti_card *card);
 /* Once the communicator has joined. It may be called again. */

@@ -276,7 +276,7 @@ bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu) {
 }
 
 static bool orders_replays(const struct tutti_gpu *gpu) {
-    return gpu->links->settings->graph_mixing;
+    return gpu->peers->settings->graph_mixing;
 }
 
 static ncclResult_t follow_in_capture(const struct launch *launch, const struct tutti_gpu *gpu) {

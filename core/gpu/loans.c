@@ -86,7 +86,7 @@ void tutti_loans_remove(struct tutti_gpu *gpu, const void *key) {
         struct tutti_loan_note note = {.action = TUTTI_LOAN_RECALL, .id = export->id};
         for (const struct borrower *borrower = export->borrowers; borrower && !export->captured;
              borrower = borrower->next)
-            tutti_mesh_post(gpu->links->mesh, borrower->rank, TUTTI_GPU_LOAN, &note, sizeof note);
+            tutti_mesh_post(gpu->peers->mesh, borrower->rank, TUTTI_GPU_LOAN, &note, sizeof note);
         tdelete(export, &gpu->exports_by_key, compare_keys);
         tutti_range_tree_remove(&gpu->exports, &export->range);
         free_export(export);
@@ -113,7 +113,7 @@ static struct borrower *offer(struct tutti_gpu *gpu, struct tutti_export *export
         return NULL;
     *borrower = (struct borrower){.next = export->borrowers, .rank = rank};
     export->borrowers = borrower;
-    tutti_mesh_post(gpu->links->mesh, rank, TUTTI_GPU_LOAN, &note, sizeof note);
+    tutti_mesh_post(gpu->peers->mesh, rank, TUTTI_GPU_LOAN, &note, sizeof note);
     return borrower;
 }
 
@@ -129,7 +129,7 @@ static bool look_up(struct tutti_gpu *gpu, int rank, tutti_gpu_address start, si
         warn_of_copy(&export->refusal);
         return true;
     }
-    if (tutti_in_same_process(gpu->links->mesh, rank)) {
+    if (tutti_in_same_process(gpu->peers->mesh, rank)) {
         *loan = start;
         return true;
     }
@@ -147,15 +147,15 @@ void tutti_loans_begin_capture(struct tutti_gpu *gpu) {
     gpu->loans_due = tutti_now() + WAIT_IN_CAPTURE;
 }
 
-tutti_gpu_address tutti_loans_find(struct tutti_gpu *gpu, const struct tutti_port *port, tutti_gpu_address start,
-                                   size_t size, bool captured) {
+tutti_gpu_address tutti_loans_find(struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn,
+                                   tutti_gpu_address start, size_t size, bool captured) {
     struct tutti_backoff backoff = {0};
     tutti_gpu_address loan = 0;
-    if (!port->may_lend || size <= TUTTI_GPU_SMALL_BYTES || start % TUTTI_GPU_VECTOR_BYTES)
+    if (!conn->may_lend || size <= TUTTI_GPU_SMALL_BYTES || start % TUTTI_GPU_VECTOR_BYTES)
         return 0;
     for (;; tutti_backoff_wait(&backoff, true)) {
         pthread_mutex_lock(&gpu->lock);
-        bool known = look_up(gpu, port->peer->rank, start, size, captured, &loan);
+        bool known = look_up(gpu, conn->peer->rank, start, size, captured, &loan);
         pthread_mutex_unlock(&gpu->lock);
         if (known || !captured || tutti_health_result(gpu->health))
             return loan;

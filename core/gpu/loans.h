@@ -3,7 +3,7 @@
 #ifndef TUTTI_GPU_LOANS_H
 #define TUTTI_GPU_LOANS_H
 
-#include "core/gpu/port.h"
+#include "core/gpu/connection.h"
 
 enum tutti_loan_action { TUTTI_LOAN_OFFER, TUTTI_LOAN_ANSWER, TUTTI_LOAN_RECALL };
 
@@ -21,10 +21,10 @@ void tutti_loans_free(struct tutti_gpu *gpu);
 
 /* A graph would copy at every replay, so a call that is being captured gives its peers a moment to map its buffers. */
 void tutti_loans_begin_capture(struct tutti_gpu *gpu);
-/* The range as the port's peer sees it, or 0 if it must be copied, as it must until the peer has mapped it. What a
- * captured launch lends stays mapped until the communicator ends. */
-tutti_gpu_address tutti_loans_find(struct tutti_gpu *gpu, const struct tutti_port *port, tutti_gpu_address start,
-                                   size_t size, bool captured);
+/* The range as the connection's peer sees it, or 0 if it must be copied, as it must until the peer has mapped it. What
+ * a captured launch lends stays mapped until the communicator ends. */
+tutti_gpu_address tutti_loans_find(struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn,
+                                   tutti_gpu_address start, size_t size, bool captured);
 bool tutti_loans_on_note(struct tutti_gpu *gpu, int from, const struct tutti_loan_note *note);
 
 #endif

@@ -71,18 +71,18 @@ struct nearest {
 };
 
 static struct nearest find_nearest(const struct tutti_gpu *gpu) {
-    const struct tutti_links *links = gpu->links;
+    const struct tutti_peers *peers = gpu->peers;
     struct nearest found = {.level = SYS};
     struct place own, other;
     char path[64];
     int best = -1;
     snprintf(path, sizeof path, "/sys/bus/pci/devices/%s", gpu->device.bus_id.text);
     locate(path, &own);
-    for (int i = 0; i < links->network->usable_count; i++) {
+    for (int i = 0; i < peers->network->usable_count; i++) {
         /* GPUs that are equally near to several devices start at different ones. */
-        int device = links->network->usable[(i + gpu->device.index) % links->network->usable_count];
+        int device = peers->network->usable[(i + gpu->device.index) % peers->network->usable_count];
         ncclNetProperties_v12_t properties;
-        if (tutti_plugin_properties(&links->network->plugin, device, &properties))
+        if (tutti_plugin_properties(&peers->network->plugin, device, &properties))
             continue;
         locate(properties.pciPath, &other);
         int nearness = 2 * count_common_parts(own.path, other.path) + (own.numa_node == other.numa_node);
@@ -100,7 +100,7 @@ static struct nearest find_nearest(const struct tutti_gpu *gpu) {
 
 /* Whether the network may be given GPU memory. If not, `why` has the reason, or is empty if the user asked for that. */
 static bool may_go_direct(const struct tutti_gpu *gpu, const struct nearest *nearest, char why[TUTTI_MESSAGE_BYTES]) {
-    const struct tutti_settings *settings = gpu->links->settings;
+    const struct tutti_settings *settings = gpu->peers->settings;
     enum level limit = read_limit(settings->gdr_level);
     const char *no_dma_buf = tutti_gpu_dma_buf_obstacle(settings);
     *why = '\0';
@@ -112,10 +112,10 @@ static bool may_go_direct(const struct tutti_gpu *gpu, const struct nearest *nea
     else if (!(nearest->support & (NCCL_PTR_CUDA | NCCL_PTR_DMABUF)))
         tutti_append(why, TUTTI_MESSAGE_BYTES,
                      "the network %s takes no GPU memory here, by a peer-memory driver or as a dma-buf",
-                     gpu->links->network->name);
+                     gpu->peers->network->name);
     else if (!(nearest->support & NCCL_PTR_CUDA) && no_dma_buf)
         tutti_append(why, TUTTI_MESSAGE_BYTES, "the network %s takes GPU memory only as a dma-buf, and %s",
-                     gpu->links->network->name, no_dma_buf);
+                     gpu->peers->network->name, no_dma_buf);
     else if (nearest->level > limit)
         tutti_append(why, TUTTI_MESSAGE_BYTES,
                      "the nearest network device is at level %s, and NCCL_NET_GDR_LEVEL allows %s",
@@ -126,9 +126,9 @@ static bool may_go_direct(const struct tutti_gpu *gpu, const struct nearest *nea
 void tutti_gpu_choose_network_devices(struct tutti_gpu *gpu) {
     struct nearest nearest = find_nearest(gpu);
     char why[TUTTI_MESSAGE_BYTES];
-    gpu->links->gpu_device_count = nearest.count;
-    memcpy(gpu->links->gpu_devices, nearest.devices, sizeof nearest.devices);
-    gpu->has_dma_buf = (nearest.support & NCCL_PTR_DMABUF) && !tutti_gpu_dma_buf_obstacle(gpu->links->settings);
+    gpu->peers->gpu_device_count = nearest.count;
+    memcpy(gpu->peers->gpu_devices, nearest.devices, sizeof nearest.devices);
+    gpu->has_dma_buf = (nearest.support & NCCL_PTR_DMABUF) && !tutti_gpu_dma_buf_obstacle(gpu->peers->settings);
     gpu->direct_network = may_go_direct(gpu, &nearest, why);
 }
 
@@ -139,7 +139,7 @@ void tutti_gpu_warn_about_network(const struct tutti_gpu *gpu) {
         return;
     }
     /* Sockets never take GPU memory, and have their own warning if they stand in for something that might. */
-    if (tutti_network_is_sockets(gpu->links->network))
+    if (tutti_network_is_sockets(gpu->peers->network))
         return;
     struct nearest nearest = find_nearest(gpu);
     if (!may_go_direct(gpu, &nearest, why) && *why)

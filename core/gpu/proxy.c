@@ -2,7 +2,7 @@
 
 #include "core/gpu/exit.h"
 #include "core/gpu/stalls.h"
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 #include "core/util/backoff.h"
 #include "core/util/system.h"
 
@@ -39,49 +39,49 @@ static void post_header(uint64_t *words, uint32_t flag, const struct tutti_label
 }
 
 /* A receive is posted only once a kernel or the sender waits for it, so none is pending when the communicator ends. */
-static bool begin_frame(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
-    struct tutti_relay *relay = &port->relays[stripe][sends];
+static bool begin_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
+    struct tutti_relay *relay = &conn->relays[channel][sends];
     size_t number = relay->frames % TUTTI_GPU_SLOTS;
-    struct tutti_gpu_slot *slot = &tutti_port_stripe(port, sends, stripe)->slots[number];
-    const uint64_t *wanted = tutti_port_stripe(port, true, stripe)->wanted;
+    struct tutti_gpu_slot *slot = &tutti_gpu_connection_channel(conn, sends, channel)->slots[number];
+    const uint64_t *wanted = tutti_gpu_connection_channel(conn, true, channel)->wanted;
     struct tutti_gpu_header header;
     if (sends ? !read_header(slot->header, TUTTI_GPU_FLAG(relay->frames), &header)
               : !read_header(wanted, TUTTI_GPU_WANT_FLAG(relay->frames), &header) &&
-                    !tutti_stalls_take_frame(gpu, port, stripe, &header))
+                    !tutti_stalls_take_frame(gpu, conn, channel, &header))
         return false;
     relay->transfer =
-        (struct tutti_transfer){.channel = relay->channel, .size = tutti_min(header.detail, gpu->slot_bytes)};
+        (struct tutti_transfer){.conn = relay->net_conn, .size = tutti_min(header.detail, gpu->slot_bytes)};
     relay->transfer.data = header.detail <= TUTTI_GPU_SMALL_BYTES
                                ? (char *)slot->small
-                               : tutti_port_data(gpu, port, sends, stripe) + number * gpu->slot_bytes;
+                               : tutti_gpu_connection_data(gpu, conn, sends, channel) + number * gpu->slot_bytes;
     memcpy(&relay->transfer.label, &header, sizeof relay->transfer.label);
     if (sends)
         tutti_stalls_begin_send(relay);
     return true;
 }
 
-static void end_frame(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
-    struct tutti_relay *relay = &port->relays[stripe][sends];
-    struct tutti_gpu_stripe *own = tutti_port_stripe(port, false, stripe);
+static void end_frame(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
+    struct tutti_relay *relay = &conn->relays[channel][sends];
+    struct tutti_gpu_channel *own = tutti_gpu_connection_channel(conn, false, channel);
     uint64_t frame = relay->frames++;
     relay->busy = false;
-    if (sends && port->lane == TUTTI_COLLECTIVE_LANE)
-        gpu->relayed[stripe]++;
+    if (sends && conn->conn_index == TUTTI_COLLECTIVE_CONN)
+        gpu->relayed[channel]++;
     if (sends)
         tutti_gpu_post(&own->acknowledged, frame + 1);
     else
         post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.label);
 }
 
-static bool relay_frames(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe, bool sends) {
-    struct tutti_relay *relay = &port->relays[stripe][sends];
-    if (!relay->busy && !(relay->busy = begin_frame(gpu, port, stripe, sends)))
+static bool relay_frames(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
+    struct tutti_relay *relay = &conn->relays[channel][sends];
+    if (!relay->busy && !(relay->busy = begin_frame(gpu, conn, channel, sends)))
         return false;
     enum tutti_progress progress = tutti_transfer_advance(&relay->transfer);
     if (progress != TUTTI_FAILED && relay->transfer.finished)
-        end_frame(gpu, port, stripe, sends);
+        end_frame(gpu, conn, channel, sends);
     else if (progress == TUTTI_IDLE && sends)
-        tutti_stalls_heed_send(gpu, port, stripe);
+        tutti_stalls_heed_send(gpu, conn, channel);
     return progress == TUTTI_MOVED;
 }
 
@@ -89,16 +89,16 @@ struct sweep {
     bool networked, moved, sending;
 };
 
-static struct sweep sweep_ports(struct tutti_gpu *gpu) {
+static struct sweep sweep_connections(struct tutti_gpu *gpu) {
     struct sweep sweep = {0};
-    for (struct tutti_port *port = gpu->opened; port; port = port->next_opened) {
-        if (port->way != TUTTI_WAY_NETWORK)
+    for (struct tutti_gpu_connection *conn = gpu->opened; conn; conn = conn->next_opened) {
+        if (conn->transport != TUTTI_GPU_NET)
             continue;
         sweep.networked = true;
-        for (uint32_t i = 0; i < 2 * port->stripes && !tutti_health_result(gpu->health); i++) {
-            uint64_t before = port->relays[i / 2][true].frames;
-            sweep.moved |= relay_frames(gpu, port, i / 2, i % 2);
-            sweep.sending |= port->relays[i / 2][true].busy || port->relays[i / 2][true].frames != before;
+        for (uint32_t i = 0; i < 2 * conn->channels && !tutti_health_result(gpu->health); i++) {
+            uint64_t before = conn->relays[i / 2][true].frames;
+            sweep.moved |= relay_frames(gpu, conn, i / 2, i % 2);
+            sweep.sending |= conn->relays[i / 2][true].busy || conn->relays[i / 2][true].frames != before;
         }
     }
     return sweep;
@@ -141,7 +141,7 @@ static void *serve(void *argument) {
     struct tutti_proxy *proxy = gpu->proxy;
     struct tutti_backoff backoff = {0};
     for (int64_t next_reading = 0; !proxy->stopping && !tutti_health_result(gpu->health);) {
-        struct sweep sweep = sweep_ports(gpu);
+        struct sweep sweep = sweep_connections(gpu);
         if (!sweep.sending)
             proxy->quiet_sweeps++;
         int64_t now = tutti_now();

@@ -2,7 +2,7 @@
 #ifndef TUTTI_GPU_PROXY_H
 #define TUTTI_GPU_PROXY_H
 
-#include "core/gpu/port.h"
+#include "core/gpu/connection.h"
 
 ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu);
 /* Work is on its way, so the proxy had better not sleep. A call from an exit handler is a call like any other. */

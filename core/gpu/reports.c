@@ -15,18 +15,19 @@ static struct tutti_signature read_signature(const uint64_t *words) {
 static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_watch *watch, uint64_t trouble) {
     struct tutti_signature own = read_signature(watch->own), heard = read_signature(watch->heard);
     if (trouble == TUTTI_GPU_MISMATCH) {
-        tutti_mismatch_report(gpu->links, rank, &own, &heard);
+        tutti_mismatch_report(gpu->peers, rank, &own, &heard);
         return;
     }
-    tutti_links_await_cause(gpu->links, rank);
+    tutti_peers_await_cause(gpu->peers, rank);
     tutti_health_fail(gpu->health, ncclRemoteError, "%s gave up while its data was being read, in %s",
-                      tutti_mesh_name(gpu->links->mesh, rank).text, tutti_signature_describe(&own).text);
+                      tutti_mesh_name(gpu->peers->mesh, rank).text, tutti_signature_describe(&own).text);
 }
 
 /* A peer says goodbye once its kernels have ended. A kernel that has looked twice since will find nothing more. */
-static bool is_forsaken(const struct tutti_port *port, struct tutti_relay *relay, const struct tutti_gpu_watch *watch) {
+static bool is_forsaken(const struct tutti_gpu_connection *conn, struct tutti_relay *relay,
+                        const struct tutti_gpu_watch *watch) {
     enum { POLLS_TO_BE_SURE = 1024 };
-    if (port->way == TUTTI_WAY_NETWORK || !port->peer->has_left)
+    if (conn->transport == TUTTI_GPU_NET || !conn->peer->has_left)
         return false;
     uint64_t polls = tutti_gpu_poll(&watch->polls);
     if (!relay->polls_at_goodbye || polls < relay->polls_at_goodbye)
@@ -43,11 +44,12 @@ static void add_wait(struct tutti_waits *waits, struct tutti_entry entry, int64_
     tutti_waits_add(waits, entry);
 }
 
-static void read_watch(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t index, struct tutti_waits *waits) {
-    const struct tutti_gpu_watch *watch = &port->watches[index];
-    struct tutti_relay *relay = &port->relays[index / 2][index % 2];
+static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t index,
+                       struct tutti_waits *waits) {
+    const struct tutti_gpu_watch *watch = &conn->watches[index];
+    struct tutti_relay *relay = &conn->relays[index / 2][index % 2];
     uint64_t trouble = tutti_gpu_poll(&watch->trouble);
-    int rank = port->peer->rank;
+    int rank = conn->peer->rank;
     if (trouble > TUTTI_GPU_WAITING) {
         fail_for(gpu, rank, watch, trouble);
         return;
@@ -63,8 +65,8 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t 
         relay->waiting_since = waiting ? tutti_now() : 0;
         relay->awaited_frame = frame;
         relay->polls_at_goodbye = 0;
-    } else if (is_forsaken(port, relay, watch)) {
-        tutti_peer_fail_for_leaving(port->peer, &call);
+    } else if (is_forsaken(conn, relay, watch)) {
+        tutti_peer_fail_for_leaving(conn->peer, &call);
     } else if (tutti_now() - relay->waiting_since >= LONG_WAIT) {
         add_wait(waits, (struct tutti_entry){tutti_signature_of_call(call), rank, index % 2}, relay->waiting_since);
     }
@@ -73,11 +75,11 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t 
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     struct tutti_waits waits = {0};
     bool stopped = *gpu->stop;
-    for (struct tutti_port *port = gpu->opened; port; port = port->next_opened)
-        for (uint32_t index = 0; index < 2 * port->stripes && !tutti_health_result(gpu->health); index++)
-            read_watch(gpu, port, index, &waits);
+    for (struct tutti_gpu_connection *conn = gpu->opened; conn; conn = conn->next_opened)
+        for (uint32_t index = 0; index < 2 * conn->channels && !tutti_health_result(gpu->health); index++)
+            read_watch(gpu, conn, index, &waits);
     if (stopped)
         tutti_health_fail(gpu->health, ncclInternalError, "a kernel gave up, and did not say why");
-    tutti_links_set_waits(gpu->links, TUTTI_KERNELS, &waits);
+    tutti_peers_set_waits(gpu->peers, TUTTI_KERNELS, &waits);
     return waits.count ? waits.since : TUTTI_NEVER;
 }

@@ -1,6 +1,6 @@
 #include "core/gpu/siblings.h"
 
-#include "core/gpu/port.h"
+#include "core/gpu/connection.h"
 #include "core/util/system.h"
 
 #include <search.h>
@@ -23,7 +23,7 @@ static bool is_sibling(const struct tutti_mesh *mesh, int rank) {
 }
 
 ncclResult_t tutti_siblings_enrol(struct tutti_gpu *gpu) {
-    const struct tutti_mesh *mesh = gpu->links->mesh;
+    const struct tutti_mesh *mesh = gpu->peers->mesh;
     size_t count = 0;
     for (int rank = 0; rank < mesh->nranks; rank++)
         count += is_sibling(mesh, rank);
@@ -97,7 +97,7 @@ static enum verdict compare(const struct tutti_gpu *gpu, const struct tutti_sibl
             own[i].in_hand == its.in_hand && (!its.in_hand || (own[i].first == its.first && own[i].last == its.last));
         untouched &= !its.in_hand && (!own[i].in_hand || (int32_t)(its.last - own[i].first) < 0);
     }
-    const struct tutti_peer *peer = gpu->links->peers[entry->rank];
+    const struct tutti_peer *peer = gpu->peers->by_rank[entry->rank];
     if (!involved)
         return UNRELATED;
     if (equal && other->may_join && other->device.index == gpu->device.index)

@@ -21,63 +21,66 @@ void tutti_stalls_begin_send(struct tutti_relay *relay) {
         (struct tutti_frame_head){relay->transfer.label, relay->transfer.size};
 }
 
-static void tell(const struct tutti_gpu *gpu, const struct tutti_port *port, uint32_t step,
+static void tell(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn, uint32_t step,
                  const struct tutti_stall *stall) {
-    struct tutti_port_note note = {.lane = port->lane, .step = step, .stall = *stall};
-    tutti_mesh_post(gpu->links->mesh, port->peer->rank, TUTTI_GPU_PORT, &note, sizeof note);
+    struct tutti_gpu_connection_note note = {.conn_index = conn->conn_index, .step = step, .stall = *stall};
+    tutti_mesh_post(gpu->peers->mesh, conn->peer->rank, TUTTI_GPU_CONNECTION, &note, sizeof note);
 }
 
-void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe) {
-    struct tutti_relay *relay = &port->relays[stripe][true];
+void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel) {
+    struct tutti_relay *relay = &conn->relays[channel][true];
     if (relay->stalls_at == TUTTI_NEVER) {
         if (relay->refused_frames == relay->frames + 1)
-            tutti_gpu_post(&tutti_port_stripe(port, false, stripe)->excused, relay->frames + TUTTI_GPU_SLOTS);
+            tutti_gpu_post(&tutti_gpu_connection_channel(conn, false, channel)->excused,
+                           relay->frames + TUTTI_GPU_SLOTS);
         return;
     }
     int64_t now = tutti_now();
     if (!relay->stalls_at)
-        relay->stalls_at = now + (port->lane == TUTTI_P2P_LANE ? MESSAGE_STALL : COLLECTIVE_STALL) +
+        relay->stalls_at = now + (conn->conn_index == TUTTI_P2P_CONN ? MESSAGE_STALL : COLLECTIVE_STALL) +
                            (int64_t)relay->transfer.size * STALL_PER_BYTE;
     if (now < relay->stalls_at)
         return;
     relay->stall.number = relay->frames;
-    relay->stall.stripe = stripe;
-    tell(gpu, port, TUTTI_PORT_STALL, &relay->stall);
+    relay->stall.channel = channel;
+    tell(gpu, conn, TUTTI_GPU_CONNECTION_STALL, &relay->stall);
     relay->stalls_at = TUTTI_NEVER;
 }
 
 /* Frames that the network has buffered come before the one that stalled. The kernel compares their signatures. */
-bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe,
+bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel,
                              struct tutti_gpu_header *header) {
-    struct tutti_relay *relay = &port->relays[stripe][false];
+    struct tutti_relay *relay = &conn->relays[channel][false];
     if (relay->stalled_frames <= relay->frames)
         return false;
     pthread_mutex_lock(&gpu->lock);
     struct tutti_stall stall = relay->stall;
     pthread_mutex_unlock(&gpu->lock);
-    if (stall.number < tutti_gpu_poll(&tutti_port_stripe(port, true, stripe)->acknowledged) + TUTTI_GPU_SLOTS) {
+    if (stall.number <
+        tutti_gpu_poll(&tutti_gpu_connection_channel(conn, true, channel)->acknowledged) + TUTTI_GPU_SLOTS) {
         const struct tutti_frame_head *next = &stall.frames[relay->frames % TUTTI_GPU_SLOTS];
         memcpy(header, &next->label, sizeof next->label);
         header->detail = next->size;
         return true;
     }
-    if (port->lane == TUTTI_P2P_LANE && relay->refused_frames <= stall.number &&
+    if (conn->conn_index == TUTTI_P2P_CONN && relay->refused_frames <= stall.number &&
         tutti_now() - kernels_waited_at < RECENTLY) {
         relay->refused_frames = stall.number + 1;
-        tell(gpu, port, TUTTI_PORT_NO_ROOM, &stall);
+        tell(gpu, conn, TUTTI_GPU_CONNECTION_NO_ROOM, &stall);
     }
     return false;
 }
 
-bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_port *port, const struct tutti_port_note *note) {
+bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
+                          const struct tutti_gpu_connection_note *note) {
     const struct tutti_stall *stall = &note->stall;
-    if (stall->stripe >= (uint32_t)gpu->most_blocks)
+    if (stall->channel >= (uint32_t)gpu->most_blocks)
         return false;
-    struct tutti_relay *relay = &port->relays[stall->stripe][note->step == TUTTI_PORT_NO_ROOM];
+    struct tutti_relay *relay = &conn->relays[stall->channel][note->step == TUTTI_GPU_CONNECTION_NO_ROOM];
     pthread_mutex_lock(&gpu->lock);
-    if (note->step == TUTTI_PORT_NO_ROOM && stall->number >= relay->refused_frames) {
+    if (note->step == TUTTI_GPU_CONNECTION_NO_ROOM && stall->number >= relay->refused_frames) {
         relay->refused_frames = stall->number + 1;
-    } else if (note->step == TUTTI_PORT_STALL && stall->number >= relay->stalled_frames) {
+    } else if (note->step == TUTTI_GPU_CONNECTION_STALL && stall->number >= relay->stalled_frames) {
         relay->stall = *stall;
         relay->stalled_frames = stall->number + 1;
     }

@@ -5,19 +5,20 @@
 #ifndef TUTTI_GPU_STALLS_H
 #define TUTTI_GPU_STALLS_H
 
-#include "core/gpu/port.h"
+#include "core/gpu/connection.h"
 
 /* For the proxy, of a send: it has begun; and it has been polled in vain. */
 void tutti_stalls_begin_send(struct tutti_relay *relay);
-void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe);
+void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel);
 /* For the proxy, while the kernel wants no frame. True, with the header, if the next one is to be received all the
  * same. */
-bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_port *port, uint32_t stripe,
+bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel,
                              struct tutti_gpu_header *header);
 /* For any proxy whose kernels have long been waiting. */
 void tutti_stalls_note_waiting_kernels(int64_t now);
 
 /* For the watcher. False if the note makes no sense. */
-bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_port *port, const struct tutti_port_note *note);
+bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
+                          const struct tutti_gpu_connection_note *note);
 
 #endif

@@ -29,28 +29,29 @@ static void enlist(struct submission *submission, struct tutti_operation *operat
     gpu->operations_end = &operation->next_for_agent;
 }
 
-static void request_port(struct tutti_gpu *gpu, int rank, enum tutti_lane lane, bool sends) {
-    struct tutti_port *port = rank == TUTTI_LOCAL || rank == gpu->plans.rank ? NULL : tutti_port_find(gpu, rank, lane);
-    if (port && sends)
-        tutti_port_require_peer(gpu, port);
-    if (port && !port->requested) {
-        port->requested = true;
-        port->next_opening = gpu->opening;
-        gpu->opening = port;
+static void request_connection(struct tutti_gpu *gpu, int rank, enum tutti_conn_index conn_index, bool sends) {
+    struct tutti_gpu_connection *conn =
+        rank == TUTTI_LOCAL || rank == gpu->plans.rank ? NULL : tutti_gpu_connection_find(gpu, rank, conn_index);
+    if (conn && sends)
+        tutti_gpu_connection_require_peer(gpu, conn);
+    if (conn && !conn->requested) {
+        conn->requested = true;
+        conn->next_opening = gpu->opening;
+        gpu->opening = conn;
     }
 }
 
-static ncclResult_t request_ports(struct tutti_gpu *gpu, const struct tutti_operation *operation) {
+static ncclResult_t request_connections(struct tutti_gpu *gpu, const struct tutti_operation *operation) {
     if (operation->call.collective == TUTTI_SEND_RECV) {
-        request_port(gpu, operation->peer, TUTTI_P2P_LANE, operation->sends);
+        request_connection(gpu, operation->peer, TUTTI_P2P_CONN, operation->sends);
         return ncclSuccess;
     }
     const struct tutti_plan *plan = tutti_gpu_plan(gpu, operation);
     for (int i = 0; plan && i < plan->step_count; i++)
         if (plan->steps[i].action == TUTTI_SEND)
-            request_port(gpu, plan->steps[i].peer, TUTTI_COLLECTIVE_LANE, true);
+            request_connection(gpu, plan->steps[i].peer, TUTTI_COLLECTIVE_CONN, true);
     for (int i = 0; plan && i < plan->source_count; i++)
-        request_port(gpu, plan->sources[i].peer, TUTTI_COLLECTIVE_LANE, false);
+        request_connection(gpu, plan->sources[i].peer, TUTTI_COLLECTIVE_CONN, false);
     return plan ? ncclSuccess : ncclSystemError;
 }
 
@@ -62,14 +63,14 @@ static void begin(struct submission *submission) {
         ncclResult_t result = tutti_gpu_start(gpu, &gpu->operations->executor->plans);
         for (const struct tutti_operation *operation = gpu->operations; operation && !result;
              operation = operation->next_for_agent)
-            result = request_ports(gpu, operation);
+            result = request_connections(gpu, operation);
         if (result)
             tutti_health_escalate(gpu->health, result);
         submission->has_siblings |= gpu->sibling_count > 0;
     }
 }
 
-static enum tutti_progress open_ports(struct tutti_gpu *gpu) {
+static enum tutti_progress open_connections(struct tutti_gpu *gpu) {
     struct tutti_visit visit;
     enum tutti_progress progress = TUTTI_IDLE;
     ncclResult_t result = tutti_device_enter(gpu->device.index, &visit);
@@ -77,13 +78,14 @@ static enum tutti_progress open_ports(struct tutti_gpu *gpu) {
         tutti_health_escalate(gpu->health, result);
         return TUTTI_IDLE;
     }
-    for (struct tutti_port **link = &gpu->opening, *port; (port = *link) && !tutti_health_result(gpu->health);) {
-        if (tutti_port_advance(gpu, port) == TUTTI_MOVED)
+    for (struct tutti_gpu_connection **link = &gpu->opening, *conn;
+         (conn = *link) && !tutti_health_result(gpu->health);) {
+        if (tutti_gpu_connection_advance(gpu, conn) == TUTTI_MOVED)
             progress = TUTTI_MOVED;
-        if (port->open)
-            *link = port->next_opening;
+        if (conn->open)
+            *link = conn->next_opening;
         else
-            link = &port->next_opening;
+            link = &conn->next_opening;
     }
     tutti_device_leave(&visit);
     return progress;
@@ -198,7 +200,7 @@ static enum tutti_progress work(struct submission *submission) {
     for (struct tutti_gpu *gpu = submission->members; gpu && submission->stage == OPENING;
          gpu = gpu->next_in_submission) {
         if (gpu->opening && !failed)
-            progress |= open_ports(gpu);
+            progress |= open_connections(gpu);
         failed |= tutti_health_result(gpu->health) != ncclSuccess;
         opening |= gpu->opening || failed;
     }
@@ -223,10 +225,10 @@ static void list_waits(struct tutti_agent *agent, const struct tutti_operation *
     struct submission *submission = (struct submission *)agent;
     struct tutti_gpu *gpu = operation->executor->gpu;
     bool is_message = operation->call.collective == TUTTI_SEND_RECV;
-    for (const struct tutti_port *port = gpu->opening; port; port = port->next_opening)
-        if (is_message ? port->lane == TUTTI_P2P_LANE && port->peer->rank == operation->peer
-                       : port->lane == TUTTI_COLLECTIVE_LANE)
-            tutti_waits_add(waits, tutti_operation_entry(operation, port->peer->rank, operation->sends));
+    for (const struct tutti_gpu_connection *conn = gpu->opening; conn; conn = conn->next_opening)
+        if (is_message ? conn->conn_index == TUTTI_P2P_CONN && conn->peer->rank == operation->peer
+                       : conn->conn_index == TUTTI_COLLECTIVE_CONN)
+            tutti_waits_add(waits, tutti_operation_entry(operation, conn->peer->rank, operation->sends));
     lock(submission);
     if (submission->stage == LAUNCHING && operation == gpu->operations && !gpu->launched)
         tutti_siblings_list_waits(gpu, waits);

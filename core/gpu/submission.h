@@ -1,4 +1,5 @@
-/* The GPU operations of one group, as the runner's agent. It opens all their ports, and then launches on each GPU. */
+/* The GPU operations of one group, as the runner's agent. It opens all their connections, and then launches on each
+ * GPU. */
 #ifndef TUTTI_GPU_SUBMISSION_H
 #define TUTTI_GPU_SUBMISSION_H
 

@@ -25,9 +25,9 @@ static size_t divide_up(size_t amount, size_t unit) {
     return (amount + unit - 1) / unit;
 }
 
-/* Frames stay small, and so need no fence, for as long as there are stripes to spread them over. */
-struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t stripes, uint32_t slot_bytes) {
-    size_t used = tutti_max(1, tutti_min(stripes, divide_up(bytes, TUTTI_GPU_SMALL_BYTES)));
+/* Frames stay small, and so need no fence, for as long as there are channels to spread them over. */
+struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes) {
+    size_t used = tutti_max(1, tutti_min(channels, divide_up(bytes, TUTTI_GPU_SMALL_BYTES)));
     size_t frame = tutti_max(1, divide_up(divide_up(bytes, used), FRAME_GRAIN)) * FRAME_GRAIN;
     return (struct tutti_cut){(uint32_t)used, (uint32_t)tutti_min(frame, slot_bytes)};
 }
@@ -47,24 +47,25 @@ const struct tutti_plan *tutti_gpu_plan(struct tutti_gpu *gpu, const struct tutt
     return plan;
 }
 
-uint32_t tutti_translation_add_team(struct tutti_translation *translation, const struct tutti_gpu *gpu) {
-    uint32_t offset = tutti_translation_add(translation, translation->program, sizeof(struct tutti_gpu_team));
+uint32_t tutti_translation_add_work(struct tutti_translation *translation, const struct tutti_gpu *gpu) {
+    uint32_t offset = tutti_translation_add(translation, translation->program, sizeof(struct tutti_gpu_work));
     if (!translation->result)
-        *TUTTI_RECORD_AT(struct tutti_gpu_team, translation->program, offset) =
-            (struct tutti_gpu_team){.state = gpu->state,
+        *TUTTI_RECORD_AT(struct tutti_gpu_work, translation->program, offset) =
+            (struct tutti_gpu_work){.state = gpu->state,
                                     .status = gpu->status_address,
                                     .networked = gpu->networked,
                                     .ticket = translation->captured ? 0 : gpu->tickets + 1};
     return offset;
 }
 
-static void assign(struct tutti_translation *translation, const struct tutti_teams *teams, uint32_t team,
-                   uint32_t stripe, struct tutti_gpu_assignment **next) {
-    *--*next = (struct tutti_gpu_assignment){team, stripe};
-    TUTTI_RECORD_AT(struct tutti_gpu_team, translation->program, team)->blocks = teams->message_blocks + teams->stripes;
+static void assign(struct tutti_translation *translation, const struct tutti_gpu_layout *layout, uint32_t work,
+                   uint32_t channel, struct tutti_gpu_assignment **next) {
+    *--*next = (struct tutti_gpu_assignment){work, channel};
+    TUTTI_RECORD_AT(struct tutti_gpu_work, translation->program, work)->blocks =
+        layout->message_blocks + layout->channels;
 }
 
-/* Blocks start in order. With those first that must run at once, and then stripe by stripe, a block that has to wait
+/* Blocks start in order. With those first that must run at once, and then channel by channel, a block that has to wait
  * for room on the GPU holds up none that is running, here or on a peer. */
 static void assign_blocks(struct tutti_translation *translation, const struct tutti_gpu *crew, uint32_t blocks) {
     size_t size = (size_t)(blocks + blocks % 2) * sizeof(struct tutti_gpu_assignment);
@@ -74,16 +75,16 @@ static void assign_blocks(struct tutti_translation *translation, const struct tu
     struct tutti_gpu_assignment *next =
         TUTTI_RECORD_AT(struct tutti_gpu_assignment, translation->program, offset + size);
     for (const struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew) {
-        const struct tutti_teams *teams = &gpu->teams;
-        for (uint32_t block = 0; block < teams->message_blocks; block++)
-            assign(translation, teams, teams->messages + block * teams->message_stride, 0, &next);
-        for (uint32_t stripe = 0; teams->must_meet && stripe < teams->stripes; stripe++)
-            assign(translation, teams, teams->collectives, stripe, &next);
+        const struct tutti_gpu_layout *layout = &gpu->layout;
+        for (uint32_t block = 0; block < layout->message_blocks; block++)
+            assign(translation, layout, layout->messages + block * layout->message_stride, 0, &next);
+        for (uint32_t channel = 0; layout->must_meet && channel < layout->channels; channel++)
+            assign(translation, layout, layout->collectives, channel, &next);
     }
-    for (uint32_t stripe = 0; stripe < TUTTI_GPU_MAX_STRIPES; stripe++)
+    for (uint32_t channel = 0; channel < TUTTI_GPU_MAX_CHANNELS; channel++)
         for (const struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew)
-            if (!gpu->teams.must_meet && stripe < gpu->teams.stripes)
-                assign(translation, &gpu->teams, gpu->teams.collectives, stripe, &next);
+            if (!gpu->layout.must_meet && channel < gpu->layout.channels)
+                assign(translation, &gpu->layout, gpu->layout.collectives, channel, &next);
 }
 
 uint32_t tutti_translate(struct tutti_translation *translation, struct tutti_gpu *crew) {
@@ -92,12 +93,12 @@ uint32_t tutti_translate(struct tutti_translation *translation, struct tutti_gpu
     for (const struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew)
         members++;
     for (struct tutti_gpu *gpu = crew; gpu && !translation->result; gpu = gpu->next_in_crew) {
-        struct tutti_teams *teams = &gpu->teams;
-        *teams = (struct tutti_teams){0};
-        tutti_translate_collectives(translation, gpu, teams);
-        tutti_translate_messages(translation, gpu, (uint32_t)tutti_min(gpu->stripes, units / 2 / members), teams);
-        blocks += teams->message_blocks + teams->stripes;
-        needed_at_once += teams->message_blocks + (teams->must_meet ? teams->stripes : teams->stripes > 0);
+        struct tutti_gpu_layout *layout = &gpu->layout;
+        *layout = (struct tutti_gpu_layout){0};
+        tutti_translate_collectives(translation, gpu, layout);
+        tutti_translate_messages(translation, gpu, (uint32_t)tutti_min(gpu->channels, units / 2 / members), layout);
+        blocks += layout->message_blocks + layout->channels;
+        needed_at_once += layout->message_blocks + (layout->must_meet ? layout->channels : layout->channels > 0);
     }
     if (!translation->result && needed_at_once > units)
         translation->result = TUTTI_FAIL(ncclInvalidUsage,

@@ -15,7 +15,7 @@ enum { SCALAR_TOUCH = TUTTI_SCRATCH, TOUCH_COUNT };
 struct writer {
     struct tutti_translation *translation;
     struct tutti_gpu *gpu;
-    struct tutti_teams *teams;
+    struct tutti_gpu_layout *layout;
     size_t workspace_bytes;
     /* What has been read, and written, since the blocks last met. The nodes are in the notes. */
     struct tutti_range_tree touched[2];
@@ -75,19 +75,19 @@ static tutti_gpu_address locate(const struct writer *writer, const struct tutti_
     return writer->buffers[range->buffer] + (range->offset << writer->record.type_shift);
 }
 
-static const struct tutti_port *port_to(const struct writer *writer, int rank) {
-    return writer->gpu->links->peers[rank]->ports[TUTTI_COLLECTIVE_LANE];
+static const struct tutti_gpu_connection *connection_to(const struct writer *writer, int rank) {
+    return writer->gpu->peers->by_rank[rank]->gpu_conns[TUTTI_COLLECTIVE_CONN];
 }
 
 /* `peer` is TUTTI_LOCAL unless the operand is on a link. */
 static struct tutti_gpu_operand *add_operand(struct writer *writer, const struct tutti_step *step,
                                              enum tutti_gpu_role role, int peer, const struct tutti_range *range) {
     struct tutti_gpu_operand *operand = &writer->operands[writer->round.operand_count++];
-    enum tutti_gpu_place place = peer != TUTTI_LOCAL              ? TUTTI_GPU_ON_LINK
+    enum tutti_gpu_place place = peer != TUTTI_LOCAL              ? TUTTI_GPU_ON_CONNECTION
                                  : range->buffer == TUTTI_SCRATCH ? TUTTI_GPU_IN_SCRATCH
                                                                   : TUTTI_GPU_IN_BUFFER;
     *operand = (struct tutti_gpu_operand){
-        .address = place == TUTTI_GPU_ON_LINK ? port_to(writer, peer)->link : locate(writer, range),
+        .address = place == TUTTI_GPU_ON_CONNECTION ? connection_to(writer, peer)->info : locate(writer, range),
         .count = step->count,
         .lag = (uint16_t)step->lag,
         .place = place,
@@ -111,7 +111,7 @@ static void add_send(struct writer *writer, const struct tutti_step *step, bool 
     const struct tutti_gpu_operand *from = add_operand(writer, step, TUTTI_GPU_FROM, TUTTI_LOCAL, &step->range);
     writer->round.send_count++;
     if (lends && from->place == TUTTI_GPU_IN_BUFFER && writer->record.largest_frame > TUTTI_GPU_SMALL_BYTES)
-        to->detail = tutti_loans_find(writer->gpu, port_to(writer, step->peer), from->address,
+        to->detail = tutti_loans_find(writer->gpu, connection_to(writer, step->peer), from->address,
                                       step->count << writer->record.type_shift, writer->translation->captured);
 }
 
@@ -127,7 +127,7 @@ static void add_copy(struct writer *writer, const struct tutti_step *step, const
 static void add_term(struct writer *writer, const struct tutti_step *step, const struct tutti_source *source) {
     struct tutti_gpu_operand *term = add_operand(writer, step, TUTTI_GPU_TERM, source->peer, &source->range);
     term->detail = writer->scratch_slots * scratch_slot_bytes(writer) + writer->landing_bytes;
-    if (term->place == TUTTI_GPU_ON_LINK)
+    if (term->place == TUTTI_GPU_ON_CONNECTION)
         writer->landing_bytes += TUTTI_GPU_SMALL_BYTES;
     else if (term->address % TUTTI_GPU_VECTOR_BYTES)
         writer->landing_bytes += writer->record.largest_frame;
@@ -177,7 +177,7 @@ static void begin_collective(struct writer *writer, struct tutti_cut cut, unsign
     struct tutti_translation *translation = writer->translation;
     writer->start = tutti_translation_add(translation, translation->program, sizeof writer->record);
     writer->record = (struct tutti_gpu_collective){
-        .stripes = (uint8_t)cut.stripes, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_shift};
+        .channels = (uint8_t)cut.channels, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_shift};
     writer->longest = 0;
     memset(writer->touches, 0, sizeof writer->touches);
 }
@@ -225,13 +225,13 @@ static void end_collective(struct writer *writer) {
     *TUTTI_RECORD_AT(struct tutti_gpu_collective, translation->program, writer->start) = *record;
     writer->count++;
     writer->workspace_bytes = tutti_max(writer->workspace_bytes, writer->scratch_slots * scratch_slot_bytes(writer));
-    writer->teams->stripes =
-        (uint32_t)tutti_max(writer->teams->stripes, tutti_min(record->stripes, record->slice_count));
-    writer->teams->must_meet |= record->follows_hazard;
+    writer->layout->channels =
+        (uint32_t)tutti_max(writer->layout->channels, tutti_min(record->channels, record->slice_count));
+    writer->layout->must_meet |= record->follows_hazard;
 }
 
 static void add_local_copy(struct writer *writer, tutti_gpu_address to, tutti_gpu_address from, size_t bytes) {
-    begin_collective(writer, tutti_cut_into_frames(bytes, writer->gpu->stripes, writer->gpu->slot_bytes), 0);
+    begin_collective(writer, tutti_cut_into_frames(bytes, writer->gpu->channels, writer->gpu->slot_bytes), 0);
     writer->buffers[TUTTI_INPUT] = from;
     writer->buffers[TUTTI_OUTPUT] = to;
     writer->scratch_slots = 0;
@@ -307,8 +307,8 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
     if (operation->copies_input)
         input = copy_input(writer, call, input);
     begin_collective(writer,
-                     uneven ? (struct tutti_cut){gpu->stripes, gpu->slot_bytes / UNEVEN_SHARE}
-                            : tutti_cut_into_frames(plan->span << plan->widest_shift, gpu->stripes, gpu->slot_bytes),
+                     uneven ? (struct tutti_cut){gpu->channels, gpu->slot_bytes / UNEVEN_SHARE}
+                            : tutti_cut_into_frames(plan->span << plan->widest_shift, gpu->channels, gpu->slot_bytes),
                      plan->widest_shift);
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;
@@ -328,9 +328,9 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
 }
 
 void tutti_translate_collectives(struct tutti_translation *translation, struct tutti_gpu *gpu,
-                                 struct tutti_teams *teams) {
-    struct writer writer = {.translation = translation, .gpu = gpu, .teams = teams};
-    teams->collectives = tutti_translation_add_team(translation, gpu);
+                                 struct tutti_gpu_layout *layout) {
+    struct writer writer = {.translation = translation, .gpu = gpu, .layout = layout};
+    layout->collectives = tutti_translation_add_work(translation, gpu);
     make_room_for_touches(translation, gpu);
     for (const struct tutti_operation *operation = gpu->operations; operation && !translation->result;
          operation = operation->next_for_agent) {
@@ -347,13 +347,14 @@ void tutti_translate_collectives(struct tutti_translation *translation, struct t
             add_collective(&writer, operation, input, output);
     }
     size_t stride = tutti_max(writer.workspace_bytes, SMALLEST_WORKSPACE);
-    tutti_gpu_address workspace = writer.workspace_bytes ? provide(&writer, &gpu->workspace, stride * gpu->stripes) : 0;
+    tutti_gpu_address workspace =
+        writer.workspace_bytes ? provide(&writer, &gpu->workspace, stride * gpu->channels) : 0;
     if (translation->result)
         return;
-    struct tutti_gpu_team *team = TUTTI_RECORD_AT(struct tutti_gpu_team, translation->program, teams->collectives);
-    team->workspace = workspace;
-    team->workspace_stride =
-        workspace ? gpu->workspace->size / gpu->stripes / TUTTI_GPU_VECTOR_BYTES * TUTTI_GPU_VECTOR_BYTES : 0;
-    team->collective_count = writer.count;
-    team->stripes = teams->stripes;
+    struct tutti_gpu_work *work = TUTTI_RECORD_AT(struct tutti_gpu_work, translation->program, layout->collectives);
+    work->workspace = workspace;
+    work->workspace_stride =
+        workspace ? gpu->workspace->size / gpu->channels / TUTTI_GPU_VECTOR_BYTES * TUTTI_GPU_VECTOR_BYTES : 0;
+    work->collective_count = writer.count;
+    work->channels = layout->channels;
 }

@@ -25,12 +25,12 @@ int tutti_exchange_bytes(int fd, void *bytes, size_t size, bool sends, int64_t d
     return 0;
 }
 
-ncclResult_t tutti_exchange_fail(const struct tutti_exchange *exchange, const char *channel, int error) {
+ncclResult_t tutti_exchange_fail(const struct tutti_exchange *exchange, const char *medium, int error) {
     if (error == ETIME)
         return TUTTI_FAIL(ncclTimeout,
                           "rank %d waited %d s (TUTTI_TIMEOUT) for the id to come through %s: some rank has not called "
                           "tuttiCommInitFromEnv",
-                          exchange->rank, exchange->timeout, channel);
-    return TUTTI_FAIL(ncclSystemError, "rank %d cannot pass the id through %s: %s", exchange->rank, channel,
+                          exchange->rank, exchange->timeout, medium);
+    return TUTTI_FAIL(ncclSystemError, "rank %d cannot pass the id through %s: %s", exchange->rank, medium,
                       tutti_errno_text(error));
 }

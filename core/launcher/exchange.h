@@ -1,4 +1,4 @@
-/* Launchers' own channels, over which rank 0 hands a value to the other ranks. All ranks make the same exchanges. */
+/* Launchers' own connections, over which rank 0 hands a value to the other ranks. All ranks make the same exchanges. */
 #ifndef TUTTI_LAUNCHER_EXCHANGE_H
 #define TUTTI_LAUNCHER_EXCHANGE_H
 
@@ -25,6 +25,6 @@ ncclResult_t tutti_store_exchange(const struct tutti_address *store, struct tutt
 /* Moves all of the bytes through a socket. Returns an errno value, which is ETIME at the deadline. */
 int tutti_exchange_bytes(int fd, void *bytes, size_t size, bool sends, int64_t deadline);
 /* Reports such a value. */
-ncclResult_t tutti_exchange_fail(const struct tutti_exchange *exchange, const char *channel, int error);
+ncclResult_t tutti_exchange_fail(const struct tutti_exchange *exchange, const char *medium, int error);
 
 #endif

@@ -23,13 +23,13 @@ static const struct description {
      .needs = {"PMIX_NAMESPACE"}, .id = {"PMIX_NAMESPACE"}},
     {TUTTI_PMI, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", .needs = {"PMI_FD"}},
     {TUTTI_PALS, "PALS_RANKID", "PALS_APINFO", "PALS_LOCAL_RANKID", .needs = {"PALS_APID"}, .id = {"PALS_APID"}},
-    {TUTTI_WITHOUT_CHANNEL, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", .signs = {"FLUX_TASK_RANK"},
+    {TUTTI_WITHOUT_EXCHANGE, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", .signs = {"FLUX_TASK_RANK"},
      .needs = {"NCCL_COMM_ID"}, .id = {"FLUX_JOB_ID"}},
-    {TUTTI_WITHOUT_CHANNEL, "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK",
+    {TUTTI_WITHOUT_EXCHANGE, "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK",
      .needs = {"NCCL_COMM_ID"}},
-    {TUTTI_WITHOUT_CHANNEL, "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK",
+    {TUTTI_WITHOUT_EXCHANGE, "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK",
      .needs = {"NCCL_COMM_ID"}},
-    {TUTTI_WITHOUT_CHANNEL, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", .needs = {"NCCL_COMM_ID"}},
+    {TUTTI_WITHOUT_EXCHANGE, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", .needs = {"NCCL_COMM_ID"}},
     {TUTTI_PMIX, "PMIX_RANK", "SLURM_STEP_NUM_TASKS", .signs = {"PMIX_RANK"}, .needs = {"PMIX_NAMESPACE"},
      .id = {"PMIX_NAMESPACE"}},
     {TUTTI_SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
@@ -116,7 +116,7 @@ static ncclResult_t read_description(const struct tutti_settings *settings, cons
         note_missing(reading, from->rank);
     if (lacks_size)
         note_missing(reading, from->size);
-    bool has_own_way = from->launcher != TUTTI_BY_SETTINGS && from->launcher != TUTTI_WITHOUT_CHANNEL;
+    bool has_own_way = from->launcher != TUTTI_BY_SETTINGS && from->launcher != TUTTI_WITHOUT_EXCHANGE;
     bool needs_way = (reading->size != 1 || has_own_way) && !settings->unique_id && !settings->comm_id;
     for (size_t i = 0; needs_way && i < TUTTI_LENGTH(from->needs) && from->needs[i]; i++)
         if (!tutti_job_variable(from->needs[i]))

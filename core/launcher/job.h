@@ -12,7 +12,7 @@ enum tutti_launcher {
     TUTTI_PMIX,
     TUTTI_PALS,
     TUTTI_SLURM,
-    TUTTI_WITHOUT_CHANNEL, /* it gives only the rank and the size */
+    TUTTI_WITHOUT_EXCHANGE, /* it gives only the rank and the size */
 };
 
 struct tutti_job {

@@ -37,7 +37,7 @@ static const char *loopback(const struct tutti_settings *settings) {
     return tutti_settings_family(settings) == AF_INET6 ? "::1" : "127.0.0.1";
 }
 
-/* What ranks that have no channel work out for themselves. */
+/* What ranks that have no exchange work out for themselves. */
 struct agreement {
     enum tutti_origin origin;
     const char *place;

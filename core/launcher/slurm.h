@@ -1,4 +1,4 @@
-/* Where the tasks of a Slurm step meet when srun gives them no channel: on the step's first node, at a port that
+/* Where the tasks of a Slurm step meet when srun gives them no exchange: on the step's first node, at a port that
  * follows from the job's number and the step's. */
 #ifndef TUTTI_LAUNCHER_SLURM_H
 #define TUTTI_LAUNCHER_SLURM_H

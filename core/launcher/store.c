@@ -73,8 +73,8 @@ ncclResult_t tutti_store_exchange(const struct tutti_address *store, struct tutt
         exchange->value[length] = '\0';
         return ncclSuccess;
     }
-    char channel[128];
-    snprintf(channel, sizeof channel, "torchrun's store at %s (MASTER_ADDR, MASTER_PORT)",
+    char medium[128];
+    snprintf(medium, sizeof medium, "torchrun's store at %s (MASTER_ADDR, MASTER_PORT)",
              tutti_address_format(store).text);
-    return tutti_exchange_fail(exchange, channel, talk.error);
+    return tutti_exchange_fail(exchange, medium, talk.error);
 }

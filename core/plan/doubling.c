@@ -1,21 +1,21 @@
-/* All-reduce between partners whose places differ in one bit. Where the team is not a power of two, its first members
- * pair up beforehand, and one of each pair stands for both. */
+/* All-reduce between partners whose places differ in one bit. Where the subgroup is not a power of two, its first
+ * members pair up beforehand, and one of each pair stands for both. */
 #include "core/plan/algorithms.h"
-#include "core/plan/team.h"
+#include "core/plan/subgroup.h"
 
 struct cube {
-    const struct tutti_team *team;
+    const struct tutti_subgroup *group;
     int size, pairs;
     int place; /* this rank's, or -1 if another stands for it */
 };
 
-static struct cube find_place(const struct tutti_team *team) {
-    int size = tutti_power_of_two_up_to(team->size), pairs = team->size - size, index = team->index;
-    return (struct cube){team, size, pairs, index >= 2 * pairs ? index - pairs : index % 2 ? -1 : index / 2};
+static struct cube find_place(const struct tutti_subgroup *group) {
+    int size = tutti_power_of_two_up_to(group->size), pairs = group->size - size, index = group->index;
+    return (struct cube){group, size, pairs, index >= 2 * pairs ? index - pairs : index % 2 ? -1 : index / 2};
 }
 
 static int rank_at(const struct cube *cube, int place) {
-    return tutti_member(cube->team, place < cube->pairs ? 2 * place : place + cube->pairs);
+    return tutti_member(cube->group, place < cube->pairs ? 2 * place : place + cube->pairs);
 }
 
 /* Both partners fold in one order, so that they get the same bits. */
@@ -30,7 +30,7 @@ static void fold_pair(struct tutti_builder *b, struct tutti_range to, size_t cou
 static struct tutti_range merge_pairs(struct tutti_builder *b, const struct cube *cube, struct tutti_portion portion) {
     if (cube->place >= cube->pairs)
         return portion.from;
-    int other = tutti_member(cube->team, cube->team->index ^ 1);
+    int other = tutti_member(cube->group, cube->group->index ^ 1);
     tutti_begin_round(b, false);
     if (cube->place < 0)
         tutti_add_contribution(b, other, portion.from, portion.count);
@@ -43,13 +43,13 @@ static void inform_pairs(struct tutti_builder *b, const struct cube *cube, struc
     if (cube->place >= cube->pairs)
         return;
     tutti_begin_round(b, false);
-    (cube->place < 0 ? tutti_add_receive : tutti_add_send)(b, tutti_member(cube->team, cube->team->index ^ 1),
+    (cube->place < 0 ? tutti_add_receive : tutti_add_send)(b, tutti_member(cube->group, cube->group->index ^ 1),
                                                            portion.to, portion.count);
 }
 
-void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_team *team,
+void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_subgroup *group,
                                   struct tutti_portion portion) {
-    struct cube cube = find_place(team);
+    struct cube cube = find_place(group);
     struct tutti_range held = merge_pairs(b, &cube, portion);
     for (int bit = 1; cube.place >= 0 && bit < cube.size; bit *= 2) {
         int partner = cube.place ^ bit;
@@ -65,7 +65,7 @@ void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_te
 }
 
 void tutti_all_reduce_recursive_doubling(struct tutti_builder *b) {
-    struct tutti_team all = tutti_everyone(b);
+    struct tutti_subgroup all = tutti_everyone(b);
     tutti_add_recursive_doubling(b, &all, tutti_portion_of(tutti_part(b, 0, 1)));
     tutti_add_bias_round(b, 1);
 }
@@ -95,7 +95,7 @@ static void halve(struct tutti_builder *b, const struct cube *cube, struct tutti
 }
 
 void tutti_all_reduce_halving_doubling(struct tutti_builder *b) {
-    struct tutti_team all = tutti_everyone(b);
+    struct tutti_subgroup all = tutti_everyone(b);
     struct tutti_portion whole = tutti_portion_of(tutti_part(b, 0, 1));
     struct cube cube = find_place(&all);
     struct tutti_range held = merge_pairs(b, &cube, whole);

@@ -4,7 +4,7 @@
  * In a round a rank sends to a peer at most once, and receives from a peer at most once.
  *
  * A plan's size does not depend on the count. An executor runs it in passes: in each, a step handles one slice of its
- * range (tutti_plan_window). So ranges that overlap must start at the same element, unless the plan is not sliced. */
+ * range (tutti_plan_slice). So ranges that overlap must start at the same element, unless the plan is not sliced. */
 #ifndef TUTTI_PLAN_PLAN_H
 #define TUTTI_PLAN_PLAN_H
 
@@ -129,31 +129,31 @@ void tutti_plan_free(struct tutti_plan *plan);
 
 enum { TUTTI_SLICE_BYTES = 256 * 1024 };
 
-struct tutti_window {
-    size_t slice_index;
+struct tutti_slice {
+    size_t index;
     size_t first, count; /* elements, from the start of the step's ranges */
 };
 
 /* False if the step has nothing to do in this pass. An empty step still runs once, so that ranks compare calls. */
-static inline bool tutti_plan_window(const struct tutti_plan *plan, const struct tutti_step *step, size_t pass,
-                                     struct tutti_window *window) {
+static inline bool tutti_plan_slice(const struct tutti_plan *plan, const struct tutti_step *step, size_t pass,
+                                    struct tutti_slice *slice) {
     if (pass < step->lag)
         return false;
-    window->slice_index = pass - step->lag;
-    window->first = window->slice_index * plan->slice;
-    if (window->slice_index && window->first >= step->count)
+    slice->index = pass - step->lag;
+    slice->first = slice->index * plan->slice;
+    if (slice->index && slice->first >= step->count)
         return false;
-    window->count = tutti_min(plan->slice, step->count - window->first);
+    slice->count = tutti_min(plan->slice, step->count - slice->first);
     return true;
 }
 
-/* The element at which a range's window starts. */
+/* The element at which a range's slice starts. */
 static inline size_t tutti_plan_locate(const struct tutti_plan *plan, const struct tutti_range *range,
-                                       const struct tutti_window *window) {
+                                       const struct tutti_slice *slice) {
     if (range->buffer != TUTTI_SCRATCH || plan->slice == TUTTI_UNSLICED)
-        return range->offset + window->first;
+        return range->offset + slice->first;
     size_t copies = plan->max_lag + 1;
-    return (range->offset * copies + window->slice_index % copies) * plan->slice;
+    return (range->offset * copies + slice->index % copies) * plan->slice;
 }
 
 #endif

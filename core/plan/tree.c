@@ -1,7 +1,7 @@
 /* Pipelined binary trees. Places are numbered in order, so the odd ones are leaves; place 0 is on top, with one child.
  */
 #include "core/plan/algorithms.h"
-#include "core/plan/team.h"
+#include "core/plan/subgroup.h"
 
 struct node {
     int parent, children[2]; /* ranks */
@@ -11,7 +11,7 @@ struct node {
 
 /* Place p is member first + p * step. */
 struct tree {
-    const struct tutti_team *team;
+    const struct tutti_subgroup *group;
     int first, step;
 };
 
@@ -21,7 +21,7 @@ static int parent_of(int place, int size) {
 }
 
 static int rank_at(struct tree tree, int place) {
-    return tutti_member(tree.team, tree.first + place * tree.step);
+    return tutti_member(tree.group, tree.first + place * tree.step);
 }
 
 static void add_child(struct node *node, struct tree tree, int place) {
@@ -30,7 +30,7 @@ static void add_child(struct node *node, struct tree tree, int place) {
 }
 
 static struct node find_node(struct tree tree) {
-    int size = tree.team->size, place = ((tree.team->index - tree.first) * tree.step + size) % size;
+    int size = tree.group->size, place = ((tree.group->index - tree.first) * tree.step + size) % size;
     int reach = place ? (place & -place) / 2 : (1 << tutti_levels(size)) / 2;
     struct node node = {.parent = rank_at(tree, parent_of(place, size))};
     for (int above = place; above; above = parent_of(above, size))
@@ -75,13 +75,13 @@ static void pass_down(struct tutti_builder *b, const struct node *node, struct t
 
 /* The second tree's inner nodes are the first one's leaves, so a rank sends and receives its data twice in all. Lags
  * put each send in the same pass as its receive. */
-static void add_complementary_trees(struct tutti_builder *b, const struct tutti_team *team,
+static void add_complementary_trees(struct tutti_builder *b, const struct tutti_subgroup *group,
                                     const struct tutti_portion halves[2]) {
-    bool mirrored = team->size % 2 == 0 || team->size == 3;
+    bool mirrored = group->size % 2 == 0 || group->size == 3;
     const struct node nodes[] = {
-        find_node((struct tree){team, 0, 1}),
-        find_node(mirrored ? (struct tree){team, team->size - 1, -1} : (struct tree){team, 1, 1})};
-    unsigned height = (unsigned)tutti_levels(team->size);
+        find_node((struct tree){group, 0, 1}),
+        find_node(mirrored ? (struct tree){group, group->size - 1, -1} : (struct tree){group, 1, 1})};
+    unsigned height = (unsigned)tutti_levels(group->size);
     tutti_begin_round(b, false);
     for (size_t i = 0; i < 2; i++)
         pass_up(b, &nodes[i], halves[i], i, height - (unsigned)nodes[i].depth);
@@ -92,14 +92,14 @@ static void add_complementary_trees(struct tutti_builder *b, const struct tutti_
     b->lag = 2 * height - 2;
 }
 
-/* The members that share a place in the parallel trees: two, or three at the end of a team of odd size. */
-static struct tutti_team find_pair(const struct tutti_team *team) {
-    int last = team->size / 2 * 2 - 2, first = team->index < last ? team->index / 2 * 2 : last;
-    return (struct tutti_team){tutti_member(team, first), team->stride, first < last ? 2 : team->size - last,
-                               team->index - first};
+/* The members that share a place in the parallel trees: two, or three at the end of a subgroup of odd size. */
+static struct tutti_subgroup find_pair(const struct tutti_subgroup *group) {
+    int last = group->size / 2 * 2 - 2, first = group->index < last ? group->index / 2 * 2 : last;
+    return (struct tutti_subgroup){tutti_member(group, first), group->stride, first < last ? 2 : group->size - last,
+                                   group->index - first};
 }
 
-static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_team *pair, const struct node *node,
+static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct node *node,
                             const struct tutti_portion halves[2]) {
     for (int half = 0; half < 2; half++)
         if (half != pair->index)
@@ -118,7 +118,7 @@ static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_team *pa
         tutti_add_contribution(b, node->parent, held, own.count);
 }
 
-static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_team *pair, const struct node *node,
+static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct node *node,
                               const struct tutti_portion halves[2]) {
     for (int half = 0; half < 2; half++) {
         const struct tutti_portion result = {halves[half].to, halves[half].to, halves[half].count};
@@ -135,11 +135,11 @@ static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_team *
 /* Two trees of the same shape over pairs of members. The first of each pair folds the first half of the pair's data,
  * and the second the other half, so every element is folded in the same order. An inner rank sends and receives its
  * data two and a half times. */
-static void add_parallel_trees(struct tutti_builder *b, const struct tutti_team *team,
+static void add_parallel_trees(struct tutti_builder *b, const struct tutti_subgroup *group,
                                const struct tutti_portion halves[2]) {
-    const struct tutti_team pair = find_pair(team);
-    const struct tutti_team places = {tutti_member(team, pair.index % 2), 2 * team->stride, team->size / 2,
-                                      (team->index - pair.index) / 2};
+    const struct tutti_subgroup pair = find_pair(group);
+    const struct tutti_subgroup places = {tutti_member(group, pair.index % 2), 2 * group->stride, group->size / 2,
+                                          (group->index - pair.index) / 2};
     const struct node node = find_node((struct tree){&places, 0, 1});
     unsigned height = (unsigned)tutti_levels(places.size);
     tutti_begin_round(b, false);
@@ -151,21 +151,21 @@ static void add_parallel_trees(struct tutti_builder *b, const struct tutti_team 
     b->lag = 2 * height;
 }
 
-void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_team *team,
+void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,
                            const struct tutti_portion halves[2]) {
-    (b->batch_invariant ? add_parallel_trees : add_complementary_trees)(b, team, halves);
+    (b->batch_invariant ? add_parallel_trees : add_complementary_trees)(b, group, halves);
 }
 
-void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_team *team, int root_index,
+void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,
                               struct tutti_portion portion) {
-    struct node node = find_node((struct tree){team, root_index, 1});
+    struct node node = find_node((struct tree){group, root_index, 1});
     tutti_begin_round(b, false);
     pass_down(b, &node, portion, node.depth > 0);
     b->lag = 0;
 }
 
 void tutti_all_reduce_tree(struct tutti_builder *b) {
-    struct tutti_team all = tutti_everyone(b);
+    struct tutti_subgroup all = tutti_everyone(b);
     tutti_add_double_tree(
         b, &all,
         (struct tutti_portion[]){tutti_portion_of(tutti_part(b, 0, 2)), tutti_portion_of(tutti_part(b, 1, 2))});
@@ -173,14 +173,14 @@ void tutti_all_reduce_tree(struct tutti_builder *b) {
 }
 
 void tutti_reduce_tree(struct tutti_builder *b) {
-    struct tutti_team all = tutti_everyone(b);
+    struct tutti_subgroup all = tutti_everyone(b);
     struct node node = find_node((struct tree){&all, b->call->root, 1});
     tutti_begin_round(b, false);
     pass_up(b, &node, tutti_portion_of(tutti_part(b, 0, 1)), 0, node.child_count > 0);
 }
 
 void tutti_broadcast_tree(struct tutti_builder *b) {
-    struct tutti_team all = tutti_everyone(b);
+    struct tutti_subgroup all = tutti_everyone(b);
     tutti_add_tree_broadcast(b, &all, b->call->root, tutti_portion_of(tutti_part(b, 0, 1)));
     if (b->rank == b->call->root)
         tutti_add_copy(b, tutti_input(0), tutti_output(0), b->call->count);

@@ -1,15 +1,16 @@
 /* Plans for nodes that each have the same number of consecutive ranks. A node's ranks share its data out, and each
  * takes its share over the network along its own rail. So an element leaves a node once, and all rails are busy. */
 #include "core/plan/algorithms.h"
-#include "core/plan/team.h"
+#include "core/plan/subgroup.h"
 
-static struct tutti_team own_node(const struct tutti_builder *b) {
+static struct tutti_subgroup own_node(const struct tutti_builder *b) {
     int place = b->rank % b->node_size;
-    return (struct tutti_team){b->rank - place, 1, b->node_size, place};
+    return (struct tutti_subgroup){b->rank - place, 1, b->node_size, place};
 }
 
-static struct tutti_team own_rail(const struct tutti_builder *b) {
-    return (struct tutti_team){b->rank % b->node_size, b->node_size, b->nranks / b->node_size, b->rank / b->node_size};
+static struct tutti_subgroup own_rail(const struct tutti_builder *b) {
+    return (struct tutti_subgroup){b->rank % b->node_size, b->node_size, b->nranks / b->node_size,
+                                   b->rank / b->node_size};
 }
 
 /* The node's member number i has block first + i of the call's `total`. */
@@ -24,7 +25,7 @@ static struct tutti_block share_of(const struct tutti_builder *b, struct shares 
 
 /* `carrier` sends a partial result to start from, unless it is TUTTI_LOCAL. */
 static void reduce_in_node(struct tutti_builder *b, struct shares shares, int carrier, struct tutti_range to) {
-    struct tutti_team node = own_node(b);
+    struct tutti_subgroup node = own_node(b);
     struct tutti_block own = share_of(b, shares, node.index);
     for (int distance = 1; distance < node.size; distance++) {
         int place = (node.index + distance) % node.size;
@@ -40,7 +41,7 @@ static void reduce_in_node(struct tutti_builder *b, struct shares shares, int ca
 
 /* The rank `informed`, if there is one, needs nothing. */
 static void gather_in_node(struct tutti_builder *b, struct shares shares, struct tutti_range own, int informed) {
-    struct tutti_team node = own_node(b);
+    struct tutti_subgroup node = own_node(b);
     for (int distance = 1; distance < node.size; distance++) {
         int place = (node.index + distance) % node.size;
         struct tutti_block block = share_of(b, shares, place);
@@ -53,7 +54,7 @@ static void gather_in_node(struct tutti_builder *b, struct shares shares, struct
 
 /* Each rank has one portion for recursive doubling, or two for the trees. */
 static void all_reduce(struct tutti_builder *b, int portion_count) {
-    struct tutti_team rail = own_rail(b);
+    struct tutti_subgroup rail = own_rail(b);
     struct tutti_portion portions[2];
     const struct shares shares[] = {{0, portion_count * b->node_size}, {b->node_size, 2 * b->node_size}};
     for (int i = 0; i < portion_count; i++) {
@@ -81,14 +82,14 @@ void tutti_all_reduce_two_level_tree(struct tutti_builder *b) {
     all_reduce(b, 2);
 }
 
-static struct shares blocks_of_node(const struct tutti_builder *b, const struct tutti_team *rail, int distance) {
+static struct shares blocks_of_node(const struct tutti_builder *b, const struct tutti_subgroup *rail, int distance) {
     return (struct shares){tutti_member(rail, rail->index + distance) - rail->first, b->nranks};
 }
 
 /* All blocks follow each other along the rails from the first node to the last, which sends each result to its owner.
  * That is rank order. A node is one round behind the one before, so every result arrives in its owner's last round. */
 void tutti_reduce_scatter_chain(struct tutti_builder *b) {
-    const struct tutti_team rail = own_rail(b);
+    const struct tutti_subgroup rail = own_rail(b);
     const int last = rail.size - 1;
     const bool is_last = rail.index == last;
     tutti_begin_round(b, false);
@@ -110,7 +111,7 @@ void tutti_reduce_scatter_chain(struct tutti_builder *b) {
 
 /* A ring along each rail, to which every node adds all its inputs at once. */
 void tutti_reduce_scatter_two_level(struct tutti_builder *b) {
-    struct tutti_team rail = own_rail(b);
+    struct tutti_subgroup rail = own_rail(b);
     for (int round = 0; round < rail.size; round++) {
         tutti_begin_round(b, false);
         if (round)
@@ -124,7 +125,7 @@ void tutti_reduce_scatter_two_level(struct tutti_builder *b) {
 
 /* A ring along each rail. A block is handed round the node while it goes on to the next. */
 void tutti_all_gather_two_level(struct tutti_builder *b) {
-    struct tutti_team rail = own_rail(b);
+    struct tutti_subgroup rail = own_rail(b);
     struct tutti_range held = tutti_input(0);
     for (int round = 0; round < rail.size; round++) {
         tutti_begin_round(b, false);
@@ -141,7 +142,7 @@ void tutti_all_gather_two_level(struct tutti_builder *b) {
 
 /* The root scatters within its node, each rail has a tree, and each node gathers. */
 void tutti_broadcast_two_level(struct tutti_builder *b) {
-    const struct tutti_team node = own_node(b), rail = own_rail(b);
+    const struct tutti_subgroup node = own_node(b), rail = own_rail(b);
     const struct shares shares = {0, node.size};
     const int root = b->call->root, root_node = root / node.size;
     struct tutti_portion own = tutti_portion_of(share_of(b, shares, node.index));

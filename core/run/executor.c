@@ -3,7 +3,7 @@
 #include "core/bootstrap/card.h"
 #include "core/run/fusion.h"
 #include "core/run/task.h"
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 
 #include <stdlib.h>
 
@@ -26,9 +26,9 @@ static ncclResult_t refuse_cpu_kernels(const struct tutti_settings *settings) {
                       tutti_cpu_kernel_choices[settings->cpu_kernels], offered);
 }
 
-ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_links *links,
+ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_peers *peers,
                                  struct tutti_health *health, const struct tutti_settings *settings) {
-    executor->links = links;
+    executor->peers = peers;
     executor->health = health;
     executor->kernels = tutti_choose_cpu_kernels(settings);
     executor->plans.policy.deterministic = settings->deterministic;
@@ -41,17 +41,17 @@ struct tutti_link_figures tutti_link_figures_from(const struct tutti_link_settin
 }
 
 void tutti_executor_learn_topology(struct tutti_executor *executor) {
-    const struct tutti_mesh *mesh = executor->links->mesh;
-    executor->links->neighbours = tutti_roster_neighbours(mesh->roster, mesh->nranks, mesh->rank);
+    const struct tutti_mesh *mesh = executor->peers->mesh;
+    executor->peers->neighbours = tutti_roster_neighbours(mesh->roster, mesh->nranks, mesh->rank);
     executor->crowded |= tutti_roster_ranks_per_cpu(mesh->roster, mesh->nranks, mesh->rank) > 1;
     executor->plans.rank = mesh->rank;
     executor->plans.topology = (struct tutti_topology){
         .nranks = mesh->nranks,
         .node_size = tutti_roster_node_size(mesh->roster, mesh->nranks),
         .ranks_per_cpu = tutti_roster_ranks_per_cpu(mesh->roster, mesh->nranks, 0),
-        .shared_memory = tutti_link_figures_from(&executor->links->settings->shm_link),
-        .network = tutti_link_figures_from(&executor->links->settings->net_link),
-        .networked = executor->links->neighbours < mesh->nranks - 1,
+        .shared_memory = tutti_link_figures_from(&executor->peers->settings->shm_link),
+        .network = tutti_link_figures_from(&executor->peers->settings->net_link),
+        .networked = executor->peers->neighbours < mesh->nranks - 1,
         .batch_invariant = tutti_policy_pins_trees(&executor->plans.policy),
     };
     for (int rank = 0; rank < mesh->nranks; rank++)
@@ -92,22 +92,22 @@ static bool make_room(struct tutti_executor *executor, const struct tutti_plan *
 }
 
 static char *locate(const struct tutti_executor *executor, const struct tutti_range *range,
-                    const struct tutti_window *window) {
+                    const struct tutti_slice *slice) {
     const struct tutti_operation *operation = executor->operation;
     const void *buffers[] = {operation->input, operation->output, operation->bias, executor->scratch};
     unsigned shift =
         range->buffer == TUTTI_SCRATCH ? executor->plan->widest_shift : tutti_type_shift(operation->call.type);
-    return window->count ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, window) << shift)
-                         : NULL;
+    return slice->count ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, slice) << shift)
+                        : NULL;
 }
 
-/* Its channel is null for a local source, or if memory ran out. */
+/* Its connection is null for a local source, or if memory ran out. */
 static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int peer_rank, bool sends,
                                            const struct tutti_range *range, size_t count) {
     const struct tutti_call *call = &executor->operation->call;
     struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
-    struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_links_peer(executor->links, peer_rank);
-    *transfer = (struct tutti_transfer){.channel = peer ? &peer->channels[TUTTI_COLLECTIVE_LANE][sends] : NULL,
+    struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_peers_get(executor->peers, peer_rank);
+    *transfer = (struct tutti_transfer){.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
                                         .label = executor->label,
                                         .size = count << tutti_range_shift(range, call->type)};
     if (call->collective == TUTTI_ALL_TO_ALL_V)
@@ -124,24 +124,24 @@ static enum tutti_sender_load judge_load(const struct tutti_executor *executor) 
     return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
 }
 
-static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_window *window,
+static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
                      bool gated) {
-    struct tutti_transfer *send = add_transfer(executor, step->peer, true, &step->range, window->count);
-    send->data = locate(executor, &step->range, window);
+    struct tutti_transfer *send = add_transfer(executor, step->peer, true, &step->range, slice->count);
+    send->data = locate(executor, &step->range, slice);
     send->must_copy = gated;
     send->reduced = step->reduced;
     send->load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
-    struct tutti_channel *channel = send->channel;
-    if (channel && channel->sent_ahead) {
-        channel->sent_ahead--;
+    struct tutti_connection *conn = send->conn;
+    if (conn && conn->sent_ahead) {
+        conn->sent_ahead--;
         executor->transfer_count--;
-        tutti_channel_count_transfer(channel);
-    } else if (channel && executor->riders && channel->path && channel->networked) {
+        tutti_connection_count_transfer(conn);
+    } else if (conn && executor->riders && conn->transport && conn->networked) {
         if (executor->riders < 0)
             executor->riders = tutti_count_riders(executor);
         tutti_add_riders(executor, send, executor->riders);
     }
-    return channel != NULL;
+    return conn != NULL;
 }
 
 /* Only a last round's results are not passed on. */
@@ -150,27 +150,27 @@ static bool writes_past_caches(const struct tutti_executor *executor) {
     bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||
                       call->collective == TUTTI_ALL_TO_ALL;
     size_t bytes = (call->count << tutti_type_shift(call->type)) * (has_blocks ? executor->plans.topology.nranks : 1);
-    return bytes >= (size_t)executor->links->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
+    return bytes >= (size_t)executor->peers->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
            executor->round == executor->plan->round_count - 1;
 }
 
-static bool add_task(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_window *window,
+static bool add_task(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
                      bool gated) {
     const struct tutti_source *sources = &executor->plan->sources[step->first_source];
-    char *target = locate(executor, &step->range, window);
+    char *target = locate(executor, &step->range, slice);
     bool copies = step->action == TUTTI_COPY;
-    if (copies && sources->peer == TUTTI_LOCAL && locate(executor, &sources->range, window) == target)
+    if (copies && sources->peer == TUTTI_LOCAL && locate(executor, &sources->range, slice) == target)
         return true;
     executor->tasks[executor->task_count++] =
         (struct tutti_task){.step = step, .sources = &executor->transfers[executor->transfer_count], .target = target};
     for (const struct tutti_source *source = sources; source < sources + step->source_count; source++) {
-        struct tutti_transfer *transfer = add_transfer(executor, source->peer, false, &source->range, window->count);
+        struct tutti_transfer *transfer = add_transfer(executor, source->peer, false, &source->range, slice->count);
         transfer->uncached = copies && writes_past_caches(executor);
         if (source->peer == TUTTI_LOCAL) {
-            transfer->view = locate(executor, &source->range, window);
+            transfer->view = locate(executor, &source->range, slice);
             transfer->viewed = transfer->size;
             transfer->finished = true;
-        } else if (!transfer->channel) {
+        } else if (!transfer->conn) {
             return false;
         } else if (copies && !gated) {
             transfer->data = target;
@@ -185,11 +185,11 @@ static enum tutti_progress start_round(struct tutti_executor *executor) {
     executor->transfer_count = executor->task_count = 0;
     for (int i = 0; i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
-        struct tutti_window window;
+        struct tutti_slice slice;
         bool sends = step->action == TUTTI_SEND;
         if (i >= (sends ? executor->operation->sends_done : executor->operation->tasks_done) &&
-            tutti_plan_window(plan, step, executor->pass, &window) &&
-            !(sends ? add_send : add_task)(executor, step, &window, round->overwrites_sends))
+            tutti_plan_slice(plan, step, executor->pass, &slice) &&
+            !(sends ? add_send : add_task)(executor, step, &slice, round->overwrites_sends))
             return TUTTI_FAILED;
     }
     if (executor->transfer_count == 1 && !executor->task_count)
@@ -205,7 +205,7 @@ static uint64_t widen_scalar(const struct tutti_executor *executor, const struct
         return element;
     tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
                                             .type = operation->call.type,
-                                            .fp8 = (enum tutti_fp8_encoding)executor->links->settings->fp8,
+                                            .fp8 = (enum tutti_fp8_encoding)executor->peers->settings->fp8,
                                             .count = 1,
                                             .output = &widened,
                                             .inputs = (const void *[]){&element},
@@ -247,7 +247,7 @@ enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {
     bool finished = true;
     for (struct tutti_transfer *send = executor->transfers; send < executor->transfers + executor->transfer_count;
          send++) {
-        if (send->finished || !send->channel->sends)
+        if (send->finished || !send->conn->sends)
             continue;
         enum tutti_progress moved = tutti_transfer_advance(send);
         if (moved == TUTTI_FAILED)

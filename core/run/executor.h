@@ -4,11 +4,11 @@
 
 #include "core/run/operation.h"
 #include "core/run/plan_cache.h"
-#include "core/transport/links.h"
+#include "core/transport/peers.h"
 #include "kernels/cpu/reduce.h"
 
 struct tutti_executor {
-    struct tutti_links *links;
+    struct tutti_peers *peers;
     struct tutti_health *health;
     struct tutti_gpu *gpu; /* for the operations that are not this executor's; or null */
     const struct tutti_cpu_kernels *kernels;
@@ -26,7 +26,7 @@ struct tutti_executor {
     int riders; /* see fusion.h; -1 until they have been counted */
     size_t pass;
     int round;
-    /* Its round. A local source is a transfer that has no channel, and shows all its data at once. */
+    /* Its round. A local source is a transfer that has no connection, and shows all its data at once. */
     struct tutti_transfer *transfers;
     struct tutti_task *tasks;
     int transfer_count, task_count;
@@ -40,7 +40,7 @@ struct tutti_executor {
 };
 
 /* Chooses the CPU kernels. */
-ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_links *links,
+ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_peers *peers,
                                  struct tutti_health *health, const struct tutti_settings *settings);
 /* Call it once the roster is there. */
 void tutti_executor_learn_topology(struct tutti_executor *executor);

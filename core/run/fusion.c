@@ -1,6 +1,6 @@
 #include "core/run/fusion.h"
 
-#include "core/transport/net_path.h"
+#include "core/transport/net_transport.h"
 
 enum { LARGEST_RIDER = 8 * 1024, MOST_RIDERS = 256 };
 
@@ -47,10 +47,10 @@ void tutti_add_riders(const struct tutti_executor *executor, const struct tutti_
     const struct tutti_operation *rider = executor->operation;
     while (count--) {
         rider = rider->successor;
-        if (!tutti_net_path_add_rider(send->channel->path, send,
-                                      &(struct tutti_label){tutti_operation_signature(rider), 0}, rider->input,
-                                      input_bytes(rider)))
+        if (!tutti_net_transport_add_rider(send->conn->transport, send,
+                                           &(struct tutti_label){tutti_operation_signature(rider), 0}, rider->input,
+                                           input_bytes(rider)))
             return;
-        send->channel->sent_ahead++;
+        send->conn->sent_ahead++;
     }
 }

@@ -7,7 +7,7 @@
 
 /* How many of the collectives after the one that is starting can ride with it. */
 int tutti_count_riders(const struct tutti_executor *executor);
-/* For a send of that collective, on an open network channel, before it is first advanced. */
+/* For a send of that collective, on an open network connection, before it is first advanced. */
 void tutti_add_riders(const struct tutti_executor *executor, const struct tutti_transfer *send, int count);
 
 #endif

@@ -5,7 +5,7 @@
 #include "core/device/runtime.h"
 #include "core/plan/plan.h"
 #include "core/transport/journal.h"
-#include "core/transport/path.h"
+#include "core/transport/transport.h"
 
 struct tutti_operation;
 

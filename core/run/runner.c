@@ -2,7 +2,7 @@
 
 #include "core/run/shortcut.h"
 #include "core/run/trace.h"
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 #include "core/util/system.h"
 
 /* A wait shorter than this is no cause to look for trouble. */
@@ -41,13 +41,13 @@ static ncclResult_t pair(struct tutti_operation *first, struct tutti_operation *
 }
 
 static void enter_in_journal(struct tutti_operation *operation) {
-    struct tutti_links *links = operation->executor->links;
+    struct tutti_peers *peers = operation->executor->peers;
     struct tutti_peer *peer =
-        is_collective(operation) || is_with_self(operation) ? NULL : tutti_links_peer(links, operation->peer);
+        is_collective(operation) || is_with_self(operation) ? NULL : tutti_peers_get(peers, operation->peer);
     if (peer)
-        operation->sequence = ++peer->channels[TUTTI_P2P_LANE][operation->sends].messages;
+        operation->sequence = ++peer->conns[TUTTI_P2P_CONN][operation->sends].messages;
     if ((peer || is_collective(operation)) && !operation->in_journal)
-        tutti_journal_add(&links->journal, tutti_operation_entry(operation, operation->peer, operation->sends));
+        tutti_journal_add(&peers->journal, tutti_operation_entry(operation, operation->peer, operation->sends));
 }
 
 /* Null for an operation that waits for no other, or if memory ran out. */
@@ -57,9 +57,9 @@ static struct tutti_operation **find_queue(struct tutti_operation *operation) {
     if (is_collective(operation))
         return &operation->executor->last_queued;
     struct tutti_peer *peer =
-        is_with_self(operation) ? NULL : tutti_links_peer(operation->executor->links, operation->peer);
-    operation->transfer.channel = peer ? &peer->channels[TUTTI_P2P_LANE][operation->sends] : NULL;
-    return peer ? &operation->transfer.channel->last_queued : NULL;
+        is_with_self(operation) ? NULL : tutti_peers_get(operation->executor->peers, operation->peer);
+    operation->transfer.conn = peer ? &peer->conns[TUTTI_P2P_CONN][operation->sends] : NULL;
+    return peer ? &operation->transfer.conn->last_queued : NULL;
 }
 
 /* Chains each operation to the one that it must follow, and returns those that follow none. */
@@ -111,7 +111,7 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
     if (is_collective(operation))
         return tutti_executor_advance(operation->executor);
     enum tutti_progress progress =
-        operation->transfer.channel ? tutti_transfer_advance(&operation->transfer) : TUTTI_FAILED;
+        operation->transfer.conn ? tutti_transfer_advance(&operation->transfer) : TUTTI_FAILED;
     operation->finished = operation->transfer.finished;
     return progress;
 }
@@ -126,8 +126,7 @@ static void list_waits(struct tutti_operation *operation, struct tutti_waits *wa
     int count = is_collective(operation) ? executor->transfer_count : 1;
     for (struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++) {
         if (!transfer->finished && !transfer->viewed)
-            tutti_waits_add(waits,
-                            tutti_operation_entry(operation, transfer->channel->peer->rank, transfer->channel->sends));
+            tutti_waits_add(waits, tutti_operation_entry(operation, transfer->conn->peer->rank, transfer->conn->sends));
     }
 }
 
@@ -155,14 +154,14 @@ static void tell_watchers(struct tutti_operation *active, int64_t since) {
         struct tutti_waits waits = {.since = since};
         for (struct tutti_operation *operation = first; operation; operation = operation->next_of_executor)
             list_waits(operation, &waits);
-        tutti_links_set_waits(first->executor->links, TUTTI_CALLER, &waits);
+        tutti_peers_set_waits(first->executor->peers, TUTTI_CALLER, &waits);
     }
 }
 
 static void stop_waiting(const struct tutti_operation *all, struct tutti_waiting *waiting) {
     for (const struct tutti_operation *operation = all; operation && waiting->told_after;
          operation = operation->next_executors)
-        tutti_links_set_waits(operation->executor->links, TUTTI_CALLER, NULL);
+        tutti_peers_set_waits(operation->executor->peers, TUTTI_CALLER, NULL);
     *waiting = (struct tutti_waiting){0};
 }
 
@@ -194,7 +193,7 @@ __attribute__((cold)) static ncclResult_t give_up(struct tutti_operation *active
     link_by_executor(active);
     for (const struct tutti_operation *operation = active; operation; operation = operation->next_active)
         if (is_first_of_executor(operation))
-            tutti_links_abandon(operation->executor->links);
+            tutti_peers_abandon(operation->executor->peers);
     return tutti_health_report(cause);
 }
 

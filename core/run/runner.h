@@ -1,5 +1,5 @@
 /* Runs operations to their end on the calling thread. All advance together, except that a communicator's collectives
- * keep their order, and so do the transfers on one channel. */
+ * keep their order, and so do the transfers on one connection. */
 #ifndef TUTTI_RUN_RUNNER_H
 #define TUTTI_RUN_RUNNER_H
 

@@ -1,7 +1,7 @@
 #include "core/run/shortcut.h"
 
 #include "core/run/executor.h"
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 #include "core/transport/shm.h"
 #include "core/util/backoff.h"
 
@@ -10,10 +10,10 @@
 enum { MOST_RANKS = 16, MOST_POLLS = 256, CROWDED_POLLS = 16, MOST_YIELDS = 2 };
 
 /* Null unless it is open. */
-static struct tutti_channel *find_channel(const struct tutti_links *links, int rank, bool sends) {
-    struct tutti_peer *peer = atomic_load_explicit(&links->peers[rank], memory_order_acquire);
-    struct tutti_channel *channel = peer ? &peer->channels[TUTTI_COLLECTIVE_LANE][sends] : NULL;
-    return channel && channel->path && !channel->networked ? channel : NULL;
+static struct tutti_connection *find_connection(const struct tutti_peers *peers, int rank, bool sends) {
+    struct tutti_peer *peer = atomic_load_explicit(&peers->by_rank[rank], memory_order_acquire);
+    struct tutti_connection *conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL;
+    return conn && conn->transport && !conn->networked ? conn : NULL;
 }
 
 /* Direct plans have no scratch. */
@@ -23,20 +23,20 @@ static char *locate(const struct tutti_operation *operation, const struct tutti_
 
 static bool run_send(const struct tutti_operation *operation, const struct tutti_step *step,
                      const struct tutti_label *label, unsigned shift) {
-    struct tutti_channel *channel = find_channel(operation->executor->links, step->peer, true);
-    if (!channel || atomic_load_explicit(&channel->peer->has_left, memory_order_relaxed) ||
-        !tutti_shm_send_short(channel->path, label, locate(operation, &step->range, shift), step->count << shift))
+    struct tutti_connection *conn = find_connection(operation->executor->peers, step->peer, true);
+    if (!conn || atomic_load_explicit(&conn->peer->has_left, memory_order_relaxed) ||
+        !tutti_shm_send_short(conn->transport, label, locate(operation, &step->range, shift), step->count << shift))
         return false;
-    tutti_channel_count_transfer(channel);
+    tutti_connection_count_transfer(conn);
     if (operation->executor->crowded)
-        tutti_shm_set_senders_cpu(channel->path, sched_getcpu());
+        tutti_shm_set_senders_cpu(conn->transport, sched_getcpu());
     return true;
 }
 
-static const char *await(const struct tutti_channel *channel, const struct tutti_signature *signature, size_t size,
+static const char *await(const struct tutti_connection *conn, const struct tutti_signature *signature, size_t size,
                          bool crowded) {
     for (int polls = crowded ? 0 : MOST_POLLS;; tutti_relax()) {
-        const char *data = tutti_shm_peek_short(channel->path, signature, size);
+        const char *data = tutti_shm_peek_short(conn->transport, signature, size);
         if (data || !polls--)
             return data;
     }
@@ -44,14 +44,14 @@ static const char *await(const struct tutti_channel *channel, const struct tutti
 
 enum outlook { NOTHING_TO_AWAIT, AWAITED_ELSEWHERE, AWAITED_ON_THIS_CPU };
 
-static enum outlook look_for_senders(const struct tutti_links *links, const struct tutti_plan *plan) {
+static enum outlook look_for_senders(const struct tutti_peers *peers, const struct tutti_plan *plan) {
     enum outlook outlook = NOTHING_TO_AWAIT;
     for (int i = 0, cpu = sched_getcpu(); i < plan->source_count; i++) {
         int peer = plan->sources[i].peer;
-        const struct tutti_channel *channel = peer == TUTTI_LOCAL ? NULL : find_channel(links, peer, false);
-        if (!channel || tutti_shm_has_frame(channel->path))
+        const struct tutti_connection *conn = peer == TUTTI_LOCAL ? NULL : find_connection(peers, peer, false);
+        if (!conn || tutti_shm_has_frame(conn->transport))
             continue;
-        if (tutti_shm_senders_cpu(channel->path) == cpu)
+        if (tutti_shm_senders_cpu(conn->transport) == cpu)
             return AWAITED_ON_THIS_CPU;
         outlook = AWAITED_ELSEWHERE;
     }
@@ -59,9 +59,9 @@ static enum outlook look_for_senders(const struct tutti_links *links, const stru
 }
 
 /* Where ranks share CPUs, a spin pays only if it is shorter than a switch, and keeps no sender from running. */
-static void await_in_a_crowd(const struct tutti_links *links, const struct tutti_plan *plan) {
+static void await_in_a_crowd(const struct tutti_peers *peers, const struct tutti_plan *plan) {
     enum outlook outlook;
-    for (int polls = 0, yields = 0; (outlook = look_for_senders(links, plan)) != NOTHING_TO_AWAIT;) {
+    for (int polls = 0, yields = 0; (outlook = look_for_senders(peers, plan)) != NOTHING_TO_AWAIT;) {
         if (outlook == AWAITED_ELSEWHERE && polls++ < CROWDED_POLLS) {
             tutti_relax();
         } else if (yields++ < MOST_YIELDS) {
@@ -81,7 +81,7 @@ static void combine(const struct tutti_operation *operation, const struct tutti_
         tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
                                                 .type = operation->call.type,
                                                 .fold = (enum tutti_fold)operation->call.op,
-                                                .fp8 = (enum tutti_fp8_encoding)executor->links->settings->fp8,
+                                                .fp8 = (enum tutti_fp8_encoding)executor->peers->settings->fp8,
                                                 .count = step->count,
                                                 .output = target,
                                                 .inputs = inputs,
@@ -96,7 +96,7 @@ static bool run_task(const struct tutti_operation *operation, const struct tutti
                      const struct tutti_source *sources, const struct tutti_signature *signature, unsigned shift) {
     const struct tutti_executor *executor = operation->executor;
     const void *inputs[MOST_RANKS];
-    struct tutti_channel *channels[MOST_RANKS];
+    struct tutti_connection *conns[MOST_RANKS];
     int used = 0, index = 0;
     do {
         const struct tutti_source *source = &sources[index];
@@ -104,15 +104,15 @@ static bool run_task(const struct tutti_operation *operation, const struct tutti
             inputs[index] = locate(operation, &source->range, shift);
             continue;
         }
-        struct tutti_channel *channel = channels[used++] = find_channel(executor->links, source->peer, false);
-        inputs[index] = channel ? await(channel, signature, step->count << shift, executor->crowded) : NULL;
+        struct tutti_connection *conn = conns[used++] = find_connection(executor->peers, source->peer, false);
+        inputs[index] = conn ? await(conn, signature, step->count << shift, executor->crowded) : NULL;
         if (!inputs[index])
             return false;
     } while (++index < step->source_count);
     combine(operation, step, inputs, shift);
     while (used--) {
-        tutti_shm_release_short(channels[used]->path);
-        tutti_channel_count_transfer(channels[used]);
+        tutti_shm_release_short(conns[used]->transport);
+        tutti_connection_count_transfer(conns[used]);
     }
     return true;
 }
@@ -138,10 +138,10 @@ bool tutti_try_shortcut(struct tutti_operation *operation) {
         }
     }
     /* Here it takes no time, since the peers' data is still on its way. */
-    tutti_journal_add(&operation->executor->links->journal, tutti_operation_entry(operation, operation->peer, false));
+    tutti_journal_add(&operation->executor->peers->journal, tutti_operation_entry(operation, operation->peer, false));
     operation->in_journal = true;
     if (operation->executor->crowded)
-        await_in_a_crowd(operation->executor->links, plan);
+        await_in_a_crowd(operation->executor->peers, plan);
     for (int i = 0; i < count; i++) {
         if (steps[i].action != TUTTI_SEND &&
             !run_task(operation, &steps[i], &plan->sources[steps[i].first_source], &label.signature, shift)) {

@@ -1,6 +1,6 @@
 #include "core/run/task.h"
 
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 
 /* The most that one step does before the round's other steps have their turn. */
 enum { TURN_BYTES = 1024 * 1024 };
@@ -56,7 +56,7 @@ static void reduce(const struct tutti_executor *executor, const struct tutti_tas
     const struct tutti_reduction job = {
         .type = call->type,
         .fold = choose_fold(call->op, step->action),
-        .fp8 = (enum tutti_fp8_encoding)executor->links->settings->fp8,
+        .fp8 = (enum tutti_fp8_encoding)executor->peers->settings->fp8,
         .count = count,
         .output = target,
         .inputs = executor->inputs,

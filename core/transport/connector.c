@@ -10,12 +10,12 @@
 
 struct job {
     struct job *next;
-    struct tutti_channel *channel; /* only under the lock, and not once `stopping` is set */
+    struct tutti_connection *conn; /* only under the lock, and not once `stopping` is set */
     bool sends;
-    int devices[TUTTI_MAX_RAILS];
-    struct tutti_link_note note;
-    void *listeners[TUTTI_MAX_RAILS];
-    struct tutti_rails rails;
+    int devices[TUTTI_MAX_NICS_PER_CONNECTION];
+    struct tutti_connection_note note;
+    void *listeners[TUTTI_MAX_NICS_PER_CONNECTION];
+    struct tutti_net_comms net_comms;
 };
 
 struct queue {
@@ -24,7 +24,7 @@ struct queue {
 };
 
 struct tutti_connector {
-    struct tutti_links *links; /* as a job's channel */
+    struct tutti_peers *peers; /* as a job's connection */
     struct tutti_network network;
     _Atomic int64_t accepting_since; /* 0 outside accept */
     pthread_mutex_t lock;            /* of all that follows */
@@ -49,10 +49,10 @@ static struct job *pop(struct queue *queue) {
 }
 
 static void drop(const struct tutti_plugin *plugin, struct job *job) {
-    tutti_rails_close(&job->rails, plugin, job->sends);
-    for (int rail = 0; rail < TUTTI_MAX_RAILS; rail++)
-        if (job->listeners[rail])
-            TUTTI_PLUGIN_MEMBER(plugin, closeListen)(job->listeners[rail]);
+    tutti_net_comms_close(&job->net_comms, plugin, job->sends);
+    for (int nic = 0; nic < TUTTI_MAX_NICS_PER_CONNECTION; nic++)
+        if (job->listeners[nic])
+            TUTTI_PLUGIN_MEMBER(plugin, closeListen)(job->listeners[nic]);
     free(job);
 }
 
@@ -67,10 +67,10 @@ static void destroy(struct tutti_connector *connector) {
 
 static ncclResult_t listen_on_all(const struct tutti_connector *connector, struct job *job) {
     ncclResult_t result = ncclSuccess;
-    for (int rail = 0; rail < job->rails.count && !result; rail++) {
-        result = tutti_plugin_listen(&connector->network.plugin, job->devices[rail], job->note.handles[rail],
-                                     &job->listeners[rail]);
-        if (!result && !job->listeners[rail])
+    for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
+        result = tutti_plugin_listen(&connector->network.plugin, job->devices[nic], job->note.handles[nic],
+                                     &job->listeners[nic]);
+        if (!result && !job->listeners[nic])
             result = ncclInternalError;
     }
     return result;
@@ -80,45 +80,45 @@ static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, 
     const struct tutti_plugin *plugin = &connector->network.plugin;
     ncclResult_t result = ncclSuccess;
     *done = true;
-    for (int rail = 0; rail < job->rails.count && !result; rail++) {
-        void *connection = job->rails.connections[rail];
-        if (!connection && job->sends) {
-            result = tutti_plugin_connect(plugin, job->devices[rail], job->note.handles[rail], &connection);
-        } else if (!connection) {
+    for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
+        void *comm = job->net_comms.comms[nic];
+        if (!comm && job->sends) {
+            result = tutti_plugin_connect(plugin, job->devices[nic], job->note.handles[nic], &comm);
+        } else if (!comm) {
             connector->accepting_since = tutti_now();
-            result = tutti_plugin_accept(plugin, job->listeners[rail], &connection);
+            result = tutti_plugin_accept(plugin, job->listeners[nic], &comm);
             connector->accepting_since = 0;
         }
-        job->rails.connections[rail] = result ? NULL : connection;
-        *done &= connection != NULL;
+        job->net_comms.comms[nic] = result ? NULL : comm;
+        *done &= comm != NULL;
     }
     return result;
 }
 
 /* A sender reports its own failure, since it can wait to hear whether the peer's came first. */
-static void conclude(const struct tutti_links *links, struct job *job, ncclResult_t result) {
-    struct tutti_channel *channel = job->channel;
+static void conclude(const struct tutti_peers *peers, struct job *job, ncclResult_t result) {
+    struct tutti_connection *conn = job->conn;
     const char *problem = result ? tutti_network_take_complaint(result) : NULL;
     if (problem && job->sends)
-        channel->problem = strdup(problem);
-    if (problem && !channel->problem) {
-        tutti_health_fail(links->mesh->health, result == ncclRemoteError ? result : ncclSystemError,
+        conn->problem = strdup(problem);
+    if (problem && !conn->problem) {
+        tutti_health_fail(peers->mesh->health, result == ncclRemoteError ? result : ncclSystemError,
                           "cannot make a connection with %s on the network %s: %s",
-                          tutti_mesh_name(links->mesh, channel->peer->rank).text, links->network->name, problem);
+                          tutti_mesh_name(peers->mesh, conn->peer->rank).text, peers->network->name, problem);
         return;
     }
     if (!problem) {
-        channel->rails = job->rails;
-        job->rails.count = 0;
+        conn->net_comms = job->net_comms;
+        job->net_comms.count = 0;
     }
-    channel->networked = true;
-    tutti_channel_answer(channel);
+    conn->networked = true;
+    tutti_connection_answer(conn);
 }
 
 static bool is_pointless(const struct job *job) {
-    const struct tutti_peer *peer = job->channel->peer;
-    return tutti_health_result(peer->links->mesh->health) ||
-           (peer->has_left && !peer->tally.transfers[job->channel->lane][!job->sends]);
+    const struct tutti_peer *peer = job->conn->peer;
+    return tutti_health_result(peer->peers->mesh->health) ||
+           (peer->has_left && !peer->tally.transfers[job->conn->conn_index][!job->sends]);
 }
 
 /* Takes the lock, and returns with it. True if the job got further. */
@@ -130,9 +130,9 @@ static bool work_on(struct tutti_connector *connector, struct job *job) {
         pthread_mutex_lock(&connector->lock);
         done |= result || connector->stopping;
         if (done && !connector->stopping)
-            conclude(connector->links, job, result);
+            conclude(connector->peers, job, result);
         else if (!done && listens)
-            tutti_mesh_post(connector->links->mesh, job->channel->peer->rank, TUTTI_LINK_HANDLE, &job->note,
+            tutti_mesh_post(connector->peers->mesh, job->conn->peer->rank, TUTTI_CONNECTION_HANDLE, &job->note,
                             sizeof job->note);
     }
     if (!done) {
@@ -181,16 +181,16 @@ static void start_thread(struct tutti_connector *connector) {
     ncclResult_t result =
         tutti_thread_start(&connector->threads[connector->started], "tutti-connect", serve, connector);
     if (result)
-        tutti_health_escalate(connector->links->mesh->health, result);
+        tutti_health_escalate(connector->peers->mesh->health, result);
     connector->started += !result;
     connector->running += !result;
 }
 
-struct tutti_connector *tutti_connector_create(struct tutti_links *links) {
+struct tutti_connector *tutti_connector_create(struct tutti_peers *peers) {
     struct tutti_connector *connector = malloc(sizeof *connector);
     if (connector)
-        *connector = (struct tutti_connector){.links = links,
-                                              .network = *links->network,
+        *connector = (struct tutti_connector){.peers = peers,
+                                              .network = *peers->network,
                                               .lock = PTHREAD_MUTEX_INITIALIZER,
                                               .changed = PTHREAD_COND_INITIALIZER};
     return connector;
@@ -205,34 +205,33 @@ static bool is_among(int device, const struct tutti_device_list *list) {
 
 /* Pairs of ranks start at different devices, so that small messages use them all. A GPU keeps to those that are nearest
  * to it, unless they are sockets that do not lead to the peer. */
-static int choose_device(const struct tutti_channel *channel, const struct tutti_link_note *note,
-                         const struct tutti_device_list *devices, int rail) {
-    const struct tutti_links *links = channel->peer->links;
-    unsigned turn = (unsigned)(links->mesh->rank + channel->peer->rank + rail);
+static int choose_device(const struct tutti_connection *conn, const struct tutti_connection_note *note,
+                         const struct tutti_device_list *devices, int nic) {
+    const struct tutti_peers *peers = conn->peer->peers;
+    unsigned turn = (unsigned)(peers->mesh->rank + conn->peer->rank + nic);
     int nearest = -1;
-    if (channel->lane >= TUTTI_LANE_COUNT && links->gpu_device_count) {
-        nearest = links->gpu_devices[(channel->lane - TUTTI_LANE_COUNT) % (uint32_t)links->gpu_device_count];
-        turn = channel->lane;
+    if (conn->conn_index >= TUTTI_CONN_KINDS && peers->gpu_device_count) {
+        nearest = peers->gpu_devices[(conn->conn_index - TUTTI_CONN_KINDS) % (uint32_t)peers->gpu_device_count];
+        turn = conn->conn_index;
     }
     turn %= note->device_count;
-    if (channel->sends)
-        return tutti_routes_device_towards(links->network, note->handles[rail],
-                                           nearest >= 0 ? nearest : links->network->usable[turn]);
-    return nearest >= 0 && (!links->network->addresses->family || is_among(nearest, devices)) ? nearest
+    if (conn->sends)
+        return tutti_routes_device_towards(peers->network, note->handles[nic],
+                                           nearest >= 0 ? nearest : peers->network->usable[turn]);
+    return nearest >= 0 && (!peers->network->addresses->family || is_among(nearest, devices)) ? nearest
                                                                                               : devices->devices[turn];
 }
 
-void tutti_connector_add(struct tutti_connector *connector, struct tutti_channel *channel,
-                         const struct tutti_link_note *note, const struct tutti_device_list *devices) {
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
+                         const struct tutti_connection_note *note, const struct tutti_device_list *devices) {
     struct job *job = malloc(sizeof *job);
     if (!job) {
-        tutti_health_fail(connector->links->mesh->health, ncclSystemError, "out of memory for a connection");
+        tutti_health_fail(connector->peers->mesh->health, ncclSystemError, "out of memory for a connection");
         return;
     }
-    *job =
-        (struct job){.channel = channel, .sends = channel->sends, .note = *note, .rails.count = (int)note->rail_count};
-    for (int rail = 0; rail < job->rails.count; rail++)
-        job->devices[rail] = choose_device(channel, note, devices, rail);
+    *job = (struct job){.conn = conn, .sends = conn->sends, .note = *note, .net_comms.count = (int)note->nic_count};
+    for (int nic = 0; nic < job->net_comms.count; nic++)
+        job->devices[nic] = choose_device(conn, note, devices, nic);
     pthread_mutex_lock(&connector->lock);
     push(&connector->queues[job->sends], job);
     if (!connector->started)
@@ -264,7 +263,7 @@ void tutti_connector_stop(struct tutti_connector *connector) {
     }
     bool abandoned = connector->abandoned = connector->running;
     if (abandoned) {
-        connector->links->network->started = false;
+        connector->peers->network->started = false;
         tutti_log(NCCL_LOG_WARN, "the network %s is stuck in setting up a connection, and is left behind",
                   connector->network.name);
     }

@@ -8,19 +8,19 @@
 #include "core/transport/routes.h"
 
 /* Null if memory ran out. No thread starts until there is work. */
-struct tutti_connector *tutti_connector_create(struct tutti_links *links);
+struct tutti_connector *tutti_connector_create(struct tutti_peers *peers);
 /* After this it touches the communicator no more. */
 void tutti_connector_stop(struct tutti_connector *connector);
 /* Call it once all connections are closed. If a thread was stuck in the plugin, the network is closed when that is over
  * too, and links->network is not. */
 void tutti_connector_release(struct tutti_connector *connector);
 
-/* Listens for a receiving channel and sends the handles, or connects a sending one to the note's. It ends by answering
- * the channel, or by failing the communicator. `devices` are those that a receiver may listen on, and null for a
- * sender. */
-void tutti_connector_add(struct tutti_connector *connector, struct tutti_channel *channel,
-                         const struct tutti_link_note *note, const struct tutti_device_list *devices);
-/* For a thread that waits for a sending channel. */
+/* Listens for a receiving connection and sends the handles, or connects a sending one to the note's. It ends by
+ * answering the connection, or by failing the communicator. `devices` are those that a receiver may listen on, and null
+ * for a sender. */
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
+                         const struct tutti_connection_note *note, const struct tutti_device_list *devices);
+/* For a thread that waits for a sending connection. */
 void tutti_connector_check(struct tutti_connector *connector);
 
 #endif

@@ -4,15 +4,15 @@
 #ifndef TUTTI_TRANSPORT_INBOX_H
 #define TUTTI_TRANSPORT_INBOX_H
 
-#include "core/bootstrap/wire.h"
+#include "core/bootstrap/protocol.h"
 
 #include <pthread.h>
 #include <sys/types.h>
 
 struct tutti_parcel_name {
     int32_t sender;
-    int16_t lane, writable;
-    uint64_t block; /* a buffer's id, or 0 for the channel's ring */
+    int16_t conn_index, writable;
+    uint64_t block; /* a buffer's id, or 0 for the connection's ring */
 };
 
 struct tutti_mapping {

@@ -1,4 +1,4 @@
-/* Memory that other ranks can map: the channels' rings, and the blocks that ncclMemAlloc hands out. */
+/* Memory that other ranks can map: the connections' rings, and the blocks that ncclMemAlloc hands out. */
 #ifndef TUTTI_TRANSPORT_MEMORY_H
 #define TUTTI_TRANSPORT_MEMORY_H
 

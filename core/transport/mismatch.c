@@ -57,18 +57,18 @@ void tutti_mismatch_check(const struct tutti_mesh *mesh, const struct tutti_jour
                           tutti_mesh_name(mesh, peer).text, tutti_signature_describe(&claim->signature).text);
 }
 
-void tutti_mismatch_report(struct tutti_links *links, int peer, const struct tutti_signature *own,
+void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tutti_signature *own,
                            const struct tutti_signature *heard) {
     /* The ranks parted at the earlier of the two calls, which the rank that has passed it can look up. */
     int32_t lead = is_message(own) ? 0 : (int32_t)(own->sequence - heard->sequence);
     struct tutti_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : *own)};
     if (lead > 0) {
         struct tutti_journal_copy journal;
-        tutti_journal_read(&links->journal, &journal);
-        tutti_mismatch_check(links->mesh, &journal, peer, &earlier);
+        tutti_journal_read(&peers->journal, &journal);
+        tutti_mismatch_check(peers->mesh, &journal, peer, &earlier);
     } else if (lead < 0) {
-        tutti_mesh_post(links->mesh, peer, TUTTI_CLAIMS, &earlier, sizeof earlier);
-        tutti_links_await_cause(links, peer);
+        tutti_mesh_post(peers->mesh, peer, TUTTI_CLAIMS, &earlier, sizeof earlier);
+        tutti_peers_await_cause(peers, peer);
     }
-    show_both(links->mesh, peer, own, heard);
+    show_both(peers->mesh, peer, own, heard);
 }

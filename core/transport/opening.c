@@ -1,7 +1,7 @@
 #include "core/transport/opening.h"
 
 #include "core/bootstrap/card.h"
-#include "core/transport/channel.h"
+#include "core/transport/connection.h"
 #include "core/transport/connector.h"
 #include "core/transport/routes.h"
 #include "core/transport/shm.h"
@@ -10,148 +10,151 @@
 
 #include <errno.h>
 
-static bool serves_gpu(const struct tutti_channel *channel) {
-    return channel->lane >= TUTTI_LANE_COUNT;
+static bool serves_gpu(const struct tutti_connection *conn) {
+    return conn->conn_index >= TUTTI_CONN_KINDS;
 }
 
-static struct tutti_shm_ends describe_ends(const struct tutti_channel *channel) {
-    struct tutti_links *links = channel->peer->links;
+static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) {
+    struct tutti_peers *peers = conn->peer->peers;
     return (struct tutti_shm_ends){
-        .rank = links->mesh->rank,
-        .peer = channel->peer->rank,
-        .lane = (int)channel->lane,
-        .sends = channel->sends,
-        .may_pull = links->settings->shm_pull && !links->settings->p2p_disable,
-        .may_map = links->settings->shm_map && !links->settings->p2p_disable,
-        .settings = links->settings,
-        .peers_card = &links->mesh->roster[channel->peer->rank],
-        .inbox = &links->inbox,
+        .rank = peers->mesh->rank,
+        .peer = conn->peer->rank,
+        .conn_index = (int)conn->conn_index,
+        .sends = conn->sends,
+        .may_pull = peers->settings->shm_pull && !peers->settings->p2p_disable,
+        .may_map = peers->settings->shm_map && !peers->settings->p2p_disable,
+        .settings = peers->settings,
+        .peers_card = &peers->mesh->roster[conn->peer->rank],
+        .inbox = &peers->inbox,
     };
 }
 
 /* ---- The thread that runs calls ---- */
 
-static void offer_memory(struct tutti_channel *channel) {
-    const struct tutti_links *links = channel->peer->links;
-    const struct tutti_card *own = &links->mesh->roster[links->mesh->rank];
-    const struct tutti_card *other = &links->mesh->roster[channel->peer->rank];
+static void offer_memory(struct tutti_connection *conn) {
+    const struct tutti_peers *peers = conn->peer->peers;
+    const struct tutti_card *own = &peers->mesh->roster[peers->mesh->rank];
+    const struct tutti_card *other = &peers->mesh->roster[conn->peer->rank];
     if (!tutti_cards_may_share(own, other))
         return;
-    channel->offer = tutti_shm_open_sender(describe_ends(channel), links->neighbours);
+    conn->offer = tutti_shm_open_sender(describe_ends(conn), peers->neighbours);
     /* A refusal means that the peer is elsewhere, or has gone. */
-    if (!channel->offer && errno != ECONNREFUSED)
-        tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s", links->mesh->rank,
+    if (!conn->offer && errno != ECONNREFUSED)
+        tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s", peers->mesh->rank,
                         tutti_errno_text(errno));
 }
 
-static void announce(struct tutti_channel *channel) {
-    const struct tutti_links *links = channel->peer->links;
-    struct tutti_mesh *mesh = links->mesh;
-    channel->announced = true;
-    if (!channel->sends) {
-        tutti_mesh_post(mesh, channel->peer->rank, TUTTI_HELLO, NULL, 0);
+static void announce(struct tutti_connection *conn) {
+    const struct tutti_peers *peers = conn->peer->peers;
+    struct tutti_mesh *mesh = peers->mesh;
+    conn->announced = true;
+    if (!conn->sends) {
+        tutti_mesh_post(mesh, conn->peer->rank, TUTTI_HELLO, NULL, 0);
         return;
     }
-    if (!serves_gpu(channel))
-        offer_memory(channel);
-    struct tutti_link_note note = {.lane = channel->lane,
-                                   .offers_memory = channel->offer != NULL,
-                                   .device_count = (uint32_t)links->network->usable_count,
-                                   .rail_count = serves_gpu(channel) ? 1 : (uint32_t)links->settings->net_devices};
-    tutti_routes_tell(links->network, &note);
-    tutti_mesh_post(mesh, channel->peer->rank, TUTTI_LINK_OPEN, &note, sizeof note);
+    if (!serves_gpu(conn))
+        offer_memory(conn);
+    struct tutti_connection_note note = {.conn_index = conn->conn_index,
+                                         .offers_memory = conn->offer != NULL,
+                                         .device_count = (uint32_t)peers->network->usable_count,
+                                         .nic_count = serves_gpu(conn) ? 1 : (uint32_t)peers->settings->net_devices};
+    tutti_routes_tell(peers->network, &note);
+    tutti_mesh_post(mesh, conn->peer->rank, TUTTI_CONNECTION_OPEN, &note, sizeof note);
 }
 
 /* Not before the network is used: most jobs on one host never do, and lose nothing. */
-static void warn_of_slow_way(const struct tutti_links *links, int peer) {
-    const struct tutti_card *own = &links->mesh->roster[links->mesh->rank], *other = &links->mesh->roster[peer];
-    if (*links->network->fallback_reason && (own->domain != other->domain || own->sharing != other->sharing))
+static void warn_of_slow_way(const struct tutti_peers *peers, int peer) {
+    const struct tutti_card *own = &peers->mesh->roster[peers->mesh->rank], *other = &peers->mesh->roster[peer];
+    if (*peers->network->fallback_reason && (own->domain != other->domain || own->sharing != other->sharing))
         tutti_warn_once("data goes between hosts over TCP, although %s. EFA and Slingshot need NCCL_NET_PLUGIN=ofi or "
                         "the vendor's plugin. NCCL_NET=Socket accepts TCP",
-                        links->network->fallback_reason);
-    else if (own->inbox && other->inbox && !links->settings->host_id && own->domain == other->domain &&
+                        peers->network->fallback_reason);
+    else if (own->inbox && other->inbox && !peers->settings->host_id && own->domain == other->domain &&
              own->sharing != other->sharing)
         tutti_warn_once("ranks on one host use the network in place of shared memory, since their users or their "
                         "values of NCCL_HOSTID differ");
 }
 
-static enum tutti_progress take_rails(struct tutti_channel *channel) {
-    const struct tutti_links *links = channel->peer->links;
-    const struct tutti_card *receiver = &links->mesh->roster[channel->sends ? channel->peer->rank : links->mesh->rank];
-    const char *problem = channel->problem;
-    if (channel->offer)
-        channel->offer->close(channel->offer);
-    channel->offer = NULL;
-    warn_of_slow_way(links, channel->peer->rank);
+static enum tutti_progress take_net_comms(struct tutti_connection *conn) {
+    const struct tutti_peers *peers = conn->peer->peers;
+    const struct tutti_card *receiver = &peers->mesh->roster[conn->sends ? conn->peer->rank : peers->mesh->rank];
+    const char *problem = conn->problem;
+    if (conn->offer)
+        conn->offer->close(conn->offer);
+    conn->offer = NULL;
+    warn_of_slow_way(peers, conn->peer->rank);
     if (!problem)
-        channel->path =
-            tutti_net_path_open(links->registry, &channel->rails, channel->sends,
-                                serves_gpu(channel) ? TUTTI_GPU_SMALL_BYTES : 0, &receiver->contact.secret, &problem);
-    return problem ? tutti_channel_break(channel, problem) : TUTTI_MOVED;
+        conn->transport =
+            tutti_net_transport_open(peers->registry, &conn->net_comms, conn->sends,
+                                     serves_gpu(conn) ? TUTTI_GPU_SMALL_BYTES : 0, &receiver->contact.secret, &problem);
+    return problem ? tutti_connection_break(conn, problem) : TUTTI_MOVED;
 }
 
-enum tutti_progress tutti_channel_open(struct tutti_channel *channel) {
-    if (!atomic_load_explicit(&channel->answered, memory_order_acquire)) {
-        if (!channel->announced)
-            announce(channel);
-        else if (channel->sends)
-            tutti_connector_check(channel->peer->links->connector);
+enum tutti_progress tutti_connection_open(struct tutti_connection *conn) {
+    if (!atomic_load_explicit(&conn->answered, memory_order_acquire)) {
+        if (!conn->announced)
+            announce(conn);
+        else if (conn->sends)
+            tutti_connector_check(conn->peer->peers->connector);
         return TUTTI_IDLE;
     }
-    if (channel->networked)
-        return take_rails(channel);
-    struct tutti_path **ready = channel->sends ? &channel->offer : &channel->arrival;
-    channel->path = *ready;
+    if (conn->networked)
+        return take_net_comms(conn);
+    struct tutti_transport **ready = conn->sends ? &conn->offer : &conn->arrival;
+    conn->transport = *ready;
     *ready = NULL;
-    return channel->path ? TUTTI_MOVED : tutti_channel_break(channel, "it accepted memory that was not offered");
+    return conn->transport ? TUTTI_MOVED : tutti_connection_break(conn, "it accepted memory that was not offered");
 }
 
 /* ---- The watcher ---- */
 
-static void answer(struct tutti_channel *channel, const struct tutti_link_note *request) {
-    struct tutti_links *links = channel->peer->links;
-    struct tutti_link_note reply = {.lane = channel->lane};
-    if (request->offers_memory && links->inbox.listener >= 0)
-        channel->arrival = tutti_shm_open_receiver(describe_ends(channel));
-    if (channel->arrival) {
-        tutti_channel_answer(channel);
-        tutti_mesh_send(links->mesh, channel->peer->rank, TUTTI_LINK_SHARED, &reply, sizeof reply);
+static void answer(struct tutti_connection *conn, const struct tutti_connection_note *request) {
+    struct tutti_peers *peers = conn->peer->peers;
+    struct tutti_connection_note reply = {.conn_index = conn->conn_index};
+    if (request->offers_memory && peers->inbox.listener >= 0)
+        conn->arrival = tutti_shm_open_receiver(describe_ends(conn));
+    if (conn->arrival) {
+        tutti_connection_answer(conn);
+        tutti_mesh_send(peers->mesh, conn->peer->rank, TUTTI_CONNECTION_SHARED, &reply, sizeof reply);
         return;
     }
     if (request->offers_memory)
         tutti_warn_once("rank %d cannot map a peer's memory, and uses the network instead. Check its limits on open "
                         "files and address space",
-                        links->mesh->rank);
-    struct tutti_device_list devices = tutti_routes_choose(links, channel->peer->rank, request);
+                        peers->mesh->rank);
+    struct tutti_device_list devices = tutti_routes_choose(peers, conn->peer->rank, request);
     reply.device_count = (uint32_t)devices.count;
-    reply.rail_count =
-        (uint32_t)tutti_min(reply.device_count, tutti_min(request->rail_count, (size_t)links->settings->net_devices));
-    tutti_connector_add(links->connector, channel, &reply, &devices);
+    reply.nic_count =
+        (uint32_t)tutti_min(reply.device_count, tutti_min(request->nic_count, (size_t)peers->settings->net_devices));
+    tutti_connector_add(peers->connector, conn, &reply, &devices);
 }
 
-static bool is_sensible(const struct tutti_links *links, enum tutti_message type, const struct tutti_link_note *note) {
-    if (type == TUTTI_LINK_HANDLE && note->device_count > (uint32_t)links->network->usable_count)
+static bool is_sensible(const struct tutti_peers *peers, enum tutti_message type,
+                        const struct tutti_connection_note *note) {
+    if (type == TUTTI_CONNECTION_HANDLE && note->device_count > (uint32_t)peers->network->usable_count)
         return false;
-    if (note->lane >= TUTTI_LANE_COUNT && (type == TUTTI_LINK_SHARED || note->offers_memory || note->rail_count != 1))
+    if (note->conn_index >= TUTTI_CONN_KINDS &&
+        (type == TUTTI_CONNECTION_SHARED || note->offers_memory || note->nic_count != 1))
         return false;
-    return note->lane < TUTTI_ALL_LANES && (type == TUTTI_LINK_SHARED || (note->device_count && note->rail_count &&
-                                                                          note->rail_count <= TUTTI_MAX_RAILS));
+    return note->conn_index < TUTTI_CONNS_PER_PEER &&
+           (type == TUTTI_CONNECTION_SHARED ||
+            (note->device_count && note->nic_count && note->nic_count <= TUTTI_MAX_NICS_PER_CONNECTION));
 }
 
-bool tutti_links_on_note(struct tutti_links *links, int from, enum tutti_message type,
-                         const struct tutti_link_note *note) {
-    struct tutti_peer *peer = tutti_links_peer(links, from);
-    if (!peer || !is_sensible(links, type, note))
+bool tutti_peers_on_note(struct tutti_peers *peers, int from, enum tutti_message type,
+                         const struct tutti_connection_note *note) {
+    struct tutti_peer *peer = tutti_peers_get(peers, from);
+    if (!peer || !is_sensible(peers, type, note))
         return false;
-    struct tutti_channel *channel = &peer->channels[note->lane][type != TUTTI_LINK_OPEN];
-    if (channel->noted)
+    struct tutti_connection *conn = &peer->conns[note->conn_index][type != TUTTI_CONNECTION_OPEN];
+    if (conn->noted)
         return false;
-    channel->noted = true;
-    if (type == TUTTI_LINK_OPEN)
-        answer(channel, note);
-    else if (type == TUTTI_LINK_HANDLE)
-        tutti_connector_add(links->connector, channel, note, NULL);
+    conn->noted = true;
+    if (type == TUTTI_CONNECTION_OPEN)
+        answer(conn, note);
+    else if (type == TUTTI_CONNECTION_HANDLE)
+        tutti_connector_add(peers->connector, conn, note, NULL);
     else
-        tutti_channel_answer(channel);
+        tutti_connection_answer(conn);
     return true;
 }

@@ -1,14 +1,14 @@
-/* The steps by which a channel gets its path. Failures go to the communicator's health. */
+/* The steps by which a connection gets its transport. Failures go to the communicator's health. */
 #ifndef TUTTI_TRANSPORT_OPENING_H
 #define TUTTI_TRANSPORT_OPENING_H
 
-#include "core/transport/links.h"
+#include "core/transport/peers.h"
 
-/* For the thread that runs calls, until channel->path is set. */
-enum tutti_progress tutti_channel_open(struct tutti_channel *channel);
+/* For the thread that runs calls, until connection->transport is set. */
+enum tutti_progress tutti_connection_open(struct tutti_connection *conn);
 
 /* For the watcher: a TUTTI_LINK_* message. False if it makes no sense. */
-bool tutti_links_on_note(struct tutti_links *links, int from, enum tutti_message type,
-                         const struct tutti_link_note *note);
+bool tutti_peers_on_note(struct tutti_peers *peers, int from, enum tutti_message type,
+                         const struct tutti_connection_note *note);
 
 #endif

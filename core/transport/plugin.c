@@ -112,87 +112,86 @@ ncclResult_t tutti_plugin_listen(const struct tutti_plugin *plugin, int device, 
                                    : plugin->v6->listen)(device, handle, listener);
 }
 
-ncclResult_t tutti_plugin_connect(const struct tutti_plugin *plugin, int device, void *handle, void **connection) {
+ncclResult_t tutti_plugin_connect(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
     ncclNetDeviceHandle_v12_t *unused = NULL;
     ncclNetCommConfig_v12_t config = plugin->config;
     tutti_fd_reserve_standard();
-    *connection = NULL;
+    *comm = NULL;
     if (plugin->version >= 11)
         return (plugin->version == 12 ? plugin->v12->connect : plugin->v11->connect)(plugin->context, device, handle,
-                                                                                     connection, &unused);
+                                                                                     comm, &unused);
     if (plugin->version == 10)
-        return plugin->v10->connect(device, &config, handle, connection, &unused);
+        return plugin->v10->connect(device, &config, handle, comm, &unused);
     if (plugin->version == 6)
-        return plugin->v6->connect(device, handle, connection);
+        return plugin->v6->connect(device, handle, comm);
     return (plugin->version == 9   ? plugin->v9->connect
             : plugin->version == 8 ? plugin->v8->connect
-                                   : plugin->v7->connect)(device, handle, connection, &unused);
+                                   : plugin->v7->connect)(device, handle, comm, &unused);
 }
 
-ncclResult_t tutti_plugin_accept(const struct tutti_plugin *plugin, void *listener, void **connection) {
+ncclResult_t tutti_plugin_accept(const struct tutti_plugin *plugin, void *listener, void **comm) {
     ncclNetDeviceHandle_v12_t *unused = NULL;
-    *connection = NULL;
+    *comm = NULL;
     if (plugin->version == 6)
-        return plugin->v6->accept(listener, connection);
+        return plugin->v6->accept(listener, comm);
     return (plugin->version == 12   ? plugin->v12->accept
             : plugin->version == 11 ? plugin->v11->accept
             : plugin->version == 10 ? plugin->v10->accept
             : plugin->version == 9  ? plugin->v9->accept
             : plugin->version == 8  ? plugin->v8->accept
-                                    : plugin->v7->accept)(listener, connection, &unused);
+                                    : plugin->v7->accept)(listener, comm, &unused);
 }
 
-ncclResult_t tutti_plugin_close(const struct tutti_plugin *plugin, void *connection, bool sends) {
-    return (sends ? TUTTI_PLUGIN_MEMBER(plugin, closeSend) : TUTTI_PLUGIN_MEMBER(plugin, closeRecv))(connection);
+ncclResult_t tutti_plugin_close(const struct tutti_plugin *plugin, void *comm, bool sends) {
+    return (sends ? TUTTI_PLUGIN_MEMBER(plugin, closeSend) : TUTTI_PLUGIN_MEMBER(plugin, closeRecv))(comm);
 }
 
-static ncclResult_t register_as(const struct tutti_plugin *plugin, void *connection, void *data, size_t size, int type,
+static ncclResult_t register_as(const struct tutti_plugin *plugin, void *comm, void *data, size_t size, int type,
                                 void **mhandle) {
     *mhandle = NULL;
     if (plugin->version < 8 && size > INT_MAX)
         return ncclInvalidArgument;
     if (plugin->version < 8)
-        return (plugin->version == 7 ? plugin->v7->regMr : plugin->v6->regMr)(connection, data, (int)size, type,
-                                                                              mhandle);
+        return (plugin->version == 7 ? plugin->v7->regMr : plugin->v6->regMr)(comm, data, (int)size, type, mhandle);
     return (plugin->version == 12   ? plugin->v12->regMr
             : plugin->version == 11 ? plugin->v11->regMr
             : plugin->version == 10 ? plugin->v10->regMr
             : plugin->version == 9  ? plugin->v9->regMr
-                                    : plugin->v8->regMr)(connection, data, size, type, mhandle);
+                                    : plugin->v8->regMr)(comm, data, size, type, mhandle);
 }
 
-ncclResult_t tutti_plugin_register(const struct tutti_plugin *plugin, void *connection, void *data, size_t size,
+ncclResult_t tutti_plugin_register(const struct tutti_plugin *plugin, void *comm, void *data, size_t size,
                                    void **mhandle) {
-    return register_as(plugin, connection, data, size, NCCL_PTR_HOST, mhandle);
+    return register_as(plugin, comm, data, size, NCCL_PTR_HOST, mhandle);
 }
 
-ncclResult_t tutti_plugin_register_memory(const struct tutti_plugin *plugin, void *connection,
+ncclResult_t tutti_plugin_register_memory(const struct tutti_plugin *plugin, void *comm,
                                           const struct tutti_net_memory *memory, void **mhandle) {
     *mhandle = NULL;
     if (memory->dma_buf >= 0 && TUTTI_PLUGIN_MEMBER(plugin, regMrDmaBuf) &&
-        !TUTTI_PLUGIN_MEMBER(plugin, regMrDmaBuf)(connection, memory->start, memory->size, NCCL_PTR_CUDA,
-                                                  memory->offset, memory->dma_buf, mhandle))
+        !TUTTI_PLUGIN_MEMBER(plugin, regMrDmaBuf)(comm, memory->start, memory->size, NCCL_PTR_CUDA, memory->offset,
+                                                  memory->dma_buf, mhandle))
         return ncclSuccess;
-    return register_as(plugin, connection, memory->start, memory->size,
-                       memory->on_device ? NCCL_PTR_CUDA : NCCL_PTR_HOST, mhandle);
+    return register_as(plugin, comm, memory->start, memory->size, memory->on_device ? NCCL_PTR_CUDA : NCCL_PTR_HOST,
+                       mhandle);
 }
 
-ncclResult_t tutti_plugin_send(const struct tutti_plugin *plugin, void *connection, void *data, size_t size, int tag,
+ncclResult_t tutti_plugin_send(const struct tutti_plugin *plugin, void *comm, void *data, size_t size, int tag,
                                void *mhandle, void **request) {
     *request = NULL;
     if (plugin->version >= 10)
         return (plugin->version == 12   ? plugin->v12->isend
                 : plugin->version == 11 ? plugin->v11->isend
-                                        : plugin->v10->isend)(connection, data, size, tag, mhandle, NULL, request);
+                                        : plugin->v10->isend)(comm, data, size, tag, mhandle, NULL, request);
     if (plugin->version == 9)
-        return plugin->v9->isend(connection, data, size, tag, mhandle, request);
+        return plugin->v9->isend(comm, data, size, tag, mhandle, request);
     return (plugin->version == 8   ? plugin->v8->isend
             : plugin->version == 7 ? plugin->v7->isend
-                                   : plugin->v6->isend)(connection, data, (int)size, tag, mhandle, request);
+                                   : plugin->v6->isend)(comm, data, (int)size, tag, mhandle, request);
 }
 
-ncclResult_t tutti_plugin_receive(const struct tutti_plugin *plugin, void *connection, int count, void **data,
-                                  size_t *sizes, int *tags, void **mhandles, void **request) {
+ncclResult_t tutti_plugin_receive(const struct tutti_plugin *plugin, void *comm, int count, void **data, size_t *sizes,
+                                  int *tags, void **mhandles, void **request) {
     static void *no_profiles[TUTTI_MAX_GROUPED_RECEIVES];
     int narrow_sizes[TUTTI_MAX_GROUPED_RECEIVES];
     *request = NULL; /* 1 would make the completion optional */
@@ -200,12 +199,12 @@ ncclResult_t tutti_plugin_receive(const struct tutti_plugin *plugin, void *conne
         return (plugin->version == 12 ? plugin->v12->irecv
                 : plugin->version == 11
                     ? plugin->v11->irecv
-                    : plugin->v10->irecv)(connection, count, data, sizes, tags, mhandles, no_profiles, request);
+                    : plugin->v10->irecv)(comm, count, data, sizes, tags, mhandles, no_profiles, request);
     if (plugin->version == 9)
-        return plugin->v9->irecv(connection, count, data, sizes, tags, mhandles, request);
+        return plugin->v9->irecv(comm, count, data, sizes, tags, mhandles, request);
     for (int i = 0; i < count; i++)
         narrow_sizes[i] = (int)sizes[i];
     return (plugin->version == 8   ? plugin->v8->irecv
             : plugin->version == 7 ? plugin->v7->irecv
-                                   : plugin->v6->irecv)(connection, count, data, narrow_sizes, tags, mhandles, request);
+                                   : plugin->v6->irecv)(comm, count, data, narrow_sizes, tags, mhandles, request);
 }

@@ -48,10 +48,10 @@ ncclResult_t tutti_plugin_finalize(const struct tutti_plugin *plugin);
 ncclResult_t tutti_plugin_properties(const struct tutti_plugin *plugin, int device,
                                      ncclNetProperties_v12_t *properties);
 ncclResult_t tutti_plugin_listen(const struct tutti_plugin *plugin, int device, void *handle, void **listener);
-ncclResult_t tutti_plugin_connect(const struct tutti_plugin *plugin, int device, void *handle, void **connection);
-ncclResult_t tutti_plugin_accept(const struct tutti_plugin *plugin, void *listener, void **connection);
-ncclResult_t tutti_plugin_close(const struct tutti_plugin *plugin, void *connection, bool sends);
-ncclResult_t tutti_plugin_register(const struct tutti_plugin *plugin, void *connection, void *data, size_t size,
+ncclResult_t tutti_plugin_connect(const struct tutti_plugin *plugin, int device, void *handle, void **comm);
+ncclResult_t tutti_plugin_accept(const struct tutti_plugin *plugin, void *listener, void **comm);
+ncclResult_t tutti_plugin_close(const struct tutti_plugin *plugin, void *comm, bool sends);
+ncclResult_t tutti_plugin_register(const struct tutti_plugin *plugin, void *comm, void *data, size_t size,
                                    void **mhandle);
 /* Memory of any kind. */
 struct tutti_net_memory {
@@ -61,12 +61,12 @@ struct tutti_net_memory {
     int dma_buf;     /* or -1 */
     uint64_t offset; /* in that */
 };
-ncclResult_t tutti_plugin_register_memory(const struct tutti_plugin *plugin, void *connection,
+ncclResult_t tutti_plugin_register_memory(const struct tutti_plugin *plugin, void *comm,
                                           const struct tutti_net_memory *memory, void **mhandle);
 /* Sizes are at most TUTTI_INT_ABI_MAX_BYTES. */
-ncclResult_t tutti_plugin_send(const struct tutti_plugin *plugin, void *connection, void *data, size_t size, int tag,
+ncclResult_t tutti_plugin_send(const struct tutti_plugin *plugin, void *comm, void *data, size_t size, int tag,
                                void *mhandle, void **request);
-ncclResult_t tutti_plugin_receive(const struct tutti_plugin *plugin, void *connection, int count, void **data,
-                                  size_t *sizes, int *tags, void **mhandles, void **request);
+ncclResult_t tutti_plugin_receive(const struct tutti_plugin *plugin, void *comm, int count, void **data, size_t *sizes,
+                                  int *tags, void **mhandles, void **request);
 
 #endif

@@ -17,7 +17,7 @@ struct tutti_registry {
 
 /* What is registered with one connection. Start from zeros, and set the first. */
 struct tutti_pins {
-    void *connection;
+    void *comm;
     void *by_registration; /* a tsearch tree, under the registry's lock */
 };
 

@@ -25,38 +25,38 @@ static int find_route(const struct tutti_network *network, const struct tutti_ad
     return remote->family && !tutti_address_towards(remote, &local) ? find_device(network, &local) : -1;
 }
 
-void tutti_routes_tell(const struct tutti_network *network, struct tutti_link_note *request) {
+void tutti_routes_tell(const struct tutti_network *network, struct tutti_connection_note *request) {
     _Static_assert(sizeof network->addresses <= sizeof request->handles, "the addresses do not fit");
     memcpy(request->handles, network->addresses, sizeof network->addresses);
 }
 
-static void judge_devices(const struct tutti_links *links, const struct tutti_link_note *request,
+static void judge_devices(const struct tutti_peers *peers, const struct tutti_connection_note *request,
                           enum prospect prospects[ADDRESSES]) {
-    struct tutti_address peers[ADDRESSES];
-    memcpy(peers, request->handles, sizeof peers);
+    struct tutti_address remotes[ADDRESSES];
+    memcpy(remotes, request->handles, sizeof remotes);
     for (int i = 0; i < ADDRESSES; i++)
         prospects[i] = NO_ROUTE;
     for (int i = 0, device; i < ADDRESSES; i++)
-        if ((device = find_route(links->network, &peers[i])) >= 0)
+        if ((device = find_route(peers->network, &remotes[i])) >= 0)
             prospects[device] = ROUTED;
     /* Peers reach this rank's control connections there. */
-    int control = find_device(links->network, &links->mesh->roster[links->mesh->rank].contact.address);
+    int control = find_device(peers->network, &peers->mesh->roster[peers->mesh->rank].contact.address);
     if (control >= 0)
         prospects[control] = ROUTED;
     for (int i = 0, device; i < ADDRESSES; i++)
-        if ((device = find_device(links->network, &peers[i])) >= 0)
+        if ((device = find_device(peers->network, &remotes[i])) >= 0)
             prospects[device] = OWN_ADDRESS_TOO;
 }
 
-struct tutti_device_list tutti_routes_choose(const struct tutti_links *links, int peer,
-                                             const struct tutti_link_note *request) {
-    const struct tutti_network *network = links->network;
-    const struct tutti_card *roster = links->mesh->roster;
+struct tutti_device_list tutti_routes_choose(const struct tutti_peers *peers, int peer,
+                                             const struct tutti_connection_note *request) {
+    const struct tutti_network *network = peers->network;
+    const struct tutti_card *roster = peers->mesh->roster;
     enum prospect prospects[TUTTI_MAX_NET_DEVICES] = {0}, best = OWN_ADDRESS_TOO;
     struct tutti_device_list chosen = {0};
     if (network->addresses->family && network->usable_count > 1 &&
-        roster[peer].domain != roster[links->mesh->rank].domain)
-        judge_devices(links, request, prospects);
+        roster[peer].domain != roster[peers->mesh->rank].domain)
+        judge_devices(peers, request, prospects);
     for (int i = 0; i < network->usable_count; i++)
         best = prospects[i] > best ? prospects[i] : best;
     for (int i = 0; i < network->usable_count && (uint32_t)chosen.count < request->device_count; i++)

@@ -44,7 +44,7 @@ bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_s
     if (!known)
         return false;
     if (known->id != block.id) {
-        struct tutti_parcel_name name = {ends->rank, (int16_t)ends->lane, .block = block.id};
+        struct tutti_parcel_name name = {ends->rank, (int16_t)ends->conn_index, .block = block.id};
         if (tutti_inbox_post(ends->peers_card, ends->peer, name, block.fd))
             return false;
         known->id = block.id;
@@ -84,7 +84,7 @@ const char *tutti_shm_blocks_locate(struct tutti_shm_blocks *blocks, const struc
         return NULL;
     struct tutti_mapping *mapping = &known->mapping;
     if (known->id != place.block) {
-        struct tutti_parcel_name name = {ends->peer, (int16_t)ends->lane, .block = place.block};
+        struct tutti_parcel_name name = {ends->peer, (int16_t)ends->conn_index, .block = place.block};
         known->id = place.block;
         unmap(known);
         *declined = tutti_inbox_take(ends->inbox, name, mapping) && ++mapping_count > mapping_limit();

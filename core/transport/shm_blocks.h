@@ -1,4 +1,4 @@
-/* The sender's blocks, as one end of a shared-memory path knows them. Each is posted and mapped once.
+/* The sender's blocks, as one end of a shared-memory transport knows them. Each is posted and mapped once.
  *
  * A block's slot is the number of its descriptor in the sender, which no other live block has. So the mapping of a
  * block that was freed, which holds no pages, lasts until a later one takes its slot. */

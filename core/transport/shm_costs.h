@@ -1,5 +1,5 @@
 /* Whether the kernel's one copy beats the two of staging depends on the CPU, and on whether the two ranks share a cache
- * just now. So a path times both ways on a few of its transfers, and takes the one that costs the CPUs less. */
+ * just now. So a transport times both ways on a few of its transfers, and takes the one that costs the CPUs less. */
 #ifndef TUTTI_TRANSPORT_SHM_COSTS_H
 #define TUTTI_TRANSPORT_SHM_COSTS_H
 

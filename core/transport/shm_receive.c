@@ -1,4 +1,4 @@
-/* The receiving end of a shared-memory path. */
+/* The receiving end of a shared-memory transport. */
 #include "core/transport/shm_blocks.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
@@ -13,7 +13,7 @@ static const char *const protocol_names[] = {"staged", "staged", "pulled", "mapp
 static const char damaged[] = "the shared ring is damaged";
 
 struct receiver {
-    struct tutti_path path;
+    struct tutti_transport transport;
     struct tutti_shm_ends ends;
     struct tutti_ring *ring;
     struct tutti_mapping ring_mapping;
@@ -70,7 +70,7 @@ static bool was_withdrawn(const struct receiver *receiver) {
 static enum tutti_progress release_frame(struct receiver *receiver, struct tutti_transfer *transfer) {
     const struct tutti_cell *cell = current_cell(receiver);
     if (cell->kind >= TUTTI_FRAME_PULLED && was_withdrawn(receiver))
-        return tutti_path_fail(&receiver->path, "the sender gave up while its data was being read");
+        return tutti_transport_fail(&receiver->transport, "the sender gave up while its data was being read");
     if (cell->kind != TUTTI_FRAME_INLINE && !(receiver->announced >> cell->kind & 1)) {
         receiver->announced |= 1u << cell->kind;
         tutti_log(NCCL_LOG_INFO, "rank %d receives %s data from rank %d", receiver->ends.rank,
@@ -156,17 +156,17 @@ static bool open_frame(struct receiver *receiver, struct tutti_transfer *transfe
     return data != NULL;
 }
 
-static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfer *transfer) {
-    struct receiver *receiver = (struct receiver *)path;
+static enum tutti_progress advance(struct tutti_transport *transport, struct tutti_transfer *transfer) {
+    struct receiver *receiver = (struct receiver *)transport;
     const struct tutti_cell *cell = current_cell(receiver);
     if (!receiver->holds_frame && !has_frame(receiver))
         return TUTTI_IDLE;
     int64_t start = cell->kind != TUTTI_FRAME_INLINE && cell->is_timed ? tutti_real_time() : 0;
     if (!receiver->holds_frame) {
-        if (!tutti_path_accept_label(path, transfer, &cell->label))
+        if (!tutti_transport_accept_label(transport, transfer, &cell->label))
             return TUTTI_FAILED;
         if (!open_frame(receiver, transfer))
-            return tutti_path_fail(path, damaged);
+            return tutti_transport_fail(transport, damaged);
     }
     if (cell->kind >= TUTTI_FRAME_PULLED && transfer->done < receiver->frame_end) {
         bool declined = false;
@@ -182,46 +182,47 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
     return transfer->done == receiver->frame_end ? release_frame(receiver, transfer) : TUTTI_MOVED;
 }
 
-const char *tutti_shm_peek_short(struct tutti_path *path, const struct tutti_signature *signature, size_t size) {
-    const struct receiver *receiver = (struct receiver *)path;
+const char *tutti_shm_peek_short(struct tutti_transport *transport, const struct tutti_signature *signature,
+                                 size_t size) {
+    const struct receiver *receiver = (struct receiver *)transport;
     const struct tutti_cell *cell = current_cell(receiver);
     return has_frame(receiver) && tutti_signatures_match(&cell->label.signature, signature) && frame_size(cell) == size
                ? frame_data(receiver, cell)
                : NULL;
 }
 
-void tutti_shm_release_short(struct tutti_path *path) {
-    pass_frame((struct receiver *)path);
+void tutti_shm_release_short(struct tutti_transport *transport) {
+    pass_frame((struct receiver *)transport);
 }
 
-bool tutti_shm_has_frame(const struct tutti_path *path) {
-    return has_frame((const struct receiver *)path);
+bool tutti_shm_has_frame(const struct tutti_transport *transport) {
+    return has_frame((const struct receiver *)transport);
 }
 
-int tutti_shm_senders_cpu(const struct tutti_path *path) {
-    return atomic_load_explicit(&((const struct receiver *)path)->ring->cpu, memory_order_relaxed);
+int tutti_shm_senders_cpu(const struct tutti_transport *transport) {
+    return atomic_load_explicit(&((const struct receiver *)transport)->ring->cpu, memory_order_relaxed);
 }
 
-static void close_receiver(struct tutti_path *path) {
-    struct receiver *receiver = (struct receiver *)path;
+static void close_receiver(struct tutti_transport *transport) {
+    struct receiver *receiver = (struct receiver *)transport;
     tutti_shm_blocks_release(&receiver->blocks);
     tutti_mapping_release(&receiver->ring_mapping);
     free(receiver->bounce);
     free(receiver);
 }
 
-struct tutti_path *tutti_shm_open_receiver(struct tutti_shm_ends ends) {
+struct tutti_transport *tutti_shm_open_receiver(struct tutti_shm_ends ends) {
     struct receiver *receiver = malloc(sizeof *receiver);
     if (!receiver)
         return NULL;
-    *receiver = (struct receiver){.path = {.advance = advance, .close = close_receiver}, .ends = ends};
+    *receiver = (struct receiver){.transport = {.advance = advance, .close = close_receiver}, .ends = ends};
     struct tutti_mapping *mapping = &receiver->ring_mapping;
-    struct tutti_parcel_name name = {ends.peer, (int16_t)ends.lane, .writable = true};
+    struct tutti_parcel_name name = {ends.peer, (int16_t)ends.conn_index, .writable = true};
     if (!tutti_inbox_take(ends.inbox, name, mapping) || mapping->size <= sizeof *receiver->ring) {
-        close_receiver(&receiver->path);
+        close_receiver(&receiver->transport);
         return NULL;
     }
     receiver->ring = (struct tutti_ring *)mapping->start;
     receiver->stage_size = mapping->size - sizeof *receiver->ring;
-    return &receiver->path;
+    return &receiver->transport;
 }

@@ -1,4 +1,4 @@
-/* The memory that the two ends of a shared-memory path have in common.
+/* The memory that the two ends of a shared-memory transport have in common.
  *
  * The sender publishes frames in cells, and the receiver releases them in order. A frame's data travels by one of
  * three protocols. Staged, it is copied into the ring, or into the cell if it fits. Pulled, the receiver has the kernel

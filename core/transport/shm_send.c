@@ -1,4 +1,4 @@
-/* The sending end of a shared-memory path, which chooses each transfer's protocol. */
+/* The sending end of a shared-memory transport, which chooses each transfer's protocol. */
 #include "core/transport/memory.h"
 #include "core/transport/shm_blocks.h"
 #include "core/util/system.h"
@@ -11,7 +11,8 @@
 enum {
     LARGEST_STAGE = 512 * 1024,
     SMALLEST_STAGE = 64 * 1024,
-    ALL_STAGES = 4 * 1024 * 1024, /* what a rank's stages on one lane may add up to, unless each is the smallest */
+    ALL_STAGES =
+        4 * 1024 * 1024, /* what a rank's stages on one connection index may add up to, unless each is the smallest */
     STAGED_PIECE = 32 * 1024,
     /* Below these, waiting for the receiver costs more than the copy that it saves. */
     SMALLEST_MAPPED = 4 * 1024,
@@ -22,7 +23,7 @@ enum {
 };
 
 struct sender {
-    struct tutti_path path;
+    struct tutti_transport transport;
     struct tutti_shm_ends ends;
     struct tutti_ring *ring;
     size_t stage_size;
@@ -100,13 +101,14 @@ static size_t fit_frame(struct sender *sender, size_t size) {
     return size;
 }
 
-bool tutti_shm_send_short(struct tutti_path *path, const struct tutti_label *label, const void *data, size_t size) {
-    struct sender *sender = (struct sender *)path;
+bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_label *label, const void *data,
+                          size_t size) {
+    struct sender *sender = (struct sender *)transport;
     return copy_frame(sender, label, data, fit_frame(sender, size));
 }
 
-void tutti_shm_set_senders_cpu(struct tutti_path *path, int cpu) {
-    struct tutti_ring *ring = ((struct sender *)path)->ring;
+void tutti_shm_set_senders_cpu(struct tutti_transport *transport, int cpu) {
+    struct tutti_ring *ring = ((struct sender *)transport)->ring;
     if (atomic_load_explicit(&ring->cpu, memory_order_relaxed) != cpu) /* a store would take the receiver's copy */
         atomic_store_explicit(&ring->cpu, cpu, memory_order_relaxed);
 }
@@ -189,8 +191,8 @@ static enum tutti_progress await_return(struct sender *sender, struct tutti_tran
     return TUTTI_MOVED;
 }
 
-static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfer *transfer) {
-    struct sender *sender = (struct sender *)path;
+static enum tutti_progress advance(struct tutti_transport *transport, struct tutti_transfer *transfer) {
+    struct sender *sender = (struct sender *)transport;
     if (sender->lent)
         return await_return(sender, transfer);
     if (transfer->started || transfer->must_copy ||
@@ -205,8 +207,8 @@ static enum tutti_progress advance(struct tutti_path *path, struct tutti_transfe
     return TUTTI_MOVED;
 }
 
-static void close_sender(struct tutti_path *path) {
-    struct sender *sender = (struct sender *)path;
+static void close_sender(struct tutti_transport *transport) {
+    struct sender *sender = (struct sender *)transport;
     /* A read-modify-write, so that none of the caller's later writes to the data can be seen before it. */
     if (sender->lent)
         atomic_exchange(&sender->ring->withdrawn, 1);
@@ -226,19 +228,19 @@ static int share_ring(struct sender *sender) {
     int error = tutti_random(&sender->cookie, sizeof sender->cookie) ? EIO : 0;
     sender->ring->cookie = sender->cookie;
     sender->ring->cookie_address = &sender->cookie;
-    struct tutti_parcel_name name = {sender->ends.rank, (int16_t)sender->ends.lane, .writable = true};
+    struct tutti_parcel_name name = {sender->ends.rank, (int16_t)sender->ends.conn_index, .writable = true};
     if (!error)
         error = tutti_inbox_post_patiently(sender->ends.peers_card, sender->ends.peer, name, fd);
     tutti_fd_close(fd);
     return error;
 }
 
-struct tutti_path *tutti_shm_open_sender(struct tutti_shm_ends ends, int neighbours) {
+struct tutti_transport *tutti_shm_open_sender(struct tutti_shm_ends ends, int neighbours) {
     struct sender *sender = malloc(sizeof *sender);
     if (!sender)
         return NULL;
     *sender = (struct sender){
-        .path = {.advance = advance, .close = close_sender},
+        .transport = {.advance = advance, .close = close_sender},
         .ends = ends,
         .stage_size = LARGEST_STAGE,
         .forbidden = (unsigned)!ends.may_pull << TUTTI_FRAME_PULLED | (unsigned)!ends.may_map << TUTTI_FRAME_MAPPED,
@@ -247,8 +249,8 @@ struct tutti_path *tutti_shm_open_sender(struct tutti_shm_ends ends, int neighbo
         sender->stage_size /= 2;
     int error = share_ring(sender);
     if (!error)
-        return &sender->path;
-    close_sender(&sender->path);
+        return &sender->transport;
+    close_sender(&sender->transport);
     errno = error;
     return NULL;
 }

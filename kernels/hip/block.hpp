@@ -4,7 +4,7 @@
 #include "kernels/hip/platform.hpp"
 #include "kernels/hip/program.h"
 
-constexpr uint32_t WINDOW_BYTES = 8192;
+constexpr uint32_t CACHE_BYTES = 8192;
 // Reading the stop flag crosses PCIe, so a wait does it only this often.
 constexpr uint32_t POLLS_PER_CHECK = 128;
 
@@ -17,8 +17,8 @@ struct Job {
 };
 
 struct Shared {
-    Vector window[WINDOW_BYTES / sizeof(Vector)];
-    tutti_gpu_team team;
+    Vector cache[CACHE_BYTES / sizeof(Vector)];
+    tutti_gpu_work work;
     tutti_gpu_collective collective;
     Job jobs[TUTTI_GPU_MAX_WIDTH];
     // By operand, for reductions.
@@ -33,7 +33,7 @@ struct Block {
     Shared &shared;
     tutti_gpu_address program;
     uint32_t program_bytes, threads;
-    uint32_t window_start = 0, window_end = 0, ballot = 0;
+    uint32_t cache_start = 0, cache_end = 0, ballot = 0;
     bool gave_up = false;
 
     // A barrier that also tells whether any thread said yes.
@@ -51,18 +51,18 @@ struct Block {
 
     // The program may be in host memory, so it is fetched in large pieces. All threads call this together.
     template <class Record> DEVICE const Record *fetch(uint32_t offset, uint32_t bytes = sizeof(Record)) {
-        if (offset < window_start || offset + bytes > window_end) {
-            window_start = offset & ~(uint32_t)(sizeof(Vector) - 1);
-            window_end = least(window_start + WINDOW_BYTES, program_bytes);
+        if (offset < cache_start || offset + bytes > cache_end) {
+            cache_start = offset & ~(uint32_t)(sizeof(Vector) - 1);
+            cache_end = least(cache_start + CACHE_BYTES, program_bytes);
             barrier();
-            for (uint32_t i = thread_index(); i < (window_end - window_start) / sizeof(Vector); i += threads)
-                shared.window[i] = at<Vector>(program + window_start)[i];
+            for (uint32_t i = thread_index(); i < (cache_end - cache_start) / sizeof(Vector); i += threads)
+                shared.cache[i] = at<Vector>(program + cache_start)[i];
             barrier();
         }
-        return (const Record *)((const char *)shared.window + (offset - window_start));
+        return (const Record *)((const char *)shared.cache + (offset - cache_start));
     }
 
-    // Copies a record out of the window, which may then move on.
+    // Copies a record out of the cache, which may then move on.
     template <class Record> DEVICE void keep(Record &kept, uint32_t offset) {
         const Vector *record = fetch<Vector>(offset, sizeof kept);
         barrier();
@@ -74,7 +74,7 @@ struct Block {
     // Call it after each poll that found nothing. False if the wait is to end.
     DEVICE bool persists(uint32_t &polls) {
         doze();
-        if (++polls % POLLS_PER_CHECK == 0 && poll(shared.team.status, WORD_OF(tutti_gpu_status, stop)))
+        if (++polls % POLLS_PER_CHECK == 0 && poll(shared.work.status, WORD_OF(tutti_gpu_status, stop)))
             gave_up = true;
         return !gave_up;
     }

@@ -1,8 +1,9 @@
-// Running a team's collectives on one stripe. In a round, thread i looks after operand i, and all threads move data.
+// Running a work record's collectives on one channel. In a round, thread i looks after operand i, and all threads move
+// data.
 #pragma once
 
+#include "kernels/hip/connection.hpp"
 #include "kernels/hip/reduce.hpp"
-#include "kernels/hip/wire.hpp"
 
 // An operand, and its part in this pass.
 struct Part {
@@ -16,11 +17,11 @@ struct Part {
     }
 
     DEVICE bool sends() const {
-        return active && operand.place == TUTTI_GPU_ON_LINK && is(TUTTI_GPU_TO);
+        return active && operand.place == TUTTI_GPU_ON_CONNECTION && is(TUTTI_GPU_TO);
     }
 
     DEVICE bool receives() const {
-        return active && operand.place == TUTTI_GPU_ON_LINK && !is(TUTTI_GPU_TO);
+        return active && operand.place == TUTTI_GPU_ON_CONNECTION && !is(TUTTI_GPU_TO);
     }
 };
 
@@ -28,10 +29,10 @@ struct Round {
     Block &block;
     const tutti_gpu_round &round;
     const tutti_gpu_operand *operands;
-    uint32_t stripe, pass;
+    uint32_t channel, pass;
 
     DEVICE tutti_gpu_address workspace() const {
-        return block.shared.team.workspace + stripe * block.shared.team.workspace_stride;
+        return block.shared.work.workspace + channel * block.shared.work.workspace_stride;
     }
 
     // An empty range still has a first slice, so that ranks compare calls.
@@ -43,7 +44,7 @@ struct Round {
             return part;
         const uint32_t turn = pass - operand.lag;
         const uint32_t shift = operand.partial ? collective.partial_shift : collective.type_shift;
-        const uint64_t first = ((uint64_t)turn * collective.stripes + stripe) * collective.slice;
+        const uint64_t first = ((uint64_t)turn * collective.channels + channel) * collective.slice;
         part.active = pass >= operand.lag && (first == 0 || first < operand.count);
         const uint32_t count = part.active ? least<uint64_t>(collective.slice, operand.count - first) : 0;
         part.bytes = count << shift;
@@ -91,28 +92,28 @@ struct Round {
             show_term(part, block.shared.collective.scalar);
     }
 
-    DEVICE void prepare(const Part &part, Wire &wire, tutti_gpu_header &header) const {
+    DEVICE void prepare(const Part &part, Connection &conn, tutti_gpu_header &header) const {
         if (part.sends() || part.receives())
-            wire.open();
+            conn.open();
         else if (thread_index() < round.operand_count)
             show_local(part);
         if (part.receives())
-            wire.want(header, part.bytes);
+            conn.want(header, part.bytes);
         converge();
         if (part.sends()) {
-            while (!wire.has_room() && wire.persists(block, header)) {
+            while (!conn.has_room() && conn.persists(block, header)) {
             }
-            wire.settle(block);
-            wire.aim(block.shared.jobs[part.operand.job], header, part.bytes,
+            conn.settle(block);
+            conn.aim(block.shared.jobs[part.operand.job], header, part.bytes,
                      part.operand.detail ? part.operand.detail + part.offset : 0);
         }
     }
 
-    DEVICE void await(const Part &part, Wire &wire, tutti_gpu_header &header) const {
+    DEVICE void await(const Part &part, Connection &conn, tutti_gpu_header &header) const {
         Job &job = block.shared.jobs[part.operand.job];
-        while (!wire.try_receive(block, job, header, part.bytes) && wire.persists(block, header)) {
+        while (!conn.try_receive(block, job, header, part.bytes) && conn.persists(block, header)) {
         }
-        wire.settle(block);
+        conn.settle(block);
         if (part.is(TUTTI_GPU_TERM))
             show_term(part, header.scalar);
     }
@@ -145,61 +146,61 @@ struct Round {
     }
 
     // False if the block has failed. The first turn of the loop sends, and the second receives.
-    DEVICE bool exchange(const Part &part, Wire &wire) const {
+    DEVICE bool exchange(const Part &part, Connection &conn) const {
         tutti_gpu_header header = make_header(part);
         const uint32_t sends = uniform(round.send_count), jobs = uniform(round.job_count);
-        prepare(part, wire, header);
+        prepare(part, conn, header);
         for (uint32_t receiving = !sends; receiving < 2; receiving++) {
             converge();
             if (receiving && part.receives())
-                await(part, wire, header);
+                await(part, conn, header);
             if (block.has_failed())
                 return false;
             // A header need not wait for data that is flagged or lent.
-            const bool publishes = !receiving && part.sends(), early = wire.lent || wire.data_flag(part.bytes);
+            const bool publishes = !receiving && part.sends(), early = conn.lent || conn.data_flag(part.bytes);
             if (publishes && early)
-                wire.publish(header, part.bytes);
+                conn.publish(header, part.bytes);
             do_jobs(block, receiving ? sends : 0, receiving ? jobs - sends : sends,
                     uniform(block.shared.collective.largest_frame));
             if (block.has_failed())
                 return false;
             if (publishes && !early)
-                wire.publish(header, part.bytes);
+                conn.publish(header, part.bytes);
         }
         return true;
     }
 
     DEVICE bool run() const {
         const Part part = find_part();
-        Wire wire = {part.operand.address, stripe, part.sends()};
-        bool works = exchange(part, wire);
+        Connection conn = {part.operand.address, channel, part.sends()};
+        bool works = exchange(part, conn);
         if (works && uniform(round.first_result) < uniform(round.operand_count)) {
             reduce_all();
             barrier();
         }
         if (works && part.receives())
-            wire.acknowledge(block, make_header(part));
+            conn.acknowledge(block, make_header(part));
         converge();
-        if (works && part.sends() && wire.lent) {
-            while (!wire.is_acknowledged(wire.frame) && wire.persists(block, make_header(part))) {
+        if (works && part.sends() && conn.lent) {
+            while (!conn.is_acknowledged(conn.frame) && conn.persists(block, make_header(part))) {
             }
-            wire.settle(block);
+            conn.settle(block);
         }
         if (works && !block.has_failed())
             return true;
-        wire.withdraw();
+        conn.withdraw();
         return false;
     }
 };
 
-// A barrier across the team's blocks.
-DEVICE bool meet_team(Block &block) {
-    const tutti_gpu_address arrivals = ADDRESS_OF(block.shared.team.state, tutti_gpu_state, arrivals);
-    const tutti_gpu_address generation = ADDRESS_OF(block.shared.team.state, tutti_gpu_state, generation);
+// A barrier across the work record's blocks.
+DEVICE bool meet_work(Block &block) {
+    const tutti_gpu_address arrivals = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, arrivals);
+    const tutti_gpu_address generation = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, generation);
     if (thread_index() == 0) {
         const uint64_t current = poll(generation);
         release();
-        if (fetch_add(arrivals, 1) == block.shared.team.stripes - 1) {
+        if (fetch_add(arrivals, 1) == block.shared.work.channels - 1) {
             acquire();
             post(arrivals, 0, 0);
             release();
@@ -219,23 +220,23 @@ DEVICE void read_scalar(tutti_gpu_collective &collective) {
     barrier();
 }
 
-DEVICE bool run_collective(Block &block, uint32_t start, uint32_t stripe) {
+DEVICE bool run_collective(Block &block, uint32_t start, uint32_t channel) {
     tutti_gpu_collective &collective = block.shared.collective;
-    if (uniform(collective.follows_hazard) && !meet_team(block))
+    if (uniform(collective.follows_hazard) && !meet_work(block))
         return false;
-    const uint32_t stripes = uniform(collective.stripes), slices = uniform(collective.slice_count);
-    if (stripe >= least(stripes, slices))
+    const uint32_t channels = uniform(collective.channels), slices = uniform(collective.slice_count);
+    if (channel >= least(channels, slices))
         return true;
     if (uniform_address(collective.scalar_at))
         read_scalar(collective);
-    const uint32_t passes = (slices - stripe + stripes - 1) / stripes + uniform(collective.max_lag);
+    const uint32_t passes = (slices - channel + channels - 1) / channels + uniform(collective.max_lag);
     for (uint32_t pass = 0; pass < passes; pass++) {
         uint32_t offset = start + sizeof collective;
         for (uint32_t left = uniform(collective.round_count); left; left--) {
             const uint32_t operands = uniform(block.fetch<tutti_gpu_round>(offset)->operand_count);
             const uint32_t bytes = sizeof(tutti_gpu_round) + operands * sizeof(tutti_gpu_operand);
             const tutti_gpu_round *round = block.fetch<tutti_gpu_round>(offset, bytes);
-            if (!Round{block, *round, (const tutti_gpu_operand *)(round + 1), stripe, pass}.run())
+            if (!Round{block, *round, (const tutti_gpu_operand *)(round + 1), channel, pass}.run())
                 return false;
             offset += bytes;
         }
@@ -243,19 +244,19 @@ DEVICE bool run_collective(Block &block, uint32_t start, uint32_t stripe) {
     return true;
 }
 
-DEVICE bool run_collectives(Block &block, uint32_t offset, uint32_t stripe) {
-    const tutti_gpu_address lock = ADDRESS_OF(block.shared.team.state, tutti_gpu_state, locks) + 8ull * stripe;
+DEVICE bool run_collectives(Block &block, uint32_t offset, uint32_t channel) {
+    const tutti_gpu_address lock = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, locks) + 8ull * channel;
     for (uint32_t polls = 0; thread_index() == 0 && !try_lock(lock) && block.persists(polls);) {
     }
     if (block.has_failed())
         return false;
-    for (uint32_t left = uniform(block.shared.team.collective_count); left; left--) {
+    for (uint32_t left = uniform(block.shared.work.collective_count); left; left--) {
         block.keep(block.shared.collective, offset);
-        if (!run_collective(block, offset, stripe))
+        if (!run_collective(block, offset, channel))
             return false;
         offset += uniform(block.shared.collective.bytes);
     }
     if (thread_index() == 0)
-        unlock(ADDRESS_OF(block.shared.team.state, tutti_gpu_state, locks) + 8ull * stripe);
+        unlock(ADDRESS_OF(block.shared.work.state, tutti_gpu_state, locks) + 8ull * channel);
     return true;
 }

@@ -1,4 +1,4 @@
-// Doing a block's jobs. Neighbouring waves take different jobs, so that the links to all peers are busy at once.
+// Doing a block's jobs. Neighbouring waves take different jobs, so that the connections to all peers are busy at once.
 #pragma once
 
 #include "kernels/hip/block.hpp"

@@ -2,34 +2,34 @@
 #include "kernels/hip/collectives.hpp"
 #include "kernels/hip/messages.hpp"
 
-DEVICE void count_finished(const tutti_gpu_team &team) {
-    const tutti_gpu_address finished = ADDRESS_OF(team.state, tutti_gpu_state, finished_blocks);
+DEVICE void count_finished(const tutti_gpu_work &work) {
+    const tutti_gpu_address finished = ADDRESS_OF(work.state, tutti_gpu_state, finished_blocks);
     release();
-    if (fetch_add(finished, 1) != team.blocks - 1)
+    if (fetch_add(finished, 1) != work.blocks - 1)
         return;
     acquire();
     post(finished, 0, 0);
     release();
-    post(team.status, WORD_OF(tutti_gpu_status, finished), team.ticket);
+    post(work.status, WORD_OF(tutti_gpu_status, finished), work.ticket);
 }
 
 // Work behind the kernel would take its output for a result, so the stream waits until the program knows better.
-DEVICE void hold_stream(const tutti_gpu_team &team) {
-    post(team.state, WORD_OF(tutti_gpu_state, broken), 1);
-    post(team.status, WORD_OF(tutti_gpu_status, gave_up), 1);
-    for (uint32_t polls = 0; polls++ % POLLS_PER_CHECK || !poll(team.status, WORD_OF(tutti_gpu_status, release));)
+DEVICE void hold_stream(const tutti_gpu_work &work) {
+    post(work.state, WORD_OF(tutti_gpu_state, broken), 1);
+    post(work.status, WORD_OF(tutti_gpu_status, gave_up), 1);
+    for (uint32_t polls = 0; polls++ % POLLS_PER_CHECK || !poll(work.status, WORD_OF(tutti_gpu_status, release));)
         doze();
 }
 
 // For the collectives' last frames: once the stream has gone on, the process may end, and its proxy with it.
-DEVICE bool await_proxy(Block &block, uint32_t stripe) {
-    const tutti_gpu_team &team = block.shared.team;
-    if (!uniform(team.networked))
+DEVICE bool await_proxy(Block &block, uint32_t channel) {
+    const tutti_gpu_work &work = block.shared.work;
+    if (!uniform(work.networked))
         return true;
     if (thread_index() == 0) {
-        const uint64_t frames = poll(team.state, WORD_OF(tutti_gpu_state, handed_over) + stripe);
+        const uint64_t frames = poll(work.state, WORD_OF(tutti_gpu_state, handed_over) + channel);
         for (uint32_t polls = 0;
-             poll(team.status, WORD_OF(tutti_gpu_status, relayed) + stripe) < frames && block.persists(polls);) {
+             poll(work.status, WORD_OF(tutti_gpu_status, relayed) + channel) < frames && block.persists(polls);) {
         }
     }
     return !block.has_failed();
@@ -69,16 +69,17 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
     block.fetch<Vector>(0); // all of a short program
     const auto assignment =
         block.fetch<tutti_gpu_assignment>(block.program_bytes - (block_index() + 1) * sizeof(tutti_gpu_assignment));
-    const uint32_t team = uniform(assignment->team), stripe = uniform(assignment->stripe);
-    block.keep(shared.team, team);
-    const bool works = !block.any(thread_index() == 0 && poll(shared.team.state, WORD_OF(tutti_gpu_state, broken))) &&
-                       (uniform(shared.team.strand_count)
-                            ? run_messages(block, team + sizeof shared.team)
-                            : run_collectives(block, team + sizeof shared.team, stripe) && await_proxy(block, stripe));
+    const uint32_t work = uniform(assignment->work), channel = uniform(assignment->channel);
+    block.keep(shared.work, work);
+    const bool works =
+        !block.any(thread_index() == 0 && poll(shared.work.state, WORD_OF(tutti_gpu_state, broken))) &&
+        (uniform(shared.work.strand_count)
+             ? run_messages(block, work + sizeof shared.work)
+             : run_collectives(block, work + sizeof shared.work, channel) && await_proxy(block, channel));
     if (!works && thread_index() == 0)
-        hold_stream(shared.team);
-    if (works && thread_index() == 0 && shared.team.ticket)
-        count_finished(shared.team);
+        hold_stream(shared.work);
+    if (works && thread_index() == 0 && shared.work.ticket)
+        count_finished(shared.work);
 }
 
 KERNEL(tutti_kernel, tutti_gpu_arguments, TUTTI_GPU_MAX_THREADS) {

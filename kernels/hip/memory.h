@@ -1,9 +1,9 @@
 /* The memory through which a kernel talks to a peer's kernel or to the proxy, and to its own host. It is C and C++.
  *
- * A link has stripes, each of which carries frames both ways between one block and the same block of the peer. A frame
- * takes the next of a few slots at the receiver. Its header is made of flagged words: half data, and half a flag that
- * changes with each lap of the slots, so that a word needs no fence. The data of a small frame is flagged too. Larger
- * data is written plainly before the header, or is lent: the header then says where to read it. */
+ * A connection has channels, each of which carries frames both ways between one block and the same block of the peer. A
+ * frame takes the next of a few slots at the receiver. Its header is made of flagged words: half data, and half a flag
+ * that changes with each lap of the slots, so that a word needs no fence. The data of a small frame is flagged too.
+ * Larger data is written plainly before the header, or is lent: the header then says where to read it. */
 #ifndef TUTTI_KERNELS_HIP_MEMORY_H
 #define TUTTI_KERNELS_HIP_MEMORY_H
 
@@ -13,7 +13,7 @@
 typedef uint64_t tutti_gpu_address;
 
 enum {
-    TUTTI_GPU_MAX_STRIPES = 64,
+    TUTTI_GPU_MAX_CHANNELS = 64,
     TUTTI_GPU_SLOTS = 4,
     TUTTI_GPU_SMALL_BYTES = 1024,
     TUTTI_GPU_VECTOR_BYTES = 16,
@@ -35,12 +35,12 @@ struct tutti_gpu_header {
 
 struct tutti_gpu_slot {
     uint64_t header[TUTTI_GPU_HEADER_WORDS], unused[8];
-    uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* plain if the link is proxied */
+    uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* plain if the connection is proxied */
 };
 
-/* One end of a stripe. The other end writes it, so that all polling is local. */
-struct tutti_gpu_stripe {
-    uint64_t key;          /* in the first stripe: the link's, once the other end has cleared all stripes */
+/* One end of a channel. The other end writes it, so that all polling is local. */
+struct tutti_gpu_channel {
+    uint64_t key;          /* in the first channel: the connection's, once the other end has cleared all channels */
     uint64_t acknowledged; /* this end's frames that the other is done with */
     uint64_t withdrawn;    /* the other end gave up, and what it lent may have changed */
     uint64_t excused;      /* from the proxy: messages up to this many frames need not wait until they are sent */
@@ -51,7 +51,7 @@ struct tutti_gpu_stripe {
 
 enum tutti_gpu_trouble { TUTTI_GPU_FINE, TUTTI_GPU_WAITING, TUTTI_GPU_MISMATCH, TUTTI_GPU_WITHDRAWN };
 
-/* What a kernel tells its host of one direction of a stripe. The release store of `trouble` publishes the rest. */
+/* What a kernel tells its host of one direction of a channel. The release store of `trouble` publishes the rest. */
 struct tutti_gpu_watch {
     uint64_t trouble;
     uint64_t frame, polls; /* of a wait */
@@ -66,14 +66,14 @@ struct tutti_gpu_cursor {
     uint64_t lock;         /* held by a launch that has messages here */
 };
 
-struct tutti_gpu_link {
-    tutti_gpu_address own_stripes, peer_stripes;
-    tutti_gpu_address own_data, peer_data; /* by stripe, then by slot */
-    tutti_gpu_address watches;             /* by stripe, then received (0) or sent (1) */
-    tutti_gpu_address handed_over;         /* the state's counters, if this is a proxied link of collectives; or 0 */
-    uint64_t key;                          /* random, so that no junk passes for it; 0 if the stripes began as zeros */
+struct tutti_gpu_connection_info {
+    tutti_gpu_address own_channels, peer_channels;
+    tutti_gpu_address own_data, peer_data; /* by channel, then by slot */
+    tutti_gpu_address watches;             /* by channel, then received (0) or sent (1) */
+    tutti_gpu_address handed_over; /* the state's counters, if this is a proxied connection of collectives; or 0 */
+    uint64_t key;                  /* random, so that no junk passes for it; 0 if the channels began as zeros */
     uint32_t slot_bytes, proxied;
-    struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_STRIPES][2];
+    struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_CHANNELS][2];
 };
 
 /* A rank's words in host memory. */
@@ -82,7 +82,7 @@ struct tutti_gpu_status {
     uint64_t finished; /* the ticket of the last launch whose work is done */
     uint64_t gave_up;  /* a kernel's work was not done */
     uint64_t release;  /* the program knows of the failure, so such a kernel may let its stream go on */
-    uint64_t relayed[TUTTI_GPU_MAX_STRIPES]; /* frames of collectives that the proxy has sent */
+    uint64_t relayed[TUTTI_GPU_MAX_CHANNELS]; /* frames of collectives that the proxy has sent */
 };
 
 /* A rank's state on the GPU. */
@@ -90,8 +90,8 @@ struct tutti_gpu_state {
     uint64_t broken; /* a kernel gave up, so later ones must not start */
     uint64_t arrivals, generation;
     uint64_t finished_blocks;
-    uint64_t locks[TUTTI_GPU_MAX_STRIPES];       /* held by a launch that runs collectives on the stripe */
-    uint64_t handed_over[TUTTI_GPU_MAX_STRIPES]; /* frames of collectives that the proxy has been given */
+    uint64_t locks[TUTTI_GPU_MAX_CHANNELS];       /* held by a launch that runs collectives on the channel */
+    uint64_t handed_over[TUTTI_GPU_MAX_CHANNELS]; /* frames of collectives that the proxy has been given */
 };
 
 /* The first contents of device memory: zeros, and then the given words over their start. A launch writes them, ahead of

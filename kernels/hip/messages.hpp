@@ -1,27 +1,27 @@
-// Running a team's strands in one block. Thread i looks after strand i, and never waits for it, so that messages match
-// whatever the order of the calls. Then all threads move the frames that are ready.
+// Running a work record's strands in one block. Thread i looks after strand i, and never waits for it, so that messages
+// match whatever the order of the calls. Then all threads move the frames that are ready.
 #pragma once
 
+#include "kernels/hip/connection.hpp"
 #include "kernels/hip/copy.hpp"
-#include "kernels/hip/wire.hpp"
 
 struct Strand {
     enum Stage { LOCKING, MOVING, RETURNING, DONE };
 
     Block &block;
     Stage stage = DONE;
-    Wire wire = {};
+    Connection conn = {};
     tutti_gpu_address next_message = 0;
     uint32_t messages_left = 0;
     // Of the message in hand.
     tutti_gpu_header header = {};
     tutti_gpu_address address = 0, loan = 0;
     uint64_t bytes = 0, offset = 0;
-    uint32_t slice = 0, stripes = 0;
+    uint32_t slice = 0, channels = 0;
 
     DEVICE void take_up(tutti_gpu_address at_record) {
         const auto record = at<tutti_gpu_strand>(at_record);
-        wire = {record->link, record->stripe, record->sends != 0};
+        conn = {record->info, record->channel, record->sends != 0};
         next_message = block.program + record->first_message;
         messages_left = record->message_count;
         stage = LOCKING;
@@ -31,7 +31,7 @@ struct Strand {
         return least<uint64_t>(slice, bytes - offset);
     }
 
-    // Passes over messages that are too short for this stripe.
+    // Passes over messages that are too short for this channel.
     DEVICE void find_frame() {
         for (; offset >= bytes && messages_left; messages_left--, next_message += sizeof(tutti_gpu_message)) {
             const auto message = at<tutti_gpu_message>(next_message);
@@ -40,23 +40,23 @@ struct Strand {
             loan = message->loan;
             bytes = message->bytes;
             slice = message->slice;
-            stripes = message->stripes;
-            offset = wire.stripe < stripes ? (uint64_t)wire.stripe * slice : bytes;
+            channels = message->channels;
+            offset = conn.channel < channels ? (uint64_t)conn.channel * slice : bytes;
         }
         stage = offset < bytes ? MOVING : RETURNING;
-        if (stage == MOVING && !wire.sends)
-            wire.want(header, frame_bytes());
+        if (stage == MOVING && !conn.sends)
+            conn.want(header, frame_bytes());
     }
 
     DEVICE bool try_to_begin(Job &job) {
-        if (wire.sends) {
-            if (!wire.has_room())
+        if (conn.sends) {
+            if (!conn.has_room())
                 return false;
             job.from = address + offset;
             job.from_flag = 0;
-            wire.aim(job, header, frame_bytes(), loan ? loan + offset : 0);
+            conn.aim(job, header, frame_bytes(), loan ? loan + offset : 0);
         } else {
-            if (!wire.try_receive(block, job, header, frame_bytes()))
+            if (!conn.try_receive(block, job, header, frame_bytes()))
                 return false;
             job.to = address + offset;
             job.to_flag = 0;
@@ -67,24 +67,24 @@ struct Strand {
 
     // True if the job is ready.
     DEVICE bool look(Job &job) {
-        const tutti_gpu_address lock = ADDRESS_OF(wire.cursor(), tutti_gpu_cursor, lock);
+        const tutti_gpu_address lock = ADDRESS_OF(conn.cursor(), tutti_gpu_cursor, lock);
         job.bytes = 0;
         if (block.gave_up)
             return false;
         if (stage == LOCKING && try_lock(lock)) {
-            wire.open();
+            conn.open();
             find_frame();
         }
         const bool begins = stage == MOVING && try_to_begin(job);
         // Once the stream has gone on, a lent buffer may change; or the process may end, and its proxy with it.
-        const bool lingers = wire.sends && (wire.lent || wire.proxied);
-        const bool ends = stage == RETURNING && (!lingers || wire.is_acknowledged(wire.frame) || wire.is_excused());
+        const bool lingers = conn.sends && (conn.lent || conn.proxied);
+        const bool ends = stage == RETURNING && (!lingers || conn.is_acknowledged(conn.frame) || conn.is_excused());
         if (begins || ends)
-            wire.settle(block);
+            conn.settle(block);
         else if (stage == LOCKING)
-            block.persists(wire.polls);
+            block.persists(conn.polls);
         else
-            wire.persists(block, header);
+            conn.persists(block, header);
         if (ends) {
             unlock(lock);
             stage = DONE;
@@ -93,26 +93,26 @@ struct Strand {
     }
 
     DEVICE void finish_frame() {
-        if (wire.sends)
-            wire.publish(header, frame_bytes());
+        if (conn.sends)
+            conn.publish(header, frame_bytes());
         else
-            wire.acknowledge(block, header);
-        offset += (uint64_t)stripes * slice;
+            conn.acknowledge(block, header);
+        offset += (uint64_t)channels * slice;
         find_frame();
     }
 };
 
 DEVICE bool run_messages(Block &block, uint32_t offset) {
-    const uint32_t count = uniform(block.shared.team.strand_count);
+    const uint32_t count = uniform(block.shared.work.strand_count);
     Strand strand = {block};
     if (thread_index() < count)
         strand.take_up(block.program + offset + thread_index() * sizeof(tutti_gpu_strand));
     while (block.any(strand.stage != Strand::DONE)) {
         const bool ready = strand.stage != Strand::DONE && strand.look(block.shared.jobs[thread_index()]);
         if (block.any(ready))
-            do_jobs(block, 0, count, uniform(block.shared.team.largest_frame));
+            do_jobs(block, 0, count, uniform(block.shared.work.largest_frame));
         if (block.has_failed()) {
-            strand.wire.withdraw();
+            strand.conn.withdraw();
             return false;
         }
         if (ready)

@@ -1,7 +1,8 @@
 /* What the host gives a launch to do. It is C and C++.
  *
- * A program ends with an assignment for each block, the first block's last, which names the block's team. A team works
- * for one rank, either on its collectives or on some of its messages. Records are named by their offset in the program.
+ * A program ends with an assignment for each block, the first block's last, which names the block's work record. A work
+ * record works for one rank, either on its collectives or on some of its messages. Records are named by their offset in
+ * the program.
  */
 #ifndef TUTTI_KERNELS_HIP_PROGRAM_H
 #define TUTTI_KERNELS_HIP_PROGRAM_H
@@ -25,23 +26,23 @@ struct TUTTI_GPU_RECORD tutti_gpu_arguments {
 };
 
 struct tutti_gpu_assignment {
-    uint32_t team, stripe;
+    uint32_t work, channel;
 };
 
 /* Its collectives or its strands follow. */
-struct TUTTI_GPU_RECORD tutti_gpu_team {
+struct TUTTI_GPU_RECORD tutti_gpu_work {
     tutti_gpu_address state;  /* struct tutti_gpu_state */
     tutti_gpu_address status; /* struct tutti_gpu_status */
     tutti_gpu_address workspace;
-    uint64_t workspace_stride; /* from stripe to stripe */
-    uint32_t collective_count, stripes;
+    uint64_t workspace_stride; /* from channel to channel */
+    uint32_t collective_count, channels;
     uint32_t strand_count, largest_frame;
     uint64_t ticket;    /* 0 in a graph */
-    uint32_t blocks;    /* in all of the rank's teams */
+    uint32_t blocks;    /* in all of the rank's work records */
     uint32_t networked; /* its collectives may hand frames to the proxy */
 };
 
-/* ---- Collectives: a plan's rounds. Stripe k of K takes the slices k, k + K, and so on. ---- */
+/* ---- Collectives: a plan's rounds. Channel k of K takes the slices k, k + K, and so on. ---- */
 
 enum tutti_gpu_element {
     TUTTI_GPU_INT8,
@@ -66,7 +67,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint32_t largest_frame;
     uint32_t divisor; /* of an average, or 0 */
     uint32_t max_lag;
-    uint8_t stripes, element, fold, type_shift, partial_shift;
+    uint8_t channels, element, fold, type_shift, partial_shift;
     uint8_t is_signed;
     uint8_t counts_vary;    /* each frame's signature has its own range's count */
     uint8_t follows_hazard; /* it touches memory that other blocks may still be working on */
@@ -79,33 +80,34 @@ struct TUTTI_GPU_RECORD tutti_gpu_round {
     uint32_t first_result; /* among the operands */
 };
 
-enum tutti_gpu_place { TUTTI_GPU_IN_BUFFER, TUTTI_GPU_IN_SCRATCH, TUTTI_GPU_ON_LINK };
+enum tutti_gpu_place { TUTTI_GPU_IN_BUFFER, TUTTI_GPU_IN_SCRATCH, TUTTI_GPU_ON_CONNECTION };
 
 /* A reduction is a result and then its terms. A term that cannot be read in aligned vectors is first copied by a job.
  */
 enum tutti_gpu_role { TUTTI_GPU_TO, TUTTI_GPU_FROM, TUTTI_GPU_RESULT, TUTTI_GPU_BIASED_RESULT, TUTTI_GPU_TERM };
 
 struct TUTTI_GPU_RECORD tutti_gpu_operand {
-    tutti_gpu_address address; /* of the range or the link; for scratch, an offset in the workspace */
+    tutti_gpu_address address; /* of the range or the connection; for scratch, an offset in the workspace */
     uint64_t count;
     uint64_t detail; /* a send's range as the receiver sees it, or 0; a term's place in the workspace */
     uint16_t lag;
     uint8_t place, role, partial, job, term_count, partial_terms;
 };
 
-/* ---- Messages. A strand is one stripe's share of the messages to or from a peer, and all strands advance together. */
+/* ---- Messages. A strand is one channel's share of the messages to or from a peer, and all strands advance together.
+ */
 
 struct TUTTI_GPU_RECORD tutti_gpu_strand {
-    tutti_gpu_address link;
+    tutti_gpu_address info;
     uint32_t first_message, message_count;
-    uint32_t stripe, sends;
+    uint32_t channel, sends;
 };
 
 struct TUTTI_GPU_RECORD tutti_gpu_message {
     uint64_t signature[2];
     tutti_gpu_address address, loan;
     uint64_t bytes;
-    uint32_t slice, stripes; /* the first in bytes */
+    uint32_t slice, channels; /* the first in bytes */
 };
 
 #endif

@@ -25,7 +25,7 @@ static int call_own_listener(const struct tutti_contact *contact, int32_t rank) 
     } greeting = {"TuttiCtl", TUTTI_WIRE_VERSION, rank, ""};
     struct sockaddr_in address = {AF_INET, htons(contact->address.port), {htonl(INADDR_LOOPBACK)}, {0}};
     int fd;
-    /* The fuzzer's alarm interrupts calls, and closed connections hold their ports for a while. */
+    /* The fuzzer's alarm interrupts calls, and closed connections hold their connections for a while. */
     while ((fd = socket(AF_INET, SOCK_STREAM, 0)) >= 0 &&
            __real_connect(fd, (struct sockaddr *)&address, sizeof address) != 0) {
         require(errno == EINTR || errno == EADDRNOTAVAIL);
@@ -45,10 +45,10 @@ static void send_messages(int fd, const uint8_t *data, size_t size) {
                                      sizeof(struct tutti_place),
                                      sizeof(struct tutti_tally),
                                      sizeof(struct tutti_failure),
-                                     sizeof(struct tutti_link_note),
+                                     sizeof(struct tutti_connection_note),
                                      sizeof(struct tutti_entry),
                                      sizeof(struct tutti_blames),
-                                     sizeof(struct tutti_port_note),
+                                     sizeof(struct tutti_gpu_connection_note),
                                      sizeof(struct tutti_loan_note),
                                      sizeof(struct tutti_topic) + sizeof(struct tutti_contact),
                                      sizeof(struct tutti_check_in) + sizeof(struct tutti_card),
@@ -90,14 +90,14 @@ static void feed_watcher(int mode, const uint8_t *data, size_t size) {
     struct tutti_mesh *mesh = &watcher->mesh;
     tutti_card_fill(&card, &comm->settings, comm->network.name);
     require(!tutti_mesh_open(mesh, &meeting.root, 0, RANKS, &comm->health, &tutti_watcher_handler, watcher));
-    require(!tutti_links_open(&comm->links, &card));
+    require(!tutti_peers_open(&comm->peers, &card));
     tutti_join_begin(&watcher->join, mesh, &card, &meeting, 1, 0, 0);
     comm->has_mesh = true;
     watcher->lost = calloc(RANKS, sizeof *watcher->lost);
     mesh->roster = mode & 1 ? malloc(RANKS * sizeof card) : NULL;
     for (uint32_t rank = 0; mesh->roster && rank < RANKS; rank++) {
         mesh->roster[rank] = card;
-        tutti_journal_add(&comm->links.journal, (struct tutti_entry){.signature.sequence = 2 * rank + 1});
+        tutti_journal_add(&comm->peers.journal, (struct tutti_entry){.signature.sequence = 2 * rank + 1});
     }
     int fd = call_own_listener(&mesh->hub.contact, mode / 2 % 8 - 3);
     send_messages(fd, data, size);

@@ -13,7 +13,7 @@ struct channel {
 };
 
 struct progress {
-    struct tutti_window window;
+    struct tutti_slice slice;
     size_t done, total; /* elements; total is 0 if the step sits this pass out */
 };
 
@@ -47,7 +47,7 @@ static struct channel *channel_between(const struct simulation *sim, int from, i
 }
 
 static struct symbol *cell_at(const struct runner *runner, const struct tutti_range *range, const struct progress *at) {
-    return &runner->memory[plan_address(runner->member, range, &at->window) + at->done];
+    return &runner->memory[plan_address(runner->member, range, &at->slice) + at->done];
 }
 
 static const char *check_read(struct symbol symbol, const struct tutti_range *range) {
@@ -61,10 +61,10 @@ static const char *advance_send(struct simulation *sim, const struct runner *run
     struct channel *channel = channel_between(sim, runner->rank, step->peer);
     if (channel->send)
         return NULL;
-    *channel = (struct channel){step, at->window.count, *cell_at(runner, &step->range, at)};
+    *channel = (struct channel){step, at->slice.count, *cell_at(runner, &step->range, at)};
     at->done++;
     sim->moved = true;
-    return at->window.count ? check_read(channel->symbol, &step->range) : NULL;
+    return at->slice.count ? check_read(channel->symbol, &step->range) : NULL;
 }
 
 static const char *receive(struct channel *channel, const struct tutti_step *step, const struct tutti_source *source,
@@ -94,10 +94,10 @@ static const char *take_source(struct simulation *sim, const struct runner *runn
     const struct tutti_source *source = &runner->member->plan.sources[step->first_source + index];
     if (source->peer != TUTTI_LOCAL) {
         struct channel *channel = channel_between(sim, source->peer, runner->rank);
-        const char *fault = receive(channel, step, source, at->window.count);
-        return fault || !at->window.count ? fault : combine(step, index, source->peer, channel->symbol, total);
+        const char *fault = receive(channel, step, source, at->slice.count);
+        return fault || !at->slice.count ? fault : combine(step, index, source->peer, channel->symbol, total);
     }
-    if (!at->window.count)
+    if (!at->slice.count)
         return NULL;
     struct symbol next = *cell_at(runner, &source->range, at);
     const char *fault = check_read(next, &source->range);
@@ -118,7 +118,7 @@ static const char *advance_write(struct simulation *sim, const struct runner *ru
     }
     if (step->action == TUTTI_REDUCE_SOURCES && !step->range.partial)
         total.kind = SYMBOL_RESULT;
-    if (at->window.count)
+    if (at->slice.count)
         *cell_at(runner, &step->range, at) = total;
     at->done++;
     sim->moved = true;
@@ -129,9 +129,9 @@ static const char *begin_round(const struct simulation *sim, struct runner *runn
     const struct tutti_plan *plan = &runner->member->plan;
     for (int i = 0; i < round->step_count; i++) {
         struct progress *at = &runner->steps[i];
-        bool runs = tutti_plan_window(plan, &plan->steps[round->first_step + i], runner->pass, &at->window);
+        bool runs = tutti_plan_slice(plan, &plan->steps[round->first_step + i], runner->pass, &at->slice);
         at->done = 0;
-        at->total = runs ? tutti_max(at->window.count, 1) : 0;
+        at->total = runs ? tutti_max(at->slice.count, 1) : 0;
     }
     runner->in_round = true;
     return plan_round_fault(sim->team, runner->rank, round, runner->pass);

@@ -28,11 +28,11 @@ static const char *note_peer(const struct review *review, uint64_t *seen, int pe
 }
 
 static const char *note_access(struct review *review, const struct tutti_step *step, const struct tutti_range *range,
-                               const struct tutti_window *window) {
+                               const struct tutti_slice *slice) {
     size_t length = review->member->buffers[range->buffer].length;
-    size_t offset = tutti_plan_locate(&review->member->plan, range, window);
+    size_t offset = tutti_plan_locate(&review->member->plan, range, slice);
     bool writes = range == &step->range && step->action != TUTTI_SEND;
-    if (offset > length || window->count > length - offset)
+    if (offset > length || slice->count > length - offset)
         return "a range leaves its buffer";
     if (writes && range->buffer != TUTTI_OUTPUT && range->buffer != TUTTI_SCRATCH)
         return "a step writes to what is neither output nor scratch";
@@ -40,8 +40,8 @@ static const char *note_access(struct review *review, const struct tutti_step *s
         return "only scratch has room for partial results";
     if (review->access_count == MAX_ACCESSES)
         return "a round is too wide to check";
-    size_t start = plan_address(review->member, range, window);
-    review->accesses[review->access_count++] = (struct access){step, start, start + window->count, writes};
+    size_t start = plan_address(review->member, range, slice);
+    review->accesses[review->access_count++] = (struct access){step, start, start + slice->count, writes};
     return NULL;
 }
 
@@ -50,16 +50,16 @@ static bool has_right_source_count(const struct tutti_step *step) {
     return step->action == TUTTI_REDUCE_SOURCES ? step->source_count > 0 : step->source_count == counts[step->action];
 }
 
-static const char *note_step(struct review *review, const struct tutti_step *step, const struct tutti_window *window) {
+static const char *note_step(struct review *review, const struct tutti_step *step, const struct tutti_slice *slice) {
     if (!has_right_source_count(step))
         return "a step has the wrong number of sources";
     int first_access = review->access_count;
-    const char *fault = note_access(review, step, &step->range, window);
+    const char *fault = note_access(review, step, &step->range, slice);
     if (!fault && step->action == TUTTI_SEND)
         return note_peer(review, review->sent_to, step->peer);
     for (int i = 0; !fault && i < step->source_count; i++) {
         const struct tutti_source *source = &review->member->plan.sources[step->first_source + i];
-        fault = source->peer == TUTTI_LOCAL ? note_access(review, step, &source->range, window)
+        fault = source->peer == TUTTI_LOCAL ? note_access(review, step, &source->range, slice)
                                             : note_peer(review, review->received_from, source->peer);
     }
     /* An executor skips a copy onto itself. */
@@ -113,8 +113,8 @@ const char *plan_round_fault(const struct plan_team *team, int rank, const struc
     int width = round->step_count;
     for (int i = 0; i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
-        struct tutti_window window;
-        const char *fault = tutti_plan_window(plan, step, pass, &window) ? note_step(&review, step, &window) : NULL;
+        struct tutti_slice slice;
+        const char *fault = tutti_plan_slice(plan, step, pass, &slice) ? note_step(&review, step, &slice) : NULL;
         if (fault)
             return fault;
         width += step->source_count;

@@ -7,10 +7,10 @@
 /* Null, or the rule that the round breaks in this pass. If null, all its windows lie within the member's buffers. */
 const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round, size_t pass);
 
-/* Where a range's window starts in the member's memory. */
+/* Where a range's slice starts in the member's memory. */
 static inline size_t plan_address(const struct plan_member *member, const struct tutti_range *range,
-                                  const struct tutti_window *window) {
-    return member->buffers[range->buffer].start + tutti_plan_locate(&member->plan, range, window);
+                                  const struct tutti_slice *slice) {
+    return member->buffers[range->buffer].start + tutti_plan_locate(&member->plan, range, slice);
 }
 
 #endif

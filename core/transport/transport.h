@@ -1,6 +1,6 @@
-/* A path carries transfers one way between two ranks, one after the other, through shared memory or a network. */
-#ifndef TUTTI_TRANSPORT_PATH_H
-#define TUTTI_TRANSPORT_PATH_H
+/* A transport carries transfers one way between two ranks, one after the other, through shared memory or a network. */
+#ifndef TUTTI_TRANSPORT_TRANSPORT_H
+#define TUTTI_TRANSPORT_TRANSPORT_H
 
 #include "core/transport/signature.h"
 #include "kernels/cpu/copy.h"
@@ -15,7 +15,7 @@ enum tutti_sender_load {
 
 /* One message, of any size. An empty one still carries its label. Start from zeros. */
 struct tutti_transfer {
-    struct tutti_channel *channel;
+    struct tutti_connection *conn;
     /* A receive names the signature that it expects, and is given the scalar. */
     struct tutti_label label;
     /* A receive without data is shown each piece in `view`, to be taken with tutti_transfer_consume. A piece is a
@@ -30,7 +30,7 @@ struct tutti_transfer {
     bool reduced;   /* a send whose receiver reduces it */
     bool idle;      /* a send whose rank has nothing else to do */
     bool uncached;  /* a receive whose data is to be written past the caches */
-    bool started;   /* for the path's use */
+    bool started;   /* for the transport's use */
     bool finished;
 };
 
@@ -60,29 +60,29 @@ static inline void tutti_transfer_deliver(struct tutti_transfer *transfer, const
 
 enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
 
-struct tutti_path {
+struct tutti_transport {
     /* Does a bounded amount of work, and never waits. */
-    enum tutti_progress (*advance)(struct tutti_path *path, struct tutti_transfer *transfer);
-    /* Frees the path. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
-    void (*close)(struct tutti_path *path);
+    enum tutti_progress (*advance)(struct tutti_transport *transport, struct tutti_transfer *transfer);
+    /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
+    void (*close)(struct tutti_transport *transport);
     /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */
     const char *problem;
     bool blames_peer;
     struct tutti_signature heard;
 };
 
-static inline enum tutti_progress tutti_path_fail(struct tutti_path *path, const char *problem) {
-    path->problem = problem;
+static inline enum tutti_progress tutti_transport_fail(struct tutti_transport *transport, const char *problem) {
+    transport->problem = problem;
     return TUTTI_FAILED;
 }
 
 /* Whether a label that has arrived belongs to the receive. */
-static inline bool tutti_path_accept_label(struct tutti_path *path, struct tutti_transfer *transfer,
-                                           const struct tutti_label *label) {
+static inline bool tutti_transport_accept_label(struct tutti_transport *transport, struct tutti_transfer *transfer,
+                                                const struct tutti_label *label) {
     transfer->label.scalar = label->scalar;
     if (tutti_signatures_match(&label->signature, &transfer->label.signature))
         return true;
-    path->heard = label->signature;
+    transport->heard = label->signature;
     return false;
 }
 

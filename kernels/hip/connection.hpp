@@ -1,32 +1,32 @@
-// One thread's hold on one direction of a stripe, for one frame at a time. It never waits.
+// One thread's hold on one direction of a channel, for one frame at a time. It never waits.
 #pragma once
 
 #include "kernels/hip/block.hpp"
 
-struct Wire {
-    tutti_gpu_address link;
-    uint32_t stripe;
+struct Connection {
+    tutti_gpu_address info;
+    uint32_t channel;
     bool sends;
 
     bool proxied = false, lent = false;
-    tutti_gpu_address own = 0, peer = 0; // the stripe's ends
+    tutti_gpu_address own = 0, peer = 0; // the channel's ends
     uint64_t frame = 0;
     uint32_t polls = 0;
 
     DEVICE tutti_gpu_address cursor() const {
-        return ADDRESS_OF(link, tutti_gpu_link, cursors) + (2 * stripe + sends) * sizeof(tutti_gpu_cursor);
+        return ADDRESS_OF(info, tutti_gpu_connection_info, cursors) + (2 * channel + sends) * sizeof(tutti_gpu_cursor);
     }
 
     DEVICE void open() {
-        const auto record = at<tutti_gpu_link>(link);
-        own = record->own_stripes + stripe * sizeof(tutti_gpu_stripe);
-        peer = record->peer_stripes + stripe * sizeof(tutti_gpu_stripe);
+        const auto record = at<tutti_gpu_connection_info>(info);
+        own = record->own_channels + channel * sizeof(tutti_gpu_channel);
+        peer = record->peer_channels + channel * sizeof(tutti_gpu_channel);
         proxied = record->proxied;
         frame = at<tutti_gpu_cursor>(cursor())->frames;
     }
 
     DEVICE tutti_gpu_address slot() const {
-        return ADDRESS_OF(sends ? peer : own, tutti_gpu_stripe, slots) +
+        return ADDRESS_OF(sends ? peer : own, tutti_gpu_channel, slots) +
                frame % TUTTI_GPU_SLOTS * sizeof(tutti_gpu_slot);
     }
 
@@ -36,17 +36,17 @@ struct Wire {
     }
 
     DEVICE tutti_gpu_address data(uint32_t bytes) const {
-        const auto record = at<tutti_gpu_link>(link);
+        const auto record = at<tutti_gpu_connection_info>(info);
         if (bytes <= TUTTI_GPU_SMALL_BYTES)
             return ADDRESS_OF(slot(), tutti_gpu_slot, small);
         return (sends ? record->peer_data : record->own_data) +
-               ((uint64_t)stripe * TUTTI_GPU_SLOTS + frame % TUTTI_GPU_SLOTS) * record->slot_bytes;
+               ((uint64_t)channel * TUTTI_GPU_SLOTS + frame % TUTTI_GPU_SLOTS) * record->slot_bytes;
     }
 
     // Until then this end holds junk.
     DEVICE bool is_cleared() const {
-        const auto record = at<tutti_gpu_link>(link);
-        if (poll(record->own_stripes, WORD_OF(tutti_gpu_stripe, key)) != record->key)
+        const auto record = at<tutti_gpu_connection_info>(info);
+        if (poll(record->own_channels, WORD_OF(tutti_gpu_channel, key)) != record->key)
             return false;
         acquire();
         return true;
@@ -66,7 +66,7 @@ struct Wire {
     // ---- Telling the host ----
 
     DEVICE tutti_gpu_address watch() const {
-        return at<tutti_gpu_link>(link)->watches + (2 * stripe + sends) * sizeof(tutti_gpu_watch);
+        return at<tutti_gpu_connection_info>(info)->watches + (2 * channel + sends) * sizeof(tutti_gpu_watch);
     }
 
     DEVICE void report(tutti_gpu_trouble trouble, const tutti_gpu_header &header) const {
@@ -81,7 +81,7 @@ struct Wire {
     DEVICE void fail(Block &block, tutti_gpu_trouble trouble, const tutti_gpu_header &header) const {
         report(trouble, header);
         release();
-        post(block.shared.team.status, WORD_OF(tutti_gpu_status, stop), 1);
+        post(block.shared.work.status, WORD_OF(tutti_gpu_status, stop), 1);
         block.gave_up = true;
     }
 
@@ -103,12 +103,12 @@ struct Wire {
     DEVICE bool is_acknowledged(uint64_t frames) const {
         const auto known = &at<tutti_gpu_cursor>(cursor())->acknowledged;
         if (*known < frames && (*known || is_cleared()))
-            *known = poll(own, WORD_OF(tutti_gpu_stripe, acknowledged));
+            *known = poll(own, WORD_OF(tutti_gpu_channel, acknowledged));
         return *known >= frames;
     }
 
     DEVICE bool is_excused() const {
-        return proxied && poll(own, WORD_OF(tutti_gpu_stripe, excused)) >= frame;
+        return proxied && poll(own, WORD_OF(tutti_gpu_channel, excused)) >= frame;
     }
 
     DEVICE bool has_room() const {
@@ -130,13 +130,13 @@ struct Wire {
             release(); // the receiver must see the data before the header
         post_header(slot(), header, TUTTI_GPU_FLAG(frame));
         advance();
-        if (proxied && at<tutti_gpu_link>(link)->handed_over)
-            fetch_add(at<tutti_gpu_link>(link)->handed_over + stripe * sizeof(uint64_t), 1);
+        if (proxied && at<tutti_gpu_connection_info>(info)->handed_over)
+            fetch_add(at<tutti_gpu_connection_info>(info)->handed_over + channel * sizeof(uint64_t), 1);
     }
 
     DEVICE void withdraw() const {
         if (lent && sends)
-            post(peer, WORD_OF(tutti_gpu_stripe, withdrawn), 1);
+            post(peer, WORD_OF(tutti_gpu_channel, withdrawn), 1);
     }
 
     // ---- Receiving: want, try_receive, the job, and acknowledge ----
@@ -144,7 +144,7 @@ struct Wire {
     DEVICE void want(tutti_gpu_header header, uint32_t bytes) const {
         header.detail = bytes;
         if (proxied)
-            post_header(ADDRESS_OF(peer, tutti_gpu_stripe, wanted), header, TUTTI_GPU_WANT_FLAG(frame));
+            post_header(ADDRESS_OF(peer, tutti_gpu_channel, wanted), header, TUTTI_GPU_WANT_FLAG(frame));
     }
 
     // Sets the job's source, and the header's scalar. A frame of another call fails the block.
@@ -184,7 +184,7 @@ struct Wire {
 
     DEVICE bool was_withdrawn() const {
         acquire(); // what has been read of the data comes before the flag
-        return poll(own, WORD_OF(tutti_gpu_stripe, withdrawn));
+        return poll(own, WORD_OF(tutti_gpu_channel, withdrawn));
     }
 
     // Once the whole block has read the data.
@@ -199,6 +199,6 @@ struct Wire {
             release(); // or the sender's next words could be cleared
         }
         advance();
-        post(peer, WORD_OF(tutti_gpu_stripe, acknowledged), frame);
+        post(peer, WORD_OF(tutti_gpu_channel, acknowledged), frame);
     }
 };

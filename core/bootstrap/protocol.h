@@ -1,7 +1,7 @@
 /* The control protocol: what ranks and rendezvous roots say to each other. Structs travel as they are, so hosts must
  * be little-endian. Any change here, or to the formats in link/, needs a new TUTTI_WIRE_VERSION. */
-#ifndef TUTTI_BOOTSTRAP_WIRE_H
-#define TUTTI_BOOTSTRAP_WIRE_H
+#ifndef TUTTI_BOOTSTRAP_PROTOCOL_H
+#define TUTTI_BOOTSTRAP_PROTOCOL_H
 
 #include "core/bootstrap/job_id.h"
 #include "core/util/log.h"
@@ -44,25 +44,25 @@ struct tutti_card {
 _Static_assert(sizeof(struct tutti_card) == 184, "the card has padding");
 
 enum tutti_message {
-    TUTTI_CHECK_IN,    /* to a root: struct tutti_check_in, then cards */
-    TUTTI_PLACE,       /* from a root: struct tutti_place */
-    TUTTI_ADOPT,       /* to the parent named there: "pass me the roster" */
-    TUTTI_ROSTER,      /* all cards */
-    TUTTI_BARRIER,     /* the round, as uint32_t */
-    TUTTI_FAILURE,     /* struct tutti_failure */
-    TUTTI_GOODBYE,     /* struct tutti_tally; to a root, empty */
-    TUTTI_HELLO,       /* empty: the sender has joined. It also makes sure of a connection, for the goodbye. */
-    TUTTI_LINK_OPEN,   /* from a channel's sender: struct tutti_link_note */
-    TUTTI_LINK_SHARED, /* the receiver has mapped the channel's memory: struct tutti_link_note */
-    TUTTI_LINK_HANDLE, /* the receiver listens on the network: struct tutti_link_note */
-    TUTTI_CLAIMS,      /* calls that the sender has made: struct tutti_entry, any number */
-    TUTTI_BLAME,       /* the answer: struct tutti_blames */
-    TUTTI_GPU_PORT,    /* struct tutti_port_note */
-    TUTTI_GPU_LOAN,    /* struct tutti_loan_note */
-    TUTTI_DEPARTURE,   /* struct tutti_departure_notice */
-    TUTTI_SHOW_SENDS,  /* empty */
-    TUTTI_SENDS,       /* the answer: struct tutti_sends */
-    TUTTI_WENT_ON,     /* empty: the sender has recovered from the communicator's failure without the receiver */
+    TUTTI_CHECK_IN,          /* to a root: struct tutti_check_in, then cards */
+    TUTTI_PLACE,             /* from a root: struct tutti_place */
+    TUTTI_ADOPT,             /* to the parent named there: "pass me the roster" */
+    TUTTI_ROSTER,            /* all cards */
+    TUTTI_BARRIER,           /* the round, as uint32_t */
+    TUTTI_FAILURE,           /* struct tutti_failure */
+    TUTTI_GOODBYE,           /* struct tutti_tally; to a root, empty */
+    TUTTI_HELLO,             /* empty: the sender has joined. It also makes sure of a connection, for the goodbye. */
+    TUTTI_CONNECTION_OPEN,   /* from a connection's sender: struct tutti_connection_note */
+    TUTTI_CONNECTION_SHARED, /* the receiver has mapped the connection's memory: struct tutti_connection_note */
+    TUTTI_CONNECTION_HANDLE, /* the receiver listens on the network: struct tutti_connection_note */
+    TUTTI_CLAIMS,            /* calls that the sender has made: struct tutti_entry, any number */
+    TUTTI_BLAME,             /* the answer: struct tutti_blames */
+    TUTTI_GPU_CONNECTION,    /* struct tutti_gpu_connection_note */
+    TUTTI_GPU_LOAN,          /* struct tutti_loan_note */
+    TUTTI_DEPARTURE,         /* struct tutti_departure_notice */
+    TUTTI_SHOW_SENDS,        /* empty */
+    TUTTI_SENDS,             /* the answer: struct tutti_sends */
+    TUTTI_WENT_ON,           /* empty: the sender has recovered from the communicator's failure without the receiver */
     /* From a visitor, that is a thread of any rank, on a connection of its own. */
     TUTTI_FETCH,        /* struct tutti_topic */
     TUTTI_POST,         /* struct tutti_topic, then struct tutti_contact */
@@ -100,25 +100,25 @@ struct tutti_failure {
 };
 
 /* Collectives and point-to-point messages never queue behind each other. */
-enum tutti_lane { TUTTI_COLLECTIVE_LANE, TUTTI_P2P_LANE, TUTTI_LANE_COUNT };
+enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_P2P_CONN, TUTTI_CONN_KINDS };
 
-/* On a network, each stripe of the GPU's two lanes has a channel of its own. */
+/* On a network, each channel of the GPU's two connection indices has a connection of its own. */
 enum {
-    TUTTI_NET_STRIPES = 8,
-    TUTTI_NET_MESSAGE_STRIPES = 2,
-    TUTTI_ALL_LANES = TUTTI_LANE_COUNT + TUTTI_NET_STRIPES + TUTTI_NET_MESSAGE_STRIPES
+    TUTTI_NET_CHANNELS = 8,
+    TUTTI_NET_MESSAGE_CHANNELS = 2,
+    TUTTI_CONNS_PER_PEER = TUTTI_CONN_KINDS + TUTTI_NET_CHANNELS + TUTTI_NET_MESSAGE_CHANNELS
 };
 
-static inline uint32_t tutti_gpu_lane(enum tutti_lane lane, uint32_t stripe) {
-    return TUTTI_LANE_COUNT + lane * TUTTI_NET_STRIPES + stripe;
+static inline uint32_t tutti_gpu_conn_index(enum tutti_conn_index conn_index, uint32_t channel) {
+    return TUTTI_CONN_KINDS + conn_index * TUTTI_NET_CHANNELS + channel;
 }
 
 /* How a rank left. One that says no goodbye counts as dead. */
 enum tutti_departure { TUTTI_STAYS, TUTTI_DESTROYED, TUTTI_ABORTED, TUTTI_DIED };
 
-/* The transfers that a leaving rank has finished with one peer, by lane, then received (0) or sent (1). */
+/* The transfers that a leaving rank has finished with one peer, by connection index, then received (0) or sent (1). */
 struct tutti_tally {
-    uint64_t transfers[TUTTI_ALL_LANES][2];
+    uint64_t transfers[TUTTI_CONNS_PER_PEER][2];
     uint64_t aborts;
 };
 
@@ -128,21 +128,21 @@ struct tutti_departure_notice {
     uint32_t last_collective; /* that it can have completed */
 };
 
-/* The counters of a rank's channels to one peer. */
+/* The counters of a rank's connections to one peer. */
 struct tutti_sends {
     struct {
         uint64_t finished, idle_polls;
-    } lanes[TUTTI_ALL_LANES];
+    } by_index[TUTTI_CONNS_PER_PEER];
 };
 
-/* A channel's connections, each on a device of its own. */
-enum { TUTTI_MAX_RAILS = 8 };
+/* A connection's connections, each on a device of its own. */
+enum { TUTTI_MAX_NICS_PER_CONNECTION = 8 };
 
-struct tutti_link_note {
-    uint32_t lane;
+struct tutti_connection_note {
+    uint32_t conn_index;
     uint32_t offers_memory;
-    uint32_t device_count, rail_count; /* what the sender could use, and in the answer what both will */
-    char handles[TUTTI_MAX_RAILS]
+    uint32_t device_count, nic_count; /* what the sender could use, and in the answer what both will */
+    char handles[TUTTI_MAX_NICS_PER_CONNECTION]
                 [NCCL_NET_HANDLE_MAXSIZE]; /* in a request, the sender's addresses: see link/routes.h */
 };
 

@@ -1,0 +1,43 @@
+/* The parts from which the larger algorithms are put together. Each runs on a subgroup: all ranks, those of a node, or
+ * those of a rail, which have the same place on their nodes. */
+#ifndef TUTTI_PLAN_SUBGROUP_H
+#define TUTTI_PLAN_SUBGROUP_H
+
+#include "core/plan/builder.h"
+
+struct tutti_subgroup {
+    int first, stride, size;
+    int index; /* of this rank */
+};
+
+static inline struct tutti_subgroup tutti_everyone(const struct tutti_builder *b) {
+    return (struct tutti_subgroup){0, 1, b->nranks, b->rank};
+}
+
+/* The index may be negative, or past the end. */
+static inline int tutti_member(const struct tutti_subgroup *group, int index) {
+    return group->first + (index % group->size + group->size) % group->size * group->stride;
+}
+
+/* What a subgroup reduces. `from` is of one kind on all members: their input, or a partial result. */
+struct tutti_portion {
+    struct tutti_range from, to;
+    size_t count;
+};
+
+static inline struct tutti_portion tutti_portion_of(struct tutti_block block) {
+    return (struct tutti_portion){tutti_input(block.offset), tutti_output(block.offset), block.count};
+}
+
+/* Subgroups have at least two members. These use scratch slots 0 and 1, where `from` may be. */
+void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_subgroup *group,
+                                  struct tutti_portion portion);
+/* Each half goes up and down a tree of its own. Only with b->batch_invariant are both folded in the same order. It
+ * leaves b->lag at the pass in which every member has its result. */
+void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,
+                           const struct tutti_portion halves[2]);
+/* One round. Only the root reads `from`, and it writes nothing. */
+void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,
+                              struct tutti_portion portion);
+
+#endif
