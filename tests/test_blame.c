@@ -36,7 +36,7 @@ static void depart(struct rank *self) {
 }
 
 __attribute__((no_sanitize("thread"))) static void await_place(ncclComm_t comm) {
-    while (!*(volatile bool *)&comm->watcher.join.placed)
+    while (!*(volatile bool *)&comm->control.join.placed)
         usleep(1000);
 }
 
@@ -48,7 +48,7 @@ static void sleep_through_a_failed_init(struct rank *self) {
     }
     assert_error(ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank), ncclInProgress, "");
     if (self->rank == 0) {
-        while (!self->comm->watcher.has_roster)
+        while (!self->comm->control.has_peer_infos)
             usleep(1000);
         expect_death(self);
         kill(scene->pids[1], SIGKILL);

@@ -26,8 +26,8 @@ static void await_step(int step) {
 }
 
 static bool is_waiting(ncclComm_t comm) {
-    struct tutti_journal_copy journal;
-    tutti_journal_read(&comm->peers.journal, &journal);
+    struct tutti_call_log_copy journal;
+    tutti_call_log_read(&comm->peers.call_log, &journal);
     return journal.waits[TUTTI_CALLER].count || journal.waits[TUTTI_KERNELS].count;
 }
 
@@ -98,7 +98,7 @@ static void begin_on_two_hosts(const char *host_timeout) {
 }
 
 static const char *control_ports(ncclComm_t comm) {
-    const struct tutti_card *roster = comm->watcher.mesh.roster;
+    const struct tutti_peer_info *roster = comm->control.oob.peer_infos;
     return format_text("{ %d, %d }", roster[0].contact.address.port, roster[1].contact.address.port);
 }
 
@@ -118,9 +118,9 @@ static void lose_the_control_network(struct rank *self) {
         assert_ok(ncclAllReduce(&spared, &spared, 1, ncclInt32, ncclMin, self->comm, NULL));
     }
     pass_packets(NULL);
-    tutti_mesh_post(&self->comm->watcher.mesh, !self->rank, TUTTI_WENT_ON, NULL, 0);
+    tutti_oob_post(&self->comm->control.oob, !self->rank, TUTTI_WENT_ON, NULL, 0);
     for (int heard = 0; !heard; usleep(10 * 1000)) {
-        heard = self->comm->watcher.successor != TUTTI_NO_RANK;
+        heard = self->comm->control.successor != TUTTI_NO_RANK;
         assert_ok(ncclAllReduce(&heard, &heard, 1, ncclInt32, ncclMin, self->comm, NULL));
     }
 }
@@ -212,7 +212,7 @@ static void control_connections_are_tried_again(void **state) {
 }
 
 static void read_host_timeout(struct rank *self) {
-    assert_int_equal(self->comm->watcher.mesh.hub.host_timeout, *(const int *)self->argument);
+    assert_int_equal(self->comm->control.oob.loop.host_timeout, *(const int *)self->argument);
 }
 
 static void the_default_host_timeout_outlasts_the_retries_that_rdma_was_given(void **state) {

@@ -259,7 +259,7 @@ static void end_while_packets_are_lost(struct rank *self) {
     meet(self);
     if (self->rank) {
         usleep(50 * 1000);
-        tutti_mesh_post(&self->comm->watcher.mesh, 0, TUTTI_HELLO, NULL, 0);
+        tutti_oob_post(&self->comm->control.oob, 0, TUTTI_HELLO, NULL, 0);
         pass_packets(NULL);
         await_departure(self->comm, 0);
         assert_true(ending != DESTROY || tutti_peers_get(&self->comm->peers, 0)->departure == TUTTI_DESTROYED);

@@ -157,7 +157,7 @@ static void stop_after_a_header(struct rank *self) {
     if (self->rank) {
         while (!simulator(sim_count)().frozen)
             usleep(1000);
-        tutti_watcher_stop(&self->comm->watcher); /* which says goodbye */
+        tutti_control_stop(&self->comm->control); /* which says goodbye */
         end_now();
     }
     assert_error(await_gpu(self->comm), ncclRemoteError, "Broadcast #2");

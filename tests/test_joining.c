@@ -51,7 +51,7 @@ static void send_strangers(const struct tutti_contact *contact) {
     }
 }
 
-static void crowd_the_inbox(const struct tutti_inbox *inbox) {
+static void crowd_the_inbox(const struct tutti_fd_socket *inbox) {
     struct sockaddr_un name;
     socklen_t length = sizeof name;
     int type = 0;
@@ -65,13 +65,13 @@ static void crowd_the_inbox(const struct tutti_inbox *inbox) {
 }
 
 static void join_among_strangers(struct rank *self) {
-    struct tutti_meeting meeting;
+    struct tutti_rendezvous meeting;
     assert_ok(tutti_id_unpack(&self->id, &(struct tutti_settings){0}, &meeting));
     if (self->rank == 1)
         send_strangers(&meeting.root);
     assert_ok(ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank));
-    send_strangers(&self->comm->watcher.mesh.hub.contact);
-    crowd_the_inbox(&self->comm->peers.inbox);
+    send_strangers(&self->comm->control.oob.loop.contact);
+    crowd_the_inbox(&self->comm->peers.fd_socket);
     meet(self);
     assert_comm_works(self->comm);
 }
@@ -84,9 +84,9 @@ static void strangers_are_dropped_and_delay_nothing(void **state) {
 }
 
 static void announce_a_huge_message(struct rank *self) {
-    const struct tutti_contact *contact = &self->comm->watcher.mesh.hub.contact;
-    struct opening bytes = {"TuttiCtl",   TUTTI_WIRE_VERSION, 0, contact->secret, "here",
-                            TUTTI_ROSTER, .size = UINT32_MAX};
+    const struct tutti_contact *contact = &self->comm->control.oob.loop.contact;
+    struct opening bytes = {"TuttiCtl",       TUTTI_WIRE_VERSION, 0, contact->secret, "here",
+                            TUTTI_PEER_INFOS, .size = UINT32_MAX};
     send(dial(contact), &bytes, offsetof(struct opening, failure), 0);
     assert_error(await_change(self->comm, ncclSuccess), ncclRemoteError, "Protocol error");
 }
@@ -190,7 +190,7 @@ static int count_rounds_of_init(int nranks) {
     int parents[256], barriers[256], most = 0;
     const char *log = run_ranks(nranks, only_join);
     for (int rank = 0; rank < nranks; rank++) {
-        const char *start = format_text("rank %d had the roster from ", rank);
+        const char *start = format_text("rank %d had the peer infos from ", rank);
         assert_contains(log, start);
         char *rest;
         parents[rank] = (int)strtol(strstr(log, start) + strlen(start), &rest, 10);

@@ -105,7 +105,7 @@ static void open_descriptors_of_each_kind(struct rank *self) {
     assert_int_equal(*block, 0);
     assert_standard_streams_lead_nowhere();
     close_standard_streams();
-    assert_ok(tutti_bell_open(&bell));
+    assert_ok(tutti_doorbell_open(&bell));
     assert_standard_streams_lead_nowhere();
     close_standard_streams();
     assert_ok(ncclIpcSocketInit(&ipc, self->rank, (uint64_t)getpid(), NULL));

@@ -42,9 +42,9 @@ struct plot {
 /* Once the child has its roster, some ranks are about to finish the join and others are not. */
 __attribute__((no_sanitize("thread"))) static void *die_in_the_join(void *argument) {
     volatile struct plot *plot = argument;
-    while (!plot->child || !plot->child->watcher.has_roster)
+    while (!plot->child || !plot->child->control.has_peer_infos)
         sched_yield();
-    for (int turns = plot->victim; turns && !plot->child->watcher.joined; turns--)
+    for (int turns = plot->victim; turns && !plot->child->control.joined; turns--)
         sched_yield();
     die(plot->self);
     return NULL;
@@ -164,7 +164,7 @@ static void be_cut_off_briefly(struct rank *self) {
         go_on(self, smaller);
     } else {
         for (int rank = 1; rank < self->nranks; rank++)
-            tutti_mesh_post(&self->comm->watcher.mesh, rank, TUTTI_HELLO, NULL, 0);
+            tutti_oob_post(&self->comm->control.oob, rank, TUTTI_HELLO, NULL, 0);
         usleep(500 * 1000);
     }
     meet(self);
@@ -175,7 +175,7 @@ static void be_cut_off_briefly(struct rank *self) {
     if (self->rank)
         return;
     pass_packets(NULL);
-    while (!self->comm->watcher.lost[1] || !self->comm->watcher.lost[2])
+    while (!self->comm->control.lost[1] || !self->comm->control.lost[2])
         usleep(1000);
     assert_error(shrink_past_the_failed(self->comm, &smaller, 0), ncclInvalidUsage, "TUTTI_SHRINK_MINORITY");
 }

@@ -204,7 +204,7 @@ static void send_to_one_that_comes_late_and_leaves(struct rank *self) {
             assert_ok(ncclSend(data, BYTES, ncclInt8, 1, comms[i], NULL));
     }
     for (int i = 0; i < COMMS && self->rank == 0; i++) {
-        assert_int_equal(comms[i]->peers.journal.waits[TUTTI_CALLER].count, 0);
+        assert_int_equal(comms[i]->peers.call_log.waits[TUTTI_CALLER].count, 0);
         assert_ok(ncclCommDestroy(comms[i]));
     }
 }

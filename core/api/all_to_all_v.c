@@ -9,10 +9,10 @@
 static const char function[] = "ncclAllToAllv";
 
 /* The program's arrays need not outlive the call, though a group does. */
-static ncclResult_t copy_shares(struct tutti_batch *batch, size_t nranks, struct tutti_shares *shares) {
+static ncclResult_t copy_shares(struct tutti_group *group, size_t nranks, struct tutti_shares *shares) {
     if (!shares->counts || !shares->offsets)
         return TUTTI_FAIL(ncclInvalidArgument, "%s: an array of counts or displacements is null", function);
-    size_t *copy = tutti_batch_allocate(batch, 2 * nranks * sizeof *copy);
+    size_t *copy = tutti_group_allocate(group, 2 * nranks * sizeof *copy);
     if (!copy)
         return ncclSystemError;
     shares->counts = memcpy(copy, shares->counts, nranks * sizeof *copy);
@@ -34,7 +34,7 @@ static ncclResult_t check_shares(const char *name, const void *buffer, const str
         end = tutti_max(end, offset + count);
     }
     ncclResult_t result = tutti_check_buffer(function, name, buffer, end, 1, type, extent);
-    extent->start += end ? first << tutti_type_shift(type) : 0;
+    extent->start += end ? first << tutti_type_log2(type) : 0;
     return result;
 }
 
@@ -43,8 +43,8 @@ static int compare_starts(const void *first, const void *second) {
     return (a->start > b->start) - (a->start < b->start);
 }
 
-static ncclResult_t check_disjoint(struct tutti_batch *batch, const struct tutti_shares *received, size_t nranks) {
-    struct tutti_extent *shares = tutti_batch_allocate(batch, nranks * sizeof *shares);
+static ncclResult_t check_disjoint(struct tutti_group *group, const struct tutti_shares *received, size_t nranks) {
+    struct tutti_extent *shares = tutti_group_allocate(group, nranks * sizeof *shares);
     if (!shares)
         return ncclSystemError;
     size_t count = 0;
@@ -73,44 +73,44 @@ static bool is_in_place(const struct tutti_operation *operation, size_t nranks) 
 static void copy_input(struct tutti_operation *operation) {
     struct tutti_shares *sent = &operation->call.sent;
     size_t nranks = (size_t)operation->executor->plans.topology.nranks, *offsets = operation->context, packed = 0;
-    unsigned shift = tutti_type_shift(operation->call.type);
+    unsigned size_log2 = tutti_type_log2(operation->call.type);
     char *copy = (char *)(offsets + nranks);
     for (size_t peer = 0; peer < nranks; packed += sent->counts[peer++]) {
         offsets[peer] = packed;
         if (sent->counts[peer])
-            memcpy(copy + (packed << shift), (const char *)operation->input + (sent->offsets[peer] << shift),
-                   sent->counts[peer] << shift);
+            memcpy(copy + (packed << size_log2), (const char *)operation->input + (sent->offsets[peer] << size_log2),
+                   sent->counts[peer] << size_log2);
     }
     operation->input = copy;
     sent->offsets = offsets;
 }
 
-static ncclResult_t resolve_overlap(struct tutti_batch *batch, struct tutti_operation *operation, size_t nranks) {
+static ncclResult_t resolve_overlap(struct tutti_group *group, struct tutti_operation *operation, size_t nranks) {
     operation->call.in_place = is_in_place(operation, nranks);
     operation->copies_input = operation->on_gpu && !operation->call.in_place;
     if (operation->call.in_place || operation->on_gpu)
         return ncclSuccess;
     size_t size = nranks * sizeof(size_t);
     for (size_t peer = 0; peer < nranks && size <= PTRDIFF_MAX; peer++)
-        size += operation->call.sent.counts[peer] << tutti_type_shift(operation->call.type);
+        size += operation->call.sent.counts[peer] << tutti_type_log2(operation->call.type);
     operation->prepare = copy_input;
-    operation->context = tutti_batch_allocate(batch, size);
+    operation->context = tutti_group_allocate(group, size);
     return operation->context ? ncclSuccess : ncclSystemError;
 }
 
-static ncclResult_t check_exchange(struct tutti_batch *batch, ncclComm_t comm, struct tutti_operation *operation) {
+static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, struct tutti_operation *operation) {
     struct tutti_call *call = &operation->call;
     size_t nranks = (size_t)comm->nranks;
     struct tutti_extent input, output;
-    ncclResult_t result = copy_shares(batch, nranks, &call->sent);
+    ncclResult_t result = copy_shares(group, nranks, &call->sent);
     if (!result)
-        result = copy_shares(batch, nranks, &call->received);
+        result = copy_shares(group, nranks, &call->received);
     if (!result)
         result = check_shares("sendbuff", operation->input, &call->sent, nranks, call->type, &input);
     if (!result)
         result = check_shares("recvbuff", operation->output, &call->received, nranks, call->type, &output);
     if (!result)
-        result = check_disjoint(batch, &call->received, nranks);
+        result = check_disjoint(group, &call->received, nranks);
     if (result)
         return result;
     if (call->sent.counts[comm->rank] != call->received.counts[comm->rank])
@@ -125,7 +125,7 @@ static ncclResult_t check_exchange(struct tutti_batch *batch, ncclComm_t comm, s
     result = tutti_place_call(function, comm, operation);
     if (result)
         return result;
-    return tutti_extents_overlap(input, output) ? resolve_overlap(batch, operation, nranks) : ncclSuccess;
+    return tutti_extents_overlap(input, output) ? resolve_overlap(group, operation, nranks) : ncclSuccess;
 }
 
 ncclResult_t pncclAllToAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
@@ -139,11 +139,11 @@ ncclResult_t pncclAllToAllv(const void *sendbuff, const size_t sendcounts[], con
         .input = sendbuff,
         .output = recvbuff,
     };
-    struct tutti_batch *batch = tutti_group_enter();
+    struct tutti_group *group = tutti_group_enter();
     ncclResult_t result = tutti_check_call(function, comm, stream, &operation);
     if (!result)
-        result = check_exchange(batch, comm, &operation);
-    return tutti_group_leave(result ? result : tutti_batch_add(batch, comm, &operation));
+        result = check_exchange(group, comm, &operation);
+    return tutti_group_leave(result ? result : tutti_group_add(group, comm, &operation));
 }
 TUTTI_EXPORT(ncclAllToAllv);
 

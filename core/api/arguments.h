@@ -47,7 +47,7 @@ static inline ncclResult_t tutti_check_buffer(const char *function, const char *
                                               size_t blocks, ncclDataType_t type, struct tutti_extent *extent) {
     size_t bytes;
     extent->start = (uintptr_t)buffer;
-    if (count > TUTTI_MAX_COUNT || __builtin_mul_overflow(count << tutti_type_shift(type), blocks, &bytes) ||
+    if (count > TUTTI_MAX_COUNT || __builtin_mul_overflow(count << tutti_type_log2(type), blocks, &bytes) ||
         bytes > TUTTI_MAX_COUNT || __builtin_add_overflow(extent->start, bytes, &extent->end))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: a count of %zu is more than %s can hold", function, count, name);
     if (bytes && !buffer)

@@ -41,7 +41,7 @@ static ncclResult_t check_buffers(const char *function, ncclComm_t comm, struct 
     if (result)
         return result;
     uintptr_t addresses = input.start | (output.end > output.start ? output.start : 0) | bias.start;
-    if (tutti_reduces(call->collective) && call->count && addresses & ((1u << tutti_type_shift(call->type)) - 1))
+    if (tutti_reduces(call->collective) && call->count && addresses & ((1u << tutti_type_log2(call->type)) - 1))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: a buffer is not aligned for %s", function,
                           tutti_type_names[call->type]);
     if (tutti_extents_overlap(bias, output))

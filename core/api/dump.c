@@ -1,6 +1,6 @@
 /* All ranks' recent calls, as JSON. */
 #include "core/api/export.h"
-#include "core/comm/asking.h"
+#include "core/comm/kvs_client.h"
 #include "core/util/json.h"
 
 #include <stdlib.h>
@@ -21,13 +21,13 @@ static void write_entry(FILE *file, const struct tutti_entry *entry, bool is_fir
     fputc('}', file);
 }
 
-static void write_journal(FILE *file, const struct tutti_journal_copy *journal) {
-    uint64_t shown = tutti_min(journal->end - journal->first, CALLS_SHOWN), written = 0;
+static void write_call_log(FILE *file, const struct tutti_call_log_copy *call_log) {
+    uint64_t shown = tutti_min(call_log->end - call_log->first, CALLS_SHOWN), written = 0;
     fputs(", \"calls\": [", file);
     for (uint64_t i = 0; i < shown; i++)
-        write_entry(file, tutti_journal_at(journal, journal->end - shown + i), !i, false);
+        write_entry(file, tutti_call_log_at(call_log, call_log->end - shown + i), !i, false);
     fputs("], \"waits\": [", file);
-    for (const struct tutti_waits *waits = journal->waits; waits < journal->waits + TUTTI_WAITER_COUNT; waits++)
+    for (const struct tutti_waits *waits = call_log->waits; waits < call_log->waits + TUTTI_WAITER_COUNT; waits++)
         for (int i = 0; i < tutti_waits_listed(waits); i++)
             write_entry(file, &waits->entries[i], !written++, true);
     fputc(']', file);
@@ -43,17 +43,17 @@ static char *finish_text(FILE *file, char *const *text) {
 
 static void take_account(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
     struct dump *dump = context;
-    struct tutti_journal_copy journal;
+    struct tutti_call_log_copy call_log;
     char *text = NULL;
     FILE *file = open_memstream(&text, &(size_t){0});
-    bool answered = reply == TUTTI_ANSWERED && size == sizeof journal;
+    bool answered = reply == TUTTI_ANSWERED && size == sizeof call_log;
     if (!file)
         return;
     fprintf(file, "{\"rank\": %d, \"host\": ", rank);
-    tutti_json_write_text(file, dump->comm->watcher.mesh.roster[rank].host);
+    tutti_json_write_text(file, dump->comm->control.oob.peer_infos[rank].host);
     fprintf(file, ", \"state\": \"%s\"", answered ? "present" : reply == TUTTI_GONE ? "gone" : "silent");
     if (answered)
-        write_journal(file, memcpy(&journal, payload, size));
+        write_call_log(file, memcpy(&call_log, payload, size));
     fputc('}', file);
     dump->accounts[rank] = finish_text(file, &text);
 }
@@ -83,21 +83,21 @@ static char *join_accounts(const struct dump *dump) {
 
 ncclResult_t tuttiCommDump(ncclComm_t comm, char **json) {
     ncclResult_t result = tutti_check_pointer(json, "tuttiCommDump", "json");
-    if (result || (result = tutti_comm_hold(comm, "tuttiCommDump")))
+    if (result || (result = tutti_comm_keep_open(comm, "tuttiCommDump")))
         return result;
     struct dump dump = {comm, calloc((size_t)comm->nranks, sizeof *dump.accounts)};
-    struct tutti_survey survey = tutti_asking_for(comm, NULL, 0, comm->nranks);
-    survey.type = TUTTI_SHOW_JOURNAL;
-    survey.size = 0;
-    survey.patience = TUTTI_SECOND;
-    survey.take = take_account;
-    survey.context = &dump;
-    result = dump.accounts ? tutti_survey_run(&survey) : ncclSuccess;
+    struct tutti_rpc rpc = tutti_kvs_client_for(comm, NULL, 0, comm->nranks);
+    rpc.type = TUTTI_SHOW_CALL_LOG;
+    rpc.size = 0;
+    rpc.patience = TUTTI_SECOND;
+    rpc.take = take_account;
+    rpc.context = &dump;
+    result = dump.accounts ? tutti_rpc_run(&rpc) : ncclSuccess;
     char *text = dump.accounts && !result ? join_accounts(&dump) : NULL;
     for (int rank = 0; dump.accounts && rank < comm->nranks; rank++)
         free(dump.accounts[rank]);
     free(dump.accounts);
-    tutti_comm_let_go(comm);
+    tutti_comm_allow_close(comm);
     if (text)
         *json = text;
     return text || result ? result : TUTTI_OUT_OF_MEMORY("a dump");

@@ -8,7 +8,7 @@ static const char function[] = "tuttiCommGetFailedRanks";
 
 /* A rank that the others took for failed has no list in common with them. */
 static ncclResult_t check_own_rank(ncclComm_t comm, const struct tutti_verdict *verdict) {
-    if (comm->watcher.lost[comm->rank])
+    if (comm->control.lost[comm->rank])
         return TUTTI_FAIL(ncclSystemError, "%s: this rank has dropped out, short of memory or descriptors", function);
     for (int i = 0; i < verdict->count; i++)
         if (verdict->ranks[i] == comm->rank)
@@ -21,10 +21,10 @@ ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count) {
     ncclResult_t result = tutti_check_pointer(ranks, function, "ranks");
     if (!result)
         result = tutti_check_pointer(count, function, "count");
-    if (result || (result = tutti_comm_hold(comm, function)))
+    if (result || (result = tutti_comm_keep_open(comm, function)))
         return result;
     /* Ranks that wait for this one in a call must come here too. */
-    tutti_departures_escalate(&comm->watcher.departures);
+    tutti_departures_escalate(&comm->control.departures);
     struct tutti_agreement agreement = {.comm = comm,
                                         .function = function,
                                         .generation = comm->agreements + 1,
@@ -45,6 +45,6 @@ ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count) {
         free(agreement.verdict);
         comm->verdict = NULL;
     }
-    tutti_comm_let_go(comm);
+    tutti_comm_allow_close(comm);
     return result;
 }

@@ -6,7 +6,7 @@
 
 /* It does not report the failure, since that would let a held stream go on. */
 ncclResult_t tuttiCommTestGpu(ncclComm_t comm) {
-    ncclResult_t result = tutti_comm_hold(comm, "tuttiCommTestGpu");
+    ncclResult_t result = tutti_comm_keep_open(comm, "tuttiCommTestGpu");
     if (result)
         return result;
     if (tutti_gpu_has_unfinished_work(comm->executor.gpu)) {
@@ -17,6 +17,6 @@ ncclResult_t tuttiCommTestGpu(ncclComm_t comm) {
         else
             result = ncclInProgress;
     }
-    tutti_comm_let_go(comm);
+    tutti_comm_allow_close(comm);
     return result;
 }

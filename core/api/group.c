@@ -8,45 +8,45 @@
 
 static _Thread_local struct {
     int depth;
-    struct tutti_batch batch;
+    struct tutti_group group;
     ncclResult_t rejection; /* the first */
     char reason[TUTTI_MESSAGE_BYTES];
-} group;
+} current;
 
-struct tutti_batch *tutti_group_enter(void) {
-    group.depth++;
-    return &group.batch;
+struct tutti_group *tutti_group_enter(void) {
+    current.depth++;
+    return &current.group;
 }
 
 static ncclResult_t discard_rejected(void) {
-    ncclResult_t result = group.rejection;
-    group.rejection = ncclSuccess;
-    tutti_batch_discard(&group.batch, result, group.reason);
-    tutti_set_last_error(group.reason);
+    ncclResult_t result = current.rejection;
+    current.rejection = ncclSuccess;
+    tutti_group_discard(&current.group, result, current.reason);
+    tutti_set_last_error(current.reason);
     return result;
 }
 
 ncclResult_t tutti_group_leave(ncclResult_t result) {
-    if (result && !group.rejection) {
-        group.rejection = result;
-        snprintf(group.reason, sizeof group.reason, "%s", tutti_last_error());
+    if (result && !current.rejection) {
+        current.rejection = result;
+        snprintf(current.reason, sizeof current.reason, "%s", tutti_last_error());
     }
-    if (--group.depth)
+    if (--current.depth)
         return result;
-    return group.rejection ? discard_rejected() : tutti_batch_run(&group.batch);
+    return current.rejection ? discard_rejected() : tutti_group_run(&current.group);
 }
 
 ncclResult_t tutti_group_submit(ncclComm_t comm, struct tutti_operation *operation, ncclResult_t verdict) {
-    if (group.depth || (!verdict && (comm->queue.pending || tutti_is_with_self(operation, comm->rank)))) {
-        struct tutti_batch *batch = tutti_group_enter();
-        return tutti_group_leave(verdict ? verdict : tutti_batch_add(batch, comm, operation));
+    if (current.depth || (!verdict && (comm->queue.pending || tutti_is_with_self(operation, comm->rank)))) {
+        struct tutti_group *group = tutti_group_enter();
+        return tutti_group_leave(verdict ? verdict : tutti_group_add(group, comm, operation));
     }
-    ncclResult_t result = verdict ? verdict : tutti_comm_claim(comm);
+    ncclResult_t result = verdict ? verdict : tutti_comm_acquire(comm);
     if (result)
         return result;
     operation->executor = &comm->executor;
     result = operation->on_gpu ? tutti_run_with_gpus(operation) : tutti_run(operation);
-    tutti_comm_unclaim(comm);
+    tutti_comm_release(comm);
     return result;
 }
 
@@ -57,23 +57,23 @@ ncclResult_t pncclGroupStart(void) {
 TUTTI_EXPORT(ncclGroupStart);
 
 ncclResult_t pncclGroupEnd(void) {
-    return group.depth ? tutti_group_leave(ncclSuccess)
-                       : TUTTI_FAIL(ncclInvalidUsage, "ncclGroupEnd: no group is open");
+    return current.depth ? tutti_group_leave(ncclSuccess)
+                         : TUTTI_FAIL(ncclInvalidUsage, "ncclGroupEnd: no group is open");
 }
 TUTTI_EXPORT(ncclGroupEnd);
 
 ncclResult_t tuttiGroupEndQueued(tuttiRequest_t *request, tuttiCallback_t callback, void *context) {
     if (request)
         *request = NULL;
-    if (!group.depth)
+    if (!current.depth)
         return TUTTI_FAIL(ncclInvalidUsage, "tuttiGroupEndQueued: no group is open");
-    const char *obstacle = group.depth > 1 ? "is inside another" : tutti_queue_find_obstacle(&group.batch);
-    if (group.rejection || obstacle)
-        return tutti_group_leave(group.rejection
-                                     ? group.rejection
+    const char *obstacle = current.depth > 1 ? "is inside another" : tutti_queue_find_obstacle(&current.group);
+    if (current.rejection || obstacle)
+        return tutti_group_leave(current.rejection
+                                     ? current.rejection
                                      : TUTTI_FAIL(ncclInvalidArgument, "tuttiGroupEndQueued: the group %s", obstacle));
-    group.depth = 0;
-    return tutti_queue_submit(&group.batch, request, callback, context);
+    current.depth = 0;
+    return tutti_queue_submit(&current.group, request, callback, context);
 }
 
 ncclResult_t tuttiRequestTest(tuttiRequest_t request) {
@@ -88,13 +88,13 @@ ncclResult_t tuttiRequestWait(tuttiRequest_t request) {
 
 ncclResult_t pncclGroupSimulateEnd(ncclSimInfo_t *simInfo) {
     const ncclSimInfo_t model = NCCL_SIM_INFO_INITIALIZER;
-    if (!group.depth)
+    if (!current.depth)
         return TUTTI_FAIL(ncclInvalidUsage, "ncclGroupSimulateEnd: no group is open");
     if (!simInfo || simInfo->magic != model.magic || simInfo->size < sizeof model)
         return tutti_group_leave(TUTTI_FAIL(
             ncclInvalidArgument, "ncclGroupSimulateEnd: simInfo was not initialised with NCCL_SIM_INFO_INITIALIZER"));
-    if (group.depth == 1 && !group.rejection)
-        simInfo->estimatedTime = (float)tutti_batch_simulate(&group.batch);
+    if (current.depth == 1 && !current.rejection)
+        simInfo->estimatedTime = (float)tutti_group_simulate(&current.group);
     return tutti_group_leave(ncclSuccess);
 }
 TUTTI_EXPORT(ncclGroupSimulateEnd);

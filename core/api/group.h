@@ -2,11 +2,11 @@
 #ifndef TUTTI_API_GROUP_H
 #define TUTTI_API_GROUP_H
 
-#include "core/comm/batch.h"
+#include "core/comm/group.h"
 
-/* A call that needs a batch goes between these two, which make it a group of its own unless one is open. The second
+/* A call that needs a group goes between these two, which make it a group of its own unless one is open. The second
  * takes the call's result so far, and gives what the call returns. */
-struct tutti_batch *tutti_group_enter(void);
+struct tutti_group *tutti_group_enter(void);
 ncclResult_t tutti_group_leave(ncclResult_t result);
 
 /* Runs an operation now, or queues it. If `verdict` is an error, that is returned, and an open group will not run. */

@@ -3,7 +3,7 @@
 
 #include "core/api/export.h"
 #include "core/api/group.h"
-#include "core/bootstrap/survey.h"
+#include "core/bootstrap/rpc.h"
 #include "core/comm/regroup.h"
 #include "core/comm/split.h"
 
@@ -22,22 +22,23 @@ TUTTI_EXPORT(ncclGetUniqueId);
 
 /* Plugins may log the number, so only a part of the secret goes into it. Ranks may know a root by different addresses.
  */
-static uint64_t name_meeting(const struct tutti_meeting *meeting) {
-    if (meeting->comm_id)
-        return meeting->comm_id;
-    return tutti_hash((uint32_t)meeting->root.secret.words[0], &meeting->root.address.port,
-                      sizeof meeting->root.address.port);
+static uint64_t name_rendezvous(const struct tutti_rendezvous *rendezvous) {
+    if (rendezvous->comm_id)
+        return rendezvous->comm_id;
+    return tutti_hash((uint32_t)rendezvous->root.secret.words[0], &rendezvous->root.address.port,
+                      sizeof rendezvous->root.address.port);
 }
 
-static ncclResult_t add_rank(struct tutti_batch *batch, const struct tutti_options *options,
+static ncclResult_t add_rank(struct tutti_group *group, const struct tutti_options *options,
                              const struct tutti_join_args *args, int device, ncclComm_t *comm) {
     ncclComm_t created = NULL;
-    ncclResult_t result = tutti_comm_create(options, name_meeting(args->meetings), device, &created);
-    struct tutti_member *member = result ? NULL : tutti_batch_enlist(batch, created);
+    ncclResult_t result = tutti_comm_create(options, name_rendezvous(args->rendezvous_list), device, &created);
+    struct tutti_member *member = result ? NULL : tutti_group_enlist(group, created);
     *comm = created;
     if (!member) {
         result = result ? result : ncclSystemError;
-        tutti_survey_tell_root(&args->meetings[tutti_join_own_root(args)].root, args->rank, result, tutti_last_error());
+        tutti_rpc_tell_root(&args->rendezvous_list[tutti_join_own_root(args)].root, args->rank, result,
+                            tutti_last_error());
         tutti_root_stop(args->root);
         return result;
     }
@@ -58,7 +59,7 @@ ncclResult_t tutti_init_conclude(ncclResult_t result, ncclComm_t *comms, int cou
             tutti_comm_abort(comm);
             comms[i] = NULL;
         }
-        tutti_comm_release(comm);
+        tutti_comm_unref(comm);
     }
     return result;
 }
@@ -75,30 +76,31 @@ static ncclResult_t check_join_args(const char *function, const struct tutti_joi
     if (!result && (args->rank < 0 || args->rank >= args->nranks))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d is not one of 0 to %d", function, args->rank,
                           args->nranks - 1);
-    if (!result && (args->meeting_count < 1 || args->meeting_count > args->nranks))
+    if (!result && (args->rendezvous_count < 1 || args->rendezvous_count > args->nranks))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: nId is %d, but must be from 1 to the number of ranks, %d", function,
-                          args->meeting_count, args->nranks);
+                          args->rendezvous_count, args->nranks);
     return result;
 }
 
-static ncclResult_t read_ids(struct tutti_batch *batch, const ncclUniqueId *ids, const struct tutti_options *options,
+static ncclResult_t read_ids(struct tutti_group *group, const ncclUniqueId *ids, const struct tutti_options *options,
                              struct tutti_join_args *args) {
     struct tutti_settings settings;
-    struct tutti_meeting *meetings = tutti_batch_allocate(batch, (size_t)args->meeting_count * sizeof *meetings);
-    ncclResult_t result = meetings ? tutti_settings_load(&settings) : ncclSystemError;
+    struct tutti_rendezvous *rendezvous_list =
+        tutti_group_allocate(group, (size_t)args->rendezvous_count * sizeof *rendezvous_list);
+    ncclResult_t result = rendezvous_list ? tutti_settings_load(&settings) : ncclSystemError;
     struct tutti_contact root;
     if (result == ncclSystemError && tutti_id_peek(&ids[tutti_join_own_root(args)], &root))
-        tutti_survey_tell_root(&root, args->rank, result, tutti_last_error());
+        tutti_rpc_tell_root(&root, args->rank, result, tutti_last_error());
     if (result)
         return result;
     tutti_options_override(options, &settings);
-    for (int i = 0; i < args->meeting_count && !result; i++)
-        result = tutti_id_unpack(&ids[i], &settings, &meetings[i]);
+    for (int i = 0; i < args->rendezvous_count && !result; i++)
+        result = tutti_id_unpack(&ids[i], &settings, &rendezvous_list[i]);
     tutti_settings_free(&settings);
-    args->meetings = meetings;
+    args->rendezvous_list = rendezvous_list;
     /* Under NCCL_COMM_ID all ids are the same. */
-    if (!result && meetings->origin == TUTTI_FROM_COMM_ID)
-        args->meeting_count = 1;
+    if (!result && rendezvous_list->origin == TUTTI_FROM_COMM_ID)
+        args->rendezvous_count = 1;
     return result;
 }
 
@@ -106,7 +108,7 @@ static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tut
                               const ncclUniqueId *ids, const char *ids_name, const ncclConfig_t *config,
                               const tuttiOptions_t *own) {
     struct tutti_options options = TUTTI_DEFAULT_OPTIONS;
-    struct tutti_batch *batch = tutti_group_enter();
+    struct tutti_group *group = tutti_group_enter();
     ncclResult_t result = tutti_check_pointer(comm, function, "comm");
     if (!result) {
         *comm = NULL;
@@ -119,9 +121,9 @@ static ncclResult_t init_rank(const char *function, ncclComm_t *comm, struct tut
     if (!result)
         result = tutti_options_read_own(own, &options);
     if (!result)
-        result = read_ids(batch, ids, &options, &args);
+        result = read_ids(group, ids, &options, &args);
     if (!result)
-        result = add_rank(batch, &options, &args, -1, comm);
+        result = add_rank(group, &options, &args, -1, comm);
     return tutti_init_conclude(result, comm, 1);
 }
 
@@ -132,47 +134,47 @@ ncclResult_t tutti_init_rank(const char *function, ncclComm_t *comm, struct tutt
 
 ncclResult_t tuttiCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                const tuttiOptions_t *options) {
-    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .rendezvous_count = 1};
     return init_rank("tuttiCommInitRank", comm, args, &commId, "commId", NULL, options);
 }
 
 ncclResult_t pncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
-    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .rendezvous_count = 1};
     return tutti_init_rank("ncclCommInitRank", comm, args, &commId, "commId", NULL);
 }
 TUTTI_EXPORT(ncclCommInitRank);
 
 ncclResult_t pncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                      ncclConfig_t *config) {
-    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .meeting_count = 1};
+    struct tutti_join_args args = {.rank = rank, .nranks = nranks, .rendezvous_count = 1};
     return tutti_init_rank("ncclCommInitRankConfig", comm, args, &commId, "commId", config);
 }
 TUTTI_EXPORT(ncclCommInitRankConfig);
 
 ncclResult_t pncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId, ncclUniqueId *commIds,
                                        ncclConfig_t *config) {
-    struct tutti_join_args args = {.rank = myrank, .nranks = nranks, .meeting_count = nId};
+    struct tutti_join_args args = {.rank = myrank, .nranks = nranks, .rendezvous_count = nId};
     return tutti_init_rank("ncclCommInitRankScalable", newcomm, args, commIds, "commIds", config);
 }
 TUTTI_EXPORT(ncclCommInitRankScalable);
 
-static ncclResult_t add_all_ranks(struct tutti_batch *batch, const struct tutti_options *options, ncclComm_t *comms,
+static ncclResult_t add_all_ranks(struct tutti_group *group, const struct tutti_options *options, ncclComm_t *comms,
                                   int count, const int *devices) {
     struct tutti_settings settings;
-    struct tutti_meeting meeting;
-    struct tutti_join_args args = {.nranks = count, .meetings = &meeting, .meeting_count = 1};
+    struct tutti_rendezvous rendezvous;
+    struct tutti_join_args args = {.nranks = count, .rendezvous_list = &rendezvous, .rendezvous_count = 1};
     ncclResult_t result = tutti_settings_load(&settings);
     if (result)
         return result;
-    result = tutti_meeting_host_locally(&settings, false, &meeting, &args.root);
+    result = tutti_rendezvous_host_locally(&settings, false, &rendezvous, &args.root);
     tutti_settings_free(&settings);
     for (; args.rank < count && !result; args.rank++, args.root = NULL)
-        result = add_rank(batch, options, &args, devices ? devices[args.rank] : args.rank, &comms[args.rank]);
+        result = add_rank(group, options, &args, devices ? devices[args.rank] : args.rank, &comms[args.rank]);
     return result;
 }
 
 ncclResult_t pncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
-    struct tutti_batch *batch = tutti_group_enter();
+    struct tutti_group *group = tutti_group_enter();
     ncclResult_t result = tutti_check_pointer(comm, "ncclCommInitAll", "comm");
     if (!result)
         result = check_size("ncclCommInitAll", ndev);
@@ -183,7 +185,7 @@ ncclResult_t pncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
     for (int rank = 0; devlist && rank < ndev && !result; rank++)
         if (devlist[rank] < 0)
             result = TUTTI_FAIL(ncclInvalidArgument, "ncclCommInitAll: devlist[%d] is %d", rank, devlist[rank]);
-    return tutti_init_conclude(result ? result : add_all_ranks(batch, &TUTTI_DEFAULT_OPTIONS, comm, ndev, devlist),
+    return tutti_init_conclude(result ? result : add_all_ranks(group, &TUTTI_DEFAULT_OPTIONS, comm, ndev, devlist),
                                comm, ndev);
 }
 TUTTI_EXPORT(ncclCommInitAll);
@@ -192,7 +194,7 @@ ncclResult_t tutti_init_alone(ncclComm_t *comm, const struct tutti_options *opti
     return tutti_init_conclude(add_all_ranks(tutti_group_enter(), options, comm, 1, &(int){-1}), comm, 1);
 }
 
-static ncclResult_t add_split(struct tutti_batch *batch, ncclComm_t parent, int color, int key, ncclComm_t *child,
+static ncclResult_t add_split(struct tutti_group *group, ncclComm_t parent, int color, int key, ncclComm_t *child,
                               const ncclConfig_t *config) {
     struct tutti_options options = parent->options;
     bool revoked = parent->revoked;
@@ -208,17 +210,17 @@ static ncclResult_t add_split(struct tutti_batch *batch, ncclComm_t parent, int 
         result =
             tutti_comm_create(&options, tutti_hash(parent->id + sequence, &color, sizeof color), parent->device, child);
     if (!result && revoked)
-        return tutti_regroup_add_split(batch, parent, color, key, *child);
-    return result ? result : tutti_split_add(batch, parent, sequence, color, key, *child);
+        return tutti_regroup_add_split(group, parent, color, key, *child);
+    return result ? result : tutti_split_add(group, parent, sequence, color, key, *child);
 }
 
 ncclResult_t pncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config) {
-    struct tutti_batch *batch = tutti_group_enter();
+    struct tutti_group *group = tutti_group_enter();
     if (newcomm)
         *newcomm = NULL;
     ncclResult_t result = tutti_comm_check_handle(comm, "ncclCommSplit");
     if (!result && !comm->revoked)
         result = tutti_comm_check_ready(comm, "ncclCommSplit");
-    return tutti_init_conclude(result ? result : add_split(batch, comm, color, key, newcomm, config), newcomm, 1);
+    return tutti_init_conclude(result ? result : add_split(group, comm, color, key, newcomm, config), newcomm, 1);
 }
 TUTTI_EXPORT(ncclCommSplit);

@@ -7,7 +7,7 @@ static ncclResult_t check_query(const char *function, ncclComm_t comm, const voi
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (!result)
         result = tutti_check_pointer(answer, function, "the place for the answer");
-    return result || comm->watcher.joined ? result : tutti_comm_check_ready(comm, function);
+    return result || comm->control.joined ? result : tutti_comm_check_ready(comm, function);
 }
 
 ncclResult_t pncclCommCount(ncclComm_t comm, int *count) {
@@ -51,11 +51,11 @@ static ncclResult_t finalize(ncclComm_t comm) {
                           comm->revoked ? "revoked" : "finalized already");
     tutti_queue_drain(&comm->queue);
     ncclResult_t result = tutti_comm_check_ready(comm, "ncclCommFinalize");
-    if (!result && comm->executor.gpu && !(result = tutti_comm_claim(comm))) {
+    if (!result && comm->executor.gpu && !(result = tutti_comm_acquire(comm))) {
         tutti_gpu_drain(comm->executor.gpu);
         result = tutti_health_report(&comm->health);
         comm->finalized = !result;
-        tutti_comm_unclaim(comm);
+        tutti_comm_release(comm);
     } else if (!result) {
         comm->finalized = true;
     }
@@ -64,11 +64,11 @@ static ncclResult_t finalize(ncclComm_t comm) {
 
 /* Another thread may end its wait with an abort. */
 ncclResult_t pncclCommFinalize(ncclComm_t comm) {
-    ncclResult_t result = comm ? tutti_comm_hold(comm, "ncclCommFinalize") : ncclSuccess;
+    ncclResult_t result = comm ? tutti_comm_keep_open(comm, "ncclCommFinalize") : ncclSuccess;
     if (result || !comm)
         return result;
     result = finalize(comm);
-    tutti_comm_let_go(comm);
+    tutti_comm_allow_close(comm);
     return result;
 }
 TUTTI_EXPORT(ncclCommFinalize);

@@ -29,12 +29,12 @@ static ncclResult_t find_gpu(bool *has_gpu) {
 }
 
 static ncclResult_t allocate_on_gpu(void **ptr, size_t size) {
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     int device = 0;
     ncclResult_t result = tutti_runtime_check(tutti_runtime.vendor->get_device(&device), "hipGetDevice");
-    if (!result && !(result = tutti_device_enter(device, &visit))) {
+    if (!result && !(result = tutti_device_enter(device, &guard))) {
         result = TUTTI_GPU_CALL(allocate, ptr, size);
-        tutti_device_leave(&visit);
+        tutti_device_leave(&guard);
     }
     return result;
 }
@@ -63,7 +63,7 @@ TUTTI_EXPORT(ncclMemAlloc);
 
 /* Programs also pass it what came from hipMalloc. No setting has a say: GPU memory is of a runtime that is loaded. */
 ncclResult_t pncclMemFree(void *ptr) {
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     char reason[TUTTI_MESSAGE_BYTES];
     if (!ptr || tutti_memory_free(ptr))
         return ncclSuccess;
@@ -72,10 +72,10 @@ ncclResult_t pncclMemFree(void *ptr) {
     if (found.kind < TUTTI_MANAGED_MEMORY)
         return TUTTI_FAIL(ncclInvalidArgument, "ncclMemFree: %p did not come from ncclMemAlloc, or is freed already",
                           ptr);
-    ncclResult_t result = tutti_device_enter(found.device < 0 ? 0 : found.device, &visit);
+    ncclResult_t result = tutti_device_enter(found.device < 0 ? 0 : found.device, &guard);
     if (!result) {
         result = TUTTI_GPU_CALL(free, ptr);
-        tutti_device_leave(&visit);
+        tutti_device_leave(&guard);
     }
     return result;
 }

@@ -63,7 +63,7 @@ ncclResult_t pncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTy
     if (residence == ncclScalarDevice)
         sum->scalar_at = scalar;
     else
-        memcpy(&sum->scalar, scalar, (size_t)1 << tutti_type_shift(datatype));
+        memcpy(&sum->scalar, scalar, (size_t)1 << tutti_type_log2(datatype));
     *op = (ncclRedOp_t)sum->id;
     return ncclSuccess;
 }

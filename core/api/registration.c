@@ -1,7 +1,7 @@
 /* Registering buffers. A window is a registration by another name. */
 #include "core/api/export.h"
 #include "core/comm/comm.h"
-#include "core/gpu/loans.h"
+#include "core/gpu/exports.h"
 
 static ncclResult_t add(const char *function, ncclComm_t comm, void *buff, size_t size, void **handle) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
@@ -18,7 +18,7 @@ static ncclResult_t add(const char *function, ncclComm_t comm, void *buff, size_
         return ncclSuccess;
     void *added = NULL;
     result = tutti_registry_add(&comm->registry, buff, size, &added);
-    if (!result && comm->executor.gpu && (result = tutti_loans_add(comm->executor.gpu, added, buff, size)))
+    if (!result && comm->executor.gpu && (result = tutti_exports_add(comm->executor.gpu, added, buff, size)))
         tutti_registry_remove(&comm->registry, added);
     if (!result)
         *handle = added;
@@ -28,7 +28,7 @@ static ncclResult_t add(const char *function, ncclComm_t comm, void *buff, size_
 static ncclResult_t take_out(const char *function, ncclComm_t comm, const void *handle) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (!result && handle && comm->executor.gpu)
-        tutti_loans_remove(comm->executor.gpu, handle);
+        tutti_exports_remove(comm->executor.gpu, handle);
     if (result || !handle || tutti_registry_remove(&comm->registry, handle))
         return result;
     return TUTTI_FAIL(ncclInvalidUsage, "%s: %p is not registered with this communicator", function, handle);

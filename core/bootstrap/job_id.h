@@ -1,5 +1,5 @@
-/* Which job a rank belongs to. Where anyone can work out the meeting, a root compares this, and so keeps out the ranks
- * of another job that was given the same address. It guards against accidents, and is no secret. */
+/* Which job a rank belongs to. Where anyone can work out the rendezvous, a root compares this, and so keeps out the
+ * ranks of another job that was given the same address. It guards against accidents, and is no secret. */
 #ifndef TUTTI_BOOTSTRAP_JOB_ID_H
 #define TUTTI_BOOTSTRAP_JOB_ID_H
 

@@ -1,19 +1,19 @@
-/* A rank's way into a communicator, driven by the watcher's events.
+/* A rank's way into a communicator, driven by the control thread's events.
  *
- * It checks in with a root, attaches to the parent that the root names, passes the roster on to its own children, and
- * ends with a dissemination barrier. The barrier's connections, to the ranks 1, 2, 4... ahead, stay as the graph over
- * which failures spread. Failures go to the mesh's health. */
+ * It checks in with a root, attaches to the parent that the root names, passes the peer infos on to its own children,
+ * and ends with a dissemination barrier. The barrier's connections, to the ranks 1, 2, 4... ahead, stay as the graph
+ * over which failures spread. Failures go to the out-of-band network's health. */
 #ifndef TUTTI_BOOTSTRAP_JOIN_H
 #define TUTTI_BOOTSTRAP_JOIN_H
 
-#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/oob.h"
 #include "core/bootstrap/unique_id.h"
 
 struct tutti_join {
-    struct tutti_mesh *mesh;
-    struct tutti_meeting meeting;
+    struct tutti_oob *oob;
+    struct tutti_rendezvous rendezvous;
     struct tutti_check_in check_in;
-    struct tutti_card card;
+    struct tutti_peer_info info;
     struct tutti_oob_connection *root, *parent;
     bool placed;
     int parent_rank; /* TUTTI_NO_RANK for the root */
@@ -23,9 +23,9 @@ struct tutti_join {
     bool done;
 };
 
-/* meetings has one entry per root. */
-void tutti_join_begin(struct tutti_join *join, struct tutti_mesh *mesh, const struct tutti_card *card,
-                      const struct tutti_meeting *meetings, int root_count, int timeout, uint32_t terms);
+/* rendezvous has one entry per root. */
+void tutti_join_begin(struct tutti_join *join, struct tutti_oob *oob, const struct tutti_peer_info *info,
+                      const struct tutti_rendezvous *rendezvous_list, int root_count, int timeout, uint32_t terms);
 /* Call it after every poll until join->done. Returns when it next needs to be called. */
 int64_t tutti_join_advance(struct tutti_join *join);
 /* For a join that has failed. Connects to the ranks that the barrier has not got to, so that they too are told why. */

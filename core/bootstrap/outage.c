@@ -8,14 +8,14 @@
 /* Where there is no host timeout. */
 #define REDIAL_TIME (60 * TUTTI_SECOND)
 
-static int probe_seconds(const struct tutti_hub *hub) {
-    return hub->host_timeout >= 10 ? hub->host_timeout / 10 : 1;
+static int probe_seconds(const struct tutti_event_loop *loop) {
+    return loop->host_timeout >= 10 ? loop->host_timeout / 10 : 1;
 }
 
-void tutti_outage_watch(const struct tutti_hub *hub, struct tutti_oob_connection *connection, int fd) {
+void tutti_outage_watch(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection, int fd) {
     connection->fd = fd;
-    if (hub->host_timeout && fd >= 0)
-        tutti_tcp_keep_alive(fd, probe_seconds(hub));
+    if (loop->host_timeout && fd >= 0)
+        tutti_tcp_keep_alive(fd, probe_seconds(loop));
 }
 
 void tutti_outage_redial_later(struct tutti_oob_connection *connection, int error) {
@@ -25,14 +25,14 @@ void tutti_outage_redial_later(struct tutti_oob_connection *connection, int erro
     connection->redial_at = tutti_now() + REDIAL_INTERVAL;
 }
 
-int tutti_outage_redial(const struct tutti_hub *hub, struct tutti_oob_connection *connection) {
+int tutti_outage_redial(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
     int64_t now = tutti_now();
     if (now < connection->redial_at)
         return 0;
-    if (connection->write_error || (!hub->host_timeout && now - connection->heard_at > REDIAL_TIME))
+    if (connection->write_error || (!loop->host_timeout && now - connection->heard_at > REDIAL_TIME))
         return connection->connect_error;
     int fd = tutti_tcp_connect(&connection->contact.address), error = errno;
-    tutti_outage_watch(hub, connection, fd);
+    tutti_outage_watch(loop, connection, fd);
     if (fd < 0 && !tutti_error_is_silence(error))
         return error;
     if (fd < 0)
@@ -51,8 +51,8 @@ static bool is_silent(struct tutti_oob_connection *connection, int64_t now, int6
     return silence.is_unanswered && now - connection->heard_at > limit;
 }
 
-int tutti_outage_check(const struct tutti_hub *hub, struct tutti_oob_connection *connection) {
-    int64_t now = tutti_now(), limit = tutti_outage_limit(hub);
+int tutti_outage_check(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
+    int64_t now = tutti_now(), limit = tutti_outage_limit(loop);
     if (!is_silent(connection, now, limit))
         return 0;
     if (!connection->spared_at || now - connection->spared_at > limit)
@@ -63,7 +63,7 @@ int tutti_outage_check(const struct tutti_hub *hub, struct tutti_oob_connection 
 }
 
 /* A host answers every probe until its process dies, and then closes unasked. */
-bool tutti_outage_came_before_end(const struct tutti_hub *hub, const struct tutti_oob_connection *connection) {
+bool tutti_outage_came_before_end(const struct tutti_event_loop *loop, const struct tutti_oob_connection *connection) {
     struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
-    return silence.is_unanswered || (hub->host_timeout && silence.milliseconds > probe_seconds(hub) * 1500LL);
+    return silence.is_unanswered || (loop->host_timeout && silence.milliseconds > probe_seconds(loop) * 1500LL);
 }

@@ -1,6 +1,6 @@
 #include "core/bootstrap/root.h"
 
-#include "core/bootstrap/hub.h"
+#include "core/bootstrap/event_loop.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
@@ -12,28 +12,28 @@
 
 enum { FAN_OUT = 4, RANGES_NAMED = 16 };
 
-/* One communicator's rendezvous. It has begun once `cards` is set. */
+/* One communicator's rendezvous. It has begun once `infos` is set. */
 struct gathering {
     struct tutti_check_in terms; /* as the first arrival gave them */
-    int first_rank, end_rank;    /* the cards to gather. The first root gathers all. */
-    int card_count;
-    struct tutti_card *cards; /* from first_rank; a card with no address has not come */
-    int *arrivals;            /* the ranks that came in person, in order */
+    int first_rank, end_rank;    /* the peer infos to gather. The first root gathers all. */
+    int info_count;
+    struct tutti_peer_info *infos; /* from first_rank; a peer info with no address has not come */
+    int *arrivals;                 /* the ranks that came in person, in order */
     int arrival_count;
     int64_t deadline;
     struct tutti_oob_connection *to_first_root;
 };
 
 struct tutti_root {
-    struct tutti_hub hub;
+    struct tutti_event_loop loop;
     pthread_t thread;
     bool lasting, served;
     struct tutti_job_id job; /* if its starter knew none, the first that a rank shows */
     struct gathering gathering;
     atomic_bool stopping;
     atomic_int exited_rank;
-    atomic_int owners;         /* the thread, and the starter */
-    pthread_mutex_t bell_lock; /* the thread closes the bell when it ends */
+    atomic_int owners;             /* the thread, and the starter */
+    pthread_mutex_t doorbell_lock; /* the thread closes the doorbell when it ends */
     bool ended;
 };
 
@@ -42,14 +42,14 @@ static int first_rank_of(int root_index, const struct tutti_check_in *terms) {
 }
 
 static bool has_come(const struct gathering *gathering, int rank) {
-    return gathering->cards[rank - gathering->first_rank].contact.address.family != 0;
+    return gathering->infos[rank - gathering->first_rank].contact.address.family != 0;
 }
 
 static void end_gathering(struct tutti_root *root) {
-    for (struct tutti_oob_connection *connection = root->hub.connections; connection; connection = connection->next)
+    for (struct tutti_oob_connection *connection = root->loop.connections; connection; connection = connection->next)
         if (tutti_oob_connection_is_live(connection))
-            tutti_hub_drop(connection);
-    free(root->gathering.cards);
+            tutti_loop_drop(connection);
+    free(root->gathering.infos);
     free(root->gathering.arrivals);
     root->gathering = (struct gathering){0};
     root->served = !root->lasting;
@@ -62,19 +62,19 @@ TUTTI_PRINTF(3) static void fail(struct tutti_root *root, ncclResult_t result, c
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     if (!root->lasting)
-        tutti_hub_stop_listening(&root->hub);
-    tutti_hub_spread_failure(&root->hub, result, message);
+        tutti_loop_stop_listening(&root->loop);
+    tutti_loop_spread_failure(&root->loop, result, message);
     end_gathering(root);
 }
 
-static void hand_out_roster(struct tutti_root *root, const void *cards) {
+static void hand_out_peer_infos(struct tutti_root *root, const void *infos) {
     /* Under NCCL_COMM_ID the next communicator needs the port as soon as any rank has joined this one. */
     if (!root->lasting)
-        tutti_hub_stop_listening(&root->hub);
-    for (struct tutti_oob_connection *connection = root->hub.connections; connection; connection = connection->next)
-        if (connection->wants_roster && !connection->dropped)
-            tutti_hub_send(connection, TUTTI_ROSTER, cards,
-                           (size_t)root->gathering.terms.nranks * sizeof(struct tutti_card));
+        tutti_loop_stop_listening(&root->loop);
+    for (struct tutti_oob_connection *connection = root->loop.connections; connection; connection = connection->next)
+        if (connection->wants_peer_infos && !connection->dropped)
+            tutti_loop_send(connection, TUTTI_PEER_INFOS, infos,
+                            (size_t)root->gathering.terms.nranks * sizeof(struct tutti_peer_info));
     end_gathering(root);
 }
 
@@ -82,14 +82,14 @@ static void hand_in_share(struct tutti_root *root) {
     struct gathering *gathering = &root->gathering;
     struct tutti_check_in share = gathering->terms;
     share.first_rank = gathering->first_rank;
-    share.card_count = gathering->card_count;
+    share.info_count = gathering->info_count;
     share.root_index = 0;
     share.from_root = true;
     gathering->deadline = TUTTI_NEVER;
-    gathering->to_first_root = tutti_hub_connect(&root->hub, &share.first_root, TUTTI_NO_RANK);
+    gathering->to_first_root = tutti_loop_connect(&root->loop, &share.first_root, TUTTI_NO_RANK);
     if (gathering->to_first_root)
-        tutti_hub_send_parts(gathering->to_first_root, TUTTI_CHECK_IN, &share, sizeof share, gathering->cards,
-                             (size_t)share.card_count * sizeof *gathering->cards);
+        tutti_loop_send_parts(gathering->to_first_root, TUTTI_CHECK_IN, &share, sizeof share, gathering->infos,
+                              (size_t)share.info_count * sizeof *gathering->infos);
     else
         fail(root, ncclSystemError, "cannot reach the first id's rendezvous at %s: %s",
              tutti_address_format(&share.first_root.address).text, tutti_errno_text(errno));
@@ -100,22 +100,22 @@ static bool begin_gathering(struct gathering *gathering, const struct tutti_chec
     gathering->first_rank = first_rank_of(terms->root_index, terms);
     gathering->end_rank = terms->root_index ? first_rank_of(terms->root_index + 1, terms) : terms->nranks;
     size_t count = (size_t)(gathering->end_rank - gathering->first_rank);
-    gathering->cards = calloc(count, sizeof *gathering->cards);
+    gathering->infos = calloc(count, sizeof *gathering->infos);
     gathering->arrivals = calloc(count, sizeof *gathering->arrivals);
     gathering->deadline = tutti_deadline(terms->timeout);
-    return gathering->cards && gathering->arrivals;
+    return gathering->infos && gathering->arrivals;
 }
 
 static void place_in_tree(struct gathering *gathering, struct tutti_oob_connection *connection, int rank) {
     struct tutti_place place = {.parent_rank = TUTTI_NO_RANK};
     int position = gathering->arrival_count++;
     gathering->arrivals[position] = rank;
-    connection->wants_roster = position < FAN_OUT;
-    if (!connection->wants_roster) {
+    connection->wants_peer_infos = position < FAN_OUT;
+    if (!connection->wants_peer_infos) {
         place.parent_rank = gathering->arrivals[position / FAN_OUT - 1];
-        place.parent = gathering->cards[place.parent_rank - gathering->first_rank].contact;
+        place.parent = gathering->infos[place.parent_rank - gathering->first_rank].contact;
     }
-    tutti_hub_send(connection, TUTTI_PLACE, &place, sizeof place);
+    tutti_loop_send(connection, TUTTI_PLACE, &place, sizeof place);
 }
 
 static bool read_check_in(const char *payload, size_t size, struct tutti_check_in *in) {
@@ -124,13 +124,13 @@ static bool read_check_in(const char *payload, size_t size, struct tutti_check_i
     memcpy(in, payload, sizeof *in);
     in->job.text[sizeof in->job.text - 1] = '\0';
     return in->nranks <= TUTTI_MAX_RANKS && in->root_index >= 0 && in->root_index < in->root_count &&
-           in->root_count <= in->nranks && in->first_rank >= 0 && in->card_count > 0 &&
-           in->card_count <= in->nranks - (int64_t)in->first_rank && in->timeout >= 0 &&
-           size == sizeof *in + (size_t)in->card_count * sizeof(struct tutti_card);
+           in->root_count <= in->nranks && in->first_rank >= 0 && in->info_count > 0 &&
+           in->info_count <= in->nranks - (int64_t)in->first_rank && in->timeout >= 0 &&
+           size == sizeof *in + (size_t)in->info_count * sizeof(struct tutti_peer_info);
 }
 
 /* False if the rendezvous has failed. */
-static bool take_cards(struct tutti_root *root, const struct tutti_check_in *in, const char *cards) {
+static bool take_infos(struct tutti_root *root, const struct tutti_check_in *in, const char *infos) {
     struct gathering *gathering = &root->gathering;
     const struct tutti_check_in *terms = &gathering->terms;
     if (in->nranks != terms->nranks) {
@@ -144,22 +144,22 @@ static bool take_cards(struct tutti_root *root, const struct tutti_check_in *in,
         return false;
     }
     if (in->root_count != terms->root_count || in->root_index != terms->root_index ||
-        in->first_rank < gathering->first_rank || in->first_rank + in->card_count > gathering->end_rank) {
+        in->first_rank < gathering->first_rank || in->first_rank + in->info_count > gathering->end_rank) {
         fail(root, ncclInvalidUsage, "ranks %d and %d were given different lists of ids", terms->first_rank,
              in->first_rank);
         return false;
     }
-    for (int rank = in->first_rank; rank < in->first_rank + in->card_count;
-         rank++, cards += sizeof(struct tutti_card)) {
-        struct tutti_card card, *kept = &gathering->cards[rank - gathering->first_rank];
-        memcpy(&card, cards, sizeof card);
-        card.host[sizeof card.host - 1] = '\0';
-        if (has_come(gathering, rank) || !card.contact.address.family) {
-            fail(root, ncclInvalidUsage, "rank %d joined twice, from %s and from %s", rank, kept->host, card.host);
+    for (int rank = in->first_rank; rank < in->first_rank + in->info_count;
+         rank++, infos += sizeof(struct tutti_peer_info)) {
+        struct tutti_peer_info info, *kept = &gathering->infos[rank - gathering->first_rank];
+        memcpy(&info, infos, sizeof info);
+        info.host[sizeof info.host - 1] = '\0';
+        if (has_come(gathering, rank) || !info.contact.address.family) {
+            fail(root, ncclInvalidUsage, "rank %d joined twice, from %s and from %s", rank, kept->host, info.host);
             return false;
         }
-        *kept = card;
-        gathering->card_count++;
+        *kept = info;
+        gathering->info_count++;
     }
     return true;
 }
@@ -174,8 +174,8 @@ static void turn_away(const struct tutti_root *root, struct tutti_oob_connection
              root->job.text);
     tutti_log(NCCL_LOG_WARN, "turned away rank %d (%s) of another job, with %s", in->first_rank, from->host,
               in->job.text);
-    tutti_hub_send(from, TUTTI_FAILURE, &failure, sizeof failure);
-    tutti_hub_drop(from);
+    tutti_loop_send(from, TUTTI_FAILURE, &failure, sizeof failure);
+    tutti_loop_drop(from);
 }
 
 static void check_in(struct tutti_root *root, struct tutti_oob_connection *from, const char *payload, size_t size) {
@@ -191,22 +191,22 @@ static void check_in(struct tutti_root *root, struct tutti_oob_connection *from,
     }
     if (!root->job.hash)
         root->job = in.job;
-    if (!gathering->cards && !begin_gathering(gathering, &in)) {
+    if (!gathering->infos && !begin_gathering(gathering, &in)) {
         fail(root, ncclSystemError, "the rendezvous is out of memory for %d ranks", in.nranks);
         return;
     }
-    if (!take_cards(root, &in, payload + sizeof in))
+    if (!take_infos(root, &in, payload + sizeof in))
         return;
     if (in.from_root)
-        from->wants_roster = true;
+        from->wants_peer_infos = true;
     else
         place_in_tree(gathering, from, in.first_rank);
-    if (gathering->card_count < gathering->end_rank - gathering->first_rank)
+    if (gathering->info_count < gathering->end_rank - gathering->first_rank)
         return;
     if (gathering->terms.root_index)
         hand_in_share(root);
     else
-        hand_out_roster(root, gathering->cards);
+        hand_out_peer_infos(root, gathering->infos);
 }
 
 static void on_message(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
@@ -215,13 +215,13 @@ static void on_message(void *owner, struct tutti_oob_connection *from, enum tutt
     if (type == TUTTI_CHECK_IN) {
         check_in(root, from, payload, size);
     } else if (type == TUTTI_FAILURE) {
-        struct tutti_failure failure = tutti_hub_read_failure(from, payload, size);
+        struct tutti_failure failure = tutti_loop_read_failure(from, payload, size);
         fail(root, (ncclResult_t)failure.result, "%s", failure.message);
-    } else if (type == TUTTI_ROSTER && from == root->gathering.to_first_root &&
-               size == (size_t)root->gathering.terms.nranks * sizeof(struct tutti_card)) {
-        hand_out_roster(root, payload);
+    } else if (type == TUTTI_PEER_INFOS && from == root->gathering.to_first_root &&
+               size == (size_t)root->gathering.terms.nranks * sizeof(struct tutti_peer_info)) {
+        hand_out_peer_infos(root, payload);
     } else if (type == TUTTI_GOODBYE) {
-        tutti_hub_drop(from);
+        tutti_loop_drop(from);
     }
 }
 
@@ -229,11 +229,11 @@ static void on_closed(void *owner, struct tutti_oob_connection *connection, int 
     struct tutti_root *root = owner;
     const struct gathering *gathering = &root->gathering;
     int rank = connection->rank;
-    if (!gathering->cards || rank == TUTTI_VISITOR)
+    if (!gathering->infos || rank == TUTTI_RPC_CLIENT)
         return;
     if (rank >= gathering->first_rank && rank < gathering->end_rank && has_come(gathering, rank))
         fail(root, ncclRemoteError, "rank %d (%s) died during init: %s", rank,
-             gathering->cards[rank - gathering->first_rank].host, tutti_errno_text(error));
+             gathering->infos[rank - gathering->first_rank].host, tutti_errno_text(error));
     else
         fail(root, ncclRemoteError, "the rendezvous at %s lost a connection: %s",
              tutti_address_format(&connection->contact.address).text, tutti_errno_text(error));
@@ -264,7 +264,7 @@ static void fail_for_absentees(struct tutti_root *root) {
 static void check_for_absentees(struct tutti_root *root) {
     const struct gathering *gathering = &root->gathering;
     int exited = root->exited_rank;
-    if (!gathering->cards)
+    if (!gathering->infos)
         return;
     if (exited >= gathering->first_rank && exited < gathering->end_rank)
         fail(root, ncclRemoteError, "rank %d exited before the communicator was formed", exited);
@@ -277,8 +277,8 @@ static void disown(struct tutti_root *root) {
         free(root);
 }
 
-static bool is_sending(const struct tutti_hub *hub) {
-    for (const struct tutti_oob_connection *connection = hub->connections; connection; connection = connection->next)
+static bool is_sending(const struct tutti_event_loop *loop) {
+    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
         if (connection->out.start < connection->out.end)
             return true;
     return false;
@@ -286,25 +286,25 @@ static bool is_sending(const struct tutti_hub *hub) {
 
 static void *serve(void *argument) {
     struct tutti_root *root = argument;
-    while (!root->stopping && (!root->served || is_sending(&root->hub))) {
+    while (!root->stopping && (!root->served || is_sending(&root->loop))) {
         ncclResult_t result =
-            tutti_hub_poll(&root->hub, root->gathering.cards ? root->gathering.deadline : TUTTI_NEVER);
+            tutti_loop_poll(&root->loop, root->gathering.infos ? root->gathering.deadline : TUTTI_NEVER);
         if (result)
             fail(root, result, "the rendezvous failed: %s", tutti_last_error());
         check_for_absentees(root);
     }
     end_gathering(root);
-    pthread_mutex_lock(&root->bell_lock);
+    pthread_mutex_lock(&root->doorbell_lock);
     root->ended = true;
-    pthread_mutex_unlock(&root->bell_lock);
-    tutti_hub_close(&root->hub);
+    pthread_mutex_unlock(&root->doorbell_lock);
+    tutti_loop_close(&root->loop);
     disown(root);
     return NULL;
 }
 
 static ncclResult_t start(struct tutti_contact *contact, bool lasting, const struct tutti_job_id *job,
                           struct tutti_root **started) {
-    static const struct tutti_hub_handler handler = {on_message, on_closed};
+    static const struct tutti_loop_handler handler = {on_message, on_closed};
     struct tutti_root *root = malloc(sizeof *root);
     if (!root)
         return TUTTI_OUT_OF_MEMORY("a rendezvous");
@@ -312,19 +312,19 @@ static ncclResult_t start(struct tutti_contact *contact, bool lasting, const str
                                 .job = *job,
                                 .exited_rank = TUTTI_NO_RANK,
                                 .owners = 2,
-                                .bell_lock = PTHREAD_MUTEX_INITIALIZER};
-    ncclResult_t result = tutti_hub_open(&root->hub, contact, TUTTI_NO_RANK, &handler, root);
+                                .doorbell_lock = PTHREAD_MUTEX_INITIALIZER};
+    ncclResult_t result = tutti_loop_open(&root->loop, contact, TUTTI_NO_RANK, &handler, root);
     if (result)
         goto free_root;
     result = tutti_thread_start(&root->thread, "tutti-root", serve, root);
     if (result)
-        goto close_hub;
-    *contact = root->hub.contact;
+        goto close_loop;
+    *contact = root->loop.contact;
     *started = root;
     return ncclSuccess;
 
-close_hub:
-    tutti_hub_close(&root->hub);
+close_loop:
+    tutti_loop_close(&root->loop);
 free_root:
     free(root);
     return result;
@@ -340,10 +340,10 @@ ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struc
 }
 
 static void wake(struct tutti_root *root) {
-    pthread_mutex_lock(&root->bell_lock);
+    pthread_mutex_lock(&root->doorbell_lock);
     if (!root->ended)
-        tutti_bell_ring(root->hub.bell);
-    pthread_mutex_unlock(&root->bell_lock);
+        tutti_doorbell_ring(root->loop.doorbell);
+    pthread_mutex_unlock(&root->doorbell_lock);
 }
 
 void tutti_root_stop(struct tutti_root *root) {

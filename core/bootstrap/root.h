@@ -1,7 +1,7 @@
-/* A rendezvous root: a thread that gathers every rank's card, and hands the roster back.
+/* A rendezvous root: a thread that gathers every rank's peer info, and hands the peer infos back.
  *
  * It hangs each rank, as it arrives, into a tree of those that came before, and holds only the top few connections.
- * The roster flows down that tree, and until then the tree carries the news of any death. */
+ * The peer infos flows down that tree, and until then the tree carries the news of any death. */
 #ifndef TUTTI_BOOTSTRAP_ROOT_H
 #define TUTTI_BOOTSTRAP_ROOT_H
 

@@ -1,6 +1,6 @@
 #include "core/bootstrap/unique_id.h"
 
-#include "core/bootstrap/fixed_meeting.h"
+#include "core/bootstrap/fixed_rendezvous.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/interfaces.h"
@@ -20,13 +20,13 @@ struct packed_id {
 };
 _Static_assert(sizeof(struct packed_id) <= NCCL_UNIQUE_ID_BYTES, "the id is too large");
 
-ncclUniqueId tutti_id_pack(const struct tutti_meeting *meeting) {
+ncclUniqueId tutti_id_pack(const struct tutti_rendezvous *rendezvous) {
     struct packed_id packed = {.version = TUTTI_WIRE_VERSION,
-                               .origin = meeting->origin,
-                               .listens_everywhere = meeting->listens_everywhere,
-                               .root = meeting->root,
-                               .comm_id = meeting->comm_id,
-                               .job = meeting->job};
+                               .origin = rendezvous->origin,
+                               .listens_everywhere = rendezvous->listens_everywhere,
+                               .root = rendezvous->root,
+                               .comm_id = rendezvous->comm_id,
+                               .job = rendezvous->job};
     ncclUniqueId id = {{0}};
     memcpy(packed.magic, id_magic, sizeof id_magic);
     memcpy(&id, &packed, sizeof packed);
@@ -40,9 +40,9 @@ struct tutti_secret tutti_secret_from_key(const struct tutti_settings *settings,
     return secret;
 }
 
-static ncclResult_t read_fixed_meeting(const struct tutti_settings *settings, struct tutti_meeting *meeting) {
-    ncclResult_t result = tutti_meeting_fix(settings, TUTTI_FROM_COMM_ID, settings->comm_id, 0, meeting);
-    meeting->job = tutti_job_id_from_scheduler(settings);
+static ncclResult_t read_fixed_rendezvous(const struct tutti_settings *settings, struct tutti_rendezvous *rendezvous) {
+    ncclResult_t result = tutti_rendezvous_fix(settings, TUTTI_FROM_COMM_ID, settings->comm_id, 0, rendezvous);
+    rendezvous->job = tutti_job_id_from_scheduler(settings);
     return result;
 }
 
@@ -55,12 +55,12 @@ bool tutti_id_peek(const ncclUniqueId *id, struct tutti_contact *root) {
 }
 
 ncclResult_t tutti_id_unpack(const ncclUniqueId *id, const struct tutti_settings *settings,
-                             struct tutti_meeting *meeting) {
+                             struct tutti_rendezvous *rendezvous) {
     struct packed_id packed;
     memcpy(&packed, id, sizeof packed);
     if (!tutti_id_peek(id, &packed.root)) {
         if (settings->comm_id)
-            return read_fixed_meeting(settings, meeting);
+            return read_fixed_rendezvous(settings, rendezvous);
         return TUTTI_FAIL(ncclInvalidArgument,
                           "the unique id did not come from Tutti's ncclGetUniqueId. Were all %d bytes passed on?",
                           NCCL_UNIQUE_ID_BYTES);
@@ -69,12 +69,12 @@ ncclResult_t tutti_id_unpack(const ncclUniqueId *id, const struct tutti_settings
         return TUTTI_FAIL(ncclInvalidUsage,
                           "the unique id has wire version %u, not %d: run one version of Tutti on all ranks",
                           packed.version, TUTTI_WIRE_VERSION);
-    *meeting = (struct tutti_meeting){.root = packed.root,
-                                      .origin = packed.origin % TUTTI_ORIGIN_COUNT,
-                                      .listens_everywhere = packed.listens_everywhere,
-                                      .comm_id = packed.comm_id,
-                                      .job = packed.job};
-    meeting->job.text[sizeof meeting->job.text - 1] = '\0';
+    *rendezvous = (struct tutti_rendezvous){.root = packed.root,
+                                            .origin = packed.origin % TUTTI_ORIGIN_COUNT,
+                                            .listens_everywhere = packed.listens_everywhere,
+                                            .comm_id = packed.comm_id,
+                                            .job = packed.job};
+    rendezvous->job.text[sizeof rendezvous->job.text - 1] = '\0';
     return ncclSuccess;
 }
 
@@ -103,34 +103,34 @@ ncclResult_t tutti_contact_create(const struct tutti_settings *settings, const s
     return result ? result : tutti_random(&contact->secret, sizeof contact->secret);
 }
 
-ncclResult_t tutti_meeting_host_locally(const struct tutti_settings *settings, bool lasting,
-                                        struct tutti_meeting *meeting, struct tutti_root **root) {
+ncclResult_t tutti_rendezvous_host_locally(const struct tutti_settings *settings, bool lasting,
+                                           struct tutti_rendezvous *rendezvous, struct tutti_root **root) {
     struct tutti_settings on_loopback = *settings;
     if (!on_loopback.socket_ifname)
         on_loopback.socket_ifname = "=lo";
-    *meeting = (struct tutti_meeting){0};
-    ncclResult_t result = tutti_contact_create(&on_loopback, NULL, &meeting->root);
-    return result ? result : tutti_root_start(&meeting->root, lasting, root);
+    *rendezvous = (struct tutti_rendezvous){0};
+    ncclResult_t result = tutti_contact_create(&on_loopback, NULL, &rendezvous->root);
+    return result ? result : tutti_root_start(&rendezvous->root, lasting, root);
 }
 
-ncclResult_t tutti_meeting_create(const struct tutti_settings *settings, const struct tutti_job_id *job,
-                                  struct tutti_meeting *meeting) {
+ncclResult_t tutti_rendezvous_create(const struct tutti_settings *settings, const struct tutti_job_id *job,
+                                     struct tutti_rendezvous *rendezvous) {
     struct tutti_root *root;
-    *meeting = (struct tutti_meeting){.job = *job};
-    ncclResult_t result = tutti_contact_create(settings, NULL, &meeting->root);
+    *rendezvous = (struct tutti_rendezvous){.job = *job};
+    ncclResult_t result = tutti_contact_create(settings, NULL, &rendezvous->root);
     if (!result)
-        result = tutti_root_start_for_job(&meeting->root, job, &root);
+        result = tutti_root_start_for_job(&rendezvous->root, job, &root);
     if (!result)
         tutti_root_release(root);
     return result;
 }
 
 ncclResult_t tutti_id_create(const struct tutti_settings *settings, ncclUniqueId *id) {
-    struct tutti_meeting meeting;
-    ncclResult_t result = settings->comm_id ? read_fixed_meeting(settings, &meeting)
-                                            : tutti_meeting_create(settings, &(struct tutti_job_id){0}, &meeting);
+    struct tutti_rendezvous rendezvous;
+    ncclResult_t result = settings->comm_id ? read_fixed_rendezvous(settings, &rendezvous)
+                                            : tutti_rendezvous_create(settings, &(struct tutti_job_id){0}, &rendezvous);
     if (!result)
-        *id = tutti_id_pack(&meeting);
+        *id = tutti_id_pack(&rendezvous);
     return result;
 }
 

@@ -16,7 +16,7 @@ enum tutti_origin {
     TUTTI_ORIGIN_COUNT
 };
 
-struct tutti_meeting {
+struct tutti_rendezvous {
     struct tutti_contact root;
     enum tutti_origin origin;
     bool listens_everywhere; /* other hosts may know the root by another address */
@@ -26,17 +26,17 @@ struct tutti_meeting {
 
 enum { TUTTI_ID_TEXT_BYTES = 2 * NCCL_UNIQUE_ID_BYTES + 1 };
 
-ncclUniqueId tutti_id_pack(const struct tutti_meeting *meeting);
+ncclUniqueId tutti_id_pack(const struct tutti_rendezvous *rendezvous);
 /* Gives the root, with no need of the settings. Returns false for an id that Tutti did not make. */
 bool tutti_id_peek(const ncclUniqueId *id, struct tutti_contact *root);
 /* Where NCCL_COMM_ID is set, an id that Tutti did not make stands for it. */
 ncclResult_t tutti_id_unpack(const ncclUniqueId *id, const struct tutti_settings *settings,
-                             struct tutti_meeting *meeting);
-/* From TUTTI_JOB_KEY, for a meeting whose id is not passed around. */
+                             struct tutti_rendezvous *rendezvous);
+/* From TUTTI_JOB_KEY, for a rendezvous whose id is not passed around. */
 struct tutti_secret tutti_secret_from_key(const struct tutti_settings *settings, uint64_t salt);
 /* Starts a root for one communicator, at a new contact. */
-ncclResult_t tutti_meeting_create(const struct tutti_settings *settings, const struct tutti_job_id *job,
-                                  struct tutti_meeting *meeting);
+ncclResult_t tutti_rendezvous_create(const struct tutti_settings *settings, const struct tutti_job_id *job,
+                                     struct tutti_rendezvous *rendezvous);
 /* What ncclGetUniqueId gives. */
 ncclResult_t tutti_id_create(const struct tutti_settings *settings, ncclUniqueId *id);
 void tutti_id_to_text(const ncclUniqueId *id, char text[TUTTI_ID_TEXT_BYTES]);
@@ -47,7 +47,7 @@ bool tutti_id_from_text(const char *text, ncclUniqueId *id);
 ncclResult_t tutti_contact_create(const struct tutti_settings *settings, const struct tutti_address *towards,
                                   struct tutti_contact *contact);
 /* Starts a root for ranks that are all on this host. */
-ncclResult_t tutti_meeting_host_locally(const struct tutti_settings *settings, bool lasting,
-                                        struct tutti_meeting *meeting, struct tutti_root **root);
+ncclResult_t tutti_rendezvous_host_locally(const struct tutti_settings *settings, bool lasting,
+                                           struct tutti_rendezvous *rendezvous, struct tutti_root **root);
 
 #endif

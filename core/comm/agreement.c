@@ -3,7 +3,7 @@
  * leader adopts it, so no two survivors differ. */
 #include "core/comm/agreement.h"
 
-#include "core/comm/asking.h"
+#include "core/comm/kvs_client.h"
 
 #include <stdlib.h>
 
@@ -53,7 +53,7 @@ static void take_verdict(void *context, int rank, enum tutti_reply reply, const 
     if (reply == TUTTI_GONE || reply == TUTTI_UNREACHABLE)
         agreement->verdict->ranks[agreement->verdict->count++] = rank;
     else if (!(poll->has_answer = read_verdict(agreement, payload, size)))
-        poll->result = tutti_asking_fail(agreement->comm, agreement->function, rank, reply);
+        poll->result = tutti_kvs_client_fail(agreement->comm, agreement->function, rank, reply);
 }
 
 static void note_answer(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
@@ -61,38 +61,37 @@ static void note_answer(void *context, int rank, enum tutti_reply reply, const c
     poll->has_answer = reply == TUTTI_ANSWERED;
     poll->met_silence |= reply == TUTTI_UNREACHABLE;
     if (reply == TUTTI_SILENT && !poll->result)
-        poll->result = tutti_asking_fail(poll->agreement->comm, poll->agreement->function, rank, reply);
+        poll->result = tutti_kvs_client_fail(poll->agreement->comm, poll->agreement->function, rank, reply);
 }
 
 static void note_settled(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
     note_answer(context, rank, size ? TUTTI_GONE : reply, payload, size);
 }
 
-static ncclResult_t ask(struct poll *poll, struct tutti_topic topic, int first, int end,
-                        __typeof__(note_answer) *take) {
+static ncclResult_t ask(struct poll *poll, struct tutti_key key, int first, int end, __typeof__(note_answer) *take) {
     ncclComm_t comm = poll->agreement->comm;
-    struct tutti_survey survey = tutti_asking_for(comm, &topic, first, end);
-    survey.skipped = poll->skipped;
-    survey.unreachable = poll->unreachable;
-    survey.cancelled[1] = poll->agreement->cancelled;
-    survey.take = take;
-    survey.context = poll;
-    ncclResult_t result = tutti_survey_run(&survey);
+    struct tutti_rpc rpc = tutti_kvs_client_for(comm, &key, first, end);
+    rpc.skipped = poll->skipped;
+    rpc.unreachable = poll->unreachable;
+    rpc.cancelled[1] = poll->agreement->cancelled;
+    rpc.take = take;
+    rpc.context = poll;
+    ncclResult_t result = tutti_rpc_run(&rpc);
     if (poll->met_silence)
-        comm->watcher.saw_silence = true;
+        comm->control.saw_silence = true;
     return result ? result : poll->result;
 }
 
-static struct tutti_topic topic_of(const struct tutti_agreement *agreement, enum tutti_notice_kind kind, int subject) {
-    return (struct tutti_topic){kind, agreement->generation, subject};
+static struct tutti_key key_of(const struct tutti_agreement *agreement, enum tutti_key_kind kind, int subject) {
+    return (struct tutti_key){kind, agreement->generation, subject};
 }
 
 static ncclResult_t publish(const struct tutti_agreement *agreement, const struct tutti_verdict *verdict) {
     size_t size = verdict_bytes(verdict->count);
     ncclResult_t result =
-        tutti_asking_post(agreement->comm, topic_of(agreement, TUTTI_NOTICE_VOTE, TUTTI_ANY_SUBJECT), verdict, size);
+        tutti_kvs_client_post(agreement->comm, key_of(agreement, TUTTI_KEY_VOTE, TUTTI_ANY_SUBJECT), verdict, size);
     return result ? result
-                  : tutti_asking_post(agreement->comm, topic_of(agreement, TUTTI_NOTICE_VERDICT, 0), verdict, size);
+                  : tutti_kvs_client_post(agreement->comm, key_of(agreement, TUTTI_KEY_VERDICT, 0), verdict, size);
 }
 
 /* Each silent host costs a host timeout, so after the first the others are found all at once. */
@@ -102,12 +101,12 @@ static ncclResult_t follow_a_leader(struct poll *poll, int *leader) {
     for (bool has_probed = false; *leader < comm->rank; ++*leader) {
         if (poll->skipped[*leader])
             continue;
-        ncclResult_t result = tutti_asking_post(comm, topic_of(agreement, TUTTI_NOTICE_VOTE, *leader), NULL, 0);
+        ncclResult_t result = tutti_kvs_client_post(comm, key_of(agreement, TUTTI_KEY_VOTE, *leader), NULL, 0);
         if (!result)
-            result = ask(poll, topic_of(agreement, TUTTI_NOTICE_VERDICT, 0), *leader, *leader + 1, take_verdict);
+            result = ask(poll, key_of(agreement, TUTTI_KEY_VERDICT, 0), *leader, *leader + 1, take_verdict);
         if (!result && poll->met_silence && !has_probed) {
             has_probed = true;
-            result = tutti_asking_probe(comm, poll->skipped, poll->unreachable);
+            result = tutti_kvs_client_probe(comm, poll->skipped, poll->unreachable);
         }
         if (result || poll->has_answer)
             return result;
@@ -129,8 +128,7 @@ ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement) {
         result = agreement->verdict ? follow_a_leader(&poll, &agreement->leader)
                                     : TUTTI_OUT_OF_MEMORY("the list of failed ranks");
     if (!result && !poll.has_answer)
-        result =
-            ask(&poll, topic_of(agreement, TUTTI_NOTICE_VOTE, comm->rank), comm->rank + 1, comm->nranks, take_verdict);
+        result = ask(&poll, key_of(agreement, TUTTI_KEY_VOTE, comm->rank), comm->rank + 1, comm->nranks, take_verdict);
     if (!result) {
         qsort(agreement->verdict->ranks, (size_t)agreement->verdict->count, sizeof(int32_t), compare_ranks);
         result = publish(agreement, agreement->verdict);
@@ -147,7 +145,7 @@ ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement) {
  * itself. */
 ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
     ncclComm_t comm = agreement->comm;
-    struct tutti_topic settled = topic_of(agreement, TUTTI_NOTICE_SETTLED, 0);
+    struct tutti_key settled = key_of(agreement, TUTTI_KEY_SETTLED, 0);
     bool leads = agreement->leader == comm->rank;
     struct poll poll;
     int readers = -1;
@@ -162,11 +160,11 @@ ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
         result = ask(&poll, settled, agreement->leader, agreement->leader + 1, note_settled);
     /* Only a vote that holds the verdict is about a subject that is no rank. */
     if (!result && !poll.has_answer)
-        result = ask(&poll, topic_of(agreement, TUTTI_NOTICE_VOTE, comm->nranks), 0, comm->nranks, note_answer);
+        result = ask(&poll, key_of(agreement, TUTTI_KEY_VOTE, comm->nranks), 0, comm->nranks, note_answer);
     if (!result)
-        result = tutti_asking_post(comm, settled, NULL, 0);
+        result = tutti_kvs_client_post(comm, settled, NULL, 0);
     if (!result && leads)
-        tutti_asking_await_readers(comm, settled, readers);
+        tutti_kvs_client_await_readers(comm, settled, readers);
     free(poll.skipped);
     return result;
 }
@@ -175,9 +173,9 @@ void tutti_agreement_give_up(const struct tutti_agreement *agreement, int reader
     ncclComm_t comm = agreement->comm;
     if (agreement->leader != comm->rank)
         return;
-    tutti_bulletin_withhold(&comm->watcher.bulletin, topic_of(agreement, TUTTI_NOTICE_SETTLED, 0));
-    tutti_bell_ring(comm->watcher.mesh.hub.bell);
-    tutti_asking_await_readers(comm, topic_of(agreement, TUTTI_NOTICE_VERDICT, 0), readers);
+    tutti_kvs_withhold(&comm->control.kvs, key_of(agreement, TUTTI_KEY_SETTLED, 0));
+    tutti_doorbell_ring(comm->control.oob.loop.doorbell);
+    tutti_kvs_client_await_readers(comm, key_of(agreement, TUTTI_KEY_VERDICT, 0), readers);
 }
 
 void tutti_agreement_object(const struct tutti_agreement *agreement, enum tutti_objection objection) {

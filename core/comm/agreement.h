@@ -1,5 +1,5 @@
 /* Agreeing on who is gone, among a communicator's ranks or some of them, while more may die. It needs only the ranks'
- * watchers, so it works after a failure. The caller holds the communicator (tutti_comm_hold). */
+ * control threads, so it works after a failure. The caller holds the communicator (tutti_comm_keep_open). */
 #ifndef TUTTI_COMM_AGREEMENT_H
 #define TUTTI_COMM_AGREEMENT_H
 

@@ -1,8 +1,8 @@
 #include "core/comm/comm.h"
 
-#include "core/bootstrap/card.h"
-#include "core/bootstrap/fixed_meeting.h"
-#include "core/bootstrap/survey.h"
+#include "core/bootstrap/fixed_rendezvous.h"
+#include "core/bootstrap/peer_info.h"
+#include "core/bootstrap/rpc.h"
 #include "core/run/trace.h"
 #include "core/transport/plugin_folders.h"
 #include "core/util/backoff.h"
@@ -34,14 +34,14 @@ static ncclResult_t start_network(ncclComm_t comm) {
 static ncclResult_t equip(ncclComm_t comm, int device) {
     tutti_health_init(&comm->health);
     tutti_registry_init(&comm->registry, &comm->network.plugin);
-    comm->peers = (struct tutti_peers){.mesh = &comm->watcher.mesh,
+    comm->peers = (struct tutti_peers){.oob = &comm->control.oob,
                                        .settings = &comm->settings,
                                        .network = &comm->network,
                                        .registry = &comm->registry,
                                        .first_dead = TUTTI_NO_RANK};
     ncclResult_t result = tutti_executor_init(&comm->executor, &comm->peers, &comm->health, &comm->settings);
-    tutti_watcher_init(&comm->watcher, &comm->executor, &comm->sequence, &comm->busy);
-    comm->watcher.auditor.times_gpu_calls =
+    tutti_control_init(&comm->control, &comm->executor, &comm->sequence, &comm->busy);
+    comm->control.watchdog.times_gpu_calls =
         comm->options.timeout >= 0 || tutti_settings_find(&comm->settings, "TUTTI_TIMEOUT");
     return result ? result
                   : tutti_gpu_create(&comm->peers, &comm->health, device, comm->options.max_ctas, &comm->executor.gpu);
@@ -74,73 +74,74 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
     return ncclSuccess;
 }
 
-static ncclResult_t open_mesh(ncclComm_t comm, const struct tutti_join_args *args) {
+static ncclResult_t open_oob(ncclComm_t comm, const struct tutti_join_args *args) {
     struct tutti_contact contact = {0};
     if (args->address) {
         contact.address = *args->address;
         contact.address.port = 0;
     }
-    const struct tutti_address *towards = &args->meetings[tutti_join_own_root(args)].root.address;
+    const struct tutti_address *towards = &args->rendezvous_list[tutti_join_own_root(args)].root.address;
     ncclResult_t result = args->address ? tutti_random(&contact.secret, sizeof contact.secret)
                                         : tutti_contact_create(&comm->settings, towards, &contact);
     if (!result)
-        result = tutti_mesh_open(&comm->watcher.mesh, &contact, comm->rank, comm->nranks, &comm->health,
-                                 &tutti_watcher_handler, &comm->watcher);
-    comm->has_mesh = !result;
-    comm->watcher.mesh.hub.host_timeout = tutti_link_check_choose_timeout(&comm->peers);
+        result = tutti_oob_open(&comm->control.oob, &contact, comm->rank, comm->nranks, &comm->health,
+                                &tutti_control_handler, &comm->control);
+    comm->has_oob = !result;
+    comm->control.oob.loop.host_timeout = tutti_link_check_choose_timeout(&comm->peers);
     return result;
 }
 
-static ncclResult_t start_watcher(ncclComm_t comm, const struct tutti_join_args *args) {
-    struct tutti_watcher *watcher = &comm->watcher;
-    struct tutti_card card;
-    tutti_card_fill(&card, &comm->settings, comm->network.name);
+static ncclResult_t start_control(ncclComm_t comm, const struct tutti_join_args *args) {
+    struct tutti_control *control = &comm->control;
+    struct tutti_peer_info info;
+    tutti_peer_info_fill(&info, &comm->settings, comm->network.name);
     if (comm->executor.gpu)
-        tutti_gpu_fill_card(comm->executor.gpu, &card);
-    card.contact = watcher->mesh.hub.contact;
-    watcher->lost = calloc((size_t)comm->nranks, sizeof *watcher->lost);
+        tutti_gpu_fill_peer_info(comm->executor.gpu, &info);
+    info.contact = control->oob.loop.contact;
+    control->lost = calloc((size_t)comm->nranks, sizeof *control->lost);
     ncclResult_t result =
-        watcher->lost ? tutti_peers_open(&comm->peers, &card) : TUTTI_OUT_OF_MEMORY("the list of ranks");
+        control->lost ? tutti_peers_open(&comm->peers, &info) : TUTTI_OUT_OF_MEMORY("the list of ranks");
     if (!result && comm->settings.trace)
-        result = tutti_trace_open(comm->settings.trace, &watcher->mesh, comm->id, comm->options.comm_name,
+        result = tutti_trace_open(comm->settings.trace, &control->oob, comm->id, comm->options.comm_name,
                                   &comm->executor.trace);
     if (result)
         return result;
     tutti_log(NCCL_LOG_INFO, "rank %d of %d uses the network %s (%s) and the %s kernels", comm->rank, comm->nranks,
               comm->network.name, comm->network.origin, comm->executor.kernels->name);
-    tutti_health_set_bell(&comm->health, watcher->mesh.hub.bell);
-    tutti_join_begin(&watcher->join, &watcher->mesh, &card, args->meetings, args->meeting_count, comm->settings.timeout,
-                     args->terms);
-    return tutti_watcher_start(watcher);
+    tutti_health_set_doorbell(&comm->health, control->oob.loop.doorbell);
+    tutti_join_begin(&control->join, &control->oob, &info, args->rendezvous_list, args->rendezvous_count,
+                     comm->settings.timeout, args->terms);
+    return tutti_control_start(control);
 }
 
 ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args) {
-    ncclResult_t result = tutti_comm_claim(comm);
+    ncclResult_t result = tutti_comm_acquire(comm);
     if (result) {
         tutti_root_stop(args->root);
         return result;
     }
     comm->rank = args->rank;
     comm->nranks = args->nranks;
-    comm->watcher.root = args->root;
+    comm->control.root = args->root;
     tutti_health_set_rank(&comm->health, comm->rank, *comm->options.comm_name ? comm->options.comm_name : NULL);
-    struct tutti_meeting meeting = *args->meetings;
+    struct tutti_rendezvous rendezvous = *args->rendezvous_list;
     struct tutti_join_args hosted = *args;
-    if (meeting.origin == TUTTI_FROM_COMM_ID && args->rank == 0) {
-        result = tutti_meeting_host(&comm->settings, &meeting, &comm->watcher.root);
-        hosted.meetings = &meeting;
+    if (rendezvous.origin == TUTTI_FROM_COMM_ID && args->rank == 0) {
+        result = tutti_rendezvous_host(&comm->settings, &rendezvous, &comm->control.root);
+        hosted.rendezvous_list = &rendezvous;
         args = &hosted;
     }
     bool has_root = !result; /* or else another job's may be at that address */
     if (!result)
-        result = open_mesh(comm, args);
+        result = open_oob(comm, args);
     if (!result)
-        result = start_watcher(comm, args);
+        result = start_control(comm, args);
     if (result)
         tutti_health_escalate(&comm->health, result);
     if (result && has_root)
-        tutti_survey_tell_root(&args->meetings[tutti_join_own_root(args)].root, comm->rank, result, tutti_last_error());
-    tutti_comm_unclaim(comm);
+        tutti_rpc_tell_root(&args->rendezvous_list[tutti_join_own_root(args)].root, comm->rank, result,
+                            tutti_last_error());
+    tutti_comm_release(comm);
     return result;
 }
 
@@ -157,7 +158,7 @@ static bool is_pending(ncclComm_t comm) {
 ncclResult_t tutti_comm_state(ncclComm_t comm) {
     if (comm->executor.gpu)
         tutti_gpu_heed(comm->executor.gpu);
-    bool ready = !is_pending(comm) && comm->watcher.joined;
+    bool ready = !is_pending(comm) && comm->control.joined;
     ncclResult_t result = comm->revoked ? ncclSuccess : tutti_health_result(&comm->health);
     return result || ready ? result : ncclInProgress;
 }
@@ -168,12 +169,12 @@ ncclResult_t tutti_comm_poll(ncclComm_t comm) {
     if (comm->outcome && is_pending(comm))
         return ncclInProgress;
     if (comm->outcome && atomic_exchange(&comm->outcome, TUTTI_OUTCOME_KNOWN) == TUTTI_COMMITTED && !comm->sequence &&
-        !comm->peers.journal.length && !comm->health.acknowledged)
+        !comm->peers.call_log.length && !comm->health.acknowledged)
         return ncclSuccess;
     ncclResult_t state = tutti_comm_state(comm);
     if (state && state != ncclInProgress)
         return tutti_health_report(&comm->health);
-    return state || comm->revoked ? state : tutti_departures_report(&comm->watcher.departures);
+    return state || comm->revoked ? state : tutti_departures_report(&comm->control.departures);
 }
 
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function) {
@@ -192,8 +193,8 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result)
         return result;
-    if (comm->watcher.departures.reported)
-        tutti_departures_escalate(&comm->watcher.departures);
+    if (comm->control.departures.reported)
+        tutti_departures_escalate(&comm->control.departures);
     result = tutti_comm_state(comm);
     if (result == ncclInProgress)
         return TUTTI_FAIL(ncclInvalidArgument,
@@ -206,7 +207,7 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
     return ncclSuccess;
 }
 
-ncclResult_t tutti_comm_claim(ncclComm_t comm) {
+ncclResult_t tutti_comm_acquire(ncclComm_t comm) {
     bool was_busy = atomic_exchange_explicit(&comm->busy, true, memory_order_acquire);
     if (!tutti_health_result(&comm->health))
         return !was_busy     ? ncclSuccess
@@ -214,35 +215,35 @@ ncclResult_t tutti_comm_claim(ncclComm_t comm) {
                              : TUTTI_FAIL(ncclInvalidUsage, "two threads are using one communicator at once");
     ncclResult_t result = tutti_health_report(&comm->health);
     if (!was_busy)
-        tutti_comm_unclaim(comm);
+        tutti_comm_release(comm);
     return result;
 }
 
-ncclResult_t tutti_comm_hold(ncclComm_t comm, const char *function) {
+ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
-    if (!result && !comm->watcher.joined)
+    if (!result && !comm->control.joined)
         result = tutti_comm_check_ready(comm, function);
-    if (result || tutti_comm_try_hold(comm))
+    if (result || tutti_comm_try_keep_open(comm))
         return result;
     return TUTTI_FAIL(ncclInvalidUsage, "%s: another thread is ending the communicator", function);
 }
 
-bool tutti_comm_try_hold(ncclComm_t comm) {
+bool tutti_comm_try_keep_open(ncclComm_t comm) {
     comm->holders++;
     if (!comm->ended)
         return true;
-    tutti_comm_let_go(comm);
+    tutti_comm_allow_close(comm);
     return false;
 }
 
-void tutti_comm_let_go(ncclComm_t comm) {
+void tutti_comm_allow_close(ncclComm_t comm) {
     comm->holders--;
 }
 
 /* Ends the calls on all ranks, at the program's wish. */
 static void recall(ncclComm_t comm, const char *deed) {
     tutti_health_acknowledge(&comm->health);
-    tutti_departures_escalate(&comm->watcher.departures);
+    tutti_departures_escalate(&comm->control.departures);
     tutti_health_fail(&comm->health, ncclRemoteError, "%s", deed);
     comm->executor.recalled = true;
 }
@@ -257,7 +258,7 @@ void tutti_comm_revoke(ncclComm_t comm) {
 
 /* The caller has set `busy`, and leaves it set. A group that still names the communicator finds it failed. */
 static void close_comm(ncclComm_t comm) {
-    struct tutti_watcher *watcher = &comm->watcher;
+    struct tutti_control *control = &comm->control;
     struct tutti_backoff backoff = {0};
     comm->ended = true;
     while (comm->holders)
@@ -267,20 +268,20 @@ static void close_comm(ncclComm_t comm) {
     struct tutti_gpu *gpu = comm->executor.gpu;
     if (gpu)
         tutti_gpu_halt(gpu);
-    tutti_watcher_stop(watcher);
-    tutti_health_set_bell(&comm->health, -1);
-    if (watcher->aborts)
+    tutti_control_stop(control);
+    tutti_health_set_doorbell(&comm->health, -1);
+    if (control->aborts)
         recall(comm, "aborted the communicator");
     tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
-    tutti_root_stop(watcher->root);
+    tutti_root_stop(control->root);
     tutti_root_stop(comm->invitation_root);
     tutti_peers_close(&comm->peers);
     tutti_trace_close(comm->executor.trace);
     comm->executor.trace = NULL;
-    tutti_bulletin_free(&watcher->bulletin);
-    if (comm->has_mesh) {
-        tutti_hub_close(&watcher->mesh.hub);
-        tutti_mesh_free(&watcher->mesh);
+    tutti_kvs_free(&control->kvs);
+    if (comm->has_oob) {
+        tutti_loop_close(&control->oob.loop);
+        tutti_oob_free(&control->oob);
     }
     tutti_registry_clear(&comm->registry);
     tutti_network_close(&comm->network);
@@ -288,7 +289,7 @@ static void close_comm(ncclComm_t comm) {
     if (gpu)
         tutti_gpu_free(gpu);
     tutti_executor_free(&comm->executor);
-    tutti_comm_release(comm);
+    tutti_comm_unref(comm);
 }
 
 /* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere,
@@ -304,7 +305,7 @@ static ncclResult_t destroy(ncclComm_t comm) {
     tutti_queue_drain(&comm->queue);
     bool has_failed = comm->ended || tutti_comm_state(comm);
     ncclResult_t result = has_failed && !comm->ended ? report_unseen_failure(comm) : ncclSuccess;
-    tutti_comm_let_go(comm);
+    tutti_comm_allow_close(comm);
     if (has_failed) {
         tutti_comm_abort(comm);
         return result;
@@ -317,7 +318,7 @@ static ncclResult_t destroy(ncclComm_t comm) {
     result = report_unseen_failure(comm);
     /* Another thread may have ended that wait with an abort, and is then the one to close. */
     if (atomic_exchange(&comm->ended, true))
-        tutti_comm_unclaim(comm);
+        tutti_comm_release(comm);
     else
         close_comm(comm);
     return result;
@@ -327,7 +328,7 @@ static ncclResult_t destroy(ncclComm_t comm) {
 ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
     comm->references++;
     ncclResult_t result = destroy(comm);
-    tutti_comm_release(comm); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
+    tutti_comm_unref(comm); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
     return result;
 }
 
@@ -337,7 +338,7 @@ void tutti_comm_abort(ncclComm_t comm) {
     if (atomic_exchange(&comm->ended, true))
         return;
     bool was_busy = atomic_exchange(&comm->busy, true);
-    comm->watcher.aborts = true;
+    comm->control.aborts = true;
     if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) ||
         tutti_gpu_has_unfinished_work(comm->executor.gpu))
         recall(comm, "aborted the communicator");
@@ -346,7 +347,7 @@ void tutti_comm_abort(ncclComm_t comm) {
     close_comm(comm);
 }
 
-void tutti_comm_release(ncclComm_t comm) {
+void tutti_comm_unref(ncclComm_t comm) {
     if (--comm->references)
         return;
     tdestroy(comm->operators, free);
@@ -354,6 +355,6 @@ void tutti_comm_release(ncclComm_t comm) {
     free(comm->verdict);
     free(comm->shrinks_with);
     free(comm->shrink_terms);
-    free(comm->watcher.lost);
+    free(comm->control.lost);
     free(comm);
 }

@@ -2,9 +2,9 @@
 #ifndef TUTTI_COMM_COMM_H
 #define TUTTI_COMM_COMM_H
 
+#include "core/comm/control.h"
 #include "core/comm/options.h"
 #include "core/comm/queue.h"
-#include "core/comm/watcher.h"
 #include "core/gpu/gpu.h"
 #include "core/util/system.h"
 
@@ -28,7 +28,7 @@ struct ncclComm {
     atomic_bool ended;         /* the program's reference is gone, or going */
     atomic_int pending;        /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
     atomic_int references;     /* the program's handle, and each group that names it */
-    atomic_int holders;        /* threads that use its roster or its watcher, which stay until they let go */
+    atomic_int holders;        /* threads that use its peer infos or its control thread, which stay until they let go */
     atomic_bool revoked;
     /* Of a shrink or a grow that makes it in the background, until the program has been told. */
     _Atomic enum tutti_outcome { TUTTI_OUTCOME_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } outcome;
@@ -39,8 +39,8 @@ struct ncclComm {
     struct tutti_verdict *verdict; /* of an agreement that has not been settled, for the next try; or null */
     int verdict_leader;
     struct tutti_root *invitation_root; /* for the next grow; or null */
-    struct tutti_meeting invitation;
-    bool finalized, has_mesh;
+    struct tutti_rendezvous invitation;
+    bool finalized, has_oob;
     uint64_t id;     /* the same on all ranks, and no secret */
     void *operators; /* a tsearch tree, by id */
 
@@ -51,7 +51,7 @@ struct ncclComm {
     struct tutti_registry registry;
     struct tutti_peers peers;
     struct tutti_executor executor;
-    struct tutti_watcher watcher;
+    struct tutti_control control;
     struct tutti_host_queue queue;
 };
 
@@ -61,16 +61,16 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
 
 struct tutti_join_args {
     int rank, nranks;
-    const struct tutti_meeting *meetings;
-    int meeting_count;
+    const struct tutti_rendezvous *rendezvous_list;
+    int rendezvous_count;
     struct tutti_root *root;             /* one that this rank started, and hands over; or null */
     const struct tutti_address *address; /* to listen on; or null to choose */
     uint32_t terms;                      /* see struct tutti_check_in */
 };
 
-/* Which of its meetings the rank checks in at. */
+/* Which of its rendezvous the rank checks in at. */
 static inline int tutti_join_own_root(const struct tutti_join_args *args) {
-    return tutti_root_of(args->rank, args->nranks, args->meeting_count);
+    return tutti_root_of(args->rank, args->nranks, args->rendezvous_count);
 }
 
 /* Starts to join. A failure also goes to the communicator's health. */
@@ -87,19 +87,19 @@ ncclResult_t tutti_comm_poll(ncclComm_t comm);
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
 
-/* Gives the calling thread sole use of a communicator that has not failed, until tutti_comm_unclaim. */
-ncclResult_t tutti_comm_claim(ncclComm_t comm);
+/* Gives the calling thread sole use of a communicator that has not failed, until tutti_comm_release. */
+ncclResult_t tutti_comm_acquire(ncclComm_t comm);
 
-static inline void tutti_comm_unclaim(ncclComm_t comm) {
+static inline void tutti_comm_release(ncclComm_t comm) {
     atomic_store_explicit(&comm->busy, false, memory_order_release);
 }
 
 /* For any thread, and a communicator that has joined, whether or not it has failed since. Its end waits for the holder,
  * who must therefore watch `ended`. */
-ncclResult_t tutti_comm_hold(ncclComm_t comm, const char *function);
+ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function);
 /* The same, without checks or a message. */
-bool tutti_comm_try_hold(ncclComm_t comm);
-void tutti_comm_let_go(ncclComm_t comm);
+bool tutti_comm_try_keep_open(ncclComm_t comm);
+void tutti_comm_allow_close(ncclComm_t comm);
 /* Ends all its calls on every rank, and waits for this rank's to return. */
 void tutti_comm_revoke(ncclComm_t comm);
 
@@ -113,6 +113,6 @@ static inline uint32_t tutti_comm_next_sequence(ncclComm_t comm) {
 /* These end the communicator, and give up the program's reference. The first refuses while a call is running. */
 ncclResult_t tutti_comm_destroy(ncclComm_t comm);
 void tutti_comm_abort(ncclComm_t comm);
-void tutti_comm_release(ncclComm_t comm);
+void tutti_comm_unref(ncclComm_t comm);
 
 #endif

@@ -1,7 +1,7 @@
 #include "core/comm/commit.h"
 
 #include "core/comm/agreement.h"
-#include "core/comm/asking.h"
+#include "core/comm/kvs_client.h"
 
 #include <stdlib.h>
 
@@ -28,10 +28,10 @@ static bool leads(const struct tutti_commit *commit) {
 static ncclResult_t probe_the_excluded(const struct tutti_commit *commit) {
     ncclComm_t parent = commit->parent;
     bool *unreachable = calloc((size_t)parent->nranks, sizeof *unreachable);
-    ncclResult_t result = unreachable ? tutti_asking_probe(parent, commit->members, unreachable)
+    ncclResult_t result = unreachable ? tutti_kvs_client_probe(parent, commit->members, unreachable)
                                       : TUTTI_OUT_OF_MEMORY("the list of silent ranks");
     if (!result && memchr(unreachable, true, (size_t)parent->nranks))
-        parent->watcher.saw_silence = true;
+        parent->control.saw_silence = true;
     free(unreachable);
     return result;
 }
@@ -39,8 +39,8 @@ static ncclResult_t probe_the_excluded(const struct tutti_commit *commit) {
 /* Once a link has been silent, a rank that refuses connections may have left for a communicator of the other side. So
  * all that are excluded then count against this side. */
 static ncclResult_t find_objection(const struct tutti_commit *commit, enum tutti_objection *objection) {
-    const struct tutti_watcher *watcher = &commit->parent->watcher;
-    int successor = watcher->successor;
+    const struct tutti_control *control = &commit->parent->control;
+    int successor = control->successor;
     *objection = TUTTI_NO_OBJECTION;
     if (commit->allows_minority)
         return ncclSuccess;
@@ -50,8 +50,8 @@ static ncclResult_t find_objection(const struct tutti_commit *commit, enum tutti
     }
     if (is_majority(commit))
         return ncclSuccess;
-    ncclResult_t result = !watcher->saw_silence && leads(commit) ? probe_the_excluded(commit) : ncclSuccess;
-    if (watcher->saw_silence)
+    ncclResult_t result = !control->saw_silence && leads(commit) ? probe_the_excluded(commit) : ncclSuccess;
+    if (control->saw_silence)
         *objection = TUTTI_IN_A_MINORITY;
     return result;
 }
@@ -63,7 +63,7 @@ static ncclResult_t fail_for(const struct tutti_commit *commit, enum tutti_objec
                           "%s: %d of %d ranks are no majority, and others have only gone silent. They may be going on "
                           "behind a broken link. %s",
                           commit->function, count_members(commit), commit->parent->nranks, override);
-    struct tutti_rank_name name = tutti_mesh_name(&commit->parent->watcher.mesh, rank);
+    struct tutti_rank_name name = tutti_oob_name(&commit->parent->control.oob, rank);
     if (objection == TUTTI_LEFT_BEHIND)
         return TUTTI_FAIL(ncclInvalidUsage, "%s: ranks that are to be excluded have gone on without %s. %s",
                           commit->function, name.text, override);
@@ -77,8 +77,8 @@ static void tell_those_left_behind(ncclComm_t comm, const bool *goes_on, int lis
     for (int distance = 1; distance < comm->nranks; distance *= 2) {
         for (int side = -1; side <= 1; side += 2) {
             int rank = (comm->rank + side * distance + comm->nranks) % comm->nranks;
-            if ((rank >= listed || !goes_on[rank]) && !comm->watcher.lost[rank])
-                tutti_mesh_post(&comm->watcher.mesh, rank, TUTTI_WENT_ON, NULL, 0);
+            if ((rank >= listed || !goes_on[rank]) && !comm->control.lost[rank])
+                tutti_oob_post(&comm->control.oob, rank, TUTTI_WENT_ON, NULL, 0);
         }
     }
 }
@@ -87,7 +87,7 @@ static void tell_those_left_behind(ncclComm_t comm, const bool *goes_on, int lis
 static void suspect_being_left_behind(const struct tutti_commit *commit) {
     for (int rank = commit->parent->nranks - 1; rank >= 0; rank--)
         if (commit->members[rank] && rank != commit->parent->rank)
-            commit->parent->watcher.successor = rank;
+            commit->parent->control.successor = rank;
 }
 
 /* Any verdict but an empty one is final without settling, since a rank that looks gone makes it so too. A rank that
@@ -121,7 +121,7 @@ static ncclResult_t vote(const struct tutti_commit *commit, ncclResult_t result)
 static void *run(void *argument) {
     struct tutti_commit *commit = argument;
     ncclComm_t parent = commit->parent, child = commit->child;
-    ncclResult_t held = tutti_comm_hold(parent, commit->function);
+    ncclResult_t held = tutti_comm_keep_open(parent, commit->function);
     commit->result = held ? held : vote(commit, commit->result);
     snprintf(commit->reason, sizeof commit->reason, "%s", tutti_last_error());
     if (held)
@@ -129,11 +129,12 @@ static void *run(void *argument) {
     if (!commit->result && tutti_health_result(&parent->health))
         tell_those_left_behind(parent, commit->members, parent->nranks);
     /* A newcomer may have finished its init, and the old ranks go on in the parent. */
-    if (commit->result && child->watcher.has_roster && child->nranks > parent->nranks && tutti_comm_try_hold(child)) {
+    if (commit->result && child->control.has_peer_infos && child->nranks > parent->nranks &&
+        tutti_comm_try_keep_open(child)) {
         tell_those_left_behind(child, commit->members, parent->nranks);
-        tutti_comm_let_go(child);
+        tutti_comm_allow_close(child);
     }
-    tutti_comm_let_go(parent);
+    tutti_comm_allow_close(parent);
     return NULL;
 }
 

@@ -26,12 +26,12 @@ static void lower_bound(struct tutti_departures *departures, struct tutti_depart
         return;
     *bound = notice;
     /* A rank that has sent this one anything has a connection with it, whose end says more. */
-    if (notice.rank != peers->mesh->rank && !tutti_mesh_find(peers->mesh, notice.rank))
+    if (notice.rank != peers->oob->rank && !tutti_oob_find(peers->oob, notice.rank))
         tutti_peers_note_departure(peers, notice.rank,
-                                   notice.how == TUTTI_DIED ? NULL : &(struct tutti_tally){.aborts = true});
-    for (struct tutti_oob_connection *to = peers->mesh->hub.connections; to; to = to->next)
+                                   notice.how == TUTTI_DIED ? NULL : &(struct tutti_transfer_counts){.aborts = true});
+    for (struct tutti_oob_connection *to = peers->oob->loop.connections; to; to = to->next)
         if (to->rank >= 0 && tutti_oob_connection_is_live(to) && !to->said_goodbye)
-            tutti_hub_send(to, TUTTI_DEPARTURE, &notice, sizeof notice);
+            tutti_loop_send(to, TUTTI_DEPARTURE, &notice, sizeof notice);
 }
 
 void tutti_departures_note(struct tutti_departures *departures, int rank, enum tutti_departure how) {
@@ -43,7 +43,7 @@ bool tutti_departures_on_message(struct tutti_departures *departures, const char
     if (size != sizeof notice)
         return false;
     memcpy(&notice, payload, size);
-    if (notice.rank < 0 || notice.rank >= departures->executor->peers->mesh->nranks ||
+    if (notice.rank < 0 || notice.rank >= departures->executor->peers->oob->nranks ||
         (notice.how != TUTTI_ABORTED && notice.how != TUTTI_DIED))
         return false;
     lower_bound(departures, notice);
@@ -74,26 +74,26 @@ static bool is_at_work(const struct tutti_departures *departures) {
 
 int64_t tutti_departures_advance(struct tutti_departures *departures) {
     struct tutti_peers *peers = departures->executor->peers;
-    struct tutti_journal_copy journal;
-    if ((!departures->bounds[0].how && !departures->bounds[1].how) || tutti_health_result(peers->mesh->health))
+    struct tutti_call_log_copy call_log;
+    if ((!departures->bounds[0].how && !departures->bounds[1].how) || tutti_health_result(peers->oob->health))
         return TUTTI_NEVER;
-    tutti_journal_read(&peers->journal, &journal);
+    tutti_call_log_read(&peers->call_log, &call_log);
     for (int waiter = 0; waiter < TUTTI_WAITER_COUNT; waiter++)
-        end_hopeless_waits(departures, &journal.waits[waiter]);
+        end_hopeless_waits(departures, &call_log.waits[waiter]);
     if (!departures->bounds[1].how)
         return TUTTI_NEVER;
     int64_t now = tutti_now();
-    if (journal.end != departures->calls || is_at_work(departures))
+    if (call_log.end != departures->calls || is_at_work(departures))
         departures->active_at = now;
-    departures->calls = journal.end;
-    departures->idle_mark = now - departures->active_at >= IDLE_TIME ? journal.end + 1 : 0;
+    departures->calls = call_log.end;
+    departures->idle_mark = now - departures->active_at >= IDLE_TIME ? call_log.end + 1 : 0;
     return now + IDLE_CHECK_INTERVAL;
 }
 
 ncclResult_t tutti_departures_report(struct tutti_departures *departures) {
     const struct tutti_peers *peers = departures->executor->peers;
     struct tutti_health *health = departures->executor->health;
-    if (!departures->reported && (departures->idle_mark != peers->journal.length + 1 || is_at_work(departures)))
+    if (!departures->reported && (departures->idle_mark != peers->call_log.length + 1 || is_at_work(departures)))
         return ncclSuccess;
     char message[TUTTI_MESSAGE_BYTES] = "";
     tutti_append(message, sizeof message, "%s: %s", health->who,

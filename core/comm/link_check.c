@@ -58,18 +58,18 @@ static void sample_waits(struct tutti_peer *peer) {
 
 /* Other data must not hide that a peer which is waited for has gone silent. */
 static void spare_connections(const struct tutti_peers *peers, int64_t now) {
-    for (struct tutti_oob_connection *to = peers->mesh->hub.connections; to; to = to->next) {
+    for (struct tutti_oob_connection *to = peers->oob->loop.connections; to; to = to->next) {
         const struct tutti_peer *peer =
-            to->rank >= 0 && to->rank < peers->mesh->nranks ? peers->by_rank[to->rank] : NULL;
+            to->rank >= 0 && to->rank < peers->oob->nranks ? peers->by_rank[to->rank] : NULL;
         if (!peer || !peer->check.is_awaited)
             to->spared_at = now;
     }
 }
 
 static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
-    const struct tutti_mesh *mesh = peer->peers->mesh;
+    const struct tutti_oob *oob = peer->peers->oob;
     int64_t now = tutti_now();
-    bool follows_on = now - peer->check.answered_at <= MOST_MISSED_CHECKS * tutti_outage_check_interval(&mesh->hub);
+    bool follows_on = now - peer->check.answered_at <= MOST_MISSED_CHECKS * tutti_outage_check_interval(&oob->loop);
     for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
         const struct tutti_connection *conn = &peer->conns[conn_index][false];
         struct tutti_receive_check *seen = &peer->check.by_index[conn_index];
@@ -81,12 +81,12 @@ static void judge(struct tutti_peer *peer, const struct tutti_sends *sends) {
             seen->overdue_since = 0;
         else if (!seen->overdue_since || !follows_on)
             seen->overdue_since = now;
-        else if (now - seen->overdue_since >= tutti_outage_limit(&mesh->hub) - tutti_outage_check_interval(&mesh->hub))
+        else if (now - seen->overdue_since >= tutti_outage_limit(&oob->loop) - tutti_outage_check_interval(&oob->loop))
             tutti_health_fail(
-                mesh->health, ncclSystemError,
+                oob->health, ncclSystemError,
                 "what %s has sent over the network %s has not arrived for TUTTI_HOST_TIMEOUT (%d s), so a "
                 "link between the two is down",
-                tutti_mesh_name(mesh, peer->rank).text, peer->peers->network->name, mesh->hub.host_timeout);
+                tutti_oob_name(oob, peer->rank).text, peer->peers->network->name, oob->loop.host_timeout);
     }
     peer->check.answered_at = now;
 }
@@ -95,11 +95,11 @@ static void inquire(struct tutti_peer *peer) {
     struct tutti_sends sends = {0};
     if (peer->has_left) {
         for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
-            sends.by_index[conn_index].finished = peer->tally.transfers[conn_index][true];
+            sends.by_index[conn_index].finished = peer->counts.transfers[conn_index][true];
         judge(peer, &sends);
     } else if (!peer->check.is_asked) {
         peer->check.is_asked = true;
-        tutti_mesh_send(peer->peers->mesh, peer->rank, TUTTI_SHOW_SENDS, NULL, 0);
+        tutti_oob_send(peer->peers->oob, peer->rank, TUTTI_SHOW_SENDS, NULL, 0);
     }
 }
 
@@ -118,14 +118,14 @@ static bool has_moved(const struct tutti_traffic *before, const struct tutti_tra
 }
 
 int64_t tutti_link_check_advance(struct tutti_link_check *check) {
-    struct tutti_mesh *mesh = check->peers->mesh;
+    struct tutti_oob *oob = check->peers->oob;
     int64_t now = tutti_now();
-    if (!mesh->hub.host_timeout || tutti_health_result(mesh->health))
+    if (!oob->loop.host_timeout || tutti_health_result(oob->health))
         return TUTTI_NEVER;
     if (now < check->next_check)
         return check->next_check;
     struct tutti_traffic traffic = {0};
-    for (int rank = 0; rank < mesh->nranks; rank++) {
+    for (int rank = 0; rank < oob->nranks; rank++) {
         struct tutti_peer *peer = check->peers->by_rank[rank];
         if (!peer)
             continue;
@@ -137,7 +137,7 @@ int64_t tutti_link_check_advance(struct tutti_link_check *check) {
     if (has_moved(&check->traffic, &traffic))
         spare_connections(check->peers, now);
     check->traffic = traffic;
-    return check->next_check = now + tutti_outage_check_interval(&mesh->hub);
+    return check->next_check = now + tutti_outage_check_interval(&oob->loop);
 }
 
 bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_oob_connection *from,
@@ -156,6 +156,6 @@ bool tutti_link_check_on_message(struct tutti_link_check *check, struct tutti_oo
         sends.by_index[conn_index].finished = read_counter(&peer->conns[conn_index][true].finished);
         sends.by_index[conn_index].idle_polls = read_counter(&peer->conns[conn_index][true].idle_polls);
     }
-    tutti_hub_send(from, TUTTI_SENDS, &sends, sizeof sends);
+    tutti_loop_send(from, TUTTI_SENDS, &sends, sizeof sends);
     return true;
 }

@@ -1,4 +1,4 @@
-/* The watcher's check that data moves over the network, whatever the plugin.
+/* The control thread's check that data moves over the network, whatever the plugin.
  *
  * A rank whose receive is polled in vain asks the sender for its counters. If those keep showing that the transfer has
  * been sent, or is being sent, the link is down although the control connection lives. The other way round, a silent

@@ -1,6 +1,6 @@
 #include "core/comm/queue.h"
 
-#include "core/comm/batch.h"
+#include "core/comm/group.h"
 #include "core/run/runner.h"
 #include "core/run/trace.h"
 
@@ -9,8 +9,8 @@
 
 struct tuttiRequest {
     tuttiRequest_t next;
-    struct tutti_batch batch;
-    ncclComm_t comm; /* it has a reference, which outlasts the batch; null for an empty group */
+    struct tutti_group group;
+    ncclComm_t comm; /* it has a reference, which outlasts the group; null for an empty group */
     int unfinished;  /* of its operations */
     int64_t start;
     tuttiCallback_t callback;
@@ -26,13 +26,13 @@ struct tuttiRequest {
 
 static void discard(tuttiRequest_t request) {
     if (request && request->comm)
-        tutti_comm_release(request->comm);
+        tutti_comm_unref(request->comm);
     free(request);
 }
 
 /* The request has been taken off the count, so its communicator may be in other hands. */
 static void announce(tuttiRequest_t request, ncclResult_t result) {
-    tutti_batch_clear(&request->batch);
+    tutti_group_clear(&request->group);
     if (result)
         snprintf(request->message, sizeof request->message, "%s", tutti_last_error());
     if (result && request->callback)
@@ -50,7 +50,7 @@ static void announce(tuttiRequest_t request, ncclResult_t result) {
 }
 
 static void finish(ncclComm_t comm, tuttiRequest_t request, ncclResult_t result) {
-    for (const struct tutti_operation *operation = request->batch.operations; operation && comm->executor.trace;
+    for (const struct tutti_operation *operation = request->group.operations; operation && comm->executor.trace;
          operation = operation->next)
         tutti_trace_add(comm->executor.trace, tutti_operation_entry(operation, operation->peer, operation->sends),
                         request->start, tutti_real_time(), result);
@@ -60,7 +60,7 @@ static void finish(ncclComm_t comm, tuttiRequest_t request, ncclResult_t result)
     pthread_mutex_lock(&queue->lock);
     /* Whoever finds nothing pending may claim the communicator at once. */
     if (queue->pending == 1) {
-        tutti_comm_unclaim(comm);
+        tutti_comm_release(comm);
         pthread_cond_broadcast(&queue->changed);
     }
     queue->pending--;
@@ -83,7 +83,7 @@ static tuttiRequest_t take_incoming(struct tutti_host_queue *queue) {
 }
 
 static ncclResult_t judge(ncclComm_t comm, tuttiRequest_t request) {
-    for (const struct tutti_operation *operation = request->batch.operations; operation; operation = operation->next)
+    for (const struct tutti_operation *operation = request->group.operations; operation; operation = operation->next)
         if (!operation->finished)
             return tutti_health_report(&comm->health);
     return ncclSuccess;
@@ -94,7 +94,7 @@ static void work(ncclComm_t comm) {
     struct tutti_flow flow = {.all = &(struct tutti_operation){.executor = &comm->executor}};
     do {
         for (tuttiRequest_t request = take_incoming(&comm->queue); request; request = request->next)
-            tutti_flow_add(&flow, request->batch.operations);
+            tutti_flow_add(&flow, request->group.operations);
         for (struct tutti_operation *ended = tutti_flow_advance(&flow); ended;) {
             tuttiRequest_t request = ended->request;
             ended = ended->next_active;
@@ -119,10 +119,10 @@ static void *serve(void *argument) {
     }
 }
 
-const char *tutti_queue_find_obstacle(const struct tutti_batch *batch) {
-    if (batch->splits || batch->regroups || (batch->members && (batch->members->next || batch->members->is_new)))
+const char *tutti_queue_find_obstacle(const struct tutti_group *group) {
+    if (group->splits || group->regroups || (group->members && (group->members->next || group->members->is_new)))
         return "makes a communicator, or uses more than one";
-    for (const struct tutti_operation *operation = batch->operations; operation; operation = operation->next)
+    for (const struct tutti_operation *operation = group->operations; operation; operation = operation->next)
         if (operation->on_gpu)
             return "has a buffer that the GPU knows";
     return NULL;
@@ -131,12 +131,12 @@ const char *tutti_queue_find_obstacle(const struct tutti_batch *batch) {
 static ncclResult_t enqueue(ncclComm_t comm, tuttiRequest_t request) {
     struct tutti_host_queue *queue = &comm->queue;
     pthread_mutex_lock(&queue->lock);
-    ncclResult_t result = queue->pending ? ncclSuccess : tutti_comm_claim(comm);
+    ncclResult_t result = queue->pending ? ncclSuccess : tutti_comm_acquire(comm);
     if (!result && !queue->started) {
         result = tutti_thread_start(&queue->thread, "tutti-queue", serve, comm);
         queue->started = !result;
         if (result)
-            tutti_comm_unclaim(comm);
+            tutti_comm_release(comm);
     }
     if (!result) {
         queue->pending++;
@@ -148,15 +148,15 @@ static ncclResult_t enqueue(ncclComm_t comm, tuttiRequest_t request) {
     return result;
 }
 
-ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *request, tuttiCallback_t callback,
+ncclResult_t tutti_queue_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
                                 void *context) {
-    ncclResult_t result = tutti_batch_pair_with_self(batch);
+    ncclResult_t result = tutti_group_pair_with_self(group);
     if (result)
         return result;
     tuttiRequest_t made = malloc(sizeof *made);
     result = made ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a request");
     if (made) {
-        *made = (struct tuttiRequest){.batch = *batch,
+        *made = (struct tuttiRequest){.group = *group,
                                       .start = tutti_real_time(),
                                       .callback = callback,
                                       .context = context,
@@ -165,12 +165,12 @@ ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *reque
                                       .lock = PTHREAD_MUTEX_INITIALIZER,
                                       .ended = PTHREAD_COND_INITIALIZER,
                                       .result = ncclInProgress};
-        for (struct tutti_operation *operation = batch->operations; operation; operation = operation->next) {
+        for (struct tutti_operation *operation = group->operations; operation; operation = operation->next) {
             operation->request = made;
             made->unfinished++;
         }
-        if (batch->operations) {
-            made->comm = batch->members->comm;
+        if (group->operations) {
+            made->comm = group->members->comm;
             made->comm->references++;
             result = enqueue(made->comm, made);
         } else {
@@ -179,10 +179,10 @@ ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *reque
     }
     if (result) {
         discard(made);
-        tutti_batch_discard(batch, result, tutti_last_error());
+        tutti_group_discard(group, result, tutti_last_error());
         return result;
     }
-    *batch = (struct tutti_batch){0};
+    *group = (struct tutti_group){0};
     if (request)
         *request = made;
     return ncclSuccess;

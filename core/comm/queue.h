@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <tutti.h>
 
-struct tutti_batch;
+struct tutti_group;
 
 struct tutti_host_queue {
     pthread_mutex_t lock;
@@ -25,10 +25,10 @@ struct tutti_host_queue {
         .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER                                         \
     }
 
-/* Null, or why the batch cannot be queued. */
-const char *tutti_queue_find_obstacle(const struct tutti_batch *batch);
-/* Leaves the batch empty. `request` and `callback` may be null. After an error there is no request, and no callback. */
-ncclResult_t tutti_queue_submit(struct tutti_batch *batch, tuttiRequest_t *request, tuttiCallback_t callback,
+/* Null, or why the group cannot be queued. */
+const char *tutti_queue_find_obstacle(const struct tutti_group *group);
+/* Leaves the group empty. `request` and `callback` may be null. After an error there is no request, and no callback. */
+ncclResult_t tutti_queue_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
                                 void *context);
 /* Waits until nothing is pending. */
 void tutti_queue_drain(struct tutti_host_queue *queue);

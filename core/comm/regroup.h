@@ -3,20 +3,20 @@
 #ifndef TUTTI_COMM_REGROUP_H
 #define TUTTI_COMM_REGROUP_H
 
-#include "core/comm/batch.h"
+#include "core/comm/group.h"
 
 /* The caller holds the parent. A shrink makes its own child. A split has none for a rank with no color. */
-ncclResult_t tutti_regroup_add_shrink(struct tutti_batch *batch, ncclComm_t parent, const bool *excluded,
+ncclResult_t tutti_regroup_add_shrink(struct tutti_group *group, ncclComm_t parent, const bool *excluded,
                                       bool allows_minority, const struct tutti_options *options, ncclComm_t *child);
-ncclResult_t tutti_regroup_add_split(struct tutti_batch *batch, ncclComm_t parent, int color, int key,
+ncclResult_t tutti_regroup_add_split(struct tutti_group *group, ncclComm_t parent, int color, int key,
                                      ncclComm_t child);
-/* `meeting` is null on the ranks that were given no id. */
-ncclResult_t tutti_regroup_add_grow(struct tutti_batch *batch, ncclComm_t parent, int nranks,
-                                    const struct tutti_meeting *meeting, ncclComm_t child);
+/* `rendezvous` is null on the ranks that were given no id. */
+ncclResult_t tutti_regroup_add_grow(struct tutti_group *group, ncclComm_t parent, int nranks,
+                                    const struct tutti_rendezvous *rendezvous, ncclComm_t child);
 /* The id of the communicator that the parent's next grow makes. */
 uint64_t tutti_regroup_name_growth(ncclComm_t parent);
 /* Starts the root for that grow, unless it is running. */
-ncclResult_t tutti_regroup_invite(ncclComm_t parent, struct tutti_meeting *meeting);
+ncclResult_t tutti_regroup_invite(ncclComm_t parent, struct tutti_rendezvous *rendezvous);
 
 /* Launches the children. */
 ncclResult_t tutti_regroups_join(struct tutti_regroup *regroups);

@@ -34,8 +34,8 @@ static const struct tutti_gpu_image *find_image(const char *target) {
 static ncclResult_t get_bus_id(int index, struct tutti_bus_id *bus_id) {
     *bus_id = (struct tutti_bus_id){""};
     ncclResult_t result = TUTTI_GPU_CALL(get_bus_id, bus_id->text, sizeof bus_id->text - 1, index);
-    for (char *letter = bus_id->text; *letter; letter++)
-        *letter = (char)tolower((unsigned char)*letter);
+    for (char *message = bus_id->text; *message; message++)
+        *message = (char)tolower((unsigned char)*message);
     return result;
 }
 
@@ -62,7 +62,7 @@ ncclResult_t tutti_device_describe(int index, struct tutti_device *device) {
     if (!result)
         result = identify(index, &device->bus_id, &device->identity);
     if (!result)
-        result = TUTTI_GPU_CALL(get_attribute, &device->units, vendor->unit_count, index);
+        result = TUTTI_GPU_CALL(get_attribute, &device->cus, vendor->cu_count, index);
     if (!result)
         result = TUTTI_GPU_CALL(get_attribute, &device->max_threads, vendor->max_threads, index);
     device->fnuz = !vendor->is_cuda && !is_among(device->target, (const char *const[]){"gfx950", "gfx1201", NULL});
@@ -86,20 +86,20 @@ bool tutti_device_can_reach(const struct tutti_device *device, int other) {
     return possible || (TUTTI_GPU_TRY(can_access_peer, &possible, device->index, other) && possible);
 }
 
-ncclResult_t tutti_device_enter(int index, struct tutti_visit *visit) {
-    visit->capture_mode = TUTTI_GPU_CAPTURE_RELAXED;
-    ncclResult_t result = TUTTI_GPU_CALL(swap_capture_mode, &visit->capture_mode);
+ncclResult_t tutti_device_enter(int index, struct tutti_device_guard *guard) {
+    guard->capture_mode = TUTTI_GPU_CAPTURE_RELAXED;
+    ncclResult_t result = TUTTI_GPU_CALL(swap_capture_mode, &guard->capture_mode);
     if (result)
         return result;
-    result = tutti_runtime_check(tutti_runtime.vendor->enter(index, &visit->previous), "hipSetDevice");
+    result = tutti_runtime_check(tutti_runtime.vendor->enter(index, &guard->previous), "hipSetDevice");
     if (result)
-        TUTTI_GPU_TRY(swap_capture_mode, &visit->capture_mode);
+        TUTTI_GPU_TRY(swap_capture_mode, &guard->capture_mode);
     return result;
 }
 
-void tutti_device_leave(struct tutti_visit *visit) {
-    tutti_runtime.vendor->leave(visit->previous);
-    TUTTI_GPU_TRY(swap_capture_mode, &visit->capture_mode);
+void tutti_device_leave(struct tutti_device_guard *guard) {
+    tutti_runtime.vendor->leave(guard->previous);
+    TUTTI_GPU_TRY(swap_capture_mode, &guard->capture_mode);
 }
 
 bool tutti_device_reach(const struct tutti_device *device, int other) {

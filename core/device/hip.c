@@ -110,7 +110,7 @@ const struct tutti_vendor tutti_hip = {
     .libraries = (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so",
                                        "/opt/rocm/lib/libamdhip64.so", NULL},
     .max_threads = TUTTI_HIP_MAX_THREADS,
-    .unit_count = TUTTI_HIP_UNIT_COUNT,
+    .cu_count = TUTTI_HIP_CU_COUNT,
     .start = start,
     .take_error = take_error,
     .get_device = get_device,

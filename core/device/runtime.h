@@ -22,7 +22,7 @@ struct tutti_vendor {
     const char *driver_file;
     const char *const *libraries; /* ends in null */
     bool is_cuda;
-    hipDeviceAttribute_t max_threads, unit_count;
+    hipDeviceAttribute_t max_threads, cu_count;
     /* Finds the vendor's own functions, and starts the runtime. Returns null, or what is wrong. */
     const char *(*start)(void *library);
     /* Also keeps the error from showing in the program's next check. */

@@ -1,8 +1,8 @@
 #include "core/gpu/connection.h"
 
-#include "core/bootstrap/card.h"
+#include "core/bootstrap/peer_info.h"
+#include "core/gpu/gpudirect.h"
 #include "core/gpu/launch.h"
-#include "core/gpu/nearness.h"
 #include "core/gpu/stalls.h"
 #include "core/transport/connection.h"
 #include "core/transport/departure.h"
@@ -61,8 +61,8 @@ static size_t end_bytes(const struct tutti_gpu *gpu, const struct tutti_gpu_conn
 
 /* ---- Within a host ---- */
 
-static struct tutti_parcel_name name_parcel(const struct tutti_gpu_connection *conn, int sender) {
-    return (struct tutti_parcel_name){sender, (int16_t)tutti_gpu_conn_index(conn->conn_index, 0), .writable = true};
+static struct tutti_fd_name name_memory(const struct tutti_gpu_connection *conn, int sender) {
+    return (struct tutti_fd_name){sender, (int16_t)tutti_gpu_conn_index(conn->conn_index, 0), .writable = true};
 }
 
 static bool refuse(struct tutti_gpu_connection *conn, const char *reason) {
@@ -81,13 +81,13 @@ static bool offer_device_memory(struct tutti_gpu *gpu, struct tutti_gpu_connecti
     if (tutti_random(&note->key, sizeof note->key))
         return refuse(conn, "the system gives no random numbers");
     conn->record.key = note->key |= 1;
-    conn->own = tutti_holdings_try_coherent(gpu->holdings, end_bytes(gpu, conn));
+    conn->own = tutti_resources_try_coherent(gpu->resources, end_bytes(gpu, conn));
     if (!conn->own)
         return pass_refusal_on(conn);
     note->memory_id = conn->own->id;
-    if (tutti_in_same_process(gpu->peers->mesh, conn->peer->rank))
+    if (tutti_in_same_process(gpu->peers->oob, conn->peer->rank))
         return true;
-    note->holdings = tutti_holdings_name(gpu->holdings);
+    note->resources = tutti_resources_name(gpu->resources);
     return TUTTI_GPU_TRY(export_memory, &note->handle, conn->own->pointer) || pass_refusal_on(conn);
 }
 
@@ -97,31 +97,31 @@ static bool attach_device_memory(struct tutti_gpu *gpu, struct tutti_gpu_connect
                                  const struct tutti_gpu_connection_note *note) {
     const struct tutti_device *own = &gpu->device;
     int other = tutti_device_find(note->identity);
-    bool in_same_process = tutti_in_same_process(gpu->peers->mesh, conn->peer->rank);
+    bool in_same_process = tutti_in_same_process(gpu->peers->oob, conn->peer->rank);
     if (!in_same_process)
-        conn->own->importer = note->holdings;
-    conn->may_lend = other == own->index || (own->coherent_bus && note->coherent_bus);
+        conn->own->importer = note->resources;
+    conn->zero_copy = other == own->index || (own->coherent_bus && note->coherent_bus);
     if (other >= 0 && !tutti_device_can_reach(own, other))
         return refuse(conn, "one GPU has no peer access to the other");
-    if (!conn->may_lend && other < 0)
+    if (!conn->zero_copy && other < 0)
         return refuse(conn, "GPUs of this kind must be visible to each other's processes");
-    if (!conn->may_lend && !tutti_runtime.vendor->has_direct_link(own->index, other))
+    if (!conn->zero_copy && !tutti_runtime.vendor->has_direct_link(own->index, other))
         return refuse(conn, "GPUs of this kind need xGMI, since their PCIe needs flushes by the host");
     if (in_same_process && other >= 0 && !tutti_device_reach(own, other))
         return pass_refusal_on(conn);
-    conn->other = in_same_process ? tutti_holdings_try_share(gpu->holdings, note->memory_id)
-                                  : tutti_holdings_try_import(gpu->holdings, note->handle);
+    conn->other = in_same_process ? tutti_resources_try_share(gpu->resources, note->memory_id)
+                                  : tutti_resources_try_import(gpu->resources, note->handle);
     return conn->other || (in_same_process ? refuse(conn, "the peer's memory is gone") : pass_refusal_on(conn));
 }
 
 static bool offer_host_memory(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn) {
-    const struct tutti_mesh *mesh = gpu->peers->mesh;
+    const struct tutti_oob *oob = gpu->peers->oob;
     int fd, rank = conn->peer->rank;
     struct tutti_mapping mapping = {.size = end_bytes(gpu, conn)};
-    mapping.start = tutti_memory_create("tutti-port", mapping.size, &fd);
-    conn->own = mapping.start ? tutti_holdings_try_pin(gpu->holdings, mapping) : NULL;
+    mapping.start = tutti_memory_create("tutti-gpu-shm", mapping.size, &fd);
+    conn->own = mapping.start ? tutti_resources_try_pin(gpu->resources, mapping) : NULL;
     bool posted =
-        conn->own && !tutti_inbox_post_patiently(&mesh->roster[rank], rank, name_parcel(conn, mesh->rank), fd);
+        conn->own && !tutti_fd_socket_post_patiently(&oob->peer_infos[rank], rank, name_memory(conn, oob->rank), fd);
     tutti_fd_close(fd);
     if (!conn->own)
         return mapping.start ? pass_refusal_on(conn) : refuse(conn, "shared memory cannot be made");
@@ -130,20 +130,20 @@ static bool offer_host_memory(struct tutti_gpu *gpu, struct tutti_gpu_connection
 
 static bool attach_host_memory(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn) {
     struct tutti_mapping mapping;
-    conn->may_lend = false;
-    if (!tutti_inbox_take(&gpu->peers->inbox, name_parcel(conn, conn->peer->rank), &mapping))
+    conn->zero_copy = false;
+    if (!tutti_fd_socket_take(&gpu->peers->fd_socket, name_memory(conn, conn->peer->rank), &mapping))
         return refuse(conn, "the peer's shared memory cannot be mapped");
-    conn->other = tutti_holdings_try_pin(gpu->holdings, mapping);
+    conn->other = tutti_resources_try_pin(gpu->resources, mapping);
     if (!conn->other)
         return pass_refusal_on(conn);
     return mapping.size == end_bytes(gpu, conn) || refuse(conn, "the peer's shared memory has another size");
 }
 
 static bool is_worth_trying(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn) {
-    const struct tutti_card *own = &gpu->peers->mesh->roster[gpu->peers->mesh->rank];
-    const struct tutti_card *other = &gpu->peers->mesh->roster[conn->peer->rank];
+    const struct tutti_peer_info *own = &gpu->peers->oob->peer_infos[gpu->peers->oob->rank];
+    const struct tutti_peer_info *other = &gpu->peers->oob->peer_infos[conn->peer->rank];
     return own->machine == other->machine && own->sharing == other->sharing &&
-           (conn->transport == TUTTI_GPU_P2P || tutti_cards_may_share(own, other));
+           (conn->transport == TUTTI_GPU_P2P || tutti_peers_may_share_memory(own, other));
 }
 
 static void tell(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t step) {
@@ -162,7 +162,7 @@ static void tell(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint3
     note.yes = conn->attached;
     note.refusal = conn->refusals[conn->transport];
     conn->told |= 1u << step;
-    tutti_mesh_post(gpu->peers->mesh, conn->peer->rank, TUTTI_GPU_CONNECTION, &note, sizeof note);
+    tutti_oob_post(gpu->peers->oob, conn->peer->rank, TUTTI_GPU_CONNECTION, &note, sizeof note);
 }
 
 static const char *find_refusal(const struct tutti_gpu_connection *conn, enum tutti_gpu_transport transport) {
@@ -198,7 +198,7 @@ static struct tutti_connection *net_connection(const struct tutti_gpu_connection
 
 /* Null, or why the plugin does not take connection->other. */
 static const char *register_data(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn) {
-    struct tutti_net_memory all = {.on_device = conn->other->kind != TUTTI_HELD_PINNED, .dma_buf = -1};
+    struct tutti_net_memory all = {.on_device = conn->other->kind != TUTTI_PINNED_RESOURCE, .dma_buf = -1};
     const char *problem = NULL;
     if (all.on_device && gpu->has_dma_buf &&
         !tutti_runtime.vendor->export_dma_buf(conn->other->pointer, conn->other->size, &all.dma_buf, &all.offset))
@@ -219,12 +219,12 @@ static const char *register_data(struct tutti_gpu *gpu, struct tutti_gpu_connect
 static ncclResult_t equip_for_network(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn) {
     size_t data_bytes = 2 * tutti_gpu_connection_data_bytes(gpu, conn);
     ncclResult_t result =
-        tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, 2 * channels_bytes(conn), &conn->own);
+        tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, 2 * channels_bytes(conn), &conn->own);
     if (result)
         return result;
-    conn->may_lend = false;
+    conn->zero_copy = false;
     tutti_gpu_warn_about_network(gpu);
-    conn->other = gpu->direct_network ? tutti_holdings_try_coherent(gpu->holdings, data_bytes) : NULL;
+    conn->other = gpu->direct_network ? tutti_resources_try_coherent(gpu->resources, data_bytes) : NULL;
     const char *problem = conn->other ? register_data(gpu, conn) : NULL;
     if (conn->other && !problem)
         return ncclSuccess;
@@ -232,7 +232,7 @@ static ncclResult_t equip_for_network(struct tutti_gpu *gpu, struct tutti_gpu_co
         tutti_warn_once("the network does not take GPU memory after all, so data is staged: %s", problem);
     else if (gpu->direct_network)
         tutti_warn_once("GPU data is staged in host memory, since the GPU gave none for the network's buffers");
-    result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, data_bytes, &conn->other);
+    result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, data_bytes, &conn->other);
     if (!result && (problem = register_data(gpu, conn)))
         return TUTTI_FAIL(ncclSystemError, "cannot register memory with the network: %s", problem);
     return result;
@@ -247,7 +247,7 @@ static enum tutti_progress open_net_connections(struct tutti_gpu *gpu, struct tu
         tutti_health_fail(gpu->health, ncclSystemError,
                           "the GPU can share no memory with %s on its own host (NCCL_DEBUG=INFO shows why). To use the "
                           "network there, set NCCL_SHM_DISABLE=1",
-                          tutti_mesh_name(gpu->peers->mesh, conn->peer->rank).text);
+                          tutti_oob_name(gpu->peers->oob, conn->peer->rank).text);
         return TUTTI_FAILED;
     }
     *all_open = true;
@@ -285,11 +285,11 @@ static void describe_connection(const struct tutti_gpu *gpu, struct tutti_gpu_co
 }
 
 static void announce(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn) {
-    const char *transport = conn->transport == TUTTI_GPU_P2P         ? "through peer memory"
-                            : conn->transport == TUTTI_GPU_SHM       ? "through pinned host memory"
-                            : conn->other->kind == TUTTI_HELD_PINNED ? "over the network, staged"
-                                                                     : "over the network, straight from GPU memory";
-    tutti_log(NCCL_LOG_INFO, "rank %d's GPU reaches rank %d %s, on %u channels", gpu->peers->mesh->rank,
+    const char *transport = conn->transport == TUTTI_GPU_P2P             ? "through peer memory"
+                            : conn->transport == TUTTI_GPU_SHM           ? "through pinned host memory"
+                            : conn->other->kind == TUTTI_PINNED_RESOURCE ? "over the network, staged"
+                                                                         : "over the network, straight from GPU memory";
+    tutti_log(NCCL_LOG_INFO, "rank %d's GPU reaches rank %d %s, on %u channels", gpu->peers->oob->rank,
               conn->peer->rank, transport, conn->channels);
 }
 
@@ -306,9 +306,9 @@ static enum tutti_progress finish(struct tutti_gpu *gpu, struct tutti_gpu_connec
     struct tutti_gpu_memory *pinned = NULL, *info = NULL;
     ncclResult_t result = conn->transport == TUTTI_GPU_NET ? equip_for_network(gpu, conn) : ncclSuccess;
     if (!result)
-        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, sizeof(struct pinned), &pinned);
+        result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
     if (!result)
-        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PRIVATE, sizeof conn->record, &info);
+        result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, sizeof conn->record, &info);
     if (result) {
         tutti_health_escalate(gpu->health, result);
         return TUTTI_FAILED;

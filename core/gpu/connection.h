@@ -13,7 +13,7 @@ enum tutti_gpu_transport { TUTTI_GPU_P2P, TUTTI_GPU_SHM, TUTTI_GPU_NET };
 struct tutti_stall {
     uint64_t number, channel;
     struct tutti_frame_head {
-        struct tutti_label label;
+        struct tutti_envelope envelope;
         uint64_t size;
     } frames[TUTTI_GPU_SLOTS]; /* it and those before it, by slot */
 };
@@ -25,7 +25,7 @@ struct tutti_gpu_connection_note {
     uint64_t identity;  /* of its GPU */
     uint64_t key;       /* to write into the memory on offer, once it has been cleared */
     uint64_t memory_id; /* for a rank of the same process */
-    uint64_t holdings;  /* their name; it and the handle are for another process */
+    uint64_t resources; /* their name; it and the handle are for another process */
     hipIpcMemHandle_t handle;
     struct tutti_refusal refusal;
     struct tutti_stall stall;
@@ -63,7 +63,7 @@ struct tutti_gpu_connection {
     bool requested, open;
     unsigned told; /* a bit per note */
     enum tutti_gpu_transport transport;
-    bool attached, may_lend;
+    bool attached, zero_copy;
     struct tutti_refusal refusals[TUTTI_GPU_NET]; /* this end's */
     uint32_t channels;
     struct tutti_gpu_memory *own, *other; /* on the network: the channels of both ends, and their data */
@@ -87,9 +87,9 @@ void tutti_gpu_connection_require_peer(struct tutti_gpu *gpu, struct tutti_gpu_c
 /* For a visit, until it is open. Failures go to the communicator's health. */
 enum tutti_progress tutti_gpu_connection_advance(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn);
 
-static inline bool tutti_in_same_process(const struct tutti_mesh *mesh, int rank) {
-    return mesh->roster[rank].machine == mesh->roster[mesh->rank].machine &&
-           mesh->roster[rank].process == mesh->roster[mesh->rank].process;
+static inline bool tutti_in_same_process(const struct tutti_oob *oob, int rank) {
+    return oob->peer_infos[rank].machine == oob->peer_infos[oob->rank].machine &&
+           oob->peer_infos[rank].process == oob->peer_infos[oob->rank].process;
 }
 
 static inline size_t tutti_gpu_connection_data_bytes(const struct tutti_gpu *gpu,

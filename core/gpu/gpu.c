@@ -1,10 +1,10 @@
 #include "core/gpu/gpu.h"
 
+#include "core/gpu/colocated.h"
+#include "core/gpu/gpudirect.h"
+#include "core/gpu/ipc_thread.h"
 #include "core/gpu/launch.h"
-#include "core/gpu/nearness.h"
-#include "core/gpu/porter.h"
 #include "core/gpu/proxy.h"
-#include "core/gpu/siblings.h"
 #include "core/util/backoff.h"
 #include "core/util/system.h"
 #include "kernels/hip/program.h"
@@ -40,35 +40,35 @@ ncclResult_t tutti_gpu_create(struct tutti_peers *peers, struct tutti_health *he
     return ncclSuccess;
 }
 
-void tutti_gpu_fill_card(const struct tutti_gpu *gpu, struct tutti_card *card) {
-    card->gpu = (uint32_t)tutti_hash(card->machine, &gpu->device.identity, sizeof gpu->device.identity) | 1;
-    card->gpu_units = (uint16_t)gpu->device.units;
-    card->gpu_blocks = (uint16_t)gpu->most_blocks;
+void tutti_gpu_fill_peer_info(const struct tutti_gpu *gpu, struct tutti_peer_info *info) {
+    info->gpu = (uint32_t)tutti_hash(info->machine, &gpu->device.identity, sizeof gpu->device.identity) | 1;
+    info->gpu_cus = (uint16_t)gpu->device.cus;
+    info->gpu_blocks = (uint16_t)gpu->most_blocks;
 }
 
 static int compare_gpus(const void *first, const void *second) {
-    const struct tutti_card *a = *(const struct tutti_card *const *)first,
-                            *b = *(const struct tutti_card *const *)second;
+    const struct tutti_peer_info *a = *(const struct tutti_peer_info *const *)first,
+                                 *b = *(const struct tutti_peer_info *const *)second;
     return a->gpu != b->gpu ? (a->gpu > b->gpu) - (a->gpu < b->gpu)
                             : (a->machine > b->machine) - (a->machine < b->machine);
 }
 
 /* The ranks on a GPU share half of its compute units for collectives, and the other half for messages. */
 static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
-    const struct tutti_mesh *mesh = gpu->peers->mesh;
-    size_t count = (size_t)mesh->nranks, channels = gpu->plans.topology.networked ? TUTTI_NET_CHANNELS : SIZE_MAX;
-    const struct tutti_card **cards = malloc(count * sizeof(const struct tutti_card *));
-    if (!cards)
+    const struct tutti_oob *oob = gpu->peers->oob;
+    size_t count = (size_t)oob->nranks, channels = gpu->plans.topology.networked ? TUTTI_NET_CHANNELS : SIZE_MAX;
+    const struct tutti_peer_info **infos = malloc(count * sizeof(const struct tutti_peer_info *));
+    if (!infos)
         return TUTTI_OUT_OF_MEMORY("the list of GPUs");
     for (size_t rank = 0; rank < count; rank++)
-        cards[rank] = &mesh->roster[rank];
-    qsort(cards, count, sizeof(const struct tutti_card *), compare_gpus);
+        infos[rank] = &oob->peer_infos[rank];
+    qsort(infos, count, sizeof(const struct tutti_peer_info *), compare_gpus);
     for (size_t i = 0, sharers = 0; i < count; i++) {
-        sharers = i && compare_gpus(&cards[i - 1], &cards[i]) == 0 ? sharers + 1 : 1;
-        if (cards[i]->gpu)
-            channels = tutti_min(channels, tutti_min(cards[i]->gpu_blocks, cards[i]->gpu_units / (2 * sharers)));
+        sharers = i && compare_gpus(&infos[i - 1], &infos[i]) == 0 ? sharers + 1 : 1;
+        if (infos[i]->gpu)
+            channels = tutti_min(channels, tutti_min(infos[i]->gpu_blocks, infos[i]->gpu_cus / (2 * sharers)));
     }
-    free(cards);
+    free(infos);
     gpu->channels = (uint32_t)tutti_max(channels, 1);
     gpu->slot_bytes = gpu->plans.topology.networked ? NETWORK_SLOT_BYTES : LOCAL_SLOT_BYTES;
     return ncclSuccess;
@@ -80,20 +80,20 @@ static ncclResult_t equip(struct tutti_gpu *gpu) {
         struct tutti_gpu_setup setup;
     };
     struct tutti_gpu_memory *state = NULL, *status = NULL;
-    struct tutti_porter *porter = NULL;
+    struct tutti_ipc_thread *ipc_thread = NULL;
     ncclResult_t result = tutti_device_load_kernel(&gpu->device, &gpu->kernel);
     if (!result)
-        result = tutti_holdings_create(gpu->device.index, &gpu->holdings);
-    if (!result && (result = tutti_porter_start(gpu->peers->mesh, gpu->holdings, &porter)))
-        tutti_holdings_free(gpu->holdings);
+        result = tutti_resources_create(gpu->device.index, &gpu->resources);
+    if (!result && (result = tutti_ipc_thread_start(gpu->peers->oob, gpu->resources, &ipc_thread)))
+        tutti_resources_free(gpu->resources);
     if (result)
         return result;
     pthread_mutex_lock(&gpu->lock);
-    gpu->porter = porter;
+    gpu->ipc_thread = ipc_thread;
     pthread_mutex_unlock(&gpu->lock);
-    result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PRIVATE, sizeof(struct tutti_gpu_state), &state);
+    result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, sizeof(struct tutti_gpu_state), &state);
     if (!result)
-        result = tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, sizeof(struct pinned), &status);
+        result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &status);
     if (!result)
         result = tutti_launch_order_create(gpu);
     if (result)
@@ -112,7 +112,7 @@ static ncclResult_t equip(struct tutti_gpu *gpu) {
 }
 
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cache *host_plans) {
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     if (gpu->started)
         return ncclSuccess;
     gpu->plans.rank = host_plans->rank;
@@ -122,12 +122,12 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cach
     gpu->threads = (uint32_t)tutti_min((size_t)gpu->device.max_threads, TUTTI_GPU_MAX_THREADS);
     gpu->width = (uint32_t)tutti_min(gpu->threads, TUTTI_GPU_MAX_WIDTH);
     ncclResult_t result = agree_on_channels(gpu);
-    if (!result && !(result = tutti_device_enter(gpu->device.index, &visit))) {
+    if (!result && !(result = tutti_device_enter(gpu->device.index, &guard))) {
         result = equip(gpu);
-        tutti_device_leave(&visit);
+        tutti_device_leave(&guard);
     }
     if (!result)
-        result = tutti_siblings_enrol(gpu);
+        result = tutti_colocated_enrol(gpu);
     if (!result)
         result = tutti_proxy_start(gpu);
     if (result)
@@ -143,13 +143,13 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cach
 bool tutti_gpu_on_message(struct tutti_gpu *gpu, int from, enum tutti_message type, const char *payload, size_t size) {
     union {
         struct tutti_gpu_connection_note conn;
-        struct tutti_loan_note loan;
+        struct tutti_ipc_note remote_address;
     } note;
-    if (size != (type == TUTTI_GPU_CONNECTION ? sizeof note.conn : sizeof note.loan))
+    if (size != (type == TUTTI_GPU_CONNECTION ? sizeof note.conn : sizeof note.remote_address))
         return false;
     memcpy(&note, payload, size);
     return type == TUTTI_GPU_CONNECTION ? tutti_gpu_connection_on_note(gpu, from, &note.conn)
-                                        : tutti_loans_on_note(gpu, from, &note.loan);
+                                        : tutti_exports_on_note(gpu, from, &note.remote_address);
 }
 
 void tutti_gpu_heed(struct tutti_gpu *gpu) {
@@ -177,16 +177,16 @@ void tutti_gpu_halt(struct tutti_gpu *gpu) {
     gpu->started = false;
     tutti_health_acknowledge(gpu->health);
     tutti_health_set_release(gpu->health, NULL);
-    tutti_siblings_resign(gpu);
+    tutti_colocated_resign(gpu);
     tutti_proxy_stop(gpu);
-    if (gpu->porter)
-        tutti_porter_silence(gpu->porter);
+    if (gpu->ipc_thread)
+        tutti_ipc_thread_silence(gpu->ipc_thread);
 }
 
 void tutti_gpu_free(struct tutti_gpu *gpu) {
-    if (gpu->porter)
-        tutti_porter_dismiss(gpu->porter);
-    tutti_loans_free(gpu);
+    if (gpu->ipc_thread)
+        tutti_ipc_thread_dismiss(gpu->ipc_thread);
+    tutti_exports_free(gpu);
     tutti_launch_order_free(gpu);
     for (struct tutti_gpu_connection *conn; (conn = gpu->gpu_conns); free(conn))
         gpu->gpu_conns = conn->next;

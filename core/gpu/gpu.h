@@ -1,11 +1,12 @@
 /* A communicator's GPU side. It costs nothing until the first call with GPU buffers starts it.
  *
  * The thread that runs calls opens connections and launches kernels. The proxy thread serves the network and listens to
- * the kernels, and never calls the runtime. The porter thread makes the calls that can wait for the whole device. */
+ * the kernels, and never calls the runtime. The IPC thread thread makes the calls that can wait for the whole device.
+ */
 #ifndef TUTTI_GPU_GPU_H
 #define TUTTI_GPU_GPU_H
 
-#include "core/gpu/holdings.h"
+#include "core/gpu/resources.h"
 #include "core/run/executor.h"
 #include "core/util/range_tree.h"
 
@@ -16,7 +17,7 @@ struct tutti_span {
 };
 
 /* Another rank of the communicator in this process, on the same GPU. */
-struct tutti_sibling {
+struct tutti_colocated_rank {
     int rank;
     struct tutti_span messages[2]; /* received, then sent */
 };
@@ -49,14 +50,14 @@ struct tutti_gpu {
     hipFunction_t kernel;
     tutti_gpu_address state, status_address;
     _Atomic uint64_t *stop, *finished, *gave_up, *release, *relayed;
-    struct tutti_holdings *holdings;
+    struct tutti_resources *resources;
     struct tutti_plan_cache plans;
 
     /* For the thread that runs calls; or, while the rank is pending, for a sibling's that holds the lock. */
-    struct tutti_gpu *next_in_submission, *next_in_crew;
+    struct tutti_gpu *next_in_submission, *next_in_joint;
     bool in_submission;
-    bool networked;    /* a connection for collectives is proxied */
-    int64_t loans_due; /* how long the call that is being captured waits for peers to map its buffers */
+    bool networked;      /* a connection for collectives is proxied */
+    int64_t imports_due; /* how long the call that is being captured waits for peers to map its buffers */
     struct tutti_operation *operations, **operations_end;
     struct tutti_gpu_connection *opening;
     bool launched;
@@ -67,20 +68,20 @@ struct tutti_gpu {
     _Atomic uint64_t tickets; /* given to launches outside graphs */
     bool last_call_on_gpu;
 
-    /* Under TUTTI_LOCK_SIBLINGS. */
-    struct tutti_sibling *siblings;
-    int sibling_count;
+    /* Under TUTTI_LOCK_COLOCATED. */
+    struct tutti_colocated_rank *colocated;
+    int colocated_count;
     struct tutti_span collectives;
     bool pending, may_join;
     pthread_t caller; /* that last announced work */
     int64_t waits_until;
-    struct tutti_secret family; /* the same on all ranks of the communicator */
+    struct tutti_secret comm_key; /* the same on all ranks of the communicator */
 
     pthread_mutex_t lock;                        /* of the next four, and of each peer's connections */
     struct tutti_gpu_connection *gpu_conns;      /* all */
     struct tutti_range_tree exports;             /* registered buffers */
     void *exports_by_key;                        /* a search tree */
-    struct tutti_porter *porter;                 /* null until it has started */
+    struct tutti_ipc_thread *ipc_thread;         /* null until it has started */
     struct tutti_gpu_connection *_Atomic opened; /* for the proxy */
     struct tutti_proxy *proxy;
 };
@@ -88,11 +89,11 @@ struct tutti_gpu {
 /* Gives null if there is no GPU. `device` is -1 for the current one, and `most_blocks` 0 for the setting. */
 ncclResult_t tutti_gpu_create(struct tutti_peers *peers, struct tutti_health *health, int device, int most_blocks,
                               struct tutti_gpu **created);
-void tutti_gpu_fill_card(const struct tutti_gpu *gpu, struct tutti_card *card);
+void tutti_gpu_fill_peer_info(const struct tutti_gpu *gpu, struct tutti_peer_info *info);
 /* Once the communicator has joined. It may be called again. */
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cache *host_plans);
 
-/* For the watcher. False if the message makes no sense. */
+/* For the control thread. False if the message makes no sense. */
 bool tutti_gpu_on_message(struct tutti_gpu *gpu, int from, enum tutti_message type, const char *payload, size_t size);
 /* For any thread: makes sure that a kernel that has given up shows in the communicator's health. */
 void tutti_gpu_heed(struct tutti_gpu *gpu);

@@ -5,7 +5,7 @@
 #include "core/gpu/launch.h"
 
 #include "core/gpu/exit.h"
-#include "core/gpu/loans.h"
+#include "core/gpu/exports.h"
 #include "core/gpu/proxy.h"
 #include "core/gpu/translate.h"
 #include "core/util/backoff.h"
@@ -13,12 +13,12 @@
 
 #include <stdlib.h>
 
-enum { SMALLEST_SHEET = 64 * 1024 };
+enum { SMALLEST_WORK_BUFFER = 64 * 1024 };
 
 /* Pinned memory for programs that are too long for a kernel's arguments. It is filled from the start, and used again
- * once a launch that followed its last has finished. Captured programs have sheets of their own, which stay. */
-struct sheet {
-    struct sheet *next;
+ * once a launch that followed its last has finished. Captured programs have work buffers of their own, which stay. */
+struct work_buffer {
+    struct work_buffer *next;
     struct tutti_gpu_memory *memory;
     size_t used;
     uint64_t last_ticket;
@@ -41,12 +41,12 @@ struct tutti_launch_order {
     atomic_bool has_replays;                   /* a graph records that */
     struct captured *captures;                 /* by falling number, so those that are still open come early */
     tutti_gpu_address setups, launched_setups; /* the newest; and the newest that was launched outside a capture */
-    struct sheet *sheet;                       /* the newest of a ring, whose next is the oldest */
-    struct sheet captured_sheet;
+    struct work_buffer *work_buffer;           /* the newest of a ring, whose next is the oldest */
+    struct work_buffer captured_work_buffer;
 };
 
 struct launch {
-    struct tutti_gpu *crew;
+    struct tutti_gpu *joint;
     hipStream_t stream;
     uint64_t capture;
 };
@@ -62,23 +62,23 @@ ncclResult_t tutti_launch_order_create(struct tutti_gpu *gpu) {
     struct tutti_launch_order *order = gpu->order = calloc(1, sizeof *order);
     if (!order)
         return TUTTI_OUT_OF_MEMORY("the order of launches");
-    ncclResult_t result = tutti_holdings_create_event(gpu->holdings, &order->joining);
+    ncclResult_t result = tutti_resources_create_event(gpu->resources, &order->joining);
     if (!result)
-        result = tutti_holdings_create_event(gpu->holdings, &order->replayed);
-    return result ? result : tutti_holdings_create_event(gpu->holdings, &order->done);
+        result = tutti_resources_create_event(gpu->resources, &order->replayed);
+    return result ? result : tutti_resources_create_event(gpu->resources, &order->done);
 }
 
-static void drop_oldest_sheet(struct tutti_launch_order *order) {
-    struct sheet *oldest = order->sheet->next;
-    order->sheet->next = oldest->next;
-    if (oldest == order->sheet)
-        order->sheet = NULL;
+static void drop_oldest_work_buffer(struct tutti_launch_order *order) {
+    struct work_buffer *oldest = order->work_buffer->next;
+    order->work_buffer->next = oldest->next;
+    if (oldest == order->work_buffer)
+        order->work_buffer = NULL;
     free(oldest);
 }
 
 void tutti_launch_order_free(struct tutti_gpu *gpu) {
-    while (gpu->order && gpu->order->sheet)
-        drop_oldest_sheet(gpu->order);
+    while (gpu->order && gpu->order->work_buffer)
+        drop_oldest_work_buffer(gpu->order);
     for (struct captured *captured; gpu->order && (captured = gpu->order->captures); free(captured))
         gpu->order->captures = captured->older;
     free(gpu->order);
@@ -114,70 +114,71 @@ ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number) {
     return result;
 }
 
-static bool has_room(const struct sheet *sheet, size_t size) {
-    return sheet && sheet->memory && size <= sheet->memory->size - sheet->used;
+static bool has_room(const struct work_buffer *work_buffer, size_t size) {
+    return work_buffer && work_buffer->memory && size <= work_buffer->memory->size - work_buffer->used;
 }
 
-static ncclResult_t allocate_sheet(struct tutti_gpu *gpu, size_t size, struct sheet *sheet) {
-    ncclResult_t result =
-        tutti_holdings_allocate(gpu->holdings, TUTTI_HELD_PINNED, tutti_max(2 * size, SMALLEST_SHEET), &sheet->memory);
+static ncclResult_t allocate_work_buffer(struct tutti_gpu *gpu, size_t size, struct work_buffer *work_buffer) {
+    ncclResult_t result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE,
+                                                   tutti_max(2 * size, SMALLEST_WORK_BUFFER), &work_buffer->memory);
     if (!result)
-        sheet->used = 0;
+        work_buffer->used = 0;
     return result;
 }
 
-/* Makes order->sheet one that has room. The memory of a sheet that is too small stays in the holdings. */
-static ncclResult_t turn_sheet(struct tutti_gpu *gpu, size_t size) {
+/* Makes order->work buffer one that has room. The memory of a work buffer that is too small stays in the resources. */
+static ncclResult_t turn_work_buffer(struct tutti_gpu *gpu, size_t size) {
     struct tutti_launch_order *order = gpu->order;
-    while (order->sheet && *gpu->finished > order->sheet->next->last_ticket) {
-        struct sheet *oldest = order->sheet->next;
+    while (order->work_buffer && *gpu->finished > order->work_buffer->next->last_ticket) {
+        struct work_buffer *oldest = order->work_buffer->next;
         if (size <= oldest->memory->size) {
             oldest->used = 0;
-            order->sheet = oldest;
+            order->work_buffer = oldest;
             return ncclSuccess;
         }
-        drop_oldest_sheet(order);
+        drop_oldest_work_buffer(order);
     }
-    struct sheet *sheet = calloc(1, sizeof *sheet);
-    ncclResult_t result = sheet ? allocate_sheet(gpu, size, sheet) : TUTTI_OUT_OF_MEMORY("a GPU's program");
+    struct work_buffer *work_buffer = calloc(1, sizeof *work_buffer);
+    ncclResult_t result =
+        work_buffer ? allocate_work_buffer(gpu, size, work_buffer) : TUTTI_OUT_OF_MEMORY("a GPU's program");
     if (result) {
-        free(sheet);
+        free(work_buffer);
         return result;
     }
-    sheet->next = order->sheet ? order->sheet->next : sheet;
-    if (order->sheet)
-        order->sheet->next = sheet;
-    order->sheet = sheet;
+    work_buffer->next = order->work_buffer ? order->work_buffer->next : work_buffer;
+    if (order->work_buffer)
+        order->work_buffer->next = work_buffer;
+    order->work_buffer = work_buffer;
     return ncclSuccess;
 }
 
-static ncclResult_t find_sheet(const struct launch *launch, size_t size, struct sheet **found) {
-    struct tutti_launch_order *order = launch->crew->order;
-    *found = launch->capture ? &order->captured_sheet : order->sheet;
+static ncclResult_t find_work_buffer(const struct launch *launch, size_t size, struct work_buffer **found) {
+    struct tutti_launch_order *order = launch->joint->order;
+    *found = launch->capture ? &order->captured_work_buffer : order->work_buffer;
     if (has_room(*found, size))
         return ncclSuccess;
     if (launch->capture)
-        return allocate_sheet(launch->crew, size, *found);
-    ncclResult_t result = turn_sheet(launch->crew, size);
-    *found = order->sheet;
+        return allocate_work_buffer(launch->joint, size, *found);
+    ncclResult_t result = turn_work_buffer(launch->joint, size);
+    *found = order->work_buffer;
     return result;
 }
 
 static ncclResult_t place_program(const struct launch *launch, struct tutti_gpu_arguments *arguments) {
-    const struct tutti_bytes_list *program = &launch->crew->program;
+    const struct tutti_bytes_list *program = &launch->joint->program;
     char *place = arguments->inline_program;
     arguments->program = 0;
     arguments->program_bytes = (uint32_t)program->size;
-    arguments->threads = launch->crew->threads;
+    arguments->threads = launch->joint->threads;
     if (program->size > sizeof arguments->inline_program) {
-        struct sheet *sheet = NULL;
-        ncclResult_t result = find_sheet(launch, program->size, &sheet);
+        struct work_buffer *work_buffer = NULL;
+        ncclResult_t result = find_work_buffer(launch, program->size, &work_buffer);
         if (result)
             return result;
-        place = (char *)sheet->memory->pointer + sheet->used;
-        arguments->program = sheet->memory->address + sheet->used;
-        sheet->used += program->size;
-        sheet->last_ticket = launch->crew->tickets + 1;
+        place = (char *)work_buffer->memory->pointer + work_buffer->used;
+        arguments->program = work_buffer->memory->address + work_buffer->used;
+        work_buffer->used += program->size;
+        work_buffer->last_ticket = launch->joint->tickets + 1;
     }
     memcpy(place, program->data, program->size);
     return ncclSuccess;
@@ -227,7 +228,7 @@ static struct captured *find_captured(const struct launch *launch, const struct 
 }
 
 static ncclResult_t follow_stream(const struct launch *launch, hipStream_t other) {
-    hipEvent_t event = launch->crew->order->joining;
+    hipEvent_t event = launch->joint->order->joining;
     struct capture capture;
     ncclResult_t result = inspect(other, &capture);
     if (!result && capture.number != launch->capture)
@@ -240,14 +241,14 @@ static ncclResult_t follow_stream(const struct launch *launch, hipStream_t other
 }
 
 static ncclResult_t lead_stream(const struct launch *launch, hipStream_t other) {
-    return launch->capture ? follow_nodes(other, &find_captured(launch, launch->crew)->node, 1)
-                           : TUTTI_GPU_CALL(follow_event, other, launch->crew->order->done, 0);
+    return launch->capture ? follow_nodes(other, &find_captured(launch, launch->joint)->node, 1)
+                           : TUTTI_GPU_CALL(follow_event, other, launch->joint->order->done, 0);
 }
 
 static ncclResult_t for_other_streams(const struct launch *launch, __typeof__(lead_stream) *act) {
     ncclResult_t result = ncclSuccess;
     hipStream_t last = launch->stream;
-    for (const struct tutti_gpu *gpu = launch->crew; gpu; gpu = gpu->next_in_crew) {
+    for (const struct tutti_gpu *gpu = launch->joint; gpu; gpu = gpu->next_in_joint) {
         for (const struct tutti_operation *operation = gpu->operations; operation && !result;
              operation = operation->next_for_agent) {
             if (operation->stream != launch->stream && operation->stream != last)
@@ -264,14 +265,14 @@ void tutti_gpu_await_launches(const struct tutti_gpu *gpu) {
 }
 
 bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu) {
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     bool runtime_may_be_gone = tutti_exit_time() && !tutti_exit_is_on_this_thread();
-    if (!gpu->order->has_replays || runtime_may_be_gone || tutti_device_enter(gpu->device.index, &visit))
+    if (!gpu->order->has_replays || runtime_may_be_gone || tutti_device_enter(gpu->device.index, &guard))
         return false;
     hipError_t error = tutti_runtime.query_event(gpu->order->replayed);
     if (error)
         tutti_runtime.vendor->take_error(error);
-    tutti_device_leave(&visit);
+    tutti_device_leave(&guard);
     return error == TUTTI_GPU_NOT_READY;
 }
 
@@ -307,7 +308,7 @@ static ncclResult_t follow_last_launch(const struct launch *launch, const struct
 }
 
 static ncclResult_t start_kernel(const struct launch *launch, uint32_t blocks, struct tutti_gpu_arguments *arguments) {
-    return TUTTI_GPU_CALL(launch, launch->crew->kernel, blocks, 1, 1, arguments->threads, 1, 1, 0, launch->stream,
+    return TUTTI_GPU_CALL(launch, launch->joint->kernel, blocks, 1, 1, arguments->threads, 1, 1, 0, launch->stream,
                           (void *[]){arguments}, NULL);
 }
 
@@ -328,7 +329,7 @@ static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *g
     if (!launch->capture) {
         gpu->tickets++;
         order->stream = launch->stream;
-        order->joint = launch->crew->next_in_crew != NULL;
+        order->joint = launch->joint->next_in_joint != NULL;
         return TUTTI_GPU_CALL(record_event, order->done, launch->stream);
     }
     order->has_replays = orders_replays(gpu);
@@ -341,25 +342,25 @@ static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *g
     return ncclSuccess;
 }
 
-ncclResult_t tutti_gpu_launch(struct tutti_gpu *crew) {
-    struct launch launch = {.crew = crew, .stream = crew->operations->stream};
-    struct tutti_translation translation = {.program = &crew->program, .notes = &crew->notes, .width = crew->width};
+ncclResult_t tutti_gpu_launch(struct tutti_gpu *joint) {
+    struct launch launch = {.joint = joint, .stream = joint->operations->stream};
+    struct tutti_translation translation = {.program = &joint->program, .notes = &joint->notes, .width = joint->width};
     struct tutti_gpu_arguments arguments;
     translation.result = tutti_gpu_find_capture(launch.stream, &launch.capture);
     translation.captured = launch.capture;
-    for (struct tutti_gpu *gpu = crew; gpu && launch.capture; gpu = gpu->next_in_crew)
-        tutti_loans_begin_capture(gpu);
-    uint32_t blocks = tutti_translate(&translation, crew);
+    for (struct tutti_gpu *gpu = joint; gpu && launch.capture; gpu = gpu->next_in_joint)
+        tutti_exports_begin_capture(gpu);
+    uint32_t blocks = tutti_translate(&translation, joint);
     ncclResult_t result = translation.result ? translation.result : place_program(&launch, &arguments);
     if (!result)
         result = for_other_streams(&launch, follow_stream);
-    for (const struct tutti_gpu *gpu = crew; gpu && !result; gpu = gpu->next_in_crew)
+    for (const struct tutti_gpu *gpu = joint; gpu && !result; gpu = gpu->next_in_joint)
         result = follow_last_launch(&launch, gpu);
-    for (const struct tutti_gpu *gpu = crew; gpu && !result; gpu = gpu->next_in_crew)
+    for (const struct tutti_gpu *gpu = joint; gpu && !result; gpu = gpu->next_in_joint)
         result = launch_setups(&launch, gpu);
     if (!result)
         result = start_kernel(&launch, blocks, &arguments);
-    for (struct tutti_gpu *gpu = crew; gpu && !result; gpu = gpu->next_in_crew)
+    for (struct tutti_gpu *gpu = joint; gpu && !result; gpu = gpu->next_in_joint)
         result = note_launch(&launch, gpu);
     return result ? result : for_other_streams(&launch, lead_stream);
 }

@@ -7,9 +7,9 @@
 
 #include "core/gpu/gpu.h"
 
-/* These are for a visit, and report their failure. The ranks are on `next_in_crew`. */
+/* These are for a visit, and report their failure. The ranks are on `next_in_joint`. */
 ncclResult_t tutti_launch_order_create(struct tutti_gpu *gpu);
-ncclResult_t tutti_gpu_launch(struct tutti_gpu *crew);
+ncclResult_t tutti_gpu_launch(struct tutti_gpu *joint);
 /* The number of the capture that a stream is in, plus one; or 0. */
 ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number);
 

@@ -8,14 +8,14 @@ struct buffer {
 };
 
 static ncclResult_t reach(const struct tutti_gpu *gpu, const char *function, const struct buffer *buffer) {
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     if (buffer->memory->kind != TUTTI_DEVICE_MEMORY || buffer->memory->device == gpu->device.index)
         return ncclSuccess;
-    ncclResult_t result = tutti_device_enter(gpu->device.index, &visit);
+    ncclResult_t result = tutti_device_enter(gpu->device.index, &guard);
     if (result)
         return result;
     bool reaches = tutti_device_reach(&gpu->device, buffer->memory->device);
-    tutti_device_leave(&visit);
+    tutti_device_leave(&guard);
     return reaches
                ? ncclSuccess
                : TUTTI_FAIL(ncclInvalidArgument, "%s: %s is on GPU %d, which the communicator's GPU %d cannot reach",

@@ -31,9 +31,9 @@ static bool read_header(const uint64_t *words, uint32_t flag, struct tutti_gpu_h
     return true;
 }
 
-static void post_header(uint64_t *words, uint32_t flag, const struct tutti_label *label) {
+static void post_header(uint64_t *words, uint32_t flag, const struct tutti_envelope *envelope) {
     uint32_t halves[TUTTI_GPU_HEADER_WORDS] = {0};
-    memcpy(halves, label, sizeof *label);
+    memcpy(halves, envelope, sizeof *envelope);
     for (int i = 0; i < TUTTI_GPU_HEADER_WORDS; i++)
         tutti_gpu_post(&words[i], TUTTI_GPU_WORD(halves[i], flag));
 }
@@ -54,7 +54,7 @@ static bool begin_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn
     relay->transfer.data = header.detail <= TUTTI_GPU_SMALL_BYTES
                                ? (char *)slot->small
                                : tutti_gpu_connection_data(gpu, conn, sends, channel) + number * gpu->slot_bytes;
-    memcpy(&relay->transfer.label, &header, sizeof relay->transfer.label);
+    memcpy(&relay->transfer.envelope, &header, sizeof relay->transfer.envelope);
     if (sends)
         tutti_stalls_begin_send(relay);
     return true;
@@ -70,7 +70,7 @@ static void end_frame(const struct tutti_gpu *gpu, struct tutti_gpu_connection *
     if (sends)
         tutti_gpu_post(&own->acknowledged, frame + 1);
     else
-        post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.label);
+        post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.envelope);
 }
 
 static bool relay_frames(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {

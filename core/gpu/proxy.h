@@ -11,7 +11,7 @@ void tutti_proxy_note_call(struct tutti_proxy *proxy);
 void tutti_proxy_drain(struct tutti_gpu *gpu, int64_t deadline);
 void tutti_proxy_stop(struct tutti_gpu *gpu);
 
-/* reports.c: turns the kernels' reports into waits in the journal, or into a failure. Gives the start of the longest
+/* reports.c: turns the kernels' reports into waits in the call log, or into a failure. Gives the start of the longest
  * wait, or TUTTI_NEVER. */
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu);
 

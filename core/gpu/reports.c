@@ -20,12 +20,12 @@ static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_wat
     }
     tutti_peers_await_cause(gpu->peers, rank);
     tutti_health_fail(gpu->health, ncclRemoteError, "%s gave up while its data was being read, in %s",
-                      tutti_mesh_name(gpu->peers->mesh, rank).text, tutti_signature_describe(&own).text);
+                      tutti_oob_name(gpu->peers->oob, rank).text, tutti_signature_describe(&own).text);
 }
 
 /* A peer says goodbye once its kernels have ended. A kernel that has looked twice since will find nothing more. */
-static bool is_forsaken(const struct tutti_gpu_connection *conn, struct tutti_relay *relay,
-                        const struct tutti_gpu_watch *watch) {
+static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutti_relay *relay,
+                            const struct tutti_gpu_watch *watch) {
     enum { POLLS_TO_BE_SURE = 1024 };
     if (conn->transport == TUTTI_GPU_NET || !conn->peer->has_left)
         return false;
@@ -57,7 +57,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
     /* The proxy may be stuck with a frame that the kernel has long handed over. */
     bool waiting = trouble == TUTTI_GPU_WAITING || relay->busy;
     uint64_t frame = relay->busy ? relay->frames : tutti_gpu_poll(&watch->frame);
-    struct tutti_signature call = relay->busy ? relay->transfer.label.signature : read_signature(watch->own);
+    struct tutti_signature call = relay->busy ? relay->transfer.envelope.signature : read_signature(watch->own);
     /* A report may be read while it changes, so it counts only when it has stayed the same. */
     if (!waiting || !relay->waiting_since || frame != relay->awaited_frame ||
         !tutti_signatures_match(&call, &relay->awaited_call)) {
@@ -65,7 +65,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
         relay->waiting_since = waiting ? tutti_now() : 0;
         relay->awaited_frame = frame;
         relay->polls_at_goodbye = 0;
-    } else if (is_forsaken(conn, relay, watch)) {
+    } else if (has_peer_closed(conn, relay, watch)) {
         tutti_peer_fail_for_leaving(conn->peer, &call);
     } else if (tutti_now() - relay->waiting_since >= LONG_WAIT) {
         add_wait(waits, (struct tutti_entry){tutti_signature_of_call(call), rank, index % 2}, relay->waiting_since);

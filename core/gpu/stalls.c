@@ -18,13 +18,13 @@ void tutti_stalls_note_waiting_kernels(int64_t now) {
 void tutti_stalls_begin_send(struct tutti_relay *relay) {
     relay->stalls_at = 0;
     relay->stall.frames[relay->frames % TUTTI_GPU_SLOTS] =
-        (struct tutti_frame_head){relay->transfer.label, relay->transfer.size};
+        (struct tutti_frame_head){relay->transfer.envelope, relay->transfer.size};
 }
 
 static void tell(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn, uint32_t step,
                  const struct tutti_stall *stall) {
     struct tutti_gpu_connection_note note = {.conn_index = conn->conn_index, .step = step, .stall = *stall};
-    tutti_mesh_post(gpu->peers->mesh, conn->peer->rank, TUTTI_GPU_CONNECTION, &note, sizeof note);
+    tutti_oob_post(gpu->peers->oob, conn->peer->rank, TUTTI_GPU_CONNECTION, &note, sizeof note);
 }
 
 void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel) {
@@ -59,7 +59,7 @@ bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection 
     if (stall.number <
         tutti_gpu_poll(&tutti_gpu_connection_channel(conn, true, channel)->acknowledged) + TUTTI_GPU_SLOTS) {
         const struct tutti_frame_head *next = &stall.frames[relay->frames % TUTTI_GPU_SLOTS];
-        memcpy(header, &next->label, sizeof next->label);
+        memcpy(header, &next->envelope, sizeof next->envelope);
         header->detail = next->size;
         return true;
     }

@@ -17,7 +17,7 @@ bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection 
 /* For any proxy whose kernels have long been waiting. */
 void tutti_stalls_note_waiting_kernels(int64_t now);
 
-/* For the watcher. False if the note makes no sense. */
+/* For the control thread. False if the note makes no sense. */
 bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
                           const struct tutti_gpu_connection_note *note);
 

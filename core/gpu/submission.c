@@ -1,7 +1,7 @@
 #include "core/gpu/submission.h"
 
+#include "core/gpu/colocated.h"
 #include "core/gpu/launch.h"
-#include "core/gpu/siblings.h"
 #include "core/gpu/translate.h"
 #include "core/run/runner.h"
 #include "core/util/system.h"
@@ -11,7 +11,7 @@ struct submission {
     struct tutti_operation *operations;
     struct tutti_gpu *members, *last_member;
     enum { NEW, OPENING, LAUNCHING, OVER } stage;
-    bool has_siblings;
+    bool has_colocated;
     const struct tutti_operation *driver; /* the one in whose turn the work is done */
 };
 
@@ -66,14 +66,14 @@ static void begin(struct submission *submission) {
             result = request_connections(gpu, operation);
         if (result)
             tutti_health_escalate(gpu->health, result);
-        submission->has_siblings |= gpu->sibling_count > 0;
+        submission->has_colocated |= gpu->colocated_count > 0;
     }
 }
 
 static enum tutti_progress open_connections(struct tutti_gpu *gpu) {
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     enum tutti_progress progress = TUTTI_IDLE;
-    ncclResult_t result = tutti_device_enter(gpu->device.index, &visit);
+    ncclResult_t result = tutti_device_enter(gpu->device.index, &guard);
     if (result) {
         tutti_health_escalate(gpu->health, result);
         return TUTTI_IDLE;
@@ -87,7 +87,7 @@ static enum tutti_progress open_connections(struct tutti_gpu *gpu) {
         else
             link = &conn->next_opening;
     }
-    tutti_device_leave(&visit);
+    tutti_device_leave(&guard);
     return progress;
 }
 
@@ -99,12 +99,12 @@ static bool has_failed(const struct submission *submission) {
 }
 
 /* The members that are on the same GPU as the first, and have yet to launch. */
-static struct tutti_gpu *form_crew(struct tutti_gpu *first) {
+static struct tutti_gpu *form_joint_launch(struct tutti_gpu *first) {
     struct tutti_gpu *last = first;
     for (struct tutti_gpu *gpu = first->next_in_submission; gpu; gpu = gpu->next_in_submission)
         if (gpu->device.index == first->device.index && !gpu->launched)
-            last = last->next_in_crew = gpu;
-    last->next_in_crew = NULL;
+            last = last->next_in_joint = gpu;
+    last->next_in_joint = NULL;
     return first;
 }
 
@@ -120,7 +120,7 @@ static uint64_t find_mixed_devices(const struct submission *submission) {
     const struct tutti_gpu *last[TUTTI_MAX_GPUS] = {NULL};
     uint64_t mixed = 0;
     for (const struct tutti_gpu *gpu = submission->members; gpu; gpu = gpu->next_in_submission) {
-        if (last[gpu->device.index] && !tutti_secrets_match(&last[gpu->device.index]->family, &gpu->family))
+        if (last[gpu->device.index] && !tutti_secrets_match(&last[gpu->device.index]->comm_key, &gpu->comm_key))
             mixed |= device_bit(gpu);
         last[gpu->device.index] = gpu;
     }
@@ -137,14 +137,14 @@ static bool may_join(const struct tutti_gpu *gpu) {
     return !capture;
 }
 
-static void launch(struct tutti_gpu *crew) {
-    struct tutti_visit visit;
-    ncclResult_t result = tutti_device_enter(crew->device.index, &visit);
+static void launch(struct tutti_gpu *joint) {
+    struct tutti_device_guard guard;
+    ncclResult_t result = tutti_device_enter(joint->device.index, &guard);
     if (!result) {
-        result = tutti_gpu_launch(crew);
-        tutti_device_leave(&visit);
+        result = tutti_gpu_launch(joint);
+        tutti_device_leave(&guard);
     }
-    for (struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew) {
+    for (struct tutti_gpu *gpu = joint; gpu; gpu = gpu->next_in_joint) {
         if (result)
             tutti_health_escalate(gpu->health, result);
         gpu->launched = !result;
@@ -153,34 +153,35 @@ static void launch(struct tutti_gpu *crew) {
 }
 
 static void lock(const struct submission *submission) {
-    if (submission->has_siblings)
-        tutti_lock(TUTTI_LOCK_SIBLINGS);
+    if (submission->has_colocated)
+        tutti_lock(TUTTI_LOCK_COLOCATED);
 }
 
 static void unlock(const struct submission *submission) {
-    if (submission->has_siblings)
-        tutti_unlock(TUTTI_LOCK_SIBLINGS);
+    if (submission->has_colocated)
+        tutti_unlock(TUTTI_LOCK_COLOCATED);
 }
 
 static void announce(const struct submission *submission) {
     uint64_t mixed = find_mixed_devices(submission);
     for (struct tutti_gpu *gpu = submission->members; gpu; gpu = gpu->next_in_submission)
-        if (gpu->sibling_count)
-            tutti_siblings_announce(gpu, !(mixed & device_bit(gpu)) && may_join(gpu));
+        if (gpu->colocated_count)
+            tutti_colocated_announce(gpu, !(mixed & device_bit(gpu)) && may_join(gpu));
 }
 
-/* True once all have launched, by this thread or by a sibling's. The first on each GPU that has not leads a crew. */
-static bool launch_crews(struct submission *submission) {
+/* True once all have launched, by this thread or by a sibling's. The first on each GPU that has not leads a joint
+ * launch. */
+static bool launch_all(struct submission *submission) {
     bool all = true;
     uint64_t led = 0;
     lock(submission);
-    if (submission->stage == OPENING && submission->has_siblings)
+    if (submission->stage == OPENING && submission->has_colocated)
         announce(submission);
     submission->stage = LAUNCHING;
     for (struct tutti_gpu *gpu = submission->members; gpu; gpu = gpu->next_in_submission) {
         bool leads = !gpu->launched && !(led & device_bit(gpu));
         led |= leads ? device_bit(gpu) : 0;
-        if (leads && !has_failed(submission) && tutti_siblings_gather(form_crew(gpu)))
+        if (leads && !has_failed(submission) && tutti_colocated_gather(form_joint_launch(gpu)))
             launch(gpu);
         all &= gpu->launched;
     }
@@ -204,7 +205,7 @@ static enum tutti_progress work(struct submission *submission) {
         failed |= tutti_health_result(gpu->health) != ncclSuccess;
         opening |= gpu->opening || failed;
     }
-    if (!opening && launch_crews(submission))
+    if (!opening && launch_all(submission))
         submission->stage = OVER;
     return progress;
 }
@@ -231,7 +232,7 @@ static void list_waits(struct tutti_agent *agent, const struct tutti_operation *
             tutti_waits_add(waits, tutti_operation_entry(operation, conn->peer->rank, operation->sends));
     lock(submission);
     if (submission->stage == LAUNCHING && operation == gpu->operations && !gpu->launched)
-        tutti_siblings_list_waits(gpu, waits);
+        tutti_colocated_list_waits(gpu, waits);
     unlock(submission);
 }
 

@@ -67,14 +67,14 @@ static void assign(struct tutti_translation *translation, const struct tutti_gpu
 
 /* Blocks start in order. With those first that must run at once, and then channel by channel, a block that has to wait
  * for room on the GPU holds up none that is running, here or on a peer. */
-static void assign_blocks(struct tutti_translation *translation, const struct tutti_gpu *crew, uint32_t blocks) {
+static void assign_blocks(struct tutti_translation *translation, const struct tutti_gpu *joint, uint32_t blocks) {
     size_t size = (size_t)(blocks + blocks % 2) * sizeof(struct tutti_gpu_assignment);
     uint32_t offset = tutti_translation_add(translation, translation->program, size);
     if (translation->result)
         return;
     struct tutti_gpu_assignment *next =
         TUTTI_RECORD_AT(struct tutti_gpu_assignment, translation->program, offset + size);
-    for (const struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew) {
+    for (const struct tutti_gpu *gpu = joint; gpu; gpu = gpu->next_in_joint) {
         const struct tutti_gpu_layout *layout = &gpu->layout;
         for (uint32_t block = 0; block < layout->message_blocks; block++)
             assign(translation, layout, layout->messages + block * layout->message_stride, 0, &next);
@@ -82,29 +82,29 @@ static void assign_blocks(struct tutti_translation *translation, const struct tu
             assign(translation, layout, layout->collectives, channel, &next);
     }
     for (uint32_t channel = 0; channel < TUTTI_GPU_MAX_CHANNELS; channel++)
-        for (const struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew)
+        for (const struct tutti_gpu *gpu = joint; gpu; gpu = gpu->next_in_joint)
             if (!gpu->layout.must_meet && channel < gpu->layout.channels)
                 assign(translation, &gpu->layout, gpu->layout.collectives, channel, &next);
 }
 
-uint32_t tutti_translate(struct tutti_translation *translation, struct tutti_gpu *crew) {
-    uint32_t members = 0, blocks = 0, needed_at_once = 0, units = (uint32_t)crew->device.units;
+uint32_t tutti_translate(struct tutti_translation *translation, struct tutti_gpu *joint) {
+    uint32_t members = 0, blocks = 0, needed_at_once = 0, cus = (uint32_t)joint->device.cus;
     translation->program->size = 0;
-    for (const struct tutti_gpu *gpu = crew; gpu; gpu = gpu->next_in_crew)
+    for (const struct tutti_gpu *gpu = joint; gpu; gpu = gpu->next_in_joint)
         members++;
-    for (struct tutti_gpu *gpu = crew; gpu && !translation->result; gpu = gpu->next_in_crew) {
+    for (struct tutti_gpu *gpu = joint; gpu && !translation->result; gpu = gpu->next_in_joint) {
         struct tutti_gpu_layout *layout = &gpu->layout;
         *layout = (struct tutti_gpu_layout){0};
         tutti_translate_collectives(translation, gpu, layout);
-        tutti_translate_messages(translation, gpu, (uint32_t)tutti_min(gpu->channels, units / 2 / members), layout);
+        tutti_translate_messages(translation, gpu, (uint32_t)tutti_min(gpu->channels, cus / 2 / members), layout);
         blocks += layout->message_blocks + layout->channels;
         needed_at_once += layout->message_blocks + (layout->must_meet ? layout->channels : layout->channels > 0);
     }
-    if (!translation->result && needed_at_once > units)
+    if (!translation->result && needed_at_once > cus)
         translation->result = TUTTI_FAIL(ncclInvalidUsage,
                                          "the group needs %u blocks to run at once, but GPU %d has %u compute units. "
                                          "Split the group, or lower NCCL_MAX_CTAS",
-                                         needed_at_once, crew->device.index, units);
-    assign_blocks(translation, crew, blocks);
+                                         needed_at_once, joint->device.index, cus);
+    assign_blocks(translation, joint, blocks);
     return blocks;
 }

@@ -34,8 +34,8 @@ void tutti_translate_collectives(struct tutti_translation *translation, struct t
 /* It takes more blocks than `wanted` only if the strands need them. */
 void tutti_translate_messages(struct tutti_translation *translation, struct tutti_gpu *gpu, uint32_t wanted,
                               struct tutti_gpu_layout *layout);
-/* The whole program, for the ranks on `next_in_crew`. Gives the number of blocks. */
-uint32_t tutti_translate(struct tutti_translation *translation, struct tutti_gpu *crew);
+/* The whole program, for the ranks on `next_in_joint`. Gives the number of blocks. */
+uint32_t tutti_translate(struct tutti_translation *translation, struct tutti_gpu *joint);
 
 /* The plan of a collective. Null if memory ran out, which has been reported. */
 const struct tutti_plan *tutti_gpu_plan(struct tutti_gpu *gpu, const struct tutti_operation *operation);

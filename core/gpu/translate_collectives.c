@@ -1,6 +1,6 @@
 /* A rank's collectives, and its copies, as the kernel's rounds. A plan's round that is too wide becomes several: all
  * sends come first, and a long reduction passes a partial result on. */
-#include "core/gpu/loans.h"
+#include "core/gpu/exports.h"
 #include "core/gpu/translate.h"
 
 enum { SMALLEST_WORKSPACE = 64 * 1024, UNEVEN_SHARE = 4 };
@@ -36,7 +36,7 @@ struct writer {
 };
 
 static size_t scratch_slot_bytes(const struct writer *writer) {
-    return (size_t)(writer->record.max_lag + 1) * writer->record.slice << writer->record.partial_shift;
+    return (size_t)(writer->record.max_lag + 1) * writer->record.slice << writer->record.partial_log2;
 }
 
 static void append(struct writer *writer, const void *record, size_t size) {
@@ -72,7 +72,7 @@ static void note_touch(struct touch *touch, tutti_gpu_address start, size_t byte
 static tutti_gpu_address locate(const struct writer *writer, const struct tutti_range *range) {
     if (range->buffer == TUTTI_SCRATCH)
         return range->offset * scratch_slot_bytes(writer);
-    return writer->buffers[range->buffer] + (range->offset << writer->record.type_shift);
+    return writer->buffers[range->buffer] + (range->offset << writer->record.type_log2);
 }
 
 static const struct tutti_gpu_connection *connection_to(const struct writer *writer, int rank) {
@@ -101,18 +101,18 @@ static struct tutti_gpu_operand *add_operand(struct writer *writer, const struct
     if (role <= TUTTI_GPU_FROM)
         writer->round.first_result = writer->round.operand_count;
     if (place == TUTTI_GPU_IN_BUFFER)
-        note_touch(&writer->touches[range->buffer], operand->address, step->count << writer->record.type_shift, !reads);
+        note_touch(&writer->touches[range->buffer], operand->address, step->count << writer->record.type_log2, !reads);
     return operand;
 }
 
-static void add_send(struct writer *writer, const struct tutti_step *step, bool lends) {
+static void add_send(struct writer *writer, const struct tutti_step *step, bool zero_copy) {
     make_room(writer, 2);
     struct tutti_gpu_operand *to = add_operand(writer, step, TUTTI_GPU_TO, step->peer, &step->range);
     const struct tutti_gpu_operand *from = add_operand(writer, step, TUTTI_GPU_FROM, TUTTI_LOCAL, &step->range);
     writer->round.send_count++;
-    if (lends && from->place == TUTTI_GPU_IN_BUFFER && writer->record.largest_frame > TUTTI_GPU_SMALL_BYTES)
-        to->detail = tutti_loans_find(writer->gpu, connection_to(writer, step->peer), from->address,
-                                      step->count << writer->record.type_shift, writer->translation->captured);
+    if (zero_copy && from->place == TUTTI_GPU_IN_BUFFER && writer->record.largest_frame > TUTTI_GPU_SMALL_BYTES)
+        to->detail = tutti_exports_find(writer->gpu, connection_to(writer, step->peer), from->address,
+                                        step->count << writer->record.type_log2, writer->translation->captured);
 }
 
 static void add_copy(struct writer *writer, const struct tutti_step *step, const struct tutti_source *source) {
@@ -159,11 +159,11 @@ static void add_reduction(struct writer *writer, const struct tutti_step *step, 
 /* A loan is awaited at the end of its round, so the receiver must not have to wait for this rank's next one. */
 static void add_round(struct writer *writer, const struct tutti_plan *plan, const struct tutti_round *round) {
     const struct tutti_step *first = &plan->steps[round->first_step], *end = first + round->step_count, *step;
-    bool lends =
+    bool zero_copy =
         !round->overwrites_sends && (uint32_t)(plan->widest_round + round->send_count) <= writer->translation->width;
     for (step = first; step < end; step++)
         if (step->action == TUTTI_SEND)
-            add_send(writer, step, lends);
+            add_send(writer, step, zero_copy);
     for (step = first; step < end; step++)
         if (step->action == TUTTI_COPY)
             add_copy(writer, step, &plan->sources[step->first_source]);
@@ -173,11 +173,11 @@ static void add_round(struct writer *writer, const struct tutti_plan *plan, cons
     end_round(writer);
 }
 
-static void begin_collective(struct writer *writer, struct tutti_cut cut, unsigned widest_shift) {
+static void begin_collective(struct writer *writer, struct tutti_cut cut, unsigned widest_log2) {
     struct tutti_translation *translation = writer->translation;
     writer->start = tutti_translation_add(translation, translation->program, sizeof writer->record);
     writer->record = (struct tutti_gpu_collective){
-        .channels = (uint8_t)cut.channels, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_shift};
+        .channels = (uint8_t)cut.channels, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_log2};
     writer->longest = 0;
     memset(writer->touches, 0, sizeof writer->touches);
 }
@@ -245,17 +245,17 @@ static void add_local_copy(struct writer *writer, tutti_gpu_address to, tutti_gp
 static tutti_gpu_address provide(struct writer *writer, struct tutti_gpu_memory **memory, size_t size) {
     struct tutti_translation *translation = writer->translation;
     if (!translation->result && (!*memory || (*memory)->size < size))
-        translation->result = tutti_holdings_allocate(writer->gpu->holdings, TUTTI_HELD_PRIVATE,
-                                                      tutti_max(size, *memory ? 2 * (*memory)->size : 1), memory);
+        translation->result = tutti_resources_allocate(writer->gpu->resources, TUTTI_PRIVATE_RESOURCE,
+                                                       tutti_max(size, *memory ? 2 * (*memory)->size : 1), memory);
     return translation->result ? 0 : (*memory)->address;
 }
 
 /* For an all-to-all-v whose buffers overlap. Gives the address that stands for the input. */
 static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_call *call, tutti_gpu_address input) {
     struct touch used = {0};
-    unsigned shift = tutti_type_shift(call->type);
+    unsigned size_log2 = tutti_type_log2(call->type);
     for (int rank = 0; rank < writer->gpu->plans.topology.nranks; rank++)
-        note_touch(&used, input + (call->sent.offsets[rank] << shift), call->sent.counts[rank] << shift, false);
+        note_touch(&used, input + (call->sent.offsets[rank] << size_log2), call->sent.counts[rank] << size_log2, false);
     size_t skew = used.start % TUTTI_GPU_VECTOR_BYTES;
     tutti_gpu_address copy = provide(writer, &writer->gpu->overlap_copy, skew + used.end - used.start) + skew;
     add_local_copy(writer, copy, used.start, used.end - used.start);
@@ -283,14 +283,14 @@ static void describe_arithmetic(struct writer *writer, const struct tutti_operat
     record->element = elements[call->type];
     record->is_signed = call->type == ncclInt8 || call->type == ncclInt32 || call->type == ncclInt64;
     record->format = fp8_formats[writer->gpu->device.fnuz][call->type == ncclFloat8e5m2];
-    record->type_shift = (uint8_t)tutti_type_shift(call->type);
-    record->partial_shift = (uint8_t)tutti_partial_shift(call->type);
+    record->type_log2 = (uint8_t)tutti_type_log2(call->type);
+    record->partial_log2 = (uint8_t)tutti_partial_log2(call->type);
     record->fold = (uint8_t)call->op;
     record->divisor = call->op == ncclAvg ? (uint32_t)writer->gpu->plans.topology.nranks : 0;
     record->scalar = record->divisor ? encode_average_scale(call->type, (int)record->divisor) : operation->scalar;
     record->scalar_at =
         tutti_translate_pointer(writer->translation, writer->gpu, operation->scalar_at, operation->memories.scalar);
-    note_touch(&writer->touches[SCALAR_TOUCH], record->scalar_at, record->scalar_at ? 1u << record->type_shift : 0,
+    note_touch(&writer->touches[SCALAR_TOUCH], record->scalar_at, record->scalar_at ? 1u << record->type_log2 : 0,
                false);
 }
 
@@ -308,8 +308,8 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
         input = copy_input(writer, call, input);
     begin_collective(writer,
                      uneven ? (struct tutti_cut){gpu->channels, gpu->slot_bytes / UNEVEN_SHARE}
-                            : tutti_cut_into_frames(plan->span << plan->widest_shift, gpu->channels, gpu->slot_bytes),
-                     plan->widest_shift);
+                            : tutti_cut_into_frames(plan->span << plan->widest_log2, gpu->channels, gpu->slot_bytes),
+                     plan->widest_log2);
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;
     memcpy(writer->record.signature, &signature, sizeof signature);
@@ -342,7 +342,7 @@ void tutti_translate_collectives(struct tutti_translation *translation, struct t
         tutti_gpu_address output =
             tutti_translate_pointer(translation, gpu, operation->output, operation->memories.output);
         if (is_message)
-            add_local_copy(&writer, output, input, operation->call.count << tutti_type_shift(operation->call.type));
+            add_local_copy(&writer, output, input, operation->call.count << tutti_type_log2(operation->call.type));
         else
             add_collective(&writer, operation, input, output);
     }

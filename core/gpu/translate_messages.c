@@ -1,5 +1,5 @@
 /* A rank's sends and receives as strands. The messages of one queue, that is one peer and direction, lie together. */
-#include "core/gpu/loans.h"
+#include "core/gpu/exports.h"
 #include "core/gpu/translate.h"
 
 /* Null for an operation that is not a message with a peer. */
@@ -29,7 +29,7 @@ static uint32_t write_message(struct tutti_translation *translation, struct tutt
                               struct tutti_gpu_connection *conn, const struct tutti_operation *operation) {
     struct tutti_queue *queue = &conn->queues[operation->sends];
     struct tutti_signature signature = tutti_operation_signature(operation);
-    size_t bytes = operation->call.count << tutti_type_shift(operation->call.type);
+    size_t bytes = operation->call.count << tutti_type_log2(operation->call.type);
     struct tutti_cut cut = tutti_cut_into_frames(bytes, conn->channels, gpu->slot_bytes);
     struct tutti_gpu_message message = {.bytes = bytes, .slice = cut.frame_bytes, .channels = cut.channels};
     memcpy(message.signature, &signature, sizeof signature);
@@ -37,7 +37,7 @@ static uint32_t write_message(struct tutti_translation *translation, struct tutt
                           ? tutti_translate_pointer(translation, gpu, operation->input, operation->memories.input)
                           : tutti_translate_pointer(translation, gpu, operation->output, operation->memories.output);
     if (operation->sends && cut.frame_bytes > TUTTI_GPU_SMALL_BYTES)
-        message.loan = tutti_loans_find(gpu, conn, message.address, bytes, translation->captured);
+        message.remote_address = tutti_exports_find(gpu, conn, message.address, bytes, translation->captured);
     if (!queue->filled)
         queue->first = tutti_translation_add(translation, translation->program, queue->count * sizeof message);
     if (!translation->result)

@@ -1,6 +1,6 @@
 #include "core/launcher/meet.h"
 
-#include "core/bootstrap/fixed_meeting.h"
+#include "core/bootstrap/fixed_rendezvous.h"
 #include "core/launcher/exchange.h"
 #include "core/launcher/pals.h"
 #include "core/launcher/slurm.h"
@@ -47,20 +47,21 @@ struct agreement {
 };
 
 static ncclResult_t agree_on(const struct tutti_settings *settings, struct agreement agreement, ncclUniqueId *id) {
-    struct tutti_meeting meeting;
+    struct tutti_rendezvous rendezvous;
     struct tutti_root *root = NULL;
-    ncclResult_t result = tutti_meeting_fix(settings, agreement.origin, agreement.place, agreement.salt, &meeting);
+    ncclResult_t result =
+        tutti_rendezvous_fix(settings, agreement.origin, agreement.place, agreement.salt, &rendezvous);
     if (result)
         return result;
-    meeting.job = agreement.job;
-    if (agreement.hosts && (result = tutti_meeting_host(settings, &meeting, &root))) {
+    rendezvous.job = agreement.job;
+    if (agreement.hosts && (result = tutti_rendezvous_host(settings, &rendezvous, &root))) {
         char reason[TUTTI_MESSAGE_BYTES];
         snprintf(reason, sizeof reason, "%s", tutti_last_error());
         return TUTTI_FAIL(result, "cannot hold the job's rendezvous (%s). Choose its port with NCCL_COMM_ID", reason);
     }
     if (root)
         tutti_root_release(root);
-    *id = tutti_id_pack(&meeting);
+    *id = tutti_id_pack(&rendezvous);
     return ncclSuccess;
 }
 
@@ -86,10 +87,10 @@ static ncclResult_t meet_under_pals(const struct tutti_settings *settings, const
 }
 
 /* Anyone may read the store, so there the secret is masked with the key. Doing it again takes the mask off. */
-static void toggle_mask(const struct tutti_settings *settings, struct tutti_meeting *meeting) {
+static void toggle_mask(const struct tutti_settings *settings, struct tutti_rendezvous *rendezvous) {
     struct tutti_secret mask = tutti_secret_from_key(settings, 1);
     for (size_t i = 0; i < TUTTI_LENGTH(mask.words); i++)
-        meeting->root.secret.words[i] ^= mask.words[i];
+        rendezvous->root.secret.words[i] ^= mask.words[i];
 }
 
 /* What rank 0 passes on if it cannot make an id, so that nobody waits. */
@@ -131,14 +132,14 @@ static ncclResult_t pass_id(const struct tutti_settings *settings, const struct 
     snprintf(exchange.key, sizeof exchange.key, "tutti-id-%u", exchanges++);
     /* Only a store can be reached from another job. */
     struct tutti_job_id own_job = store ? job->id : (struct tutti_job_id){0};
-    struct tutti_meeting meeting;
-    ncclResult_t made = job->rank == 0 ? tutti_meeting_create(settings, &own_job, &meeting) : ncclSuccess;
+    struct tutti_rendezvous rendezvous;
+    ncclResult_t made = job->rank == 0 ? tutti_rendezvous_create(settings, &own_job, &rendezvous) : ncclSuccess;
     if (made) {
         word_failure(exchange.value);
     } else if (job->rank == 0) {
         if (store)
-            toggle_mask(settings, &meeting);
-        *id = tutti_id_pack(&meeting);
+            toggle_mask(settings, &rendezvous);
+        *id = tutti_id_pack(&rendezvous);
         tutti_id_to_text(id, exchange.value);
     }
     ncclResult_t result = store                        ? exchange_in_store(store, &exchange)
@@ -148,12 +149,12 @@ static ncclResult_t pass_id(const struct tutti_settings *settings, const struct 
         return made ? made : result;
     if (!tutti_id_from_text(exchange.value, id))
         return TUTTI_FAIL(ncclRemoteError, "rank 0 could not make an id: see its output");
-    if ((result = tutti_id_unpack(id, settings, &meeting)))
+    if ((result = tutti_id_unpack(id, settings, &rendezvous)))
         return result;
     if (store)
-        toggle_mask(settings, &meeting);
-    meeting.job = own_job;
-    *id = tutti_id_pack(&meeting);
+        toggle_mask(settings, &rendezvous);
+    rendezvous.job = own_job;
+    *id = tutti_id_pack(&rendezvous);
     return ncclSuccess;
 }
 
@@ -169,7 +170,7 @@ static ncclResult_t meet_at_master(const struct tutti_settings *settings, const 
         return agree_on(settings, (struct agreement){TUTTI_FROM_MASTER_ADDR, place.text, 0, job->id, job->rank == 0},
                         id);
     struct tutti_address store;
-    result = tutti_meeting_resolve(settings, place.text, "MASTER_ADDR", false, &store);
+    result = tutti_rendezvous_resolve(settings, place.text, "MASTER_ADDR", false, &store);
     return result ? result : pass_id(settings, job, &store, id);
 }
 

@@ -59,14 +59,14 @@ void tutti_reduce_scatter_bruck(struct tutti_builder *b) {
     }
 }
 
-/* Copies the blocks whose places have `bit` to or from a parcel. Gives their number. */
-static int pack(struct tutti_builder *b, int bit, int parcel, bool unpacks) {
+/* Copies the blocks whose places have `bit` to or from a packet. Gives their number. */
+static int pack(struct tutti_builder *b, int bit, int packet, bool unpacks) {
     int packed = 0;
     tutti_begin_round(b, false);
     for (int place = bit; place < b->nranks; place += 2 * bit) {
         int blocks = least(bit, b->nranks - place);
         struct tutti_range loose = tutti_scratch(elements(b, place), false),
-                           tight = tutti_scratch(elements(b, parcel + packed), false);
+                           tight = tutti_scratch(elements(b, packet + packed), false);
         tutti_add_copy(b, unpacks ? tight : loose, unpacks ? loose : tight, elements(b, blocks));
         packed += blocks;
     }

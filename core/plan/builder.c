@@ -95,7 +95,7 @@ void tutti_add_bias_round(struct tutti_builder *b, int parts) {
 struct tutti_block tutti_part(const struct tutti_builder *b, int index, int parts) {
     size_t total = b->call->count;
     size_t length = (total + (size_t)parts - 1) / (size_t)parts;
-    size_t grain = length < LONG_PART ? 1 : (size_t)CACHE_LINE >> tutti_type_shift(b->call->type);
+    size_t grain = length < LONG_PART ? 1 : (size_t)CACHE_LINE >> tutti_type_log2(b->call->type);
     length = (length + grain - 1) / grain * grain;
     size_t offset = tutti_min((size_t)index * length, total);
     return (struct tutti_block){offset, tutti_min(length, total - offset)};

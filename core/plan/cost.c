@@ -42,11 +42,11 @@ static double price(const struct model *model, bool over_network, struct work wo
     double congestion = over_network       ? 1 + (peers - 1) / CONGESTING_PEERS
                         : topology->on_gpu ? larger(1 / peers, 1.0 / GPU_LINKS)
                                            : 1;
-    double crowding = topology->on_gpu ? 1 : larger(topology->ranks_per_cpu / larger(work.sharers, 1), 1);
+    double contention = topology->on_gpu ? 1 : larger(topology->ranks_per_cpu / larger(work.sharers, 1), 1);
     bool takes_turns = link == &topology->shared_memory && topology->ranks_per_cpu > 1;
     double slowdown = takes_turns ? SLOWDOWN_BY_SWITCHES : 1, turns = takes_turns ? topology->ranks_per_cpu : 1;
     return work.rounds * link->round * slowdown * turns +
-           (work.messages * link->message * slowdown + work.bytes * link->byte * congestion) * crowding;
+           (work.messages * link->message * slowdown + work.bytes * link->byte * congestion) * contention;
 }
 
 /* For algorithms that take no notice of nodes. */
@@ -64,7 +64,7 @@ static double price_repeated_reducing(const struct model *model) {
     double size = model->topology->nranks, bytes = model->bytes * (size - 1) * (size - 1) / size;
     if (model->call->collective != TUTTI_ALL_REDUCE || model->topology->on_gpu)
         return 0;
-    return price_copying(model, bytes * (1 << (tutti_partial_shift(type) - tutti_type_shift(type))) / REDUCING_SPEEDUP);
+    return price_copying(model, bytes * (1 << (tutti_partial_log2(type) - tutti_type_log2(type))) / REDUCING_SPEEDUP);
 }
 
 /* Rounds in which a rank sends so many bytes to each of `size` - 1 others, of which `near` are on its node. */
@@ -157,8 +157,8 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     common.count = call->collective == TUTTI_ALL_TO_ALL_V ? 0 : call->count;
     struct tutti_cut_up cut = tutti_plan_cut_up(&common, topology, algorithm, TUTTI_SLICE_BYTES);
     size_t passes = cut.span ? (cut.span - 1) / cut.slice + 1 : 1;
-    struct model model = {call, topology, (double)(common.count << tutti_type_shift(call->type)),
-                          (double)(common.count << cut.widest_shift), (double)passes};
+    struct model model = {call, topology, (double)(common.count << tutti_type_log2(call->type)),
+                          (double)(common.count << cut.widest_log2), (double)passes};
     int size = topology->nranks;
     bool rooted = tutti_has_root(call->collective);
     if (call->collective == TUTTI_SEND_RECV)

@@ -32,9 +32,9 @@ static bool needs_whole_ranges(enum tutti_algorithm algorithm) {
     return algorithm == TUTTI_HALVING_DOUBLING || algorithm == TUTTI_BRUCK;
 }
 
-static unsigned find_widest_shift(const struct tutti_call *call, enum tutti_algorithm algorithm) {
+static unsigned find_widest_log2(const struct tutti_call *call, enum tutti_algorithm algorithm) {
     bool has_partials = tutti_reduces(call->collective) && !(TUTTI_IN_RANK_ORDER >> algorithm & 1);
-    return has_partials ? tutti_partial_shift(call->type) : tutti_type_shift(call->type);
+    return has_partials ? tutti_partial_log2(call->type) : tutti_type_log2(call->type);
 }
 
 bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology *topology,
@@ -46,7 +46,7 @@ bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology 
     if (!needs_whole_ranges(algorithm))
         return true;
     size_t blocks = algorithm == TUTTI_BRUCK ? (size_t)topology->nranks : 1;
-    size_t largest = ((size_t)TUTTI_LARGEST_UNSLICED_BYTES >> find_widest_shift(call, algorithm)) / blocks;
+    size_t largest = ((size_t)TUTTI_LARGEST_UNSLICED_BYTES >> find_widest_log2(call, algorithm)) / blocks;
     return !topology->on_gpu && (call->collective == TUTTI_ALL_GATHER || call->count <= largest);
 }
 
@@ -68,12 +68,12 @@ struct tutti_cut_up tutti_plan_cut_up(const struct tutti_call *call, const struc
         .slice = TUTTI_UNSLICED,
         .span = tutti_part(&(struct tutti_builder){.call = call}, 0, count_parts(call->collective, topology, algorithm))
                     .count,
-        .widest_shift = find_widest_shift(call, algorithm),
+        .widest_log2 = find_widest_log2(call, algorithm),
     };
     if (call->collective == TUTTI_ALL_REDUCE && (algorithm == TUTTI_TREE || algorithm == TUTTI_TWO_LEVEL_TREE))
         slice_bytes /= 2;
     if (algorithm != TUTTI_DIRECT && !needs_whole_ranges(algorithm) && call->collective < TUTTI_ALL_TO_ALL)
-        cut.slice = tutti_max(1, tutti_min(slice_bytes >> cut.widest_shift, call->count));
+        cut.slice = tutti_max(1, tutti_min(slice_bytes >> cut.widest_log2, call->count));
     return cut;
 }
 
@@ -115,7 +115,7 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
         .algorithm = algorithm,
         .slice = cut.slice,
         .span = cut.span,
-        .widest_shift = cut.widest_shift,
+        .widest_log2 = cut.widest_log2,
     };
     void (*fill_in)(struct tutti_builder *) = algorithms[call->collective][algorithm];
     if (!fill_in)

@@ -97,7 +97,7 @@ struct tutti_plan {
     enum tutti_algorithm algorithm;
     size_t slice; /* elements, or TUTTI_UNSLICED; the same on every rank */
     size_t span;  /* elements in a typical range, and the size of the widest as an exponent; the same on every rank */
-    unsigned widest_shift;
+    unsigned widest_log2;
     size_t passes;
     unsigned max_lag;
     size_t scratch_slots;    /* each exists max_lag + 1 times, so that a trailing step finds its slice intact */
@@ -117,7 +117,7 @@ bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology 
 /* The members of a plan with these names, for one who needs no more of it. */
 struct tutti_cut_up {
     size_t slice, span;
-    unsigned widest_shift;
+    unsigned widest_log2;
 };
 struct tutti_cut_up tutti_plan_cut_up(const struct tutti_call *call, const struct tutti_topology *topology,
                                       enum tutti_algorithm algorithm, size_t slice_bytes);

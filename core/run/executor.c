@@ -1,7 +1,7 @@
 #include "core/run/executor.h"
 
-#include "core/bootstrap/card.h"
-#include "core/run/fusion.h"
+#include "core/bootstrap/peer_info.h"
+#include "core/run/coalesce.h"
 #include "core/run/task.h"
 #include "core/transport/connection.h"
 
@@ -41,21 +41,21 @@ struct tutti_link_figures tutti_link_figures_from(const struct tutti_link_settin
 }
 
 void tutti_executor_learn_topology(struct tutti_executor *executor) {
-    const struct tutti_mesh *mesh = executor->peers->mesh;
-    executor->peers->neighbours = tutti_roster_neighbours(mesh->roster, mesh->nranks, mesh->rank);
-    executor->crowded |= tutti_roster_ranks_per_cpu(mesh->roster, mesh->nranks, mesh->rank) > 1;
-    executor->plans.rank = mesh->rank;
+    const struct tutti_oob *oob = executor->peers->oob;
+    executor->peers->neighbours = tutti_peer_infos_neighbours(oob->peer_infos, oob->nranks, oob->rank);
+    executor->oversubscribed |= tutti_peer_infos_ranks_per_cpu(oob->peer_infos, oob->nranks, oob->rank) > 1;
+    executor->plans.rank = oob->rank;
     executor->plans.topology = (struct tutti_topology){
-        .nranks = mesh->nranks,
-        .node_size = tutti_roster_node_size(mesh->roster, mesh->nranks),
-        .ranks_per_cpu = tutti_roster_ranks_per_cpu(mesh->roster, mesh->nranks, 0),
+        .nranks = oob->nranks,
+        .node_size = tutti_peer_infos_node_size(oob->peer_infos, oob->nranks),
+        .ranks_per_cpu = tutti_peer_infos_ranks_per_cpu(oob->peer_infos, oob->nranks, 0),
         .shared_memory = tutti_link_figures_from(&executor->peers->settings->shm_link),
         .network = tutti_link_figures_from(&executor->peers->settings->net_link),
-        .networked = executor->peers->neighbours < mesh->nranks - 1,
+        .networked = executor->peers->neighbours < oob->nranks - 1,
         .batch_invariant = tutti_policy_pins_trees(&executor->plans.policy),
     };
-    for (int rank = 0; rank < mesh->nranks; rank++)
-        executor->skips_empty_calls |= mesh->roster[rank].gpu != 0;
+    for (int rank = 0; rank < oob->nranks; rank++)
+        executor->skips_empty_calls |= oob->peer_infos[rank].gpu != 0;
 }
 
 static void free_arrays(struct tutti_executor *executor) {
@@ -72,7 +72,7 @@ void tutti_executor_free(struct tutti_executor *executor) {
 }
 
 static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {
-    size_t width = (size_t)plan->widest_round, scratch = plan->scratch_elements << plan->widest_shift;
+    size_t width = (size_t)plan->widest_round, scratch = plan->scratch_elements << plan->widest_log2;
     if (plan->widest_round > executor->capacity) {
         free_arrays(executor);
         executor->transfers = malloc(width * sizeof *executor->transfers);
@@ -95,10 +95,11 @@ static char *locate(const struct tutti_executor *executor, const struct tutti_ra
                     const struct tutti_slice *slice) {
     const struct tutti_operation *operation = executor->operation;
     const void *buffers[] = {operation->input, operation->output, operation->bias, executor->scratch};
-    unsigned shift =
-        range->buffer == TUTTI_SCRATCH ? executor->plan->widest_shift : tutti_type_shift(operation->call.type);
-    return slice->count ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, slice) << shift)
-                        : NULL;
+    unsigned size_log2 =
+        range->buffer == TUTTI_SCRATCH ? executor->plan->widest_log2 : tutti_type_log2(operation->call.type);
+    return slice->count
+               ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, slice) << size_log2)
+               : NULL;
 }
 
 /* Its connection is null for a local source, or if memory ran out. */
@@ -108,16 +109,16 @@ static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int 
     struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
     struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_peers_get(executor->peers, peer_rank);
     *transfer = (struct tutti_transfer){.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
-                                        .label = executor->label,
-                                        .size = count << tutti_range_shift(range, call->type)};
+                                        .envelope = executor->envelope,
+                                        .size = count << tutti_range_log2(range, call->type)};
     if (call->collective == TUTTI_ALL_TO_ALL_V)
-        transfer->label.signature.count = count;
+        transfer->envelope.signature.count = count;
     return transfer;
 }
 
 static enum tutti_sender_load judge_load(const struct tutti_executor *executor) {
     const struct tutti_round *round = &executor->plan->rounds[executor->round];
-    if (executor->crowded)
+    if (executor->oversubscribed)
         return TUTTI_SENDER_OVERLOADED;
     if (round->send_count > 1)
         return round->receive_count ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_BOTTLENECK;
@@ -136,10 +137,10 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
         conn->sent_ahead--;
         executor->transfer_count--;
         tutti_connection_count_transfer(conn);
-    } else if (conn && executor->riders && conn->transport && conn->networked) {
-        if (executor->riders < 0)
-            executor->riders = tutti_count_riders(executor);
-        tutti_add_riders(executor, send, executor->riders);
+    } else if (conn && executor->coalesced_calls && conn->transport && conn->networked) {
+        if (executor->coalesced_calls < 0)
+            executor->coalesced_calls = tutti_count_coalesced_calls(executor);
+        tutti_add_coalesced_calls(executor, send, executor->coalesced_calls);
     }
     return conn != NULL;
 }
@@ -149,7 +150,7 @@ static bool writes_past_caches(const struct tutti_executor *executor) {
     const struct tutti_call *call = &executor->operation->call;
     bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||
                       call->collective == TUTTI_ALL_TO_ALL;
-    size_t bytes = (call->count << tutti_type_shift(call->type)) * (has_blocks ? executor->plans.topology.nranks : 1);
+    size_t bytes = (call->count << tutti_type_log2(call->type)) * (has_blocks ? executor->plans.topology.nranks : 1);
     return bytes >= (size_t)executor->peers->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
            executor->round == executor->plan->round_count - 1;
 }
@@ -193,15 +194,15 @@ static enum tutti_progress start_round(struct tutti_executor *executor) {
             return TUTTI_FAILED;
     }
     if (executor->transfer_count == 1 && !executor->task_count)
-        executor->transfers->idle = !executor->crowded;
+        executor->transfers->idle = !executor->oversubscribed;
     return TUTTI_MOVED;
 }
 
 static uint64_t widen_scalar(const struct tutti_executor *executor, const struct tutti_operation *operation) {
     uint64_t element = operation->scalar, widened = 0;
     if (operation->scalar_at)
-        memcpy(&element, operation->scalar_at, (size_t)1 << tutti_type_shift(operation->call.type));
-    if (tutti_partial_shift(operation->call.type) == tutti_type_shift(operation->call.type))
+        memcpy(&element, operation->scalar_at, (size_t)1 << tutti_type_log2(operation->call.type));
+    if (tutti_partial_log2(operation->call.type) == tutti_type_log2(operation->call.type))
         return element;
     tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
                                             .type = operation->call.type,
@@ -223,12 +224,12 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
     }
     executor->operation = operation;
     executor->plan = plan;
-    executor->riders = operation->successor ? -1 : 0;
+    executor->coalesced_calls = operation->successor ? -1 : 0;
     executor->pass = 0;
     executor->round = 0;
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;
-    executor->label = (struct tutti_label){
+    executor->envelope = (struct tutti_envelope){
         signature, operation->call.op == TUTTI_PRE_MUL_SUM ? widen_scalar(executor, operation) : 0};
     return start_round(executor);
 }
@@ -255,7 +256,7 @@ enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {
         progress |= moved;
         finished &= send->finished;
         if (send->must_copy && !send->finished)
-            limit = tutti_min(limit, send->done >> tutti_type_shift(executor->operation->call.type));
+            limit = tutti_min(limit, send->done >> tutti_type_log2(executor->operation->call.type));
     }
     for (struct tutti_task *task = executor->tasks; task < executor->tasks + executor->task_count; task++) {
         enum tutti_progress moved = task->finished ? TUTTI_IDLE : tutti_task_advance(executor, task, limit);

@@ -13,7 +13,7 @@ struct tutti_executor {
     struct tutti_gpu *gpu; /* for the operations that are not this executor's; or null */
     const struct tutti_cpu_kernels *kernels;
     struct tutti_trace *trace; /* or null */
-    bool crowded;
+    bool oversubscribed;
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     atomic_bool recalled;   /* another thread waits for the runner to let go of the communicator */
     struct tutti_operation *last_queued; /* these two for the runner */
@@ -22,8 +22,8 @@ struct tutti_executor {
     /* The collective in progress. */
     struct tutti_operation *operation;
     const struct tutti_plan *plan;
-    struct tutti_label label;
-    int riders; /* see fusion.h; -1 until they have been counted */
+    struct tutti_envelope envelope;
+    int coalesced_calls; /* see fusion.h; -1 until they have been counted */
     size_t pass;
     int round;
     /* Its round. A local source is a transfer that has no connection, and shows all its data at once. */
@@ -42,7 +42,7 @@ struct tutti_executor {
 /* Chooses the CPU kernels. */
 ncclResult_t tutti_executor_init(struct tutti_executor *executor, struct tutti_peers *peers,
                                  struct tutti_health *health, const struct tutti_settings *settings);
-/* Call it once the roster is there. */
+/* Call it once the peer infos is there. */
 void tutti_executor_learn_topology(struct tutti_executor *executor);
 void tutti_executor_free(struct tutti_executor *executor);
 

@@ -4,7 +4,7 @@
 
 #include "core/device/runtime.h"
 #include "core/plan/plan.h"
-#include "core/transport/journal.h"
+#include "core/transport/call_log.h"
 #include "core/transport/transport.h"
 
 struct tutti_operation;
@@ -45,8 +45,8 @@ struct tutti_operation {
     struct tuttiRequest *request;           /* in a queue */
 
     /* The runner's own. */
-    bool in_journal, is_queued, started, finished;
-    int sends_done, tasks_done; /* the steps of each kind before these indices were done by the shortcut */
+    bool in_call_log, is_queued, started, finished;
+    int sends_done, tasks_done; /* the steps of each kind before these indices were done by the fast path */
     struct tutti_operation *successor, *next_active;
     struct tutti_operation *next_of_executor, *next_executors; /* for walks that take each communicator once */
     struct tutti_transfer transfer;

@@ -1,13 +1,13 @@
 #include "core/run/runner.h"
 
-#include "core/run/shortcut.h"
+#include "core/run/fast_path.h"
 #include "core/run/trace.h"
 #include "core/transport/connection.h"
 #include "core/util/system.h"
 
 /* A wait shorter than this is no cause to look for trouble. */
 #define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
-/* Of a longer one the watcher is told, and again at this interval. */
+/* Of a longer one the control thread is told, and again at this interval. */
 #define LONG_WAIT (100 * TUTTI_MILLISECOND)
 #define WORK_AFTER_FAILURE (100 * TUTTI_MILLISECOND)
 
@@ -20,7 +20,7 @@ static bool is_with_self(const struct tutti_operation *operation) {
 }
 
 static size_t message_bytes(const struct tutti_operation *operation) {
-    return operation->call.count << tutti_type_shift(operation->call.type);
+    return operation->call.count << tutti_type_log2(operation->call.type);
 }
 
 /* The earlier of the two carries out the copy. */
@@ -40,14 +40,14 @@ static ncclResult_t pair(struct tutti_operation *first, struct tutti_operation *
     return ncclSuccess;
 }
 
-static void enter_in_journal(struct tutti_operation *operation) {
+static void enter_in_call_log(struct tutti_operation *operation) {
     struct tutti_peers *peers = operation->executor->peers;
     struct tutti_peer *peer =
         is_collective(operation) || is_with_self(operation) ? NULL : tutti_peers_get(peers, operation->peer);
     if (peer)
         operation->sequence = ++peer->conns[TUTTI_P2P_CONN][operation->sends].messages;
-    if ((peer || is_collective(operation)) && !operation->in_journal)
-        tutti_journal_add(&peers->journal, tutti_operation_entry(operation, operation->peer, operation->sends));
+    if ((peer || is_collective(operation)) && !operation->in_call_log)
+        tutti_call_log_add(&peers->call_log, tutti_operation_entry(operation, operation->peer, operation->sends));
 }
 
 /* Null for an operation that waits for no other, or if memory ran out. */
@@ -96,9 +96,9 @@ static enum tutti_progress start(struct tutti_operation *operation) {
         operation->finished = true;
         return TUTTI_MOVED;
     }
-    operation->transfer.label.signature = tutti_operation_signature(operation);
+    operation->transfer.envelope.signature = tutti_operation_signature(operation);
     operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
-    operation->transfer.load = operation->executor->crowded ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_FREE;
+    operation->transfer.load = operation->executor->oversubscribed ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_FREE;
     operation->transfer.size = message_bytes(operation);
     return TUTTI_MOVED;
 }
@@ -146,7 +146,7 @@ static bool is_first_of_executor(const struct tutti_operation *operation) {
     return is_first;
 }
 
-static void tell_watchers(struct tutti_operation *active, int64_t since) {
+static void tell_controls(struct tutti_operation *active, int64_t since) {
     link_by_executor(active);
     for (struct tutti_operation *first = active; first; first = first->next_active) {
         if (!is_first_of_executor(first))
@@ -170,10 +170,10 @@ static void stop_waiting(const struct tutti_operation *all, struct tutti_waiting
 static const struct tutti_operation *wait_for_peers(const struct tutti_operation *all, struct tutti_operation *active,
                                                     struct tutti_waiting *waiting) {
     waiting->backoff.sharers = (int)active->executor->plans.topology.ranks_per_cpu;
-    int64_t waited = tutti_backoff_wait(&waiting->backoff, active->executor->crowded);
+    int64_t waited = tutti_backoff_wait(&waiting->backoff, active->executor->oversubscribed);
     if (waited >= waiting->told_after + LONG_WAIT) {
         waiting->told_after = waited;
-        tell_watchers(active, waiting->backoff.since);
+        tell_controls(active, waiting->backoff.since);
     }
     for (struct tutti_operation *operation = active; operation; operation = operation->next_active) {
         if (tutti_health_result(operation->executor->health))
@@ -277,17 +277,17 @@ static void link_executors(struct tutti_operation *operations) {
 }
 
 static ncclResult_t run(struct tutti_operation *operations) {
-    if (operations && !operations->next && !operations->agent && tutti_try_shortcut(operations))
+    if (operations && !operations->next && !operations->agent && tutti_try_fast_path(operations))
         return ncclSuccess;
     for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
-        enter_in_journal(operation);
+        enter_in_call_log(operation);
         operation->finished |= operation->skipped;
     }
     if (operations && operations->next)
         link_executors(operations);
     struct tutti_flow flow = {.all = operations, .active = line_up(operations)};
     if (flow.active && !flow.active->next_active)
-        flow.active->transfer.idle = !flow.active->executor->crowded;
+        flow.active->transfer.idle = !flow.active->executor->oversubscribed;
     while (flow.active) {
         const struct tutti_operation *failed = take_turn(&flow);
         if (failed)
@@ -316,7 +316,7 @@ void tutti_flow_add(struct tutti_flow *flow, struct tutti_operation *operations)
     for (struct tutti_operation *operation = operations; operation; operation = operation->next) {
         bool has_failed = tutti_health_result(operation->executor->health);
         if (!has_failed)
-            enter_in_journal(operation);
+            enter_in_call_log(operation);
         operation->finished |= operation->skipped;
         if (has_failed || operation->finished) {
             note_end(flow, operation);

@@ -16,7 +16,7 @@ ncclResult_t tutti_run(struct tutti_operation *operations);
 
 struct tutti_waiting {
     struct tutti_backoff backoff;
-    int64_t told_after; /* how long it had lasted when the watchers were last told; 0 if they were not */
+    int64_t told_after; /* how long it had lasted when the control threads were last told; 0 if they were not */
 };
 
 /* A run of operations. More may be added as it goes, if all are one communicator's and on host buffers. Start from

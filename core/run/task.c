@@ -21,8 +21,8 @@ static bool scales_inputs(enum tutti_fold fold) {
 static void reduce_several_partials(const struct tutti_executor *executor, struct tutti_reduction job, int partials) {
     uint64_t folded[PIECE_ELEMENTS];
     const void **inputs = executor->inputs;
-    unsigned shift = tutti_type_shift(job.type), partial_shift = tutti_partial_shift(job.type);
-    struct tutti_reduction first = {.type = partial_shift > shift ? ncclFloat32 : job.type,
+    unsigned size_log2 = tutti_type_log2(job.type), partial_log2 = tutti_partial_log2(job.type);
+    struct tutti_reduction first = {.type = partial_log2 > size_log2 ? ncclFloat32 : job.type,
                                     .fold = scales_inputs(job.fold) ? TUTTI_FOLD_SUM : job.fold,
                                     .output = folded,
                                     .inputs = inputs,
@@ -39,8 +39,8 @@ static void reduce_several_partials(const struct tutti_executor *executor, struc
         tutti_cpu_reduce(executor->kernels, &job);
         inputs[partials - 1] = last_partial;
         for (int i = 0; i < total; i++)
-            inputs[i] = (const char *)inputs[i] + (job.count << (i < partials ? partial_shift : shift));
-        job.output = (char *)job.output + (job.count << (job.output_is_partial ? partial_shift : shift));
+            inputs[i] = (const char *)inputs[i] + (job.count << (i < partials ? partial_log2 : size_log2));
+        job.output = (char *)job.output + (job.count << (job.output_is_partial ? partial_log2 : size_log2));
     }
 }
 
@@ -50,7 +50,7 @@ static void reduce(const struct tutti_executor *executor, const struct tutti_tas
     int partials = 0;
     for (int i = 0; i < step->source_count; i++) {
         executor->inputs[i] = task->sources[i].view;
-        executor->scalars[i] = task->sources[i].label.scalar;
+        executor->scalars[i] = task->sources[i].envelope.scalar;
         partials += executor->plan->sources[step->first_source + i].range.partial;
     }
     const struct tutti_reduction job = {
@@ -67,16 +67,16 @@ static void reduce(const struct tutti_executor *executor, const struct tutti_tas
         .output_is_partial = step->range.partial,
     };
     bool partials_are_like_inputs =
-        tutti_partial_shift(call->type) == tutti_type_shift(call->type) && !scales_inputs(job.fold);
+        tutti_partial_log2(call->type) == tutti_type_log2(call->type) && !scales_inputs(job.fold);
     if (partials > 1 && !partials_are_like_inputs)
         reduce_several_partials(executor, job, partials);
     else
         tutti_cpu_reduce(executor->kernels, &job);
 }
 
-static unsigned source_shift(const struct tutti_executor *executor, const struct tutti_task *task, int index) {
-    return tutti_range_shift(&executor->plan->sources[task->step->first_source + index].range,
-                             executor->operation->call.type);
+static unsigned source_log2(const struct tutti_executor *executor, const struct tutti_task *task, int index) {
+    return tutti_range_log2(&executor->plan->sources[task->step->first_source + index].range,
+                            executor->operation->call.type);
 }
 
 /* Gives used pieces back, and asks for the next. */
@@ -99,20 +99,20 @@ static enum tutti_progress refill(struct tutti_task *task) {
 enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit) {
     const struct tutti_step *step = task->step;
     enum tutti_progress progress = refill(task);
-    unsigned shift = tutti_range_shift(&step->range, executor->operation->call.type);
-    size_t count = limit > task->done ? tutti_min(limit - task->done, (size_t)TURN_BYTES >> shift) : 0;
+    unsigned size_log2 = tutti_range_log2(&step->range, executor->operation->call.type);
+    size_t count = limit > task->done ? tutti_min(limit - task->done, (size_t)TURN_BYTES >> size_log2) : 0;
     for (int i = 0; i < step->source_count && count; i++)
-        count = tutti_min(count, task->sources[i].viewed >> source_shift(executor, task, i));
+        count = tutti_min(count, task->sources[i].viewed >> source_log2(executor, task, i));
     if (!count || progress == TUTTI_FAILED)
         return progress;
 
-    char *target = task->target + (task->done << shift);
+    char *target = task->target + (task->done << size_log2);
     if (step->action == TUTTI_COPY)
-        tutti_copy(target, task->sources->view, count << shift, task->sources->uncached);
+        tutti_copy(target, task->sources->view, count << size_log2, task->sources->uncached);
     else
         reduce(executor, task, target, count);
     task->done += count;
     for (int i = 0; i < step->source_count; i++)
-        tutti_transfer_consume(&task->sources[i], count << source_shift(executor, task, i));
+        tutti_transfer_consume(&task->sources[i], count << source_log2(executor, task, i));
     return refill(task) == TUTTI_FAILED ? TUTTI_FAILED : TUTTI_MOVED;
 }

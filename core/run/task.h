@@ -12,8 +12,8 @@ struct tutti_task {
     bool finished;
 };
 
-static inline unsigned tutti_range_shift(const struct tutti_range *range, ncclDataType_t type) {
-    return range->partial ? tutti_partial_shift(type) : tutti_type_shift(type);
+static inline unsigned tutti_range_log2(const struct tutti_range *range, ncclDataType_t type) {
+    return range->partial ? tutti_partial_log2(type) : tutti_type_log2(type);
 }
 
 /* Writes no element from `limit` on. */

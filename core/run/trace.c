@@ -20,7 +20,7 @@ enum { EVENTS_HELD = 2048 };
 static const char opening[] = "[{\"name\": \"Tutti\", \"ph\": \"M\", \"pid\": 0}", ending[] = "\n]\n";
 
 struct tutti_trace {
-    const struct tutti_mesh *mesh;
+    const struct tutti_oob *oob;
     int fd;
     uint32_t track;
     const char *comm_name;
@@ -68,9 +68,9 @@ static const char *append(int fd, const char *text, size_t size) {
 }
 
 static void write_names(FILE *file, const struct tutti_trace *trace) {
-    int rank = trace->mesh->rank;
+    int rank = trace->oob->rank;
     fprintf(file, ",\n{\"name\": \"process_name\", \"ph\": \"M\", \"pid\": %d, \"args\": {\"name\": ", rank + 1);
-    tutti_json_write_text(file, tutti_mesh_name(trace->mesh, rank).text);
+    tutti_json_write_text(file, tutti_oob_name(trace->oob, rank).text);
     fprintf(file,
             "}},\n{\"name\": \"thread_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %u, \"args\": {\"name\": ", rank + 1,
             trace->track);
@@ -84,7 +84,7 @@ static void write_event(FILE *file, const struct tutti_trace *trace, const struc
     fprintf(file,
             ",\n{\"name\": \"%s\", \"ph\": \"X\", \"pid\": %d, \"tid\": %u, \"ts\": %" PRId64 ".%03d, \"dur\": %" PRId64
             ".%03d, \"args\": {",
-            tutti_signature_name(&event->call.signature), trace->mesh->rank + 1, trace->track, start / 1000,
+            tutti_signature_name(&event->call.signature), trace->oob->rank + 1, trace->track, start / 1000,
             (int)(start % 1000), length / 1000, (int)(length % 1000));
     tutti_signature_write_json(file, &event->call.signature);
     if (event->call.signature.collective == TUTTI_SEND_RECV)
@@ -144,8 +144,8 @@ void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t
     pthread_mutex_unlock(&trace->lock);
 }
 
-ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_mesh *mesh, uint64_t comm_id,
-                              const char *comm_name, struct tutti_trace **opened) {
+ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
+                              struct tutti_trace **opened) {
     char path[PATH_MAX];
     struct timespec wall;
     tutti_expand_path(pattern, path);
@@ -158,9 +158,9 @@ ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_mesh *mesh
         return TUTTI_OUT_OF_MEMORY("a trace");
     }
     clock_gettime(CLOCK_REALTIME, &wall);
-    trace->mesh = mesh;
+    trace->oob = oob;
     trace->fd = fd;
-    trace->track = (uint32_t)(tutti_hash(comm_id, &mesh->rank, sizeof mesh->rank) >> 40) + TUTTI_MAX_RANKS + 1;
+    trace->track = (uint32_t)(tutti_hash(comm_id, &oob->rank, sizeof oob->rank) >> 40) + TUTTI_MAX_RANKS + 1;
     trace->comm_name = comm_name;
     trace->clock_offset = wall.tv_sec * TUTTI_SECOND + wall.tv_nsec - tutti_real_time();
     pthread_mutex_init(&trace->lock, NULL);

@@ -3,13 +3,13 @@
 #ifndef TUTTI_RUN_TRACE_H
 #define TUTTI_RUN_TRACE_H
 
-#include "core/bootstrap/mesh.h"
-#include "core/transport/journal.h"
+#include "core/bootstrap/oob.h"
+#include "core/transport/call_log.h"
 
 struct tutti_trace;
 
-ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_mesh *mesh, uint64_t comm_id,
-                              const char *comm_name, struct tutti_trace **opened);
+ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
+                              struct tutti_trace **opened);
 /* For the thread that runs calls. Times are from tutti_real_time. */
 void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t start, int64_t end,
                      ncclResult_t result);

@@ -10,17 +10,17 @@
 enum { DELIVERY_POLLS = 64 };
 
 /* The peer's goodbye shows that it has not done its part. */
-static bool is_forsaken(const struct tutti_connection *conn) {
+static bool has_peer_closed(const struct tutti_connection *conn) {
     const struct tutti_peer *peer = conn->peer;
     return atomic_load_explicit(&peer->has_left, memory_order_acquire) &&
-           peer->tally.transfers[conn->conn_index][!conn->sends] <= conn->finished;
+           peer->counts.transfers[conn->conn_index][!conn->sends] <= conn->finished;
 }
 
 /* A receiver may leave before its last acknowledgement is through, but its goodbye says what it got. The transport is
  * kept until the communicator ends, since closing it with a request pending can harm a plugin's other connections. */
 static bool finish_if_delivered(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
-    if (!conn->sends || !conn->transport || !conn->networked || !conn->peer->has_left || is_forsaken(conn))
+    if (!conn->sends || !conn->transport || !conn->networked || !conn->peer->has_left || has_peer_closed(conn))
         return false;
     conn->offer = conn->transport;
     conn->transport = NULL;
@@ -39,10 +39,10 @@ static bool has_run_dry(struct tutti_connection *conn) {
         return true;
     if (!conn->sends && conn->transport && strcmp(network, "Socket") == 0)
         return false;
-    if (!conn->drought.polls++)
-        conn->drought.since = tutti_now();
-    return conn->drought.polls > DELIVERY_POLLS &&
-           tutti_now() - conn->drought.since > (strcmp(network, "IB") == 0 ? RDMA_DELIVERY_TIME : DELIVERY_TIME);
+    if (!conn->silence.polls++)
+        conn->silence.since = tutti_now();
+    return conn->silence.polls > DELIVERY_POLLS &&
+           tutti_now() - conn->silence.since > (strcmp(network, "IB") == 0 ? RDMA_DELIVERY_TIME : DELIVERY_TIME);
 }
 
 enum tutti_progress tutti_transfer_advance_alone(struct tutti_transfer *transfer) {
@@ -51,27 +51,27 @@ enum tutti_progress tutti_transfer_advance_alone(struct tutti_transfer *transfer
     if (finish_if_delivered(transfer))
         return TUTTI_MOVED;
     /* A dead rank may have received a send that had begun. */
-    if (!is_forsaken(conn) || (has_died && transfer->started)) {
+    if (!has_peer_closed(conn) || (has_died && transfer->started)) {
         enum tutti_progress progress = tutti_transfer_poll(transfer);
         if (progress != TUTTI_IDLE)
-            conn->drought.polls = 0;
+            conn->silence.polls = 0;
         if (progress != TUTTI_IDLE || !has_died || !has_run_dry(conn))
             return progress;
     }
-    tutti_peer_fail_for_leaving(conn->peer, &transfer->label.signature);
+    tutti_peer_fail_for_leaving(conn->peer, &transfer->envelope.signature);
     return TUTTI_FAILED;
 }
 
 static enum tutti_progress report_break(const struct tutti_connection *conn, const struct tutti_signature *call,
                                         const char *problem) {
-    const struct tutti_mesh *mesh = conn->peer->peers->mesh;
-    if (is_forsaken(conn) || (conn->peer->has_left && conn->peer->departure == TUTTI_DIED))
+    const struct tutti_oob *oob = conn->peer->peers->oob;
+    if (has_peer_closed(conn) || (conn->peer->has_left && conn->peer->departure == TUTTI_DIED))
         tutti_peer_fail_for_leaving(conn->peer, call);
     else
-        tutti_health_fail(mesh->health,
+        tutti_health_fail(oob->health,
                           conn->transport && conn->transport->blames_peer ? ncclRemoteError : ncclSystemError,
                           "cannot %s %s: %s", conn->sends ? "send to" : "receive from",
-                          tutti_mesh_name(mesh, conn->peer->rank).text, problem);
+                          tutti_oob_name(oob, conn->peer->rank).text, problem);
     return TUTTI_FAILED;
 }
 
@@ -84,9 +84,10 @@ enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
     if (conn->transport->problem) {
         tutti_peers_await_cause(conn->peer->peers, conn->peer->rank);
-        return finish_if_delivered(transfer) ? TUTTI_MOVED
-                                             : report_break(conn, &transfer->label.signature, conn->transport->problem);
+        return finish_if_delivered(transfer)
+                   ? TUTTI_MOVED
+                   : report_break(conn, &transfer->envelope.signature, conn->transport->problem);
     }
-    tutti_mismatch_report(conn->peer->peers, conn->peer->rank, &transfer->label.signature, &conn->transport->heard);
+    tutti_mismatch_report(conn->peer->peers, conn->peer->rank, &transfer->envelope.signature, &conn->transport->heard);
     return TUTTI_FAILED;
 }

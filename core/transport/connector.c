@@ -102,9 +102,9 @@ static void conclude(const struct tutti_peers *peers, struct job *job, ncclResul
     if (problem && job->sends)
         conn->problem = strdup(problem);
     if (problem && !conn->problem) {
-        tutti_health_fail(peers->mesh->health, result == ncclRemoteError ? result : ncclSystemError,
+        tutti_health_fail(peers->oob->health, result == ncclRemoteError ? result : ncclSystemError,
                           "cannot make a connection with %s on the network %s: %s",
-                          tutti_mesh_name(peers->mesh, conn->peer->rank).text, peers->network->name, problem);
+                          tutti_oob_name(peers->oob, conn->peer->rank).text, peers->network->name, problem);
         return;
     }
     if (!problem) {
@@ -117,8 +117,8 @@ static void conclude(const struct tutti_peers *peers, struct job *job, ncclResul
 
 static bool is_pointless(const struct job *job) {
     const struct tutti_peer *peer = job->conn->peer;
-    return tutti_health_result(peer->peers->mesh->health) ||
-           (peer->has_left && !peer->tally.transfers[job->conn->conn_index][!job->sends]);
+    return tutti_health_result(peer->peers->oob->health) ||
+           (peer->has_left && !peer->counts.transfers[job->conn->conn_index][!job->sends]);
 }
 
 /* Takes the lock, and returns with it. True if the job got further. */
@@ -132,8 +132,8 @@ static bool work_on(struct tutti_connector *connector, struct job *job) {
         if (done && !connector->stopping)
             conclude(connector->peers, job, result);
         else if (!done && listens)
-            tutti_mesh_post(connector->peers->mesh, job->conn->peer->rank, TUTTI_CONNECTION_HANDLE, &job->note,
-                            sizeof job->note);
+            tutti_oob_post(connector->peers->oob, job->conn->peer->rank, TUTTI_CONNECTION_HANDLE, &job->note,
+                           sizeof job->note);
     }
     if (!done) {
         push(&connector->queues[job->sends], job);
@@ -181,7 +181,7 @@ static void start_thread(struct tutti_connector *connector) {
     ncclResult_t result =
         tutti_thread_start(&connector->threads[connector->started], "tutti-connect", serve, connector);
     if (result)
-        tutti_health_escalate(connector->peers->mesh->health, result);
+        tutti_health_escalate(connector->peers->oob->health, result);
     connector->started += !result;
     connector->running += !result;
 }
@@ -208,7 +208,7 @@ static bool is_among(int device, const struct tutti_device_list *list) {
 static int choose_device(const struct tutti_connection *conn, const struct tutti_connection_note *note,
                          const struct tutti_device_list *devices, int nic) {
     const struct tutti_peers *peers = conn->peer->peers;
-    unsigned turn = (unsigned)(peers->mesh->rank + conn->peer->rank + nic);
+    unsigned turn = (unsigned)(peers->oob->rank + conn->peer->rank + nic);
     int nearest = -1;
     if (conn->conn_index >= TUTTI_CONN_KINDS && peers->gpu_device_count) {
         nearest = peers->gpu_devices[(conn->conn_index - TUTTI_CONN_KINDS) % (uint32_t)peers->gpu_device_count];
@@ -226,7 +226,7 @@ void tutti_connector_add(struct tutti_connector *connector, struct tutti_connect
                          const struct tutti_connection_note *note, const struct tutti_device_list *devices) {
     struct job *job = malloc(sizeof *job);
     if (!job) {
-        tutti_health_fail(connector->peers->mesh->health, ncclSystemError, "out of memory for a connection");
+        tutti_health_fail(connector->peers->oob->health, ncclSystemError, "out of memory for a connection");
         return;
     }
     *job = (struct job){.conn = conn, .sends = conn->sends, .note = *note, .net_comms.count = (int)note->nic_count};

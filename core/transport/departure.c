@@ -8,8 +8,8 @@ struct tutti_departure_text tutti_departure_describe(const struct tutti_peers *p
     int first_dead = peers->first_dead;
     bool follows_a_death = first_dead != TUTTI_NO_RANK && first_dead != rank;
     if (follows_a_death)
-        tutti_append(out.text, sizeof out.text, "%s %s; and ", tutti_mesh_name(peers->mesh, first_dead).text, died);
-    tutti_append(out.text, sizeof out.text, "%s %s", tutti_mesh_name(peers->mesh, rank).text,
+        tutti_append(out.text, sizeof out.text, "%s %s; and ", tutti_oob_name(peers->oob, first_dead).text, died);
+    tutti_append(out.text, sizeof out.text, "%s %s", tutti_oob_name(peers->oob, rank).text,
                  how == TUTTI_DIED || rank == first_dead ? died
                  : follows_a_death                       ? "left"
                  : how == TUTTI_ABORTED                  ? "aborted its communicator"
@@ -19,7 +19,7 @@ struct tutti_departure_text tutti_departure_describe(const struct tutti_peers *p
 
 void tutti_departure_fail(const struct tutti_peers *peers, int rank, enum tutti_departure how,
                           const struct tutti_signature *call) {
-    tutti_health_fail(peers->mesh->health, ncclRemoteError, "%s%s%s", tutti_departure_describe(peers, rank, how).text,
+    tutti_health_fail(peers->oob->health, ncclRemoteError, "%s%s%s", tutti_departure_describe(peers, rank, how).text,
                       call ? ", without its part in " : "", call ? tutti_signature_describe(call).text : "");
 }
 

@@ -4,8 +4,8 @@
 
 #include "core/transport/peers.h"
 
-/* Compares a call that a peer says it has made with this rank's of the same number, if the journal has that. */
-void tutti_mismatch_check(const struct tutti_mesh *mesh, const struct tutti_journal_copy *journal, int peer,
+/* Compares a call that a peer says it has made with this rank's of the same number, if the call log has that. */
+void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
                           const struct tutti_entry *claim);
 
 /* For data that came with another signature than was expected. It may wait a moment for the peer's account. */

@@ -17,16 +17,16 @@ enum {
 _Static_assert((int)NIC_BUFFER_BYTES == (int)TUTTI_NET_LONG_PIECE_BYTES, "a long piece fills a rail's buffers");
 
 struct header {
-    struct tutti_label label;
+    struct tutti_envelope envelope;
     uint64_t size;
-    uint32_t riders_end; /* in the message; 0 if it carries no later transfers */
+    uint32_t coalesced_calls_end; /* in the message; 0 if it carries no later transfers */
     uint32_t has_long_pieces;
     struct tutti_secret secret;
 };
 
-/* Its data follows. Riders start on multiples of 8 bytes. */
-struct rider {
-    struct tutti_label label;
+/* Its data follows. Coalesced calls start on multiples of 8 bytes. */
+struct coalesced {
+    struct tutti_envelope envelope;
     uint64_t size;
 };
 
@@ -50,16 +50,16 @@ struct net_transport {
     bool sends;
     struct tutti_secret secret;
     size_t eager_bytes, buffer_bytes;
-    bool bare, on_device;
+    bool unbuffered, on_device;
     enum { UNFLUSHED, FLUSHING, FLUSHED } flush; /* of a piece that has arrived in GPU memory */
     void *flush_request;
 
     size_t piece, message_count;
-    size_t filled;                 /* messages that a sender has made ready */
-    size_t retired;                /* messages whose memory is free again */
-    bool shown;                    /* the receive is viewing the next of those */
-    bool direct;                   /* pieces use the transfer's own memory */
-    size_t next_rider, riders_end; /* in the first message, which stays until they have all been taken */
+    size_t filled;                              /* messages that a sender has made ready */
+    size_t retired;                             /* messages whose memory is free again */
+    bool shown;                                 /* the receive is viewing the next of those */
+    bool direct;                                /* pieces use the transfer's own memory */
+    size_t next_coalesced, coalesced_calls_end; /* in the first message, which stays until they have all been taken */
     size_t nic_count;
     struct nic nics[];
 };
@@ -136,10 +136,10 @@ static void begin(struct net_transport *net, struct tutti_transfer *transfer) {
     net->direct = !is_eager(net, transfer) && transfer->data && !transfer->must_copy;
     for (struct nic *nic = net->nics; nic < net->nics + net->nic_count; nic++) {
         nic->posted = nic->completed = 0;
-        net->direct = net->direct && (net->bare || cover_data(net, nic, transfer));
+        net->direct = net->direct && (net->unbuffered || cover_data(net, nic, transfer));
     }
     /* Fewer messages cost less, where the data is likely to land in place and so need not stay in the cache. */
-    bool is_plain = net->sends && net->direct && !net->bare && !transfer->reduced && !net->nics->buffers_mhandle;
+    bool is_plain = net->sends && net->direct && !net->unbuffered && !transfer->reduced && !net->nics->buffers_mhandle;
     cut_up(net, transfer, is_plain ? NIC_BUFFER_BYTES : USUAL_PIECE);
 }
 
@@ -148,7 +148,7 @@ static ncclResult_t post(const struct net_transport *net, const struct nic *nic,
     void *memory = message_memory(net, transfer, number);
     void *mhandle = is_direct(net, number) ? nic->data_mhandle : nic->buffers_mhandle;
     size_t size = number       ? message_size(net, transfer, number)
-                  : net->sends ? tutti_max(message_size(net, transfer, 0), net->riders_end)
+                  : net->sends ? tutti_max(message_size(net, transfer, 0), net->coalesced_calls_end)
                                : sizeof(struct header) + net->eager_bytes;
     return net->sends ? tutti_plugin_send(net->plugin, nic->comm, memory, size, 0, mhandle, request)
                       : tutti_plugin_receive(net->plugin, nic->comm, 1, &memory, &size, &(int){0}, &mhandle, request);
@@ -194,8 +194,8 @@ static enum tutti_progress drive(struct net_transport *net, const struct tutti_t
 static enum tutti_progress retire(struct net_transport *net, struct tutti_transfer *transfer) {
     if (++net->retired == net->message_count) {
         if (net->sends)
-            net->riders_end = 0;
-        if (!net->bare)
+            net->coalesced_calls_end = 0;
+        if (!net->unbuffered)
             release_data(net);
         transfer->done = transfer->size;
         transfer->finished = true;
@@ -209,8 +209,9 @@ static void fill_message(struct net_transport *net, struct tutti_transfer *trans
     if (is_direct(net, number))
         return;
     if (!number) {
-        *(struct header *)memory = (struct header){transfer->label, transfer->size, (uint32_t)net->riders_end,
-                                                   net->piece > USUAL_PIECE, net->secret};
+        *(struct header *)memory =
+            (struct header){transfer->envelope, transfer->size, (uint32_t)net->coalesced_calls_end,
+                            net->piece > USUAL_PIECE, net->secret};
         memory += sizeof(struct header);
         size -= sizeof(struct header);
     }
@@ -219,18 +220,18 @@ static void fill_message(struct net_transport *net, struct tutti_transfer *trans
     transfer->done += size;
 }
 
-bool tutti_net_transport_add_rider(struct tutti_transport *transport, const struct tutti_transfer *carrier,
-                                   const struct tutti_label *label, const void *data, size_t size) {
+bool tutti_net_transport_add_coalesced(struct tutti_transport *transport, const struct tutti_transfer *carrier,
+                                       const struct tutti_envelope *envelope, const void *data, size_t size) {
     struct net_transport *net = (struct net_transport *)transport;
-    size_t start = net->riders_end ? net->riders_end : sizeof(struct header) + padded(carrier->size);
-    size_t end = start + sizeof(struct rider) + padded(size);
+    size_t start = net->coalesced_calls_end ? net->coalesced_calls_end : sizeof(struct header) + padded(carrier->size);
+    size_t end = start + sizeof(struct coalesced) + padded(size);
     if (end > sizeof(struct header) + net->eager_bytes)
         return false;
-    struct rider *rider = (struct rider *)(net->nics->buffers + start);
-    *rider = (struct rider){*label, size};
+    struct coalesced *coalesced = (struct coalesced *)(net->nics->buffers + start);
+    *coalesced = (struct coalesced){*envelope, size};
     if (size)
-        memcpy(rider + 1, data, size);
-    net->riders_end = end;
+        memcpy(coalesced + 1, data, size);
+    net->coalesced_calls_end = end;
     return true;
 }
 
@@ -276,18 +277,18 @@ static enum tutti_progress take_message(struct net_transport *net, struct tutti_
         if (!tutti_secrets_match(&header->secret, &net->secret))
             return tutti_transport_fail(&net->transport, "the plugin delivered a message that is not from this job");
         header->secret = (struct tutti_secret){0}; /* so that this header cannot pass for the next */
-        if (!tutti_transport_accept_label(&net->transport, transfer, &header->label))
+        if (!tutti_transport_accept_envelope(&net->transport, transfer, &header->envelope))
             return TUTTI_FAILED;
-        if (header->size != transfer->size || (header->has_long_pieces && net->bare) ||
-            (header->riders_end &&
-             (!is_eager(net, transfer) || header->riders_end > sizeof *header + net->eager_bytes)))
+        if (header->size != transfer->size || (header->has_long_pieces && net->unbuffered) ||
+            (header->coalesced_calls_end &&
+             (!is_eager(net, transfer) || header->coalesced_calls_end > sizeof *header + net->eager_bytes)))
             return tutti_transport_fail(&net->transport, damaged_header);
         if (header->has_long_pieces)
             cut_up(net, transfer, NIC_BUFFER_BYTES);
-        net->next_rider = padded(size);
-        net->riders_end = header->riders_end;
+        net->next_coalesced = padded(size);
+        net->coalesced_calls_end = header->coalesced_calls_end;
     }
-    if (reported != SIZE_UNKNOWN && (size_t)reported != tutti_max(size, net->riders_end))
+    if (reported != SIZE_UNKNOWN && (size_t)reported != tutti_max(size, net->coalesced_calls_end))
         return tutti_transport_fail(&net->transport, "the plugin delivered a message of another size than was sent");
     if (is_direct(net, number))
         transfer->done += size;
@@ -297,14 +298,14 @@ static enum tutti_progress take_message(struct net_transport *net, struct tutti_
     return net->shown ? TUTTI_MOVED : retire(net, transfer);
 }
 
-static enum tutti_progress take_rider(struct net_transport *net, struct tutti_transfer *transfer) {
-    const struct rider *rider = (const struct rider *)(net->nics->buffers + net->next_rider);
-    net->next_rider += sizeof *rider + padded(transfer->size);
-    if (!tutti_transport_accept_label(&net->transport, transfer, &rider->label))
+static enum tutti_progress take_coalesced(struct net_transport *net, struct tutti_transfer *transfer) {
+    const struct coalesced *coalesced = (const struct coalesced *)(net->nics->buffers + net->next_coalesced);
+    net->next_coalesced += sizeof *coalesced + padded(transfer->size);
+    if (!tutti_transport_accept_envelope(&net->transport, transfer, &coalesced->envelope))
         return TUTTI_FAILED;
-    if (rider->size != transfer->size || net->next_rider > net->riders_end || !is_eager(net, transfer))
+    if (coalesced->size != transfer->size || net->next_coalesced > net->coalesced_calls_end || !is_eager(net, transfer))
         return tutti_transport_fail(&net->transport, damaged_header);
-    tutti_transfer_deliver(transfer, (const char *)(rider + 1), transfer->size);
+    tutti_transfer_deliver(transfer, (const char *)(coalesced + 1), transfer->size);
     net->shown = transfer->viewed != 0;
     return net->shown ? TUTTI_MOVED : retire(net, transfer);
 }
@@ -317,8 +318,8 @@ static enum tutti_progress advance_receive(struct tutti_transport *transport, st
         net->shown = false;
         return retire(net, transfer);
     }
-    if (net->next_rider < net->riders_end)
-        return take_rider(net, transfer);
+    if (net->next_coalesced < net->coalesced_calls_end)
+        return take_coalesced(net, transfer);
     /* Until the header has been checked, the pieces may be of another size, which some networks do not survive. */
     enum tutti_progress progress = drive(net, transfer, net->retired ? in_flight_end(net) : 1);
     if (progress == TUTTI_MOVED && net->on_device && net->retired && net->flush != FLUSHED)
@@ -370,7 +371,7 @@ static const char *equip(const struct net_transport *net, struct nic *nic) {
 }
 
 struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry, struct tutti_net_comms *nics,
-                                                 bool sends, size_t bare_above, const struct tutti_secret *secret,
+                                                 bool sends, size_t unbuffered_above, const struct tutti_secret *secret,
                                                  const char **problem) {
     struct net_transport *net = calloc(1, sizeof *net + (size_t)nics->count * sizeof *net->nics);
     *problem = net ? NULL : "out of memory for a connection";
@@ -382,9 +383,9 @@ struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry
     net->registry = registry;
     net->sends = sends;
     net->secret = *secret;
-    net->bare = bare_above;
-    net->eager_bytes = bare_above ? bare_above : EAGER_BYTES;
-    net->buffer_bytes = bare_above ? sizeof(struct header) + bare_above : NIC_BUFFER_BYTES;
+    net->unbuffered = unbuffered_above;
+    net->eager_bytes = unbuffered_above ? unbuffered_above : EAGER_BYTES;
+    net->buffer_bytes = unbuffered_above ? sizeof(struct header) + unbuffered_above : NIC_BUFFER_BYTES;
     net->nic_count = (size_t)nics->count;
     nics->count = 0;
     for (size_t i = 0; i < net->nic_count; i++) {

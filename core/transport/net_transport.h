@@ -21,16 +21,16 @@ void tutti_net_comms_close(struct tutti_net_comms *net_comms, const struct tutti
 /* Takes the connections out of `net_comms`. `secret` is the receiver's, which every header shows. Null, with the cause
  * in *problem, on failure.
  *
- * Unless `bare_above` is 0 the transport is bare: it has one NIC, and no buffers for a transfer that is larger than
- * that. Such a transfer is one piece, in the memory that has been set. */
+ * Unless `unbuffered_above` is 0 the transport is bare: it has one NIC, and no buffers for a transfer that is larger
+ * than that. Such a transfer is one piece, in the memory that has been set. */
 struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry, struct tutti_net_comms *net_comms,
-                                                 bool sends, size_t bare_above, const struct tutti_secret *secret,
+                                                 bool sends, size_t unbuffered_above, const struct tutti_secret *secret,
                                                  const char **problem);
 /* Null, or the plugin's reason for refusing it. It replaces any earlier. */
 const char *tutti_net_transport_set_memory(struct tutti_transport *transport, const struct tutti_net_memory *memory);
 
 /* Puts a later transfer into the message of `carrier`, a send that has not started. False if there is no room. */
-bool tutti_net_transport_add_rider(struct tutti_transport *transport, const struct tutti_transfer *carrier,
-                                   const struct tutti_label *label, const void *data, size_t size);
+bool tutti_net_transport_add_coalesced(struct tutti_transport *transport, const struct tutti_transfer *carrier,
+                                       const struct tutti_envelope *envelope, const void *data, size_t size);
 
 #endif

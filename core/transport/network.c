@@ -233,8 +233,8 @@ static bool consider_defaults(struct search *search) {
     /* A network's name leads to its file, but must not be a path. */
     if (search->wanted && !strpbrk(search->wanted, "/."))
         snprintf(item, sizeof item, "%s", search->wanted);
-    for (char *letter = item; *letter; letter++)
-        *letter = (char)tolower((unsigned char)*letter);
+    for (char *message = item; *message; message++)
+        *message = (char)tolower((unsigned char)*message);
     return consider(search, item, MAY_FAIL);
 }
 

@@ -1,6 +1,6 @@
 #include "core/transport/opening.h"
 
-#include "core/bootstrap/card.h"
+#include "core/bootstrap/peer_info.h"
 #include "core/transport/connection.h"
 #include "core/transport/connector.h"
 #include "core/transport/routes.h"
@@ -17,15 +17,15 @@ static bool serves_gpu(const struct tutti_connection *conn) {
 static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) {
     struct tutti_peers *peers = conn->peer->peers;
     return (struct tutti_shm_ends){
-        .rank = peers->mesh->rank,
+        .rank = peers->oob->rank,
         .peer = conn->peer->rank,
         .conn_index = (int)conn->conn_index,
         .sends = conn->sends,
         .may_pull = peers->settings->shm_pull && !peers->settings->p2p_disable,
         .may_map = peers->settings->shm_map && !peers->settings->p2p_disable,
         .settings = peers->settings,
-        .peers_card = &peers->mesh->roster[conn->peer->rank],
-        .inbox = &peers->inbox,
+        .peers_info = &peers->oob->peer_infos[conn->peer->rank],
+        .fd_socket = &peers->fd_socket,
     };
 }
 
@@ -33,23 +33,23 @@ static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) 
 
 static void offer_memory(struct tutti_connection *conn) {
     const struct tutti_peers *peers = conn->peer->peers;
-    const struct tutti_card *own = &peers->mesh->roster[peers->mesh->rank];
-    const struct tutti_card *other = &peers->mesh->roster[conn->peer->rank];
-    if (!tutti_cards_may_share(own, other))
+    const struct tutti_peer_info *own = &peers->oob->peer_infos[peers->oob->rank];
+    const struct tutti_peer_info *other = &peers->oob->peer_infos[conn->peer->rank];
+    if (!tutti_peers_may_share_memory(own, other))
         return;
     conn->offer = tutti_shm_open_sender(describe_ends(conn), peers->neighbours);
     /* A refusal means that the peer is elsewhere, or has gone. */
     if (!conn->offer && errno != ECONNREFUSED)
-        tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s", peers->mesh->rank,
+        tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s", peers->oob->rank,
                         tutti_errno_text(errno));
 }
 
 static void announce(struct tutti_connection *conn) {
     const struct tutti_peers *peers = conn->peer->peers;
-    struct tutti_mesh *mesh = peers->mesh;
+    struct tutti_oob *oob = peers->oob;
     conn->announced = true;
     if (!conn->sends) {
-        tutti_mesh_post(mesh, conn->peer->rank, TUTTI_HELLO, NULL, 0);
+        tutti_oob_post(oob, conn->peer->rank, TUTTI_HELLO, NULL, 0);
         return;
     }
     if (!serves_gpu(conn))
@@ -59,17 +59,18 @@ static void announce(struct tutti_connection *conn) {
                                          .device_count = (uint32_t)peers->network->usable_count,
                                          .nic_count = serves_gpu(conn) ? 1 : (uint32_t)peers->settings->net_devices};
     tutti_routes_tell(peers->network, &note);
-    tutti_mesh_post(mesh, conn->peer->rank, TUTTI_CONNECTION_OPEN, &note, sizeof note);
+    tutti_oob_post(oob, conn->peer->rank, TUTTI_CONNECTION_OPEN, &note, sizeof note);
 }
 
 /* Not before the network is used: most jobs on one host never do, and lose nothing. */
 static void warn_of_slow_way(const struct tutti_peers *peers, int peer) {
-    const struct tutti_card *own = &peers->mesh->roster[peers->mesh->rank], *other = &peers->mesh->roster[peer];
+    const struct tutti_peer_info *own = &peers->oob->peer_infos[peers->oob->rank],
+                                 *other = &peers->oob->peer_infos[peer];
     if (*peers->network->fallback_reason && (own->domain != other->domain || own->sharing != other->sharing))
         tutti_warn_once("data goes between hosts over TCP, although %s. EFA and Slingshot need NCCL_NET_PLUGIN=ofi or "
                         "the vendor's plugin. NCCL_NET=Socket accepts TCP",
                         peers->network->fallback_reason);
-    else if (own->inbox && other->inbox && !peers->settings->host_id && own->domain == other->domain &&
+    else if (own->fd_socket && other->fd_socket && !peers->settings->host_id && own->domain == other->domain &&
              own->sharing != other->sharing)
         tutti_warn_once("ranks on one host use the network in place of shared memory, since their users or their "
                         "values of NCCL_HOSTID differ");
@@ -77,7 +78,7 @@ static void warn_of_slow_way(const struct tutti_peers *peers, int peer) {
 
 static enum tutti_progress take_net_comms(struct tutti_connection *conn) {
     const struct tutti_peers *peers = conn->peer->peers;
-    const struct tutti_card *receiver = &peers->mesh->roster[conn->sends ? conn->peer->rank : peers->mesh->rank];
+    const struct tutti_peer_info *receiver = &peers->oob->peer_infos[conn->sends ? conn->peer->rank : peers->oob->rank];
     const char *problem = conn->problem;
     if (conn->offer)
         conn->offer->close(conn->offer);
@@ -106,22 +107,22 @@ enum tutti_progress tutti_connection_open(struct tutti_connection *conn) {
     return conn->transport ? TUTTI_MOVED : tutti_connection_break(conn, "it accepted memory that was not offered");
 }
 
-/* ---- The watcher ---- */
+/* ---- The control thread ---- */
 
 static void answer(struct tutti_connection *conn, const struct tutti_connection_note *request) {
     struct tutti_peers *peers = conn->peer->peers;
     struct tutti_connection_note reply = {.conn_index = conn->conn_index};
-    if (request->offers_memory && peers->inbox.listener >= 0)
+    if (request->offers_memory && peers->fd_socket.listener >= 0)
         conn->arrival = tutti_shm_open_receiver(describe_ends(conn));
     if (conn->arrival) {
         tutti_connection_answer(conn);
-        tutti_mesh_send(peers->mesh, conn->peer->rank, TUTTI_CONNECTION_SHARED, &reply, sizeof reply);
+        tutti_oob_send(peers->oob, conn->peer->rank, TUTTI_CONNECTION_SHARED, &reply, sizeof reply);
         return;
     }
     if (request->offers_memory)
         tutti_warn_once("rank %d cannot map a peer's memory, and uses the network instead. Check its limits on open "
                         "files and address space",
-                        peers->mesh->rank);
+                        peers->oob->rank);
     struct tutti_device_list devices = tutti_routes_choose(peers, conn->peer->rank, request);
     reply.device_count = (uint32_t)devices.count;
     reply.nic_count =

@@ -5,23 +5,23 @@
 
 #include <stdlib.h>
 
-ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_card *card) {
-    peers->by_rank = calloc((size_t)peers->mesh->nranks, sizeof *peers->by_rank);
+ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info *info) {
+    peers->by_rank = calloc((size_t)peers->oob->nranks, sizeof *peers->by_rank);
     if (!peers->by_rank)
         return TUTTI_OUT_OF_MEMORY("the list of peers");
-    peers->inbox.listener = -1;
+    peers->fd_socket.listener = -1;
     peers->connector = tutti_connector_create(peers);
     if (!peers->connector)
         return TUTTI_OUT_OF_MEMORY("the connector");
     if (!peers->settings->shm_disable)
-        tutti_inbox_open(&peers->inbox, peers->mesh->rank, card);
+        tutti_fd_socket_open(&peers->fd_socket, peers->oob->rank, info);
     return ncclSuccess;
 }
 
 struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank) {
     struct tutti_peer *peer = calloc(1, sizeof *peer), *earlier = NULL;
     if (!peer) {
-        tutti_health_fail(peers->mesh->health, ncclSystemError, "out of memory for the channels to rank %d", rank);
+        tutti_health_fail(peers->oob->health, ncclSystemError, "out of memory for the channels to rank %d", rank);
         return NULL;
     }
     peer->peers = peers;
@@ -36,12 +36,12 @@ struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank) {
     return earlier;
 }
 
-static void for_each_connection(struct tutti_peers *peers, int by_index, void (*visit)(struct tutti_connection *)) {
-    for (int rank = 0; rank < peers->mesh->nranks; rank++) {
+static void for_each_connection(struct tutti_peers *peers, int by_index, void (*action)(struct tutti_connection *)) {
+    for (int rank = 0; rank < peers->oob->nranks; rank++) {
         struct tutti_peer *peer = peers->by_rank[rank];
         for (int conn_index = 0; peer && conn_index < by_index; conn_index++) {
-            visit(&peer->conns[conn_index][0]);
-            visit(&peer->conns[conn_index][1]);
+            action(&peer->conns[conn_index][0]);
+            action(&peer->conns[conn_index][1]);
         }
     }
 }
@@ -76,22 +76,22 @@ void tutti_peers_close(struct tutti_peers *peers) {
     for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_answers);
     if (peers->connector)
         tutti_connector_release(peers->connector);
-    for (int rank = 0; rank < peers->mesh->nranks; rank++)
+    for (int rank = 0; rank < peers->oob->nranks; rank++)
         free(peers->by_rank[rank]);
     free(peers->by_rank);
     peers->by_rank = NULL;
-    tutti_inbox_close(&peers->inbox);
+    tutti_fd_socket_close(&peers->fd_socket);
 }
 
 void tutti_peers_set_waits(struct tutti_peers *peers, enum tutti_waiter waiter, const struct tutti_waits *waits) {
-    if (tutti_journal_set_waits(&peers->journal, waiter, waits))
-        tutti_bell_ring(peers->mesh->hub.bell);
+    if (tutti_call_log_set_waits(&peers->call_log, waiter, waits))
+        tutti_doorbell_ring(peers->oob->loop.doorbell);
 }
 
 void tutti_peers_await_cause(struct tutti_peers *peers, int rank) {
     const struct tutti_peer *peer = tutti_peers_get(peers, rank);
     int64_t deadline = tutti_now() + TUTTI_WAIT_FOR_CAUSE;
-    while (!tutti_health_result(peers->mesh->health) && !peer->has_left && tutti_now() < deadline)
+    while (!tutti_health_result(peers->oob->health) && !peer->has_left && tutti_now() < deadline)
         tutti_sleep(TUTTI_MILLISECOND);
 }
 
@@ -99,31 +99,31 @@ void tutti_connection_answer(struct tutti_connection *conn) {
     const struct tutti_peers *peers = conn->peer->peers;
     bool is_news = !conn->sends && conn->conn_index < TUTTI_CONN_KINDS;
     if (is_news && conn->networked)
-        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %d of its devices", peers->mesh->rank,
+        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %d of its devices", peers->oob->rank,
                   conn->peer->rank, peers->network->name, conn->net_comms.count);
     else if (is_news)
-        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through shared memory", peers->mesh->rank,
+        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through shared memory", peers->oob->rank,
                   conn->peer->rank);
     atomic_store_explicit(&conn->answered, true, memory_order_release);
 }
 
-struct tutti_tally tutti_peers_tally(const struct tutti_peers *peers, int rank) {
-    struct tutti_tally tally = {0};
+struct tutti_transfer_counts tutti_peers_count_transfers(const struct tutti_peers *peers, int rank) {
+    struct tutti_transfer_counts counts = {0};
     const struct tutti_peer *peer = peers->by_rank[rank];
     for (int conn_index = 0; peer && conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
         for (int sends = 0; sends < 2; sends++)
-            tally.transfers[conn_index][sends] = peer->conns[conn_index][sends].finished;
-    return tally;
+            counts.transfers[conn_index][sends] = peer->conns[conn_index][sends].finished;
+    return counts;
 }
 
-void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_tally *tally) {
+void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_transfer_counts *counts) {
     struct tutti_peer *peer = tutti_peers_get(peers, rank);
     if (!peer || peer->has_left)
         return;
-    peer->departure = !tally ? TUTTI_DIED : tally->aborts ? TUTTI_ABORTED : TUTTI_DESTROYED;
-    if (tally)
-        peer->tally = *tally;
-    for (int conn_index = 0; !tally && conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
-        peer->tally.transfers[conn_index][true] = UINT64_MAX;
+    peer->departure = !counts ? TUTTI_DIED : counts->aborts ? TUTTI_ABORTED : TUTTI_DESTROYED;
+    if (counts)
+        peer->counts = *counts;
+    for (int conn_index = 0; !counts && conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
+        peer->counts.transfers[conn_index][true] = UINT64_MAX;
     atomic_store_explicit(&peer->has_left, true, memory_order_release);
 }

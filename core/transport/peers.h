@@ -1,14 +1,14 @@
 /* A rank's connections: one per peer, connection index and direction, each opened when it is first used.
  *
- * The sender offers shared memory where it can. The receiver's watcher takes that or else has the connector listen, so
- * opening never waits for the receiver's program. Apart from that, connections belong to the thread that runs calls, or
- * once they are open, those of the GPU's connection indices to its proxy. */
+ * The sender offers shared memory where it can. The receiver's control thread takes that or else has the connector
+ * listen, so opening never waits for the receiver's program. Apart from that, connections belong to the thread that
+ * runs calls, or once they are open, those of the GPU's connection indices to its proxy. */
 #ifndef TUTTI_TRANSPORT_PEERS_H
 #define TUTTI_TRANSPORT_PEERS_H
 
-#include "core/bootstrap/mesh.h"
-#include "core/transport/inbox.h"
-#include "core/transport/journal.h"
+#include "core/bootstrap/oob.h"
+#include "core/transport/call_log.h"
+#include "core/transport/fd_socket.h"
 #include "core/transport/net_transport.h"
 #include "core/transport/network.h"
 
@@ -27,16 +27,16 @@ struct tutti_connection {
     struct {
         int64_t since;
         unsigned polls;
-    } drought; /* how long nothing has come from a peer that has died */
+    } silence; /* how long nothing has come from a peer that has died */
 
-    /* From the watcher or the connector. The release store of `answered` publishes the rest. */
+    /* From the control thread or the connector. The release store of `answered` publishes the rest. */
     atomic_bool answered;
     bool networked;
     struct tutti_transport *arrival; /* a receiver's shared memory */
     struct tutti_net_comms net_comms;
     char *problem; /* why a sender has none */
 
-    atomic_bool noted; /* the watcher has had the peer's note */
+    atomic_bool noted; /* the control thread has had the peer's note */
 };
 
 /* A rank that others wait for, and that is not waiting itself. */
@@ -59,12 +59,12 @@ struct tutti_peer {
     int rank;
     atomic_bool has_left; /* its release store publishes the next two */
     enum tutti_departure departure;
-    struct tutti_tally tally; /* of a dead rank: it received nothing, and may have sent anything */
+    struct tutti_transfer_counts counts; /* of a dead rank: it received nothing, and may have sent anything */
     struct {
-        uint64_t claimed;              /* entries of the journal */
+        uint64_t claimed;              /* entries of the call log */
         int64_t asked_at, answered_at; /* the first is 0 once there is an answer */
         struct tutti_blames blames;
-    } audit; /* the watcher's own */
+    } audit; /* the control thread's own */
     struct {
         uint64_t moves, idle_polls; /* of all connections */
         bool is_awaited, is_asked;
@@ -78,24 +78,24 @@ struct tutti_peer {
 };
 
 struct tutti_peers {
-    struct tutti_mesh *mesh;
+    struct tutti_oob *oob;
     const struct tutti_settings *settings;
     struct tutti_network *network;
     struct tutti_registry *registry;
-    struct tutti_inbox inbox;
+    struct tutti_fd_socket fd_socket;
     _Atomic(struct tutti_peer *) *by_rank; /* by rank; null until needed */
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
     int neighbours;
     int gpu_device_count, gpu_devices[TUTTI_MAX_NET_DEVICES]; /* the network devices nearest to the GPU */
     struct tutti_connector *connector;
-    struct tutti_journal journal;
+    struct tutti_call_log call_log;
 };
 
-/* Set the first four members first. Completes the card. */
-ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_card *card);
+/* Set the first four members first. Completes the peer info. */
+ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info *info);
 /* After a failure, for the thread that runs calls: it ends every use of the program's buffers. */
 void tutti_peers_abandon(struct tutti_peers *peers);
-/* Once the watcher has stopped. */
+/* Once the control thread has stopped. */
 void tutti_peers_close(struct tutti_peers *peers);
 
 /* For any thread. Null if memory ran out, which fails the communicator. */
@@ -106,16 +106,16 @@ static inline struct tutti_peer *tutti_peers_get(struct tutti_peers *peers, int 
     return peer ? peer : tutti_peers_add(peers, rank);
 }
 
-/* Tells the watcher of a wait that has become long; or with null, that it is over. */
+/* Tells the control thread of a wait that has become long; or with null, that it is over. */
 void tutti_peers_set_waits(struct tutti_peers *peers, enum tutti_waiter waiter, const struct tutti_waits *waits);
 /* When something breaks because a peer failed, the reason is on its way over the control connections. This gives that
  * a moment to arrive. */
 void tutti_peers_await_cause(struct tutti_peers *peers, int rank);
 
-/* For the watcher and the connector. */
+/* For the control thread and the connector. */
 void tutti_connection_answer(struct tutti_connection *conn);
-struct tutti_tally tutti_peers_tally(const struct tutti_peers *peers, int rank);
-/* A null tally is for a rank that has died. */
-void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_tally *tally);
+struct tutti_transfer_counts tutti_peers_count_transfers(const struct tutti_peers *peers, int rank);
+/* A null transfer counts is for a rank that has died. */
+void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_transfer_counts *counts);
 
 #endif

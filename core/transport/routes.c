@@ -40,7 +40,7 @@ static void judge_devices(const struct tutti_peers *peers, const struct tutti_co
         if ((device = find_route(peers->network, &remotes[i])) >= 0)
             prospects[device] = ROUTED;
     /* Peers reach this rank's control connections there. */
-    int control = find_device(peers->network, &peers->mesh->roster[peers->mesh->rank].contact.address);
+    int control = find_device(peers->network, &peers->oob->peer_infos[peers->oob->rank].contact.address);
     if (control >= 0)
         prospects[control] = ROUTED;
     for (int i = 0, device; i < ADDRESSES; i++)
@@ -51,11 +51,11 @@ static void judge_devices(const struct tutti_peers *peers, const struct tutti_co
 struct tutti_device_list tutti_routes_choose(const struct tutti_peers *peers, int peer,
                                              const struct tutti_connection_note *request) {
     const struct tutti_network *network = peers->network;
-    const struct tutti_card *roster = peers->mesh->roster;
+    const struct tutti_peer_info *peer_infos = peers->oob->peer_infos;
     enum prospect prospects[TUTTI_MAX_NET_DEVICES] = {0}, best = OWN_ADDRESS_TOO;
     struct tutti_device_list chosen = {0};
     if (network->addresses->family && network->usable_count > 1 &&
-        roster[peer].domain != roster[peers->mesh->rank].domain)
+        peer_infos[peer].domain != peer_infos[peers->oob->rank].domain)
         judge_devices(peers, request, prospects);
     for (int i = 0; i < network->usable_count; i++)
         best = prospects[i] > best ? prospects[i] : best;

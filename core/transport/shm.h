@@ -1,8 +1,8 @@
-/* Transports through shared memory. The sender makes the ring, and posts it to the receiver's inbox. */
+/* Transports through shared memory. The sender makes the ring, and posts it to the receiver's descriptor socket. */
 #ifndef TUTTI_TRANSPORT_SHM_H
 #define TUTTI_TRANSPORT_SHM_H
 
-#include "core/transport/inbox.h"
+#include "core/transport/fd_socket.h"
 #include "core/transport/transport.h"
 #include "core/util/settings.h"
 
@@ -10,8 +10,8 @@ struct tutti_shm_ends {
     int rank, peer, conn_index;
     bool sends, may_pull, may_map; /* as this end is set */
     const struct tutti_settings *settings;
-    const struct tutti_card *peers_card;
-    struct tutti_inbox *inbox;
+    const struct tutti_peer_info *peers_info;
+    struct tutti_fd_socket *fd_socket;
 };
 
 /* Null with errno set on failure. `neighbours` is how many such transports the sender may need. */
@@ -22,7 +22,7 @@ struct tutti_transport *tutti_shm_open_receiver(struct tutti_shm_ends ends);
 /* A short message as one frame, between transfers and without their bookkeeping. Where these cannot do it at once they
  * change nothing, and give false or null; a transfer then can, or says why not. */
 enum { TUTTI_SHORT_BYTES = 2048 };
-bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_label *label, const void *data,
+bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_envelope *envelope, const void *data,
                           size_t size);
 bool tutti_shm_has_frame(const struct tutti_transport *transport);
 /* The data stays until tutti_shm_release_short. */

@@ -44,8 +44,8 @@ bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_s
     if (!known)
         return false;
     if (known->id != block.id) {
-        struct tutti_parcel_name name = {ends->rank, (int16_t)ends->conn_index, .block = block.id};
-        if (tutti_inbox_post(ends->peers_card, ends->peer, name, block.fd))
+        struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block.id};
+        if (tutti_fd_socket_post(ends->peers_info, ends->peer, name, block.fd))
             return false;
         known->id = block.id;
         known->declined = false;
@@ -84,10 +84,10 @@ const char *tutti_shm_blocks_locate(struct tutti_shm_blocks *blocks, const struc
         return NULL;
     struct tutti_mapping *mapping = &known->mapping;
     if (known->id != place.block) {
-        struct tutti_parcel_name name = {ends->peer, (int16_t)ends->conn_index, .block = place.block};
+        struct tutti_fd_name name = {ends->peer, (int16_t)ends->conn_index, .block = place.block};
         known->id = place.block;
         unmap(known);
-        *declined = tutti_inbox_take(ends->inbox, name, mapping) && ++mapping_count > mapping_limit();
+        *declined = tutti_fd_socket_take(ends->fd_socket, name, mapping) && ++mapping_count > mapping_limit();
         if (*declined)
             tutti_warn_once(
                 "further buffers of peers are copied and not mapped, since those that are mapped take half of "

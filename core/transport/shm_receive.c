@@ -59,7 +59,8 @@ static void pass_frame(struct receiver *receiver) {
     atomic_store_explicit(&receiver->ring->released_frames, ++receiver->frames, memory_order_release);
 }
 
-/* Orders the reads of lent data before the look at the flag. ThreadSanitizer has no fences, and sees no such read. */
+/* Orders the reads of zero-copy data before the look at the flag. ThreadSanitizer has no fences, and sees no such read.
+ */
 static bool was_withdrawn(const struct receiver *receiver) {
 #ifndef __SANITIZE_THREAD__
     atomic_thread_fence(memory_order_acquire);
@@ -69,7 +70,7 @@ static bool was_withdrawn(const struct receiver *receiver) {
 
 static enum tutti_progress release_frame(struct receiver *receiver, struct tutti_transfer *transfer) {
     const struct tutti_cell *cell = current_cell(receiver);
-    if (cell->kind >= TUTTI_FRAME_PULLED && was_withdrawn(receiver))
+    if (cell->kind >= TUTTI_FRAME_CMA && was_withdrawn(receiver))
         return tutti_transport_fail(&receiver->transport, "the sender gave up while its data was being read");
     if (cell->kind != TUTTI_FRAME_INLINE && !(receiver->announced >> cell->kind & 1)) {
         receiver->announced |= 1u << cell->kind;
@@ -79,7 +80,7 @@ static enum tutti_progress release_frame(struct receiver *receiver, struct tutti
     transfer->finished = transfer->done == transfer->size;
     if (transfer->finished && receiver->time_taken && transfer->size) {
         struct tutti_ring *ring = receiver->ring;
-        tutti_copy_cost_record(cell->kind == TUTTI_FRAME_PULLED ? &ring->pulling : &ring->unstaging, transfer->size,
+        tutti_copy_cost_record(cell->kind == TUTTI_FRAME_CMA ? &ring->pulling : &ring->unstaging, transfer->size,
                                receiver->time_taken);
         receiver->time_taken = 0;
     }
@@ -104,7 +105,7 @@ static enum tutti_progress decline_block(struct receiver *receiver) {
     return TUTTI_MOVED;
 }
 
-/* These two deliver a piece of lent data, or say why they cannot. */
+/* These two deliver a piece of zero-copy data, or say why they cannot. */
 static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
     if (!receiver->ends.may_pull)
         return "it is switched off";
@@ -148,7 +149,7 @@ static bool open_frame(struct receiver *receiver, struct tutti_transfer *transfe
         return false;
     receiver->holds_frame = true;
     receiver->frame_end = transfer->done + size;
-    if (cell->kind >= TUTTI_FRAME_PULLED)
+    if (cell->kind >= TUTTI_FRAME_CMA)
         return cell->kind <= TUTTI_FRAME_MAPPED && size == transfer->size;
     const char *data = frame_data(receiver, cell);
     if (data)
@@ -163,15 +164,15 @@ static enum tutti_progress advance(struct tutti_transport *transport, struct tut
         return TUTTI_IDLE;
     int64_t start = cell->kind != TUTTI_FRAME_INLINE && cell->is_timed ? tutti_real_time() : 0;
     if (!receiver->holds_frame) {
-        if (!tutti_transport_accept_label(transport, transfer, &cell->label))
+        if (!tutti_transport_accept_envelope(transport, transfer, &cell->envelope))
             return TUTTI_FAILED;
         if (!open_frame(receiver, transfer))
             return tutti_transport_fail(transport, damaged);
     }
-    if (cell->kind >= TUTTI_FRAME_PULLED && transfer->done < receiver->frame_end) {
+    if (cell->kind >= TUTTI_FRAME_CMA && transfer->done < receiver->frame_end) {
         bool declined = false;
-        const char *obstacle = cell->kind == TUTTI_FRAME_PULLED ? pull_piece(receiver, transfer)
-                                                                : read_mapped_piece(receiver, transfer, &declined);
+        const char *obstacle = cell->kind == TUTTI_FRAME_CMA ? pull_piece(receiver, transfer)
+                                                             : read_mapped_piece(receiver, transfer, &declined);
         if (declined)
             return decline_block(receiver);
         if (obstacle)
@@ -186,7 +187,8 @@ const char *tutti_shm_peek_short(struct tutti_transport *transport, const struct
                                  size_t size) {
     const struct receiver *receiver = (struct receiver *)transport;
     const struct tutti_cell *cell = current_cell(receiver);
-    return has_frame(receiver) && tutti_signatures_match(&cell->label.signature, signature) && frame_size(cell) == size
+    return has_frame(receiver) && tutti_signatures_match(&cell->envelope.signature, signature) &&
+                   frame_size(cell) == size
                ? frame_data(receiver, cell)
                : NULL;
 }
@@ -217,8 +219,8 @@ struct tutti_transport *tutti_shm_open_receiver(struct tutti_shm_ends ends) {
         return NULL;
     *receiver = (struct receiver){.transport = {.advance = advance, .close = close_receiver}, .ends = ends};
     struct tutti_mapping *mapping = &receiver->ring_mapping;
-    struct tutti_parcel_name name = {ends.peer, (int16_t)ends.conn_index, .writable = true};
-    if (!tutti_inbox_take(ends.inbox, name, mapping) || mapping->size <= sizeof *receiver->ring) {
+    struct tutti_fd_name name = {ends.peer, (int16_t)ends.conn_index, .writable = true};
+    if (!tutti_fd_socket_take(ends.fd_socket, name, mapping) || mapping->size <= sizeof *receiver->ring) {
         close_receiver(&receiver->transport);
         return NULL;
     }

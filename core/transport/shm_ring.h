@@ -15,7 +15,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
-enum tutti_frame_kind { TUTTI_FRAME_INLINE, TUTTI_FRAME_STAGED, TUTTI_FRAME_PULLED, TUTTI_FRAME_MAPPED };
+enum tutti_frame_kind { TUTTI_FRAME_INLINE, TUTTI_FRAME_STAGED, TUTTI_FRAME_CMA, TUTTI_FRAME_MAPPED };
 
 enum {
     TUTTI_CELL_BYTES = 128, /* CPUs fetch lines in pairs, so this also keeps the two ends' counters apart */
@@ -34,7 +34,7 @@ struct tutti_cell {
     /* The frame's number, from 1. Its release store publishes the cell and the data. */
     alignas(TUTTI_CELL_BYTES) _Atomic uint32_t stamp;
     uint16_t kind, inline_size;
-    struct tutti_label label;
+    struct tutti_envelope envelope;
     union {
         char bytes[TUTTI_INLINE_BYTES];
         struct {

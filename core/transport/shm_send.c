@@ -30,7 +30,7 @@ struct sender {
     uint64_t frames, staged_bytes;
     uint64_t released_frames, released_bytes; /* as last read */
     unsigned forbidden;                       /* a bit per kind of frame */
-    enum tutti_frame_kind lent;               /* the kind of frame by which the receiver is reading our data, or 0 */
+    enum tutti_frame_kind zero_copy;          /* the kind of frame by which the receiver is reading our data, or 0 */
     uint64_t cookie;
     struct tutti_shm_blocks blocks;
     unsigned choices[TUTTI_SIZE_CLASSES];
@@ -60,10 +60,10 @@ static struct tutti_cell *next_cell(const struct sender *sender) {
     return &sender->ring->cells[sender->frames % TUTTI_CELL_COUNT];
 }
 
-static void publish(struct sender *sender, const struct tutti_label *label, enum tutti_frame_kind kind) {
+static void publish(struct sender *sender, const struct tutti_envelope *envelope, enum tutti_frame_kind kind) {
     struct tutti_cell *cell = next_cell(sender);
     cell->kind = (uint16_t)kind;
-    cell->label = *label;
+    cell->envelope = *envelope;
     atomic_store_explicit(&cell->stamp, (uint32_t)++sender->frames, memory_order_release);
 }
 
@@ -71,7 +71,7 @@ static size_t stage_offset(const struct sender *sender) {
     return sender->staged_bytes & (sender->stage_size - 1);
 }
 
-static bool copy_frame(struct sender *sender, const struct tutti_label *label, const char *data, size_t size) {
+static bool copy_frame(struct sender *sender, const struct tutti_envelope *envelope, const char *data, size_t size) {
     struct tutti_cell *cell = next_cell(sender);
     bool fits_cell = size <= TUTTI_INLINE_BYTES;
     if (!has_room(sender, fits_cell ? 0 : size))
@@ -86,7 +86,7 @@ static bool copy_frame(struct sender *sender, const struct tutti_label *label, c
         cell->position = sender->staged_bytes;
         sender->staged_bytes += tutti_stage_round_up(size);
     }
-    publish(sender, label, fits_cell ? TUTTI_FRAME_INLINE : TUTTI_FRAME_STAGED);
+    publish(sender, envelope, fits_cell ? TUTTI_FRAME_INLINE : TUTTI_FRAME_STAGED);
     return true;
 }
 
@@ -101,10 +101,10 @@ static size_t fit_frame(struct sender *sender, size_t size) {
     return size;
 }
 
-bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_label *label, const void *data,
+bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_envelope *envelope, const void *data,
                           size_t size) {
     struct sender *sender = (struct sender *)transport;
-    return copy_frame(sender, label, data, fit_frame(sender, size));
+    return copy_frame(sender, envelope, data, fit_frame(sender, size));
 }
 
 void tutti_shm_set_senders_cpu(struct tutti_transport *transport, int cpu) {
@@ -116,7 +116,7 @@ void tutti_shm_set_senders_cpu(struct tutti_transport *transport, int cpu) {
 static enum tutti_progress send_staged(struct sender *sender, struct tutti_transfer *transfer) {
     size_t size = fit_frame(sender, tutti_min(transfer->size - transfer->done, STAGED_PIECE));
     int64_t start = sender->is_timed ? tutti_real_time() : 0;
-    if (!copy_frame(sender, &transfer->label, size ? transfer->data + transfer->done : NULL, size))
+    if (!copy_frame(sender, &transfer->envelope, size ? transfer->data + transfer->done : NULL, size))
         return TUTTI_IDLE;
     transfer->done += size;
     transfer->started = true;
@@ -152,14 +152,14 @@ static bool choose_pulling(struct sender *sender, const struct tutti_transfer *t
 }
 
 /* Describes the data in the next cell, if the receiver had better read it where it is. */
-static bool lend(struct sender *sender, const struct tutti_transfer *transfer) {
+static bool offer_zero_copy(struct sender *sender, const struct tutti_transfer *transfer) {
     struct tutti_cell *cell = next_cell(sender);
     if (allows(sender, TUTTI_FRAME_MAPPED) &&
         tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data, transfer->size, &cell->place)) {
-        sender->lent = TUTTI_FRAME_MAPPED;
-    } else if (allows(sender, TUTTI_FRAME_PULLED) && choose_pulling(sender, transfer)) {
+        sender->zero_copy = TUTTI_FRAME_MAPPED;
+    } else if (allows(sender, TUTTI_FRAME_CMA) && choose_pulling(sender, transfer)) {
         cell->address = transfer->data;
-        sender->lent = TUTTI_FRAME_PULLED;
+        sender->zero_copy = TUTTI_FRAME_CMA;
     } else {
         return false;
     }
@@ -177,23 +177,23 @@ static enum tutti_progress await_return(struct sender *sender, struct tutti_tran
     if (atomic_load_explicit(&sender->ring->declined, memory_order_relaxed) == sender->frames) {
         tutti_shm_blocks_note_declined(&sender->blocks,
                                        sender->ring->cells[(sender->frames - 1) % TUTTI_CELL_COUNT].place);
-        sender->lent = 0;
+        sender->zero_copy = 0;
         transfer->started = false;
         return TUTTI_MOVED;
     }
     sender->forbidden |= atomic_load_explicit(&sender->ring->refusals, memory_order_relaxed);
-    transfer->finished = allows(sender, sender->lent);
+    transfer->finished = allows(sender, sender->zero_copy);
     transfer->done =
         transfer->finished
             ? transfer->size
             : tutti_min(transfer->size, atomic_load_explicit(&sender->ring->refused_at, memory_order_relaxed));
-    sender->lent = 0;
+    sender->zero_copy = 0;
     return TUTTI_MOVED;
 }
 
 static enum tutti_progress advance(struct tutti_transport *transport, struct tutti_transfer *transfer) {
     struct sender *sender = (struct sender *)transport;
-    if (sender->lent)
+    if (sender->zero_copy)
         return await_return(sender, transfer);
     if (transfer->started || transfer->must_copy ||
         transfer->size < (transfer->idle ? SMALLEST_MAPPED_IF_IDLE : SMALLEST_MAPPED))
@@ -201,16 +201,16 @@ static enum tutti_progress advance(struct tutti_transport *transport, struct tut
     if (!has_room(sender, 0))
         return TUTTI_IDLE;
     transfer->started = true;
-    if (!lend(sender, transfer))
+    if (!offer_zero_copy(sender, transfer))
         return send_staged(sender, transfer);
-    publish(sender, &transfer->label, sender->lent);
+    publish(sender, &transfer->envelope, sender->zero_copy);
     return TUTTI_MOVED;
 }
 
 static void close_sender(struct tutti_transport *transport) {
     struct sender *sender = (struct sender *)transport;
     /* A read-modify-write, so that none of the caller's later writes to the data can be seen before it. */
-    if (sender->lent)
+    if (sender->zero_copy)
         atomic_exchange(&sender->ring->withdrawn, 1);
     if (sender->ring)
         munmap(sender->ring, sizeof *sender->ring + sender->stage_size);
@@ -228,9 +228,9 @@ static int share_ring(struct sender *sender) {
     int error = tutti_random(&sender->cookie, sizeof sender->cookie) ? EIO : 0;
     sender->ring->cookie = sender->cookie;
     sender->ring->cookie_address = &sender->cookie;
-    struct tutti_parcel_name name = {sender->ends.rank, (int16_t)sender->ends.conn_index, .writable = true};
+    struct tutti_fd_name name = {sender->ends.rank, (int16_t)sender->ends.conn_index, .writable = true};
     if (!error)
-        error = tutti_inbox_post_patiently(sender->ends.peers_card, sender->ends.peer, name, fd);
+        error = tutti_fd_socket_post_patiently(sender->ends.peers_info, sender->ends.peer, name, fd);
     tutti_fd_close(fd);
     return error;
 }
@@ -243,7 +243,7 @@ struct tutti_transport *tutti_shm_open_sender(struct tutti_shm_ends ends, int ne
         .transport = {.advance = advance, .close = close_sender},
         .ends = ends,
         .stage_size = LARGEST_STAGE,
-        .forbidden = (unsigned)!ends.may_pull << TUTTI_FRAME_PULLED | (unsigned)!ends.may_map << TUTTI_FRAME_MAPPED,
+        .forbidden = (unsigned)!ends.may_pull << TUTTI_FRAME_CMA | (unsigned)!ends.may_map << TUTTI_FRAME_MAPPED,
     };
     while (sender->stage_size > SMALLEST_STAGE && sender->stage_size * (size_t)neighbours > ALL_STAGES)
         sender->stage_size /= 2;

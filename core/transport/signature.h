@@ -19,11 +19,11 @@ struct tutti_signature {
     uint32_t root : 20, collective : 4, type : 4, op : 4;
 };
 
-struct tutti_label {
+struct tutti_envelope {
     struct tutti_signature signature;
     uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as a partial result */
 };
-_Static_assert(sizeof(struct tutti_label) == 24, "the label has padding");
+_Static_assert(sizeof(struct tutti_envelope) == 24, "the label has padding");
 
 static inline bool tutti_signatures_match(const struct tutti_signature *a, const struct tutti_signature *b) {
     return memcmp(a, b, sizeof *a) == 0;

@@ -13,11 +13,11 @@ enum tutti_sender_load {
     TUTTI_SENDER_BOTTLENECK, /* it has a CPU of its own, and only sends, to several peers */
 };
 
-/* One message, of any size. An empty one still carries its label. Start from zeros. */
+/* One message, of any size. An empty one still carries its envelope. Start from zeros. */
 struct tutti_transfer {
     struct tutti_connection *conn;
     /* A receive names the signature that it expects, and is given the scalar. */
-    struct tutti_label label;
+    struct tutti_envelope envelope;
     /* A receive without data is shown each piece in `view`, to be taken with tutti_transfer_consume. A piece is a
      * whole number of elements, and the transfer must not be advanced while some of it is left. */
     char *data;
@@ -76,13 +76,13 @@ static inline enum tutti_progress tutti_transport_fail(struct tutti_transport *t
     return TUTTI_FAILED;
 }
 
-/* Whether a label that has arrived belongs to the receive. */
-static inline bool tutti_transport_accept_label(struct tutti_transport *transport, struct tutti_transfer *transfer,
-                                                const struct tutti_label *label) {
-    transfer->label.scalar = label->scalar;
-    if (tutti_signatures_match(&label->signature, &transfer->label.signature))
+/* Whether a envelope that has arrived belongs to the receive. */
+static inline bool tutti_transport_accept_envelope(struct tutti_transport *transport, struct tutti_transfer *transfer,
+                                                   const struct tutti_envelope *envelope) {
+    transfer->envelope.scalar = envelope->scalar;
+    if (tutti_signatures_match(&envelope->signature, &transfer->envelope.signature))
         return true;
-    transport->heard = label->signature;
+    transport->heard = envelope->signature;
     return false;
 }
 

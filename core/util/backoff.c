@@ -9,8 +9,8 @@ enum { POLLS_PER_CLOCK_READ = 32, SLEEP_SHARE = 32, POLLS_PER_SLEEP = 8 };
 #define YIELD_TIME (4 * TUTTI_MILLISECOND)
 #define LONGEST_SLEEP TUTTI_MILLISECOND
 
-int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded) {
-    if (!crowded && ++backoff->polls < POLLS_PER_CLOCK_READ) {
+int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool oversubscribed) {
+    if (!oversubscribed && ++backoff->polls < POLLS_PER_CLOCK_READ) {
         tutti_relax();
         return 0;
     }
@@ -18,7 +18,7 @@ int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded) {
     if (!backoff->since)
         backoff->since = now;
     int64_t waited = now - backoff->since;
-    if (!crowded && waited < SPIN_TIME)
+    if (!oversubscribed && waited < SPIN_TIME)
         backoff->polls = 0;
     else if (waited < YIELD_TIME * (backoff->sharers > 1 ? backoff->sharers : 1))
         sched_yield();

@@ -24,8 +24,8 @@ struct tutti_backoff {
     int sharers;
 };
 
-/* Call it after each poll that achieved nothing. `crowded` skips the spinning. Returns about how long the wait has
- * lasted, in nanoseconds; 0 at first. */
-int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool crowded);
+/* Call it after each poll that achieved nothing. `oversubscribed` skips the spinning. Returns about how long the wait
+ * has lasted, in nanoseconds; 0 at first. */
+int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool oversubscribed);
 
 #endif

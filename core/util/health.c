@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 void tutti_health_init(struct tutti_health *health) {
-    *health = (struct tutti_health){.bell = -1, .who = "a new rank"};
+    *health = (struct tutti_health){.doorbell = -1, .who = "a new rank"};
     pthread_mutex_init(&health->lock, NULL);
 }
 
@@ -19,9 +19,9 @@ void tutti_health_set_rank(struct tutti_health *health, int rank, const char *co
     pthread_mutex_unlock(&health->lock);
 }
 
-void tutti_health_set_bell(struct tutti_health *health, int bell) {
+void tutti_health_set_doorbell(struct tutti_health *health, int doorbell) {
     pthread_mutex_lock(&health->lock);
-    health->bell = bell;
+    health->doorbell = doorbell;
     pthread_mutex_unlock(&health->lock);
 }
 
@@ -46,8 +46,8 @@ void tutti_health_adopt(struct tutti_health *health, ncclResult_t result, const 
     if (!tutti_health_result(health)) {
         snprintf(health->message, sizeof health->message, "%s", message);
         atomic_store_explicit(&health->result, (int)result, memory_order_release);
-        if (health->bell >= 0)
-            tutti_bell_ring(health->bell);
+        if (health->doorbell >= 0)
+            tutti_doorbell_ring(health->doorbell);
     }
     pthread_mutex_unlock(&health->lock);
 }

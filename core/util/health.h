@@ -14,7 +14,7 @@ struct tutti_health {
     atomic_bool acknowledged; /* the program has been given an error, or has ended the calls itself */
     pthread_mutex_t lock;
     _Atomic uint64_t *release;         /* set with `acknowledged`, for kernels that hold their stream; or null */
-    int bell;                          /* rung at a failure, to wake the thread that tells the peers; or -1 */
+    int doorbell;                      /* rung at a failure, to wake the thread that tells the peers; or -1 */
     char who[128];                     /* "rank 3 (node7)" */
     char message[TUTTI_MESSAGE_BYTES]; /* fixed once result is set. It starts with the rank that saw the failure. */
 };
@@ -22,7 +22,7 @@ struct tutti_health {
 void tutti_health_init(struct tutti_health *health);
 /* comm_name may be null. */
 void tutti_health_set_rank(struct tutti_health *health, int rank, const char *comm_name);
-void tutti_health_set_bell(struct tutti_health *health, int bell);
+void tutti_health_set_doorbell(struct tutti_health *health, int doorbell);
 void tutti_health_set_release(struct tutti_health *health, _Atomic uint64_t *release);
 void tutti_health_acknowledge(struct tutti_health *health);
 
@@ -31,7 +31,7 @@ static inline ncclResult_t tutti_health_result(const struct tutti_health *health
     return (ncclResult_t)atomic_load_explicit(&health->result, memory_order_acquire);
 }
 
-/* These only record. The watcher, or a call that meets the failure, prints it. */
+/* These only record. The control thread, or a call that meets the failure, prints it. */
 TUTTI_PRINTF(3)
 __attribute__((cold)) void tutti_health_fail(struct tutti_health *health, ncclResult_t result, const char *format, ...);
 /* For a message that another rank wrote. */

@@ -74,18 +74,19 @@ ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run
     return ncclSuccess;
 }
 
-ncclResult_t tutti_bell_open(int *bell) {
-    *bell = tutti_fd_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    return *bell < 0 ? TUTTI_FAIL(ncclSystemError, "cannot make an eventfd: %s", tutti_errno_text(errno)) : ncclSuccess;
+ncclResult_t tutti_doorbell_open(int *doorbell) {
+    *doorbell = tutti_fd_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    return *doorbell < 0 ? TUTTI_FAIL(ncclSystemError, "cannot make an eventfd: %s", tutti_errno_text(errno))
+                         : ncclSuccess;
 }
 
-void tutti_bell_ring(int bell) {
-    eventfd_write(bell, 1);
+void tutti_doorbell_ring(int doorbell) {
+    eventfd_write(doorbell, 1);
 }
 
-void tutti_bell_clear(int bell) {
+void tutti_doorbell_clear(int doorbell) {
     eventfd_t rings;
-    eventfd_read(bell, &rings);
+    eventfd_read(doorbell, &rings);
 }
 
 unsigned tutti_fork_depth;

@@ -20,15 +20,15 @@ ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run
 bool tutti_on_library_thread(void);
 
 /* An eventfd with which one thread ends another's poll. Close it with tutti_fd_close. */
-ncclResult_t tutti_bell_open(int *bell);
-void tutti_bell_ring(int bell);
-void tutti_bell_clear(int bell);
+ncclResult_t tutti_doorbell_open(int *doorbell);
+void tutti_doorbell_ring(int doorbell);
+void tutti_doorbell_clear(int doorbell);
 
 /* A forked child finds these unlocked. A thread that takes several does so in this order. */
 enum tutti_lock {
-    TUTTI_LOCK_WATCHERS,
+    TUTTI_LOCK_CONTROLS,
     TUTTI_LOCK_PENDING,
-    TUTTI_LOCK_SIBLINGS,
+    TUTTI_LOCK_COLOCATED,
     TUTTI_LOCK_KERNELS,
     TUTTI_LOCK_ENVIRONMENT,
     TUTTI_LOCK_MEMORY,

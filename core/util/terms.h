@@ -48,13 +48,13 @@ extern const char *const tutti_op_names[TUTTI_PRE_MUL_SUM + 1];
 int tutti_find_name(const char *const *names, int count, const char *word, size_t length);
 
 /* Sizes are powers of two. These give the exponent, for an element and for a partial result. */
-static inline unsigned tutti_type_shift(ncclDataType_t type) {
-    static const uint8_t shifts[ncclNumTypes] = {0, 0, 2, 2, 3, 3, 1, 2, 3, 1, 0, 0};
-    return shifts[type];
+static inline unsigned tutti_type_log2(ncclDataType_t type) {
+    static const uint8_t log2_sizes[ncclNumTypes] = {0, 0, 2, 2, 3, 3, 1, 2, 3, 1, 0, 0};
+    return log2_sizes[type];
 }
 
-static inline unsigned tutti_partial_shift(ncclDataType_t type) {
-    return type >= ncclFloat16 && type != ncclFloat64 ? 2 : tutti_type_shift(type);
+static inline unsigned tutti_partial_log2(ncclDataType_t type) {
+    return type >= ncclFloat16 && type != ncclFloat64 ? 2 : tutti_type_log2(type);
 }
 
 static inline bool tutti_reduces(enum tutti_collective collective) {

@@ -8,12 +8,12 @@ constexpr uint32_t CACHE_BYTES = 8192;
 // Reading the stop flag crosses PCIe, so a wait does it only this often.
 constexpr uint32_t POLLS_PER_CHECK = 128;
 
-// A copy. At most one side is made of flagged words, and has their flag.
+// A copy. At most one side is made of LL words, and has their flag.
 struct Job {
     tutti_gpu_address to, from;
     uint32_t bytes;
     uint16_t to_flag, from_flag;
-    tutti_gpu_address watch; // for reporting a wait for flagged words
+    tutti_gpu_address watch; // for reporting a wait for LL words
 };
 
 struct Shared {

@@ -43,13 +43,13 @@ struct Round {
         if (thread_index() >= round.operand_count)
             return part;
         const uint32_t turn = pass - operand.lag;
-        const uint32_t shift = operand.partial ? collective.partial_shift : collective.type_shift;
+        const uint32_t shift = operand.partial ? collective.partial_log2 : collective.type_log2;
         const uint64_t first = ((uint64_t)turn * collective.channels + channel) * collective.slice;
         part.active = pass >= operand.lag && (first == 0 || first < operand.count);
         const uint32_t count = part.active ? least<uint64_t>(collective.slice, operand.count - first) : 0;
         part.bytes = count << shift;
         part.offset = operand.place == TUTTI_GPU_IN_SCRATCH
-                          ? (uint64_t)(turn % (collective.max_lag + 1)) * collective.slice << collective.partial_shift
+                          ? (uint64_t)(turn % (collective.max_lag + 1)) * collective.slice << collective.partial_log2
                           : first << shift;
         block.shared.counts[thread_index()] = count;
         return part;
@@ -156,8 +156,8 @@ struct Round {
                 await(part, conn, header);
             if (block.has_failed())
                 return false;
-            // A header need not wait for data that is flagged or lent.
-            const bool publishes = !receiving && part.sends(), early = conn.lent || conn.data_flag(part.bytes);
+            // A header need not wait for data that is LL or zero-copy.
+            const bool publishes = !receiving && part.sends(), early = conn.zero_copy || conn.data_flag(part.bytes);
             if (publishes && early)
                 conn.publish(header, part.bytes);
             do_jobs(block, receiving ? sends : 0, receiving ? jobs - sends : sends,
@@ -181,7 +181,7 @@ struct Round {
         if (works && part.receives())
             conn.acknowledge(block, make_header(part));
         converge();
-        if (works && part.sends() && conn.lent) {
+        if (works && part.sends() && conn.zero_copy) {
             while (!conn.is_acknowledged(conn.frame) && conn.persists(block, make_header(part))) {
             }
             conn.settle(block);
@@ -215,7 +215,7 @@ DEVICE bool meet_work(Block &block) {
 
 DEVICE void read_scalar(tutti_gpu_collective &collective) {
     if (thread_index() == 0)
-        for (uint32_t i = 0; i < 1u << collective.type_shift; i++)
+        for (uint32_t i = 0; i < 1u << collective.type_log2; i++)
             collective.scalar |= (uint64_t)at<uint8_t>(collective.scalar_at)[i] << 8 * i;
     barrier();
 }

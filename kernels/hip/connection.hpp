@@ -8,7 +8,7 @@ struct Connection {
     uint32_t channel;
     bool sends;
 
-    bool proxied = false, lent = false;
+    bool proxied = false, zero_copy = false;
     tutti_gpu_address own = 0, peer = 0; // the channel's ends
     uint64_t frame = 0;
     uint32_t polls = 0;
@@ -115,14 +115,14 @@ struct Connection {
         return frame < TUTTI_GPU_SLOTS || is_acknowledged(frame - TUTTI_GPU_SLOTS + 1);
     }
 
-    // `loan` is the data as the receiver sees it, or 0.
-    DEVICE void aim(Job &job, tutti_gpu_header &header, uint32_t bytes, tutti_gpu_address loan) {
-        bool lends = loan && bytes > TUTTI_GPU_SMALL_BYTES;
-        lent |= lends;
-        header.detail = proxied ? bytes : lends ? loan : 0;
+    // `remote_address` is the data as the receiver sees it, or 0.
+    DEVICE void aim(Job &job, tutti_gpu_header &header, uint32_t bytes, tutti_gpu_address remote_address) {
+        bool is_zero_copy = remote_address && bytes > TUTTI_GPU_SMALL_BYTES;
+        zero_copy |= is_zero_copy;
+        header.detail = proxied ? bytes : is_zero_copy ? remote_address : 0;
         job.to = data(bytes);
         job.to_flag = data_flag(bytes);
-        job.bytes = lends ? 0 : bytes;
+        job.bytes = is_zero_copy ? 0 : bytes;
     }
 
     DEVICE void publish(const tutti_gpu_header &header, uint32_t bytes) {
@@ -135,7 +135,7 @@ struct Connection {
     }
 
     DEVICE void withdraw() const {
-        if (lent && sends)
+        if (zero_copy && sends)
             post(peer, WORD_OF(tutti_gpu_channel, withdrawn), 1);
     }
 
@@ -172,12 +172,12 @@ struct Connection {
         else
             acquire();
         header.scalar = members[2];
-        lent = members[3] != 0;
-        if (lent && was_withdrawn()) { // it may have been freed
+        zero_copy = members[3] != 0;
+        if (zero_copy && was_withdrawn()) { // it may have been freed
             fail(block, TUTTI_GPU_WITHDRAWN, header);
             return false;
         }
-        job.from = lent ? members[3] : data(bytes);
+        job.from = zero_copy ? members[3] : data(bytes);
         job.from_flag = data_flag(bytes);
         return true;
     }
@@ -189,7 +189,7 @@ struct Connection {
 
     // Once the whole block has read the data.
     DEVICE void acknowledge(Block &block, const tutti_gpu_header &header) {
-        if (lent && was_withdrawn()) {
+        if (zero_copy && was_withdrawn()) {
             fail(block, TUTTI_GPU_WITHDRAWN, header);
             return;
         }

@@ -57,7 +57,7 @@ DEVICE void store_word(tutti_gpu_address to, uint32_t word, uint32_t bytes) {
             at<uint8_t>(to)[i] = (uint8_t)(word >> 8 * i);
 }
 
-// A header goes ahead of flagged data, so a sender that dies may leave just the header.
+// A header goes ahead of LL data, so a sender that dies may leave just the header.
 DEVICE bool persists_for_data(Block &block, const Job &listed, uint32_t &polls) {
     if (!block.persists(polls) || polls % POLLS_PER_CHECK)
         return !block.gave_up;

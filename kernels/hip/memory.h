@@ -1,9 +1,9 @@
 /* The memory through which a kernel talks to a peer's kernel or to the proxy, and to its own host. It is C and C++.
  *
  * A connection has channels, each of which carries frames both ways between one block and the same block of the peer. A
- * frame takes the next of a few slots at the receiver. Its header is made of flagged words: half data, and half a flag
- * that changes with each lap of the slots, so that a word needs no fence. The data of a small frame is flagged too.
- * Larger data is written plainly before the header, or is lent: the header then says where to read it. */
+ * frame takes the next of a few slots at the receiver. Its header is made of LL words: half data, and half a flag
+ * that changes with each lap of the slots, so that a word needs no fence. The data of a small frame is LL too.
+ * Larger data is written plainly before the header, or is zero-copy: the header then says where to read it. */
 #ifndef TUTTI_KERNELS_HIP_MEMORY_H
 #define TUTTI_KERNELS_HIP_MEMORY_H
 
@@ -26,11 +26,11 @@ enum {
 #define TUTTI_GPU_WANT_FLAG(frame) ((uint32_t)((frame) % TUTTI_GPU_FLAGS) + 1)
 #define TUTTI_GPU_WORD(data, flag) ((uint64_t)(flag) << 32 | (uint32_t)(data))
 
-/* It travels as flagged words, the low half of each member first. */
+/* It travels as LL words, the low half of each member first. */
 struct tutti_gpu_header {
     uint64_t signature[2];
     uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as an element */
-    uint64_t detail; /* where lent data is, or else 0. Between a kernel and the proxy, the frame's size. */
+    uint64_t detail; /* where zero-copy data is, or else 0. Between a kernel and the proxy, the frame's size. */
 };
 
 struct tutti_gpu_slot {
@@ -42,7 +42,7 @@ struct tutti_gpu_slot {
 struct tutti_gpu_channel {
     uint64_t key;          /* in the first channel: the connection's, once the other end has cleared all channels */
     uint64_t acknowledged; /* this end's frames that the other is done with */
-    uint64_t withdrawn;    /* the other end gave up, and what it lent may have changed */
+    uint64_t withdrawn;    /* the other end gave up, and what it zero-copy may have changed */
     uint64_t excused;      /* from the proxy: messages up to this many frames need not wait until they are sent */
     uint64_t unused[4];
     uint64_t wanted[TUTTI_GPU_HEADER_WORDS]; /* tells the proxy which frame to receive next */

@@ -15,7 +15,7 @@ struct Strand {
     uint32_t messages_left = 0;
     // Of the message in hand.
     tutti_gpu_header header = {};
-    tutti_gpu_address address = 0, loan = 0;
+    tutti_gpu_address address = 0, remote_address = 0;
     uint64_t bytes = 0, offset = 0;
     uint32_t slice = 0, channels = 0;
 
@@ -37,7 +37,7 @@ struct Strand {
             const auto message = at<tutti_gpu_message>(next_message);
             header = {{message->signature[0], message->signature[1]}, 0, 0};
             address = message->address;
-            loan = message->loan;
+            remote_address = message->remote_address;
             bytes = message->bytes;
             slice = message->slice;
             channels = message->channels;
@@ -54,7 +54,7 @@ struct Strand {
                 return false;
             job.from = address + offset;
             job.from_flag = 0;
-            conn.aim(job, header, frame_bytes(), loan ? loan + offset : 0);
+            conn.aim(job, header, frame_bytes(), remote_address ? remote_address + offset : 0);
         } else {
             if (!conn.try_receive(block, job, header, frame_bytes()))
                 return false;
@@ -76,8 +76,8 @@ struct Strand {
             find_frame();
         }
         const bool begins = stage == MOVING && try_to_begin(job);
-        // Once the stream has gone on, a lent buffer may change; or the process may end, and its proxy with it.
-        const bool lingers = conn.sends && (conn.lent || conn.proxied);
+        // Once the stream has gone on, a zero-copy buffer may change; or the process may end, and its proxy with it.
+        const bool lingers = conn.sends && (conn.zero_copy || conn.proxied);
         const bool ends = stage == RETURNING && (!lingers || conn.is_acknowledged(conn.frame) || conn.is_excused());
         if (begins || ends)
             conn.settle(block);

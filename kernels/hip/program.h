@@ -67,7 +67,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint32_t largest_frame;
     uint32_t divisor; /* of an average, or 0 */
     uint32_t max_lag;
-    uint8_t channels, element, fold, type_shift, partial_shift;
+    uint8_t channels, element, fold, type_log2, partial_log2;
     uint8_t is_signed;
     uint8_t counts_vary;    /* each frame's signature has its own range's count */
     uint8_t follows_hazard; /* it touches memory that other blocks may still be working on */
@@ -105,7 +105,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_strand {
 
 struct TUTTI_GPU_RECORD tutti_gpu_message {
     uint64_t signature[2];
-    tutti_gpu_address address, loan;
+    tutti_gpu_address address, remote_address;
     uint64_t bytes;
     uint32_t slice, channels; /* the first in bytes */
 };

@@ -10,7 +10,7 @@ static void discard(ncclDebugLogLevel level, unsigned long flags, const char *fi
 }
 
 static void read_id(const ncclUniqueId *id) {
-    struct tutti_meeting meeting, again;
+    struct tutti_rendezvous meeting, again;
     char text[TUTTI_ID_TEXT_BYTES];
     ncclUniqueId copy;
     tutti_id_to_text(id, text);

@@ -1,8 +1,8 @@
 /* The control protocol, as a watcher or a root reads it from a peer that has the secret; and the socket plugin's
  * stream. The first byte picks the reader. */
-#include "core/bootstrap/card.h"
+#include "core/bootstrap/peer_info.h"
 #include "core/comm/comm.h"
-#include "core/gpu/loans.h"
+#include "core/gpu/exports.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/net-socket/stream.h"
 #include "tests/fuzz/fuzz.h"
@@ -41,18 +41,18 @@ static int call_own_listener(const struct tutti_contact *contact, int32_t rank) 
 static void send_messages(int fd, const uint8_t *data, size_t size) {
     static const uint32_t sizes[] = {0,
                                      4,
-                                     sizeof(struct tutti_topic),
+                                     sizeof(struct tutti_key),
                                      sizeof(struct tutti_place),
-                                     sizeof(struct tutti_tally),
+                                     sizeof(struct tutti_transfer_counts),
                                      sizeof(struct tutti_failure),
                                      sizeof(struct tutti_connection_note),
                                      sizeof(struct tutti_entry),
                                      sizeof(struct tutti_blames),
                                      sizeof(struct tutti_gpu_connection_note),
-                                     sizeof(struct tutti_loan_note),
-                                     sizeof(struct tutti_topic) + sizeof(struct tutti_contact),
-                                     sizeof(struct tutti_check_in) + sizeof(struct tutti_card),
-                                     RANKS * sizeof(struct tutti_card),
+                                     sizeof(struct tutti_ipc_note),
+                                     sizeof(struct tutti_key) + sizeof(struct tutti_contact),
+                                     sizeof(struct tutti_check_in) + sizeof(struct tutti_peer_info),
+                                     RANKS * sizeof(struct tutti_peer_info),
                                      3 * sizeof(struct tutti_entry)};
     for (const uint8_t *end = data + size; end - data >= 3;) {
         size_t given = tutti_min(data[2], (size_t)(end - data) - 3);
@@ -82,28 +82,28 @@ static void feed_root(const uint8_t *data, size_t size) {
 
 /* The watcher's turns are taken on this thread, so that an input always does the same. */
 static void feed_watcher(int mode, const uint8_t *data, size_t size) {
-    struct tutti_meeting meeting = {.root = loopback()};
-    struct tutti_card card;
+    struct tutti_rendezvous meeting = {.root = loopback()};
+    struct tutti_peer_info card;
     ncclComm_t comm;
     require(!tutti_comm_create(&TUTTI_DEFAULT_OPTIONS, 0, -1, &comm));
-    struct tutti_watcher *watcher = &comm->watcher;
-    struct tutti_mesh *mesh = &watcher->mesh;
-    tutti_card_fill(&card, &comm->settings, comm->network.name);
-    require(!tutti_mesh_open(mesh, &meeting.root, 0, RANKS, &comm->health, &tutti_watcher_handler, watcher));
+    struct tutti_control *watcher = &comm->control;
+    struct tutti_oob *mesh = &watcher->oob;
+    tutti_peer_info_fill(&card, &comm->settings, comm->network.name);
+    require(!tutti_oob_open(mesh, &meeting.root, 0, RANKS, &comm->health, &tutti_control_handler, watcher));
     require(!tutti_peers_open(&comm->peers, &card));
     tutti_join_begin(&watcher->join, mesh, &card, &meeting, 1, 0, 0);
-    comm->has_mesh = true;
+    comm->has_oob = true;
     watcher->lost = calloc(RANKS, sizeof *watcher->lost);
-    mesh->roster = mode & 1 ? malloc(RANKS * sizeof card) : NULL;
-    for (uint32_t rank = 0; mesh->roster && rank < RANKS; rank++) {
-        mesh->roster[rank] = card;
-        tutti_journal_add(&comm->peers.journal, (struct tutti_entry){.signature.sequence = 2 * rank + 1});
+    mesh->peer_infos = mode & 1 ? malloc(RANKS * sizeof card) : NULL;
+    for (uint32_t rank = 0; mesh->peer_infos && rank < RANKS; rank++) {
+        mesh->peer_infos[rank] = card;
+        tutti_call_log_add(&comm->peers.call_log, (struct tutti_entry){.signature.sequence = 2 * rank + 1});
     }
-    int fd = call_own_listener(&mesh->hub.contact, mode / 2 % 8 - 3);
+    int fd = call_own_listener(&mesh->loop.contact, mode / 2 % 8 - 3);
     send_messages(fd, data, size);
     for (int turn = 0; turn < 2; turn++) {
-        tutti_hub_poll(&mesh->hub, tutti_now() - TUTTI_SECOND);
-        tutti_bulletin_serve(&watcher->bulletin, &mesh->hub);
+        tutti_loop_poll(&mesh->loop, tutti_now() - TUTTI_SECOND);
+        tutti_kvs_serve(&watcher->kvs, &mesh->loop);
     }
     close(fd);
     tutti_comm_abort(comm);

@@ -10,7 +10,7 @@ static void print_gpu(int index) {
         printf("  %d: %s\n", index, tutti_last_error());
         return;
     }
-    printf("  %d: %s, %d compute units, PCI %s, %s 8-bit floats%s\n", index, device.target, device.units,
+    printf("  %d: %s, %d compute units, PCI %s, %s 8-bit floats%s\n", index, device.target, device.cus,
            device.bus_id.text, device.fnuz ? "FNUZ" : "OCP", device.image ? "" : "; this build has no kernel for it");
 }
 

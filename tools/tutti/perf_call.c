@@ -33,12 +33,12 @@ bool can_run_in_place(enum tutti_collective collective) {
 }
 
 void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bool in_place) {
-    call->count = (bytes >> tutti_type_shift(call->type)) / count_blocks(call);
+    call->count = (bytes >> tutti_type_log2(call->type)) / count_blocks(call);
     call->input = in_place ? second : first;
     call->output = second;
     bool input_has_blocks = has_blocks[call->collective].input;
     if (in_place && input_has_blocks != has_blocks[call->collective].output)
-        *(input_has_blocks ? &call->output : &call->input) += call->rank * call->count << tutti_type_shift(call->type);
+        *(input_has_blocks ? &call->output : &call->input) += call->rank * call->count << tutti_type_log2(call->type);
     for (int distance = 0; call->collective == TUTTI_ALL_TO_ALL_V && distance < call->nranks; distance++) {
         struct piece piece = uneven_piece(call, distance);
         int receiver = rank_after(call, distance);
@@ -88,7 +88,7 @@ size_t input_count(const struct call *call) {
 }
 
 size_t call_bytes(const struct call *call) {
-    return call->count * count_blocks(call) << tutti_type_shift(call->type);
+    return call->count * count_blocks(call) << tutti_type_log2(call->type);
 }
 
 double bus_factor(const struct call *call) {

@@ -42,7 +42,7 @@ static __typeof__(apply_8) *const apply_by_shift[] = {apply_8, apply_16, apply_3
 
 static uint64_t apply_to_piece(enum action action, const struct call *call, const struct pattern *pattern,
                                struct piece piece, char *buffer) {
-    unsigned shift = tutti_type_shift(call->type);
+    unsigned shift = tutti_type_log2(call->type);
     uint64_t batch[BATCH], wrong = 0;
     for (size_t done = 0; done < piece.count; done += BATCH) {
         size_t count = tutti_min(BATCH, piece.count - done);
@@ -70,5 +70,5 @@ uint64_t count_wrong(const struct call *call, const struct pattern *pattern) {
 }
 
 void store_element(ncclDataType_t type, uint64_t bits, void *element) {
-    apply_by_shift[tutti_type_shift(type)](WRITE, &bits, 1, element);
+    apply_by_shift[tutti_type_log2(type)](WRITE, &bits, 1, element);
 }

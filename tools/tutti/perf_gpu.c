@@ -36,7 +36,7 @@ ncclResult_t open_gpu_runtime(int choice) {
 ncclResult_t open_gpu(struct perf_gpu *gpu, int number, size_t buffer_bytes) {
     ncclResult_t result = tutti_device_describe(number % tutti_runtime.device_count, &gpu->device);
     if (!result)
-        result = tutti_device_enter(gpu->device.index, &gpu->visit);
+        result = tutti_device_enter(gpu->device.index, &gpu->guard);
     gpu->entered = !result;
     if (!result)
         result = TUTTI_GPU_CALL(create_stream, &gpu->stream, TUTTI_GPU_STREAM_NON_BLOCKING);
@@ -62,7 +62,7 @@ void close_gpu(struct perf_gpu *gpu) {
             tutti_runtime.free(gpu->buffers[i]);
     if (gpu->stream)
         tutti_runtime.destroy_stream(gpu->stream);
-    tutti_device_leave(&gpu->visit);
+    tutti_device_leave(&gpu->guard);
 }
 
 /* After a failure the stream is held until the error has been asked for. */

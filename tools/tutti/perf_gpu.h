@@ -6,7 +6,7 @@
 
 struct perf_gpu {
     struct tutti_device device;
-    struct tutti_visit visit;
+    struct tutti_device_guard guard;
     bool entered;
     hipStream_t stream;
     void *buffers[2];

@@ -27,7 +27,7 @@ static bool is_float(ncclDataType_t type) {
 }
 
 static uint64_t top_bit(ncclDataType_t type) {
-    return (uint64_t)1 << ((8 << tutti_type_shift(type)) - 1);
+    return (uint64_t)1 << ((8 << tutti_type_log2(type)) - 1);
 }
 
 static uint64_t all_bits(ncclDataType_t type) {
@@ -98,7 +98,7 @@ static struct sample integer_sample(const struct sample_request *request, struct
 /* Rounds to nearest, ties to even. The value is within the type's range. */
 static uint64_t encode_float(const struct sample_request *request, double value) {
     struct float_format format = float_formats[request->type];
-    bool fnuz = request->fnuz && tutti_type_shift(request->type) == 0;
+    bool fnuz = request->fnuz && tutti_type_log2(request->type) == 0;
     int lowest = 1 - format.bias - fnuz, fraction_bits = format.precision - 1;
     int exponent = fabs(value) < ldexp(1, lowest) ? lowest : ilogb(value);
     /* The implicit one carries into the exponent's field. */

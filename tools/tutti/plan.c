@@ -95,11 +95,11 @@ static void print_round(const struct tutti_plan *plan, int number, ncclDataType_
         const struct tutti_source *sources = &plan->sources[step->first_source];
         reduces |= step->action == TUTTI_REDUCE_SOURCES;
         if (step->action == TUTTI_SEND)
-            add_traffic(&sent, step->peer, step->count << tutti_range_shift(&step->range, type));
+            add_traffic(&sent, step->peer, step->count << tutti_range_log2(&step->range, type));
         for (int source = 0; source < step->source_count; source++)
             if (sources[source].peer != TUTTI_LOCAL)
                 add_traffic(&received, sources[source].peer,
-                            step->count << tutti_range_shift(&sources[source].range, type));
+                            step->count << tutti_range_log2(&sources[source].range, type));
     }
     printf("%6d", number + 1);
     print_traffic("sends", "to", &sent);
@@ -113,7 +113,7 @@ static int print_rounds(const struct tutti_call *call, const struct tutti_topolo
     bool built = tutti_plan_build(&plan, call, rank, topology, algorithm, TUTTI_SLICE_BYTES);
     if (built)
         printf("\nRank %d has %d rounds, run in %zu passes, and %zu B of scratch. Bytes are for all passes.\n", rank,
-               plan.round_count, plan.passes, plan.scratch_elements << plan.widest_shift);
+               plan.round_count, plan.passes, plan.scratch_elements << plan.widest_log2);
     else
         complain("out of memory for the plan");
     for (int round = 0; built && round < plan.round_count && round < ROUNDS_SHOWN; round++)
@@ -128,7 +128,7 @@ static int describe(const struct request *request, const struct tutti_settings *
     struct tutti_call call = {.collective = request->collective, .type = request->type};
     bool has_blocks = call.collective > TUTTI_REDUCE && call.collective != TUTTI_BROADCAST;
     size_t blocks = has_blocks ? (size_t)request->nranks : 1;
-    call.count = tutti_max(1, (request->size >> tutti_type_shift(call.type)) / blocks);
+    call.count = tutti_max(1, (request->size >> tutti_type_log2(call.type)) / blocks);
     struct tutti_policy policy = {.deterministic = settings->deterministic};
     memcpy(policy.allowed, settings->algorithms, sizeof policy.allowed);
     const struct tutti_topology topology = {.nranks = request->nranks,
@@ -141,7 +141,7 @@ static int describe(const struct request *request, const struct tutti_settings *
     unsigned candidates = tutti_plan_candidates(&call, &topology, &policy);
     enum tutti_algorithm chosen = tutti_plan_choose(&call, &topology, &policy);
     printf("%s of %zu B of %s on %d ranks, %d on each node.\n\n%-18s %16s\n", tutti_collective_names[call.collective],
-           blocks * call.count << tutti_type_shift(call.type), tutti_type_names[call.type], request->nranks,
+           blocks * call.count << tutti_type_log2(call.type), tutti_type_names[call.type], request->nranks,
            request->per_node, "Algorithm", "Modelled us");
     for (enum tutti_algorithm algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++)
         if (tutti_plan_fits(&call, &topology, algorithm))

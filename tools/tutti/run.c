@@ -1,10 +1,10 @@
-/* `tutti run`: reads the options, starts the keeper, and passes signals on to it. */
+/* `tutti run`: reads the options, starts the supervisor, and passes signals on to it. */
 #include "core/util/terms.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/descendants.h"
-#include "tools/tutti/keeper.h"
 #include "tools/tutti/output.h"
+#include "tools/tutti/supervisor.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -31,13 +31,13 @@ static bool has_reached_group(const siginfo_t *info) {
     return info->si_code == SI_KERNEL && (info->si_signo != SIGHUP || getsid(0) != getpid());
 }
 
-/* Returns the keeper's status from wait. */
-static int relay_signals(pid_t keeper, int lifeline) {
+/* Returns the supervisor's status from wait. */
+static int relay_signals(pid_t supervisor, int lifeline) {
     sigset_t watched;
     block_watched_signals(&watched, NULL);
     send(lifeline, &(struct signal_order){0}, sizeof(struct signal_order), MSG_NOSIGNAL);
     int wait_status = 0;
-    while (waitpid(keeper, &wait_status, WNOHANG) == 0) {
+    while (waitpid(supervisor, &wait_status, WNOHANG) == 0) {
         siginfo_t info;
         if (!is_forwarded(sigwaitinfo(&watched, &info)))
             continue;
@@ -55,26 +55,26 @@ static bool has_children(void) {
 static int launch(struct job *job) {
     /* If it was inherited as ignored, children's statuses would be thrown away. */
     signal(SIGCHLD, SIG_DFL);
-    /* This process cleans up if the keeper is killed; but not where the shell has left it children that are no part
+    /* This process cleans up if the supervisor is killed; but not where the shell has left it children that are no part
      * of the job, as with `tutti run ... > >(tee log)`. */
-    bool backs_up_keeper = !has_children() && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0;
+    bool backs_up_supervisor = !has_children() && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0;
     int lifeline[2];
-    pid_t keeper = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, lifeline) == 0 ? fork() : -1;
-    if (keeper < 0) {
+    pid_t supervisor = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, lifeline) == 0 ? fork() : -1;
+    if (supervisor < 0) {
         complain("cannot start the job: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    if (keeper == 0) {
+    if (supervisor == 0) {
         close(lifeline[0]);
         exit(keep_job(job, lifeline[1]));
     }
     close(lifeline[1]);
-    int wait_status = relay_signals(keeper, lifeline[0]);
+    int wait_status = relay_signals(supervisor, lifeline[0]);
     close(lifeline[0]);
     if (WIFSIGNALED(wait_status)) {
         complain("the ranks' parent was killed by signal %d (%s)", WTERMSIG(wait_status),
                  strsignal(WTERMSIG(wait_status)));
-        if (backs_up_keeper)
+        if (backs_up_supervisor)
             kill_descendants();
     }
     return shell_status(wait_status);

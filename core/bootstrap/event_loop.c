@@ -1,0 +1,416 @@
+#include "core/bootstrap/event_loop.h"
+
+#include "core/bootstrap/outage.h"
+#include "core/util/system.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_STRANGERS = 64, ACCEPTS_PER_POLL = 32, READ_BYTES = 2048 };
+enum { LISTENER_SLOT, DOORBELL_SLOT, FIXED_SLOTS };
+#define FLUSH_TIME (200 * TUTTI_MILLISECOND)
+#define LAST_ACK_CHECK_INTERVAL (5 * TUTTI_MILLISECOND)
+
+static const char greeting_magic[8] = "TuttiCtl";
+
+struct greeting {
+    char magic[sizeof greeting_magic];
+    uint32_t version;
+    int32_t rank;
+    struct tutti_secret secret;
+    char host[TUTTI_HOST_BYTES];
+    uint32_t has_joined;
+};
+
+struct message_header {
+    uint32_t type, size;
+};
+
+static bool reserve(struct tutti_bytes *bytes, size_t more) {
+    if (bytes->start) {
+        memmove(bytes->data, bytes->data + bytes->start, bytes->end - bytes->start);
+        bytes->end -= bytes->start;
+        bytes->start = 0;
+    }
+    if (bytes->capacity - bytes->end >= more)
+        return true;
+    size_t wanted = tutti_max(bytes->end + more, 2 * bytes->capacity);
+    char *larger = realloc(bytes->data, wanted);
+    if (larger) {
+        bytes->data = larger;
+        bytes->capacity = wanted;
+    }
+    return larger != NULL;
+}
+
+/* A peer infos is large and comes once, so an empty buffer is not kept. */
+static void release_if_empty(struct tutti_bytes *bytes) {
+    if (bytes->start == bytes->end) {
+        free(bytes->data);
+        *bytes = (struct tutti_bytes){0};
+    }
+}
+
+/* What the peer said before it went may still be unread, so only reading ends a connection. */
+static void stop_writing(struct tutti_oob_connection *connection, int error) {
+    connection->write_error = error;
+    connection->out.start = connection->out.end;
+    shutdown(connection->fd, SHUT_RDWR);
+}
+
+static void flush(struct tutti_oob_connection *connection) {
+    struct tutti_bytes *out = &connection->out;
+    if (out->start < out->end && connection->fd >= 0) {
+        ssize_t sent = send(connection->fd, out->data + out->start, out->end - out->start, MSG_NOSIGNAL);
+        connection->is_connected |= sent >= 0;
+        if (sent >= 0)
+            out->start += (size_t)sent;
+        else if (!connection->is_connected && tutti_error_is_silence(errno))
+            tutti_outage_redial_later(connection, errno);
+        else if (!tutti_should_retry(errno))
+            stop_writing(connection, errno);
+    }
+    release_if_empty(out);
+}
+
+static void queue(struct tutti_oob_connection *connection, const void *data, size_t size) {
+    if (connection->write_error || !size)
+        return;
+    if (!reserve(&connection->out, size)) {
+        stop_writing(connection, ENOMEM);
+        return;
+    }
+    memcpy(connection->out.data + connection->out.end, data, size);
+    connection->out.end += size;
+}
+
+static void greet(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
+    struct greeting greeting = {.version = TUTTI_WIRE_VERSION,
+                                .rank = loop->rank,
+                                .secret = connection->contact.secret,
+                                .has_joined = loop->has_joined};
+    memcpy(greeting.magic, greeting_magic, sizeof greeting_magic);
+    tutti_host_name(greeting.host, sizeof greeting.host);
+    queue(connection, &greeting, sizeof greeting);
+}
+
+void tutti_loop_send_parts(struct tutti_oob_connection *to, enum tutti_message type, const void *head, size_t head_size,
+                           const void *body, size_t body_size) {
+    struct message_header header = {type, (uint32_t)(head_size + body_size)};
+    queue(to, &header, sizeof header);
+    queue(to, head, head_size);
+    queue(to, body, body_size);
+    flush(to);
+}
+
+void tutti_loop_send(struct tutti_oob_connection *to, enum tutti_message type, const void *payload, size_t size) {
+    tutti_loop_send_parts(to, type, payload, size, NULL, 0);
+}
+
+void tutti_loop_spread_failure(struct tutti_event_loop *loop, ncclResult_t result, const char *message) {
+    struct tutti_failure failure = {.result = result};
+    snprintf(failure.message, sizeof failure.message, "%s", message);
+    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+        if (!tutti_oob_connection_is_live(connection) || connection->knows_failure)
+            continue;
+        connection->knows_failure = true;
+        tutti_loop_send(connection, TUTTI_FAILURE, &failure, sizeof failure);
+    }
+}
+
+struct tutti_failure tutti_loop_read_failure(struct tutti_oob_connection *from, const char *payload, size_t size) {
+    struct tutti_failure failure = {.message = "a peer failed, and its report is malformed"};
+    from->knows_failure = true;
+    if (size == sizeof failure)
+        memcpy(&failure, payload, size);
+    failure.message[sizeof failure.message - 1] = '\0';
+    /* These two are everybody's failure. Any other is, from here, a peer's. */
+    if (failure.result != ncclInvalidUsage && failure.result != ncclTimeout)
+        failure.result = ncclRemoteError;
+    return failure;
+}
+
+void tutti_loop_drop(struct tutti_oob_connection *connection) {
+    connection->dropped = true;
+}
+
+void tutti_loop_cut(struct tutti_oob_connection *connection) {
+    connection->dropped = true;
+    connection->ending = TUTTI_CLOSES_AT_ONCE;
+    connection->out.start = connection->out.end;
+    tutti_tcp_reset_on_close(connection->fd);
+}
+
+static struct tutti_oob_connection *add_connection(struct tutti_event_loop *loop, int fd,
+                                                   const struct tutti_contact *contact, int rank) {
+    struct tutti_oob_connection *connection = malloc(sizeof *connection);
+    if (!connection) {
+        tutti_fd_close(fd);
+        errno = ENOMEM;
+        return NULL;
+    }
+    *connection = (struct tutti_oob_connection){
+        .next = loop->connections, .rank = rank, .contact = *contact, .heard_at = tutti_now()};
+    tutti_outage_watch(loop, connection, fd);
+    loop->connections = connection;
+    return connection;
+}
+
+struct tutti_oob_connection *tutti_loop_connect(struct tutti_event_loop *loop, const struct tutti_contact *contact,
+                                                int rank) {
+    int fd = tutti_tcp_connect(&contact->address), error = errno;
+    if (fd < 0 && !(loop->has_joined && tutti_error_is_silence(error)))
+        return NULL;
+    struct tutti_oob_connection *connection = add_connection(loop, fd, contact, rank);
+    if (!connection)
+        return NULL;
+    connection->outgoing = true;
+    greet(loop, connection);
+    if (fd < 0)
+        tutti_outage_redial_later(connection, error);
+    return connection;
+}
+
+static void end_connection(struct tutti_event_loop *loop, struct tutti_oob_connection *connection, int error) {
+    bool known = tutti_oob_connection_is_live(connection);
+    error = connection->write_error ? connection->write_error : error;
+    loop->out_of_memory |= error == ENOMEM;
+    tutti_loop_cut(connection);
+    if (known)
+        loop->handler->closed(loop->owner, connection, error);
+}
+
+static bool take_greeting(struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
+    struct greeting greeting;
+    memcpy(&greeting, connection->in.data + connection->in.start, sizeof greeting);
+    connection->in.start += sizeof greeting;
+    if (memcmp(greeting.magic, greeting_magic, sizeof greeting_magic) != 0 ||
+        !tutti_secrets_match(&greeting.secret, &connection->contact.secret))
+        return false;
+    if (greeting.version != TUTTI_WIRE_VERSION) {
+        tutti_warn_once("dropped a peer with wire version %u, not %d: run one version of Tutti on all ranks",
+                        greeting.version, TUTTI_WIRE_VERSION);
+        return false;
+    }
+    connection->greeted = connection->is_connected = true;
+    connection->has_joined = greeting.has_joined;
+    memcpy(connection->host, greeting.host, sizeof greeting.host - 1);
+    if (!connection->outgoing) {
+        connection->rank = greeting.rank;
+        greet(loop, connection);
+        flush(connection);
+    }
+    return true;
+}
+
+/* False if the peer broke the protocol. */
+static bool deliver(struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
+    struct tutti_bytes *in = &connection->in;
+    if (!connection->greeted && in->end - in->start >= sizeof(struct greeting) && !take_greeting(loop, connection))
+        return false;
+    struct message_header header;
+    while (connection->greeted && !connection->dropped && in->end - in->start >= sizeof header) {
+        memcpy(&header, in->data + in->start, sizeof header);
+        if (header.size > TUTTI_MAX_MESSAGE_BYTES)
+            return false;
+        if (in->end - in->start < sizeof header + header.size)
+            break;
+        const char *payload = in->data + in->start + sizeof header;
+        in->start += sizeof header + header.size;
+        loop->handler->message(loop->owner, connection, header.type, payload, header.size);
+    }
+    return true;
+}
+
+static void receive(struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
+    struct tutti_bytes *in = &connection->in;
+    while (!connection->dropped && (connection->is_connected || !connection->outgoing || connection->write_error)) {
+        if (!reserve(in, READ_BYTES)) {
+            end_connection(loop, connection, ENOMEM);
+            break;
+        }
+        ssize_t got = recv(connection->fd, in->data + in->end, in->capacity - in->end, 0);
+        if (got < 0 && tutti_should_retry(errno) && !connection->write_error)
+            break;
+        if (got <= 0) {
+            int error = got ? errno : ECONNRESET;
+            connection->ended_after_silence = connection->greeted && tutti_outage_came_before_end(loop, connection);
+            end_connection(loop, connection, error);
+            break;
+        }
+        in->end += (size_t)got;
+        if (!deliver(loop, connection))
+            end_connection(loop, connection, EPROTO);
+    }
+    release_if_empty(in);
+}
+
+/* The end of the stream makes the peer answer at once. A socket that is closed earlier is reset by whatever the peer
+ * sends next, and then does not send a lost packet again. */
+static bool still_lingers(struct tutti_oob_connection *connection) {
+    if (connection->ending == TUTTI_LINGERS) {
+        shutdown(connection->fd, SHUT_WR);
+        connection->ending = TUTTI_AWAITS_LAST_ACK;
+    }
+    return connection->ending == TUTTI_AWAITS_LAST_ACK && tutti_tcp_is_delivering(connection->fd);
+}
+
+/* Frees dropped connections that have nothing left to send, and the oldest strangers if there are too many. */
+static void sweep(struct tutti_event_loop *loop) {
+    int strangers = 0;
+    for (struct tutti_oob_connection **place = &loop->connections; *place;) {
+        struct tutti_oob_connection *connection = *place;
+        if (!connection->outgoing && !connection->greeted && ++strangers > MAX_STRANGERS)
+            connection->dropped = true;
+        if (!connection->dropped || connection->out.start < connection->out.end || still_lingers(connection)) {
+            place = &connection->next;
+            continue;
+        }
+        *place = connection->next;
+        loop->out_of_memory |= connection->write_error == ENOMEM;
+        tutti_fd_close(connection->fd);
+        free(connection->in.data);
+        free(connection->out.data);
+        free(connection);
+    }
+}
+
+static ncclResult_t accept_some(struct tutti_event_loop *loop) {
+    for (int i = 0; i < ACCEPTS_PER_POLL && loop->listener >= 0; i++) {
+        int fd = tutti_tcp_accept(loop->listener);
+        if (fd < 0 && errno == EAGAIN)
+            break;
+        struct tutti_oob_connection *connection =
+            fd < 0 ? NULL : add_connection(loop, fd, &loop->contact, TUTTI_NO_RANK);
+        if (!connection)
+            return TUTTI_FAIL(ncclSystemError, "cannot accept a connection at %s: %s",
+                              tutti_address_format(&loop->contact.address).text, tutti_errno_text(errno));
+        receive(loop, connection);
+    }
+    return ncclSuccess;
+}
+
+/* Returns how many entries there are, or 0 if memory ran out. */
+static size_t list_polled(struct tutti_event_loop *loop) {
+    size_t count = FIXED_SLOTS;
+    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+        count++;
+    if (count > loop->polled_capacity) {
+        struct pollfd *larger = realloc(loop->polled, 2 * count * sizeof *larger);
+        if (!larger)
+            return 0;
+        loop->polled = larger;
+        loop->polled_capacity = 2 * count;
+    }
+    loop->polled[LISTENER_SLOT] = (struct pollfd){.fd = loop->listener, .events = POLLIN};
+    loop->polled[DOORBELL_SLOT] = (struct pollfd){.fd = loop->doorbell, .events = POLLIN};
+    struct pollfd *entry = loop->polled + FIXED_SLOTS;
+    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+        int events = (connection->dropped ? 0 : POLLIN) | (connection->out.start < connection->out.end ? POLLOUT : 0);
+        *entry++ = (struct pollfd){.fd = connection->fd, .events = (short)events};
+    }
+    return count;
+}
+
+static int milliseconds_until(int64_t deadline) {
+    if (deadline == TUTTI_NEVER)
+        return -1;
+    int64_t left = deadline - tutti_now();
+    return left < 0 ? 0 : (int)(tutti_min((size_t)left, TUTTI_LONGEST_SLEEP) / TUTTI_MILLISECOND) + 1;
+}
+
+static void end_on_error(struct tutti_event_loop *loop, struct tutti_oob_connection *connection, int error) {
+    if (error)
+        end_connection(loop, connection, error);
+}
+
+static void end_silent_connections(struct tutti_event_loop *loop) {
+    if (tutti_now() < loop->next_silence_check)
+        return;
+    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+        if (!connection->dropped)
+            end_on_error(loop, connection, tutti_outage_check(loop, connection));
+    loop->next_silence_check = tutti_now() + tutti_outage_check_interval(loop);
+}
+
+ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
+    if (loop->host_timeout && loop->next_silence_check < deadline)
+        deadline = loop->next_silence_check;
+    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+        if (connection->fd < 0 && connection->redial_at < deadline)
+            deadline = connection->redial_at;
+    sweep(loop);
+    if (loop->out_of_memory)
+        deadline = 0;
+    size_t count = list_polled(loop);
+    int ready = count ? poll(loop->polled, count, milliseconds_until(deadline)) : -1;
+    if (ready < 0 && (!count || errno != EINTR)) {
+        int error = count ? errno : ENOMEM;
+        tutti_loop_stop_listening(loop);
+        tutti_sleep(10 * TUTTI_MILLISECOND); /* the owner polls again */
+        return TUTTI_FAIL(ncclSystemError, "cannot wait for control messages: %s", tutti_errno_text(error));
+    }
+    if (loop->polled[DOORBELL_SLOT].revents)
+        tutti_doorbell_clear(loop->doorbell);
+    /* Handlers add connections at the head only, so the rest of the list still lines up with what was polled. */
+    const struct pollfd *entry = loop->polled + FIXED_SLOTS;
+    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+        if (connection->fd < 0)
+            end_on_error(loop, connection, tutti_outage_redial(loop, connection));
+        if (entry++->revents) {
+            flush(connection);
+            receive(loop, connection);
+        }
+    }
+    if (loop->host_timeout)
+        end_silent_connections(loop);
+    ncclResult_t result = loop->polled[LISTENER_SLOT].revents ? accept_some(loop) : ncclSuccess;
+    if (!result && loop->out_of_memory)
+        result = TUTTI_OUT_OF_MEMORY("a control message");
+    loop->out_of_memory = false;
+    if (result)
+        tutti_loop_stop_listening(loop);
+    return result;
+}
+
+ncclResult_t tutti_loop_open(struct tutti_event_loop *loop, const struct tutti_contact *contact, int rank,
+                             const struct tutti_loop_handler *handler, void *owner) {
+    *loop = (struct tutti_event_loop){.handler = handler, .owner = owner, .rank = rank, .listener = -1};
+    if (contact)
+        loop->contact = *contact;
+    if (contact && (loop->listener = tutti_tcp_listen(&loop->contact.address)) < 0)
+        return TUTTI_FAIL(ncclSystemError, "cannot listen on %s: %s", tutti_address_format(&contact->address).text,
+                          tutti_errno_text(errno));
+    ncclResult_t result = tutti_doorbell_open(&loop->doorbell);
+    if (result)
+        tutti_loop_stop_listening(loop);
+    return result;
+}
+
+void tutti_loop_stop_listening(struct tutti_event_loop *loop) {
+    tutti_fd_close(loop->listener);
+    loop->listener = -1;
+}
+
+void tutti_loop_hang_up(struct tutti_event_loop *loop, int64_t patience) {
+    int64_t deadline = tutti_now() + patience;
+    tutti_loop_stop_listening(loop);
+    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+        tutti_loop_drop(connection);
+    for (sweep(loop); loop->connections && tutti_now() < deadline; sweep(loop))
+        tutti_loop_poll(loop, tutti_now() + LAST_ACK_CHECK_INTERVAL);
+    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+        connection->out.start = connection->out.end;
+        connection->ending = TUTTI_CLOSES_AT_ONCE;
+    }
+    sweep(loop);
+}
+
+void tutti_loop_close(struct tutti_event_loop *loop) {
+    tutti_loop_hang_up(loop, FLUSH_TIME);
+    tutti_fd_close(loop->doorbell);
+    free(loop->polled);
+}

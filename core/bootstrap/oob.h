@@ -1,0 +1,43 @@
+/* A rank's control connections, addressed by rank. One thread, the control thread, serves them; any thread may post. */
+#ifndef TUTTI_BOOTSTRAP_OOB_H
+#define TUTTI_BOOTSTRAP_OOB_H
+
+#include "core/bootstrap/event_loop.h"
+#include "core/util/health.h"
+#include "core/util/system.h"
+
+/* When something breaks because a peer failed, the reason is given this long to come over the out-of-band network. */
+#define TUTTI_WAIT_FOR_CAUSE (200 * TUTTI_MILLISECOND)
+
+struct tutti_oob {
+    struct tutti_event_loop loop;
+    struct tutti_health *health;
+    int rank, nranks;
+    struct tutti_peer_info *peer_infos; /* null until it arrives, then fixed */
+    pthread_mutex_t outbox_lock;
+    struct tutti_posted_message *outbox, **outbox_end;
+};
+
+ncclResult_t tutti_oob_open(struct tutti_oob *oob, const struct tutti_contact *contact, int rank, int nranks,
+                            struct tutti_health *health, const struct tutti_loop_handler *handler, void *owner);
+/* Call it once nothing can post any more, after tutti_loop_close. */
+void tutti_oob_free(struct tutti_oob *oob);
+
+/* For any thread, once there is a peer infos. Failures go to the out-of-band network's health. */
+void tutti_oob_post(struct tutti_oob *oob, int rank, enum tutti_message type, const void *payload, size_t size);
+
+/* The rest is for the control thread. */
+void tutti_oob_send_posted(struct tutti_oob *oob);
+/* Connects first if need be. */
+void tutti_oob_send(struct tutti_oob *oob, int rank, enum tutti_message type, const void *payload, size_t size);
+/* A live connection with the rank, or null. One that has been greeted is preferred. */
+struct tutti_oob_connection *tutti_oob_find(struct tutti_oob *oob, int rank);
+void tutti_oob_fail_to_reach(struct tutti_oob *oob, int rank, const struct tutti_address *address, int error);
+
+/* "rank 5 (node7)", or just "rank 5" before the peer infos. */
+struct tutti_rank_name {
+    char text[64];
+};
+struct tutti_rank_name tutti_oob_name(const struct tutti_oob *oob, int rank);
+
+#endif

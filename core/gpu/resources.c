@@ -1,0 +1,226 @@
+#include "core/gpu/resources.h"
+
+#include "core/util/ipc_socket.h"
+#include "core/util/system.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <search.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+struct tutti_resource {
+    struct tutti_resource *next;
+    struct tutti_gpu_memory *memory; /* or null */
+    hipEvent_t event;
+};
+
+/* Under TUTTI_LOCK_MEMORY. */
+static void *shareable; /* a tree, by id */
+static uint64_t last_id;
+
+static int compare_ids(const void *first, const void *second) {
+    const struct tutti_gpu_memory *a = first, *b = second;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+ncclResult_t tutti_resources_create(int device, struct tutti_resources **created) {
+    struct tutti_resources *resources = malloc(sizeof *resources);
+    if (!resources)
+        return TUTTI_OUT_OF_MEMORY("the list of GPU memory");
+    *resources = (struct tutti_resources){.device = device, .listener = -1};
+    *created = resources;
+    return ncclSuccess;
+}
+
+uint64_t tutti_resources_name(struct tutti_resources *resources) {
+    uint64_t name;
+    int listener;
+    if (!resources->name && !tutti_random(&name, sizeof name) && !tutti_ipc_try_listen(0, name, &listener) &&
+        (resources->listener = tutti_fd_adopt(listener)) >= 0)
+        resources->name = name;
+    return resources->name;
+}
+
+static bool hold(struct tutti_resources *resources, struct tutti_gpu_memory *memory, hipEvent_t event) {
+    struct tutti_resource *resource = malloc(sizeof *resource);
+    if (resource) {
+        *resource = (struct tutti_resource){resources->list, memory, event};
+        resources->list = resource;
+    }
+    return resource != NULL;
+}
+
+static void give_back(const struct tutti_gpu_memory *memory) {
+    struct tutti_device_guard guard;
+    if (tutti_device_enter(memory->device, &guard))
+        return;
+    if (memory->kind == TUTTI_IMPORTED_RESOURCE)
+        TUTTI_GPU_TRY(close_import, memory->pointer);
+    else if (memory->kind != TUTTI_PINNED_RESOURCE)
+        TUTTI_GPU_TRY(free, memory->pointer);
+    else if (TUTTI_GPU_TRY(unpin, memory->pointer))
+        munmap(memory->pointer, memory->size);
+    tutti_device_leave(&guard);
+}
+
+static void release(struct tutti_gpu_memory *memory) {
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    bool is_last = !--memory->references;
+    if (is_last && memory->id)
+        tdelete(memory, &shareable, compare_ids);
+    tutti_unlock(TUTTI_LOCK_MEMORY);
+    if (is_last) {
+        give_back(memory);
+        free(memory);
+    }
+}
+
+/* Null if memory ran out, and then the runtime has it back. */
+static struct tutti_gpu_memory *keep(struct tutti_resources *resources, struct tutti_gpu_memory made) {
+    struct tutti_gpu_memory *memory = malloc(sizeof *memory);
+    made.device = resources->device;
+    made.references = 1;
+    if (!made.address)
+        made.address = (uintptr_t)made.pointer;
+    if (!memory || !hold(resources, memory, NULL)) {
+        give_back(&made);
+        free(memory);
+        return NULL;
+    }
+    *memory = made;
+    if (made.kind == TUTTI_COHERENT_RESOURCE) {
+        tutti_lock(TUTTI_LOCK_MEMORY);
+        memory->id = ++last_id;
+        tsearch(memory, &shareable, compare_ids); /* if memory runs out, a peer takes another way */
+        tutti_unlock(TUTTI_LOCK_MEMORY);
+    }
+    return memory;
+}
+
+/* Unmaps it on failure. */
+static hipError_t pin(struct tutti_gpu_memory *memory) {
+    void *address = NULL;
+    madvise(memory->pointer, memory->size, MADV_DONTFORK); /* or a write after a fork would move the pages */
+    hipError_t error = tutti_runtime.pin(memory->pointer, memory->size, TUTTI_GPU_PIN_PORTABLE_AND_MAPPED);
+    if (!error && (error = tutti_runtime.locate_pinned(&address, memory->pointer, 0)))
+        tutti_runtime.unpin(memory->pointer);
+    if (error)
+        munmap(memory->pointer, memory->size);
+    memory->address = (uintptr_t)address;
+    return error;
+}
+
+ncclResult_t tutti_resources_allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
+                                      struct tutti_gpu_memory **memory) {
+    struct tutti_gpu_memory made = {.kind = kind, .size = size};
+    bool pinned = kind == TUTTI_PINNED_RESOURCE;
+    if (pinned)
+        made.pointer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (made.pointer == MAP_FAILED)
+        return TUTTI_FAIL(ncclSystemError, "out of memory for %zu bytes to share with the GPU", size);
+    hipError_t error = pinned ? pin(&made) : tutti_runtime.allocate(&made.pointer, size);
+    if (error)
+        return TUTTI_FAIL(ncclUnhandledCudaError, "%s of %zu bytes failed with %s",
+                          pinned ? tutti_runtime.names.pin : tutti_runtime.names.allocate, size,
+                          tutti_runtime.vendor->take_error(error));
+    struct tutti_gpu_memory *kept = keep(resources, made);
+    if (kept)
+        *memory = kept;
+    return kept ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the list of GPU memory");
+}
+
+ncclResult_t tutti_resources_create_event(struct tutti_resources *resources, hipEvent_t *event) {
+    hipEvent_t made;
+    ncclResult_t result = TUTTI_GPU_CALL(create_event, &made, TUTTI_GPU_EVENT_WITHOUT_TIMING);
+    if (!result && !hold(resources, NULL, made)) {
+        TUTTI_GPU_TRY(destroy_event, made);
+        return TUTTI_OUT_OF_MEMORY("the list of events");
+    }
+    if (!result)
+        *event = made;
+    return result;
+}
+
+struct tutti_gpu_memory *tutti_resources_try_coherent(struct tutti_resources *resources, size_t size) {
+    struct tutti_gpu_memory made = {.kind = TUTTI_COHERENT_RESOURCE, .size = size};
+    bool works = tutti_runtime_worked(tutti_runtime.vendor->allocate_coherent(&made.pointer, size),
+                                      "allocating memory that peers can write");
+    return works && made.pointer ? keep(resources, made) : NULL;
+}
+
+struct tutti_gpu_memory *tutti_resources_try_pin(struct tutti_resources *resources, struct tutti_mapping mapping) {
+    struct tutti_gpu_memory made = {.kind = TUTTI_PINNED_RESOURCE, .pointer = mapping.start, .size = mapping.size};
+    return tutti_runtime_worked(pin(&made), tutti_runtime.names.pin) ? keep(resources, made) : NULL;
+}
+
+struct tutti_gpu_memory *tutti_resources_try_import(struct tutti_resources *resources, hipIpcMemHandle_t handle) {
+    struct tutti_gpu_memory made = {.kind = TUTTI_IMPORTED_RESOURCE};
+    return TUTTI_GPU_TRY(import_memory, &made.pointer, handle, tutti_runtime.import_flags) ? keep(resources, made)
+                                                                                           : NULL;
+}
+
+struct tutti_gpu_memory *tutti_resources_try_share(struct tutti_resources *resources, uint64_t id) {
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    struct tutti_gpu_memory **found = tfind(&(struct tutti_gpu_memory){.id = id}, &shareable, compare_ids);
+    struct tutti_gpu_memory *memory = found ? *found : NULL;
+    if (memory && !hold(resources, memory, NULL))
+        memory = NULL;
+    if (memory)
+        memory->references++;
+    tutti_unlock(TUTTI_LOCK_MEMORY);
+    return memory;
+}
+
+/* Freeing device memory waits for all of the device's work, so that goes first. */
+void tutti_resources_free_unshared(struct tutti_resources *resources) {
+    for (struct tutti_resource *resource = resources->list; resource; resource = resource->next) {
+        if (resource->memory && resource->memory->kind == TUTTI_PRIVATE_RESOURCE) {
+            release(resource->memory);
+            resource->memory = NULL;
+        }
+    }
+    for (struct tutti_resource **link = &resources->list, *resource; (resource = *link);) {
+        if (resource->memory && resource->memory->importer) {
+            link = &resource->next;
+            continue;
+        }
+        *link = resource->next;
+        if (resource->memory)
+            release(resource->memory);
+        if (resource->event)
+            TUTTI_GPU_TRY(destroy_event, resource->event);
+        free(resource);
+    }
+    tutti_fd_close(resources->listener);
+}
+
+/* One end of a pipe is left in the socket's queue, which nobody reads, and is closed with it. */
+static void await_importer(uint64_t name) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return;
+    struct pollfd hang_up = {.fd = tutti_fd_adopt(ends[0])};
+    int left = tutti_fd_adopt(ends[1]);
+    tutti_ipc_try_send(0, name, &name, sizeof name, left);
+    tutti_fd_close(left);
+    while (hang_up.fd >= 0 && poll(&hang_up, 1, -1) < 0 && errno == EINTR) {
+    }
+    tutti_fd_close(hang_up.fd);
+}
+
+void tutti_resources_await_importers(const struct tutti_resources *resources) {
+    for (const struct tutti_resource *resource = resources->list; resource; resource = resource->next)
+        await_importer(resource->memory->importer);
+}
+
+void tutti_resources_free(struct tutti_resources *resources) {
+    for (struct tutti_resource *resource; (resource = resources->list); free(resource)) {
+        resources->list = resource->next;
+        release(resource->memory);
+    }
+    free(resources);
+}

@@ -1,0 +1,59 @@
+/* What a communicator has from the GPU runtime. It keeps everything to its end, since freeing waits for the device,
+ * and since a captured launch may still use it. All of these are for a visit to the device. */
+#ifndef TUTTI_GPU_RESOURCES_H
+#define TUTTI_GPU_RESOURCES_H
+
+#include "core/device/device.h"
+#include "core/transport/fd_socket.h"
+#include "kernels/hip/memory.h"
+
+enum tutti_resource_kind {
+    TUTTI_PRIVATE_RESOURCE,  /* device memory that only this GPU's kernels use */
+    TUTTI_COHERENT_RESOURCE, /* device memory that peers or a network device write */
+    TUTTI_PINNED_RESOURCE,
+    TUTTI_IMPORTED_RESOURCE,
+};
+
+/* Ranks of one process share it by its id, and the last one frees it. */
+struct tutti_gpu_memory {
+    enum tutti_resource_kind kind;
+    int device;
+    void *pointer; /* as the runtime knows it. Only the host may follow a pinned one. */
+    tutti_gpu_address address;
+    size_t size;
+    uint64_t id;
+    int references;    /* under TUTTI_LOCK_MEMORY */
+    uint64_t importer; /* the name of the resources in another process that may have it mapped; or 0 */
+};
+
+/* Memory must not be freed while another process has it mapped, and the control connections end before the resources.
+ * So resources that map others' memory listen on a Unix socket, whose closing says that they no longer do. */
+struct tutti_resources {
+    int device;
+    struct tutti_resource *list;
+    uint64_t name; /* of the socket; 0 until there is one */
+    int listener;
+};
+
+ncclResult_t tutti_resources_create(int device, struct tutti_resources **created);
+/* Makes the socket. 0 if that fails, and peers then do not wait. */
+uint64_t tutti_resources_name(struct tutti_resources *resources);
+
+/* The end, in this order. The first waits for all work on the device, and frees what no other process has mapped. The
+ * second waits for those processes, and does not call the runtime. */
+void tutti_resources_free_unshared(struct tutti_resources *resources);
+void tutti_resources_await_importers(const struct tutti_resources *resources);
+void tutti_resources_free(struct tutti_resources *resources);
+
+/* Pinned memory is zeros. Device memory is not, until tutti_launch_add_setup. */
+ncclResult_t tutti_resources_allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
+                                      struct tutti_gpu_memory **memory);
+ncclResult_t tutti_resources_create_event(struct tutti_resources *resources, hipEvent_t *event);
+
+/* These are tries, and give null and leave tutti_runtime_refusal. The second takes the mapping over in any case. */
+struct tutti_gpu_memory *tutti_resources_try_coherent(struct tutti_resources *resources, size_t size);
+struct tutti_gpu_memory *tutti_resources_try_pin(struct tutti_resources *resources, struct tutti_mapping mapping);
+struct tutti_gpu_memory *tutti_resources_try_import(struct tutti_resources *resources, hipIpcMemHandle_t handle);
+struct tutti_gpu_memory *tutti_resources_try_share(struct tutti_resources *resources, uint64_t id);
+
+#endif
