@@ -7,12 +7,12 @@
 
 /* Gives "NAME=[VALUE]" for each assignment, in the file's order. */
 static const char *read_path(const char *path, ncclResult_t wanted) {
-    struct tutti_assignment *list = NULL;
+    struct tutti_assignments list = TAILQ_HEAD_INITIALIZER(list);
     ncclResult_t result = tutti_config_file_read(path, &list);
     const char *listing = "";
-    for (const struct tutti_assignment *entry = list; entry; entry = entry->next)
+    TUTTI_FOR_EACH (entry, &list, node)
         listing = format_text("%s=[%s]%s%s", entry->name, entry->value, *listing ? " " : "", listing);
-    tutti_assignments_free(list);
+    TUTTI_FREE_ALL(&list, node);
     assert_int_equal(result, wanted);
     return listing;
 }
@@ -73,13 +73,13 @@ static void values_keep_what_belongs_to_them(void **state) {
 
 static void the_last_assignment_wins_and_knows_its_line(void **state) {
     const char *path = scratch_path("rccl.conf");
-    struct tutti_assignment *list = NULL;
+    struct tutti_assignments list = TAILQ_HEAD_INITIALIZER(list);
     write_file(path, "A=1\r\n\r\n# B=2\r\nA=3\r\nAB=4\r\n");
     assert_int_equal(tutti_config_file_read(path, &list), ncclSuccess);
-    assert_string_equal(tutti_assignment_find(list, "A")->value, "3");
-    assert_string_equal(tutti_assignment_find(list, "A")->source, format_text("%s:4", path));
-    assert_null(tutti_assignment_find(list, "B"));
-    tutti_assignments_free(list);
+    assert_string_equal(tutti_assignment_find(&list, "A")->value, "3");
+    assert_string_equal(tutti_assignment_find(&list, "A")->source, format_text("%s:4", path));
+    assert_null(tutti_assignment_find(&list, "B"));
+    TUTTI_FREE_ALL(&list, node);
 }
 
 static void read_stray_lines(void *unused) {

@@ -91,6 +91,7 @@ static void installs_these_files_under_any_name(void **state) {
         "./include/nccl.h\n"
         "./include/rccl/rccl.h\n"
         "./include/tutti.h\n"
+        "./include/tutti/ipc_socket.h\n"
         "./include/tutti/net.h\n"
         "./lib/cmake/tutti/tutti-config-version.cmake\n"
         "./lib/cmake/tutti/tutti-config.cmake\n"
@@ -161,7 +162,7 @@ static void cmake_links_c_and_cxx_and_static_programs(void **state) {
 
 /* Compiles each public header between two pieces of text, and gives the files that the last one brought in. */
 static const char *compile_headers(const char *before, const char *after) {
-    static const char *const headers[] = {"tutti/net.h", "rccl/rccl.h", "nccl.h", "tutti.h"};
+    static const char *const headers[] = {"tutti/ipc_socket.h", "tutti/net.h", "rccl/rccl.h", "nccl.h", "tutti.h"};
     static const char *const compilers[] = {"cc -x c -std=c11", "c++ -x c++ -std=c++11"};
     struct outcome outcome;
     for (size_t header = 0; header < sizeof headers / sizeof *headers; header++) {

@@ -1,7 +1,7 @@
 /* Passing descriptors through ncclIpcSocket*. */
-#include "core/util/ipc_socket.h"
 #include "core/util/log.h"
 #include "core/util/system.h"
+#include "core/util/unix_socket.h"
 #include "plugins/common/descriptor.h"
 #include "tests/support/forked.h"
 #include "tests/support/harness.h"
@@ -15,6 +15,7 @@
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
+#include <tutti/ipc_socket.h>
 #include <unistd.h>
 
 enum { PARENT, CHILD };

@@ -1,5 +1,4 @@
 /* What is printed and where, and the last error. */
-#include "core/util/ipc_socket.h"
 #include "core/util/log.h"
 #include "core/util/system.h"
 #include "tests/support/forked.h"
@@ -11,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <tutti/ipc_socket.h>
 #include <unistd.h>
 
 struct destination {

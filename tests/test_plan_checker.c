@@ -80,7 +80,7 @@ static void a_wrong_bias_is_found(void **state) {
     assert_found("the bias is not that of the element");
 
     struct tutti_plan *plan = PLAN(TUTTI_ALL_REDUCE, TUTTI_DIRECT, .has_bias = true);
-    assert_true(plan->round_count < plan->round_capacity);
+    assert_true((size_t)plan->round_count < plan->round_capacity);
     plan->rounds[plan->round_count++] = plan->rounds[1];
     assert_found("a bias is applied twice");
 }
@@ -136,7 +136,7 @@ static void unmatched_messages_are_found(void **state) {
 
     /* A send that is copied out ends with nobody there to receive it. */
     struct tutti_plan *plan = PLAN(TUTTI_BROADCAST, TUTTI_RING, .root = VICTIM + 1);
-    assert_true(plan->step_count < plan->step_capacity);
+    assert_true((size_t)plan->step_count < plan->step_capacity);
     plan->steps[plan->step_count++] = (struct tutti_step){.action = TUTTI_SEND, .peer = VICTIM + 1};
     plan->rounds[0] = (struct tutti_round){.step_count = plan->step_count, .overwrites_sends = true};
     plan->widest_round++;

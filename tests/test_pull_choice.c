@@ -1,5 +1,5 @@
 /* A path pulls or stages by what each has cost. This program's own process_vm_readv makes a pull very slow, or free. */
-#include "core/transport/shm_costs.h"
+#include "core/transport/shm/costs.h"
 #include "tests/support/job.h"
 #include "tests/support/trial.h"
 

@@ -31,7 +31,7 @@ static void load_with(const char *name, const char *value) {
 
 static void fail_to_load(void *unused) {
     assert_int_equal(tutti_settings_load(&settings), ncclInvalidArgument);
-    assert_null(settings.assignments);
+    assert_true(TAILQ_EMPTY(&settings.assignments));
 }
 
 static void load_and_export(void) {

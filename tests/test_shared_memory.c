@@ -1,7 +1,7 @@
 /* The three protocols, and falling back from each where the system forbids it. Seccomp filters do the forbidding. */
 #include "core/comm/comm.h"
 #include "core/transport/connection.h"
-#include "core/transport/shm.h"
+#include "core/transport/shm/shm.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
 #include "tests/support/job.h"

@@ -4,7 +4,7 @@
 #include "core/bootstrap/peer_info.h"
 #include "core/bootstrap/rpc.h"
 #include "core/run/trace.h"
-#include "core/transport/plugin_folders.h"
+#include "core/transport/plugin/folders.h"
 #include "core/util/backoff.h"
 
 #include <search.h>

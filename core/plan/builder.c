@@ -1,25 +1,17 @@
 #include "core/plan/builder.h"
 
-#include <stdlib.h>
+#include "plugins/common/array.h"
 
 /* Parts of at least this many elements start on a cache line. */
 enum { LONG_PART = 1024, CACHE_LINE = 64 };
 
-/* Returns the array, with room for one more item unless the plan is out of memory. */
-static void *make_room(struct tutti_plan *plan, void *items, int count, int *capacity, size_t item_size) {
-    if (plan->out_of_memory || count < *capacity)
-        return items;
-    int wanted = 2 * count + 4;
-    void *larger = realloc(items, (size_t)wanted * item_size);
-    plan->out_of_memory = !larger;
-    if (larger)
-        *capacity = wanted;
-    return larger ? larger : items;
-}
+/* Makes room for one more round, step or source, unless the plan is out of memory. */
+#define MAKE_ROOM(plan, item)                                                                                          \
+    ((plan)->out_of_memory |= !TUTTI_RESERVE((plan)->item##s, (plan)->item##_capacity, (plan)->item##_count + 1))
 
 void tutti_begin_round(struct tutti_builder *b, bool overwrites_sends) {
     struct tutti_plan *plan = b->plan;
-    plan->rounds = make_room(plan, plan->rounds, plan->round_count, &plan->round_capacity, sizeof *plan->rounds);
+    MAKE_ROOM(plan, round);
     if (!plan->out_of_memory)
         plan->rounds[plan->round_count++] =
             (struct tutti_round){.first_step = plan->step_count, .overwrites_sends = overwrites_sends};
@@ -27,7 +19,7 @@ void tutti_begin_round(struct tutti_builder *b, bool overwrites_sends) {
 
 static void add_step(struct tutti_builder *b, struct tutti_step step) {
     struct tutti_plan *plan = b->plan;
-    plan->steps = make_room(plan, plan->steps, plan->step_count, &plan->step_capacity, sizeof *plan->steps);
+    MAKE_ROOM(plan, step);
     if (plan->out_of_memory)
         return;
     step.lag = b->lag;
@@ -38,7 +30,7 @@ static void add_step(struct tutti_builder *b, struct tutti_step step) {
 
 void tutti_add_source(struct tutti_builder *b, int peer, struct tutti_range from) {
     struct tutti_plan *plan = b->plan;
-    plan->sources = make_room(plan, plan->sources, plan->source_count, &plan->source_capacity, sizeof *plan->sources);
+    MAKE_ROOM(plan, source);
     if (plan->out_of_memory)
         return;
     plan->sources[plan->source_count++] = (struct tutti_source){peer == b->rank ? TUTTI_LOCAL : peer, from};

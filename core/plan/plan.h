@@ -91,7 +91,7 @@ struct tutti_plan {
     struct tutti_step *steps;
     struct tutti_source *sources;
     int round_count, step_count, source_count;
-    int round_capacity, step_capacity, source_capacity;
+    size_t round_capacity, step_capacity, source_capacity;
     bool out_of_memory;
 
     enum tutti_algorithm algorithm;

@@ -1,6 +1,6 @@
 #include "core/run/coalesce.h"
 
-#include "core/transport/net_transport.h"
+#include "core/transport/net/net.h"
 
 enum { LARGEST_COALESCED = 8 * 1024, MOST_COALESCED_CALLS = 256 };
 

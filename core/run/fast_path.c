@@ -2,7 +2,7 @@
 
 #include "core/run/executor.h"
 #include "core/transport/connection.h"
-#include "core/transport/shm.h"
+#include "core/transport/shm/shm.h"
 #include "core/util/backoff.h"
 
 #include <sched.h>

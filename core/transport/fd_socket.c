@@ -1,7 +1,7 @@
 #include "core/transport/fd_socket.h"
 
-#include "core/util/ipc_socket.h"
 #include "core/util/system.h"
+#include "core/util/unix_socket.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>

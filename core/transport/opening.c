@@ -2,9 +2,9 @@
 
 #include "core/bootstrap/peer_info.h"
 #include "core/transport/connection.h"
-#include "core/transport/connector.h"
-#include "core/transport/routes.h"
-#include "core/transport/shm.h"
+#include "core/transport/net/connector.h"
+#include "core/transport/net/routes.h"
+#include "core/transport/shm/shm.h"
 #include "kernels/hip/memory.h"
 #include "plugins/common/descriptor.h"
 

@@ -1,6 +1,6 @@
 #include "core/transport/peers.h"
 
-#include "core/transport/connector.h"
+#include "core/transport/net/connector.h"
 #include "core/util/system.h"
 
 #include <stdlib.h>

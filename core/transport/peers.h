@@ -9,8 +9,8 @@
 #include "core/bootstrap/oob.h"
 #include "core/transport/call_log.h"
 #include "core/transport/fd_socket.h"
-#include "core/transport/net_transport.h"
-#include "core/transport/network.h"
+#include "core/transport/net/net.h"
+#include "core/transport/plugin/network.h"
 
 struct tutti_connection {
     struct tutti_transport *transport;  /* null until it is open */

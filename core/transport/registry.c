@@ -1,6 +1,6 @@
 #include "core/transport/registry.h"
 
-#include "core/transport/network.h"
+#include "core/transport/plugin/network.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -59,7 +59,7 @@ ncclResult_t tutti_registry_add(struct tutti_registry *registry, void *start, si
 
 static void end_pin(const struct tutti_registry *registry, struct tutti_pin *pin) {
     if (!pin->refused)
-        TUTTI_PLUGIN_MEMBER(registry->plugin, deregMr)(pin->owner->comm, pin->mhandle);
+        registry->plugin->deregMr(pin->owner->comm, pin->mhandle);
     free(pin);
 }
 
@@ -107,8 +107,8 @@ static struct tutti_pin *ensure_pin(const struct tutti_registry *registry, struc
         return NULL;
     }
     LIST_INSERT_HEAD(&registration->pins, pin, siblings);
-    ncclResult_t result =
-        tutti_plugin_register(registry->plugin, pins->comm, registration->start, registration->size, &pin->mhandle);
+    ncclResult_t result = registry->plugin->regMr(registry->plugin, pins->comm, registration->start, registration->size,
+                                                  NCCL_PTR_HOST, &pin->mhandle);
     pin->refused = result != ncclSuccess;
     if (pin->refused)
         tutti_warn_once("a registered buffer of %zu bytes is copied after all: %s", registration->size,

@@ -3,7 +3,7 @@
 #ifndef TUTTI_TRANSPORT_REGISTRY_H
 #define TUTTI_TRANSPORT_REGISTRY_H
 
-#include "core/transport/plugin.h"
+#include "core/transport/plugin/plugin.h"
 #include "core/util/range_tree.h"
 
 #include <pthread.h>

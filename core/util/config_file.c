@@ -14,7 +14,7 @@ enum { MAX_FILE_BYTES = 1 << 20 };
 static const char blanks[] = " \t\f\v\r\n";
 static const char name_characters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
 
-ncclResult_t tutti_assignment_add(struct tutti_assignment **list, const char *name, size_t name_length,
+ncclResult_t tutti_assignment_add(struct tutti_assignments *list, const char *name, size_t name_length,
                                   const char *value, const char *source) {
     value += strspn(value, blanks);
     size_t value_length = strlen(value), source_length = strlen(source);
@@ -28,23 +28,15 @@ ncclResult_t tutti_assignment_add(struct tutti_assignment **list, const char *na
     /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): calloc has put the null there */
     added->value = memcpy(text + name_length + 1, value, value_length);
     added->source = memcpy(text + name_length + value_length + 2, source, source_length + 1);
-    added->next = *list;
-    *list = added;
+    TAILQ_INSERT_HEAD(list, added, node);
     return ncclSuccess;
 }
 
-const struct tutti_assignment *tutti_assignment_find(const struct tutti_assignment *list, const char *name) {
-    while (list && strcmp(list->name, name) != 0)
-        list = list->next;
-    return list;
-}
-
-void tutti_assignments_free(struct tutti_assignment *list) {
-    while (list) {
-        struct tutti_assignment *next = list->next;
-        free(list);
-        list = next;
-    }
+const struct tutti_assignment *tutti_assignment_find(const struct tutti_assignments *list, const char *name) {
+    TUTTI_FOR_EACH (entry, list, node)
+        if (strcmp(entry->name, name) == 0)
+            return entry;
+    return NULL;
 }
 
 /* Replaces what editors and web pages put in place of plain ASCII, and makes every line end a newline. */
@@ -104,7 +96,7 @@ static bool end_bare_value(char *text) {
     return true;
 }
 
-static ncclResult_t parse_line(char *line, const char *source, struct tutti_assignment **list) {
+static ncclResult_t parse_line(char *line, const char *source, struct tutti_assignments *list) {
     static const char export_word[] = "export";
     char *name = line + strspn(line, blanks);
     if (!*name || *name == '#' || *name == ';')
@@ -131,7 +123,7 @@ static ncclResult_t parse_line(char *line, const char *source, struct tutti_assi
     return tutti_assignment_add(list, name, length, quoted ? value + 1 : equals + 1, source);
 }
 
-static ncclResult_t parse(char *text, const char *path, struct tutti_assignment **list) {
+static ncclResult_t parse(char *text, const char *path, struct tutti_assignments *list) {
     ncclResult_t result = ncclSuccess;
     make_plain(text);
     for (int number = 1; text && !result; number++) {
@@ -142,7 +134,7 @@ static ncclResult_t parse(char *text, const char *path, struct tutti_assignment 
     return result;
 }
 
-ncclResult_t tutti_config_file_read(const char *path, struct tutti_assignment **list) {
+ncclResult_t tutti_config_file_read(const char *path, struct tutti_assignments *list) {
     FILE *file = fopen(path, "re");
     if (!file) {
         /* Going on would leave this rank with other settings than its peers. */

@@ -17,10 +17,10 @@
 static const char from_environment[] = "environment";
 
 /* What tutti_settings_export put into the environment. It must not come back as if the user had set it there. */
-static struct tutti_assignment *exported;
+static struct tutti_assignments exported = TAILQ_HEAD_INITIALIZER(exported);
 
 static bool was_exported(const char *name, size_t length, const char *value) {
-    for (const struct tutti_assignment *entry = exported; entry; entry = entry->next)
+    TUTTI_FOR_EACH (entry, &exported, node)
         if (strncmp(entry->name, name, length) == 0 && !entry->name[length])
             return strcmp(entry->value, value) == 0;
     return false;
@@ -33,8 +33,8 @@ static bool is_for_export(const struct tutti_settings *settings, const struct tu
 
 /* The environment is written only where it must change, since that can race with the program's getenv. */
 void tutti_settings_export(const struct tutti_settings *settings) {
-    struct tutti_assignment *kept = NULL;
-    for (const struct tutti_assignment *entry = settings->assignments; entry; entry = entry->next) {
+    struct tutti_assignments kept = TAILQ_HEAD_INITIALIZER(kept);
+    TUTTI_FOR_EACH (entry, &settings->assignments, node) {
         const char *current = getenv(entry->name);
         size_t length = strlen(entry->name);
         if (!is_for_export(settings, entry) || (current && !was_exported(entry->name, length, current)))
@@ -43,17 +43,17 @@ void tutti_settings_export(const struct tutti_settings *settings) {
             (!current || strcmp(current, entry->value) != 0))
             setenv(entry->name, entry->value, 1);
     }
-    for (const struct tutti_assignment *old = exported; old; old = old->next) {
+    TUTTI_FOR_EACH (old, &exported, node) {
         const char *current = getenv(old->name);
-        if (current && strcmp(current, old->value) == 0 && !tutti_assignment_find(kept, old->name))
+        if (current && strcmp(current, old->value) == 0 && !tutti_assignment_find(&kept, old->name))
             unsetenv(old->name);
     }
-    tutti_assignments_free(exported);
-    exported = kept;
+    TUTTI_FREE_ALL(&exported, node);
+    TAILQ_CONCAT(&exported, &kept, node);
 }
 
 /* Later assignments win, so files are read from the most general to the most personal. */
-static ncclResult_t read_files(const char *chosen, struct tutti_assignment **list) {
+static ncclResult_t read_files(const char *chosen, struct tutti_assignments *list) {
     const char *home = secure_getenv("HOME");
     ncclResult_t result = tutti_config_file_read("/etc/nccl.conf", list);
     if (!result)
@@ -71,20 +71,17 @@ static ncclResult_t read_files(const char *chosen, struct tutti_assignment **lis
     return result;
 }
 
-static void drop_file_choices(struct tutti_assignment **list) {
-    while (*list) {
-        struct tutti_assignment *entry = *list;
-        if (strcmp(entry->name, "NCCL_CONF_FILE") != 0) {
-            list = &entry->next;
+static void drop_file_choices(struct tutti_assignments *list) {
+    TUTTI_FOR_EACH_SAFE (entry, list, node) {
+        if (strcmp(entry->name, "NCCL_CONF_FILE") != 0)
             continue;
-        }
         tutti_warn_once("%s: NCCL_CONF_FILE works only in the environment, and is ignored", entry->source);
-        *list = entry->next;
+        TAILQ_REMOVE(list, entry, node);
         free(entry);
     }
 }
 
-static ncclResult_t read_environment(struct tutti_assignment **list) {
+static ncclResult_t read_environment(struct tutti_assignments *list) {
     ncclResult_t result = ncclSuccess;
     for (char **entry = environ; entry && *entry && !result; entry++) {
         const char *equals = strchr(*entry, '=');
@@ -99,7 +96,7 @@ static ncclResult_t read_environment(struct tutti_assignment **list) {
 }
 
 const struct tutti_assignment *tutti_settings_find(const struct tutti_settings *settings, const char *name) {
-    const struct tutti_assignment *found = tutti_assignment_find(settings->assignments, name);
+    const struct tutti_assignment *found = tutti_assignment_find(&settings->assignments, name);
     return found && *found->value ? found : NULL;
 }
 
@@ -217,23 +214,23 @@ static void start_logging(const struct tutti_settings *environment) {
 
 /* The files go behind the environment, which is then found first. */
 static ncclResult_t add_files(struct tutti_settings *settings) {
-    struct tutti_assignment **files = &settings->assignments;
-    while (*files)
-        files = &(*files)->next;
-    ncclResult_t result = read_files(value_of(settings, "NCCL_CONF_FILE"), files);
-    const struct tutti_assignment *tuning = tutti_settings_find(settings, "TUTTI_TUNING_FILE");
-    char path[PATH_MAX]; /* the file may replace the assignment that names it */
-    if (!result && tuning && access(tuning->value, R_OK) != 0)
-        result = TUTTI_FAIL(ncclInvalidArgument, "cannot read TUTTI_TUNING_FILE=%.200s (%s): %s", tuning->value,
-                            tuning->source, tutti_errno_text(errno));
-    if (!result && tuning && snprintf(path, sizeof path, "%s", tuning->value) > 0)
-        result = tutti_config_file_read(path, files);
-    drop_file_choices(files);
+    struct tutti_assignments files = TAILQ_HEAD_INITIALIZER(files);
+    ncclResult_t result = read_files(value_of(settings, "NCCL_CONF_FILE"), &files);
+    const struct tutti_assignment *tuning = tutti_assignment_find(&settings->assignments, "TUTTI_TUNING_FILE");
+    if (!tuning)
+        tuning = tutti_assignment_find(&files, "TUTTI_TUNING_FILE");
+    if (!result && tuning && *tuning->value)
+        result = access(tuning->value, R_OK) == 0
+                     ? tutti_config_file_read(tuning->value, &files)
+                     : TUTTI_FAIL(ncclInvalidArgument, "cannot read TUTTI_TUNING_FILE=%.200s (%s): %s", tuning->value,
+                                  tuning->source, tutti_errno_text(errno));
+    drop_file_choices(&files);
+    TAILQ_CONCAT(&settings->assignments, &files, node);
     return result;
 }
 
 ncclResult_t tutti_settings_load(struct tutti_settings *settings) {
-    *settings = (struct tutti_settings){0};
+    *settings = (struct tutti_settings){.assignments = TAILQ_HEAD_INITIALIZER(settings->assignments)};
     tutti_lock(TUTTI_LOCK_ENVIRONMENT);
     /* A set-user-id program must not load plugins or write files at its caller's word. */
     ncclResult_t result = getauxval(AT_SECURE) ? ncclSuccess : read_environment(&settings->assignments);
@@ -243,15 +240,16 @@ ncclResult_t tutti_settings_load(struct tutti_settings *settings) {
     tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
     if (!result)
         result = parse_values(settings);
-    for (const struct tutti_assignment *given = settings->assignments; given && !result; given = given->next)
-        warn_if_misspelt(given);
+    TUTTI_FOR_EACH (given, &settings->assignments, node)
+        if (!result)
+            warn_if_misspelt(given);
     if (result)
         tutti_settings_free(settings);
     return result;
 }
 
 void tutti_settings_free(struct tutti_settings *settings) {
-    tutti_assignments_free(settings->assignments);
+    TUTTI_FREE_ALL(&settings->assignments, node);
     *settings = (struct tutti_settings){0};
 }
 

@@ -27,7 +27,7 @@ struct tutti_settings {
     int cpu_kernels; /* an index into tutti_cpu_kernel_choices */
     struct tutti_link_settings shm_link, net_link;
     uint16_t algorithms[TUTTI_COLLECTIVE_COUNT]; /* for each collective, a bit per allowed algorithm */
-    struct tutti_assignment *assignments;        /* owns the text */
+    struct tutti_assignments assignments;        /* owns the text */
 };
 
 struct tutti_setting {

@@ -1,11 +1,11 @@
 #include "plugins/common/descriptor.h"
 
+#include "plugins/common/array.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -61,19 +61,9 @@ static void begin_record(void) {
     lock_table();
 }
 
-static bool grow_table(size_t wanted) {
-    bool *larger = realloc(owned, wanted);
-    if (!larger)
-        return false;
-    memset(larger + capacity, 0, wanted - capacity);
-    owned = larger;
-    capacity = wanted;
-    return true;
-}
-
 static int end_record(int fd) {
     fd = tutti_fd_avoid_standard(fd);
-    if (fd >= 0 && (size_t)fd >= capacity && !grow_table(2 * (size_t)fd + 64)) {
+    if (fd >= 0 && !TUTTI_RESERVE(owned, capacity, fd + 1)) {
         close(fd);
         fd = -1;
         errno = ENOMEM;

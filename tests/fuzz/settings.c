@@ -1,6 +1,6 @@
 /* A config file, and through it the value of every setting. */
 #include "core/util/settings.h"
-#include "core/transport/network.h"
+#include "core/transport/plugin/network.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdio.h>

@@ -35,7 +35,7 @@ def list_constants(members: list[dict[str, Any]]) -> Iterator[str]:
 
 def list_declarations(include: Path) -> Iterator[str]:
     """A struct's fields, in order and with their types, fix its layout."""
-    headers = ["-include", "tutti.h", "-include", "tutti/net.h"]
+    headers = ["-include", "tutti.h", "-include", "tutti/net.h", "-include", "tutti/ipc_socket.h"]
     tree = run("clang-22", "-fsyntax-only", "-Xclang", "-ast-dump=json", f"-I{include}", *headers, "-xc", "/dev/null")
     body = ""  # of the struct or enum that the next typedef names
     for node in json.loads(tree)["inner"]:

@@ -80,7 +80,7 @@ struct link begin_link(struct side *side, bool sends) {
     }
     _Alignas(max_align_t) unsigned char space[sizeof link.handle + HANDLE_GUARD_BYTES] = {0};
     memset(space + sizeof link.handle, GUARD, HANDLE_GUARD_BYTES);
-    MUST(side, "listen", tutti_plugin_listen(&side->network.plugin, side->device, space, &link.listener));
+    MUST(side, "listen", side->network.plugin.listen(&side->network.plugin, side->device, space, &link.listener));
     if (!link.listener)
         violation(side, "listen gave no listener");
     for (size_t at = sizeof link.handle; at < sizeof space; at++)
@@ -95,9 +95,9 @@ bool try_link(struct link *link) {
     if (link->connection)
         return true;
     if (link->sends)
-        MUST(link->side, "connect", tutti_plugin_connect(plugin, link->side->device, link->handle, &link->connection));
+        MUST(link->side, "connect", plugin->connect(plugin, link->side->device, link->handle, &link->connection));
     else
-        MUST(link->side, "accept", tutti_plugin_accept(plugin, link->listener, &link->connection));
+        MUST(link->side, "accept", plugin->accept(plugin, link->listener, &link->connection));
     return link->connection != NULL;
 }
 
@@ -111,7 +111,8 @@ void finish_link(struct link *link, size_t size) {
     if (link->memory == MAP_FAILED)
         violation(side, "there is no memory for %zu bytes of messages", size);
     MUST(side, "regMr",
-         tutti_plugin_register(&side->network.plugin, link->connection, link->memory, size, &link->mhandle));
+         side->network.plugin.regMr(&side->network.plugin, link->connection, link->memory, size, NCCL_PTR_HOST,
+                                    &link->mhandle));
 }
 
 struct link open_link(struct side *side, bool sends, size_t size) {
@@ -122,13 +123,13 @@ struct link open_link(struct side *side, bool sends, size_t size) {
 
 void close_listener(struct link *link) {
     if (link->listener)
-        MUST(link->side, "closeListen", TUTTI_PLUGIN_MEMBER(&link->side->network.plugin, closeListen)(link->listener));
+        MUST(link->side, "closeListen", link->side->network.plugin.closeListen(link->listener));
     link->listener = NULL;
 }
 
 void close_link(struct link *link) {
     const struct tutti_plugin *plugin = &link->side->network.plugin;
-    MUST(link->side, "deregMr", TUTTI_PLUGIN_MEMBER(plugin, deregMr)(link->connection, link->mhandle));
+    MUST(link->side, "deregMr", plugin->deregMr(link->connection, link->mhandle));
     MUST(link->side, link->sends ? "closeSend" : "closeRecv",
          tutti_plugin_close(plugin, link->connection, link->sends));
     close_listener(link);
@@ -137,7 +138,7 @@ void close_link(struct link *link) {
 
 void abandon_link(struct link *link) {
     const struct tutti_plugin *plugin = &link->side->network.plugin;
-    CALL(link->side, "deregMr", TUTTI_PLUGIN_MEMBER(plugin, deregMr)(link->connection, link->mhandle));
+    CALL(link->side, "deregMr", plugin->deregMr(link->connection, link->mhandle));
     CALL(link->side, link->sends ? "closeSend" : "closeRecv",
          tutti_plugin_close(plugin, link->connection, link->sends));
     close_listener(link);
@@ -147,8 +148,8 @@ ncclResult_t try_post(struct link *link, const struct piece *pieces, int count, 
     const struct tutti_plugin *plugin = &link->side->network.plugin;
     if (link->sends)
         return CALL(link->side, "isend",
-                    tutti_plugin_send(plugin, link->connection, link->memory + pieces->offset, pieces->size,
-                                      pieces->tag, link->mhandle, request));
+                    plugin->isend(plugin, link->connection, link->memory + pieces->offset, pieces->size, pieces->tag,
+                                  link->mhandle, request));
     void *data[TUTTI_MAX_GROUPED_RECEIVES], *mhandles[TUTTI_MAX_GROUPED_RECEIVES];
     size_t sizes[TUTTI_MAX_GROUPED_RECEIVES];
     int tags[TUTTI_MAX_GROUPED_RECEIVES];
@@ -159,7 +160,7 @@ ncclResult_t try_post(struct link *link, const struct piece *pieces, int count, 
         mhandles[i] = link->mhandle;
     }
     return CALL(link->side, "irecv",
-                tutti_plugin_receive(plugin, link->connection, count, data, sizes, tags, mhandles, request));
+                plugin->irecv(plugin, link->connection, count, data, sizes, tags, mhandles, request));
 }
 
 void *post(struct link *link, const struct piece *pieces, int count) {
@@ -177,8 +178,7 @@ void *post(struct link *link, const struct piece *pieces, int count) {
 ncclResult_t try_test(struct link *link, void *request, bool *done, int *sizes) {
     int flag = 0, unused[TUTTI_MAX_GROUPED_RECEIVES];
     ncclResult_t result =
-        CALL(link->side, "test",
-             TUTTI_PLUGIN_MEMBER(&link->side->network.plugin, test)(request, &flag, sizes ? sizes : unused));
+        CALL(link->side, "test", link->side->network.plugin.test(request, &flag, sizes ? sizes : unused));
     *done = !result && flag;
     return result;
 }

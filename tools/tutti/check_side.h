@@ -3,7 +3,7 @@
 #ifndef TUTTI_COMMAND_CHECK_SIDE_H
 #define TUTTI_COMMAND_CHECK_SIDE_H
 
-#include "core/transport/network.h"
+#include "core/transport/plugin/network.h"
 
 enum { EXIT_VIOLATION = 70, EXIT_NOT_APPLICABLE };
 

@@ -1,6 +1,6 @@
 /* Tries each network plugin that is named or installed, and shows which one a communicator would take. */
-#include "core/transport/network.h"
-#include "core/transport/plugin_folders.h"
+#include "core/transport/plugin/folders.h"
+#include "core/transport/plugin/network.h"
 #include "tools/tutti/info.h"
 #include "tools/tutti/output.h"
 

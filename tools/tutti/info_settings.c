@@ -17,7 +17,7 @@ static bool is_in_table(const char *name) {
 /* Their values are left out: one may be a secret under a misspelt name. */
 static void print_other_names(const struct tutti_settings *settings) {
     const char *heading = "\nAlso set, and not read by the library (plugins may)\n";
-    for (const struct tutti_assignment *given = settings->assignments; given; given = given->next) {
+    TUTTI_FOR_EACH (given, &settings->assignments, node) {
         if (is_in_table(given->name) || given != tutti_settings_find(settings, given->name))
             continue;
         fputs(heading, stdout);

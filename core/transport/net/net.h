@@ -3,8 +3,8 @@
  * A transfer's first message is a header, with the data if that is small. Larger data follows in bare pieces, which
  * take the NICs in turn. They go through buffers of the transport's own, unless the plugin can use the program's at no
  * cost, and promises that closing a connection ends its requests: the ABI has no other way to take a buffer back. */
-#ifndef TUTTI_TRANSPORT_NET_TRANSPORT_H
-#define TUTTI_TRANSPORT_NET_TRANSPORT_H
+#ifndef TUTTI_TRANSPORT_NET_NET_H
+#define TUTTI_TRANSPORT_NET_NET_H
 
 #include "core/bootstrap/protocol.h"
 #include "core/transport/registry.h"
@@ -26,6 +26,14 @@ void tutti_net_comms_close(struct tutti_net_comms *net_comms, const struct tutti
 struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry, struct tutti_net_comms *net_comms,
                                                  bool sends, size_t unbuffered_above, const struct tutti_secret *secret,
                                                  const char **problem);
+struct tutti_net_memory {
+    void *start;
+    size_t size;
+    bool on_device;
+    int dma_buf;     /* or -1 */
+    uint64_t offset; /* in the dma-buf */
+};
+
 /* Null, or the plugin's reason for refusing it. It replaces any earlier. */
 const char *tutti_net_transport_set_memory(struct tutti_transport *transport, const struct tutti_net_memory *memory);
 

@@ -1,6 +1,6 @@
-#include "core/transport/network.h"
+#include "core/transport/plugin/network.h"
 
-#include "core/transport/plugin_file.h"
+#include "core/transport/plugin/file.h"
 #include "core/util/system.h"
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
@@ -52,13 +52,13 @@ static bool is_usable(const ncclNetProperties_v12_t *device) {
 
 /* These return null, or what is wrong. */
 static const char *list_devices(struct tutti_network *network) {
-    const char *missing = tutti_plugin_missing_member(&network->plugin, true);
+    const char *missing = tutti_plugin_adapt(&network->plugin, true);
     if (missing) {
         snprintf(complaint, sizeof complaint, "after init, the member `%s` of its table is null", missing);
         return complaint;
     }
-    network->name = TUTTI_PLUGIN_MEMBER(&network->plugin, name);
-    ncclResult_t result = TUTTI_PLUGIN_MEMBER(&network->plugin, devices)(&network->device_count);
+    network->name = network->plugin.name;
+    ncclResult_t result = network->plugin.devices(&network->device_count);
     for (int device = 0; !result && device < network->device_count && network->usable_count < TUTTI_MAX_NET_DEVICES;
          device++) {
         ncclNetProperties_v12_t properties;
@@ -131,9 +131,10 @@ static void load(const struct tutti_network_request *request, const char *item, 
         tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
     } else {
         *file = (struct tutti_plugin_file){
-            .plugin = {.version = TUTTI_NEWEST_ABI, .v12 = &tutti_net_socket, .close_ends_requests = true},
+            .plugin = {.version = TUTTI_NEWEST_ABI, .table = &tutti_net_socket, .close_ends_requests = true},
             .exists = true,
             .origin = "built in"};
+        tutti_plugin_adapt(&file->plugin, false);
     }
 }
 
@@ -167,7 +168,7 @@ struct search {
 enum expectation { MAY_FAIL, SHOULD_LOAD_IF_THERE, SHOULD_WORK };
 
 static bool is_wanted(struct search *search, const char *title, const struct tutti_plugin *plugin) {
-    const char *name = TUTTI_PLUGIN_MEMBER(plugin, name);
+    const char *name = plugin->name;
     if (!search->wanted || strcasecmp(name, search->wanted) == 0)
         return true;
     tutti_append(search->passed_over, sizeof search->passed_over, " [%s: its name is %s]", title, name);
@@ -183,7 +184,7 @@ static bool consider(struct search *search, const char *item, enum expectation e
         return false;
     if (file.plugin.table)
         problem = start(search->request, &file, search->network);
-    if (!problem && is_wanted(search, title, &file.plugin))
+    if (!problem && is_wanted(search, title, &search->network->plugin))
         return true;
     if (!problem) {
         tutti_network_close(search->network);

@@ -1,5 +1,5 @@
 /* The receiving end of a shared-memory transport. */
-#include "core/transport/shm_blocks.h"
+#include "core/transport/shm/blocks.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 

@@ -1,4 +1,4 @@
-#include "core/transport/plugin_folders.h"
+#include "core/transport/plugin/folders.h"
 
 #include "core/util/log.h"
 #include "core/util/terms.h"

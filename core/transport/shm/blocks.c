@@ -1,4 +1,4 @@
-#include "core/transport/shm_blocks.h"
+#include "core/transport/shm/blocks.h"
 
 #include "core/transport/memory.h"
 #include "core/util/log.h"

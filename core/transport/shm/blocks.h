@@ -5,8 +5,8 @@
 #ifndef TUTTI_TRANSPORT_SHM_BLOCKS_H
 #define TUTTI_TRANSPORT_SHM_BLOCKS_H
 
-#include "core/transport/shm.h"
-#include "core/transport/shm_ring.h"
+#include "core/transport/shm/ring.h"
+#include "core/transport/shm/shm.h"
 
 /* Start from zeros. */
 struct tutti_shm_blocks {

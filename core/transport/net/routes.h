@@ -3,8 +3,8 @@
  * So a sender tells its addresses, and the receiver listens only where it has a route to one of them.
  *
  * On any other network, devices pair up by their number. */
-#ifndef TUTTI_TRANSPORT_ROUTES_H
-#define TUTTI_TRANSPORT_ROUTES_H
+#ifndef TUTTI_TRANSPORT_NET_ROUTES_H
+#define TUTTI_TRANSPORT_NET_ROUTES_H
 
 #include "core/transport/peers.h"
 

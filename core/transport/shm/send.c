@@ -1,6 +1,6 @@
 /* The sending end of a shared-memory transport, which chooses each transfer's protocol. */
 #include "core/transport/memory.h"
-#include "core/transport/shm_blocks.h"
+#include "core/transport/shm/blocks.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 

@@ -1,6 +1,6 @@
-#include "core/transport/net_transport.h"
+#include "core/transport/net/net.h"
 
-#include "core/transport/network.h"
+#include "core/transport/plugin/network.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -97,7 +97,7 @@ static size_t in_flight_end(const struct net_transport *net) {
 static void release_data(struct net_transport *net) {
     for (struct nic *nic = net->nics; nic < net->nics + net->nic_count; nic++) {
         if (nic->owns_data_mhandle)
-            TUTTI_PLUGIN_MEMBER(net->plugin, deregMr)(nic->comm, nic->data_mhandle);
+            net->plugin->deregMr(nic->comm, nic->data_mhandle);
         if (nic->pin)
             tutti_registry_release(net->registry, nic->pin);
         nic->owns_data_mhandle = false;
@@ -112,14 +112,14 @@ static bool cover_data(const struct net_transport *net, struct nic *nic, const s
         if (tutti_registry_holds(net->registry, transfer->data, transfer->size))
             tutti_warn_once("registered host buffers are copied, since the network %s does not promise to leave them "
                             "alone after a call has failed",
-                            TUTTI_PLUGIN_MEMBER(net->plugin, name));
+                            net->plugin->name);
         return false;
     }
     if (nic->buffers_mhandle)
         nic->pin = tutti_registry_pin(net->registry, &nic->pins, transfer->data, transfer->size, &nic->data_mhandle);
     else
-        nic->owns_data_mhandle =
-            !tutti_plugin_register(net->plugin, nic->comm, transfer->data, transfer->size, &nic->data_mhandle);
+        nic->owns_data_mhandle = !net->plugin->regMr(net->plugin, nic->comm, transfer->data, transfer->size,
+                                                     NCCL_PTR_HOST, &nic->data_mhandle);
     return nic->pin || nic->owns_data_mhandle;
 }
 
@@ -150,8 +150,8 @@ static ncclResult_t post(const struct net_transport *net, const struct nic *nic,
     size_t size = number       ? message_size(net, transfer, number)
                   : net->sends ? tutti_max(message_size(net, transfer, 0), net->coalesced_calls_end)
                                : sizeof(struct header) + net->eager_bytes;
-    return net->sends ? tutti_plugin_send(net->plugin, nic->comm, memory, size, 0, mhandle, request)
-                      : tutti_plugin_receive(net->plugin, nic->comm, 1, &memory, &size, &(int){0}, &mhandle, request);
+    return net->sends ? net->plugin->isend(net->plugin, nic->comm, memory, size, 0, mhandle, request)
+                      : net->plugin->irecv(net->plugin, nic->comm, 1, &memory, &size, &(int){0}, &mhandle, request);
 }
 
 /* Posts the messages before `end`, and tests the oldest request: some plugins allow no other order. */
@@ -169,8 +169,7 @@ static ncclResult_t drive_nic(struct net_transport *net, size_t index, const str
     if (nic->completed == nic->posted)
         return ncclSuccess;
     int done = 0, size = SIZE_UNKNOWN;
-    ncclResult_t result =
-        TUTTI_PLUGIN_MEMBER(net->plugin, test)(nic->requests[nic->completed % MAX_IN_FLIGHT], &done, &size);
+    ncclResult_t result = net->plugin->test(nic->requests[nic->completed % MAX_IN_FLIGHT], &done, &size);
     if (!result && done)
         nic->sizes[nic->completed++ % MAX_IN_FLIGHT] = size;
     return result;
@@ -250,7 +249,7 @@ static enum tutti_progress advance_send(struct tutti_transport *transport, struc
 
 /* What a network device has written to a GPU may not be there yet when the receive completes. */
 static enum tutti_progress flush(struct net_transport *net, struct tutti_transfer *transfer) {
-    __auto_type start = TUTTI_PLUGIN_MEMBER(net->plugin, iflush);
+    __auto_type start = net->plugin->iflush;
     ncclResult_t result = ncclSuccess;
     int done = 0;
     if (net->flush == UNFLUSHED) {
@@ -259,7 +258,7 @@ static enum tutti_progress flush(struct net_transport *net, struct tutti_transfe
             result = start(net->nics->comm, 1, &(void *){transfer->data}, &(int){(int)transfer->size},
                            &net->nics->data_mhandle, &net->flush_request);
     } else {
-        result = TUTTI_PLUGIN_MEMBER(net->plugin, test)(net->flush_request, &done, &(int){0});
+        result = net->plugin->test(net->flush_request, &done, &(int){0});
     }
     net->flush = done || !net->flush_request ? FLUSHED : FLUSHING;
     return result ? tutti_transport_fail(&net->transport, tutti_network_take_complaint(result)) : TUTTI_IDLE;
@@ -351,7 +350,7 @@ static void close_transport(struct tutti_transport *transport) {
     for (struct nic *nic = net->nics; nic < net->nics + net->nic_count; nic++) {
         tutti_registry_unpin_all(net->registry, &nic->pins);
         if (nic->buffers_registered)
-            TUTTI_PLUGIN_MEMBER(net->plugin, deregMr)(nic->comm, nic->buffers_mhandle);
+            net->plugin->deregMr(nic->comm, nic->buffers_mhandle);
         tutti_plugin_close(net->plugin, nic->comm, net->sends);
         if (nic->buffers)
             release_buffers(net, nic);
@@ -365,7 +364,7 @@ static const char *equip(const struct net_transport *net, struct nic *nic) {
         return "out of memory for a connection's buffers";
     nic->buffers = buffers;
     ncclResult_t result =
-        tutti_plugin_register(net->plugin, nic->comm, buffers, net->buffer_bytes, &nic->buffers_mhandle);
+        net->plugin->regMr(net->plugin, nic->comm, buffers, net->buffer_bytes, NCCL_PTR_HOST, &nic->buffers_mhandle);
     nic->buffers_registered = !result;
     return result ? tutti_network_take_complaint(result) : NULL;
 }
@@ -403,7 +402,14 @@ const char *tutti_net_transport_set_memory(struct tutti_transport *transport, co
     struct net_transport *net = (struct net_transport *)transport;
     struct nic *nic = net->nics;
     release_data(net);
-    ncclResult_t result = tutti_plugin_register_memory(net->plugin, nic->comm, memory, &nic->data_mhandle);
+    const struct tutti_plugin *plugin = net->plugin;
+    ncclResult_t result = ncclSuccess;
+    nic->data_mhandle = NULL;
+    if (memory->dma_buf < 0 || !plugin->regMrDmaBuf ||
+        plugin->regMrDmaBuf(nic->comm, memory->start, memory->size, NCCL_PTR_CUDA, memory->offset, memory->dma_buf,
+                            &nic->data_mhandle))
+        result = plugin->regMr(plugin, nic->comm, memory->start, memory->size,
+                               memory->on_device ? NCCL_PTR_CUDA : NCCL_PTR_HOST, &nic->data_mhandle);
     nic->owns_data_mhandle = !result;
     net->on_device = memory->on_device;
     return result ? tutti_network_take_complaint(result) : NULL;

@@ -1,4 +1,4 @@
-#include "core/transport/connector.h"
+#include "core/transport/net/connector.h"
 
 #include "core/util/backoff.h"
 #include "core/util/system.h"
@@ -52,7 +52,7 @@ static void drop(const struct tutti_plugin *plugin, struct job *job) {
     tutti_net_comms_close(&job->net_comms, plugin, job->sends);
     for (int nic = 0; nic < TUTTI_MAX_NICS_PER_CONNECTION; nic++)
         if (job->listeners[nic])
-            TUTTI_PLUGIN_MEMBER(plugin, closeListen)(job->listeners[nic]);
+            plugin->closeListen(job->listeners[nic]);
     free(job);
 }
 
@@ -68,8 +68,8 @@ static void destroy(struct tutti_connector *connector) {
 static ncclResult_t listen_on_all(const struct tutti_connector *connector, struct job *job) {
     ncclResult_t result = ncclSuccess;
     for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
-        result = tutti_plugin_listen(&connector->network.plugin, job->devices[nic], job->note.handles[nic],
-                                     &job->listeners[nic]);
+        result = connector->network.plugin.listen(&connector->network.plugin, job->devices[nic], job->note.handles[nic],
+                                                  &job->listeners[nic]);
         if (!result && !job->listeners[nic])
             result = ncclInternalError;
     }
@@ -83,10 +83,10 @@ static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, 
     for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
         void *comm = job->net_comms.comms[nic];
         if (!comm && job->sends) {
-            result = tutti_plugin_connect(plugin, job->devices[nic], job->note.handles[nic], &comm);
+            result = plugin->connect(plugin, job->devices[nic], job->note.handles[nic], &comm);
         } else if (!comm) {
             connector->accepting_since = tutti_now();
-            result = tutti_plugin_accept(plugin, job->listeners[nic], &comm);
+            result = plugin->accept(plugin, job->listeners[nic], &comm);
             connector->accepting_since = 0;
         }
         job->net_comms.comms[nic] = result ? NULL : comm;

@@ -1,6 +1,6 @@
 /* Transports through shared memory. The sender makes the ring, and posts it to the receiver's descriptor socket. */
-#ifndef TUTTI_TRANSPORT_SHM_H
-#define TUTTI_TRANSPORT_SHM_H
+#ifndef TUTTI_TRANSPORT_SHM_SHM_H
+#define TUTTI_TRANSPORT_SHM_SHM_H
 
 #include "core/transport/fd_socket.h"
 #include "core/transport/transport.h"

@@ -1,8 +1,8 @@
 /* Finding, loading and choosing a network plugin. It all happens on the caller's thread; no plugin is unloaded. */
-#ifndef TUTTI_TRANSPORT_NETWORK_H
-#define TUTTI_TRANSPORT_NETWORK_H
+#ifndef TUTTI_TRANSPORT_PLUGIN_NETWORK_H
+#define TUTTI_TRANSPORT_PLUGIN_NETWORK_H
 
-#include "core/transport/plugin.h"
+#include "core/transport/plugin/plugin.h"
 #include "core/util/log.h"
 #include "core/util/settings.h"
 #include "plugins/common/interfaces.h"

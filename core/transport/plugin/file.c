@@ -1,6 +1,6 @@
-#include "core/transport/plugin_file.h"
+#include "core/transport/plugin/file.h"
 
-#include "core/transport/plugin_folders.h"
+#include "core/transport/plugin/folders.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -53,7 +53,7 @@ static void take_table(void *library, struct tutti_plugin_file *file) {
     while (plugin.version >= TUTTI_OLDEST_ABI && !(plugin.table = find_table(library, plugin.version)))
         plugin.version--;
     plugin.close_ends_requests = promises_to_end_requests(library, plugin.table);
-    const char *missing = plugin.table ? tutti_plugin_missing_member(&plugin, false) : NULL;
+    const char *missing = plugin.table ? tutti_plugin_adapt(&plugin, false) : NULL;
     if (!plugin.table)
         explain_missing_table(library, file);
     else if (missing)

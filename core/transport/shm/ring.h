@@ -9,7 +9,7 @@
 #ifndef TUTTI_TRANSPORT_SHM_RING_H
 #define TUTTI_TRANSPORT_SHM_RING_H
 
-#include "core/transport/shm_costs.h"
+#include "core/transport/shm/costs.h"
 #include "core/transport/signature.h"
 
 #include <stdalign.h>

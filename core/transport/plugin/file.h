@@ -2,7 +2,7 @@
 #ifndef TUTTI_TRANSPORT_PLUGIN_FILE_H
 #define TUTTI_TRANSPORT_PLUGIN_FILE_H
 
-#include "core/transport/plugin.h"
+#include "core/transport/plugin/plugin.h"
 #include "core/util/log.h"
 
 struct tutti_plugin_file {

@@ -1,4 +1,4 @@
-#include "core/transport/routes.h"
+#include "core/transport/net/routes.h"
 
 #include "plugins/common/handshake.h"
 

@@ -2,10 +2,10 @@
  *
  * Some plugins keep their state by thread, so one thread does it all. Some block in accept, so a second takes over
  * connecting when the first is stuck, and the communicator may end without waiting for either. */
-#ifndef TUTTI_TRANSPORT_CONNECTOR_H
-#define TUTTI_TRANSPORT_CONNECTOR_H
+#ifndef TUTTI_TRANSPORT_NET_CONNECTOR_H
+#define TUTTI_TRANSPORT_NET_CONNECTOR_H
 
-#include "core/transport/routes.h"
+#include "core/transport/net/routes.h"
 
 /* Null if memory ran out. No thread starts until there is work. */
 struct tutti_connector *tutti_connector_create(struct tutti_peers *peers);
