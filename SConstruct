@@ -98,11 +98,12 @@ def record_options() -> list:
 
 Export("has_header")
 socket_objects, plugins = folder("plugins")
-library = env.StaticLibrary(
-    "$OUT/lib/tutti", folder("core") + folder("kernels") + folder("kernels/hip") + socket_objects
-)
+common_objects, gpu_objects, host_only_objects = folder("core")
+common_objects += folder("kernels") + socket_objects
+library = env.StaticLibrary("$OUT/lib/tutti", common_objects + gpu_objects + folder("kernels/hip"))
+host_library = env.StaticLibrary("$OUT/lib/tutti-host", common_objects + host_only_objects)
 Export("library", "plugins")
-product = library + plugins + folder("include") + folder("tools")
+product = library + host_library + plugins + folder("include") + folder("tools")
 env.Default(product)
 examples = env.Alias("examples", [product, folder("docs")])
 if has_header("cmocka.h"):

@@ -1,5 +1,5 @@
 /* Deadlines end a job that is stuck, and no other. */
-#include "core/comm/comm.h"
+#include "core/ras/ras.h"
 #include "tests/support/gpu.h"
 #include "tests/support/isolation.h"
 #include "tests/support/network_trials.h"
@@ -26,9 +26,9 @@ static void await_step(int step) {
 }
 
 static bool is_waiting(ncclComm_t comm) {
-    struct tutti_call_log_copy journal;
-    tutti_call_log_read(&comm->peers.call_log, &journal);
-    return journal.waits[TUTTI_CALLER].count || journal.waits[TUTTI_KERNELS].count;
+    struct tutti_call_log_copy call_log;
+    tutti_call_log_read(&comm->context.call_log, &call_log);
+    return call_log.waits[TUTTI_CALLER].count || call_log.waits[TUTTI_DEVICE].count;
 }
 
 static void *announce_wait(void *comm) {
@@ -98,8 +98,8 @@ static void begin_on_two_hosts(const char *host_timeout) {
 }
 
 static const char *control_ports(ncclComm_t comm) {
-    const struct tutti_peer_info *roster = comm->control.oob.peer_infos;
-    return format_text("{ %d, %d }", roster[0].contact.address.port, roster[1].contact.address.port);
+    const struct tutti_peer_info *peer_infos = comm->control.oob.peer_infos;
+    return format_text("{ %d, %d }", peer_infos[0].contact.address.port, peer_infos[1].contact.address.port);
 }
 
 static void drop_control_packets(ncclComm_t comm) {
@@ -120,7 +120,7 @@ static void lose_the_control_network(struct rank *self) {
     pass_packets(NULL);
     tutti_oob_post(&self->comm->control.oob, !self->rank, TUTTI_WENT_ON, NULL, 0);
     for (int heard = 0; !heard; usleep(10 * 1000)) {
-        heard = self->comm->control.successor != TUTTI_NO_RANK;
+        heard = tutti_ras_of(self->comm)->recovery.successor != TUTTI_NO_RANK;
         assert_ok(ncclAllReduce(&heard, &heard, 1, ncclInt32, ncclMin, self->comm, NULL));
     }
 }

@@ -54,7 +54,8 @@ static void all_reduce_says_why_a_call_failed(void **state) {
 
 static void the_troubleshooting_page_quotes_real_messages_in_order(void **state) {
     const char *messages = "grep '^| `' docs/troubleshooting.md | cut -d'|' -f2";
-    const char *source = run_shell("cat core/*/*.c core/*/*/*.c plugins/*/*.c | tr -d '\\n' | sed 's/\" *\"//g'").out;
+    const char *source =
+        run_shell("cat core/*/*.[ch] core/*/*/*.c plugins/*/*.c | tr -d '\\n' | sed 's/\" *\"//g'").out;
     char *quoted = run_shell("%s | grep -o '`[^`]*`' | tr -d '`'", messages).out;
     assert_in_range(count_occurrences(quoted, "\n"), 30, 100);
     for (char *rest, *text = strtok_r(quoted, "\n", &rest); text; text = strtok_r(NULL, "\n", &rest))

@@ -1,5 +1,5 @@
 /* The GPU's machine code, the function table against the real HIP, and the programs that use a GPU. */
-#include "core/device/calls.h"
+#include "core/gpu/runtime/calls.h"
 #include "core/util/terms.h"
 #include "kernels/hip/images.h"
 #include "tests/support/command.h"

@@ -1,6 +1,7 @@
 /* Ranks on the simulated GPU that leave: with their work done, with work undone, and by exit. */
 #include "core/comm/comm.h"
 #include "core/gpu/exit.h"
+#include "kernels/hip/memory.h"
 #include "tests/support/command.h"
 #include "tests/support/gpu.h"
 #include "tests/support/network_trials.h"
@@ -186,7 +187,7 @@ static void *call_and_exit(void *argument) {
     const struct exit_case *how = self->argument;
     assert_ok(sum_on(stream_at_exit, self->comm, gpu_ints(COUNT, 1), COUNT));
     meet(self);
-    while (how->peer_leaves && !*self->comm->executor.gpu->gave_up)
+    while (how->peer_leaves && !kernel_gave_up(self->comm))
         usleep(1000);
     exit(0);
 }
@@ -266,7 +267,7 @@ static void fail_in_a_team(struct rank *self) {
         assert_ok(ncclCommDestroy(team.comms[RANKS - 1]));
         team.comms[RANKS - 1] = NULL;
         for (int rank = 0; rank < RANKS - 1; rank++) {
-            while (!*team.comms[rank]->executor.gpu->gave_up)
+            while (!kernel_gave_up(team.comms[rank]))
                 usleep(1000);
             usleep(TIME_TO_RUN_ON);
             assert_int_equal(try_hip(hipStreamQuery, team.streams[rank]), NOT_READY);

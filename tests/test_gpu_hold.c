@@ -48,7 +48,7 @@ static void lose_the_peer(struct rank *self) {
     meet(self);
     if (self->rank)
         die(self);
-    while (!*self->comm->executor.gpu->gave_up || !self->comm->health.printed)
+    while (!kernel_gave_up(self->comm) || !self->comm->health.printed)
         usleep(1000);
     usleep(30 * 1000); /* for a stream that is not held to end */
     assert_int_equal(try_hip(hipStreamQuery, gpu_stream), NOT_READY);

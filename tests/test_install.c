@@ -95,7 +95,9 @@ static void installs_these_files_under_any_name(void **state) {
         "./include/tutti/net.h\n"
         "./lib/cmake/tutti/tutti-config-version.cmake\n"
         "./lib/cmake/tutti/tutti-config.cmake\n"
+        "./lib/libtutti-host.a\n"
         "./lib/libtutti.a\n"
+        "./lib/pkgconfig/tutti-host.pc\n"
         "./lib/pkgconfig/tutti-net-socket.pc\n"
         "./lib/pkgconfig/tutti.pc\n"
         "./lib/tutti/librccl-net-socket.so\n"
@@ -134,12 +136,41 @@ static void pkg_config_links_c_and_cxx_and_static_programs(void **state) {
     compile_with_pkg_config("cc -shared -fPIC -Wl,-z,text,-z,defs all_reduce.c -o libexample.so");
 }
 
+static void the_host_archive_is_small_and_refuses_gpu_buffers(void **state) {
+    const char *with_host_archive = "$(pkg-config --cflags --libs tutti-host)";
+    install("plain");
+    assert_succeeded(in_project("cc -O2 -s all_reduce.c %s -o small", with_host_archive));
+    assert_in_range(strtol(in_project("stat -c %%s small").out, NULL, 10), 1, 600 * 1000 - 1);
+    run_checked("", "./small");
+    assert_loads_installed_plugin("./small");
+    struct outcome outcome = in_project("TUTTI_GPU=hip ./small");
+    assert_status(outcome, 1);
+    assert_contains(outcome.err, "TUTTI_GPU asks for a GPU, but this program is linked with libtutti-host.a");
+
+    const char *simulator = built_path("tests/sim/hip6");
+    skip_without(format_text("test -e '%s/libamdhip64.so.6'", simulator));
+    assert_succeeded(run_shell("cc tests/fixtures/host_archive_user.c %s '%s/libamdhip64.so.6' \"-Wl,-rpath,$(realpath "
+                               "'%s')\" -o \"$HOME/user\"",
+                               with_host_archive, simulator, simulator));
+    outcome = run_shell("TUTTI_GPU=auto \"$HOME/user\"");
+    assert_succeeded(outcome);
+    assert_contains(outcome.out, "pinned: 0, and 7 arrived\n");
+    assert_contains(outcome.out, "device: 4, ");
+    assert_contains(outcome.out,
+                    "ncclAllReduce: recvbuff is GPU memory, but this program is linked with libtutti-host.a");
+    assert_contains(outcome.out, "stream: 4, ");
+    assert_contains(outcome.out, "the stream is not null, but");
+    assert_contains(outcome.out, "afterwards: 0\n");
+}
+
 static void cmake_links_c_and_cxx_and_static_programs(void **state) {
     skip_without("command -v cmake");
     install("first prefix");
     move_prefix("second prefix");
     assert_succeeded(configure_with_cmake("enable_language(CXX)\n"
                                           "find_package(tutti " TUTTI_VERSION " EXACT REQUIRED)\n"
+                                          "add_executable(host all_reduce.c)\n"
+                                          "target_link_libraries(host tutti::tutti-host)\n"
                                           "link_libraries(tutti::tutti)\n"
                                           "add_executable(cxx all_reduce.cc)\n"
                                           "target_link_libraries(cxx tutti::net-socket)\n"
@@ -148,6 +179,7 @@ static void cmake_links_c_and_cxx_and_static_programs(void **state) {
     assert_succeeded(in_project("cmake --build built"));
     run_checked("", "built/all_reduce");
     run_checked("", "built/cxx");
+    assert_contains(run_checked("NCCL_DEBUG=INFO", "built/host"), "libtutti-host.a");
     assert_contains(in_project("ldd built/cxx").out, "second prefix/lib/tutti/librccl-net-socket.so");
     assert_static_and_working("built/static");
 
@@ -256,11 +288,13 @@ static void bad_guest_is_noticed(void **state) {
 
 static void every_declared_function_is_defined_with_its_twin(void **state) {
     const char *symbols = inspect("nm -g --defined-only", built_path("lib/libtutti.a"), "cat");
+    const char *host_symbols = inspect("nm -g --defined-only", built_path("lib/libtutti-host.a"), "cat");
     const char *declarations = inspect("cc -E -P", built_path("include/tutti.h"), "cat");
     char *names = run_shell("grep -oE '\\b(nccl|tutti)[A-Z]\\w*\\(' \"$HOME/listing\"").out;
     assert_contains(names, "ncclGetLastError(");
     assert_contains(names, "tuttiCommInitFromEnv(");
     for (char *rest, *name = strtok_r(names, "(\n", &rest); name; name = strtok_r(NULL, "(\n", &rest)) {
+        assert_contains(host_symbols, format_text(" %s\n", name));
         if (strncmp(name, "tutti", strlen("tutti")) == 0) {
             assert_contains(symbols, format_text(" T %s\n", name));
             continue;
@@ -279,6 +313,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest for_plain_builds[] = {
         TEST(installs_these_files_under_any_name),
         TEST(pkg_config_links_c_and_cxx_and_static_programs),
+        TEST(the_host_archive_is_small_and_refuses_gpu_buffers),
         TEST(cmake_links_c_and_cxx_and_static_programs),
         TEST(headers_compile_without_hip),
         TEST(programs_build_with_hip_headers),

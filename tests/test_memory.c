@@ -1,6 +1,7 @@
 /* The life of a block from ncclMemAlloc: forks, frees, and settings. */
-#include "core/transport/memory.h"
-#include "core/transport/reclaim.h"
+#include "core/mem/allocation.h"
+#include "core/util/system.h"
+#include "core/mem/reclaim.h"
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 
@@ -19,12 +20,15 @@ static bool is_intact(const char *block) {
 /* The peer maps it. *file is a descriptor of the test's own, which shows what the block occupies. */
 static char *share_block(struct rank *self, int *file) {
     char *block;
-    struct tutti_memory_block found;
+
     assert_ok(ncclMemAlloc((void **)&block, BYTES));
     memset(block, FILLING, BYTES);
     assert_ok(ncclBcast(block, BYTES, ncclInt8, 0, self->comm, NULL));
-    assert_true(tutti_memory_find(block, BYTES, &found));
-    *file = dup(found.fd);
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    const struct tutti_memory_block *found = tutti_memory_find(block, BYTES);
+    tutti_unlock(TUTTI_LOCK_MEMORY);
+    assert_non_null(found);
+    *file = dup(found->fd);
     return block;
 }
 

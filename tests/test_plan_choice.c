@@ -2,6 +2,7 @@
 #include "core/plan/cost.h"
 #include "core/util/algorithm_list.h"
 #include "tests/support/harness.h"
+#include "tests/support/placement.h"
 #include "tests/support/random.h"
 
 enum { ALL_ALGORITHMS = (1 << TUTTI_ALGORITHM_COUNT) - 1 };
@@ -25,7 +26,7 @@ static void for_each_policy(struct situation at, void (*check)(const struct situ
         unsigned mask = i == 0  ? ALL_ALGORITHMS
                         : i < 3 ? 1u << random_below(&chance, TUTTI_ALGORITHM_COUNT)
                                 : random_bits(&chance) & ALL_ALGORITHMS;
-        at.topology.node_size = at.topology.nranks % 4 ? 0 : 4;
+        at.topology.hosts = place_ranks(at.topology.nranks, 4, 0);
         at.policy.allowed[at.call.collective] = (uint16_t)mask;
         at.usable = 0;
         for (enum tutti_algorithm algorithm = 0; algorithm < TUTTI_ALGORITHM_COUNT; algorithm++)
@@ -115,6 +116,7 @@ static const struct example {
     {NULL, TUTTI_ALL_REDUCE, 100000, LARGE / 16, true, TUTTI_TREE, 0},
     {NULL, TUTTI_ALL_REDUCE, 100000, 2, true, TUTTI_TWO_LEVEL, 8},
     {NULL, TUTTI_ALL_REDUCE, 100000, LARGE, true, TUTTI_TWO_LEVEL_TREE, 8},
+    {NULL, TUTTI_ALL_REDUCE, 1023, LARGE, true, TUTTI_TWO_LEVEL_TREE, 8},
     {NULL, TUTTI_ALL_GATHER, 100000, 2, true, TUTTI_BRUCK, 8},
     {NULL, TUTTI_REDUCE_SCATTER, 1024, 2, true, TUTTI_BRUCK, 8},
     {NULL, TUTTI_REDUCE_SCATTER, 1024, 1 << 20, true, TUTTI_TWO_LEVEL, 8},
@@ -131,8 +133,10 @@ static void typical_calls_get_the_expected_algorithm(void **state) {
     for (const struct example *example = examples; example < examples + TUTTI_LENGTH(examples); example++) {
         struct situation at = {
             .call = {.collective = example->collective, .type = ncclFloat32, .count = example->count},
-            .topology = {
-                .nranks = example->nranks, .node_size = example->node_size, .networked = example->networked, LINKS}};
+            .topology = {.nranks = example->nranks,
+                         .hosts = place_ranks(example->nranks, example->node_size, 0),
+                         .networked = example->networked,
+                         LINKS}};
         assert_true(tutti_algorithm_list_parse(example->nccl_algo, at.policy.allowed));
         if (choose(&at) != example->wanted)
             fail_msg("example %td gets %s", example - examples, tutti_algorithm_names[choose(&at)]);
@@ -140,8 +144,9 @@ static void typical_calls_get_the_expected_algorithm(void **state) {
 }
 
 static struct situation under(const char *nccl_algo, int nranks, int node_size) {
-    struct situation at = {.call.type = ncclBfloat16,
-                           .topology = {.nranks = nranks, .node_size = node_size, .networked = true, LINKS}};
+    struct situation at = {
+        .call.type = ncclBfloat16,
+        .topology = {.nranks = nranks, .hosts = place_ranks(nranks, node_size, 0), .networked = true, LINKS}};
     assert_true(tutti_algorithm_list_parse(nccl_algo, at.policy.allowed));
     at.topology.batch_invariant = tutti_policy_pins_trees(&at.policy);
     return at;
@@ -171,6 +176,7 @@ static void a_pinned_tree_gives_each_reduction_one_order(void **state) {
                 {"Tree,PAT", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
                 {"Tree,TwoLevelTree", 64, 8, {TUTTI_TWO_LEVEL_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
                 {"TwoLevelTree", 63, 0, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
+                {"TwoLevelTree", 63, 8, {TUTTI_TWO_LEVEL_TREE, TUTTI_TREE, TUTTI_RING}},
                 {"TwoLevelTree", 8, 8, {TUTTI_DIRECT, TUTTI_DIRECT, TUTTI_DIRECT}}};
     for (size_t i = 0; i < TUTTI_LENGTH(pins); i++) {
         struct situation at = under(pins[i].nccl_algo, pins[i].nranks, pins[i].node_size);

@@ -14,11 +14,11 @@ static void assert_right(const struct plan_case *spec) {
     assert_true(plan_team_build(&team, spec));
     const char *fault = check_plans(&team);
     if (fault)
-        fail_msg("%s by %s, %d ranks, %d a node, %zu of %s, %s, root %d, bias %d, in place %#" PRIx64
-                 ", %zu bytes a slice, batch-invariant %d: %s",
+        fail_msg("%s by %s, %d ranks, %d a node, placement %" PRIu64
+                 ", %zu of %s, %s, root %d, bias %d, in place %#" PRIx64 ", %zu bytes a slice, batch-invariant %d: %s",
                  tutti_collective_names[call->collective], tutti_algorithm_names[spec->algorithm], spec->nranks,
-                 spec->node_size, call->count, tutti_type_names[call->type], tutti_op_names[call->op], call->root,
-                 call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, fault);
+                 spec->node_size, spec->placement, call->count, tutti_type_names[call->type], tutti_op_names[call->op],
+                 call->root, call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, fault);
 }
 
 /* No rank in place, all, and some; with and without a bias. The type and the operator are left to chance. */
@@ -36,19 +36,24 @@ static void assert_right_in_any_buffers(struct plan_case *spec) {
     }
 }
 
-/* Two-level plans are tried with every size of node, or past 64 ranks with one. */
+static void check_if_it_fits(struct plan_case spec, void (*check)(struct plan_case *)) {
+    struct tutti_topology topology = plan_topology(&spec);
+    if (tutti_plan_fits(&spec.call, &topology, spec.algorithm))
+        check(&spec);
+}
+
+/* Two-level plans are tried with every size of node that divides the ranks, or past 64 ranks with one size. They are
+ * also tried with a last node that is short, and with ranks that are scattered over nodes of any size. */
 static void for_each_node_size(struct plan_case spec, void (*check)(struct plan_case *)) {
     bool has_nodes = spec.algorithm >= TUTTI_TWO_LEVEL;
-    for (spec.node_size = has_nodes && spec.nranks > EXACT_RANKS ? 7 : 1; spec.node_size <= spec.nranks;
-         spec.node_size++) {
-        struct tutti_topology topology = plan_topology(&spec);
-        struct plan_case copy = spec;
-        if (spec.nranks % spec.node_size || !tutti_plan_fits(&spec.call, &topology, spec.algorithm))
-            continue;
-        check(&copy);
-        if (!has_nodes || spec.nranks > EXACT_RANKS)
-            return;
-    }
+    for (spec.node_size = 1; has_nodes && spec.nranks <= EXACT_RANKS && spec.node_size < spec.nranks; spec.node_size++)
+        if (spec.nranks % spec.node_size == 0)
+            check_if_it_fits(spec, check);
+    spec.node_size = spec.nranks > EXACT_RANKS ? 7 : 2 + (int)random_below(&spec.seed, (uint64_t)spec.nranks / 2 + 1);
+    check_if_it_fits(spec, check);
+    spec.placement = 1 + random_below(&spec.seed, 1 << 30);
+    if (has_nodes && spec.nranks <= EXACT_RANKS)
+        check_if_it_fits(spec, check);
 }
 
 static bool has_batch_invariant_form(enum tutti_collective collective, enum tutti_algorithm algorithm) {
@@ -125,6 +130,22 @@ static void plans_are_right_for_samples_up_to_1024_ranks(void **state) {
     for (size_t i = 0; i < TUTTI_LENGTH(rank_counts) - (SANITIZED ? 2 : 0); i++)
         for_each_algorithm(rank_counts[i], check_one_case);
     plan_team_free(&team);
+}
+
+static void two_level_plans_are_right_wherever_the_ranks_are(void **state) {
+    for (uint64_t placement = 1; placement <= (SANITIZED ? 100 : 1500); placement++) {
+        struct plan_case spec = {.call.type = ncclFloat32,
+                                 .nranks = placement % 2 ? 5 : 3 + (int)(placement / 2 % 14),
+                                 .node_size = 1 + (int)(placement / 2 % 5),
+                                 .placement = placement + test_seed(),
+                                 .seed = placement};
+        for (spec.call.collective = 0; spec.call.collective < TUTTI_SEND_RECV; spec.call.collective++)
+            for (spec.algorithm = TUTTI_TWO_LEVEL; spec.algorithm < TUTTI_ALGORITHM_COUNT; spec.algorithm++)
+                for (int invariant = 0; invariant <= has_batch_invariant_form(spec.call.collective, spec.algorithm);) {
+                    spec.batch_invariant = invariant++;
+                    check_if_it_fits(spec, check_one_case);
+                }
+    }
 }
 
 /* From 1024 elements on, parts are rounded up to cache lines, which leaves the last one short. */
@@ -224,6 +245,7 @@ int main(int argc, char **argv) {
         TEST(plans_are_right_for_every_root_up_to_17_ranks),
         TEST(plans_are_right_for_every_count_up_to_64_ranks),
         TEST(plans_are_right_for_samples_up_to_1024_ranks),
+        TEST(two_level_plans_are_right_wherever_the_ranks_are),
         TEST(plans_are_right_with_long_parts),
         TEST(plans_are_right_for_every_type_and_operator),
         TEST(a_plans_size_and_scratch_do_not_grow_with_the_count),

@@ -158,7 +158,7 @@ static void a_split_and_a_destroy_wait_for_the_queue(void **state) {
 }
 
 static void *abort_soon(void *comm) {
-    while (!((ncclComm_t)comm)->holders) /* until the other thread's call has begun */
+    while (!((ncclComm_t)comm)->keepers) /* until the other thread's call has begun */
         usleep(1000);
     usleep(50000);
     assert_ok(ncclCommAbort(comm));
@@ -204,7 +204,7 @@ static void send_to_one_that_comes_late_and_leaves(struct rank *self) {
             assert_ok(ncclSend(data, BYTES, ncclInt8, 1, comms[i], NULL));
     }
     for (int i = 0; i < COMMS && self->rank == 0; i++) {
-        assert_int_equal(comms[i]->peers.call_log.waits[TUTTI_CALLER].count, 0);
+        assert_int_equal(comms[i]->context.call_log.waits[TUTTI_CALLER].count, 0);
         assert_ok(ncclCommDestroy(comms[i]));
     }
 }

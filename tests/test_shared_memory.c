@@ -208,7 +208,7 @@ static void copies_past_the_caches_keep_every_byte(void **state) {
 static void call_from_each_cpu(struct rank *self) {
     cpu_set_t allowed, one;
     assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
-    self->comm->executor.oversubscribed = true;
+    self->comm->context.oversubscribed = true;
     assert_comm_works(self->comm);
     struct tutti_connection *from_peer = tutti_peers_get(&self->comm->peers, !self->rank)->conns[TUTTI_COLLECTIVE_CONN];
     for (int cpu = CPU_SETSIZE - 1; cpu >= 0; cpu--) {

@@ -1,8 +1,7 @@
-/* ncclAllToAllv. The plan handles buffers that are disjoint or exactly in place. Any other overlap is resolved here,
- * by sending from a copy. */
+/* ncclAllToAllv. The plan handles buffers that are disjoint or exactly in place. With any other overlap, the back end
+ * sends from a copy. */
 #include "core/api/arguments.h"
 #include "core/api/export.h"
-#include "core/api/group.h"
 
 #include <stdlib.h>
 
@@ -69,35 +68,6 @@ static bool is_in_place(const struct tutti_operation *operation, size_t nranks) 
     return operation->input == operation->output;
 }
 
-/* The context has room for the new offsets, and then for the shares, packed. */
-static void copy_input(struct tutti_operation *operation) {
-    struct tutti_shares *sent = &operation->call.sent;
-    size_t nranks = (size_t)operation->executor->plans.topology.nranks, *offsets = operation->context, packed = 0;
-    unsigned size_log2 = tutti_type_log2(operation->call.type);
-    char *copy = (char *)(offsets + nranks);
-    for (size_t peer = 0; peer < nranks; packed += sent->counts[peer++]) {
-        offsets[peer] = packed;
-        if (sent->counts[peer])
-            memcpy(copy + (packed << size_log2), (const char *)operation->input + (sent->offsets[peer] << size_log2),
-                   sent->counts[peer] << size_log2);
-    }
-    operation->input = copy;
-    sent->offsets = offsets;
-}
-
-static ncclResult_t resolve_overlap(struct tutti_group *group, struct tutti_operation *operation, size_t nranks) {
-    operation->call.in_place = is_in_place(operation, nranks);
-    operation->copies_input = operation->on_gpu && !operation->call.in_place;
-    if (operation->call.in_place || operation->on_gpu)
-        return ncclSuccess;
-    size_t size = nranks * sizeof(size_t);
-    for (size_t peer = 0; peer < nranks && size <= PTRDIFF_MAX; peer++)
-        size += operation->call.sent.counts[peer] << tutti_type_log2(operation->call.type);
-    operation->prepare = copy_input;
-    operation->context = tutti_group_allocate(group, size);
-    return operation->context ? ncclSuccess : ncclSystemError;
-}
-
 static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, struct tutti_operation *operation) {
     struct tutti_call *call = &operation->call;
     size_t nranks = (size_t)comm->nranks;
@@ -122,10 +92,9 @@ static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, s
         operation->input = NULL;
     if (reads && !writes)
         operation->output = NULL;
-    result = tutti_place_call(function, comm, operation);
-    if (result)
-        return result;
-    return tutti_extents_overlap(input, output) ? resolve_overlap(group, operation, nranks) : ncclSuccess;
+    call->in_place = tutti_extents_overlap(input, output) && is_in_place(operation, nranks);
+    operation->copies_input = tutti_extents_overlap(input, output) && !call->in_place;
+    return tutti_place_call(function, comm, operation);
 }
 
 ncclResult_t pncclAllToAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,

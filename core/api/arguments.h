@@ -2,8 +2,7 @@
 #ifndef TUTTI_API_ARGUMENTS_H
 #define TUTTI_API_ARGUMENTS_H
 
-#include "core/comm/comm.h"
-#include "core/gpu/submission.h"
+#include "core/comm/submit.h"
 
 static inline ncclResult_t tutti_check_type(const char *function, ncclDataType_t type) {
     if ((unsigned)type < ncclNumTypes)
@@ -23,18 +22,6 @@ static inline ncclResult_t tutti_check_call(const char *function, ncclComm_t com
         operation->sequence = tutti_comm_next_sequence(comm);
     operation->stream = stream;
     return tutti_check_type(function, operation->call.type);
-}
-
-/* Decides where a call runs, once buffers that it does not use are null. */
-static inline ncclResult_t tutti_place_call(const char *function, ncclComm_t comm, struct tutti_operation *operation) {
-    if (!comm->executor.gpu && operation->stream)
-        return TUTTI_FAIL(ncclInvalidArgument,
-                          "%s: the stream must be null, since the communicator has no GPU. NCCL_DEBUG=INFO shows why",
-                          function);
-    operation->skipped =
-        comm->executor.skips_empty_calls && !operation->call.count && operation->call.collective != TUTTI_ALL_TO_ALL_V;
-    return comm->executor.gpu && !operation->skipped ? tutti_gpu_place(comm->executor.gpu, function, operation)
-                                                     : ncclSuccess;
 }
 
 /* The bytes of a buffer that a call uses. It is empty if the call uses none. */
@@ -58,8 +45,5 @@ static inline ncclResult_t tutti_check_buffer(const char *function, const char *
 static inline bool tutti_extents_overlap(struct tutti_extent a, struct tutti_extent b) {
     return tutti_max(a.start, b.start) < tutti_min(a.end, b.end);
 }
-
-/* Makes a created operator into TUTTI_PRE_MUL_SUM and its scalar. */
-ncclResult_t tutti_resolve_operator(const char *function, ncclComm_t comm, struct tutti_operation *operation);
 
 #endif

@@ -1,7 +1,7 @@
 /* The collectives whose blocks are of one size, and send and receive. */
 #include "core/api/arguments.h"
 #include "core/api/export.h"
-#include "core/api/group.h"
+#include "core/comm/resources.h"
 
 /* How many blocks of `count` elements a buffer holds, and on which ranks. */
 enum use { ONE, ONE_ON_ROOT, ALL, ALL_ON_ROOT };
@@ -64,16 +64,30 @@ static ncclResult_t check_rank(const char *function, const char *name, int rank,
                       comm->nranks - 1);
 }
 
+/* Makes a created operator into TUTTI_PRE_MUL_SUM and its scalar. */
+static ncclResult_t resolve_operator(const char *function, ncclComm_t comm, struct tutti_operation *operation) {
+    const struct tutti_operator *sum = tutti_operator_find(function, comm, operation->call.op);
+    if (!sum)
+        return ncclInvalidArgument;
+    if (sum->type != operation->call.type)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: the op was created for %s, but the datatype is %s", function,
+                          tutti_type_names[sum->type], tutti_type_names[operation->call.type]);
+    operation->call.op = TUTTI_PRE_MUL_SUM;
+    operation->scalar_at = sum->scalar_at;
+    operation->scalar = sum->scalar;
+    return ncclSuccess;
+}
+
 static ncclResult_t submit(const char *function, struct tutti_operation *operation, ncclComm_t comm,
                            hipStream_t stream) {
     ncclResult_t result = tutti_check_call(function, comm, stream, operation);
     if (!result)
         result = check_rank(function, "root", operation->call.root, comm);
     if (!result && (unsigned)operation->call.op >= ncclNumOps)
-        result = tutti_resolve_operator(function, comm, operation);
+        result = resolve_operator(function, comm, operation);
     if (!result)
         result = check_buffers(function, comm, operation);
-    return tutti_group_submit(comm, operation, result);
+    return tutti_submit(comm, operation, result);
 }
 
 #define CALL(kind, ...) .call = {.collective = (kind), .type = datatype, __VA_ARGS__}
@@ -175,7 +189,7 @@ static ncclResult_t submit_message(const char *function, struct tutti_operation 
                                     operation->call.type, &extent);
     if (!result)
         result = tutti_place_call(function, comm, operation);
-    return tutti_group_submit(comm, operation, result);
+    return tutti_submit(comm, operation, result);
 }
 
 ncclResult_t pncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,

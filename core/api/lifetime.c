@@ -1,6 +1,7 @@
 /* Asking about a communicator, and ending it. */
 #include "core/api/export.h"
-#include "core/comm/comm.h"
+#include "core/ras/flight_recorder.h"
+#include "core/ras/ras.h"
 
 /* A communicator that has failed still knows its ranks, if it ever did. */
 static ncclResult_t check_query(const char *function, ncclComm_t comm, const void *answer) {
@@ -40,36 +41,37 @@ ncclResult_t pncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
         result = tutti_check_pointer(asyncError, "ncclCommGetAsyncError", "asyncError");
     if (result)
         return result;
-    *asyncError = tutti_comm_poll(comm);
+    *asyncError = tutti_async_error(comm);
     return ncclSuccess;
 }
 TUTTI_EXPORT(ncclCommGetAsyncError);
 
-static ncclResult_t finalize(ncclComm_t comm) {
-    if (comm->finalized || comm->revoked)
-        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommFinalize: the communicator has been %s",
-                          comm->revoked ? "revoked" : "finalized already");
-    tutti_queue_drain(&comm->queue);
-    ncclResult_t result = tutti_comm_check_ready(comm, "ncclCommFinalize");
-    if (!result && comm->executor.gpu && !(result = tutti_comm_acquire(comm))) {
-        tutti_gpu_drain(comm->executor.gpu);
-        result = tutti_health_report(&comm->health);
-        comm->finalized = !result;
-        tutti_comm_release(comm);
-    } else if (!result) {
-        comm->finalized = true;
-    }
-    return result;
+ncclResult_t tuttiCommTestGpu(ncclComm_t comm) {
+    return TUTTI_KEPT_OPEN(comm, "tuttiCommTestGpu", tutti_comm_test_gpu(comm));
 }
 
-/* Another thread may end its wait with an abort. */
-ncclResult_t pncclCommFinalize(ncclComm_t comm) {
-    ncclResult_t result = comm ? tutti_comm_keep_open(comm, "ncclCommFinalize") : ncclSuccess;
-    if (result || !comm)
+ncclResult_t tuttiCommDump(ncclComm_t comm, char **json) {
+    ncclResult_t result = tutti_check_pointer(json, "tuttiCommDump", "json");
+    return result ? result : TUTTI_KEPT_OPEN(comm, "tuttiCommDump", tutti_flight_recorder_dump(comm, json));
+}
+
+ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count) {
+    static const char function[] = "tuttiCommGetFailedRanks";
+    ncclResult_t result = tutti_check_pointer(ranks, function, "ranks");
+    if (result || (result = tutti_check_pointer(count, function, "count")))
         return result;
-    result = finalize(comm);
-    tutti_comm_allow_close(comm);
-    return result;
+    return TUTTI_KEPT_OPEN(comm, function, tutti_agree_on_failed_ranks(comm, ranks, count));
+}
+
+ncclResult_t pncclCommRevoke(ncclComm_t comm, int revokeFlags) {
+    if (revokeFlags != NCCL_REVOKE_DEFAULT)
+        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommRevoke: revokeFlags is %d, but must be 0", revokeFlags);
+    return comm ? TUTTI_KEPT_OPEN(comm, "ncclCommRevoke", tutti_comm_revoke(comm)) : ncclSuccess;
+}
+TUTTI_EXPORT(ncclCommRevoke);
+
+ncclResult_t pncclCommFinalize(ncclComm_t comm) {
+    return comm ? TUTTI_KEPT_OPEN(comm, "ncclCommFinalize", tutti_comm_finalize(comm)) : ncclSuccess;
 }
 TUTTI_EXPORT(ncclCommFinalize);
 

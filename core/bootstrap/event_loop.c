@@ -2,6 +2,7 @@
 
 #include "core/bootstrap/outage.h"
 #include "core/util/system.h"
+#include "plugins/common/array.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
@@ -25,9 +26,14 @@ struct greeting {
     uint32_t has_joined;
 };
 
+/* Payloads are padded to a multiple of 8 bytes, so that each is aligned where it is received. */
 struct message_header {
     uint32_t type, size;
 };
+
+static size_t padding(size_t size) {
+    return -size % 8;
+}
 
 static bool reserve(struct tutti_bytes *bytes, size_t more) {
     if (bytes->start) {
@@ -35,15 +41,7 @@ static bool reserve(struct tutti_bytes *bytes, size_t more) {
         bytes->end -= bytes->start;
         bytes->start = 0;
     }
-    if (bytes->capacity - bytes->end >= more)
-        return true;
-    size_t wanted = tutti_max(bytes->end + more, 2 * bytes->capacity);
-    char *larger = realloc(bytes->data, wanted);
-    if (larger) {
-        bytes->data = larger;
-        bytes->capacity = wanted;
-    }
-    return larger != NULL;
+    return TUTTI_RESERVE(bytes->data, bytes->capacity, bytes->end + more);
 }
 
 /* A peer infos is large and comes once, so an empty buffer is not kept. */
@@ -97,23 +95,24 @@ static void greet(const struct tutti_event_loop *loop, struct tutti_oob_connecti
     queue(connection, &greeting, sizeof greeting);
 }
 
-void tutti_loop_send_parts(struct tutti_oob_connection *to, enum tutti_message type, const void *head, size_t head_size,
+void tutti_loop_send_parts(struct tutti_oob_connection *to, uint32_t type, const void *head, size_t head_size,
                            const void *body, size_t body_size) {
     struct message_header header = {type, (uint32_t)(head_size + body_size)};
     queue(to, &header, sizeof header);
     queue(to, head, head_size);
     queue(to, body, body_size);
+    queue(to, &(uint64_t){0}, padding(header.size));
     flush(to);
 }
 
-void tutti_loop_send(struct tutti_oob_connection *to, enum tutti_message type, const void *payload, size_t size) {
+void tutti_loop_send(struct tutti_oob_connection *to, uint32_t type, const void *payload, size_t size) {
     tutti_loop_send_parts(to, type, payload, size, NULL, 0);
 }
 
 void tutti_loop_spread_failure(struct tutti_event_loop *loop, ncclResult_t result, const char *message) {
     struct tutti_failure failure = {.result = result};
     snprintf(failure.message, sizeof failure.message, "%s", message);
-    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+    TUTTI_FOR_EACH (connection, &loop->connections, node) {
         if (!tutti_oob_connection_is_live(connection) || connection->knows_failure)
             continue;
         connection->knows_failure = true;
@@ -121,7 +120,7 @@ void tutti_loop_spread_failure(struct tutti_event_loop *loop, ncclResult_t resul
     }
 }
 
-struct tutti_failure tutti_loop_read_failure(struct tutti_oob_connection *from, const char *payload, size_t size) {
+struct tutti_failure tutti_loop_read_failure(struct tutti_oob_connection *from, const void *payload, size_t size) {
     struct tutti_failure failure = {.message = "a peer failed, and its report is malformed"};
     from->knows_failure = true;
     if (size == sizeof failure)
@@ -152,10 +151,9 @@ static struct tutti_oob_connection *add_connection(struct tutti_event_loop *loop
         errno = ENOMEM;
         return NULL;
     }
-    *connection = (struct tutti_oob_connection){
-        .next = loop->connections, .rank = rank, .contact = *contact, .heard_at = tutti_now()};
+    *connection = (struct tutti_oob_connection){.rank = rank, .contact = *contact, .heard_at = tutti_now()};
     tutti_outage_watch(loop, connection, fd);
-    loop->connections = connection;
+    TAILQ_INSERT_HEAD(&loop->connections, connection, node);
     return connection;
 }
 
@@ -216,10 +214,10 @@ static bool deliver(struct tutti_event_loop *loop, struct tutti_oob_connection *
         memcpy(&header, in->data + in->start, sizeof header);
         if (header.size > TUTTI_MAX_MESSAGE_BYTES)
             return false;
-        if (in->end - in->start < sizeof header + header.size)
+        if (in->end - in->start < sizeof header + header.size + padding(header.size))
             break;
-        const char *payload = in->data + in->start + sizeof header;
-        in->start += sizeof header + header.size;
+        const void *payload = in->data + in->start + sizeof header;
+        in->start += sizeof header + header.size + padding(header.size);
         loop->handler->message(loop->owner, connection, header.type, payload, header.size);
     }
     return true;
@@ -261,15 +259,12 @@ static bool still_lingers(struct tutti_oob_connection *connection) {
 /* Frees dropped connections that have nothing left to send, and the oldest strangers if there are too many. */
 static void sweep(struct tutti_event_loop *loop) {
     int strangers = 0;
-    for (struct tutti_oob_connection **place = &loop->connections; *place;) {
-        struct tutti_oob_connection *connection = *place;
+    TUTTI_FOR_EACH_SAFE (connection, &loop->connections, node) {
         if (!connection->outgoing && !connection->greeted && ++strangers > MAX_STRANGERS)
             connection->dropped = true;
-        if (!connection->dropped || connection->out.start < connection->out.end || still_lingers(connection)) {
-            place = &connection->next;
+        if (!connection->dropped || connection->out.start < connection->out.end || still_lingers(connection))
             continue;
-        }
-        *place = connection->next;
+        TAILQ_REMOVE(&loop->connections, connection, node);
         loop->out_of_memory |= connection->write_error == ENOMEM;
         tutti_fd_close(connection->fd);
         free(connection->in.data);
@@ -296,19 +291,14 @@ static ncclResult_t accept_some(struct tutti_event_loop *loop) {
 /* Returns how many entries there are, or 0 if memory ran out. */
 static size_t list_polled(struct tutti_event_loop *loop) {
     size_t count = FIXED_SLOTS;
-    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &loop->connections, node)
         count++;
-    if (count > loop->polled_capacity) {
-        struct pollfd *larger = realloc(loop->polled, 2 * count * sizeof *larger);
-        if (!larger)
-            return 0;
-        loop->polled = larger;
-        loop->polled_capacity = 2 * count;
-    }
+    if (!TUTTI_RESERVE(loop->polled, loop->polled_capacity, count))
+        return 0;
     loop->polled[LISTENER_SLOT] = (struct pollfd){.fd = loop->listener, .events = POLLIN};
     loop->polled[DOORBELL_SLOT] = (struct pollfd){.fd = loop->doorbell, .events = POLLIN};
     struct pollfd *entry = loop->polled + FIXED_SLOTS;
-    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+    TUTTI_FOR_EACH (connection, &loop->connections, node) {
         int events = (connection->dropped ? 0 : POLLIN) | (connection->out.start < connection->out.end ? POLLOUT : 0);
         *entry++ = (struct pollfd){.fd = connection->fd, .events = (short)events};
     }
@@ -330,7 +320,7 @@ static void end_on_error(struct tutti_event_loop *loop, struct tutti_oob_connect
 static void end_silent_connections(struct tutti_event_loop *loop) {
     if (tutti_now() < loop->next_silence_check)
         return;
-    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &loop->connections, node)
         if (!connection->dropped)
             end_on_error(loop, connection, tutti_outage_check(loop, connection));
     loop->next_silence_check = tutti_now() + tutti_outage_check_interval(loop);
@@ -339,7 +329,7 @@ static void end_silent_connections(struct tutti_event_loop *loop) {
 ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
     if (loop->host_timeout && loop->next_silence_check < deadline)
         deadline = loop->next_silence_check;
-    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &loop->connections, node)
         if (connection->fd < 0 && connection->redial_at < deadline)
             deadline = connection->redial_at;
     sweep(loop);
@@ -357,7 +347,7 @@ ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
         tutti_doorbell_clear(loop->doorbell);
     /* Handlers add connections at the head only, so the rest of the list still lines up with what was polled. */
     const struct pollfd *entry = loop->polled + FIXED_SLOTS;
-    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+    TUTTI_FOR_EACH (connection, &loop->connections, node) {
         if (connection->fd < 0)
             end_on_error(loop, connection, tutti_outage_redial(loop, connection));
         if (entry++->revents) {
@@ -379,6 +369,7 @@ ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
 ncclResult_t tutti_loop_open(struct tutti_event_loop *loop, const struct tutti_contact *contact, int rank,
                              const struct tutti_loop_handler *handler, void *owner) {
     *loop = (struct tutti_event_loop){.handler = handler, .owner = owner, .rank = rank, .listener = -1};
+    TAILQ_INIT(&loop->connections);
     if (contact)
         loop->contact = *contact;
     if (contact && (loop->listener = tutti_tcp_listen(&loop->contact.address)) < 0)
@@ -398,11 +389,11 @@ void tutti_loop_stop_listening(struct tutti_event_loop *loop) {
 void tutti_loop_hang_up(struct tutti_event_loop *loop, int64_t patience) {
     int64_t deadline = tutti_now() + patience;
     tutti_loop_stop_listening(loop);
-    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &loop->connections, node)
         tutti_loop_drop(connection);
-    for (sweep(loop); loop->connections && tutti_now() < deadline; sweep(loop))
+    for (sweep(loop); !TAILQ_EMPTY(&loop->connections) && tutti_now() < deadline; sweep(loop))
         tutti_loop_poll(loop, tutti_now() + LAST_ACK_CHECK_INTERVAL);
-    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+    TUTTI_FOR_EACH (connection, &loop->connections, node) {
         connection->out.start = connection->out.end;
         connection->ending = TUTTI_CLOSES_AT_ONCE;
     }

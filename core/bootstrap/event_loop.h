@@ -8,6 +8,7 @@
 
 #include "core/bootstrap/protocol.h"
 #include "core/util/clock.h"
+#include "core/util/list.h"
 
 #include <poll.h>
 
@@ -17,7 +18,7 @@ struct tutti_bytes {
 };
 
 struct tutti_oob_connection {
-    struct tutti_oob_connection *next;
+    TAILQ_ENTRY(tutti_oob_connection) node;
     int fd;                       /* -1 between two tries to connect */
     int rank;                     /* the other end's, or TUTTI_NO_RANK */
     struct tutti_contact contact; /* of the end that listened */
@@ -32,17 +33,16 @@ struct tutti_oob_connection {
     char host[TUTTI_HOST_BYTES]; /* the other end's, once it has greeted */
     struct tutti_bytes in, out;
     /* For the owner. */
-    bool wants_peer_infos, said_goodbye, knows_failure, awaits_notice;
-    struct tutti_key key;
+    bool wants_peer_infos, said_goodbye, knows_failure, awaits_reply;
+    uint32_t request[4]; /* of an RPC that awaits its reply */
     /* For a RPC: when it first asked this rank, and how many connections in a row have ended ungreeted. */
     int64_t first_asked;
     int retries;
 };
 
 struct tutti_loop_handler {
-    /* The payload is not aligned. */
-    void (*message)(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
-                    size_t size);
+    /* The payload is aligned to 8 bytes. */
+    void (*message)(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload, size_t size);
     void (*closed)(void *owner, struct tutti_oob_connection *connection, int error);
 };
 
@@ -56,8 +56,8 @@ struct tutti_event_loop {
     bool has_joined;    /* the addresses have worked, so a missing route is taken for a flap */
     bool out_of_memory; /* it cost a connection, whose other end will take this one for gone */
     int listener;
-    int doorbell;                             /* any thread may ring it to end tutti_loop_poll */
-    struct tutti_oob_connection *connections; /* newest first */
+    int doorbell;                                   /* any thread may ring it to end tutti_loop_poll */
+    TAILQ_HEAD(, tutti_oob_connection) connections; /* newest first */
     struct pollfd *polled;
     size_t polled_capacity;
 };
@@ -78,13 +78,13 @@ void tutti_loop_close(struct tutti_event_loop *loop);
 struct tutti_oob_connection *tutti_loop_connect(struct tutti_event_loop *loop, const struct tutti_contact *contact,
                                                 int rank);
 /* These queue. A failure comes through `closed`. The second sends two parts as one payload. */
-void tutti_loop_send(struct tutti_oob_connection *to, enum tutti_message type, const void *payload, size_t size);
-void tutti_loop_send_parts(struct tutti_oob_connection *to, enum tutti_message type, const void *head, size_t head_size,
+void tutti_loop_send(struct tutti_oob_connection *to, uint32_t type, const void *payload, size_t size);
+void tutti_loop_send_parts(struct tutti_oob_connection *to, uint32_t type, const void *head, size_t head_size,
                            const void *body, size_t body_size);
 /* Sends a failure on every connection that has neither brought nor been sent one. */
 void tutti_loop_spread_failure(struct tutti_event_loop *loop, ncclResult_t result, const char *message);
 /* Checks a TUTTI_FAILURE payload. What is malformed becomes a failure too. */
-struct tutti_failure tutti_loop_read_failure(struct tutti_oob_connection *from, const char *payload, size_t size);
+struct tutti_failure tutti_loop_read_failure(struct tutti_oob_connection *from, const void *payload, size_t size);
 /* Closes it once its queue is sent. The owner hears no more of it. */
 void tutti_loop_drop(struct tutti_oob_connection *connection);
 /* The same, at once. */

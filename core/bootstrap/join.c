@@ -14,20 +14,21 @@
 #define ROOT_HEAD_START (2 * TUTTI_SECOND)
 
 void tutti_join_begin(struct tutti_join *join, struct tutti_oob *oob, const struct tutti_peer_info *info,
-                      const struct tutti_rendezvous *rendezvous_list, int root_count, int timeout, uint32_t terms) {
-    int root_index = tutti_root_of(oob->rank, oob->nranks, root_count);
+                      const struct tutti_join_args *args, int timeout) {
+    const struct tutti_rendezvous *rendezvous_list = args->rendezvous_list;
+    int root_index = tutti_join_own_root(args);
     *join = (struct tutti_join){
         .oob = oob,
         .rendezvous = rendezvous_list[root_index],
         .info = *info,
         .check_in = {.first_root = rendezvous_list[0].root,
                      .nranks = oob->nranks,
-                     .root_count = root_count,
+                     .root_count = args->rendezvous_count,
                      .root_index = root_index,
                      .first_rank = oob->rank,
                      .info_count = 1,
                      .timeout = timeout,
-                     .terms = terms,
+                     .terms = args->terms,
                      .job = rendezvous_list[root_index].job},
         .deadline = timeout ? tutti_deadline(timeout) + ROOT_HEAD_START : TUTTI_NEVER,
     };
@@ -71,9 +72,7 @@ static void call_root(struct tutti_join *join) {
         lose_root(join, NULL, errno);
 }
 
-static bool take_place(struct tutti_join *join, const char *payload) {
-    struct tutti_place place;
-    memcpy(&place, payload, sizeof place);
+static bool take_place(struct tutti_join *join, struct tutti_place place) {
     if (place.parent_rank < TUTTI_NO_RANK || place.parent_rank >= join->oob->nranks)
         return false;
     join->placed = true;
@@ -93,14 +92,16 @@ static size_t peer_infos_bytes(const struct tutti_oob *oob) {
 }
 
 static void pass_peer_infos_on(struct tutti_oob *oob) {
-    for (struct tutti_oob_connection *child = oob->loop.connections; child && oob->peer_infos; child = child->next) {
+    if (!oob->peer_infos)
+        return;
+    TUTTI_FOR_EACH (child, &oob->loop.connections, node) {
         if (child->wants_peer_infos && !child->dropped)
             tutti_loop_send(child, TUTTI_PEER_INFOS, oob->peer_infos, peer_infos_bytes(oob));
         child->wants_peer_infos = false;
     }
 }
 
-static void take_peer_infos(struct tutti_oob *oob, const char *payload) {
+static void take_peer_infos(struct tutti_oob *oob, const void *payload) {
     oob->peer_infos = malloc(peer_infos_bytes(oob));
     if (!oob->peer_infos) {
         tutti_health_fail(oob->health, ncclSystemError, "out of memory for the peer infos of %d ranks", oob->nranks);
@@ -113,20 +114,18 @@ static void take_peer_infos(struct tutti_oob *oob, const char *payload) {
     tutti_peer_infos_check(oob->peer_infos, oob->nranks, oob->health);
 }
 
-bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, enum tutti_message type,
-                           const char *payload, size_t size) {
+bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, uint32_t type,
+                           const void *payload, size_t size) {
     struct tutti_oob *oob = join->oob;
-    uint32_t round;
     if (type == TUTTI_PLACE && size == sizeof(struct tutti_place) && from == join->root && !join->placed)
-        return take_place(join, payload);
+        return take_place(join, *(const struct tutti_place *)payload);
     if (type == TUTTI_ADOPT) {
         from->wants_peer_infos = true;
         pass_peer_infos_on(oob);
     } else if (type == TUTTI_PEER_INFOS && size == peer_infos_bytes(oob) && !oob->peer_infos) {
         take_peer_infos(oob, payload);
-    } else if (type == TUTTI_BARRIER && size == sizeof round) {
-        memcpy(&round, payload, sizeof round);
-        join->barrier_heard |= 1u << (round % 32);
+    } else if (type == TUTTI_BARRIER && size == sizeof(uint32_t)) {
+        join->barrier_heard |= 1u << (*(const uint32_t *)payload % 32);
     } else {
         return false;
     }
@@ -155,8 +154,7 @@ static bool advance_barrier(struct tutti_join *join) {
         if (!(join->barrier_heard >> round & 1))
             return false;
     }
-    for (const struct tutti_oob_connection *connection = oob->loop.connections; connection;
-         connection = connection->next)
+    TUTTI_FOR_EACH (connection, &oob->loop.connections, node)
         if (tutti_oob_connection_is_live(connection) && !connection->greeted)
             return false;
     return true;
@@ -194,7 +192,7 @@ int64_t tutti_join_advance(struct tutti_join *join) {
         call_root(join);
     /* From here on it is the parent that would notice this rank's death. */
     if (join->root && join->parent && join->parent->greeted) {
-        tutti_loop_send(join->root, TUTTI_GOODBYE, NULL, 0);
+        tutti_loop_send(join->root, TUTTI_CHECK_OUT, NULL, 0);
         tutti_loop_drop(join->root);
         join->root = NULL;
     }
@@ -204,5 +202,5 @@ int64_t tutti_join_advance(struct tutti_join *join) {
                   join->parent_rank, join->barrier_sent);
     if (!join->done && tutti_now() >= join->deadline)
         time_out(join);
-    return join->done ? TUTTI_NEVER : join->retry_time < join->deadline ? join->retry_time : join->deadline;
+    return join->done ? TUTTI_NEVER : tutti_earlier(join->retry_time, join->deadline);
 }

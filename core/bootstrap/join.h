@@ -9,6 +9,20 @@
 #include "core/bootstrap/oob.h"
 #include "core/bootstrap/unique_id.h"
 
+struct tutti_join_args {
+    int rank, nranks;
+    const struct tutti_rendezvous *rendezvous_list; /* one for each root */
+    int rendezvous_count;
+    struct tutti_root *root;             /* one that this rank started, and hands over; or null */
+    const struct tutti_address *address; /* to listen on; or null to choose one */
+    uint32_t terms;                      /* see struct tutti_check_in */
+};
+
+/* The place in the list of the root at which the rank checks in. */
+static inline int tutti_join_own_root(const struct tutti_join_args *args) {
+    return tutti_root_of(args->rank, args->nranks, args->rendezvous_count);
+}
+
 struct tutti_join {
     struct tutti_oob *oob;
     struct tutti_rendezvous rendezvous;
@@ -23,16 +37,15 @@ struct tutti_join {
     bool done;
 };
 
-/* rendezvous has one entry per root. */
 void tutti_join_begin(struct tutti_join *join, struct tutti_oob *oob, const struct tutti_peer_info *info,
-                      const struct tutti_rendezvous *rendezvous_list, int root_count, int timeout, uint32_t terms);
+                      const struct tutti_join_args *args, int timeout);
 /* Call it after every poll until join->done. Returns when it next needs to be called. */
 int64_t tutti_join_advance(struct tutti_join *join);
 /* For a join that has failed. Connects to the ranks that the barrier has not got to, so that they too are told why. */
 void tutti_join_reach_the_rest(struct tutti_join *join);
 /* These say whether the event was the join's to handle. */
-bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, enum tutti_message type,
-                           const char *payload, size_t size);
+bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, uint32_t type,
+                           const void *payload, size_t size);
 bool tutti_join_on_closed(struct tutti_join *join, struct tutti_oob_connection *connection, int error);
 
 #endif

@@ -8,9 +8,9 @@
 #include <string.h>
 
 struct tutti_posted_message {
-    struct tutti_posted_message *next;
+    TAILQ_ENTRY(tutti_posted_message) node;
     int rank;
-    enum tutti_message type;
+    uint32_t type;
     size_t size;
     char payload[];
 };
@@ -21,29 +21,25 @@ ncclResult_t tutti_oob_open(struct tutti_oob *oob, const struct tutti_contact *c
                               .rank = rank,
                               .nranks = nranks,
                               .outbox_lock = PTHREAD_MUTEX_INITIALIZER,
-                              .outbox_end = &oob->outbox};
+                              .outbox = TAILQ_HEAD_INITIALIZER(oob->outbox)};
     return tutti_loop_open(&oob->loop, contact, rank, handler, owner);
 }
 
 static struct tutti_posted_message *take_posted(struct tutti_oob *oob) {
     pthread_mutex_lock(&oob->outbox_lock);
-    struct tutti_posted_message *message = oob->outbox;
-    if (message)
-        oob->outbox = message->next;
-    if (!oob->outbox)
-        oob->outbox_end = &oob->outbox;
+    struct tutti_posted_message *message = TUTTI_POP(&oob->outbox, node);
     pthread_mutex_unlock(&oob->outbox_lock);
     return message;
 }
 
-void tutti_oob_free(struct tutti_oob *oob) {
-    while (oob->outbox)
-        free(take_posted(oob));
+void tutti_oob_close(struct tutti_oob *oob) {
+    tutti_loop_close(&oob->loop);
+    TUTTI_FREE_ALL(&oob->outbox, node);
     free(oob->peer_infos);
     oob->peer_infos = NULL;
 }
 
-void tutti_oob_post(struct tutti_oob *oob, int rank, enum tutti_message type, const void *payload, size_t size) {
+void tutti_oob_post(struct tutti_oob *oob, int rank, uint32_t type, const void *payload, size_t size) {
     struct tutti_posted_message *message = malloc(sizeof *message + size);
     if (!message) {
         tutti_health_fail(oob->health, ncclSystemError, "out of memory for a control message");
@@ -53,8 +49,7 @@ void tutti_oob_post(struct tutti_oob *oob, int rank, enum tutti_message type, co
     if (size)
         memcpy(message->payload, payload, size);
     pthread_mutex_lock(&oob->outbox_lock);
-    *oob->outbox_end = message;
-    oob->outbox_end = &message->next;
+    TAILQ_INSERT_TAIL(&oob->outbox, message, node);
     pthread_mutex_unlock(&oob->outbox_lock);
     tutti_doorbell_ring(oob->loop.doorbell);
 }
@@ -66,13 +61,13 @@ void tutti_oob_send_posted(struct tutti_oob *oob) {
 
 struct tutti_oob_connection *tutti_oob_find(struct tutti_oob *oob, int rank) {
     struct tutti_oob_connection *found = NULL;
-    for (struct tutti_oob_connection *connection = oob->loop.connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &oob->loop.connections, node)
         if (connection->rank == rank && tutti_oob_connection_is_live(connection) && (!found || !found->greeted))
             found = connection;
     return found;
 }
 
-void tutti_oob_send(struct tutti_oob *oob, int rank, enum tutti_message type, const void *payload, size_t size) {
+void tutti_oob_send(struct tutti_oob *oob, int rank, uint32_t type, const void *payload, size_t size) {
     const struct tutti_contact *contact = &oob->peer_infos[rank].contact;
     struct tutti_oob_connection *connection = tutti_oob_find(oob, rank);
     if (!connection)

@@ -15,24 +15,33 @@ struct tutti_oob {
     int rank, nranks;
     struct tutti_peer_info *peer_infos; /* null until it arrives, then fixed */
     pthread_mutex_t outbox_lock;
-    struct tutti_posted_message *outbox, **outbox_end;
+    TAILQ_HEAD(, tutti_posted_message) outbox;
 };
 
 ncclResult_t tutti_oob_open(struct tutti_oob *oob, const struct tutti_contact *contact, int rank, int nranks,
                             struct tutti_health *health, const struct tutti_loop_handler *handler, void *owner);
-/* Call it once nothing can post any more, after tutti_loop_close. */
-void tutti_oob_free(struct tutti_oob *oob);
+/* Call it once no thread can post any more. */
+void tutti_oob_close(struct tutti_oob *oob);
 
 /* For any thread, once there is a peer infos. Failures go to the out-of-band network's health. */
-void tutti_oob_post(struct tutti_oob *oob, int rank, enum tutti_message type, const void *payload, size_t size);
+void tutti_oob_post(struct tutti_oob *oob, int rank, uint32_t type, const void *payload, size_t size);
 
 /* The rest is for the control thread. */
 void tutti_oob_send_posted(struct tutti_oob *oob);
 /* Connects first if need be. */
-void tutti_oob_send(struct tutti_oob *oob, int rank, enum tutti_message type, const void *payload, size_t size);
+void tutti_oob_send(struct tutti_oob *oob, int rank, uint32_t type, const void *payload, size_t size);
 /* A live connection with the rank, or null. One that has been greeted is preferred. */
 struct tutti_oob_connection *tutti_oob_find(struct tutti_oob *oob, int rank);
 void tutti_oob_fail_to_reach(struct tutti_oob *oob, int rank, const struct tutti_address *address, int error);
+
+/* Whether the other end is a rank of the communicator, and not a root or an RPC client. */
+static inline bool tutti_oob_is_peer(const struct tutti_oob *oob, const struct tutti_oob_connection *connection) {
+    return oob->peer_infos && connection->rank >= 0 && connection->rank < oob->nranks;
+}
+
+static inline bool tutti_oob_is_live_peer(const struct tutti_oob *oob, const struct tutti_oob_connection *connection) {
+    return tutti_oob_is_peer(oob, connection) && tutti_oob_connection_is_live(connection);
+}
 
 /* "rank 5 (node7)", or just "rank 5" before the peer infos. */
 struct tutti_rank_name {

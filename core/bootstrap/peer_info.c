@@ -2,7 +2,6 @@
 
 #include "core/util/system.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
@@ -11,10 +10,7 @@
 
 static uint64_t identify_machine(const char *host) {
     char boot_id[64];
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    bool known = file && fgets(boot_id, sizeof boot_id, file);
-    if (file)
-        fclose(file);
+    bool known = tutti_read_line(boot_id, sizeof boot_id, "/proc/sys/kernel/random/boot_id");
     return tutti_hash_text(0, known ? boot_id : host);
 }
 
@@ -28,21 +24,6 @@ static uint64_t identify_process(void) {
     return token + (uint64_t)getpid();
 }
 
-static void describe_cpus(struct tutti_peer_info *info) {
-    cpu_set_t cpus;
-    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) {
-        info->cpu_count = info->last_cpu = UINT16_MAX;
-        return;
-    }
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (!CPU_ISSET(cpu, &cpus))
-            continue;
-        if (!info->cpu_count++)
-            info->first_cpu = (uint16_t)cpu;
-        info->last_cpu = (uint16_t)cpu;
-    }
-}
-
 void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_settings *settings, const char *network) {
     struct stat network_namespace = {0};
     stat("/proc/thread-self/ns/net", &network_namespace);
@@ -51,6 +32,7 @@ void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_setti
         .algorithms_hash = (uint32_t)tutti_hash(0, settings->algorithms, sizeof settings->algorithms),
         .links_hash = tutti_hash(tutti_hash(0, &settings->shm_link, sizeof settings->shm_link), &settings->net_link,
                                  sizeof settings->net_link),
+        .rail = -1,
         .deterministic = (uint8_t)settings->deterministic,
         .fp8 = (uint8_t)settings->fp8,
     };
@@ -59,7 +41,6 @@ void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_setti
     info->machine = identify_machine(info->host);
     info->domain = tutti_hash(info->machine, &network_namespace.st_ino, sizeof network_namespace.st_ino);
     info->process = identify_process();
-    describe_cpus(info);
 }
 
 void tutti_peer_infos_check(const struct tutti_peer_info *peer_infos, int nranks, struct tutti_health *health) {
@@ -80,31 +61,4 @@ void tutti_peer_infos_check(const struct tutti_peer_info *peer_infos, int nranks
             tutti_health_fail(health, ncclInvalidUsage, "rank 0 (%s) and rank %d (%s) have different values of %s",
                               first->host, rank, info->host, setting);
     }
-}
-
-static bool are_neighbours(const struct tutti_peer_info *a, const struct tutti_peer_info *b) {
-    return tutti_peers_may_share_memory(a, b) && a->domain == b->domain;
-}
-
-int tutti_peer_infos_neighbours(const struct tutti_peer_info *peer_infos, int nranks, int rank) {
-    int count = 0;
-    for (int other = 0; other < nranks; other++)
-        count += other != rank && are_neighbours(&peer_infos[rank], &peer_infos[other]);
-    return count;
-}
-
-int tutti_peer_infos_node_size(const struct tutti_peer_info *peer_infos, int nranks) {
-    int size = tutti_peer_infos_neighbours(peer_infos, nranks, 0) + 1;
-    for (int rank = 1; rank < nranks; rank++)
-        if (are_neighbours(&peer_infos[rank - 1], &peer_infos[rank]) != (rank % size != 0))
-            return 0;
-    return nranks % size ? 0 : size;
-}
-
-double tutti_peer_infos_ranks_per_cpu(const struct tutti_peer_info *peer_infos, int nranks, int rank) {
-    const struct tutti_peer_info *own = &peer_infos[rank];
-    int rivals = 0;
-    for (const struct tutti_peer_info *info = peer_infos; info < peer_infos + nranks; info++)
-        rivals += info->machine == own->machine && info->first_cpu <= own->last_cpu && info->last_cpu >= own->first_cpu;
-    return own->cpu_count ? (double)rivals / own->cpu_count : rivals;
 }

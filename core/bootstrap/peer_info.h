@@ -1,4 +1,4 @@
-/* Filling in a rank's peer info, and what the peer infos of all peer infos tells. */
+/* Fills in this rank's peer info, and checks that the settings in all ranks' peer infos agree. */
 #ifndef TUTTI_BOOTSTRAP_PEER_INFO_H
 #define TUTTI_BOOTSTRAP_PEER_INFO_H
 
@@ -6,9 +6,9 @@
 #include "core/util/health.h"
 #include "core/util/settings.h"
 
-/* Describes the calling thread and its host. The contact and the descriptor socket are left to the caller. */
+/* Describes the process, its host and its settings. Higher layers add the CPUs, the descriptor socket and the device.
+ */
 void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_settings *settings, const char *network);
-
 /* Fails `health` if two ranks differ in something that all must agree on. */
 void tutti_peer_infos_check(const struct tutti_peer_info *peer_infos, int nranks, struct tutti_health *health);
 
@@ -16,11 +16,8 @@ static inline bool tutti_peers_may_share_memory(const struct tutti_peer_info *a,
     return a->fd_socket && b->fd_socket && a->sharing == b->sharing;
 }
 
-/* How many other ranks this one is expected to share memory with. */
-int tutti_peer_infos_neighbours(const struct tutti_peer_info *peer_infos, int nranks, int rank);
-/* How many ranks each node has, if they are consecutive and the same number; otherwise 0. */
-int tutti_peer_infos_node_size(const struct tutti_peer_info *peer_infos, int nranks);
-/* How many ranks may run on each of this one's CPUs. */
-double tutti_peer_infos_ranks_per_cpu(const struct tutti_peer_info *peer_infos, int nranks, int rank);
+static inline bool tutti_peers_share_process(const struct tutti_peer_info *a, const struct tutti_peer_info *b) {
+    return a->machine == b->machine && a->process == b->process;
+}
 
 #endif

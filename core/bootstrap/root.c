@@ -46,7 +46,7 @@ static bool has_come(const struct gathering *gathering, int rank) {
 }
 
 static void end_gathering(struct tutti_root *root) {
-    for (struct tutti_oob_connection *connection = root->loop.connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &root->loop.connections, node)
         if (tutti_oob_connection_is_live(connection))
             tutti_loop_drop(connection);
     free(root->gathering.infos);
@@ -71,7 +71,7 @@ static void hand_out_peer_infos(struct tutti_root *root, const void *infos) {
     /* Under NCCL_COMM_ID the next communicator needs the port as soon as any rank has joined this one. */
     if (!root->lasting)
         tutti_loop_stop_listening(&root->loop);
-    for (struct tutti_oob_connection *connection = root->loop.connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &root->loop.connections, node)
         if (connection->wants_peer_infos && !connection->dropped)
             tutti_loop_send(connection, TUTTI_PEER_INFOS, infos,
                             (size_t)root->gathering.terms.nranks * sizeof(struct tutti_peer_info));
@@ -118,7 +118,7 @@ static void place_in_tree(struct gathering *gathering, struct tutti_oob_connecti
     tutti_loop_send(connection, TUTTI_PLACE, &place, sizeof place);
 }
 
-static bool read_check_in(const char *payload, size_t size, struct tutti_check_in *in) {
+static bool read_check_in(const void *payload, size_t size, struct tutti_check_in *in) {
     if (size < sizeof *in)
         return false;
     memcpy(in, payload, sizeof *in);
@@ -178,7 +178,7 @@ static void turn_away(const struct tutti_root *root, struct tutti_oob_connection
     tutti_loop_drop(from);
 }
 
-static void check_in(struct tutti_root *root, struct tutti_oob_connection *from, const char *payload, size_t size) {
+static void check_in(struct tutti_root *root, struct tutti_oob_connection *from, const void *payload, size_t size) {
     struct gathering *gathering = &root->gathering;
     struct tutti_check_in in;
     if (!read_check_in(payload, size, &in)) {
@@ -195,7 +195,7 @@ static void check_in(struct tutti_root *root, struct tutti_oob_connection *from,
         fail(root, ncclSystemError, "the rendezvous is out of memory for %d ranks", in.nranks);
         return;
     }
-    if (!take_infos(root, &in, payload + sizeof in))
+    if (!take_infos(root, &in, (const char *)payload + sizeof in))
         return;
     if (in.from_root)
         from->wants_peer_infos = true;
@@ -209,7 +209,7 @@ static void check_in(struct tutti_root *root, struct tutti_oob_connection *from,
         hand_out_peer_infos(root, gathering->infos);
 }
 
-static void on_message(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
+static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload,
                        size_t size) {
     struct tutti_root *root = owner;
     if (type == TUTTI_CHECK_IN) {
@@ -220,7 +220,7 @@ static void on_message(void *owner, struct tutti_oob_connection *from, enum tutt
     } else if (type == TUTTI_PEER_INFOS && from == root->gathering.to_first_root &&
                size == (size_t)root->gathering.terms.nranks * sizeof(struct tutti_peer_info)) {
         hand_out_peer_infos(root, payload);
-    } else if (type == TUTTI_GOODBYE) {
+    } else if (type == TUTTI_CHECK_OUT) {
         tutti_loop_drop(from);
     }
 }
@@ -278,7 +278,7 @@ static void disown(struct tutti_root *root) {
 }
 
 static bool is_sending(const struct tutti_event_loop *loop) {
-    for (const struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next)
+    TUTTI_FOR_EACH (connection, &loop->connections, node)
         if (connection->out.start < connection->out.end)
             return true;
     return false;

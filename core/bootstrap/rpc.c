@@ -28,7 +28,7 @@ static bool share_a_host(const struct tutti_rpc *rpc, int one, int other) {
     return memcmp(a->ip, b->ip, sizeof a->ip) == 0;
 }
 
-static void give(const struct tutti_rpc *rpc, int rank, enum tutti_reply reply, const char *payload, size_t size) {
+static void give(const struct tutti_rpc *rpc, int rank, enum tutti_reply reply, const void *payload, size_t size) {
     if (reply == TUTTI_UNREACHABLE && rpc->unreachable && !rpc->unreachable[rank])
         for (int other = 0; other < rpc->info_count; other++)
             rpc->unreachable[other] |= share_a_host(rpc, rank, other);
@@ -37,7 +37,7 @@ static void give(const struct tutti_rpc *rpc, int rank, enum tutti_reply reply, 
 }
 
 static void conclude(struct progress *progress, struct tutti_oob_connection *connection, enum tutti_reply reply,
-                     const char *payload, size_t size) {
+                     const void *payload, size_t size) {
     progress->waiting--;
     give(progress->rpc, connection->rank, reply, payload, size);
     tutti_loop_cut(connection);
@@ -52,7 +52,7 @@ static void put_off(struct progress *progress, struct tutti_oob_connection *conn
     tutti_loop_cut(connection);
 }
 
-static void on_message(void *owner, struct tutti_oob_connection *from, enum tutti_message type, const char *payload,
+static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload,
                        size_t size) {
     if (type == TUTTI_ANSWER)
         conclude(owner, from, TUTTI_ANSWERED, payload, size);
@@ -107,7 +107,7 @@ static void ask_again(struct progress *progress, struct tutti_event_loop *loop) 
 }
 
 static bool is_skipped(const struct tutti_rpc *rpc, int rank) {
-    return rpc->skipped && rpc->skipped[rank];
+    return rpc->asked && !rpc->asked[rank];
 }
 
 static bool is_asked(const struct tutti_rpc *rpc, int rank) {
@@ -118,7 +118,7 @@ static bool is_asked(const struct tutti_rpc *rpc, int rank) {
 
 static void end_waits(struct progress *progress, const struct tutti_event_loop *loop) {
     const struct tutti_rpc *rpc = progress->rpc;
-    for (struct tutti_oob_connection *connection = loop->connections; connection; connection = connection->next) {
+    TUTTI_FOR_EACH (connection, &loop->connections, node) {
         if (connection->dropped)
             continue;
         if (rpc->reaches_hosts && connection->is_connected)

@@ -16,20 +16,20 @@ enum tutti_reply {
 
 struct tutti_rpc {
     const struct tutti_peer_info *infos;
-    int first, end;      /* of those to ask */
-    const bool *skipped; /* by rank; may be null */
+    int first, end;    /* of those to ask */
+    const bool *asked; /* by rank; null for all */
     /* By rank; may be null. Those of a host that proves unreachable are marked, and marked ones are not waited for. */
     bool *unreachable;
     int info_count;     /* its length */
     bool reaches_hosts; /* one rank of each host is asked, and a connection is answer enough */
-    enum tutti_message type;
+    uint32_t type;
     const void *question;
     size_t size;
     int host_timeout;
     int64_t patience;                /* for each, or 0 for no end */
     const atomic_bool *cancelled[2]; /* each may be null */
-    /* May be null. It is called once for each. The payload is not aligned. */
-    void (*take)(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size);
+    /* May be null. It is called once for each. The payload is aligned to 8 bytes. */
+    void (*take)(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size);
     void *context;
 };
 

@@ -103,6 +103,12 @@ ncclResult_t tutti_contact_create(const struct tutti_settings *settings, const s
     return result ? result : tutti_random(&contact->secret, sizeof contact->secret);
 }
 
+ncclResult_t tutti_contact_beside(const struct tutti_address *address, struct tutti_contact *contact) {
+    *contact = (struct tutti_contact){.address = *address};
+    contact->address.port = 0;
+    return tutti_random(&contact->secret, sizeof contact->secret);
+}
+
 ncclResult_t tutti_rendezvous_host_locally(const struct tutti_settings *settings, bool lasting,
                                            struct tutti_rendezvous *rendezvous, struct tutti_root **root) {
     struct tutti_settings on_loopback = *settings;

@@ -46,6 +46,8 @@ bool tutti_id_from_text(const char *text, ncclUniqueId *id);
  * one that leads to `towards`, if that is not null; or else the best there is. */
 ncclResult_t tutti_contact_create(const struct tutti_settings *settings, const struct tutti_address *towards,
                                   struct tutti_contact *contact);
+/* The same at a given address. */
+ncclResult_t tutti_contact_beside(const struct tutti_address *address, struct tutti_contact *contact);
 /* Starts a root for ranks that are all on this host. */
 ncclResult_t tutti_rendezvous_host_locally(const struct tutti_settings *settings, bool lasting,
                                            struct tutti_rendezvous *rendezvous, struct tutti_root **root);

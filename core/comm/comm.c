@@ -3,13 +3,11 @@
 #include "core/bootstrap/fixed_rendezvous.h"
 #include "core/bootstrap/peer_info.h"
 #include "core/bootstrap/rpc.h"
-#include "core/run/trace.h"
+#include "core/gpu/backend.h"
+#include "core/host/backend.h"
+#include "core/topo/cpus.h"
+#include "core/transport/departure.h"
 #include "core/transport/plugin/folders.h"
-#include "core/util/backoff.h"
-
-#include <search.h>
-#include <stdlib.h>
-#include <tutti.h>
 
 static void announce_version(const struct tutti_settings *settings) {
     static atomic_bool announced;
@@ -31,20 +29,51 @@ static ncclResult_t start_network(ncclComm_t comm) {
     return result ? result : tutti_settings_load(&comm->settings);
 }
 
+static void learn_topology(void *owner) {
+    ncclComm_t comm = owner;
+    const struct tutti_peer_info *infos = comm->control.oob.peer_infos, *own = &infos[comm->rank];
+    const struct tutti_hosts *hosts = &comm->topology.hosts;
+    if (!tutti_topology_build(&comm->topology, infos, comm->nranks, &comm->settings)) {
+        tutti_health_fail(&comm->health, ncclSystemError, "out of memory for the topology of %d ranks", comm->nranks);
+        return;
+    }
+    comm->context.oversubscribed |= tutti_ranks_per_cpu(infos, comm->nranks, comm->rank) > 1;
+    for (int rank = 0; rank < comm->nranks; rank++)
+        comm->skips_empty_calls |= infos[rank].device != 0;
+    tutti_plan_cache_init(&comm->host->plans, comm->rank, &comm->topology, &comm->settings, false);
+    if (comm->gpu)
+        tutti_plan_cache_init(&comm->gpu->plans, comm->rank, &comm->topology, &comm->settings, true);
+    tutti_log(NCCL_LOG_INFO,
+              "rank %d is local rank %d on host %d of %d, with %d%s CPUs (NUMA node %d, cache %d, rail %d)", comm->rank,
+              hosts->local_index[comm->rank], hosts->host_of[comm->rank], hosts->count, tutti_cpus_count(own),
+              comm->context.oversubscribed ? " oversubscribed" : "", own->numa_node, own->cache, own->rail);
+}
+
+static int64_t try_to_flush_trace(void *context) {
+    tutti_trace_try_flush(((struct tutti_context *)context)->trace);
+    return TUTTI_NEVER;
+}
+
+static void flush_trace(void *context, enum tutti_leave how) {
+    tutti_trace_flush(((struct tutti_context *)context)->trace);
+}
+
 static ncclResult_t equip(ncclComm_t comm, int device) {
+    static const struct tutti_service topology_service = {.on_peer_infos = learn_topology};
+    static const struct tutti_service trace_service = {.advance = try_to_flush_trace, .on_leave = flush_trace};
     tutti_health_init(&comm->health);
-    tutti_registry_init(&comm->registry, &comm->network.plugin);
-    comm->peers = (struct tutti_peers){.oob = &comm->control.oob,
-                                       .settings = &comm->settings,
-                                       .network = &comm->network,
-                                       .registry = &comm->registry,
-                                       .first_dead = TUTTI_NO_RANK};
-    ncclResult_t result = tutti_executor_init(&comm->executor, &comm->peers, &comm->health, &comm->settings);
-    tutti_control_init(&comm->control, &comm->executor, &comm->sequence, &comm->busy);
-    comm->control.watchdog.times_gpu_calls =
-        comm->options.timeout >= 0 || tutti_settings_find(&comm->settings, "TUTTI_TIMEOUT");
-    return result ? result
-                  : tutti_gpu_create(&comm->peers, &comm->health, device, comm->options.max_ctas, &comm->executor.gpu);
+    comm->peers = (struct tutti_peers){&comm->control.oob, &comm->settings,       &comm->network,
+                                       &comm->registry,    &comm->topology.hosts, .first_dead = TUTTI_NO_RANK};
+    comm->context = (struct tutti_context){&comm->peers, &comm->health, &comm->settings, .control = &comm->control};
+    tutti_host_queue_init(&comm->queue, &comm->context);
+    tutti_control_add_service(&comm->control, &topology_service, comm);
+    if (comm->settings.trace)
+        tutti_control_add_service(&comm->control, &trace_service, &comm->context);
+    tutti_control_add_service(&comm->control, &tutti_peers_service, &comm->peers);
+    ncclResult_t result = tutti_host_backend.create(&comm->context, -1, 0, &comm->host);
+    if (!result)
+        result = comm->options.ras->attach(comm);
+    return result ? result : tutti_gpu_backend.create(&comm->context, device, comm->options.max_ctas, &comm->gpu);
 }
 
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created) {
@@ -53,41 +82,34 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
         return TUTTI_OUT_OF_MEMORY("a communicator");
     comm->options = *options;
     comm->id = id;
-    comm->queue = TUTTI_QUEUE_INITIALIZER;
+    comm->references = 1;
     ncclResult_t result = start_network(comm);
-    if (!result)
+    if (!result) {
         tutti_options_override(options, &comm->settings);
-    if (!result && (result = equip(comm, device)))
-        tutti_settings_free(&comm->settings);
+        result = equip(comm, device);
+    }
     if (result) {
         tutti_network_close(&comm->network);
-        free(comm);
+        tutti_comm_unref(comm);
         return result;
     }
     if (comm->settings.blocking >= 0)
         comm->options.blocking = comm->settings.blocking;
     comm->magic = TUTTI_COMM_MAGIC;
-    comm->device = comm->executor.gpu ? comm->executor.gpu->device.index : device;
+    comm->device = comm->gpu ? comm->gpu->device : device;
     comm->fork_depth = tutti_fork_depth;
-    comm->references = 1;
     *created = comm;
     return ncclSuccess;
 }
 
-static ncclResult_t open_oob(ncclComm_t comm, const struct tutti_join_args *args) {
-    struct tutti_contact contact = {0};
-    if (args->address) {
-        contact.address = *args->address;
-        contact.address.port = 0;
-    }
+static ncclResult_t open_control(ncclComm_t comm, const struct tutti_join_args *args) {
+    struct tutti_contact contact;
     const struct tutti_address *towards = &args->rendezvous_list[tutti_join_own_root(args)].root.address;
-    ncclResult_t result = args->address ? tutti_random(&contact.secret, sizeof contact.secret)
+    ncclResult_t result = args->address ? tutti_contact_beside(args->address, &contact)
                                         : tutti_contact_create(&comm->settings, towards, &contact);
     if (!result)
-        result = tutti_oob_open(&comm->control.oob, &contact, comm->rank, comm->nranks, &comm->health,
-                                &tutti_control_handler, &comm->control);
-    comm->has_oob = !result;
-    comm->control.oob.loop.host_timeout = tutti_link_check_choose_timeout(&comm->peers);
+        result = tutti_control_open(&comm->control, &contact, comm->rank, comm->nranks, &comm->health);
+    comm->control.oob.loop.host_timeout = tutti_network_host_timeout(&comm->network, &comm->settings);
     return result;
 }
 
@@ -95,27 +117,24 @@ static ncclResult_t start_control(ncclComm_t comm, const struct tutti_join_args 
     struct tutti_control *control = &comm->control;
     struct tutti_peer_info info;
     tutti_peer_info_fill(&info, &comm->settings, comm->network.name);
-    if (comm->executor.gpu)
-        tutti_gpu_fill_peer_info(comm->executor.gpu, &info);
+    tutti_cpus_read_affinity(&info);
+    tutti_cpus_locate("/sys", &info);
+    TUTTI_ON_GPU(comm, describe, &info);
     info.contact = control->oob.loop.contact;
-    control->lost = calloc((size_t)comm->nranks, sizeof *control->lost);
-    ncclResult_t result =
-        control->lost ? tutti_peers_open(&comm->peers, &info) : TUTTI_OUT_OF_MEMORY("the list of ranks");
+    ncclResult_t result = tutti_peers_open(&comm->peers, &info);
     if (!result && comm->settings.trace)
         result = tutti_trace_open(comm->settings.trace, &control->oob, comm->id, comm->options.comm_name,
-                                  &comm->executor.trace);
+                                  &comm->context.trace);
     if (result)
         return result;
     tutti_log(NCCL_LOG_INFO, "rank %d of %d uses the network %s (%s) and the %s kernels", comm->rank, comm->nranks,
-              comm->network.name, comm->network.origin, comm->executor.kernels->name);
-    tutti_health_set_doorbell(&comm->health, control->oob.loop.doorbell);
-    tutti_join_begin(&control->join, &control->oob, &info, args->rendezvous_list, args->rendezvous_count,
-                     comm->settings.timeout, args->terms);
+              comm->network.name, comm->network.origin, tutti_choose_cpu_kernels(&comm->settings)->name);
+    tutti_join_begin(&control->join, &control->oob, &info, args, comm->settings.timeout);
     return tutti_control_start(control);
 }
 
 ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args) {
-    ncclResult_t result = tutti_comm_acquire(comm);
+    ncclResult_t result = tutti_context_acquire(&comm->context);
     if (result) {
         tutti_root_stop(args->root);
         return result;
@@ -132,21 +151,19 @@ ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args
         args = &hosted;
     }
     bool has_root = !result; /* or else another job's may be at that address */
-    if (!result)
-        result = open_oob(comm, args);
-    if (!result)
+    if (!result && !(result = open_control(comm, args)))
         result = start_control(comm, args);
     if (result)
         tutti_health_escalate(&comm->health, result);
     if (result && has_root)
         tutti_rpc_tell_root(&args->rendezvous_list[tutti_join_own_root(args)].root, comm->rank, result,
                             tutti_last_error());
-    tutti_comm_release(comm);
+    tutti_context_release(&comm->context);
     return result;
 }
 
 /* A background group ends for all its communicators at once, so that a program need poll only one. */
-static bool is_pending(ncclComm_t comm) {
+bool tutti_comm_is_pending(ncclComm_t comm) {
     if (!comm->pending)
         return false;
     tutti_lock(TUTTI_LOCK_PENDING);
@@ -156,25 +173,10 @@ static bool is_pending(ncclComm_t comm) {
 }
 
 ncclResult_t tutti_comm_state(ncclComm_t comm) {
-    if (comm->executor.gpu)
-        tutti_gpu_heed(comm->executor.gpu);
-    bool ready = !is_pending(comm) && comm->control.joined;
+    TUTTI_ON_GPU(comm, collect_failure);
+    bool ready = !tutti_comm_is_pending(comm) && comm->control.joined;
     ncclResult_t result = comm->revoked ? ncclSuccess : tutti_health_result(&comm->health);
     return result || ready ? result : ncclInProgress;
-}
-
-/* A new communicator that has failed since its commit must not look like a failed shrink, or this rank would try again
- * on the old one while the others recover on the new. */
-ncclResult_t tutti_comm_poll(ncclComm_t comm) {
-    if (comm->outcome && is_pending(comm))
-        return ncclInProgress;
-    if (comm->outcome && atomic_exchange(&comm->outcome, TUTTI_OUTCOME_KNOWN) == TUTTI_COMMITTED && !comm->sequence &&
-        !comm->peers.call_log.length && !comm->health.acknowledged)
-        return ncclSuccess;
-    ncclResult_t state = tutti_comm_state(comm);
-    if (state && state != ncclInProgress)
-        return tutti_health_report(&comm->health);
-    return state || comm->revoked ? state : tutti_departures_report(&comm->control.departures);
 }
 
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function) {
@@ -189,12 +191,17 @@ ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function) {
     return ncclSuccess;
 }
 
+void tutti_comm_fail_if_any_died(ncclComm_t comm) {
+    if (comm->peers.first_dead != TUTTI_NO_RANK)
+        tutti_departure_fail(&comm->peers, comm->peers.first_dead, TUTTI_DIED, NULL);
+}
+
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result)
         return result;
-    if (comm->control.departures.reported)
-        tutti_departures_escalate(&comm->control.departures);
+    if (comm->death_reported)
+        tutti_comm_fail_if_any_died(comm);
     result = tutti_comm_state(comm);
     if (result == ncclInProgress)
         return TUTTI_FAIL(ncclInvalidArgument,
@@ -207,18 +214,6 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
     return ncclSuccess;
 }
 
-ncclResult_t tutti_comm_acquire(ncclComm_t comm) {
-    bool was_busy = atomic_exchange_explicit(&comm->busy, true, memory_order_acquire);
-    if (!tutti_health_result(&comm->health))
-        return !was_busy     ? ncclSuccess
-               : comm->ended ? TUTTI_FAIL(ncclRemoteError, "another thread has aborted the communicator")
-                             : TUTTI_FAIL(ncclInvalidUsage, "two threads are using one communicator at once");
-    ncclResult_t result = tutti_health_report(&comm->health);
-    if (!was_busy)
-        tutti_comm_release(comm);
-    return result;
-}
-
 ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (!result && !comm->control.joined)
@@ -229,132 +224,9 @@ ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function) {
 }
 
 bool tutti_comm_try_keep_open(ncclComm_t comm) {
-    comm->holders++;
-    if (!comm->ended)
+    comm->keepers++;
+    if (!comm->context.ended)
         return true;
     tutti_comm_allow_close(comm);
     return false;
-}
-
-void tutti_comm_allow_close(ncclComm_t comm) {
-    comm->holders--;
-}
-
-/* Ends the calls on all ranks, at the program's wish. */
-static void recall(ncclComm_t comm, const char *deed) {
-    tutti_health_acknowledge(&comm->health);
-    tutti_departures_escalate(&comm->control.departures);
-    tutti_health_fail(&comm->health, ncclRemoteError, "%s", deed);
-    comm->executor.recalled = true;
-}
-
-void tutti_comm_revoke(ncclComm_t comm) {
-    struct tutti_backoff backoff = {0};
-    recall(comm, "revoked the communicator");
-    while (comm->busy && !comm->ended)
-        tutti_backoff_wait(&backoff, true);
-    comm->revoked = true;
-}
-
-/* The caller has set `busy`, and leaves it set. A group that still names the communicator finds it failed. */
-static void close_comm(ncclComm_t comm) {
-    struct tutti_control *control = &comm->control;
-    struct tutti_backoff backoff = {0};
-    comm->ended = true;
-    while (comm->holders)
-        tutti_backoff_wait(&backoff, true);
-    comm->magic = 0;
-    tutti_queue_stop(&comm->queue);
-    struct tutti_gpu *gpu = comm->executor.gpu;
-    if (gpu)
-        tutti_gpu_halt(gpu);
-    tutti_control_stop(control);
-    tutti_health_set_doorbell(&comm->health, -1);
-    if (control->aborts)
-        recall(comm, "aborted the communicator");
-    tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
-    tutti_root_stop(control->root);
-    tutti_root_stop(comm->invitation_root);
-    tutti_peers_close(&comm->peers);
-    tutti_trace_close(comm->executor.trace);
-    comm->executor.trace = NULL;
-    tutti_kvs_free(&control->kvs);
-    if (comm->has_oob) {
-        tutti_loop_close(&control->oob.loop);
-        tutti_oob_free(&control->oob);
-    }
-    tutti_registry_clear(&comm->registry);
-    tutti_network_close(&comm->network);
-    comm->executor.gpu = NULL;
-    if (gpu)
-        tutti_gpu_free(gpu);
-    tutti_executor_free(&comm->executor);
-    tutti_comm_unref(comm);
-}
-
-/* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere,
- * after this rank's work was done, is not this rank's. */
-static ncclResult_t report_unseen_failure(ncclComm_t comm) {
-    bool is_affected = tutti_health_result(&comm->health) == ncclInvalidUsage || comm->queue.has_unseen_failure ||
-                       tutti_gpu_has_unfinished_work(comm->executor.gpu);
-    return is_affected && !comm->health.acknowledged ? tutti_health_report(&comm->health) : ncclSuccess;
-}
-
-static ncclResult_t destroy(ncclComm_t comm) {
-    comm->holders++;
-    tutti_queue_drain(&comm->queue);
-    bool has_failed = comm->ended || tutti_comm_state(comm);
-    ncclResult_t result = has_failed && !comm->ended ? report_unseen_failure(comm) : ncclSuccess;
-    tutti_comm_allow_close(comm);
-    if (has_failed) {
-        tutti_comm_abort(comm);
-        return result;
-    }
-    if (atomic_exchange(&comm->busy, true))
-        return TUTTI_FAIL(ncclInvalidUsage,
-                          "ncclCommDestroy: another thread has a call on the communicator. ncclCommAbort ends that");
-    if (comm->executor.gpu)
-        tutti_gpu_drain(comm->executor.gpu);
-    result = report_unseen_failure(comm);
-    /* Another thread may have ended that wait with an abort, and is then the one to close. */
-    if (atomic_exchange(&comm->ended, true))
-        tutti_comm_release(comm);
-    else
-        close_comm(comm);
-    return result;
-}
-
-/* Another thread may abort it meanwhile, and give up the program's reference. */
-ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
-    comm->references++;
-    ncclResult_t result = destroy(comm);
-    tutti_comm_unref(comm); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
-    return result;
-}
-
-/* With no call to end, an abort is a goodbye: the peers may yet finish theirs. */
-void tutti_comm_abort(ncclComm_t comm) {
-    struct tutti_backoff backoff = {0};
-    if (atomic_exchange(&comm->ended, true))
-        return;
-    bool was_busy = atomic_exchange(&comm->busy, true);
-    comm->control.aborts = true;
-    if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) ||
-        tutti_gpu_has_unfinished_work(comm->executor.gpu))
-        recall(comm, "aborted the communicator");
-    while (was_busy && atomic_exchange(&comm->busy, true))
-        tutti_backoff_wait(&backoff, true);
-    close_comm(comm);
-}
-
-void tutti_comm_unref(ncclComm_t comm) {
-    if (--comm->references)
-        return;
-    tdestroy(comm->operators, free);
-    tutti_settings_free(&comm->settings);
-    free(comm->verdict);
-    free(comm->shrinks_with);
-    free(comm->shrink_terms);
-    free(comm->control.lost);
-    free(comm);
 }

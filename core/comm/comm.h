@@ -1,107 +1,91 @@
-/* A communicator's life: it is created, launched, used by one thread at a time, and closed. */
+/* A communicator's life: it is created, joins its peers, is used by one thread at a time, and is closed.
+ *
+ * A thread can depend on a communicator in three ways. To run calls, it acquires comm->context. To use the peer infos
+ * or the control thread, it keeps the communicator open. To keep the struct in memory, it takes a reference. */
 #ifndef TUTTI_COMM_COMM_H
 #define TUTTI_COMM_COMM_H
 
-#include "core/comm/control.h"
 #include "core/comm/options.h"
-#include "core/comm/queue.h"
-#include "core/gpu/gpu.h"
-#include "core/util/system.h"
+#include "core/sched/host_queue.h"
 
 #define TUTTI_COMM_MAGIC 0x6d6f436974747554
 
-/* A pre-multiplied sum. */
-struct tutti_operator {
-    int id;
-    ncclDataType_t type;
-    const void *scalar_at; /* or null, and then the value is in `scalar` */
-    uint64_t scalar;
-};
-
 struct ncclComm {
     _Atomic uint64_t magic;
-    int rank, nranks; /* fixed at the launch */
+    int rank, nranks; /* fixed when it begins to join */
     int device;       /* -1 for none */
     unsigned fork_depth;
-    _Atomic uint32_t sequence; /* of the last collective called */
-    atomic_bool busy;          /* a thread is running calls on it, or it is closed */
-    atomic_bool ended;         /* the program's reference is gone, or going */
-    atomic_int pending;        /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
-    atomic_int references;     /* the program's handle, and each group that names it */
-    atomic_int holders;        /* threads that use its peer infos or its control thread, which stay until they let go */
+    struct tutti_backend *host, *gpu; /* the second is null without a GPU */
+    _Atomic uint32_t sequence;        /* of the last collective called */
+    atomic_int pending;               /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
+    atomic_int references;            /* the program's handle, and each group or request that names it */
+    atomic_int keepers;               /* threads that keep it open */
     atomic_bool revoked;
+    atomic_bool death_reported;     /* the program has been told of a dead rank, so further calls fail */
+    atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */
+    bool finalized;
+    bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     /* Of a shrink or a grow that makes it in the background, until the program has been told. */
-    _Atomic enum tutti_outcome { TUTTI_OUTCOME_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } outcome;
-    atomic_bool left_peers_waiting;            /* a group that was to make a communicator from it has failed here */
-    uint32_t regroupings, growths, agreements; /* made so far, which is the same on all ranks */
-    /* A shrink is unknown to the ranks that it excludes, so it is counted for each pair, and for each list. */
-    uint32_t *shrinks_with, *shrink_terms, shrink_count;
-    struct tutti_verdict *verdict; /* of an agreement that has not been settled, for the next try; or null */
-    int verdict_leader;
-    struct tutti_root *invitation_root; /* for the next grow; or null */
-    struct tutti_rendezvous invitation;
-    bool finalized, has_oob;
-    uint64_t id;     /* the same on all ranks, and no secret */
-    void *operators; /* a tsearch tree, by id */
+    _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;
+    uint32_t revoked_splits; /* made so far, which is the same on all ranks */
+    uint64_t id;             /* the same on all ranks, and no secret */
+    void *operators;         /* a tsearch tree, by id */
+    void *ras;               /* the state of ras/, which options.ras has attached */
 
     struct tutti_options options;
     struct tutti_settings settings;
     struct tutti_health health;
-    struct tutti_network network;
-    struct tutti_registry registry;
-    struct tutti_peers peers;
-    struct tutti_executor executor;
     struct tutti_control control;
+    struct tutti_topology topology;
+    struct tutti_registry registry;
+    struct tutti_network network;
+    struct tutti_peers peers;
+    struct tutti_context context;
     struct tutti_host_queue queue;
 };
 
-/* Reads the settings and starts the network plugin, which is why the program's own thread must call it. `device`
- * is -1 for the current GPU, if there is one. */
+/* Calls an entry of the GPU back end's table. It gives 0 if the communicator has no GPU, or the table has no such
+ * entry. */
+#define TUTTI_ON_GPU(comm, entry, ...)                                                                                 \
+    ((comm)->gpu && (comm)->gpu->table->entry ? (comm)->gpu->table->entry((comm)->gpu, ##__VA_ARGS__) : 0)
+
+/* Reads the settings and starts the network plugin, which is why the program's own thread must call it. `device` is -1
+ * for the current GPU, if there is one. */
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created);
-
-struct tutti_join_args {
-    int rank, nranks;
-    const struct tutti_rendezvous *rendezvous_list;
-    int rendezvous_count;
-    struct tutti_root *root;             /* one that this rank started, and hands over; or null */
-    const struct tutti_address *address; /* to listen on; or null to choose */
-    uint32_t terms;                      /* see struct tutti_check_in */
-};
-
-/* Which of its rendezvous the rank checks in at. */
-static inline int tutti_join_own_root(const struct tutti_join_args *args) {
-    return tutti_root_of(args->rank, args->nranks, args->rendezvous_count);
-}
-
 /* Starts to join. A failure also goes to the communicator's health. */
 ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args);
 
-/* ncclSuccess, ncclInProgress or its failure. It reports nothing. */
+/* Whether a group that runs in the background names it. */
+bool tutti_comm_is_pending(ncclComm_t comm);
+/* Returns ncclSuccess, ncclInProgress or the communicator's failure, and reports nothing. */
 ncclResult_t tutti_comm_state(ncclComm_t comm);
-
-/* The same for ncclCommGetAsyncError, which also reports it. */
-ncclResult_t tutti_comm_poll(ncclComm_t comm);
-
-/* These say why not, in the words of `function`: whether it is a communicator of this process; and whether it can also
- * take a call. */
+/* These report a refusal in the name of `function`. The first checks that `comm` is a communicator of this process. The
+ * second also checks that it can take a call. */
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
+/* Fails the communicator if a rank has died. */
+void tutti_comm_fail_if_any_died(ncclComm_t comm);
 
-/* Gives the calling thread sole use of a communicator that has not failed, until tutti_comm_release. */
-ncclResult_t tutti_comm_acquire(ncclComm_t comm);
+/* For any thread, and a communicator that has joined, whether or not it has failed since. Closing waits until the
+ * thread allows it, so the thread must watch context.ended. The second function checks nothing else, and reports
+ * nothing. */
+ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function);
+bool tutti_comm_try_keep_open(ncclComm_t comm);
 
-static inline void tutti_comm_release(ncclComm_t comm) {
-    atomic_store_explicit(&comm->busy, false, memory_order_release);
+static inline void tutti_comm_allow_close(ncclComm_t comm) {
+    comm->keepers--;
 }
 
-/* For any thread, and a communicator that has joined, whether or not it has failed since. Its end waits for the holder,
- * who must therefore watch `ended`. */
-ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function);
-/* The same, without checks or a message. */
-bool tutti_comm_try_keep_open(ncclComm_t comm);
-void tutti_comm_allow_close(ncclComm_t comm);
-/* Ends all its calls on every rank, and waits for this rank's to return. */
-void tutti_comm_revoke(ncclComm_t comm);
+/* Evaluates `call`, which gives an ncclResult_t, with the communicator kept open. */
+#define TUTTI_KEPT_OPEN(comm, function, call)                                                                          \
+    ({                                                                                                                 \
+        ncclResult_t outcome = tutti_comm_keep_open(comm, function);                                                   \
+        if (!outcome) {                                                                                                \
+            outcome = (call);                                                                                          \
+            tutti_comm_allow_close(comm);                                                                              \
+        }                                                                                                              \
+        outcome;                                                                                                       \
+    })
 
 /* Numbers the next collective. */
 static inline uint32_t tutti_comm_next_sequence(ncclComm_t comm) {
@@ -110,9 +94,14 @@ static inline uint32_t tutti_comm_next_sequence(ncclComm_t comm) {
     return sequence;
 }
 
-/* These end the communicator, and give up the program's reference. The first refuses while a call is running. */
+/* ---- ending.c. These do what the API's functions of the same names do. The first three need it kept open. ---- */
+
+ncclResult_t tutti_comm_test_gpu(ncclComm_t comm);
+ncclResult_t tutti_comm_finalize(ncclComm_t comm);
+ncclResult_t tutti_comm_revoke(ncclComm_t comm);
 ncclResult_t tutti_comm_destroy(ncclComm_t comm);
 void tutti_comm_abort(ncclComm_t comm);
+/* Gives up a reference. The last one frees the struct. */
 void tutti_comm_unref(ncclComm_t comm);
 
 #endif

@@ -1,6 +1,5 @@
 #include "core/comm/options.h"
 
-#include "core/device/runtime.h"
 #include "core/util/log.h"
 #include "core/util/terms.h"
 

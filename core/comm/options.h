@@ -1,14 +1,28 @@
-/* What Tutti takes from an ncclConfig_t and a tuttiOptions_t. */
+/* What a communicator is made with: the fields of an ncclConfig_t and a tuttiOptions_t that Tutti uses. A child
+ * inherits its parent's. */
 #ifndef TUTTI_COMM_OPTIONS_H
 #define TUTTI_COMM_OPTIONS_H
 
 #include "core/util/settings.h"
 
-#include <stdbool.h>
 #include <tutti.h>
 #include <tutti/net.h>
 
+/* The steps of an all-gather through the key-value store. The last lets rank 0 stay until the others have the result.
+ */
+enum { TUTTI_ALL_GATHER_PUT, TUTTI_ALL_GATHER_COLLECT, TUTTI_ALL_GATHER_GET, TUTTI_ALL_GATHER_LINGER };
+
+/* What ras/ adds to a communicator. ras/ is the higher layer, so the API passes this table down. */
+struct tutti_ras_table {
+    ncclResult_t (*attach)(ncclComm_t comm); /* sets comm->ras, which the communicator frees in the end */
+    void (*close)(ncclComm_t comm);
+    /* Takes one step of an in-place all-gather. Aborting `child`, which may be null, ends a wait. */
+    ncclResult_t (*all_gather)(ncclComm_t comm, ncclComm_t child, uint32_t generation, int step, void *items,
+                               size_t item_size);
+};
+
 struct tutti_options {
+    const struct tutti_ras_table *ras;
     bool blocking;
     int traffic_class;
     int max_ctas; /* 0 if not given */
@@ -17,12 +31,14 @@ struct tutti_options {
     char net_name[64], comm_name[64]; /* empty if not given */
 };
 
-#define TUTTI_DEFAULT_OPTIONS                                                                                          \
-    ((struct tutti_options){.blocking = true, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF, .timeout = -1})
+static inline struct tutti_options tutti_default_options(const struct tutti_ras_table *ras) {
+    return (struct tutti_options){ras, .blocking = true, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF, .timeout = -1};
+}
 
-/* Checks a config of any version. A null one leaves the options as they are. */
+/* These check a struct of any version, and copy its fields. A null one leaves the options as they are. */
 ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options *options);
 ncclResult_t tutti_options_read_own(const tuttiOptions_t *given, struct tutti_options *options);
+/* Applies the options that take the place of a setting. */
 void tutti_options_override(const struct tutti_options *options, struct tutti_settings *settings);
 
 #endif

@@ -1,155 +1,146 @@
 #include "core/comm/split.h"
 
 #include "core/bootstrap/rpc.h"
+#include "core/comm/child.h"
 #include "core/transport/departure.h"
 
 #define ROLL_CALL_INTERVAL (200 * TUTTI_MILLISECOND)
 
-struct tutti_split {
-    struct tutti_split *next;
-    ncclComm_t parent, child;
-    struct tutti_address address;
-    struct tutti_color_key *color_keys; /* these two by the parent's ranks */
+struct split {
+    struct tutti_child child;
+    uint32_t number;
+    struct color_key {
+        int color, key;
+    } * color_keys; /* this and the next are by the parent's ranks */
     struct tutti_contact *roots;
-    int first; /* the parent's rank that becomes the child's rank 0 */
-    struct tutti_join_args args;
-    bool *of_other_colors;
     int64_t next_roll_call;
 };
 
-static bool goes_before(const struct tutti_color_key *color_keys, int a, int b) {
-    return color_keys[a].key != color_keys[b].key ? color_keys[a].key < color_keys[b].key : a < b;
-}
-
-int tutti_split_place(const struct tutti_color_key *color_keys, int nranks, int rank, struct tutti_join_args *args) {
-    int first = rank;
-    for (int other = 0; other < nranks; other++) {
-        if (color_keys[other].color != color_keys[rank].color)
-            continue;
-        args->nranks++;
-        args->rank += goes_before(color_keys, other, rank);
-        if (goes_before(color_keys, other, first))
-            first = other;
-    }
-    return first;
+static bool goes_before(const struct color_key *all, int a, int b) {
+    return all[a].key != all[b].key ? all[a].key < all[b].key : a < b;
 }
 
 /* Runs between the two all-gathers. A root that cannot start leaves its contact empty. */
-static void find_place(struct tutti_operation *operation) {
-    struct tutti_split *split = operation->context;
-    int own = split->parent->rank;
-    split->first = tutti_split_place(split->color_keys, split->parent->nranks, own, &split->args);
-    if (!split->child || split->first != own)
-        return;
-    struct tutti_contact contact = {.address = split->address};
-    contact.address.port = 0;
-    ncclResult_t result = tutti_random(&contact.secret, sizeof contact.secret);
-    if (!result)
-        result = tutti_root_start(&contact, false, &split->args.root);
+static void find_place(void *argument) {
+    struct split *split = argument;
+    struct tutti_child *child = &split->child;
+    const int own = child->leader = child->parent->rank;
+    for (int other = 0; other < child->parent->nranks; other++) {
+        child->members[other] = split->color_keys[other].color == split->color_keys[own].color;
+        child->args.nranks += child->members[other];
+        child->args.rank += child->members[other] && goes_before(split->color_keys, other, own);
+        if (child->members[other] && goes_before(split->color_keys, other, child->leader))
+            child->leader = other;
+    }
+    ncclResult_t result = child->comm && child->leader == own ? tutti_child_start_root(child) : ncclSuccess;
     if (result)
-        tutti_health_escalate(&split->child->health, result);
-    else
-        split->roots[own] = contact;
-}
-
-static struct tutti_operation gather_in_place(ncclComm_t parent, uint32_t sequence, void *array, size_t item_size) {
-    return (struct tutti_operation){
-        .call = {.count = item_size, .collective = TUTTI_ALL_GATHER, .op = TUTTI_SPLIT_MARK, .in_place = true},
-        .sequence = sequence,
-        .input = (char *)array + (size_t)parent->rank * item_size,
-        .output = array,
-    };
-}
-
-ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint32_t sequence, int color, int key,
-                             ncclComm_t child) {
-    struct tutti_split *split = tutti_group_allocate(group, sizeof *split);
-    struct tutti_color_key *color_keys = tutti_group_allocate(group, (size_t)parent->nranks * sizeof *color_keys);
-    struct tutti_contact *roots = tutti_group_allocate(group, (size_t)parent->nranks * sizeof *roots);
-    bool *of_other_colors = tutti_group_allocate(group, (size_t)parent->nranks * sizeof *of_other_colors);
-    struct tutti_member *member = child ? tutti_group_enlist(group, child) : NULL;
-    if (member)
-        member->is_new = member->awaited = true;
-    if (!split || !color_keys || !roots || !of_other_colors || (child && !member))
-        return ncclSystemError;
-    *split = (struct tutti_split){.next = group->splits,
-                                  .parent = parent,
-                                  .child = child,
-                                  .address = parent->control.oob.loop.contact.address,
-                                  .color_keys = color_keys,
-                                  .roots = roots,
-                                  .of_other_colors = of_other_colors};
-    group->splits = split;
-    color_keys[parent->rank] = (struct tutti_color_key){color, key};
-    roots[parent->rank] = (struct tutti_contact){0};
-    /* The child's peer infos does not show the parent's other ranks, which still want the CPUs. */
-    if (child)
-        child->executor.oversubscribed = parent->executor.oversubscribed;
-
-    struct tutti_operation first = gather_in_place(parent, sequence, color_keys, sizeof *color_keys);
-    struct tutti_operation second = gather_in_place(parent, sequence + 1, roots, sizeof *roots);
-    second.prepare = find_place;
-    second.context = split;
-    ncclResult_t result = tutti_group_add(group, parent, &first);
-    return result ? result : tutti_group_add(group, parent, &second);
+        tutti_health_escalate(&child->comm->health, result);
+    split->roots[own] = child->rendezvous.root;
 }
 
 /* The child's other ranks cannot know of a rank that fails before it checks in, except through the parent. */
-static void join_child(struct tutti_split *split) {
-    struct tutti_rendezvous rendezvous = {.root = split->roots[split->first]};
-    struct tutti_join_args args = split->args;
-    args.rendezvous_list = &rendezvous;
-    args.rendezvous_count = 1;
-    args.address = &split->address;
-    ncclResult_t result = rendezvous.root.address.family ? tutti_comm_join(split->child, &args) : ncclSuccess;
+static void join(struct split *split) {
+    struct tutti_child *child = &split->child;
+    child->rendezvous.root = split->roots[child->leader];
+    ncclResult_t result = child->comm && child->rendezvous.root.address.family ? tutti_child_join(child) : ncclSuccess;
     if (result)
-        tutti_health_escalate(&split->parent->health, result);
-    if (!rendezvous.root.address.family)
-        tutti_health_fail(&split->child->health, ncclRemoteError,
-                          "rank %d of the parent could not start the rendezvous for a split", split->first);
+        tutti_health_escalate(&child->parent->health, result);
+    if (child->comm && !child->rendezvous.root.address.family)
+        tutti_health_fail(&child->comm->health, ncclRemoteError,
+                          "rank %d of the parent could not start the rendezvous for a split", child->leader);
 }
 
-void tutti_splits_finish(struct tutti_split *splits, bool gathered) {
-    for (struct tutti_split *split = splits; split; split = split->next) {
-        if (gathered && split->child)
-            join_child(split);
-        else
-            tutti_root_stop(split->args.root);
-    }
+static ncclResult_t take_step_in_band(struct tutti_child *child, int step) {
+    if (step == 0)
+        join((struct split *)child);
+    return ncclSuccess;
+}
+
+static ncclResult_t take_step_out_of_band(struct tutti_child *child, int step) {
+    enum { STEPS = TUTTI_ALL_GATHER_LINGER };
+    _Static_assert(2 * STEPS < TUTTI_CHILD_STEPS, "the two all-gathers must fit");
+    struct split *split = (struct split *)child;
+    __auto_type all_gather = child->parent->options.ras->all_gather;
+    if (step < STEPS)
+        return all_gather(child->parent, child->comm, 2 * split->number, step, split->color_keys,
+                          sizeof *split->color_keys);
+    if (step == STEPS)
+        find_place(split);
+    if (step == 2 * STEPS)
+        join(split);
+    return step > 2 * STEPS ? ncclSuccess
+                            : all_gather(child->parent, child->comm, 2 * split->number + 1, step - STEPS, split->roots,
+                                         sizeof *split->roots);
 }
 
 /* No rank has finished the join while this one has no peer infos. */
-static void note_absence(void *context, int rank, enum tutti_reply reply, const char *payload, size_t size) {
-    struct tutti_split *split = context;
-    if (reply == TUTTI_GONE && !split->child->control.has_peer_infos)
-        tutti_departure_fail(&split->parent->peers, rank, TUTTI_DIED, NULL);
+static void note_absence(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size) {
+    const struct tutti_child *child = context;
+    if (reply == TUTTI_GONE && !child->comm->control.has_peer_infos)
+        tutti_departure_fail(&child->parent->peers, rank, TUTTI_DIED, NULL);
 }
 
-/* Only the first death is flooded, and that may be the `_exit` of another color's rank. So the child's first rank looks
- * for its own. */
-static void call_the_roll(struct tutti_split *split) {
-    ncclComm_t parent = split->parent;
-    for (int rank = 0; rank < parent->nranks; rank++)
-        split->of_other_colors[rank] = split->color_keys[rank].color != split->color_keys[parent->rank].color;
+/* Only the first death is flooded, and that may be the `_exit` of another color's rank. So the leader pings its own. */
+static void call_the_roll(struct tutti_child *child) {
+    struct split *split = (struct split *)child;
+    ncclComm_t parent = child->parent;
+    if (child->leader != parent->rank || parent->peers.first_dead == TUTTI_NO_RANK ||
+        tutti_now() < split->next_roll_call || !tutti_comm_try_keep_open(parent))
+        return;
     tutti_rpc_run(&(struct tutti_rpc){.infos = parent->control.oob.peer_infos,
                                       .end = parent->nranks,
-                                      .skipped = split->of_other_colors,
-                                      .type = TUTTI_SHOW_CALL_LOG,
+                                      .asked = child->members,
+                                      .type = TUTTI_PING,
                                       .patience = ROLL_CALL_INTERVAL,
-                                      .cancelled = {&parent->ended},
+                                      .cancelled = {&parent->context.ended},
                                       .take = note_absence,
-                                      .context = split});
+                                      .context = child});
     split->next_roll_call = tutti_now() + ROLL_CALL_INTERVAL;
+    tutti_comm_allow_close(parent);
 }
 
-void tutti_splits_watch(struct tutti_split *splits) {
-    for (struct tutti_split *split = splits; split; split = split->next) {
-        ncclComm_t parent = split->parent;
-        if (!split->child || split->first != parent->rank || split->child->control.has_peer_infos ||
-            parent->peers.first_dead == TUTTI_NO_RANK || tutti_now() < split->next_roll_call ||
-            !tutti_comm_try_keep_open(parent))
-            continue;
-        call_the_roll(split);
-        tutti_comm_allow_close(parent);
-    }
+static ncclResult_t add_all_gather(struct tutti_group *group, struct split *split, uint32_t sequence, void *items,
+                                   size_t item_size, void (*prepare)(void *)) {
+    ncclComm_t parent = split->child.parent;
+    return tutti_group_add(
+        group, parent,
+        &(struct tutti_operation){
+            .backend = parent->host,
+            .call = {.count = item_size, .collective = TUTTI_ALL_GATHER, .op = TUTTI_SPLIT_MARK, .in_place = true},
+            .sequence = sequence,
+            .input = (char *)items + (size_t)parent->rank * item_size,
+            .output = items,
+            .prepare = prepare,
+            .argument = split});
+}
+
+/* The ranks of a revoked communicator may have stopped at different calls. */
+uint32_t tutti_split_number(ncclComm_t parent) {
+    uint32_t number = parent->revoked ? ~++parent->revoked_splits : tutti_comm_next_sequence(parent);
+    tutti_comm_next_sequence(parent);
+    return number;
+}
+
+ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint32_t number, int color, int key,
+                             const struct tutti_options *options, ncclComm_t *child) {
+    static const struct tutti_child_table in_band = {"ncclCommSplit", true, take_step_in_band, call_the_roll, NULL};
+    static const struct tutti_child_table out_of_band = {"ncclCommSplit", false, take_step_out_of_band,
+                                                         tutti_child_watch_members, NULL};
+    const bool revoked = parent->revoked;
+    ncclResult_t result =
+        color == NCCL_SPLIT_NOCOLOR
+            ? ncclSuccess
+            : tutti_comm_create(options, tutti_hash(parent->id + number, &color, sizeof color), parent->device, child);
+    if (result)
+        return result;
+    struct split *split = tutti_child_add(group, revoked ? &out_of_band : &in_band, sizeof *split, parent, *child);
+    if (!split ||
+        !(split->color_keys = tutti_group_allocate(group, (size_t)parent->nranks * sizeof *split->color_keys)) ||
+        !(split->roots = tutti_group_allocate(group, (size_t)parent->nranks * sizeof *split->roots)))
+        return ncclSystemError;
+    split->number = number;
+    split->color_keys[parent->rank] = (struct color_key){color, key};
+    if (revoked || (result = add_all_gather(group, split, number, split->color_keys, sizeof *split->color_keys, NULL)))
+        return result;
+    return add_all_gather(group, split, number + 1, split->roots, sizeof *split->roots, find_place);
 }

@@ -1,24 +1,15 @@
-/* ncclCommSplit. Two all-gathers on the parent share first the colors and keys, and then where each color's first rank
- * holds its rendezvous. */
+/* ncclCommSplit. Two all-gathers among the parent's ranks share first the colors and keys, and then the place at which
+ * each color's first rank has started its root. They are operations on the parent; or if the parent has been revoked
+ * and so has no connections, they go through its key-value store. */
 #ifndef TUTTI_COMM_SPLIT_H
 #define TUTTI_COMM_SPLIT_H
 
 #include "core/comm/group.h"
 
-struct tutti_color_key {
-    int color, key;
-};
-
-/* Sets the launch's rank and size. Gives the parent's rank that becomes the child's rank 0. */
-int tutti_split_place(const struct tutti_color_key *color_keys, int nranks, int rank, struct tutti_join_args *args);
-
-/* `sequence` and the next number are the split's. The child is null for a rank that takes part in no color. */
-ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint32_t sequence, int color, int key,
-                             ncclComm_t child);
-/* Launches the children if the group's operations have run. Failures go to their health. */
-void tutti_splits_finish(struct tutti_split *splits, bool gathered);
-
-/* While the children join: fails a parent that has lost a rank which its child still waits for. */
-void tutti_splits_watch(struct tutti_split *splits);
+/* Takes the split's two numbers in the parent's order of calls, and returns the first. */
+uint32_t tutti_split_number(ncclComm_t parent);
+/* Creates *child, unless the color is NCCL_SPLIT_NOCOLOR. */
+ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint32_t number, int color, int key,
+                             const struct tutti_options *options, ncclComm_t *child);
 
 #endif

@@ -1,22 +1,47 @@
-/* Ranks of one communicator that share a process and a GPU, each called from a thread of its own.
+/* Colocated ranks are ranks of one communicator that share a process and a GPU, each called from a thread of its own.
  *
- * A GPU has few queues, so their kernels could stand behind each other, and wait for ever. Therefore a call waits for
- * its siblings' part in it, and the last of them launches for all. Where siblings do not make the same calls together,
- * or also exchange messages with other ranks, one kernel could wait for a call that follows it; then each launches
- * its own. So does one whose sibling is long in coming, and may be waiting for it, unless both have the null stream. */
+ * A GPU has few hardware queues, so their kernels could be queued behind each other and wait for ever. Therefore a call
+ * waits until the colocated ranks have made their part of it, and the last of them launches one kernel for all.
+ *
+ * A joint kernel could itself wait for a call that follows it, if the ranks group their calls differently or also
+ * exchange messages with other ranks. Each rank then launches its own kernel. A rank also launches alone after waiting
+ * for 5 s, since the other thread may be waiting for it. On the null stream it waits without a limit. */
 #ifndef TUTTI_GPU_COLOCATED_H
 #define TUTTI_GPU_COLOCATED_H
 
-#include "core/gpu/gpu.h"
+#include "core/gpu/submission.h"
 
-/* As the GPU side starts and ends. */
+/* Sequence numbers: those of the calls in hand if there are any, or else of the last calls that were submitted. */
+struct tutti_span {
+    uint32_t first, last;
+    bool in_hand;
+};
+
+struct tutti_colocated_rank {
+    int rank;
+    struct tutti_span messages[2]; /* received, then sent */
+};
+
+/* A rank's view of the ranks that are colocated with it. It is under TUTTI_LOCK_COLOCATED. */
+struct tutti_colocated {
+    int count;
+    struct tutti_colocated_rank *ranks;
+    struct tutti_span collectives;
+    bool pending; /* the rank's operations have been announced, and await their launch */
+    bool may_join;
+    pthread_t caller; /* the thread that last announced work */
+    int64_t waits_until;
+};
+
+/* These two are for the back end's start and stop. */
 ncclResult_t tutti_colocated_enrol(struct tutti_gpu *gpu);
 void tutti_colocated_resign(struct tutti_gpu *gpu);
-
-/* The rest is under TUTTI_LOCK_COLOCATED. This shows the operations in hand, until the rank is no longer `pending`. */
-void tutti_colocated_announce(struct tutti_gpu *gpu, bool may_join);
-/* Adds the siblings that launch with the joint launch to it. False if one of them has yet to come. */
-bool tutti_colocated_gather(struct tutti_gpu *joint);
+/* Adds the colocated ranks that a pending rank is waiting for. */
 void tutti_colocated_list_waits(const struct tutti_gpu *gpu, struct tutti_waits *waits);
+
+/* The caller of these two holds the lock. The first shows a submission's operations to the colocated ranks. */
+void tutti_colocated_announce(const struct tutti_gpu_list *members);
+/* Adds the ranks that can share the launch to it. Returns false if one of them has yet to come. */
+bool tutti_colocated_gather(struct tutti_gpu_list *joint);
 
 #endif

@@ -1,112 +1,126 @@
-/* A connection is a rank's end of the kernels' link with one peer, on one connection index, both ways.
+/* A GPU connection joins the kernels of two ranks in both directions, for either collectives or messages. It has a
+ * channel for each block.
  *
- * Both ranks open it in the first call that needs it. They try the ways in order: each offers the memory that the other
- * will write, and then says whether it could map the other's. */
+ * Both ranks open it in the first call that needs it. They try peer-to-peer GPU memory, then shared host memory, and
+ * then the network, through the handshake of transport/setup.h. Each rank offers the memory that the other will write.
+ */
 #ifndef TUTTI_GPU_CONNECTION_H
 #define TUTTI_GPU_CONNECTION_H
 
-#include "core/gpu/gpu.h"
+#include "core/bootstrap/peer_info.h"
+#include "core/gpu/resources.h"
+#include "core/transport/peers.h"
+
+struct tutti_gpu;
 
 enum tutti_gpu_transport { TUTTI_GPU_P2P, TUTTI_GPU_SHM, TUTTI_GPU_NET };
 
-/* A frame that the network has not taken, since its receive has not begun. */
+/* Over the network there are at most this many channels, and each has a pair of connections of its own. */
+enum { TUTTI_NET_CHANNELS = 8, TUTTI_NET_MESSAGE_CHANNELS = 2 };
+_Static_assert(TUTTI_CONN_KINDS + TUTTI_NET_CHANNELS + TUTTI_NET_MESSAGE_CHANNELS == TUTTI_CONNS_PER_PEER,
+               "one index each");
+
+/* A message of stalls.h, about a frame that the network has not taken since its receive has not begun. */
 struct tutti_stall {
-    uint64_t number, channel;
+    uint64_t number;
+    uint32_t channel;
+    uint16_t conn_index, has_no_room; /* the second marks the receiver's reply */
     struct tutti_frame_head {
         struct tutti_envelope envelope;
         uint64_t size;
-    } frames[TUTTI_GPU_SLOTS]; /* it and those before it, by slot */
+    } frames[TUTTI_GPU_SLOTS]; /* that frame and those before it, by slot */
 };
 
-struct tutti_gpu_connection_note {
-    uint32_t conn_index, step; /* an offer and then a verdict, for each way before the network; or one of a stall */
-    uint16_t yes, p2p_disable;
-    uint32_t coherent_bus;
-    uint64_t identity;  /* of its GPU */
-    uint64_t key;       /* to write into the memory on offer, once it has been cleared */
-    uint64_t memory_id; /* for a rank of the same process */
-    uint64_t resources; /* their name; it and the handle are for another process */
-    hipIpcMemHandle_t handle;
-    struct tutti_refusal refusal;
-    struct tutti_stall stall;
-};
-enum {
-    TUTTI_GPU_CONNECTION_STEPS = 2 * TUTTI_GPU_NET,
-    TUTTI_GPU_CONNECTION_STALL = TUTTI_GPU_CONNECTION_STEPS,
-    TUTTI_GPU_CONNECTION_NO_ROOM
-};
-
-/* The proxy's hold on one direction of a channel. */
+/* The proxy's state for one direction of a channel. */
 struct tutti_relay {
     struct tutti_connection *net_conn;
     struct tutti_transfer transfer;
     bool busy;
     uint64_t frames;
-    int64_t stalls_at;        /* of a send: when to tell the receiver of it; 0 until it has been idle */
-    struct tutti_stall stall; /* of a receive: the sender's last, under the GPU's lock */
-    _Atomic uint64_t stalled_frames,
-        refused_frames; /* one more than its number; and than the last that found no room */
-    /* Of the kernel's wait there. */
+    int64_t stalls_at;               /* of a send: when to tell the receiver of it; 0 until it has been idle */
+    struct tutti_stall stall;        /* of a receive: the sender's last message, under stall_lock */
+    _Atomic uint64_t stalled_frames; /* one more than the number in that message */
+    _Atomic uint64_t refused_frames; /* one more than the number of the last frame that found no room */
+    /* The kernel's wait on this channel. */
     struct tutti_signature awaited_call;
     uint64_t awaited_frame, polls_at_goodbye;
     int64_t waiting_since;
 };
 
+/* The details of an offer. An answer has only the refusal. */
+struct tutti_gpu_offer {
+    struct tutti_refusal refusal;
+    uint32_t p2p_disable, coherent_bus;
+    uint64_t identity;  /* of the offering rank's GPU */
+    uint64_t key;       /* to write into the memory on offer, once it has been cleared */
+    uint64_t memory_id; /* for a rank of the same process */
+    uint64_t resources; /* their name. It and the handle are for a rank of another process. */
+    hipIpcMemHandle_t handle;
+};
+
 struct tutti_gpu_connection {
-    struct tutti_gpu_connection *next, *next_opening, *next_opened, *next_queued;
+    struct tutti_gpu *gpu;
     struct tutti_peer *peer;
     enum tutti_conn_index conn_index;
-    struct tutti_gpu_connection_note notes[TUTTI_GPU_CONNECTION_STEPS];
-    atomic_uint heard; /* a bit per note, whose release store publishes it */
 
-    /* For the thread that runs calls, and fixed once it is open. */
-    bool requested, open;
-    unsigned told; /* a bit per note */
+    /* For the thread that runs calls, and fixed once the connection is open. */
+    TAILQ_ENTRY(tutti_gpu_connection)
+    node; /* among those that are opening; later, among those with messages to encode */
+    bool open, has_offered, zero_copy;
     enum tutti_gpu_transport transport;
-    bool attached, zero_copy;
-    struct tutti_refusal refusals[TUTTI_GPU_NET]; /* this end's */
+    unsigned tried;                   /* a bit for each transport */
+    struct tutti_gpu_offer peers_p2p; /* the peer's offer of GPU memory */
+    struct tutti_refusal refusals[TUTTI_GPU_NET];
     uint32_t channels;
-    struct tutti_gpu_memory *own, *other; /* on the network: the channels of both ends, and their data */
-    tutti_gpu_address info;
-    struct tutti_gpu_watch *watches;
+    struct tutti_gpu_memory *own, *other; /* over the network: the channels of both ends, and their data */
     struct tutti_gpu_connection_info record;
+    tutti_gpu_address info; /* where the kernel has its copy of the record */
+    struct tutti_gpu_watch *watches;
     struct tutti_queue {
         uint32_t count, channels, first, filled;
-    } queues[2]; /* of the messages being translated */
+    } queues[2]; /* of the messages that are being encoded */
 
     struct tutti_relay relays[][2]; /* by channel, then received (0) or sent (1) */
 };
 
-/* Null if memory ran out, which fails the communicator. */
-struct tutti_gpu_connection *tutti_gpu_connection_find(struct tutti_gpu *gpu, int rank,
-                                                       enum tutti_conn_index conn_index);
-bool tutti_gpu_connection_on_note(struct tutti_gpu *gpu, int from, const struct tutti_gpu_connection_note *note);
-/* Fails the communicator if the peer has left. A short send would fit the slots, and seem to succeed. */
-void tutti_gpu_connection_require_peer(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn);
+TAILQ_HEAD(tutti_gpu_connection_list, tutti_gpu_connection);
 
-/* For a visit, until it is open. Failures go to the communicator's health. */
-enum tutti_progress tutti_gpu_connection_advance(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn);
+struct tutti_gpu_peer {
+    struct tutti_handle_cache imports; /* of exports.c. It is first, so that a handle leads to its peer. */
+    struct tutti_gpu *gpu;
+    struct tutti_gpu_connection *_Atomic conns[TUTTI_CONN_KINDS]; /* null until they are needed */
+};
 
-static inline bool tutti_in_same_process(const struct tutti_oob *oob, int rank) {
-    return oob->peer_infos[rank].machine == oob->peer_infos[oob->rank].machine &&
-           oob->peer_infos[rank].process == oob->peer_infos[oob->rank].process;
+struct tutti_gpu_connections {
+    struct tutti_gpu_peer *peers; /* by rank */
+    struct tutti_gpu_connection_list opening;
+    struct tutti_gpu_connection **open; /* for the proxy. The store of the count publishes each new one. */
+    atomic_int open_count;
+    bool has_proxied_collectives;
+    pthread_mutex_t stall_lock;
+};
+
+ncclResult_t tutti_gpu_connections_init(struct tutti_gpu *gpu);
+void tutti_gpu_connections_free(struct tutti_gpu *gpu);
+/* Makes a connection, which then awaits opening. Failures of this and the next go to the communicator's health. */
+void tutti_gpu_connection_add(struct tutti_gpu *gpu, int rank, enum tutti_conn_index conn_index);
+/* Takes the next steps for all connections that are opening. */
+enum tutti_progress tutti_gpu_connections_open(struct tutti_gpu *gpu);
+
+static inline size_t tutti_gpu_connection_data_bytes(const struct tutti_gpu_connection *conn) {
+    return (size_t)conn->channels * TUTTI_GPU_SLOTS * conn->record.slot_bytes;
 }
 
-static inline size_t tutti_gpu_connection_data_bytes(const struct tutti_gpu *gpu,
-                                                     const struct tutti_gpu_connection *conn) {
-    return (size_t)conn->channels * TUTTI_GPU_SLOTS * gpu->slot_bytes;
-}
-
-/* On the network, the channels that the kernel reads and then those that it writes; and the same for the data. */
+/* Over the network, the channels that the kernel reads come first, and then those that it writes. So does their data.
+ */
 static inline struct tutti_gpu_channel *tutti_gpu_connection_channel(const struct tutti_gpu_connection *conn,
                                                                      bool written, uint32_t channel) {
     return (struct tutti_gpu_channel *)conn->own->pointer + (written ? conn->channels : 0) + channel;
 }
 
-static inline char *tutti_gpu_connection_data(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn,
-                                              bool written, uint32_t channel) {
-    return (char *)conn->other->pointer + (written ? tutti_gpu_connection_data_bytes(gpu, conn) : 0) +
-           (size_t)channel * TUTTI_GPU_SLOTS * gpu->slot_bytes;
+static inline char *tutti_gpu_connection_data(const struct tutti_gpu_connection *conn, bool written, uint32_t channel) {
+    return (char *)conn->other->pointer +
+           (size_t)((written ? conn->channels : 0) + channel) * TUTTI_GPU_SLOTS * conn->record.slot_bytes;
 }
 
 #endif

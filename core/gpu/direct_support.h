@@ -2,7 +2,7 @@
 #ifndef TUTTI_GPU_DIRECT_SUPPORT_H
 #define TUTTI_GPU_DIRECT_SUPPORT_H
 
-#include "core/device/device.h"
+#include "core/gpu/runtime/device.h"
 #include "core/util/settings.h"
 
 /* Why GPU memory is not exported as a dma-buf, or null if it is. */

@@ -1,30 +1,38 @@
-/* Registered buffers, which peers on the host read in place. A peer maps one in the background when it is first sent
- * from, and unmaps it when it is deregistered. Any thread may call these. */
+/* Zero-copy sends from registered GPU buffers: peers on the host read such a buffer in place, through an IPC mapping.
+ *
+ * Registering a buffer exports it. A peer's IPC thread imports it in the background when it is first sent from, and
+ * unmaps it when it is deregistered. The export and each peer's import are handles in the communicator's registry. */
 #ifndef TUTTI_GPU_EXPORTS_H
 #define TUTTI_GPU_EXPORTS_H
 
+#include "core/backend/backend.h"
 #include "core/gpu/connection.h"
 
 enum tutti_ipc_action { TUTTI_IPC_IMPORT, TUTTI_IPC_ANSWER, TUTTI_IPC_UNMAP };
 
 struct tutti_ipc_note {
-    uint64_t action, key, id;  /* a key is used again, and an id is not */
+    uint64_t action;
+    const void *region; /* at the exporter. The address may be used again, but the id is not. */
+    uint64_t id;
     tutti_gpu_address address; /* in an answer: where the allocation is mapped, or 0 */
     hipIpcMemHandle_t handle;
     struct tutti_refusal refusal;
 };
 
-/* Memory that is not this GPU's own is passed over. `key` is the registration's handle. */
-ncclResult_t tutti_exports_add(struct tutti_gpu *gpu, const void *key, void *start, size_t size);
-void tutti_exports_remove(struct tutti_gpu *gpu, const void *key);
-void tutti_exports_free(struct tutti_gpu *gpu);
+struct tutti_exports {
+    struct tutti_handle_cache cache;
+    /* A graph would copy at every replay, so a call that is being captured waits until then for its peers' imports. */
+    int64_t imports_due;
+};
 
-/* A graph would copy at every replay, so a call that is being captured gives its peers a moment to map its buffers. */
+/* An entry of the back end's table. It passes over memory that is not this GPU's own. */
+ncclResult_t tutti_exports_add(struct tutti_backend *backend, struct tutti_region *region);
 void tutti_exports_begin_capture(struct tutti_gpu *gpu);
-/* The range as the connection's peer sees it, or 0 if it must be copied, as it must until the peer has mapped it. What
- * a captured launch lends stays mapped until the communicator ends. */
-tutti_gpu_address tutti_exports_find(struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn,
-                                     tutti_gpu_address start, size_t size, bool captured);
-bool tutti_exports_on_note(struct tutti_gpu *gpu, int from, const struct tutti_ipc_note *note);
+/* Returns the range's address at the connection's peer; or 0 if the range must be copied, as it must until the peer has
+ * imported it. A mapping that a captured launch uses stays until the communicator ends. */
+tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,
+                                     bool captured);
+/* The control thread's handler for TUTTI_GPU_IPC. */
+bool tutti_exports_on_message(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size);
 
 #endif

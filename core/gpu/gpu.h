@@ -1,110 +1,93 @@
-/* A communicator's GPU side. It costs nothing until the first call with GPU buffers starts it.
+/* The GPU back end's state for one communicator. It costs nothing until the first call with GPU buffers starts it.
  *
- * The thread that runs calls opens connections and launches kernels. The proxy thread serves the network and listens to
- * the kernels, and never calls the runtime. The IPC thread thread makes the calls that can wait for the whole device.
- */
+ * Each part of struct tutti_gpu is written only by the file that defines it. The thread that runs calls opens
+ * connections and launches kernels. The proxy thread serves the network and reads the kernels' reports, and never calls
+ * the runtime. The IPC thread makes the runtime calls that can wait for the whole device. */
 #ifndef TUTTI_GPU_GPU_H
 #define TUTTI_GPU_GPU_H
 
-#include "core/gpu/resources.h"
-#include "core/run/executor.h"
-#include "core/util/range_tree.h"
+#include "core/gpu/colocated.h"
+#include "core/gpu/exports.h"
+#include "core/gpu/gpudirect.h"
+#include "core/gpu/launch.h"
+#include "core/gpu/program.h"
+#include "core/gpu/proxy.h"
 
-/* Numbers of calls: those of the work in hand, if it has any, or else the last that was submitted. */
-struct tutti_span {
-    uint32_t first, last;
-    bool in_hand;
+/* How the kernel runs for this communicator. It is fixed once the back end has started. */
+struct tutti_gpu_kernel {
+    hipFunction_t function;
+    uint32_t channels, slot_bytes; /* the same on all ranks */
+    uint32_t threads, width;
+    tutti_gpu_address state, status_address;
+    struct tutti_gpu_status *status; /* as the host sees it */
 };
-
-/* Another rank of the communicator in this process, on the same GPU. */
-struct tutti_colocated_rank {
-    int rank;
-    struct tutti_span messages[2]; /* received, then sent */
-};
-
-struct tutti_bytes_list {
-    char *data;
-    size_t size, capacity;
-};
-
-/* Where a rank's work records are in a program. A block of messages is a work record of its own. */
-struct tutti_gpu_layout {
-    uint32_t collectives, channels;
-    bool must_meet; /* all its channels need to run at once */
-    uint32_t messages, message_blocks, message_stride;
-};
-
-enum { TUTTI_DEFAULT_BLOCKS = 32 };
 
 struct tutti_gpu {
-    struct tutti_peers *peers;
+    struct tutti_backend backend;
+    struct tutti_peers *peers; /* these two are the context's */
     struct tutti_health *health;
     struct tutti_device device;
-    int most_blocks;
-    bool direct_network; /* the network devices may be given GPU memory */
-    bool has_dma_buf;
-
-    /* Fixed once it has started. All ranks have the same channels and slot size. */
-    atomic_bool started;
-    uint32_t channels, slot_bytes, threads, width;
-    hipFunction_t kernel;
-    tutti_gpu_address state, status_address;
-    _Atomic uint64_t *stop, *finished, *gave_up, *release, *relayed;
+    uint32_t max_channels;
+    bool last_call_on_gpu; /* backend.c */
+    atomic_bool started;   /* its store publishes the parts to the control thread */
+    struct tutti_gpu_kernel kernel;
+    struct tutti_gpudirect gpudirect;
     struct tutti_resources *resources;
-    struct tutti_plan_cache plans;
-
-    /* For the thread that runs calls; or, while the rank is pending, for a sibling's that holds the lock. */
-    struct tutti_gpu *next_in_submission, *next_in_joint;
-    bool in_submission;
-    bool networked;      /* a connection for collectives is proxied */
-    int64_t imports_due; /* how long the call that is being captured waits for peers to map its buffers */
-    struct tutti_operation *operations, **operations_end;
-    struct tutti_gpu_connection *opening;
-    bool launched;
-    struct tutti_gpu_memory *workspace, *overlap_copy;
-    struct tutti_bytes_list program, notes;
-    struct tutti_gpu_layout layout;
-    struct tutti_launch_order *order;
-    _Atomic uint64_t tickets; /* given to launches outside graphs */
-    bool last_call_on_gpu;
-
-    /* Under TUTTI_LOCK_COLOCATED. */
-    struct tutti_colocated_rank *colocated;
-    int colocated_count;
-    struct tutti_span collectives;
-    bool pending, may_join;
-    pthread_t caller; /* that last announced work */
-    int64_t waits_until;
-    struct tutti_secret comm_key; /* the same on all ranks of the communicator */
-
-    pthread_mutex_t lock;                        /* of the next four, and of each peer's connections */
-    struct tutti_gpu_connection *gpu_conns;      /* all */
-    struct tutti_range_tree exports;             /* registered buffers */
-    void *exports_by_key;                        /* a search tree */
-    struct tutti_ipc_thread *ipc_thread;         /* null until it has started */
-    struct tutti_gpu_connection *_Atomic opened; /* for the proxy */
+    struct tutti_gpu_connections connections;
+    struct tutti_submission submission;
+    struct tutti_colocated colocated;
+    struct tutti_gpu_program program;
+    struct tutti_launch_order order;
+    struct tutti_exports exports;
+    struct tutti_ipc_thread *ipc_thread;
     struct tutti_proxy *proxy;
 };
 
-/* Gives null if there is no GPU. `device` is -1 for the current one, and `most_blocks` 0 for the setting. */
-ncclResult_t tutti_gpu_create(struct tutti_peers *peers, struct tutti_health *health, int device, int most_blocks,
-                              struct tutti_gpu **created);
-void tutti_gpu_fill_peer_info(const struct tutti_gpu *gpu, struct tutti_peer_info *info);
-/* Once the communicator has joined. It may be called again. */
-ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu, const struct tutti_plan_cache *host_plans);
+/* The GPU's control messages. */
+enum {
+    TUTTI_GPU_STALL = 2 * TUTTI_MESSAGES_PER_LAYER, /* struct tutti_stall */
+    TUTTI_GPU_IPC,                                  /* struct tutti_ipc_note */
+};
 
-/* For the control thread. False if the message makes no sense. */
-bool tutti_gpu_on_message(struct tutti_gpu *gpu, int from, enum tutti_message type, const char *payload, size_t size);
-/* For any thread: makes sure that a kernel that has given up shows in the communicator's health. */
-void tutti_gpu_heed(struct tutti_gpu *gpu);
-/* For any thread: whether a launch or a replay is still at work, or any kernel has given up. If calls have been
- * captured it asks the runtime. */
-bool tutti_gpu_has_unfinished_work(const struct tutti_gpu *gpu);
+/* What tutti_peer_info.device holds. */
+union tutti_gpu_summary {
+    uint64_t bits;
+    struct {
+        uint32_t id; /* never 0. On one machine it is equal for ranks that share a GPU. */
+        uint16_t cus, max_channels;
+    };
+};
 
-/* The end, in this order. The first waits for all work, or for a failure. The second ends the kernels and the proxy.
- * The third is for when the links are closed, and leaves to the background what the runtime does not free promptly. */
-void tutti_gpu_drain(struct tutti_gpu *gpu);
-void tutti_gpu_halt(struct tutti_gpu *gpu);
-void tutti_gpu_free(struct tutti_gpu *gpu);
+static inline union tutti_gpu_summary tutti_gpu_of_rank(const struct tutti_gpu *gpu, int rank) {
+    return (union tutti_gpu_summary){gpu->peers->oob->peer_infos[rank].device};
+}
+
+static inline bool tutti_in_same_process(const struct tutti_gpu *gpu, int rank) {
+    return tutti_peers_share_process(&gpu->peers->oob->peer_infos[rank],
+                                     &gpu->peers->oob->peer_infos[gpu->peers->oob->rank]);
+}
+
+/* These two are for words that a kernel and the host share. */
+static inline uint64_t tutti_gpu_poll(const uint64_t *word) {
+    return atomic_load_explicit((const _Atomic uint64_t *)word, memory_order_acquire);
+}
+
+static inline void tutti_gpu_post(uint64_t *word, uint64_t value) {
+    atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
+}
+
+/* Whether a launch outside a graph is still at work. */
+static inline bool tutti_gpu_has_launches(const struct tutti_gpu *gpu) {
+    return tutti_gpu_poll(&gpu->kernel.status->finished) < gpu->order.tickets;
+}
+
+/* Loads the kernel and starts the threads, once the communicator has joined. */
+ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu);
+/* These are entries of the back end's table. */
+ncclResult_t tutti_gpu_create(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created);
+void tutti_gpu_describe(const struct tutti_backend *backend, struct tutti_peer_info *info);
+void tutti_gpu_stop(struct tutti_backend *backend);
+void tutti_gpu_close(struct tutti_backend *backend);
+void tutti_gpu_free(struct tutti_backend *backend);
 
 #endif

@@ -1,5 +1,6 @@
 #include "core/gpu/ipc_thread.h"
 
+#include "core/gpu/gpu.h"
 #include "core/util/backoff.h"
 #include "core/util/system.h"
 
@@ -12,7 +13,7 @@
 
 /* An offer that has been mapped stays as the record of that. */
 struct request {
-    struct request *next;
+    TAILQ_ENTRY(request) node;
     int rank;
     struct tutti_ipc_note note;
     void *mapping;
@@ -27,7 +28,7 @@ struct tutti_ipc_thread {
     pthread_mutex_t lock; /* of the rest */
     pthread_cond_t changed;
     struct tutti_oob *oob;
-    struct request *requests, **requests_end;
+    TAILQ_HEAD(, request) requests;
     bool dismissed;
 };
 
@@ -40,132 +41,128 @@ static int compare_imports(const void *first, const void *second) {
 }
 
 static void unmap(void *argument) {
-    struct request *remote_address = argument;
-    TUTTI_GPU_TRY(close_import, remote_address->mapping);
-    free(remote_address);
+    struct request *import = argument;
+    TUTTI_GPU_TRY(close_import, import->mapping);
+    free(import);
 }
 
-static void recall(struct tutti_ipc_thread *ipc_thread, struct request *request) {
-    struct request **found = tfind(request, &ipc_thread->mapped, compare_imports),
-                   *remote_address = found ? *found : NULL;
-    if (remote_address) {
-        tdelete(remote_address, &ipc_thread->mapped, compare_imports);
-        unmap(remote_address);
+static void take_unmap_request(struct tutti_ipc_thread *ipc, struct request *request) {
+    struct request **found = tfind(request, &ipc->mapped, compare_imports), *import = found ? *found : NULL;
+    if (import) {
+        tdelete(import, &ipc->mapped, compare_imports);
+        unmap(import);
     }
     free(request);
 }
 
-static void map(struct tutti_ipc_thread *ipc_thread, struct request *request) {
+static void map(struct tutti_ipc_thread *ipc, struct request *request) {
     bool works = TUTTI_GPU_TRY(import_memory, &request->mapping, request->note.handle, tutti_runtime.import_flags);
-    struct tutti_ipc_note answer = {.action = TUTTI_IPC_ANSWER, .key = request->note.key, .id = request->note.id};
+    struct tutti_ipc_note answer = {.action = TUTTI_IPC_ANSWER, .region = request->note.region, .id = request->note.id};
     if (!works) {
         answer.refusal = tutti_runtime_refusal();
-    } else if (tsearch(request, &ipc_thread->mapped, compare_imports)) {
+    } else if (tsearch(request, &ipc->mapped, compare_imports)) {
         answer.address = (uintptr_t)request->mapping;
     } else {
         TUTTI_GPU_TRY(close_import, request->mapping);
         answer.refusal = (struct tutti_refusal){"the peer is out of memory"};
     }
-    pthread_mutex_lock(&ipc_thread->lock);
-    if (ipc_thread->oob)
-        tutti_oob_post(ipc_thread->oob, request->rank, TUTTI_GPU_IPC, &answer, sizeof answer);
-    pthread_mutex_unlock(&ipc_thread->lock);
+    pthread_mutex_lock(&ipc->lock);
+    if (ipc->oob)
+        tutti_oob_post(ipc->oob, request->rank, TUTTI_GPU_IPC, &answer, sizeof answer);
+    pthread_mutex_unlock(&ipc->lock);
     if (!answer.address) {
         free(request);
         return;
     }
-    tutti_log(NCCL_LOG_INFO, "GPU %d reads a registered buffer of rank %d in place", ipc_thread->resources->device,
+    tutti_log(NCCL_LOG_INFO, "GPU %d reads a registered buffer of rank %d in place", ipc->resources->device,
               request->rank);
 }
 
 /* Null once there will be no more. */
-static struct request *take_request(struct tutti_ipc_thread *ipc_thread) {
-    pthread_mutex_lock(&ipc_thread->lock);
-    while (!ipc_thread->requests && !ipc_thread->dismissed)
-        pthread_cond_wait(&ipc_thread->changed, &ipc_thread->lock);
-    struct request *request = ipc_thread->requests;
-    if (request && !(ipc_thread->requests = request->next))
-        ipc_thread->requests_end = &ipc_thread->requests;
-    pthread_mutex_unlock(&ipc_thread->lock);
+static struct request *take_request(struct tutti_ipc_thread *ipc) {
+    pthread_mutex_lock(&ipc->lock);
+    while (TAILQ_EMPTY(&ipc->requests) && !ipc->dismissed)
+        pthread_cond_wait(&ipc->changed, &ipc->lock);
+    struct request *request = TUTTI_POP(&ipc->requests, node);
+    pthread_mutex_unlock(&ipc->lock);
     return request;
 }
 
-static void disown(struct tutti_ipc_thread *ipc_thread) {
-    if (atomic_fetch_sub(&ipc_thread->owners, 1) == 1)
-        free(ipc_thread);
+static void disown(struct tutti_ipc_thread *ipc) {
+    if (atomic_fetch_sub(&ipc->owners, 1) == 1)
+        free(ipc);
 }
 
 /* Peers may keep their communicators for any time, which must not hold up this process's exit. */
-static void free_exported_memory(struct tutti_ipc_thread *ipc_thread) {
-    ipc_thread->awaits_peers = true;
+static void free_exported_memory(struct tutti_ipc_thread *ipc) {
+    ipc->awaits_peers = true;
     serving_dismissed--;
-    tutti_resources_await_importers(ipc_thread->resources);
-    ipc_thread->awaits_peers = false;
+    tutti_resources_await_importers(ipc->resources);
+    ipc->awaits_peers = false;
     serving_dismissed++;
     if (exiting) { /* the runtime may be gone */
         serving_dismissed--;
         for (;;)
             tutti_sleep(TUTTI_SECOND);
     }
-    tutti_resources_free(ipc_thread->resources);
+    tutti_resources_free(ipc->resources);
 }
 
 static void *serve(void *argument) {
-    struct tutti_ipc_thread *ipc_thread = argument;
+    struct tutti_ipc_thread *ipc = argument;
     struct tutti_device_guard guard;
-    bool entered = !tutti_device_enter(ipc_thread->resources->device, &guard);
-    for (struct request *request; (request = take_request(ipc_thread));) {
+    bool entered = !tutti_device_enter(ipc->resources->device, &guard);
+    for (struct request *request; (request = take_request(ipc));) {
         if (entered)
-            (request->note.action == TUTTI_IPC_IMPORT ? map : recall)(ipc_thread, request);
+            (request->note.action == TUTTI_IPC_IMPORT ? map : take_unmap_request)(ipc, request);
         else
             free(request);
     }
-    tutti_resources_free_unshared(ipc_thread->resources);
-    tdestroy(ipc_thread->mapped, unmap);
+    tutti_resources_free_unshared(ipc->resources);
+    tdestroy(ipc->mapped, unmap);
     if (entered)
         tutti_device_leave(&guard);
-    free_exported_memory(ipc_thread);
+    free_exported_memory(ipc);
     serving_dismissed--;
-    disown(ipc_thread);
+    disown(ipc);
     return NULL;
 }
 
 ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resources *resources,
                                     struct tutti_ipc_thread **started) {
-    struct tutti_ipc_thread *ipc_thread = malloc(sizeof *ipc_thread);
-    if (!ipc_thread)
+    struct tutti_ipc_thread *ipc = malloc(sizeof *ipc);
+    if (!ipc)
         return TUTTI_OUT_OF_MEMORY("the IPC thread");
-    *ipc_thread = (struct tutti_ipc_thread){.resources = resources,
-                                            .owners = 2,
-                                            .lock = PTHREAD_MUTEX_INITIALIZER,
-                                            .changed = PTHREAD_COND_INITIALIZER,
-                                            .oob = oob,
-                                            .requests_end = &ipc_thread->requests};
-    ncclResult_t result = tutti_thread_start(&ipc_thread->thread, "tutti-gpu-ipc", serve, ipc_thread);
+    *ipc = (struct tutti_ipc_thread){.resources = resources,
+                                     .owners = 2,
+                                     .lock = PTHREAD_MUTEX_INITIALIZER,
+                                     .changed = PTHREAD_COND_INITIALIZER,
+                                     .oob = oob,
+                                     .requests = TAILQ_HEAD_INITIALIZER(ipc->requests)};
+    ncclResult_t result = tutti_thread_start(&ipc->thread, "tutti-gpu-ipc", serve, ipc);
     if (result)
-        free(ipc_thread);
+        free(ipc);
     else
-        *started = ipc_thread;
+        *started = ipc;
     return result;
 }
 
 /* If memory runs out, an offer goes unanswered and a mapping stays to the end, neither of which is a failure. */
-void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc_thread, int from, const struct tutti_ipc_note *note) {
+void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note) {
     struct request *request = malloc(sizeof *request);
     if (!request)
         return;
     *request = (struct request){.rank = from, .note = *note};
-    pthread_mutex_lock(&ipc_thread->lock);
-    *ipc_thread->requests_end = request;
-    ipc_thread->requests_end = &request->next;
-    pthread_cond_signal(&ipc_thread->changed);
-    pthread_mutex_unlock(&ipc_thread->lock);
+    pthread_mutex_lock(&ipc->lock);
+    TAILQ_INSERT_TAIL(&ipc->requests, request, node);
+    pthread_cond_signal(&ipc->changed);
+    pthread_mutex_unlock(&ipc->lock);
 }
 
-void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc_thread) {
-    pthread_mutex_lock(&ipc_thread->lock);
-    ipc_thread->oob = NULL;
-    pthread_mutex_unlock(&ipc_thread->lock);
+void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc) {
+    pthread_mutex_lock(&ipc->lock);
+    ipc->oob = NULL;
+    pthread_mutex_unlock(&ipc->lock);
 }
 
 /* It is registered after the runtime's own handlers, and so runs before they take the runtime from under a IPC thread.
@@ -178,25 +175,25 @@ static void await_ipc_threads(void) {
     }
 }
 
-void tutti_ipc_thread_dismiss(struct tutti_ipc_thread *ipc_thread) {
+void tutti_ipc_thread_dismiss(struct tutti_ipc_thread *ipc) {
     static atomic_bool registered;
     struct tutti_backoff backoff = {0};
     serving_dismissed++;
-    pthread_mutex_lock(&ipc_thread->lock);
-    ipc_thread->dismissed = true;
-    pthread_cond_signal(&ipc_thread->changed);
-    pthread_mutex_unlock(&ipc_thread->lock);
-    while (ipc_thread->owners > 1 &&
-           tutti_backoff_wait(&backoff, true) < (ipc_thread->awaits_peers ? WAIT_FOR_PEERS : WAIT_FOR_END)) {
+    pthread_mutex_lock(&ipc->lock);
+    ipc->dismissed = true;
+    pthread_cond_signal(&ipc->changed);
+    pthread_mutex_unlock(&ipc->lock);
+    while (ipc->owners > 1 &&
+           tutti_backoff_wait(&backoff, true) < (ipc->awaits_peers ? WAIT_FOR_PEERS : WAIT_FOR_END)) {
     }
-    if (ipc_thread->owners > 1) {
+    if (ipc->owners > 1) {
         tutti_log(NCCL_LOG_INFO,
                   "the GPU is busy, or peers have its memory mapped, so that is freed in the background");
-        pthread_detach(ipc_thread->thread);
+        pthread_detach(ipc->thread);
         if (!atomic_exchange(&registered, true))
             atexit(await_ipc_threads);
     } else {
-        pthread_join(ipc_thread->thread, NULL);
+        pthread_join(ipc->thread, NULL);
     }
-    disown(ipc_thread);
+    disown(ipc);
 }

@@ -8,13 +8,15 @@
 
 #include "core/gpu/exports.h"
 
+struct tutti_ipc_thread;
+
 /* On success it owns the resources. */
 ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resources *resources,
                                     struct tutti_ipc_thread **started);
 /* An offer or a recall. */
-void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc_thread, int from, const struct tutti_ipc_note *note);
+void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note);
 /* It touches the out-of-band network no more. */
-void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc_thread);
-void tutti_ipc_thread_dismiss(struct tutti_ipc_thread *ipc_thread);
+void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc);
+void tutti_ipc_thread_dismiss(struct tutti_ipc_thread *ipc);
 
 #endif

@@ -1,26 +1,46 @@
-/* One kernel for all that some ranks on one GPU have in hand, ordered on each of their streams.
+/* Launches one kernel for the submitted operations of one or more ranks on a GPU, and orders it on all their streams.
  *
- * A rank's launches follow each other in the order of issue, whatever their streams. A graph is issued when it is
- * replayed. */
+ * A rank's launches run in the order in which they were issued, whatever their streams. A graph counts as issued when
+ * it is replayed. Unless a function says otherwise, the ranks' device must be current, and a failure is reported. */
 #ifndef TUTTI_GPU_LAUNCH_H
 #define TUTTI_GPU_LAUNCH_H
 
-#include "core/gpu/gpu.h"
+#include "core/gpu/resources.h"
+#include "core/gpu/submission.h"
 
-/* These are for a visit, and report their failure. The ranks are on `next_in_joint`. */
-ncclResult_t tutti_launch_order_create(struct tutti_gpu *gpu);
-ncclResult_t tutti_gpu_launch(struct tutti_gpu *joint);
-/* The number of the capture that a stream is in, plus one; or 0. */
+/* Pinned memory for programs that are too long for a kernel's arguments. It is filled from the start, and is used again
+ * once a launch that followed its last has finished. Captured programs have work buffers of their own, which stay. */
+struct tutti_work_buffer {
+    TAILQ_ENTRY(tutti_work_buffer) node;
+    struct tutti_gpu_memory *memory;
+    size_t used;
+    uint64_t last_ticket;
+};
+
+/* For the thread that launches for the rank. */
+struct tutti_launch_order {
+    _Atomic uint64_t tickets; /* given to launches outside graphs */
+    hipEvent_t joining;
+    hipEvent_t done; /* of the last launch outside a capture, and its stream */
+    hipStream_t stream;
+    bool joint;                                /* that launch may go on after this rank's part has finished */
+    hipEvent_t replayed;                       /* of the last launch in a replay */
+    atomic_bool has_replays;                   /* a graph records that event */
+    TAILQ_HEAD(, tutti_captured) captures;     /* by falling number, so those that are still open come early */
+    tutti_gpu_address setups, launched_setups; /* the newest; and the newest that was launched outside a capture */
+    TAILQ_HEAD(tutti_work_buffers, tutti_work_buffer) work_buffers; /* oldest first */
+    struct tutti_work_buffer captured_work_buffer;
+};
+
+ncclResult_t tutti_launch_order_init(struct tutti_gpu *gpu);
+void tutti_launch_order_free(struct tutti_launch_order *order);
+ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint);
+/* Sets *number to the id of the stream's capture plus one, or to 0 if the stream is not being captured. */
 ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number);
-
-/* Has `size` bytes at `to` set up ahead of the next launch. The record for that is at `offset` in pinned memory. */
+/* Has `size` bytes at `to` initialised ahead of the next launch. The record for that is at `offset` in `pinned`. */
 void tutti_launch_add_setup(struct tutti_gpu *gpu, const struct tutti_gpu_memory *pinned, size_t offset,
                             tutti_gpu_address to, size_t size, const void *given, size_t given_size);
-
-/* For any thread. */
+/* For any thread, on any device. */
 bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu);
-/* Waits for the rank's launches outside graphs, or for a failure. */
-void tutti_gpu_await_launches(const struct tutti_gpu *gpu);
-void tutti_launch_order_free(struct tutti_gpu *gpu);
 
 #endif

@@ -1,10 +1,9 @@
-#include "core/gpu/proxy.h"
+#include "core/gpu/gpu.h"
 
 #include "core/gpu/exit.h"
 #include "core/gpu/stalls.h"
 #include "core/transport/connection.h"
 #include "core/util/backoff.h"
-#include "core/util/system.h"
 
 #include <stdlib.h>
 
@@ -50,10 +49,10 @@ static bool begin_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn
                     !tutti_stalls_take_frame(gpu, conn, channel, &header))
         return false;
     relay->transfer =
-        (struct tutti_transfer){.conn = relay->net_conn, .size = tutti_min(header.detail, gpu->slot_bytes)};
+        (struct tutti_transfer){.conn = relay->net_conn, .size = tutti_min(header.detail, gpu->kernel.slot_bytes)};
     relay->transfer.data = header.detail <= TUTTI_GPU_SMALL_BYTES
                                ? (char *)slot->small
-                               : tutti_gpu_connection_data(gpu, conn, sends, channel) + number * gpu->slot_bytes;
+                               : tutti_gpu_connection_data(conn, sends, channel) + number * gpu->kernel.slot_bytes;
     memcpy(&relay->transfer.envelope, &header, sizeof relay->transfer.envelope);
     if (sends)
         tutti_stalls_begin_send(relay);
@@ -66,7 +65,8 @@ static void end_frame(const struct tutti_gpu *gpu, struct tutti_gpu_connection *
     uint64_t frame = relay->frames++;
     relay->busy = false;
     if (sends && conn->conn_index == TUTTI_COLLECTIVE_CONN)
-        gpu->relayed[channel]++;
+        tutti_gpu_post(&gpu->kernel.status->relayed[channel],
+                       tutti_gpu_poll(&gpu->kernel.status->relayed[channel]) + 1);
     if (sends)
         tutti_gpu_post(&own->acknowledged, frame + 1);
     else
@@ -91,7 +91,8 @@ struct sweep {
 
 static struct sweep sweep_connections(struct tutti_gpu *gpu) {
     struct sweep sweep = {0};
-    for (struct tutti_gpu_connection *conn = gpu->opened; conn; conn = conn->next_opened) {
+    for (int index = 0, count = gpu->connections.open_count; index < count; index++) {
+        struct tutti_gpu_connection *conn = gpu->connections.open[index];
         if (conn->transport != TUTTI_GPU_NET)
             continue;
         sweep.networked = true;
@@ -128,9 +129,9 @@ static void release_streams_at_exit(struct tutti_gpu *gpu) {
     if (!gpu->proxy->stopping)
         tutti_exit_watch_anew();
     while (!gpu->proxy->stopping) {
-        if (exiting_since(gpu->proxy) && !*gpu->release) {
+        if (exiting_since(gpu->proxy) && !tutti_gpu_poll(&gpu->kernel.status->release)) {
             tutti_health_print(gpu->health);
-            *gpu->release = 1;
+            tutti_gpu_post(&gpu->kernel.status->release, 1);
         }
         tutti_sleep(REPORT_INTERVAL);
     }
@@ -156,7 +157,7 @@ static void *serve(void *argument) {
         else
             tutti_backoff_wait(&backoff, true);
     }
-    *gpu->stop = 1;
+    tutti_gpu_post(&gpu->kernel.status->stop, 1);
     release_streams_at_exit(gpu);
     return NULL;
 }

@@ -4,6 +4,8 @@
 
 #include "core/gpu/connection.h"
 
+struct tutti_proxy;
+
 ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu);
 /* Work is on its way, so the proxy had better not sleep. A call from an exit handler is a call like any other. */
 void tutti_proxy_note_call(struct tutti_proxy *proxy);
@@ -14,14 +16,5 @@ void tutti_proxy_stop(struct tutti_gpu *gpu);
 /* reports.c: turns the kernels' reports into waits in the call log, or into a failure. Gives the start of the longest
  * wait, or TUTTI_NEVER. */
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu);
-
-/* For memory that a kernel or the proxy polls. */
-static inline uint64_t tutti_gpu_poll(const uint64_t *word) {
-    return atomic_load_explicit((const _Atomic uint64_t *)word, memory_order_acquire);
-}
-
-static inline void tutti_gpu_post(uint64_t *word, uint64_t value) {
-    atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
-}
 
 #endif

@@ -1,8 +1,6 @@
 /* The proxy's reading of what kernels report about their links. */
-#include "core/gpu/proxy.h"
+#include "core/gpu/gpu.h"
 #include "core/transport/departure.h"
-#include "core/transport/mismatch.h"
-#include "core/util/system.h"
 
 #define LONG_WAIT (100 * TUTTI_MILLISECOND)
 
@@ -15,7 +13,7 @@ static struct tutti_signature read_signature(const uint64_t *words) {
 static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_watch *watch, uint64_t trouble) {
     struct tutti_signature own = read_signature(watch->own), heard = read_signature(watch->heard);
     if (trouble == TUTTI_GPU_MISMATCH) {
-        tutti_mismatch_report(gpu->peers, rank, &own, &heard);
+        gpu->peers->report_mismatch(gpu->peers, rank, &own, &heard);
         return;
     }
     tutti_peers_await_cause(gpu->peers, rank);
@@ -74,12 +72,13 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
 
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     struct tutti_waits waits = {0};
-    bool stopped = *gpu->stop;
-    for (struct tutti_gpu_connection *conn = gpu->opened; conn; conn = conn->next_opened)
-        for (uint32_t index = 0; index < 2 * conn->channels && !tutti_health_result(gpu->health); index++)
-            read_watch(gpu, conn, index, &waits);
+    bool stopped = tutti_gpu_poll(&gpu->kernel.status->stop);
+    for (int i = 0, count = gpu->connections.open_count; i < count; i++)
+        for (uint32_t index = 0; index < 2 * gpu->connections.open[i]->channels && !tutti_health_result(gpu->health);
+             index++)
+            read_watch(gpu, gpu->connections.open[i], index, &waits);
     if (stopped)
         tutti_health_fail(gpu->health, ncclInternalError, "a kernel gave up, and did not say why");
-    tutti_peers_set_waits(gpu->peers, TUTTI_KERNELS, &waits);
+    tutti_context_set_waits(gpu->backend.context, TUTTI_DEVICE, &waits);
     return waits.count ? waits.since : TUTTI_NEVER;
 }

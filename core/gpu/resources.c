@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 struct tutti_resource {
-    struct tutti_resource *next;
+    TAILQ_ENTRY(tutti_resource) node;
     struct tutti_gpu_memory *memory; /* or null */
     hipEvent_t event;
 };
@@ -31,7 +31,8 @@ ncclResult_t tutti_resources_create(int device, struct tutti_resources **created
     struct tutti_resources *resources = malloc(sizeof *resources);
     if (!resources)
         return TUTTI_OUT_OF_MEMORY("the list of GPU memory");
-    *resources = (struct tutti_resources){.device = device, .listener = -1};
+    *resources =
+        (struct tutti_resources){.device = device, .list = TAILQ_HEAD_INITIALIZER(resources->list), .listener = -1};
     *created = resources;
     return ncclSuccess;
 }
@@ -48,8 +49,8 @@ uint64_t tutti_resources_name(struct tutti_resources *resources) {
 static bool hold(struct tutti_resources *resources, struct tutti_gpu_memory *memory, hipEvent_t event) {
     struct tutti_resource *resource = malloc(sizeof *resource);
     if (resource) {
-        *resource = (struct tutti_resource){resources->list, memory, event};
-        resources->list = resource;
+        *resource = (struct tutti_resource){.memory = memory, .event = event};
+        TAILQ_INSERT_HEAD(&resources->list, resource, node);
     }
     return resource != NULL;
 }
@@ -177,18 +178,16 @@ struct tutti_gpu_memory *tutti_resources_try_share(struct tutti_resources *resou
 
 /* Freeing device memory waits for all of the device's work, so that goes first. */
 void tutti_resources_free_unshared(struct tutti_resources *resources) {
-    for (struct tutti_resource *resource = resources->list; resource; resource = resource->next) {
+    TUTTI_FOR_EACH (resource, &resources->list, node) {
         if (resource->memory && resource->memory->kind == TUTTI_PRIVATE_RESOURCE) {
             release(resource->memory);
             resource->memory = NULL;
         }
     }
-    for (struct tutti_resource **link = &resources->list, *resource; (resource = *link);) {
-        if (resource->memory && resource->memory->importer) {
-            link = &resource->next;
+    TUTTI_FOR_EACH_SAFE (resource, &resources->list, node) {
+        if (resource->memory && resource->memory->importer)
             continue;
-        }
-        *link = resource->next;
+        TAILQ_REMOVE(&resources->list, resource, node);
         if (resource->memory)
             release(resource->memory);
         if (resource->event)
@@ -213,14 +212,12 @@ static void await_importer(uint64_t name) {
 }
 
 void tutti_resources_await_importers(const struct tutti_resources *resources) {
-    for (const struct tutti_resource *resource = resources->list; resource; resource = resource->next)
+    TUTTI_FOR_EACH (resource, &resources->list, node)
         await_importer(resource->memory->importer);
 }
 
 void tutti_resources_free(struct tutti_resources *resources) {
-    for (struct tutti_resource *resource; (resource = resources->list); free(resource)) {
-        resources->list = resource->next;
+    for (struct tutti_resource *resource; (resource = TUTTI_POP(&resources->list, node)); free(resource))
         release(resource->memory);
-    }
     free(resources);
 }

@@ -3,8 +3,8 @@
 #ifndef TUTTI_GPU_RESOURCES_H
 #define TUTTI_GPU_RESOURCES_H
 
-#include "core/device/device.h"
-#include "core/transport/fd_socket.h"
+#include "core/gpu/runtime/device.h"
+#include "core/mem/fd_socket.h"
 #include "kernels/hip/memory.h"
 
 enum tutti_resource_kind {
@@ -30,7 +30,7 @@ struct tutti_gpu_memory {
  * So resources that map others' memory listen on a Unix socket, whose closing says that they no longer do. */
 struct tutti_resources {
     int device;
-    struct tutti_resource *list;
+    TAILQ_HEAD(, tutti_resource) list;
     uint64_t name; /* of the socket; 0 until there is one */
     int listener;
 };

@@ -1,6 +1,6 @@
 #include "core/gpu/stalls.h"
 
-#include "core/gpu/proxy.h"
+#include "core/gpu/gpu.h"
 
 /* A send has stalled after this, plus some nanoseconds per byte. Ranks are often late for a collective. */
 #define MESSAGE_STALL (100 * TUTTI_MICROSECOND)
@@ -21,10 +21,10 @@ void tutti_stalls_begin_send(struct tutti_relay *relay) {
         (struct tutti_frame_head){relay->transfer.envelope, relay->transfer.size};
 }
 
-static void tell(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn, uint32_t step,
-                 const struct tutti_stall *stall) {
-    struct tutti_gpu_connection_note note = {.conn_index = conn->conn_index, .step = step, .stall = *stall};
-    tutti_oob_post(gpu->peers->oob, conn->peer->rank, TUTTI_GPU_CONNECTION, &note, sizeof note);
+static void tell(const struct tutti_gpu_connection *conn, struct tutti_stall stall, bool has_no_room) {
+    stall.conn_index = (uint16_t)conn->conn_index;
+    stall.has_no_room = has_no_room;
+    tutti_oob_post(conn->gpu->peers->oob, conn->peer->rank, TUTTI_GPU_STALL, &stall, sizeof stall);
 }
 
 void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel) {
@@ -43,7 +43,7 @@ void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_gpu_connec
         return;
     relay->stall.number = relay->frames;
     relay->stall.channel = channel;
-    tell(gpu, conn, TUTTI_GPU_CONNECTION_STALL, &relay->stall);
+    tell(conn, relay->stall, false);
     relay->stalls_at = TUTTI_NEVER;
 }
 
@@ -53,9 +53,9 @@ bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection 
     struct tutti_relay *relay = &conn->relays[channel][false];
     if (relay->stalled_frames <= relay->frames)
         return false;
-    pthread_mutex_lock(&gpu->lock);
+    pthread_mutex_lock(&gpu->connections.stall_lock);
     struct tutti_stall stall = relay->stall;
-    pthread_mutex_unlock(&gpu->lock);
+    pthread_mutex_unlock(&gpu->connections.stall_lock);
     if (stall.number <
         tutti_gpu_poll(&tutti_gpu_connection_channel(conn, true, channel)->acknowledged) + TUTTI_GPU_SLOTS) {
         const struct tutti_frame_head *next = &stall.frames[relay->frames % TUTTI_GPU_SLOTS];
@@ -66,24 +66,28 @@ bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection 
     if (conn->conn_index == TUTTI_P2P_CONN && relay->refused_frames <= stall.number &&
         tutti_now() - kernels_waited_at < RECENTLY) {
         relay->refused_frames = stall.number + 1;
-        tell(gpu, conn, TUTTI_GPU_CONNECTION_NO_ROOM, &stall);
+        tell(conn, stall, true);
     }
     return false;
 }
 
-bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
-                          const struct tutti_gpu_connection_note *note) {
-    const struct tutti_stall *stall = &note->stall;
-    if (stall->channel >= (uint32_t)gpu->most_blocks)
+bool tutti_stalls_on_message(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
+    struct tutti_gpu *gpu = owner;
+    const struct tutti_stall *stall = payload;
+    if (!gpu->started)
+        return true;
+    struct tutti_gpu_connection *conn =
+        stall->conn_index < TUTTI_CONN_KINDS ? gpu->connections.peers[from->rank].conns[stall->conn_index] : NULL;
+    if (!conn || stall->channel >= gpu->kernel.channels)
         return false;
-    struct tutti_relay *relay = &conn->relays[stall->channel][note->step == TUTTI_GPU_CONNECTION_NO_ROOM];
-    pthread_mutex_lock(&gpu->lock);
-    if (note->step == TUTTI_GPU_CONNECTION_NO_ROOM && stall->number >= relay->refused_frames) {
+    struct tutti_relay *relay = &conn->relays[stall->channel][stall->has_no_room != 0];
+    pthread_mutex_lock(&gpu->connections.stall_lock);
+    if (stall->has_no_room && stall->number >= relay->refused_frames) {
         relay->refused_frames = stall->number + 1;
-    } else if (note->step == TUTTI_GPU_CONNECTION_STALL && stall->number >= relay->stalled_frames) {
+    } else if (!stall->has_no_room && stall->number >= relay->stalled_frames) {
         relay->stall = *stall;
         relay->stalled_frames = stall->number + 1;
     }
-    pthread_mutex_unlock(&gpu->lock);
+    pthread_mutex_unlock(&gpu->connections.stall_lock);
     return true;
 }

@@ -17,8 +17,7 @@ bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection 
 /* For any proxy whose kernels have long been waiting. */
 void tutti_stalls_note_waiting_kernels(int64_t now);
 
-/* For the control thread. False if the note makes no sense. */
-bool tutti_stalls_on_note(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
-                          const struct tutti_gpu_connection_note *note);
+/* The control thread's handler for TUTTI_GPU_STALL. */
+bool tutti_stalls_on_message(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size);
 
 #endif

@@ -1,14 +1,28 @@
-/* The GPU operations of one group, as the runner's agent. It opens all their connections, and then launches on each
- * GPU. */
+/* A submission is the GPU operations of one batch, which may belong to several communicators. It opens all the
+ * connections that they need, and then launches one kernel on each GPU. The communicator of the first operation leads
+ * it. */
 #ifndef TUTTI_GPU_SUBMISSION_H
 #define TUTTI_GPU_SUBMISSION_H
 
-#include "core/gpu/gpu.h"
+#include "core/backend/backend.h"
 
-/* Runs operations, of which those that are `on_gpu` are launched and not waited for. */
-ncclResult_t tutti_run_with_gpus(struct tutti_operation *operations);
+TAILQ_HEAD(tutti_gpu_list, tutti_gpu);
 
-/* Looks at an operation's buffers and its stream, and decides where it runs. `function` is for the message. */
-ncclResult_t tutti_gpu_place(struct tutti_gpu *gpu, const char *function, struct tutti_operation *operation);
+/* A rank's part. It belongs to the thread that runs calls. While the rank is `pending` (colocated.h), a colocated
+ * rank's thread may also launch it. */
+struct tutti_submission {
+    struct tutti_gpu *leader; /* null between submissions */
+    struct tutti_operations operations;
+    TAILQ_ENTRY(tutti_gpu) in_submission, in_launch;
+    bool launched;
+    /* In the leader. */
+    struct tutti_gpu_list members;
+    bool has_colocated, is_launching;
+};
+
+/* These are entries of the back end's table. An operation is finished once it has been launched. */
+enum tutti_progress tutti_submission_advance(struct tutti_operation *operation);
+void tutti_submission_list_waits(struct tutti_operation *operation, struct tutti_waits *waits);
+void tutti_submission_abandon(struct tutti_backend *backend);
 
 #endif

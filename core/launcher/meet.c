@@ -1,7 +1,10 @@
 #include "core/launcher/meet.h"
 
 #include "core/bootstrap/fixed_rendezvous.h"
+#include "core/comm/init.h"
+#include "core/comm/submit.h"
 #include "core/launcher/exchange.h"
+#include "core/launcher/job.h"
 #include "core/launcher/pals.h"
 #include "core/launcher/slurm.h"
 #include "core/util/log.h"
@@ -174,7 +177,7 @@ static ncclResult_t meet_at_master(const struct tutti_settings *settings, const 
     return result ? result : pass_id(settings, job, &store, id);
 }
 
-ncclResult_t tutti_job_meet(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
+static ncclResult_t meet(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
     *id = (ncclUniqueId){0};
     if (settings->unique_id && !tutti_id_from_text(settings->unique_id, id))
         return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_UNIQUE_ID is not %d lower-case hexadecimal digits",
@@ -202,4 +205,27 @@ ncclResult_t tutti_job_meet(const struct tutti_settings *settings, const struct 
                     "any of them can load it",
                     obstacle, job->rank);
     return meet_in_step(settings, id);
+}
+
+ncclResult_t tutti_job_join(const struct tutti_options *options, ncclComm_t *comm) {
+    struct tutti_settings settings;
+    struct tutti_job job = {0};
+    ncclUniqueId id;
+    ncclResult_t result = tutti_settings_load(&settings);
+    if (result)
+        return result;
+    result = tutti_job_find(&settings, &job);
+    tutti_options_override(options, &settings);
+    bool is_alone = job.nranks == 1 && !settings.unique_id;
+    if (!result && !is_alone)
+        result = meet(&settings, &job, &id);
+    tutti_settings_free(&settings);
+    if (result)
+        return result;
+    struct tutti_group *group = tutti_group_enter();
+    result = is_alone
+                 ? tutti_init_all(group, options, 1, &(int){-1}, comm)
+                 : tutti_init_rank(group, options,
+                                   (struct tutti_join_args){job.rank, job.nranks, .rendezvous_count = 1}, &id, comm);
+    return tutti_init_conclude(result, comm, 1);
 }

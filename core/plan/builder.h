@@ -7,7 +7,8 @@
 struct tutti_builder {
     struct tutti_plan *plan;
     const struct tutti_call *call;
-    int rank, nranks, node_size;
+    int rank, nranks;
+    const struct tutti_hosts *hosts; /* null unless the algorithm has two levels */
     bool batch_invariant;
     unsigned lag; /* given to the steps that are added */
 };

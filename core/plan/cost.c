@@ -78,7 +78,7 @@ static double price_fan(const struct model *model, double rounds, double size, d
 
 static double price_fan_to_all(const struct model *model, double rounds, double bytes, double sharers) {
     const struct tutti_topology *topology = model->topology;
-    double near = topology->networked ? larger(topology->node_size, 1) - 1 : topology->nranks - 1;
+    double near = topology->networked ? larger(topology->hosts.smallest, 1) - 1 : topology->nranks - 1;
     return price_fan(model, rounds, topology->nranks, near, bytes, sharers);
 }
 
@@ -135,19 +135,22 @@ static double price_bruck(const struct model *model) {
            price_copying(model, (levels + 2) * size * bytes);
 }
 
+/* The largest host is the slowest. Its rings go round once for each layer of blocks. */
 static double price_two_level(const struct model *model, bool with_trees) {
-    int nodes = model->topology->nranks / model->topology->node_size;
-    double size = model->topology->node_size, bytes = model->bytes;
+    const struct tutti_hosts *hosts = &model->topology->hosts;
+    int layers = (hosts->largest - 1) / hosts->smallest + 1;
+    double size = hosts->largest, rails = hosts->smallest, bytes = model->bytes;
     if (model->call->collective == TUTTI_ALL_REDUCE && with_trees)
-        return price_fan(model, 4, size, size - 1, bytes / size / 2, 1) +
-               price(model, true, count_double_tree(model, nodes, 1 / size));
+        return price_fan(model, 4, size, size - 1, bytes / rails / 2, 1) +
+               price(model, true, count_double_tree(model, hosts->count, 1 / rails));
     if (model->call->collective == TUTTI_ALL_REDUCE)
-        return price_fan(model, 2, size, size - 1, bytes / size, 1) +
-               price(model, true, count_doubling(model, nodes, 1 / size, false));
+        return price_fan(model, 2, size, size - 1, bytes / rails, 1) +
+               price(model, true, count_doubling(model, hosts->count, 1 / rails, false));
     if (model->call->collective == TUTTI_BROADCAST)
-        return price_fan(model, 2, size, size - 1, bytes / size, 2) +
-               price(model, true, count_tree(model, nodes, bytes / size, 1));
-    return price_fan(model, nodes, size, size - 1, bytes, 1) + price(model, true, count_ring(model, nodes));
+        return price_fan(model, 2, size, size - 1, bytes / rails, 2) +
+               price(model, true, count_tree(model, hosts->count, bytes / rails, 1));
+    return layers * (price_fan(model, hosts->count, size, size - 1, bytes, 1) +
+                     price(model, true, count_ring(model, hosts->count)));
 }
 
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,

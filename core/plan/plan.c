@@ -37,12 +37,18 @@ static unsigned find_widest_log2(const struct tutti_call *call, enum tutti_algor
     return has_partials ? tutti_partial_log2(call->type) : tutti_type_log2(call->type);
 }
 
+static bool fits_two_levels(const struct tutti_call *call, const struct tutti_topology *topology) {
+    const struct tutti_hosts *hosts = &topology->hosts;
+    bool is_chain = call->collective == TUTTI_REDUCE_SCATTER && topology->batch_invariant;
+    return hosts->count > 1 && hosts->largest > 1 && (!is_chain || hosts->smallest == hosts->largest);
+}
+
 bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology *topology,
                      enum tutti_algorithm algorithm) {
     if (!tutti_plan_exists(call->collective, algorithm))
         return false;
     if (algorithm >= TUTTI_TWO_LEVEL)
-        return topology->node_size > 1 && topology->node_size < topology->nranks;
+        return fits_two_levels(call, topology);
     if (!needs_whole_ranges(algorithm))
         return true;
     size_t blocks = algorithm == TUTTI_BRUCK ? (size_t)topology->nranks : 1;
@@ -56,8 +62,8 @@ static int count_parts(enum tutti_collective collective, const struct tutti_topo
     if (algorithm == TUTTI_TWO_SHOT || (algorithm == TUTTI_RING && all_reduces))
         return topology->nranks;
     int per_rank = all_reduces && (algorithm == TUTTI_TREE || algorithm == TUTTI_TWO_LEVEL_TREE) ? 2 : 1;
-    bool per_node = algorithm >= TUTTI_TWO_LEVEL && (all_reduces || collective == TUTTI_BROADCAST);
-    return per_node ? per_rank * topology->node_size : per_rank;
+    bool per_rail = algorithm >= TUTTI_TWO_LEVEL && (all_reduces || collective == TUTTI_BROADCAST);
+    return per_rail ? per_rank * topology->hosts.smallest : per_rank;
 }
 
 /* Slices matter only where data passes through a rank: they pipeline it, keep it in cache and bound the scratch. A
@@ -127,7 +133,7 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
                                     .call = call,
                                     .rank = rank,
                                     .nranks = topology->nranks,
-                                    .node_size = algorithm >= TUTTI_TWO_LEVEL ? topology->node_size : 1,
+                                    .hosts = algorithm >= TUTTI_TWO_LEVEL ? &topology->hosts : NULL,
                                     .batch_invariant = topology->batch_invariant});
     if (!plan->out_of_memory)
         measure(plan);

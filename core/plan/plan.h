@@ -8,7 +8,7 @@
 #ifndef TUTTI_PLAN_PLAN_H
 #define TUTTI_PLAN_PLAN_H
 
-#include "core/util/terms.h"
+#include "core/topo/topology.h"
 
 /* The counts and displacements of an all-to-all-v, one per peer. In place, a peer's share is the same range in both
  * directions; plans know no other overlap. A rank's two counts for itself must be equal. */
@@ -26,22 +26,6 @@ struct tutti_call {
     struct tutti_shares sent, received;
 };
 
-/* Microseconds. */
-struct tutti_link_figures {
-    double round, message, byte;
-};
-
-/* The same on every rank. */
-struct tutti_topology {
-    int nranks;
-    int node_size; /* where every node has that many consecutive ranks; otherwise 0 */
-    double ranks_per_cpu;
-    struct tutti_link_figures shared_memory, network;
-    bool networked; /* some pair of ranks is not expected to share memory */
-    bool on_gpu;
-    bool batch_invariant; /* a reduction must fold all its elements in the same order */
-};
-
 enum tutti_buffer { TUTTI_INPUT, TUTTI_OUTPUT, TUTTI_BIAS, TUTTI_SCRATCH };
 
 /* Where a step's elements start. In a sliced plan's scratch, offset numbers a slot, which holds one slice. */
@@ -50,6 +34,10 @@ struct tutti_range {
     enum tutti_buffer buffer;
     bool partial; /* the elements are partial results, in the accumulator's type */
 };
+
+static inline unsigned tutti_range_log2(const struct tutti_range *range, ncclDataType_t type) {
+    return range->partial ? tutti_partial_log2(type) : tutti_type_log2(type);
+}
 
 enum { TUTTI_LOCAL = -1 };
 

@@ -5,18 +5,27 @@
 
 #include "core/plan/builder.h"
 
+/* Member i is at the position first + i * stride. A position is a rank; or with `hosts`, a host, which stands for its
+ * rank on `rail`. */
 struct tutti_subgroup {
     int first, stride, size;
     int index; /* of this rank */
+    const struct tutti_hosts *hosts;
+    int rail;
 };
 
 static inline struct tutti_subgroup tutti_everyone(const struct tutti_builder *b) {
-    return (struct tutti_subgroup){0, 1, b->nranks, b->rank};
+    return (struct tutti_subgroup){.stride = 1, .size = b->nranks, .index = b->rank};
 }
 
 /* The index may be negative, or past the end. */
-static inline int tutti_member(const struct tutti_subgroup *group, int index) {
+static inline int tutti_position(const struct tutti_subgroup *group, int index) {
     return group->first + (index % group->size + group->size) % group->size * group->stride;
+}
+
+static inline int tutti_member(const struct tutti_subgroup *group, int index) {
+    int position = tutti_position(group, index);
+    return group->hosts ? tutti_rank_on_host(group->hosts, position, group->rail) : position;
 }
 
 /* What a subgroup reduces. `from` is of one kind on all members: their input, or a partial result. */
@@ -36,6 +45,7 @@ void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_su
  * leaves b->lag at the pass in which every member has its result. */
 void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,
                            const struct tutti_portion halves[2]);
+unsigned tutti_double_tree_lag(const struct tutti_builder *b, int size);
 /* One round. Only the root reads `from`, and it writes nothing. */
 void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,
                               struct tutti_portion portion);

@@ -89,14 +89,13 @@ static void add_complementary_trees(struct tutti_builder *b, const struct tutti_
     for (size_t i = 0; i < 2; i++)
         pass_down(b, &nodes[i], (struct tutti_portion){halves[i].to, halves[i].to, halves[i].count},
                   height - 1 + (unsigned)nodes[i].depth);
-    b->lag = 2 * height - 2;
 }
 
 /* The members that share a place in the parallel trees: two, or three at the end of a subgroup of odd size. */
 static struct tutti_subgroup find_pair(const struct tutti_subgroup *group) {
     int last = group->size / 2 * 2 - 2, first = group->index < last ? group->index / 2 * 2 : last;
-    return (struct tutti_subgroup){tutti_member(group, first), group->stride, first < last ? 2 : group->size - last,
-                                   group->index - first};
+    return (struct tutti_subgroup){tutti_position(group, first), group->stride, first < last ? 2 : group->size - last,
+                                   group->index - first,         group->hosts,  group->rail};
 }
 
 static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct node *node,
@@ -138,8 +137,8 @@ static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_subgro
 static void add_parallel_trees(struct tutti_builder *b, const struct tutti_subgroup *group,
                                const struct tutti_portion halves[2]) {
     const struct tutti_subgroup pair = find_pair(group);
-    const struct tutti_subgroup places = {tutti_member(group, pair.index % 2), 2 * group->stride, group->size / 2,
-                                          (group->index - pair.index) / 2};
+    const struct tutti_subgroup places = {tutti_position(group, pair.index % 2), 2 * group->stride, group->size / 2,
+                                          (group->index - pair.index) / 2,       group->hosts,      group->rail};
     const struct node node = find_node((struct tree){&places, 0, 1});
     unsigned height = (unsigned)tutti_levels(places.size);
     tutti_begin_round(b, false);
@@ -148,12 +147,16 @@ static void add_parallel_trees(struct tutti_builder *b, const struct tutti_subgr
     tutti_begin_round(b, false);
     b->lag = height + (unsigned)node.depth;
     pass_down_in_pair(b, &pair, &node, halves);
-    b->lag = 2 * height;
+}
+
+unsigned tutti_double_tree_lag(const struct tutti_builder *b, int size) {
+    return 2 * (unsigned)(b->batch_invariant ? tutti_levels(size / 2) : tutti_levels(size) - 1);
 }
 
 void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,
                            const struct tutti_portion halves[2]) {
     (b->batch_invariant ? add_parallel_trees : add_complementary_trees)(b, group, halves);
+    b->lag = tutti_double_tree_lag(b, group->size);
 }
 
 void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,

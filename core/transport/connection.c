@@ -1,7 +1,6 @@
 #include "core/transport/connection.h"
 
 #include "core/transport/departure.h"
-#include "core/transport/mismatch.h"
 
 /* What a rank sent before it died may still be on its way. An RDMA send completes only once it has arrived, but another
  * network may have to send a lost packet again. Some plugins need many polls to deliver anything. */
@@ -22,9 +21,9 @@ static bool finish_if_delivered(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
     if (!conn->sends || !conn->transport || !conn->networked || !conn->peer->has_left || has_peer_closed(conn))
         return false;
-    conn->offer = conn->transport;
+    conn->prepared = conn->transport;
     conn->transport = NULL;
-    conn->answered = false;
+    conn->is_ready = false;
     transfer->done = transfer->size;
     transfer->finished = true;
     tutti_connection_count_transfer(conn);
@@ -35,7 +34,7 @@ static bool finish_if_delivered(struct tutti_transfer *transfer) {
  * stream ends. */
 static bool has_run_dry(struct tutti_connection *conn) {
     const char *network = conn->peer->peers->network->name;
-    if (!conn->noted || (conn->answered && !conn->networked))
+    if (!conn->has_heard || (conn->is_ready && !conn->networked))
         return true;
     if (!conn->sends && conn->transport && strcmp(network, "Socket") == 0)
         return false;
@@ -88,6 +87,7 @@ enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer) {
                    ? TUTTI_MOVED
                    : report_break(conn, &transfer->envelope.signature, conn->transport->problem);
     }
-    tutti_mismatch_report(conn->peer->peers, conn->peer->rank, &transfer->envelope.signature, &conn->transport->heard);
+    conn->peer->peers->report_mismatch(conn->peer->peers, conn->peer->rank, &transfer->envelope.signature,
+                                       &conn->transport->heard);
     return TUTTI_FAILED;
 }

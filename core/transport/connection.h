@@ -2,7 +2,7 @@
 #ifndef TUTTI_TRANSPORT_CONNECTION_H
 #define TUTTI_TRANSPORT_CONNECTION_H
 
-#include "core/transport/opening.h"
+#include "core/transport/setup.h"
 
 /* These fail the communicator and return TUTTI_FAILED, unless the second finds that its send did arrive. */
 __attribute__((cold)) enum tutti_progress tutti_connection_break(struct tutti_connection *conn, const char *problem);

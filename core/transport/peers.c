@@ -1,9 +1,7 @@
 #include "core/transport/peers.h"
 
 #include "core/transport/net/connector.h"
-#include "core/util/system.h"
-
-#include <stdlib.h>
+#include "core/transport/setup.h"
 
 ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info *info) {
     peers->by_rank = calloc((size_t)peers->oob->nranks, sizeof *peers->by_rank);
@@ -21,50 +19,45 @@ ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info 
 struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank) {
     struct tutti_peer *peer = calloc(1, sizeof *peer), *earlier = NULL;
     if (!peer) {
-        tutti_health_fail(peers->oob->health, ncclSystemError, "out of memory for the channels to rank %d", rank);
+        tutti_health_fail(peers->oob->health, ncclSystemError, "out of memory for the connections to rank %d", rank);
         return NULL;
     }
     peer->peers = peers;
     peer->rank = rank;
-    for (uint32_t conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
-        for (int sends = 0; sends < 2; sends++)
-            peer->conns[conn_index][sends] =
-                (struct tutti_connection){.peer = peer, .conn_index = conn_index, .sends = sends};
+    for (uint32_t i = 0; i < 2 * TUTTI_CONNS_PER_PEER; i++)
+        peer->conns[i / 2][i % 2] = (struct tutti_connection){.peer = peer, .conn_index = i / 2, .sends = i % 2};
     if (atomic_compare_exchange_strong(&peers->by_rank[rank], &earlier, peer))
         return peer;
     free(peer);
     return earlier;
 }
 
-static void for_each_connection(struct tutti_peers *peers, int by_index, void (*action)(struct tutti_connection *)) {
+static void for_each_connection(struct tutti_peers *peers, int indices, void (*action)(struct tutti_connection *)) {
     for (int rank = 0; rank < peers->oob->nranks; rank++) {
         struct tutti_peer *peer = peers->by_rank[rank];
-        for (int conn_index = 0; peer && conn_index < by_index; conn_index++) {
-            action(&peer->conns[conn_index][0]);
-            action(&peer->conns[conn_index][1]);
-        }
+        for (int i = 0; peer && i < 2 * indices; i++)
+            action(&peer->conns[i / 2][i % 2]);
     }
 }
 
-static void close_transport(struct tutti_transport **transport) {
-    if (*transport)
-        (*transport)->close(*transport);
-    *transport = NULL;
+/* A receiver's prepared transport may be in the control thread's hands. */
+static void close_own_transports(struct tutti_connection *conn) {
+    tutti_transport_close(&conn->transport);
+    if (conn->sends)
+        tutti_transport_close(&conn->prepared);
 }
 
-static void close_callers_transports(struct tutti_connection *conn) {
-    close_transport(&conn->transport);
-    close_transport(&conn->offer);
-}
-
-static void close_answers(struct tutti_connection *conn) {
-    close_transport(&conn->arrival);
+static void close_connection(struct tutti_connection *conn) {
+    tutti_transport_close(&conn->transport);
+    tutti_transport_close(&conn->prepared);
     tutti_net_comms_close(&conn->net_comms, &conn->peer->peers->network->plugin, conn->sends);
     free(conn->problem);
+    for (int i = 0; i < TUTTI_HANDSHAKES; i++)
+        free(conn->handshakes[i].inbox);
 }
 
 void tutti_peers_abandon(struct tutti_peers *peers) {
-    for_each_connection(peers, TUTTI_CONN_KINDS, close_callers_transports);
+    for_each_connection(peers, TUTTI_CONN_KINDS, close_own_transports);
 }
 
 void tutti_peers_close(struct tutti_peers *peers) {
@@ -72,8 +65,7 @@ void tutti_peers_close(struct tutti_peers *peers) {
         return;
     if (peers->connector)
         tutti_connector_stop(peers->connector);
-    for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_callers_transports);
-    for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_answers);
+    for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_connection);
     if (peers->connector)
         tutti_connector_release(peers->connector);
     for (int rank = 0; rank < peers->oob->nranks; rank++)
@@ -83,37 +75,11 @@ void tutti_peers_close(struct tutti_peers *peers) {
     tutti_fd_socket_close(&peers->fd_socket);
 }
 
-void tutti_peers_set_waits(struct tutti_peers *peers, enum tutti_waiter waiter, const struct tutti_waits *waits) {
-    if (tutti_call_log_set_waits(&peers->call_log, waiter, waits))
-        tutti_doorbell_ring(peers->oob->loop.doorbell);
-}
-
 void tutti_peers_await_cause(struct tutti_peers *peers, int rank) {
     const struct tutti_peer *peer = tutti_peers_get(peers, rank);
     int64_t deadline = tutti_now() + TUTTI_WAIT_FOR_CAUSE;
     while (!tutti_health_result(peers->oob->health) && !peer->has_left && tutti_now() < deadline)
         tutti_sleep(TUTTI_MILLISECOND);
-}
-
-void tutti_connection_answer(struct tutti_connection *conn) {
-    const struct tutti_peers *peers = conn->peer->peers;
-    bool is_news = !conn->sends && conn->conn_index < TUTTI_CONN_KINDS;
-    if (is_news && conn->networked)
-        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %d of its devices", peers->oob->rank,
-                  conn->peer->rank, peers->network->name, conn->net_comms.count);
-    else if (is_news)
-        tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through shared memory", peers->oob->rank,
-                  conn->peer->rank);
-    atomic_store_explicit(&conn->answered, true, memory_order_release);
-}
-
-struct tutti_transfer_counts tutti_peers_count_transfers(const struct tutti_peers *peers, int rank) {
-    struct tutti_transfer_counts counts = {0};
-    const struct tutti_peer *peer = peers->by_rank[rank];
-    for (int conn_index = 0; peer && conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
-        for (int sends = 0; sends < 2; sends++)
-            counts.transfers[conn_index][sends] = peer->conns[conn_index][sends].finished;
-    return counts;
 }
 
 void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_transfer_counts *counts) {
@@ -127,3 +93,34 @@ void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struc
         peer->counts.transfers[conn_index][true] = UINT64_MAX;
     atomic_store_explicit(&peer->has_left, true, memory_order_release);
 }
+
+static bool on_goodbye(void *peers, struct tutti_oob_connection *from, const void *counts, size_t size) {
+    from->said_goodbye = true;
+    tutti_peers_note_departure(peers, from->rank, counts);
+    return true;
+}
+
+static void on_peer_gone(void *peers, int rank, bool died) {
+    tutti_peers_note_departure(peers, rank, died ? NULL : &(struct tutti_transfer_counts){0});
+}
+
+static void say_goodbye(void *owner, enum tutti_leave how) {
+    const struct tutti_peers *peers = owner;
+    TUTTI_FOR_EACH (to, &peers->oob->loop.connections, node) {
+        if (how == TUTTI_LEAVES_FAILED || !tutti_oob_is_live_peer(peers->oob, to))
+            continue;
+        struct tutti_transfer_counts counts = {.aborts = how == TUTTI_LEAVES_ABORTED};
+        const struct tutti_peer *peer = peers->by_rank[to->rank];
+        for (int i = 0; peer && i < 2 * TUTTI_CONNS_PER_PEER; i++)
+            counts.transfers[i / 2][i % 2] = peer->conns[i / 2][i % 2].finished;
+        tutti_loop_send(to, TUTTI_GOODBYE, &counts, sizeof counts);
+    }
+}
+
+const struct tutti_service tutti_peers_service = {
+    .handlers = (const struct tutti_handler[]){{TUTTI_SETUP, false, sizeof(struct tutti_setup), tutti_setup_on_message},
+                                               {TUTTI_GOODBYE, false, sizeof(struct tutti_transfer_counts), on_goodbye},
+                                               {0}},
+    .on_peer_gone = on_peer_gone,
+    .on_leave = say_goodbye,
+};

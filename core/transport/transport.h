@@ -71,6 +71,12 @@ struct tutti_transport {
     struct tutti_signature heard;
 };
 
+static inline void tutti_transport_close(struct tutti_transport **transport) {
+    if (*transport)
+        (*transport)->close(*transport);
+    *transport = NULL;
+}
+
 static inline enum tutti_progress tutti_transport_fail(struct tutti_transport *transport, const char *problem) {
     transport->problem = problem;
     return TUTTI_FAILED;

@@ -17,6 +17,10 @@
 int64_t tutti_now(void);
 /* A timeout of 0 never ends. */
 int64_t tutti_deadline(int timeout_seconds);
+static inline int64_t tutti_earlier(int64_t one, int64_t other) {
+    return one < other ? one : other;
+}
+
 /* The monotonic clock, for measuring. */
 int64_t tutti_real_time(void);
 void tutti_sleep(int64_t duration);

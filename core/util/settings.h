@@ -7,6 +7,9 @@
 #include "core/util/config_file.h"
 #include "core/util/terms.h"
 
+/* The values of TUTTI_GPU. */
+enum tutti_gpu_choice { TUTTI_GPU_AUTO, TUTTI_GPU_NONE, TUTTI_GPU_HIP, TUTTI_GPU_CUDA };
+
 struct tutti_link_settings {
     int round_ns, message_ns, megabytes_per_second;
 };

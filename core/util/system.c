@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,6 +37,19 @@ void tutti_host_name(char *name, size_t size) {
     char full[HOST_NAME_MAX + 1] = "";
     gethostname(full, sizeof full - 1);
     snprintf(name, size, "%.*s", (int)strcspn(full, "."), full);
+}
+
+bool tutti_read_line(char *line, size_t size, const char *path_format, ...) {
+    char path[PATH_MAX];
+    va_list arguments;
+    va_start(arguments, path_format);
+    vsnprintf(path, sizeof path, path_format, arguments);
+    va_end(arguments);
+    FILE *file = fopen(path, "re");
+    bool is_read = file && fgets(line, (int)size, file);
+    if (file)
+        fclose(file);
+    return is_read;
 }
 
 struct thread_body {

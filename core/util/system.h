@@ -13,6 +13,8 @@ ncclResult_t tutti_random(void *bytes, size_t size);
 uint64_t tutti_hash(uint64_t seed, const void *bytes, size_t size);
 uint64_t tutti_hash_text(uint64_t seed, const char *text);
 void tutti_host_name(char *name, size_t size);
+/* Reads the first line of a small file, such as one in /proc or /sys. Returns false if there is none. */
+__attribute__((format(printf, 3, 4))) bool tutti_read_line(char *line, size_t size, const char *path_format, ...);
 
 /* The thread takes no signals: they are the program's. */
 ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

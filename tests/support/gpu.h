@@ -37,5 +37,7 @@ ncclResult_t sum_on(hipStream_t stream, ncclComm_t comm, int *ints, size_t count
 void *capture_sums(hipStream_t stream, ncclComm_t comm, int *ints, size_t count, int sums);
 /* Waits for the thread's stream as a framework's watchdog does, and gives the communicator's state. */
 ncclResult_t await_gpu(ncclComm_t comm);
+/* Reads the status that a kernel writes, without telling the communicator. */
+bool kernel_gave_up(ncclComm_t comm);
 
 #endif

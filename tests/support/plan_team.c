@@ -1,5 +1,6 @@
 #include "tests/support/plan_team.h"
 
+#include "tests/support/placement.h"
 #include "tests/support/random.h"
 
 static bool is_in_place(const struct plan_case *spec, int rank) {
@@ -7,8 +8,9 @@ static bool is_in_place(const struct plan_case *spec, int rank) {
 }
 
 struct tutti_topology plan_topology(const struct plan_case *spec) {
-    return (struct tutti_topology){
-        .nranks = spec->nranks, .node_size = spec->node_size, .batch_invariant = spec->batch_invariant};
+    return (struct tutti_topology){.nranks = spec->nranks,
+                                   .hosts = place_ranks(spec->nranks, spec->node_size, spec->placement),
+                                   .batch_invariant = spec->batch_invariant};
 }
 
 /* A rank that works in place receives as much from a peer as it sends to it. */

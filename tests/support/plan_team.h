@@ -9,6 +9,7 @@ struct plan_case {
     struct tutti_call call; /* an all-to-all-v gets random shares of up to `count` elements */
     enum tutti_algorithm algorithm;
     int nranks, node_size;
+    uint64_t placement;   /* the seed of place_ranks */
     bool batch_invariant; /* all elements must then be folded in the same order */
     uint64_t in_place;    /* a bit per rank, modulo 64, since ranks may differ in this */
     size_t slice_bytes;

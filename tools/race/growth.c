@@ -1,5 +1,6 @@
 /* The program of tools/growth: does each thing whose number a program controls, at two numbers, under callgrind. That
  * counts from begin_count to end_count. One thread drives all ranks, so that only joining depends on timing. */
+#include <malloc.h>
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -266,6 +267,7 @@ int main(int argc, char **argv) {
     puts("warm-up 1");
     for (size_t i = 0; i < sizeof subjects / sizeof *subjects; i++) {
         for (int n = subjects[i].n; n <= 10 * subjects[i].n && is_chosen(subjects[i].name, argv + 2); n *= 10) {
+            malloc_trim(0); /* or this count would pay for merging the chunks that the last one freed */
             subjects[i].run(n);
             printf("%s %d\n", subjects[i].name, n);
         }

@@ -1,7 +1,7 @@
 /* `tutti info`: what a communicator made here would find. */
 #include "tools/tutti/info.h"
 
-#include "core/run/executor.h"
+#include "core/host/backend.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"

@@ -1,5 +1,5 @@
 /* Lists the GPUs as the runtime shows them, and the kernels that this build has. */
-#include "core/device/device.h"
+#include "core/gpu/runtime/device.h"
 #include "tools/tutti/info.h"
 
 #include <stdio.h>
@@ -20,7 +20,8 @@ void print_gpus(const struct tutti_settings *settings) {
     for (const struct tutti_gpu_image *image = tutti_gpu_images; image->target; image++)
         printf(" %s", image->target);
     puts(tutti_gpu_images->target ? "" : " none");
-    if (!tutti_runtime_open((enum tutti_gpu_choice)settings->gpu, settings->gpu >= TUTTI_GPU_HIP, reason)) {
+    if (!tutti_runtime_open((enum tutti_gpu_choice)settings->gpu,
+                            settings->gpu >= TUTTI_GPU_HIP ? TUTTI_LOAD_ALWAYS : TUTTI_LOAD_IF_DRIVER, reason)) {
         printf("\nGPUs\n  none: %s\n", reason);
         return;
     }

@@ -24,7 +24,7 @@ enum { COPIES_TIMED = 10 };
 
 ncclResult_t open_gpu_runtime(int choice) {
     char reason[TUTTI_MESSAGE_BYTES];
-    if (!tutti_runtime_open((enum tutti_gpu_choice)choice, true, reason))
+    if (!tutti_runtime_open((enum tutti_gpu_choice)choice, TUTTI_LOAD_ALWAYS, reason))
         return TUTTI_FAIL(ncclUnhandledCudaError, "there is no GPU: %s", reason);
 #define NAME(member, hip, cuda, parameters) tutti_runtime.vendor->is_cuda ? #cuda : #hip,
     names = (__typeof__(names)){CALLS(NAME)};

@@ -2,7 +2,7 @@
 #ifndef TUTTI_COMMAND_PERF_GPU_H
 #define TUTTI_COMMAND_PERF_GPU_H
 
-#include "core/device/device.h"
+#include "core/gpu/runtime/device.h"
 
 struct perf_gpu {
     struct tutti_device device;

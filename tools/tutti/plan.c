@@ -1,6 +1,6 @@
 /* `tutti plan`: what the library would do on a cluster that is only described. */
-#include "core/run/executor.h"
-#include "core/run/task.h"
+#include "core/backend/plan_cache.h"
+#include "core/host/task.h"
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"
@@ -124,6 +124,10 @@ static int print_rounds(const struct tutti_call *call, const struct tutti_topolo
     return built ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
+static uint64_t node_of(const void *request, int rank) {
+    return (uint64_t)(rank / ((const struct request *)request)->per_node);
+}
+
 static int describe(const struct request *request, const struct tutti_settings *settings) {
     struct tutti_call call = {.collective = request->collective, .type = request->type};
     bool has_blocks = call.collective > TUTTI_REDUCE && call.collective != TUTTI_BROADCAST;
@@ -131,13 +135,16 @@ static int describe(const struct request *request, const struct tutti_settings *
     call.count = tutti_max(1, (request->size >> tutti_type_log2(call.type)) / blocks);
     struct tutti_policy policy = {.deterministic = settings->deterministic};
     memcpy(policy.allowed, settings->algorithms, sizeof policy.allowed);
-    const struct tutti_topology topology = {.nranks = request->nranks,
-                                            .node_size = request->nranks % request->per_node ? 0 : request->per_node,
-                                            .shared_memory = tutti_link_figures_from(&settings->shm_link),
-                                            .network = tutti_link_figures_from(&settings->net_link),
-                                            .networked = request->per_node < request->nranks,
-                                            .on_gpu = request->on_gpu,
-                                            .batch_invariant = tutti_policy_pins_trees(&policy)};
+    struct tutti_topology topology = {.nranks = request->nranks,
+                                      .shared_memory = tutti_link_figures_from(&settings->shm_link),
+                                      .network = tutti_link_figures_from(&settings->net_link),
+                                      .networked = request->per_node < request->nranks,
+                                      .on_gpu = request->on_gpu,
+                                      .batch_invariant = tutti_policy_pins_trees(&policy)};
+    if (!tutti_hosts_build(&topology.hosts, request->nranks, node_of, request)) {
+        complain("out of memory for the table of hosts");
+        return EXIT_FAILURE;
+    }
     unsigned candidates = tutti_plan_candidates(&call, &topology, &policy);
     enum tutti_algorithm chosen = tutti_plan_choose(&call, &topology, &policy);
     printf("%s of %zu B of %s on %d ranks, %d on each node.\n\n%-18s %16s\n", tutti_collective_names[call.collective],
@@ -149,7 +156,9 @@ static int describe(const struct request *request, const struct tutti_settings *
                    algorithm == chosen           ? "  chosen"
                    : candidates >> algorithm & 1 ? ""
                                                  : "  not allowed");
-    return print_rounds(&call, &topology, request->rank, chosen);
+    int status = print_rounds(&call, &topology, request->rank, chosen);
+    tutti_hosts_free(&topology.hosts);
+    return status;
 }
 
 int plan_command(int argc, char **argv) {

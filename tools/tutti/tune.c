@@ -35,7 +35,7 @@ static void print_table(const struct tuning *tuning, const struct tutti_topology
            "Fastest", "Pick/fastest");
     for (const struct tuning_case *measured = tuning->cases; measured < tuning->cases + tuning->case_count;
          measured++) {
-        enum tutti_algorithm pick = tutti_plan_choose(&measured->call, topology, &tuning->comm->executor.plans.policy),
+        enum tutti_algorithm pick = tutti_plan_choose(&measured->call, topology, &tuning->comm->host->plans.policy),
                              best = fastest_algorithm(measured);
         double ratio = measured->times[pick] / measured->times[best];
         printf("%-14s %10zu  %-18s %12.2f %12.2f  %-18s %.2f\n", tutti_collective_names[measured->call.collective],
@@ -93,7 +93,7 @@ static int fit_and_report(struct tuning *tuning, struct tutti_topology topology,
 
 static int tune(struct tuning *tuning, const char *path) {
     ncclComm_t comm = tuning->comm;
-    struct tutti_topology topology = comm->executor.plans.topology;
+    struct tutti_topology topology = comm->host->plans.topology;
     if (comm->nranks < 2)
         return usage_error("it needs at least two ranks: start it with `tutti run -n N --`");
     if (!(tuning->input = malloc(2 * tuning->largest))) {

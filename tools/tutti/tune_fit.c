@@ -30,7 +30,7 @@ static double misfit(const struct tuning *tuning, const struct tutti_topology *t
             errors += squared_log(tutti_plan_cost(&measured->call, topology, algorithm) / measured->times[algorithm]);
             count++;
         }
-        enum tutti_algorithm pick = tutti_plan_choose(&measured->call, topology, &tuning->comm->executor.plans.policy);
+        enum tutti_algorithm pick = tutti_plan_choose(&measured->call, topology, &tuning->comm->host->plans.policy);
         sum += errors / count +
                weight_of_picks * squared_log(measured->times[pick] / measured->times[fastest_algorithm(measured)]);
     }

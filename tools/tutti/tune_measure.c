@@ -52,8 +52,8 @@ static ncclResult_t race(const struct tuning *tuning, const struct tutti_call *c
 }
 
 static void force_algorithm(ncclComm_t comm, const struct tutti_call *call, int algorithm) {
-    comm->executor.plans.policy.allowed[call->collective] = (uint16_t)(1 << algorithm);
-    tutti_plan_cache_free(&comm->executor.plans);
+    comm->host->plans.policy.allowed[call->collective] = (uint16_t)(1 << algorithm);
+    tutti_plan_cache_free(&comm->host->plans);
 }
 
 static struct tutti_call call_of_size(const struct tuning *tuning, enum tutti_collective collective, size_t bytes) {
@@ -64,7 +64,7 @@ static struct tutti_call call_of_size(const struct tuning *tuning, enum tutti_co
 ncclResult_t measure_algorithms(struct tuning *tuning) {
     static const enum tutti_collective collectives[] = {TUTTI_ALL_REDUCE, TUTTI_REDUCE_SCATTER, TUTTI_ALL_GATHER,
                                                         TUTTI_BROADCAST, TUTTI_ALL_TO_ALL};
-    struct tutti_plan_cache *plans = &tuning->comm->executor.plans;
+    struct tutti_plan_cache *plans = &tuning->comm->host->plans;
     const struct tutti_policy policy = plans->policy;
     ncclResult_t result = ncclSuccess;
     for (size_t i = 0; i < TUTTI_LENGTH(collectives); i++) {
@@ -85,7 +85,7 @@ ncclResult_t measure_algorithms(struct tuning *tuning) {
 
 /* An exchange has one receiver only between two ranks, on CPUs of their own. */
 static int *pull_threshold(ncclComm_t comm) {
-    bool has_one_receiver = comm->nranks == 2 && comm->executor.plans.topology.ranks_per_cpu <= 1;
+    bool has_one_receiver = comm->nranks == 2 && comm->host->plans.topology.ranks_per_cpu <= 1;
     return has_one_receiver ? &comm->settings.pull_exchange_from : &comm->settings.pull_from;
 }
 
@@ -95,11 +95,11 @@ static void force_pulling(ncclComm_t comm, const struct tutti_call *call, int pu
 
 /* The threshold is the one that loses least over all sizes. */
 ncclResult_t measure_pulling(struct tuning *tuning) {
-    const struct tutti_topology *topology = &tuning->comm->executor.plans.topology;
+    const struct tutti_topology *topology = &tuning->comm->host->plans.topology;
     size_t block = tutti_power_of_two_up_to((int)(tuning->largest / (size_t)topology->nranks) | 1);
     double gain = 0, best_gain = 0;
     int threshold = INT_MAX;
-    if ((topology->networked && topology->node_size < 2) || block < SMALLEST_PULLED)
+    if ((topology->networked && topology->hosts.largest < 2) || block < SMALLEST_PULLED)
         return ncclSuccess;
     for (; block >= SMALLEST_PULLED; block /= 2) {
         struct tutti_call call = call_of_size(tuning, TUTTI_ALL_TO_ALL, block * (size_t)topology->nranks);

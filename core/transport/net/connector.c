@@ -1,5 +1,6 @@
 #include "core/transport/net/connector.h"
 
+#include "core/transport/setup.h"
 #include "core/util/backoff.h"
 #include "core/util/system.h"
 
@@ -9,17 +10,17 @@
 #define STOP_TIME (400 * TUTTI_MILLISECOND)
 
 struct job {
-    struct job *next;
+    TAILQ_ENTRY(job) node;
     struct tutti_connection *conn; /* only under the lock, and not once `stopping` is set */
     bool sends;
     int devices[TUTTI_MAX_NICS_PER_CONNECTION];
-    struct tutti_connection_note note;
+    struct tutti_net_details details;
     void *listeners[TUTTI_MAX_NICS_PER_CONNECTION];
     struct tutti_net_comms net_comms;
 };
 
 struct queue {
-    struct job *first, *last;
+    TAILQ_HEAD(, job) jobs;
     int length;
 };
 
@@ -36,16 +37,13 @@ struct tutti_connector {
 };
 
 static void push(struct queue *queue, struct job *job) {
-    job->next = NULL;
-    *(queue->length++ ? &queue->last->next : &queue->first) = job;
-    queue->last = job;
+    TAILQ_INSERT_TAIL(&queue->jobs, job, node);
+    queue->length++;
 }
 
 static struct job *pop(struct queue *queue) {
-    struct job *job = queue->first;
-    queue->first = job->next;
     queue->length--;
-    return job;
+    return TUTTI_POP(&queue->jobs, node);
 }
 
 static void drop(const struct tutti_plugin *plugin, struct job *job) {
@@ -68,8 +66,8 @@ static void destroy(struct tutti_connector *connector) {
 static ncclResult_t listen_on_all(const struct tutti_connector *connector, struct job *job) {
     ncclResult_t result = ncclSuccess;
     for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
-        result = connector->network.plugin.listen(&connector->network.plugin, job->devices[nic], job->note.handles[nic],
-                                                  &job->listeners[nic]);
+        result = connector->network.plugin.listen(&connector->network.plugin, job->devices[nic],
+                                                  job->details.handles[nic], &job->listeners[nic]);
         if (!result && !job->listeners[nic])
             result = ncclInternalError;
     }
@@ -83,7 +81,7 @@ static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, 
     for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
         void *comm = job->net_comms.comms[nic];
         if (!comm && job->sends) {
-            result = plugin->connect(plugin, job->devices[nic], job->note.handles[nic], &comm);
+            result = plugin->connect(plugin, job->devices[nic], job->details.handles[nic], &comm);
         } else if (!comm) {
             connector->accepting_since = tutti_now();
             result = plugin->accept(plugin, job->listeners[nic], &comm);
@@ -112,13 +110,19 @@ static void conclude(const struct tutti_peers *peers, struct job *job, ncclResul
         job->net_comms.count = 0;
     }
     conn->networked = true;
-    tutti_connection_answer(conn);
+    tutti_connection_set_ready(conn);
 }
 
 static bool is_pointless(const struct job *job) {
     const struct tutti_peer *peer = job->conn->peer;
     return tutti_health_result(peer->peers->oob->health) ||
            (peer->has_left && !peer->counts.transfers[job->conn->conn_index][!job->sends]);
+}
+
+static void send_handles(const struct job *job) {
+    struct tutti_setup answer = {.works = true};
+    memcpy(answer.details, &job->details, sizeof job->details);
+    tutti_setup_send(job->conn, TUTTI_NET_HANDSHAKE, &answer);
 }
 
 /* Takes the lock, and returns with it. True if the job got further. */
@@ -132,8 +136,7 @@ static bool work_on(struct tutti_connector *connector, struct job *job) {
         if (done && !connector->stopping)
             conclude(connector->peers, job, result);
         else if (!done && listens)
-            tutti_oob_post(connector->peers->oob, job->conn->peer->rank, TUTTI_CONNECTION_HANDLE, &job->note,
-                           sizeof job->note);
+            send_handles(job);
     }
     if (!done) {
         push(&connector->queues[job->sends], job);
@@ -191,6 +194,8 @@ struct tutti_connector *tutti_connector_create(struct tutti_peers *peers) {
     if (connector)
         *connector = (struct tutti_connector){.peers = peers,
                                               .network = *peers->network,
+                                              .queues = {{.jobs = TAILQ_HEAD_INITIALIZER(connector->queues[0].jobs)},
+                                                         {.jobs = TAILQ_HEAD_INITIALIZER(connector->queues[1].jobs)}},
                                               .lock = PTHREAD_MUTEX_INITIALIZER,
                                               .changed = PTHREAD_COND_INITIALIZER};
     return connector;
@@ -203,35 +208,36 @@ static bool is_among(int device, const struct tutti_device_list *list) {
     return false;
 }
 
-/* Pairs of ranks start at different devices, so that small messages use them all. A GPU keeps to those that are nearest
- * to it, unless they are sockets that do not lead to the peer. */
-static int choose_device(const struct tutti_connection *conn, const struct tutti_connection_note *note,
+/* A back end's connection keeps to the device that was chosen for it, unless that is a socket that does not lead to the
+ * peer. */
+static int choose_device(const struct tutti_connection *conn, const struct tutti_net_details *details,
                          const struct tutti_device_list *devices, int nic) {
     const struct tutti_peers *peers = conn->peer->peers;
-    unsigned turn = (unsigned)(peers->oob->rank + conn->peer->rank + nic);
-    int nearest = -1;
-    if (conn->conn_index >= TUTTI_CONN_KINDS && peers->gpu_device_count) {
-        nearest = peers->gpu_devices[(conn->conn_index - TUTTI_CONN_KINDS) % (uint32_t)peers->gpu_device_count];
-        turn = conn->conn_index;
-    }
-    turn %= note->device_count;
+    int own = peers->oob->rank, other = conn->peer->rank, count = (int)details->device_count;
+    bool is_backends = peers->options[conn->conn_index].unbuffered_above;
+    int nearest = is_backends ? peers->options[conn->conn_index].device : -1;
+    int first = is_backends ? (int)conn->conn_index
+                            : tutti_hosts_first_device(peers->hosts, conn->sends ? own : other,
+                                                       conn->sends ? other : own, count);
+    int turn = (first + nic) % count;
     if (conn->sends)
-        return tutti_routes_device_towards(peers->network, note->handles[nic],
+        return tutti_routes_device_towards(peers->network, details->handles[nic],
                                            nearest >= 0 ? nearest : peers->network->usable[turn]);
     return nearest >= 0 && (!peers->network->addresses->family || is_among(nearest, devices)) ? nearest
                                                                                               : devices->devices[turn];
 }
 
 void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
-                         const struct tutti_connection_note *note, const struct tutti_device_list *devices) {
+                         const struct tutti_net_details *details, const struct tutti_device_list *devices) {
     struct job *job = malloc(sizeof *job);
     if (!job) {
         tutti_health_fail(connector->peers->oob->health, ncclSystemError, "out of memory for a connection");
         return;
     }
-    *job = (struct job){.conn = conn, .sends = conn->sends, .note = *note, .net_comms.count = (int)note->nic_count};
+    *job = (struct job){
+        .conn = conn, .sends = conn->sends, .details = *details, .net_comms.count = (int)details->nic_count};
     for (int nic = 0; nic < job->net_comms.count; nic++)
-        job->devices[nic] = choose_device(conn, note, devices, nic);
+        job->devices[nic] = choose_device(conn, details, devices, nic);
     pthread_mutex_lock(&connector->lock);
     push(&connector->queues[job->sends], job);
     if (!connector->started)

@@ -19,7 +19,7 @@ void tutti_connector_release(struct tutti_connector *connector);
  * answering the connection, or by failing the communicator. `devices` are those that a receiver may listen on, and null
  * for a sender. */
 void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
-                         const struct tutti_connection_note *note, const struct tutti_device_list *devices);
+                         const struct tutti_net_details *details, const struct tutti_device_list *devices);
 /* For a thread that waits for a sending connection. */
 void tutti_connector_check(struct tutti_connector *connector);
 

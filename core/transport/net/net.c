@@ -14,12 +14,12 @@ enum {
     SIZE_UNKNOWN = -1, /* some plugins never say */
 };
 
-_Static_assert((int)NIC_BUFFER_BYTES == (int)TUTTI_NET_LONG_PIECE_BYTES, "a long piece fills a rail's buffers");
+_Static_assert((int)NIC_BUFFER_BYTES == (int)TUTTI_NET_LONG_PIECE_BYTES, "a long piece fills a NIC's buffers");
 
 struct header {
     struct tutti_envelope envelope;
     uint64_t size;
-    uint32_t coalesced_calls_end; /* in the message; 0 if it carries no later transfers */
+    uint32_t coalesced_end; /* in the message; 0 if it carries no later transfers */
     uint32_t has_long_pieces;
     struct tutti_secret secret;
 };
@@ -30,13 +30,21 @@ struct coalesced {
     uint64_t size;
 };
 
+/* A NIC's handle for a buffer that the program has registered. */
+struct registration {
+    struct tutti_handle handle;
+    void *mhandle;
+    bool is_refused;
+};
+
 /* A transfer's messages are numbered from its header, and message n is number n / nic_count on NIC n % nic_count. */
 struct nic {
+    struct tutti_handle_cache registrations; /* first, so that a handle leads to its NIC */
+    const struct tutti_plugin *plugin;
     void *comm;
     char *buffers;
     void *buffers_mhandle, *data_mhandle;
-    struct tutti_pins pins;
-    struct tutti_pin *pin; /* the one in use */
+    struct registration *registration; /* the one in use */
     bool buffers_registered, owns_data_mhandle;
     size_t posted, completed; /* of this transfer */
     void *requests[MAX_IN_FLIGHT];
@@ -55,11 +63,11 @@ struct net_transport {
     void *flush_request;
 
     size_t piece, message_count;
-    size_t filled;                              /* messages that a sender has made ready */
-    size_t retired;                             /* messages whose memory is free again */
-    bool shown;                                 /* the receive is viewing the next of those */
-    bool direct;                                /* pieces use the transfer's own memory */
-    size_t next_coalesced, coalesced_calls_end; /* in the first message, which stays until they have all been taken */
+    size_t filled;                        /* messages that a sender has made ready */
+    size_t retired;                       /* messages whose memory is free again */
+    bool shown;                           /* the receive is viewing the next of those */
+    bool direct;                          /* pieces use the transfer's own memory */
+    size_t next_coalesced, coalesced_end; /* in the first message, which stays until they have all been taken */
     size_t nic_count;
     struct nic nics[];
 };
@@ -98,29 +106,58 @@ static void release_data(struct net_transport *net) {
     for (struct nic *nic = net->nics; nic < net->nics + net->nic_count; nic++) {
         if (nic->owns_data_mhandle)
             net->plugin->deregMr(nic->comm, nic->data_mhandle);
-        if (nic->pin)
-            tutti_registry_release(net->registry, nic->pin);
+        if (nic->registration) {
+            pthread_mutex_lock(&net->registry->lock);
+            tutti_handle_end_use(&nic->registration->handle);
+            pthread_mutex_unlock(&net->registry->lock);
+        }
         nic->owns_data_mhandle = false;
-        nic->pin = NULL;
+        nic->registration = NULL;
     }
+}
+
+static void deregister(struct tutti_handle *handle) {
+    const struct nic *nic = (const struct nic *)handle->cache;
+    const struct registration *registration = (const struct registration *)handle;
+    if (!registration->is_refused)
+        nic->plugin->deregMr(nic->comm, registration->mhandle);
+}
+
+/* A region is registered with a NIC when that NIC first carries it. */
+static void use_region(struct nic *nic, struct tutti_region *region) {
+    struct registration *registration = tutti_handle_find(&nic->registrations, region);
+    if (!registration && (registration = tutti_handle_add(&nic->registrations, region))) {
+        ncclResult_t result = nic->plugin->regMr(nic->plugin, nic->comm, region->start, region->size, NCCL_PTR_HOST,
+                                                 &registration->mhandle);
+        registration->is_refused = result != ncclSuccess;
+        if (result)
+            tutti_warn_once("a registered buffer of %zu bytes is copied after all: %s", region->size,
+                            tutti_network_take_complaint(result));
+    }
+    if (!registration || registration->is_refused)
+        return;
+    registration->handle.in_use = true;
+    nic->registration = registration;
+    nic->data_mhandle = registration->mhandle;
 }
 
 /* A plugin that needed no handle for the transport's buffers does no work to register memory. Nothing else is
  * registered unasked, since the program might free it and get other pages at the same address. */
 static bool cover_data(const struct net_transport *net, struct nic *nic, const struct tutti_transfer *transfer) {
-    if (!net->plugin->close_ends_requests) {
-        if (tutti_registry_holds(net->registry, transfer->data, transfer->size))
-            tutti_warn_once("registered host buffers are copied, since the network %s does not promise to leave them "
-                            "alone after a call has failed",
-                            net->plugin->name);
-        return false;
-    }
-    if (nic->buffers_mhandle)
-        nic->pin = tutti_registry_pin(net->registry, &nic->pins, transfer->data, transfer->size, &nic->data_mhandle);
-    else
-        nic->owns_data_mhandle = !net->plugin->regMr(net->plugin, nic->comm, transfer->data, transfer->size,
-                                                     NCCL_PTR_HOST, &nic->data_mhandle);
-    return nic->pin || nic->owns_data_mhandle;
+    const struct tutti_plugin *plugin = net->plugin;
+    if (plugin->close_ends_requests && !nic->buffers_mhandle)
+        return nic->owns_data_mhandle =
+                   !plugin->regMr(plugin, nic->comm, transfer->data, transfer->size, NCCL_PTR_HOST, &nic->data_mhandle);
+    pthread_mutex_lock(&net->registry->lock);
+    struct tutti_region *region = tutti_registry_find(net->registry, transfer->data, transfer->size);
+    if (region && plugin->close_ends_requests)
+        use_region(nic, region);
+    else if (region)
+        tutti_warn_once("registered host buffers are copied, since the network %s does not promise to leave them "
+                        "alone after a call has failed",
+                        plugin->name);
+    pthread_mutex_unlock(&net->registry->lock);
+    return nic->registration;
 }
 
 static void cut_up(struct net_transport *net, const struct tutti_transfer *transfer, size_t largest) {
@@ -148,7 +185,7 @@ static ncclResult_t post(const struct net_transport *net, const struct nic *nic,
     void *memory = message_memory(net, transfer, number);
     void *mhandle = is_direct(net, number) ? nic->data_mhandle : nic->buffers_mhandle;
     size_t size = number       ? message_size(net, transfer, number)
-                  : net->sends ? tutti_max(message_size(net, transfer, 0), net->coalesced_calls_end)
+                  : net->sends ? tutti_max(message_size(net, transfer, 0), net->coalesced_end)
                                : sizeof(struct header) + net->eager_bytes;
     return net->sends ? net->plugin->isend(net->plugin, nic->comm, memory, size, 0, mhandle, request)
                       : net->plugin->irecv(net->plugin, nic->comm, 1, &memory, &size, &(int){0}, &mhandle, request);
@@ -193,7 +230,7 @@ static enum tutti_progress drive(struct net_transport *net, const struct tutti_t
 static enum tutti_progress retire(struct net_transport *net, struct tutti_transfer *transfer) {
     if (++net->retired == net->message_count) {
         if (net->sends)
-            net->coalesced_calls_end = 0;
+            net->coalesced_end = 0;
         if (!net->unbuffered)
             release_data(net);
         transfer->done = transfer->size;
@@ -208,9 +245,8 @@ static void fill_message(struct net_transport *net, struct tutti_transfer *trans
     if (is_direct(net, number))
         return;
     if (!number) {
-        *(struct header *)memory =
-            (struct header){transfer->envelope, transfer->size, (uint32_t)net->coalesced_calls_end,
-                            net->piece > USUAL_PIECE, net->secret};
+        *(struct header *)memory = (struct header){transfer->envelope, transfer->size, (uint32_t)net->coalesced_end,
+                                                   net->piece > USUAL_PIECE, net->secret};
         memory += sizeof(struct header);
         size -= sizeof(struct header);
     }
@@ -222,7 +258,7 @@ static void fill_message(struct net_transport *net, struct tutti_transfer *trans
 bool tutti_net_transport_add_coalesced(struct tutti_transport *transport, const struct tutti_transfer *carrier,
                                        const struct tutti_envelope *envelope, const void *data, size_t size) {
     struct net_transport *net = (struct net_transport *)transport;
-    size_t start = net->coalesced_calls_end ? net->coalesced_calls_end : sizeof(struct header) + padded(carrier->size);
+    size_t start = net->coalesced_end ? net->coalesced_end : sizeof(struct header) + padded(carrier->size);
     size_t end = start + sizeof(struct coalesced) + padded(size);
     if (end > sizeof(struct header) + net->eager_bytes)
         return false;
@@ -230,7 +266,7 @@ bool tutti_net_transport_add_coalesced(struct tutti_transport *transport, const 
     *coalesced = (struct coalesced){*envelope, size};
     if (size)
         memcpy(coalesced + 1, data, size);
-    net->coalesced_calls_end = end;
+    net->coalesced_end = end;
     return true;
 }
 
@@ -279,15 +315,15 @@ static enum tutti_progress take_message(struct net_transport *net, struct tutti_
         if (!tutti_transport_accept_envelope(&net->transport, transfer, &header->envelope))
             return TUTTI_FAILED;
         if (header->size != transfer->size || (header->has_long_pieces && net->unbuffered) ||
-            (header->coalesced_calls_end &&
-             (!is_eager(net, transfer) || header->coalesced_calls_end > sizeof *header + net->eager_bytes)))
+            (header->coalesced_end &&
+             (!is_eager(net, transfer) || header->coalesced_end > sizeof *header + net->eager_bytes)))
             return tutti_transport_fail(&net->transport, damaged_header);
         if (header->has_long_pieces)
             cut_up(net, transfer, NIC_BUFFER_BYTES);
         net->next_coalesced = padded(size);
-        net->coalesced_calls_end = header->coalesced_calls_end;
+        net->coalesced_end = header->coalesced_end;
     }
-    if (reported != SIZE_UNKNOWN && (size_t)reported != tutti_max(size, net->coalesced_calls_end))
+    if (reported != SIZE_UNKNOWN && (size_t)reported != tutti_max(size, net->coalesced_end))
         return tutti_transport_fail(&net->transport, "the plugin delivered a message of another size than was sent");
     if (is_direct(net, number))
         transfer->done += size;
@@ -302,7 +338,7 @@ static enum tutti_progress take_coalesced(struct net_transport *net, struct tutt
     net->next_coalesced += sizeof *coalesced + padded(transfer->size);
     if (!tutti_transport_accept_envelope(&net->transport, transfer, &coalesced->envelope))
         return TUTTI_FAILED;
-    if (coalesced->size != transfer->size || net->next_coalesced > net->coalesced_calls_end || !is_eager(net, transfer))
+    if (coalesced->size != transfer->size || net->next_coalesced > net->coalesced_end || !is_eager(net, transfer))
         return tutti_transport_fail(&net->transport, damaged_header);
     tutti_transfer_deliver(transfer, (const char *)(coalesced + 1), transfer->size);
     net->shown = transfer->viewed != 0;
@@ -317,7 +353,7 @@ static enum tutti_progress advance_receive(struct tutti_transport *transport, st
         net->shown = false;
         return retire(net, transfer);
     }
-    if (net->next_coalesced < net->coalesced_calls_end)
+    if (net->next_coalesced < net->coalesced_end)
         return take_coalesced(net, transfer);
     /* Until the header has been checked, the pieces may be of another size, which some networks do not survive. */
     enum tutti_progress progress = drive(net, transfer, net->retired ? in_flight_end(net) : 1);
@@ -348,7 +384,9 @@ static void close_transport(struct tutti_transport *transport) {
     struct net_transport *net = (struct net_transport *)transport;
     release_data(net);
     for (struct nic *nic = net->nics; nic < net->nics + net->nic_count; nic++) {
-        tutti_registry_unpin_all(net->registry, &nic->pins);
+        pthread_mutex_lock(&net->registry->lock);
+        tutti_handle_cache_clear(&nic->registrations);
+        pthread_mutex_unlock(&net->registry->lock);
         if (nic->buffers_registered)
             net->plugin->deregMr(nic->comm, nic->buffers_mhandle);
         tutti_plugin_close(net->plugin, nic->comm, net->sends);
@@ -369,16 +407,16 @@ static const char *equip(const struct net_transport *net, struct nic *nic) {
     return result ? tutti_network_take_complaint(result) : NULL;
 }
 
-struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry, struct tutti_net_comms *nics,
-                                                 bool sends, size_t unbuffered_above, const struct tutti_secret *secret,
-                                                 const char **problem) {
+struct tutti_transport *tutti_net_transport_open(const struct tutti_plugin *plugin, struct tutti_registry *registry,
+                                                 struct tutti_net_comms *nics, bool sends, size_t unbuffered_above,
+                                                 const struct tutti_secret *secret, const char **problem) {
     struct net_transport *net = calloc(1, sizeof *net + (size_t)nics->count * sizeof *net->nics);
     *problem = net ? NULL : "out of memory for a connection";
     if (!net)
         return NULL;
     net->transport =
         (struct tutti_transport){.advance = sends ? advance_send : advance_receive, .close = close_transport};
-    net->plugin = registry->plugin;
+    net->plugin = plugin;
     net->registry = registry;
     net->sends = sends;
     net->secret = *secret;
@@ -388,7 +426,8 @@ struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry
     net->nic_count = (size_t)nics->count;
     nics->count = 0;
     for (size_t i = 0; i < net->nic_count; i++) {
-        net->nics[i].comm = net->nics[i].pins.comm = nics->comms[i];
+        net->nics[i] =
+            (struct nic){{sizeof(struct registration), deregister, NULL}, .plugin = plugin, .comm = nics->comms[i]};
         if (!*problem)
             *problem = equip(net, &net->nics[i]);
     }

@@ -7,8 +7,17 @@
 #define TUTTI_TRANSPORT_NET_NET_H
 
 #include "core/bootstrap/protocol.h"
-#include "core/transport/registry.h"
+#include "core/mem/registry.h"
+#include "core/transport/plugin/plugin.h"
 #include "core/transport/transport.h"
+
+enum { TUTTI_MAX_NICS_PER_CONNECTION = 8 };
+
+/* The details of an offer or an answer in the set-up. An offer has no handles, and carries addresses in their place. */
+struct tutti_net_details {
+    uint32_t device_count, nic_count; /* what the sender could use, and in the answer what both ends will */
+    char handles[TUTTI_MAX_NICS_PER_CONNECTION][NCCL_NET_HANDLE_MAXSIZE];
+};
 
 struct tutti_net_comms {
     int count;
@@ -23,9 +32,9 @@ void tutti_net_comms_close(struct tutti_net_comms *net_comms, const struct tutti
  *
  * Unless `unbuffered_above` is 0 the transport is bare: it has one NIC, and no buffers for a transfer that is larger
  * than that. Such a transfer is one piece, in the memory that has been set. */
-struct tutti_transport *tutti_net_transport_open(struct tutti_registry *registry, struct tutti_net_comms *net_comms,
-                                                 bool sends, size_t unbuffered_above, const struct tutti_secret *secret,
-                                                 const char **problem);
+struct tutti_transport *tutti_net_transport_open(const struct tutti_plugin *plugin, struct tutti_registry *registry,
+                                                 struct tutti_net_comms *net_comms, bool sends, size_t unbuffered_above,
+                                                 const struct tutti_secret *secret, const char **problem);
 struct tutti_net_memory {
     void *start;
     size_t size;

@@ -25,12 +25,12 @@ static int find_route(const struct tutti_network *network, const struct tutti_ad
     return remote->family && !tutti_address_towards(remote, &local) ? find_device(network, &local) : -1;
 }
 
-void tutti_routes_tell(const struct tutti_network *network, struct tutti_connection_note *request) {
+void tutti_routes_tell(const struct tutti_network *network, struct tutti_net_details *request) {
     _Static_assert(sizeof network->addresses <= sizeof request->handles, "the addresses do not fit");
     memcpy(request->handles, network->addresses, sizeof network->addresses);
 }
 
-static void judge_devices(const struct tutti_peers *peers, const struct tutti_connection_note *request,
+static void judge_devices(const struct tutti_peers *peers, const struct tutti_net_details *request,
                           enum prospect prospects[ADDRESSES]) {
     struct tutti_address remotes[ADDRESSES];
     memcpy(remotes, request->handles, sizeof remotes);
@@ -49,7 +49,7 @@ static void judge_devices(const struct tutti_peers *peers, const struct tutti_co
 }
 
 struct tutti_device_list tutti_routes_choose(const struct tutti_peers *peers, int peer,
-                                             const struct tutti_connection_note *request) {
+                                             const struct tutti_net_details *request) {
     const struct tutti_network *network = peers->network;
     const struct tutti_peer_info *peer_infos = peers->oob->peer_infos;
     enum prospect prospects[TUTTI_MAX_NET_DEVICES] = {0}, best = OWN_ADDRESS_TOO;

@@ -13,10 +13,10 @@ struct tutti_device_list {
 };
 
 /* A sender's request has no handles, so the addresses travel in their place. */
-void tutti_routes_tell(const struct tutti_network *network, struct tutti_connection_note *request);
+void tutti_routes_tell(const struct tutti_network *network, struct tutti_net_details *request);
 /* The devices on which to listen for that sender: at least one, and no more than it has. */
 struct tutti_device_list tutti_routes_choose(const struct tutti_peers *peers, int peer,
-                                             const struct tutti_connection_note *request);
+                                             const struct tutti_net_details *request);
 /* The device from which a handle is reached, or `otherwise` if devices pair up by number. */
 int tutti_routes_device_towards(const struct tutti_network *network, const void *handle, int otherwise);
 

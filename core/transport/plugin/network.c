@@ -9,6 +9,7 @@
 
 #include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/auxv.h>
@@ -63,8 +64,11 @@ static const char *list_devices(struct tutti_network *network) {
          device++) {
         ncclNetProperties_v12_t properties;
         result = tutti_plugin_properties(&network->plugin, device, &properties);
-        if (!result && is_usable(&properties))
-            network->usable[network->usable_count++] = device;
+        if (result || !is_usable(&properties))
+            continue;
+        network->nics[network->usable_count] = (struct tutti_nic){properties.pciPath, properties.railId};
+        network->pointer_kinds[network->usable_count] = properties.ptrSupport;
+        network->usable[network->usable_count++] = device;
     }
     if (!result && network->usable_count)
         return NULL;
@@ -272,4 +276,20 @@ ncclResult_t tutti_network_choose(const struct tutti_network_request *request, s
         return TUTTI_FAIL(ncclInvalidUsage, "%s asks for the network %s, which no plugin provides. Tried:%s",
                           settings->net ? "NCCL_NET" : "netName", search.wanted, search.passed_over);
     return TUTTI_FAIL(ncclSystemError, "no network can be used. Tried:%s", search.passed_over);
+}
+
+static long read_number(const struct tutti_settings *settings, const char *name, long fallback) {
+    const struct tutti_assignment *found = tutti_settings_find(settings, name);
+    return found ? strtol(found->value, NULL, 10) : fallback;
+}
+
+/* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. */
+int tutti_network_host_timeout(const struct tutti_network *network, const struct tutti_settings *settings) {
+    enum { LONGEST = 3600 };
+    if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(network->name, "Socket") == 0)
+        return settings->host_timeout;
+    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(network->name, "IB") == 0 ? 20 : 1);
+    long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
+    int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
+    return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));
 }

@@ -2,6 +2,7 @@
 #ifndef TUTTI_TRANSPORT_PLUGIN_NETWORK_H
 #define TUTTI_TRANSPORT_PLUGIN_NETWORK_H
 
+#include "core/topo/nics.h"
 #include "core/transport/plugin/plugin.h"
 #include "core/util/log.h"
 #include "core/util/settings.h"
@@ -9,8 +10,6 @@
 
 /* The usual size of the messages that Tutti hands to a plugin, and the largest. */
 enum { TUTTI_NET_PIECE_BYTES = 256 * 1024, TUTTI_NET_LONG_PIECE_BYTES = 1024 * 1024 };
-
-enum { TUTTI_MAX_NET_DEVICES = 32 };
 
 /* A plugin that has started, and has a device. */
 struct tutti_network {
@@ -20,6 +19,8 @@ struct tutti_network {
     const char *name;
     int device_count;
     int usable_count, usable[TUTTI_MAX_NET_DEVICES]; /* the devices that the host drives */
+    struct tutti_nic nics[TUTTI_MAX_NET_DEVICES];    /* where those devices are */
+    int pointer_kinds[TUTTI_MAX_NET_DEVICES];        /* the memory that they take, as NCCL_PTR_* bits */
     char origin[256];                                /* the file, "built in" or "the program" */
     /* Of the usable devices, if they are sockets on interfaces that the user did not name. Otherwise zeros. */
     struct tutti_address addresses[TUTTI_MAX_INTERFACES];
@@ -43,6 +44,8 @@ ncclResult_t tutti_network_try(const struct tutti_network_request *request, cons
 void tutti_network_close(struct tutti_network *network);
 
 bool tutti_network_is_sockets(const struct tutti_network *network);
+/* The host timeout on this network, in seconds. */
+int tutti_network_host_timeout(const struct tutti_network *network, const struct tutti_settings *settings);
 
 /* Takes the first item off a value of NCCL_NET_PLUGIN. False if none is left. */
 bool tutti_network_next_item(const char **list, char item[PATH_MAX]);

@@ -1,18 +1,23 @@
 #include "core/transport/shm/blocks.h"
 
-#include "core/transport/memory.h"
+#include "core/mem/allocation.h"
 #include "core/util/log.h"
+#include "core/util/system.h"
 
 #include <search.h>
-#include <stdio.h>
+
 #include <stdlib.h>
 
 enum { USUAL_MAX_MAP_COUNT = 65530 };
 
+struct posted_block {
+    struct tutti_handle handle;
+    bool is_posted, is_declined;
+};
+
 struct known_block {
     uint64_t slot, id;
-    bool declined;                /* at the sender */
-    struct tutti_mapping mapping; /* at the receiver */
+    struct tutti_mapping mapping;
 };
 
 static atomic_long mapping_count; /* of all paths */
@@ -37,38 +42,46 @@ static struct known_block *find_slot(struct tutti_shm_blocks *blocks, uint64_t s
     return NULL;
 }
 
-bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends, const char *data,
-                           size_t size, struct tutti_block_place *place) {
-    struct tutti_memory_block block;
-    struct known_block *known = tutti_memory_find(data, size, &block) ? find_slot(blocks, (uint64_t)block.fd) : NULL;
-    if (!known)
-        return false;
-    if (known->id != block.id) {
-        struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block.id};
-        if (tutti_fd_socket_post(ends->peers_info, ends->peer, name, block.fd))
-            return false;
-        known->id = block.id;
-        known->declined = false;
-    }
-    *place = (struct tutti_block_place){block.id, known->slot, (uint64_t)(data - block.start)};
-    return !known->declined;
+/* Under TUTTI_LOCK_MEMORY. Returns null if the range is in no block, or memory ran out. */
+static struct posted_block *find_posted(struct tutti_shm_blocks *blocks, const char *data, size_t size) {
+    struct tutti_memory_block *block = tutti_memory_find(data, size);
+    struct posted_block *posted = block ? tutti_handle_find(&blocks->posted, &block->region) : NULL;
+    blocks->posted.handle_size = sizeof *posted;
+    return posted || !block ? posted : tutti_handle_add(&blocks->posted, &block->region);
 }
 
-void tutti_shm_blocks_note_declined(struct tutti_shm_blocks *blocks, struct tutti_block_place place) {
-    struct known_block *known = find_slot(blocks, place.slot);
-    if (known)
-        known->declined = true;
+bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends, const char *data,
+                           size_t size, struct tutti_block_place *place) {
+    if (!atomic_load_explicit(&tutti_memory_blocks.count, memory_order_relaxed))
+        return false;
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    struct posted_block *posted = find_posted(blocks, data, size);
+    if (posted) {
+        const struct tutti_memory_block *block = (const struct tutti_memory_block *)posted->handle.region;
+        struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block->region.range.serial};
+        posted->is_posted = posted->is_posted || !tutti_fd_socket_post(ends->peers_info, ends->peer, name, block->fd);
+        *place = (struct tutti_block_place){name.block, (uint64_t)block->fd, (uint64_t)(data - block->region.start)};
+    }
+    bool is_usable = posted && posted->is_posted && !posted->is_declined;
+    tutti_unlock(TUTTI_LOCK_MEMORY);
+    return is_usable;
+}
+
+void tutti_shm_blocks_note_declined(struct tutti_shm_blocks *blocks, const char *data) {
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    struct posted_block *posted = find_posted(blocks, data, 1);
+    if (posted)
+        posted->is_declined = true;
+    tutti_unlock(TUTTI_LOCK_MEMORY);
 }
 
 static long mapping_limit(void) {
     static atomic_long limit;
-    if (limit)
-        return limit;
     char line[32];
-    FILE *file = fopen("/proc/sys/vm/max_map_count", "re");
-    limit = (file && fgets(line, sizeof line, file) ? strtol(line, NULL, 10) : USUAL_MAX_MAP_COUNT) / 2;
-    if (file)
-        fclose(file);
+    if (!limit)
+        limit = (tutti_read_line(line, sizeof line, "/proc/sys/vm/max_map_count") ? strtol(line, NULL, 10)
+                                                                                  : USUAL_MAX_MAP_COUNT) /
+                2;
     return limit;
 }
 
@@ -106,5 +119,7 @@ static void forget(void *known) {
 
 void tutti_shm_blocks_release(struct tutti_shm_blocks *blocks) {
     tdestroy(blocks->by_slot, forget);
-    blocks->by_slot = NULL;
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    tutti_handle_cache_clear(&blocks->posted);
+    tutti_unlock(TUTTI_LOCK_MEMORY);
 }

@@ -1,5 +1,5 @@
 /* The sending end of a shared-memory transport, which chooses each transfer's protocol. */
-#include "core/transport/memory.h"
+#include "core/mem/allocation.h"
 #include "core/transport/shm/blocks.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
@@ -175,8 +175,7 @@ static enum tutti_progress await_return(struct sender *sender, struct tutti_tran
     if (sender->released_frames != sender->frames)
         return TUTTI_IDLE;
     if (atomic_load_explicit(&sender->ring->declined, memory_order_relaxed) == sender->frames) {
-        tutti_shm_blocks_note_declined(&sender->blocks,
-                                       sender->ring->cells[(sender->frames - 1) % TUTTI_CELL_COUNT].place);
+        tutti_shm_blocks_note_declined(&sender->blocks, transfer->data);
         sender->zero_copy = 0;
         transfer->started = false;
         return TUTTI_MOVED;

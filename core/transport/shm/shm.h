@@ -2,13 +2,13 @@
 #ifndef TUTTI_TRANSPORT_SHM_SHM_H
 #define TUTTI_TRANSPORT_SHM_SHM_H
 
-#include "core/transport/fd_socket.h"
+#include "core/mem/fd_socket.h"
 #include "core/transport/transport.h"
 #include "core/util/settings.h"
 
 struct tutti_shm_ends {
     int rank, peer, conn_index;
-    bool sends, may_pull, may_map; /* as this end is set */
+    bool may_pull, may_map; /* as this end is set */
     const struct tutti_settings *settings;
     const struct tutti_peer_info *peers_info;
     struct tutti_fd_socket *fd_socket;

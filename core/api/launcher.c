@@ -1,0 +1,18 @@
+/* Joining the job that a launcher describes. This is apart from init.c, so that only a program that calls it links
+ * launcher/. */
+#include "core/api/export.h"
+#include "core/launcher/meet.h"
+#include "core/ras/ras.h"
+
+ncclResult_t tuttiCommInitFromEnvOptions(ncclComm_t *comm, const tuttiOptions_t *options) {
+    struct tutti_options checked = tutti_default_options(&tutti_ras);
+    ncclResult_t result = tutti_check_pointer(comm, "tuttiCommInitFromEnv", "comm");
+    if (result)
+        return result;
+    *comm = NULL;
+    return (result = tutti_options_read_own(options, &checked)) ? result : tutti_job_join(&checked, comm);
+}
+
+ncclResult_t tuttiCommInitFromEnv(ncclComm_t *comm) {
+    return tuttiCommInitFromEnvOptions(comm, NULL);
+}

@@ -1,0 +1,63 @@
+/* The one table behind which the host back end and the GPU back end sit. The scheduler and the communicator reach a
+ * back end only through this table, and the layers below know nothing of either back end. */
+#ifndef TUTTI_BACKEND_BACKEND_H
+#define TUTTI_BACKEND_BACKEND_H
+
+#include "core/backend/context.h"
+#include "core/backend/operation.h"
+#include "core/backend/plan_cache.h"
+
+/* The start of a back end's own state. A communicator has one for the host, and one for its GPU if it has a GPU. */
+struct tutti_backend {
+    const struct tutti_backend_table *table;
+    struct tutti_context *context;
+    struct tutti_plan_cache plans; /* the communicator sets it up when the topology is known */
+    int device;                    /* its number, or -1 */
+};
+
+struct tutti_backend_table {
+    /* Leaves *created null if there is nothing to run on. `device` is -1 for the current one, and `max_ctas` may be 0.
+     */
+    ncclResult_t (*create)(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created);
+    void (*free)(struct tutti_backend *backend);
+    /* For ncclMemAlloc and ncclMemFree. The first leaves *start null if there is no such memory. The second sets
+     * *is_known if the memory is of this back end's kind. */
+    ncclResult_t (*allocate_buffer)(size_t size, void **start);
+    ncclResult_t (*free_buffer)(void *start, bool *is_known);
+
+    /* ---- For the scheduler. No function waits for a peer, and failures go to the communicator's health. ---- */
+
+    /* May be null. It gets an operation that is alone in its batch, and returns true if it has run all of it. */
+    bool (*try_at_once)(struct tutti_operation *operation);
+    /* May be null. Operations for which it returns the same place run one after the other. The scheduler keeps the last
+     * of them in that place. An operation for which it returns null starts at once. */
+    struct tutti_operation **(*find_queue)(struct tutti_operation *operation);
+    /* Does some of the operation's work, and in the end sets `finished`. */
+    enum tutti_progress (*advance)(struct tutti_operation *operation);
+    /* Adds the peers that the operation is waiting for. */
+    void (*list_waits)(struct tutti_operation *operation, struct tutti_waits *waits);
+    /* After a failure, drops the unfinished operations. It may be called several times. */
+    void (*abandon)(struct tutti_backend *backend);
+
+    /* ---- Only for a back end with a device, whose work goes on after the call has returned. ---- */
+
+    /* Adds the device to the rank's peer info. */
+    void (*describe)(const struct tutti_backend *backend, struct tutti_peer_info *info);
+    /* Looks at an operation's buffers and its stream, and makes itself the operation's back end if they are its own. */
+    ncclResult_t (*place)(struct tutti_backend *backend, const char *function, struct tutti_operation *operation);
+    /* Prepares a region that has just been added to the communicator's registry. */
+    ncclResult_t (*register_buffer)(struct tutti_backend *backend, struct tutti_region *region);
+    /* For any thread. Makes sure that a failure on the device shows in the communicator's health. */
+    void (*collect_failure)(struct tutti_backend *backend);
+    /* For any thread. Whether work is still running on the device, or has been given up. */
+    bool (*has_unfinished_work)(const struct tutti_backend *backend);
+    /* Waits for all work, or for a failure. */
+    void (*drain)(struct tutti_backend *backend);
+    /* Ends all work, and the use of the connections. */
+    void (*stop)(struct tutti_backend *backend);
+    /* Gives the device's memory back, once the connections are closed. What cannot be freed promptly is freed in the
+     * background. */
+    void (*close)(struct tutti_backend *backend);
+};
+
+#endif

@@ -1,0 +1,84 @@
+/* An operation is a call whose arguments have been checked, as it waits in a group or runs. A batch is the operations
+ * of one group, or a single operation outside a group. Start both from zeros. */
+#ifndef TUTTI_BACKEND_OPERATION_H
+#define TUTTI_BACKEND_OPERATION_H
+
+#include "core/backend/call_log.h"
+#include "core/plan/plan.h"
+#include "core/transport/transport.h"
+#include "core/util/list.h"
+
+struct tutti_operation {
+    struct tutti_backend *backend;
+    struct tutti_call call;
+    uint32_t sequence; /* the scheduler numbers a send or a receive */
+    const void *input, *bias;
+    void *output;
+    /* A pre-multiplied sum's factor, as an element: at `scalar_at` when the operation starts, or else in `scalar`. */
+    const void *scalar_at;
+    uint64_t scalar;
+    /* May be null. It is called once the communicator's earlier collectives have ended. */
+    void (*prepare)(void *argument);
+    void *argument;
+    hipStream_t stream;
+    int peer; /* of a send or a receive */
+    bool sends;
+    bool skipped;      /* it is empty, and only takes its place in the order of calls */
+    bool copies_input; /* its buffers overlap in a way that no plan handles, so the back end sends from a copy */
+    bool on_gpu, fnuz; /* for its signature */
+
+    /* The scheduler's, except that the back end sets `finished`. */
+    bool is_logged, is_alone, finished;
+    struct tutti_batch *batch;
+    TAILQ_ENTRY(tutti_operation) in_batch, in_scheduler; /* before it runs, a group may borrow the second */
+    struct tutti_operation **queue;                      /* see tutti_backend_table.find_queue */
+    struct tutti_operation *successor;                   /* the next in that queue */
+
+    /* The back end's. */
+    bool started;
+    int sends_done, tasks_done; /* the fast path has done the steps of each kind before these indices */
+    union {
+        struct tutti_transfer transfer;
+        TAILQ_ENTRY(tutti_operation) in_backend;
+    };
+};
+
+TAILQ_HEAD(tutti_operations, tutti_operation);
+
+struct tutti_batch {
+    struct tutti_operations operations; /* in the order of the calls */
+    int unfinished;
+    ncclResult_t result;
+    int64_t start; /* for the trace, or 0 */
+    TAILQ_ENTRY(tutti_batch) node;
+};
+
+static inline bool tutti_is_collective(const struct tutti_operation *operation) {
+    return operation->call.collective != TUTTI_SEND_RECV;
+}
+
+static inline bool tutti_is_with_self(const struct tutti_operation *operation, int own_rank) {
+    return !tutti_is_collective(operation) && operation->peer == own_rank;
+}
+
+static inline size_t tutti_count_bytes(const struct tutti_operation *operation) {
+    return operation->call.count << tutti_type_log2(operation->call.type);
+}
+
+static inline struct tutti_signature tutti_operation_signature(const struct tutti_operation *operation) {
+    const struct tutti_call *call = &operation->call;
+    return (struct tutti_signature){.count = call->count,
+                                    .on_gpu = operation->on_gpu,
+                                    .fnuz = operation->fnuz,
+                                    .sequence = operation->sequence,
+                                    .root = (uint32_t)call->root,
+                                    .collective = call->collective,
+                                    .type = call->type,
+                                    .op = (uint32_t)call->op};
+}
+
+static inline struct tutti_entry tutti_operation_entry(const struct tutti_operation *operation, int peer, bool sends) {
+    return (struct tutti_entry){tutti_operation_signature(operation), peer, sends};
+}
+
+#endif

@@ -1,0 +1,47 @@
+#include "core/backend/plan_cache.h"
+
+#include "core/util/log.h"
+
+#include <string.h>
+
+void tutti_plan_cache_init(struct tutti_plan_cache *cache, int rank, const struct tutti_topology *topology,
+                           const struct tutti_settings *settings, bool on_gpu) {
+    cache->rank = rank;
+    cache->policy.deterministic = settings->deterministic;
+    memcpy(cache->policy.allowed, settings->algorithms, sizeof settings->algorithms);
+    cache->topology = *topology;
+    cache->topology.on_gpu = on_gpu;
+    cache->topology.batch_invariant = tutti_policy_pins_trees(&cache->policy);
+}
+
+static uint64_t pack_form(const struct tutti_call *call) {
+    return (uint64_t)call->root << 32 | (uint64_t)call->op << 24 | (uint64_t)call->type << 16 |
+           (uint64_t)call->collective << 8 | (uint64_t)call->has_bias << 2 | (uint64_t)call->in_place << 1 | 1;
+}
+
+const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, const struct tutti_call *call) {
+    const uint64_t mixer = 0x9e3779b97f4a7c15; /* 2^64 over the golden ratio */
+    uint64_t form = pack_form(call);
+    struct tutti_cached_plan *entry =
+        &cache->entries[(form * mixer + call->count) * mixer >> (64 - TUTTI_PLAN_CACHE_BITS)];
+    if (entry->form == form && entry->count == call->count)
+        return &entry->plan;
+    entry->form = 0;
+    enum tutti_algorithm algorithm = tutti_plan_choose(call, &cache->topology, &cache->policy);
+    if (!tutti_plan_build(&entry->plan, call, cache->rank, &cache->topology, algorithm, TUTTI_SLICE_BYTES))
+        return NULL;
+    if (call->collective == TUTTI_ALL_TO_ALL_V)
+        return &entry->plan;
+    tutti_log(NCCL_LOG_TRACE, "rank %d plans %s of %zu %s as %s", cache->rank, tutti_collective_names[call->collective],
+              call->count, tutti_type_names[call->type], tutti_algorithm_names[entry->plan.algorithm]);
+    entry->form = form;
+    entry->count = call->count;
+    return &entry->plan;
+}
+
+void tutti_plan_cache_free(struct tutti_plan_cache *cache) {
+    for (size_t i = 0; i < TUTTI_LENGTH(cache->entries); i++) {
+        tutti_plan_free(&cache->entries[i].plan);
+        cache->entries[i].form = 0;
+    }
+}

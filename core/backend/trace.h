@@ -1,0 +1,21 @@
+/* TUTTI_TRACE: a timeline of calls in the Trace Event format. Any number of ranks may add to one file, which is whole
+ * JSON between their writes. */
+#ifndef TUTTI_BACKEND_TRACE_H
+#define TUTTI_BACKEND_TRACE_H
+
+#include "core/backend/call_log.h"
+#include "core/bootstrap/oob.h"
+
+struct tutti_trace;
+
+ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
+                              struct tutti_trace **opened);
+/* For the thread that runs calls. Times are from tutti_real_time. */
+void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t start, int64_t end,
+                     ncclResult_t result);
+/* For any thread. If the file stays locked, the first drops the calls, and the second keeps them for later. */
+void tutti_trace_flush(struct tutti_trace *trace);
+void tutti_trace_try_flush(struct tutti_trace *trace);
+void tutti_trace_close(struct tutti_trace *trace);
+
+#endif

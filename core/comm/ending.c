@@ -1,0 +1,151 @@
+/* The ways in which a communicator's work ends: finalize, revoke, destroy and abort. */
+#include "core/comm/comm.h"
+
+#include "core/util/backoff.h"
+
+#include <search.h>
+
+/* It does not report the failure, since that would let a held stream go on. */
+ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
+    if (!TUTTI_ON_GPU(comm, has_unfinished_work))
+        return ncclSuccess;
+    TUTTI_ON_GPU(comm, collect_failure);
+    ncclResult_t result = tutti_health_result(&comm->health);
+    if (result)
+        tutti_set_last_error(comm->health.message);
+    return result ? result : ncclInProgress;
+}
+
+/* Another thread may end its wait with an abort. */
+ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
+    if (comm->finalized || comm->revoked)
+        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommFinalize: the communicator has been %s",
+                          comm->revoked ? "revoked" : "finalized already");
+    tutti_host_queue_drain(&comm->queue);
+    ncclResult_t result = tutti_comm_check_ready(comm, "ncclCommFinalize");
+    if (!result && comm->gpu && !(result = tutti_context_acquire(&comm->context))) {
+        TUTTI_ON_GPU(comm, drain);
+        result = tutti_health_report(&comm->health);
+        comm->finalized = !result;
+        tutti_context_release(&comm->context);
+    } else if (!result) {
+        comm->finalized = true;
+    }
+    return result;
+}
+
+/* Ends the calls on all ranks, at the program's wish. */
+static void interrupt(ncclComm_t comm, const char *deed) {
+    tutti_health_acknowledge(&comm->health);
+    tutti_comm_fail_if_any_died(comm);
+    tutti_health_fail(&comm->health, ncclRemoteError, "%s", deed);
+    comm->context.interrupted = true;
+}
+
+ncclResult_t tutti_comm_revoke(ncclComm_t comm) {
+    struct tutti_backoff backoff = {0};
+    interrupt(comm, "revoked the communicator");
+    while (comm->context.busy && !comm->context.ended)
+        tutti_backoff_wait(&backoff, true);
+    comm->revoked = true;
+    return ncclSuccess;
+}
+
+static void clear_registry(struct tutti_registry *registry) {
+    for (struct tutti_region *region; (region = (struct tutti_region *)registry->ranges.root); free(region))
+        tutti_registry_remove(registry, region);
+}
+
+/* The caller has set `busy`, and leaves it set. A group that still names the communicator finds it failed. */
+static void close_comm(ncclComm_t comm) {
+    struct tutti_backoff backoff = {0};
+    comm->context.ended = true;
+    while (comm->keepers)
+        tutti_backoff_wait(&backoff, true);
+    comm->magic = 0;
+    tutti_host_queue_stop(&comm->queue);
+    TUTTI_ON_GPU(comm, stop);
+    tutti_control_stop(&comm->control);
+    if (comm->control.aborts)
+        interrupt(comm, "aborted the communicator");
+    tutti_health_fail(&comm->health, ncclInvalidUsage, "the communicator was destroyed before its group ended");
+    tutti_root_stop(comm->control.root);
+    comm->options.ras->close(comm);
+    tutti_peers_close(&comm->peers);
+    tutti_trace_close(comm->context.trace);
+    comm->context.trace = NULL;
+    tutti_control_close(&comm->control);
+    clear_registry(&comm->registry);
+    tutti_network_close(&comm->network);
+    TUTTI_ON_GPU(comm, close);
+    tutti_comm_unref(comm);
+}
+
+/* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere,
+ * after this rank's work was done, is not this rank's. */
+static ncclResult_t report_unseen_failure(ncclComm_t comm) {
+    bool is_affected = tutti_health_result(&comm->health) == ncclInvalidUsage || comm->queue.has_unseen_failure ||
+                       TUTTI_ON_GPU(comm, has_unfinished_work);
+    return is_affected && !comm->health.acknowledged ? tutti_health_report(&comm->health) : ncclSuccess;
+}
+
+static ncclResult_t destroy(ncclComm_t comm) {
+    struct tutti_context *context = &comm->context;
+    comm->keepers++;
+    tutti_host_queue_drain(&comm->queue);
+    bool has_failed = context->ended || tutti_comm_state(comm);
+    ncclResult_t result = has_failed && !context->ended ? report_unseen_failure(comm) : ncclSuccess;
+    tutti_comm_allow_close(comm);
+    if (has_failed) {
+        tutti_comm_abort(comm);
+        return result;
+    }
+    if (atomic_exchange(&context->busy, true))
+        return TUTTI_FAIL(ncclInvalidUsage,
+                          "ncclCommDestroy: another thread has a call on the communicator. ncclCommAbort ends that");
+    TUTTI_ON_GPU(comm, drain);
+    result = report_unseen_failure(comm);
+    /* Another thread may have ended that wait with an abort, and is then the one to close. */
+    if (atomic_exchange(&context->ended, true))
+        tutti_context_release(context);
+    else
+        close_comm(comm);
+    return result;
+}
+
+/* Another thread may abort it meanwhile, and give up the program's reference. */
+ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
+    comm->references++;
+    ncclResult_t result = destroy(comm);
+    tutti_comm_unref(comm); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
+    return result;
+}
+
+/* With no call to end, an abort is a goodbye: the peers may yet finish theirs. */
+void tutti_comm_abort(ncclComm_t comm) {
+    struct tutti_backoff backoff = {0};
+    if (atomic_exchange(&comm->context.ended, true))
+        return;
+    bool was_busy = atomic_exchange(&comm->context.busy, true);
+    comm->control.aborts = true;
+    if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) || TUTTI_ON_GPU(comm, has_unfinished_work))
+        interrupt(comm, "aborted the communicator");
+    while (was_busy && atomic_exchange(&comm->context.busy, true))
+        tutti_backoff_wait(&backoff, true);
+    close_comm(comm);
+}
+
+/* A group's operations point to the back ends, which therefore last as long as the struct. */
+void tutti_comm_unref(ncclComm_t comm) {
+    if (--comm->references)
+        return;
+    TUTTI_ON_GPU(comm, free);
+    if (comm->host)
+        comm->host->table->free(comm->host);
+    tutti_hosts_free(&comm->topology.hosts);
+    tdestroy(comm->operators, free);
+    tutti_settings_free(&comm->settings);
+    free(comm->ras);
+    free(comm->control.lost);
+    free(comm);
+}

@@ -1,0 +1,113 @@
+#include "core/comm/request.h"
+
+struct tuttiRequest {
+    struct tutti_queued_batch queued;
+    struct tutti_group group; /* it owns the operations' memory */
+    ncclComm_t comm;          /* it has a reference, which outlasts the group; null for an empty group */
+    tuttiCallback_t callback;
+    void *context;
+    bool is_awaited; /* and is freed by the thread that waits for it */
+    unsigned fork_depth;
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    ncclResult_t result; /* ncclInProgress until then */
+};
+
+static void discard(tuttiRequest_t request) {
+    if (request->comm)
+        tutti_comm_unref(request->comm);
+    free(request);
+}
+
+static void announce(struct tutti_queued_batch *queued) {
+    tuttiRequest_t request = (tuttiRequest_t)queued;
+    ncclResult_t result = queued->batch.result;
+    tutti_group_clear(&request->group);
+    if (result && request->callback) {
+        tutti_set_last_error(request->comm->health.message);
+        tutti_health_acknowledge(&request->comm->health);
+    }
+    if (request->callback)
+        request->callback(request->context, result);
+    if (!request->is_awaited) {
+        discard(request);
+        return;
+    }
+    pthread_mutex_lock(&request->lock);
+    request->result = result;
+    pthread_cond_signal(&request->ended);
+    pthread_mutex_unlock(&request->lock);
+}
+
+const char *tutti_request_find_obstacle(const struct tutti_group *group) {
+    const struct tutti_member *member = TAILQ_FIRST(&group->members);
+    if (!TAILQ_EMPTY(&group->children) || (member && (TAILQ_NEXT(member, node) || member->is_new)))
+        return "makes a communicator, or uses more than one";
+    TUTTI_FOR_EACH (operation, &group->batch.operations, in_batch)
+        if (operation->on_gpu)
+            return "has a buffer that the GPU knows";
+    return NULL;
+}
+
+ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
+                                  void *context) {
+    ncclResult_t result = tutti_group_pair_with_self(group);
+    if (result)
+        return result;
+    tuttiRequest_t made = malloc(sizeof *made);
+    if (!made) {
+        result = TUTTI_OUT_OF_MEMORY("a request");
+        tutti_group_discard(group, result, tutti_last_error());
+        return result;
+    }
+    *made = (struct tuttiRequest){.queued = {.is_observed = request || callback, .on_end = announce},
+                                  .callback = callback,
+                                  .context = context,
+                                  .is_awaited = request,
+                                  .fork_depth = tutti_fork_depth,
+                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .ended = PTHREAD_COND_INITIALIZER,
+                                  .result = ncclInProgress};
+    tutti_group_move(&made->group, group);
+    TAILQ_INIT(&made->queued.batch.operations);
+    TAILQ_CONCAT(&made->queued.batch.operations, &made->group.batch.operations, in_batch);
+    if (TAILQ_EMPTY(&made->queued.batch.operations)) {
+        announce(&made->queued);
+    } else {
+        made->comm = TAILQ_FIRST(&made->group.members)->comm;
+        made->comm->references++;
+        result = tutti_host_queue_add(&made->comm->queue, &made->queued);
+    }
+    if (result) {
+        tutti_group_discard(&made->group, result, tutti_last_error());
+        discard(made);
+    } else if (request) {
+        *request = made;
+    }
+    return result;
+}
+
+static ncclResult_t learn_result(tuttiRequest_t request, bool waits) {
+    if (request->fork_depth != tutti_fork_depth)
+        return TUTTI_FAIL(ncclInvalidUsage, "the request was made before a fork, and is the parent's");
+    pthread_mutex_lock(&request->lock);
+    while (waits && request->result == ncclInProgress)
+        pthread_cond_wait(&request->ended, &request->lock);
+    ncclResult_t result = request->result;
+    pthread_mutex_unlock(&request->lock);
+    if (result && result != ncclInProgress) {
+        tutti_set_last_error(request->comm->health.message);
+        tutti_health_acknowledge(&request->comm->health);
+    }
+    return result;
+}
+
+ncclResult_t tutti_request_test(tuttiRequest_t request) {
+    return learn_result(request, false);
+}
+
+ncclResult_t tutti_request_wait(tuttiRequest_t request) {
+    ncclResult_t result = learn_result(request, true);
+    discard(request);
+    return result;
+}

@@ -1,0 +1,59 @@
+/* Encodes ranks' operations as the program that one launch of the kernel interprets (kernels/hip/program.h). The
+ * operations' connections must be open, and the ranks' device must be current. */
+#ifndef TUTTI_GPU_PROGRAM_H
+#define TUTTI_GPU_PROGRAM_H
+
+#include "core/gpu/connection.h"
+#include "core/gpu/submission.h"
+#include "kernels/hip/program.h"
+#include "plugins/common/array.h"
+
+struct tutti_gpu_bytes {
+    char *data;
+    size_t size, capacity;
+};
+
+/* Where a rank's work records are in a program. Each block that handles messages has a record of its own. */
+struct tutti_gpu_layout {
+    uint32_t collectives, channels;
+    bool must_meet; /* the collectives have a grid barrier, so all their channels must run at once */
+    uint32_t messages, message_blocks, message_stride;
+};
+
+/* A rank's memory for encoding. A joint launch uses the first rank's `bytes` and `notes`. */
+struct tutti_gpu_program {
+    struct tutti_gpu_bytes bytes, notes; /* the second is scratch for the encoder */
+    struct tutti_gpu_layout layout;
+    struct tutti_gpu_memory *workspace, *overlap_copy;
+};
+
+/* After a failure, which has been reported, the functions that take an encoder do nothing. */
+struct tutti_encoder {
+    struct tutti_gpu_bytes *program, *notes;
+    bool captured;
+    uint32_t width;
+    ncclResult_t result;
+};
+
+/* Encodes the whole program, and returns its number of blocks. */
+uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_list *joint);
+
+/* ---- For program_messages.c ---- */
+
+/* Appends zeros, and returns their offset. A pointer from TUTTI_RECORD_AT is good until the next addition. */
+uint32_t tutti_encoder_add(struct tutti_encoder *encoder, struct tutti_gpu_bytes *list, size_t size);
+#define TUTTI_RECORD_AT(type, list, offset) ((type *)((list)->data + (offset)))
+/* Appends a work record for the caller to complete, and returns its offset. */
+uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutti_gpu *gpu);
+
+/* How `bytes` are cut into frames. That depends on nothing that ranks may differ in. */
+struct tutti_cut {
+    uint32_t channels, frame_bytes;
+};
+struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes);
+
+/* It takes more blocks than `wanted` only if the messages need them. */
+void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,
+                           struct tutti_gpu_layout *layout);
+
+#endif

@@ -1,0 +1,89 @@
+/* A rank's sends and receives as strands. The messages of one queue, that is one peer and direction, lie together. */
+#include "core/gpu/gpu.h"
+
+/* Null for an operation that is not a message with a peer. */
+static struct tutti_gpu_connection *connection_of(const struct tutti_gpu *gpu,
+                                                  const struct tutti_operation *operation) {
+    bool applies = operation->call.collective == TUTTI_SEND_RECV && operation->peer != gpu->backend.plans.rank;
+    return applies ? gpu->connections.peers[operation->peer].conns[TUTTI_P2P_CONN] : NULL;
+}
+
+/* Also lists the connections that have messages. */
+static void count_messages(const struct tutti_gpu *gpu, struct tutti_gpu_connection_list *conns) {
+
+    TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend) {
+        struct tutti_gpu_connection *conn = connection_of(gpu, operation);
+        if (conn && !conn->queues[0].count && !conn->queues[1].count)
+            TAILQ_INSERT_HEAD(conns, conn, node);
+        if (conn)
+            conn->queues[operation->sends].count++;
+    }
+}
+
+/* Gives its largest frame. */
+static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
+                              const struct tutti_operation *operation) {
+    struct tutti_queue *queue = &conn->queues[operation->sends];
+    struct tutti_signature signature = tutti_operation_signature(operation);
+    size_t bytes = tutti_count_bytes(operation);
+    struct tutti_cut cut = tutti_cut_into_frames(bytes, conn->channels, gpu->kernel.slot_bytes);
+    struct tutti_gpu_message message = {.bytes = bytes, .slice = cut.frame_bytes, .channels = cut.channels};
+    memcpy(message.signature, &signature, sizeof signature);
+    message.address = operation->sends ? (uintptr_t)operation->input : (uintptr_t)operation->output;
+    if (operation->sends && conn->zero_copy && cut.frame_bytes > TUTTI_GPU_SMALL_BYTES)
+        message.remote_address = tutti_exports_find(conn, message.address, bytes, encoder->captured);
+    if (!queue->filled)
+        queue->first = tutti_encoder_add(encoder, encoder->program, queue->count * sizeof message);
+    if (!encoder->result)
+        TUTTI_RECORD_AT(struct tutti_gpu_message, encoder->program, queue->first)[queue->filled++] = message;
+    queue->channels = (uint32_t)tutti_max(queue->channels, cut.channels);
+    return cut.frame_bytes;
+}
+
+/* Into the notes, and leaves the queues empty. */
+static void list_strands(struct tutti_encoder *encoder, const struct tutti_gpu_connection_list *conns) {
+    encoder->notes->size = 0;
+    TUTTI_FOR_EACH (conn, conns, node) {
+        for (uint32_t sends = 0; sends < 2; sends++) {
+            struct tutti_queue *queue = &conn->queues[sends];
+            uint32_t offset =
+                tutti_encoder_add(encoder, encoder->notes, queue->channels * sizeof(struct tutti_gpu_strand));
+            struct tutti_gpu_strand *strands = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->notes, offset);
+            for (uint32_t channel = 0; channel < queue->channels && !encoder->result; channel++)
+                strands[channel] = (struct tutti_gpu_strand){conn->info, queue->first, queue->count, channel, sends};
+            *queue = (struct tutti_queue){0};
+        }
+    }
+}
+
+void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,
+                           struct tutti_gpu_layout *layout) {
+    struct tutti_gpu_connection_list conns = TAILQ_HEAD_INITIALIZER(conns);
+    count_messages(gpu, &conns);
+    uint32_t largest_frame = 0;
+    TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend)
+        if (connection_of(gpu, operation))
+            largest_frame = (uint32_t)tutti_max(largest_frame,
+                                                write_message(encoder, gpu, connection_of(gpu, operation), operation));
+    list_strands(encoder, &conns);
+    size_t count = encoder->notes->size / sizeof(struct tutti_gpu_strand);
+    if (!count || encoder->result)
+        return;
+    /* They are dealt out, so that the channels of one queue go to different blocks. */
+    size_t blocks = tutti_max(tutti_min(count, wanted), (count - 1) / encoder->width + 1);
+    size_t room = ((count - 1) / blocks + 1) * sizeof(struct tutti_gpu_strand);
+    layout->messages = (uint32_t)encoder->program->size;
+    layout->message_blocks = (uint32_t)blocks;
+    layout->message_stride = (uint32_t)(sizeof(struct tutti_gpu_work) + room);
+    for (size_t block = 0; block < blocks; block++) {
+        uint32_t offset = tutti_encoder_add_work(encoder, gpu);
+        tutti_encoder_add(encoder, encoder->program, room);
+        if (encoder->result)
+            return;
+        struct tutti_gpu_work *work = TUTTI_RECORD_AT(struct tutti_gpu_work, encoder->program, offset);
+        struct tutti_gpu_strand *strands = (struct tutti_gpu_strand *)(work + 1);
+        work->largest_frame = largest_frame;
+        for (size_t index = block; index < count; index += blocks)
+            strands[work->strand_count++] = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->notes, 0)[index];
+    }
+}

@@ -1,0 +1,41 @@
+/* One GPU, once the runtime is open: what it is, working on it, and its kernel. */
+#ifndef TUTTI_GPU_RUNTIME_DEVICE_H
+#define TUTTI_GPU_RUNTIME_DEVICE_H
+
+#include "core/gpu/runtime/runtime.h"
+#include "kernels/hip/images.h"
+
+struct tutti_bus_id {
+    char text[16]; /* as sysfs has it, such as 0000:c1:00.0 */
+};
+
+struct tutti_device {
+    int index;
+    char target[32];
+    struct tutti_bus_id bus_id;
+    uint64_t identity; /* the same in all processes of a machine, and different for the partitions of one GPU */
+    int cus, max_threads;
+    bool fnuz;         /* the encoding of 8-bit floats that RCCL uses there */
+    bool coherent_bus; /* what other devices write to its memory, or read there, needs no flush by the host */
+    const struct tutti_gpu_image *image; /* null if this build has no kernel for it */
+};
+
+/* An index of -1 stands for the calling thread's current device. */
+ncclResult_t tutti_device_describe(int index, struct tutti_device *device);
+/* -1 if this process cannot see it. */
+int tutti_device_find(uint64_t identity);
+bool tutti_device_can_reach(const struct tutti_device *device, int other);
+
+/* Between these the device is current, and a capture that the program has open forbids no call. */
+struct tutti_device_guard {
+    int previous;
+    hipStreamCaptureMode capture_mode;
+};
+ncclResult_t tutti_device_enter(int index, struct tutti_device_guard *guard);
+void tutti_device_leave(struct tutti_device_guard *guard);
+
+/* These are for a visit. The first lets the device's kernels reach another's memory, if they can. */
+bool tutti_device_reach(const struct tutti_device *device, int other);
+ncclResult_t tutti_device_load_kernel(const struct tutti_device *device, hipFunction_t *kernel);
+
+#endif

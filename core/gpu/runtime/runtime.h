@@ -1,0 +1,92 @@
+/* The process's GPU runtime, opened at run time: HIP 5, 6 or 7, or the CUDA driver. It is never closed. */
+#ifndef TUTTI_GPU_RUNTIME_RUNTIME_H
+#define TUTTI_GPU_RUNTIME_RUNTIME_H
+
+#include "core/gpu/runtime/calls.h"
+#include "core/util/log.h"
+#include "core/util/settings.h"
+
+#include <stdbool.h>
+
+enum { TUTTI_MAX_GPUS = 64 };
+
+enum tutti_memory_kind { TUTTI_PLAIN_MEMORY, TUTTI_PINNED_MEMORY, TUTTI_MANAGED_MEMORY, TUTTI_DEVICE_MEMORY };
+
+struct tutti_pointer {
+    enum tutti_memory_kind kind;
+    int device; /* of device memory */
+};
+
+/* What the two runtimes do differently. Those that return hipError_t report nothing. */
+struct tutti_vendor {
+    const char *name;
+    const char *driver_file;
+    const char *const *libraries; /* ends in null */
+    bool is_cuda;
+    hipDeviceAttribute_t max_threads, cu_count;
+    /* Finds the vendor's own functions, and starts the runtime. Returns null, or what is wrong. */
+    const char *(*start)(void *library);
+    /* Also keeps the error from showing in the program's next check. */
+    const char *(*take_error)(hipError_t error);
+    hipError_t (*get_device)(int *device);
+    hipError_t (*enter)(int device, int *previous);
+    void (*leave)(int previous);
+    hipError_t (*get_target)(int device, char *target, size_t size);
+    struct tutti_pointer (*describe_pointer)(const void *pointer);
+    /* These three are for the current device. The first gives memory that shows others' writes to a running kernel. */
+    hipError_t (*allocate_coherent)(void **memory, size_t size);
+    hipError_t (*enable_peer)(int device);
+    bool (*export_dma_buf)(void *memory, size_t size, int *fd, uint64_t *offset);
+    bool (*has_direct_link)(int device, int other);
+};
+extern const struct tutti_vendor tutti_hip, tutti_cuda;
+
+struct tutti_runtime {
+    const struct tutti_vendor *vendor;
+    void *library;
+    int version; /* major */
+    int device_count;
+    unsigned import_flags;
+    unsigned fork_depth;
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarations */
+#define TUTTI_DECLARE_CALL(member, hip, cuda, parameters) hipError_t(*member) parameters;
+    TUTTI_GPU_CALLS(TUTTI_DECLARE_CALL)
+    struct {
+#define TUTTI_DECLARE_NAME(member, hip, cuda, parameters) const char *member;
+        TUTTI_GPU_CALLS(TUTTI_DECLARE_NAME)
+    } names;
+};
+
+/* Fixed once tutti_runtime_open has succeeded. */
+extern struct tutti_runtime tutti_runtime;
+
+/* When a runtime that the program has not loaded is loaded for it. */
+enum tutti_gpu_loading { TUTTI_LOAD_NEVER, TUTTI_LOAD_IF_DRIVER, TUTTI_LOAD_ALWAYS };
+
+/* For the program's own thread. It prefers a runtime that the program has loaded. Returns false, with the reason,
+ * unless there is a GPU. */
+bool tutti_runtime_open(enum tutti_gpu_choice choice, enum tutti_gpu_loading loading, char reason[TUTTI_MESSAGE_BYTES]);
+/* The same for a choice that the user made, which is an error unless it can be met. */
+ncclResult_t tutti_runtime_choose(enum tutti_gpu_choice choice, bool *has_gpu);
+/* For the vendors: fills a table that has only function pointers. Returns null, or what is missing. */
+const char *tutti_runtime_bind(void *library, void *table, const char *const *names, size_t count);
+
+/* Reports a failed call as ncclUnhandledCudaError. */
+static inline ncclResult_t tutti_runtime_check(hipError_t error, const char *what) {
+    return error
+               ? TUTTI_FAIL(ncclUnhandledCudaError, "%s failed with %s", what, tutti_runtime.vendor->take_error(error))
+               : ncclSuccess;
+}
+
+/* Only says whether the call worked. */
+bool tutti_runtime_worked(hipError_t error, const char *what);
+#define TUTTI_GPU_CALL(member, ...) tutti_runtime_check(tutti_runtime.member(__VA_ARGS__), tutti_runtime.names.member)
+#define TUTTI_GPU_TRY(member, ...) tutti_runtime_worked(tutti_runtime.member(__VA_ARGS__), tutti_runtime.names.member)
+
+/* Why something could not be done; empty if it could. This gives the thread's last try that did not work. */
+struct tutti_refusal {
+    char text[128];
+};
+struct tutti_refusal tutti_runtime_refusal(void);
+
+#endif

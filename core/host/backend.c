@@ -1,0 +1,119 @@
+/* The host's table. A collective goes to the executor, and a send or a receive is one transfer. */
+#include "core/host/backend.h"
+
+#include "core/host/executor.h"
+#include "core/host/fast_path.h"
+#include "core/mem/allocation.h"
+#include "core/transport/connection.h"
+
+const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_settings *settings) {
+    const char *wanted = tutti_cpu_kernel_choices[settings->cpu_kernels];
+    const struct tutti_cpu_kernels *kernels;
+    for (int index = 0; (kernels = tutti_cpu_kernels_at(index)); index++)
+        if (!settings->cpu_kernels || strcmp(kernels->name, wanted) == 0)
+            break;
+    return kernels;
+}
+
+static ncclResult_t refuse_cpu_kernels(const struct tutti_settings *settings) {
+    char offered[64] = "";
+    for (int index = 0; tutti_cpu_kernels_at(index); index++)
+        tutti_append(offered, sizeof offered, ", %s", tutti_cpu_kernels_at(index)->name);
+    return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_CPU_KERNELS=%s cannot run on this CPU, which accepts: auto%s",
+                      tutti_cpu_kernel_choices[settings->cpu_kernels], offered);
+}
+
+static ncclResult_t create(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created) {
+    const struct tutti_cpu_kernels *kernels = tutti_choose_cpu_kernels(context->settings);
+    if (!kernels)
+        return refuse_cpu_kernels(context->settings);
+    struct tutti_executor *executor = calloc(1, sizeof *executor);
+    if (!executor)
+        return TUTTI_OUT_OF_MEMORY("a communicator");
+    executor->backend = (struct tutti_backend){&tutti_host_backend, context, .device = -1};
+    executor->peers = context->peers;
+    executor->kernels = kernels;
+    *created = &executor->backend;
+    return ncclSuccess;
+}
+
+static ncclResult_t free_buffer(void *start, bool *is_known) {
+    *is_known = tutti_memory_free(start);
+    return ncclSuccess;
+}
+
+/* A communicator's collectives keep their order, and so do the messages on one connection. */
+static struct tutti_operation **find_queue(struct tutti_operation *operation) {
+    struct tutti_executor *executor = tutti_executor_of(operation);
+    const struct tutti_oob *oob = executor->peers->oob;
+    if (tutti_is_collective(operation))
+        return &executor->last_collective;
+    if (operation->peer == oob->rank)
+        return NULL;
+    if (!executor->last_messages &&
+        !(executor->last_messages = calloc((size_t)oob->nranks, sizeof *executor->last_messages)))
+        tutti_health_fail(oob->health, ncclSystemError, "out of memory for the queues of messages");
+    struct tutti_peer *peer = executor->last_messages ? tutti_peers_get(executor->peers, operation->peer) : NULL;
+    operation->transfer.conn = peer ? &peer->conns[TUTTI_P2P_CONN][operation->sends] : NULL;
+    return peer ? &executor->last_messages[operation->peer][operation->sends] : NULL;
+}
+
+static enum tutti_progress start(struct tutti_operation *operation) {
+    bool oversubscribed = operation->backend->context->oversubscribed;
+    operation->started = true;
+    if (operation->prepare)
+        operation->prepare(operation->argument);
+    if (tutti_is_collective(operation))
+        return tutti_executor_start(tutti_executor_of(operation), operation);
+    if (operation->peer == operation->backend->plans.rank) {
+        if (operation->call.count)
+            memmove(operation->output, operation->input, tutti_count_bytes(operation));
+        operation->finished = true;
+        return TUTTI_MOVED;
+    }
+    operation->transfer.envelope.signature = tutti_operation_signature(operation);
+    operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
+    operation->transfer.size = tutti_count_bytes(operation);
+    operation->transfer.load = oversubscribed ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_FREE;
+    operation->transfer.idle = operation->is_alone && !oversubscribed;
+    return operation->transfer.conn ? TUTTI_MOVED : TUTTI_FAILED;
+}
+
+static enum tutti_progress advance(struct tutti_operation *operation) {
+    if (!operation->started)
+        return start(operation);
+    if (tutti_is_collective(operation))
+        return tutti_executor_advance(tutti_executor_of(operation));
+    enum tutti_progress progress = tutti_transfer_advance(&operation->transfer);
+    operation->finished = operation->transfer.finished;
+    return progress;
+}
+
+static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
+    const struct tutti_executor *executor = tutti_executor_of(operation);
+    const struct tutti_transfer *transfers =
+        tutti_is_collective(operation) ? executor->transfers : &operation->transfer;
+    int count = tutti_is_collective(operation) ? executor->transfer_count : 1;
+    for (const struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++)
+        if (!transfer->finished && !transfer->viewed)
+            tutti_waits_add(waits, tutti_operation_entry(operation, transfer->conn->peer->rank, transfer->conn->sends));
+}
+
+static void abandon(struct tutti_backend *backend) {
+    struct tutti_executor *executor = (struct tutti_executor *)backend;
+    if (!executor->is_abandoned)
+        tutti_peers_abandon(executor->peers);
+    executor->is_abandoned = true;
+}
+
+const struct tutti_backend_table tutti_host_backend = {
+    .create = create,
+    .free = tutti_executor_free,
+    .allocate_buffer = tutti_memory_allocate,
+    .free_buffer = free_buffer,
+    .try_at_once = tutti_try_fast_path,
+    .find_queue = find_queue,
+    .advance = advance,
+    .list_waits = list_waits,
+    .abandon = abandon,
+};

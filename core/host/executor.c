@@ -1,0 +1,242 @@
+#include "core/host/executor.h"
+
+#include "core/host/coalesce.h"
+#include "core/host/task.h"
+#include "core/transport/connection.h"
+#include "plugins/common/array.h"
+
+#include <stdlib.h>
+
+enum { SCRATCH_ALIGNMENT = 64 };
+
+void tutti_executor_free(struct tutti_backend *backend) {
+    struct tutti_executor *executor = (struct tutti_executor *)backend;
+    void *owned[] = {executor->transfers, executor->tasks,      executor->inputs,       executor->scalars,
+                     executor->scratch,   executor->input_copy, executor->last_messages};
+    for (size_t i = 0; i < TUTTI_LENGTH(owned); i++)
+        free(owned[i]);
+    tutti_plan_cache_free(&backend->plans);
+    free(executor);
+}
+
+static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {
+    size_t width = (size_t)plan->widest_round, scratch = plan->scratch_elements << plan->widest_log2,
+           *capacities = executor->capacities;
+    if (!TUTTI_RESERVE(executor->transfers, capacities[0], width) ||
+        !TUTTI_RESERVE(executor->tasks, capacities[1], width) ||
+        !TUTTI_RESERVE(executor->inputs, capacities[2], width) ||
+        !TUTTI_RESERVE(executor->scalars, capacities[3], width))
+        return false;
+    if (scratch <= executor->scratch_size)
+        return true;
+    free(executor->scratch);
+    executor->scratch_size = (scratch / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    executor->scratch = aligned_alloc(SCRATCH_ALIGNMENT, executor->scratch_size);
+    return executor->scratch != NULL;
+}
+
+static char *locate(const struct tutti_executor *executor, const struct tutti_range *range,
+                    const struct tutti_slice *slice) {
+    const struct tutti_operation *operation = executor->operation;
+    const void *buffers[] = {operation->input, operation->output, operation->bias, executor->scratch};
+    unsigned size_log2 =
+        range->buffer == TUTTI_SCRATCH ? executor->plan->widest_log2 : tutti_type_log2(operation->call.type);
+    return slice->count
+               ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, slice) << size_log2)
+               : NULL;
+}
+
+/* Its connection is null for a local source, or if memory ran out. */
+static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int peer_rank, bool sends,
+                                           const struct tutti_range *range, size_t count) {
+    const struct tutti_call *call = &executor->operation->call;
+    struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
+    struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_peers_get(executor->peers, peer_rank);
+    *transfer = (struct tutti_transfer){.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
+                                        .envelope = executor->envelope,
+                                        .size = count << tutti_range_log2(range, call->type)};
+    if (call->collective == TUTTI_ALL_TO_ALL_V)
+        transfer->envelope.signature.count = count;
+    return transfer;
+}
+
+static enum tutti_sender_load judge_load(const struct tutti_executor *executor) {
+    const struct tutti_round *round = &executor->plan->rounds[executor->round];
+    if (executor->backend.context->oversubscribed)
+        return TUTTI_SENDER_OVERLOADED;
+    if (round->send_count > 1)
+        return round->receive_count ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_BOTTLENECK;
+    return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
+}
+
+static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
+                     bool gated) {
+    struct tutti_transfer *send = add_transfer(executor, step->peer, true, &step->range, slice->count);
+    send->data = locate(executor, &step->range, slice);
+    send->must_copy = gated;
+    send->reduced = step->reduced;
+    send->load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
+    struct tutti_connection *conn = send->conn;
+    if (conn && conn->sent_ahead) {
+        conn->sent_ahead--;
+        executor->transfer_count--;
+        tutti_connection_count_transfer(conn);
+    } else if (conn && executor->coalesced_calls && conn->transport && conn->networked) {
+        if (executor->coalesced_calls < 0)
+            executor->coalesced_calls = tutti_count_coalesced_calls(executor);
+        tutti_add_coalesced_calls(executor, send, executor->coalesced_calls);
+    }
+    return conn != NULL;
+}
+
+/* Only a last round's results are not passed on. */
+static bool writes_past_caches(const struct tutti_executor *executor) {
+    const struct tutti_call *call = &executor->operation->call;
+    bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||
+                      call->collective == TUTTI_ALL_TO_ALL;
+    size_t bytes =
+        (call->count << tutti_type_log2(call->type)) * (has_blocks ? executor->backend.plans.topology.nranks : 1);
+    return bytes >= (size_t)executor->peers->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
+           executor->round == executor->plan->round_count - 1;
+}
+
+static bool add_task(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
+                     bool gated) {
+    const struct tutti_source *sources = &executor->plan->sources[step->first_source];
+    char *target = locate(executor, &step->range, slice);
+    bool copies = step->action == TUTTI_COPY;
+    if (copies && sources->peer == TUTTI_LOCAL && locate(executor, &sources->range, slice) == target)
+        return true;
+    executor->tasks[executor->task_count++] =
+        (struct tutti_task){.step = step, .sources = &executor->transfers[executor->transfer_count], .target = target};
+    for (const struct tutti_source *source = sources; source < sources + step->source_count; source++) {
+        struct tutti_transfer *transfer = add_transfer(executor, source->peer, false, &source->range, slice->count);
+        transfer->uncached = copies && writes_past_caches(executor);
+        if (source->peer == TUTTI_LOCAL) {
+            transfer->view = locate(executor, &source->range, slice);
+            transfer->viewed = transfer->size;
+            transfer->finished = true;
+        } else if (!transfer->conn) {
+            return false;
+        } else if (copies && !gated) {
+            transfer->data = target;
+        }
+    }
+    return true;
+}
+
+static enum tutti_progress start_round(struct tutti_executor *executor) {
+    const struct tutti_plan *plan = executor->plan;
+    const struct tutti_round *round = &plan->rounds[executor->round];
+    executor->transfer_count = executor->task_count = 0;
+    for (int i = 0; i < round->step_count; i++) {
+        const struct tutti_step *step = &plan->steps[round->first_step + i];
+        struct tutti_slice slice;
+        bool sends = step->action == TUTTI_SEND;
+        if (i >= (sends ? executor->operation->sends_done : executor->operation->tasks_done) &&
+            tutti_plan_slice(plan, step, executor->pass, &slice) &&
+            !(sends ? add_send : add_task)(executor, step, &slice, round->overwrites_sends))
+            return TUTTI_FAILED;
+    }
+    if (executor->transfer_count == 1 && !executor->task_count)
+        executor->transfers->idle = !executor->backend.context->oversubscribed;
+    return TUTTI_MOVED;
+}
+
+static uint64_t widen_scalar(const struct tutti_executor *executor, const struct tutti_operation *operation) {
+    uint64_t element = operation->scalar, widened = 0;
+    if (operation->scalar_at)
+        memcpy(&element, operation->scalar_at, (size_t)1 << tutti_type_log2(operation->call.type));
+    if (tutti_partial_log2(operation->call.type) == tutti_type_log2(operation->call.type))
+        return element;
+    tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
+                                            .type = operation->call.type,
+                                            .fp8 = (enum tutti_fp8_encoding)executor->peers->settings->fp8,
+                                            .count = 1,
+                                            .output = &widened,
+                                            .inputs = (const void *[]){&element},
+                                            .input_count = 1,
+                                            .output_is_partial = true,
+                                        });
+    return widened;
+}
+
+/* Packs the shares of an all-to-all-v's input into a copy, and makes the operation send from there. */
+static bool copy_input(struct tutti_executor *executor, struct tutti_operation *operation) {
+    struct tutti_shares *sent = &operation->call.sent;
+    size_t nranks = (size_t)executor->backend.plans.topology.nranks, size = nranks * sizeof(size_t), packed = 0;
+    unsigned size_log2 = tutti_type_log2(operation->call.type);
+    for (size_t peer = 0; peer < nranks && size <= PTRDIFF_MAX; peer++)
+        size += sent->counts[peer] << size_log2;
+    size_t *offsets = executor->input_copy = size && size <= PTRDIFF_MAX ? malloc(size) : NULL;
+    if (!offsets)
+        return false;
+    char *copy = (char *)(offsets + nranks);
+    for (size_t peer = 0; peer < nranks; packed += sent->counts[peer++]) {
+        offsets[peer] = packed;
+        if (sent->counts[peer])
+            memcpy(copy + (packed << size_log2), (const char *)operation->input + (sent->offsets[peer] << size_log2),
+                   sent->counts[peer] << size_log2);
+    }
+    operation->input = copy;
+    sent->offsets = offsets;
+    return true;
+}
+
+enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation) {
+    bool has_input = !operation->copies_input || copy_input(executor, operation);
+    const struct tutti_plan *plan = has_input ? tutti_plan_cache_get(&executor->backend.plans, &operation->call) : NULL;
+    if (!plan || !make_room(executor, plan)) {
+        tutti_health_fail(executor->backend.context->health, ncclSystemError, "out of memory for %s",
+                          has_input ? "the plan of a collective" : "a copy of sendbuff");
+        return TUTTI_FAILED;
+    }
+    executor->operation = operation;
+    executor->plan = plan;
+    executor->coalesced_calls = operation->successor ? -1 : 0;
+    executor->pass = 0;
+    executor->round = 0;
+    struct tutti_signature signature = tutti_operation_signature(operation);
+    signature.algorithm = plan->algorithm;
+    executor->envelope = (struct tutti_envelope){
+        signature, operation->call.op == TUTTI_PRE_MUL_SUM ? widen_scalar(executor, operation) : 0};
+    return start_round(executor);
+}
+
+static enum tutti_progress end_round(struct tutti_executor *executor) {
+    if (++executor->round == executor->plan->round_count) {
+        executor->round = 0;
+        executor->operation->finished = ++executor->pass >= executor->plan->passes;
+    }
+    if (executor->operation->finished && executor->input_copy) {
+        free(executor->input_copy);
+        executor->input_copy = NULL;
+    }
+    return executor->operation->finished ? TUTTI_MOVED : start_round(executor);
+}
+
+enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {
+    enum tutti_progress progress = TUTTI_IDLE;
+    size_t limit = SIZE_MAX;
+    bool finished = true;
+    for (struct tutti_transfer *send = executor->transfers; send < executor->transfers + executor->transfer_count;
+         send++) {
+        if (send->finished || !send->conn->sends)
+            continue;
+        enum tutti_progress moved = tutti_transfer_advance(send);
+        if (moved == TUTTI_FAILED)
+            return TUTTI_FAILED;
+        progress |= moved;
+        finished &= send->finished;
+        if (send->must_copy && !send->finished)
+            limit = tutti_min(limit, send->done >> tutti_type_log2(executor->operation->call.type));
+    }
+    for (struct tutti_task *task = executor->tasks; task < executor->tasks + executor->task_count; task++) {
+        enum tutti_progress moved = task->finished ? TUTTI_IDLE : tutti_task_advance(executor, task, limit);
+        if (moved == TUTTI_FAILED)
+            return TUTTI_FAILED;
+        progress |= moved;
+        finished &= task->finished;
+    }
+    return finished ? end_round(executor) : progress;
+}

@@ -1,0 +1,46 @@
+/* The executor runs a communicator's collectives on host buffers, one at a time, by following their plans round by
+ * round. It is the host back end's state, and belongs to the thread that has acquired the communicator. It never waits.
+ */
+#ifndef TUTTI_HOST_EXECUTOR_H
+#define TUTTI_HOST_EXECUTOR_H
+
+#include "core/backend/backend.h"
+#include "kernels/cpu/reduce.h"
+
+struct tutti_executor {
+    struct tutti_backend backend;
+    struct tutti_peers *peers;
+    const struct tutti_cpu_kernels *kernels;
+    struct tutti_operation *last_collective, *(*last_messages)[2]; /* the scheduler's queues; the second is by rank */
+    bool is_abandoned;
+
+    /* The collective in progress. */
+    struct tutti_operation *operation;
+    const struct tutti_plan *plan;
+    struct tutti_envelope envelope;
+    int coalesced_calls; /* see coalesce.h; -1 until they have been counted */
+    size_t *input_copy;  /* for `copies_input`: the new offsets, and then the data */
+    size_t pass;
+    int round;
+
+    /* Its round. A local source is a transfer that has no connection, and shows all its data at once. */
+    struct tutti_transfer *transfers;
+    struct tutti_task *tasks;
+    int transfer_count, task_count;
+    const void **inputs; /* these two are a reduction's arguments */
+    uint64_t *scalars;
+    size_t capacities[4]; /* of those four arrays */
+    char *scratch;
+    size_t scratch_size;
+};
+
+static inline struct tutti_executor *tutti_executor_of(const struct tutti_operation *operation) {
+    return (struct tutti_executor *)operation->backend;
+}
+
+/* Failures go to the communicator's health. The second function sets the operation's `finished`. */
+enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
+enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
+void tutti_executor_free(struct tutti_backend *backend);
+
+#endif

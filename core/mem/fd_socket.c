@@ -1,0 +1,135 @@
+#include "core/mem/fd_socket.h"
+
+#include "core/util/system.h"
+#include "core/util/unix_socket.h"
+#include "plugins/common/descriptor.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MAX_SILENT = 64 };
+
+struct note {
+    struct tutti_secret secret;
+    struct tutti_fd_name name;
+};
+
+struct tutti_passed_fd {
+    TAILQ_ENTRY(tutti_passed_fd) node;
+    int connection; /* -1 once the note has come */
+    struct tutti_fd_name name;
+    struct tutti_mapping mapping;
+};
+
+void tutti_fd_socket_open(struct tutti_fd_socket *fd_socket, int rank, struct tutti_peer_info *info) {
+    uint64_t hash = 0;
+    int listener = -1;
+    *fd_socket = (struct tutti_fd_socket){.secret = info->contact.secret, .lock = PTHREAD_MUTEX_INITIALIZER};
+    TAILQ_INIT(&fd_socket->passed);
+    int error = tutti_random(&hash, sizeof hash) ? EIO : tutti_ipc_try_listen(rank, hash | 1, &listener);
+    fd_socket->listener = tutti_fd_adopt(listener);
+    info->fd_socket = fd_socket->listener < 0 ? 0 : hash | 1;
+    if (!info->fd_socket)
+        tutti_warn_once("shared memory is not used, since a Unix socket cannot be opened: %s",
+                        tutti_errno_text(error ? error : errno));
+}
+
+void tutti_mapping_release(struct tutti_mapping *mapping) {
+    if (mapping->start)
+        munmap(mapping->start, mapping->size);
+    mapping->start = NULL;
+}
+
+static void discard(struct tutti_fd_socket *fd_socket, struct tutti_passed_fd *entry) {
+    TAILQ_REMOVE(&fd_socket->passed, entry, node);
+    tutti_fd_close(entry->connection);
+    tutti_mapping_release(&entry->mapping);
+    free(entry);
+}
+
+void tutti_fd_socket_close(struct tutti_fd_socket *fd_socket) {
+    TUTTI_FOR_EACH_SAFE (entry, &fd_socket->passed, node)
+        discard(fd_socket, entry);
+    tutti_fd_close(fd_socket->listener);
+    fd_socket->listener = -1;
+}
+
+int tutti_fd_socket_post(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd) {
+    return tutti_ipc_try_send(to_rank, to->fd_socket, &(struct note){to->contact.secret, name}, sizeof(struct note),
+                              fd);
+}
+
+/* The descriptor socket is full only until the receiver's control thread gets its turn. */
+int tutti_fd_socket_post_patiently(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd) {
+    int64_t deadline = tutti_now() + TUTTI_SECOND;
+    int error;
+    while ((error = tutti_fd_socket_post(to, to_rank, name, fd)) == EAGAIN && tutti_now() < deadline)
+        tutti_sleep(TUTTI_MILLISECOND);
+    return error;
+}
+
+static bool map(int fd, bool writable, struct tutti_mapping *mapping) {
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return false;
+    void *start = mmap(NULL, (size_t)status.st_size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    if (start == MAP_FAILED)
+        return false;
+    mapping->start = start;
+    mapping->size = (size_t)status.st_size;
+    madvise(start, mapping->size, MADV_DONTFORK);
+    return true;
+}
+
+/* False if the descriptor is worthless. */
+static bool unpack(const struct tutti_fd_socket *fd_socket, struct tutti_passed_fd *entry) {
+    struct note note;
+    int fd = -1;
+    int error = entry->connection < 0 ? EAGAIN : tutti_ipc_try_receive(entry->connection, &note, sizeof note, &fd);
+    if (error)
+        return error == EAGAIN;
+    tutti_fd_close(entry->connection);
+    entry->connection = -1;
+    entry->name = note.name;
+    bool mapped = tutti_secrets_match(&note.secret, &fd_socket->secret) && map(fd, note.name.writable, &entry->mapping);
+    close(fd);
+    return mapped;
+}
+
+/* Each descriptor is unpacked as it is accepted, so that a crowd of senders needs no crowd of descriptors. */
+static void collect(struct tutti_fd_socket *fd_socket) {
+    int silent = 0;
+    TUTTI_FOR_EACH_SAFE (entry, &fd_socket->passed, node)
+        if (!unpack(fd_socket, entry) || (entry->connection >= 0 && ++silent > MAX_SILENT))
+            discard(fd_socket, entry);
+    for (int error = 0; !error || error == EACCES;) {
+        struct tutti_passed_fd *entry = malloc(sizeof *entry);
+        if (!entry)
+            return;
+        *entry = (struct tutti_passed_fd){.connection = -1};
+        TAILQ_INSERT_HEAD(&fd_socket->passed, entry, node);
+        error = tutti_ipc_try_accept(fd_socket->listener, &entry->connection, &entry->mapping.owner);
+        if (error || !unpack(fd_socket, entry))
+            discard(fd_socket, entry);
+    }
+}
+
+bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name, struct tutti_mapping *mapping) {
+    pthread_mutex_lock(&fd_socket->lock);
+    collect(fd_socket);
+    struct tutti_passed_fd *entry = TAILQ_FIRST(&fd_socket->passed);
+    while (entry && (!entry->mapping.start || memcmp(&entry->name, &name, sizeof name) != 0))
+        entry = TAILQ_NEXT(entry, node);
+    bool found = entry != NULL;
+    if (found) {
+        *mapping = entry->mapping;
+        entry->mapping.start = NULL;
+        discard(fd_socket, entry);
+    }
+    pthread_mutex_unlock(&fd_socket->lock);
+    return found;
+}

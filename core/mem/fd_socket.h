@@ -1,0 +1,44 @@
+/* How a rank hands memory to another on its host: as a descriptor, through the receiver's Unix socket.
+ *
+ * The sender posts a descriptor and only then tells the receiver of it, so the receiver never waits for one. */
+#ifndef TUTTI_MEM_FD_SOCKET_H
+#define TUTTI_MEM_FD_SOCKET_H
+
+#include "core/bootstrap/protocol.h"
+#include "core/util/list.h"
+
+#include <pthread.h>
+#include <sys/types.h>
+
+struct tutti_fd_name {
+    int32_t sender;
+    int16_t conn_index, writable;
+    uint64_t block; /* a buffer's id, or 0 for the connection's ring */
+};
+
+struct tutti_mapping {
+    char *start; /* null for none */
+    size_t size;
+    pid_t owner;
+};
+
+struct tutti_fd_socket {
+    int listener;
+    struct tutti_secret secret;
+    pthread_mutex_t lock;
+    TAILQ_HEAD(, tutti_passed_fd) passed;
+};
+
+/* Listens, and puts the name on the peer info. If it cannot, the peer info says that this rank shares no memory. */
+void tutti_fd_socket_open(struct tutti_fd_socket *fd_socket, int rank, struct tutti_peer_info *info);
+void tutti_fd_socket_close(struct tutti_fd_socket *fd_socket);
+
+/* Returns an errno value: EAGAIN for "try again". */
+int tutti_fd_socket_post(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
+/* The same, but it tries for a while. */
+int tutti_fd_socket_post_patiently(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
+/* For any thread. False if the descriptor did not come or could not be mapped. */
+bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name, struct tutti_mapping *mapping);
+void tutti_mapping_release(struct tutti_mapping *mapping);
+
+#endif

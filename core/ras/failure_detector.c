@@ -1,0 +1,128 @@
+/* No rank completes an all-reduce that another has not begun. So a dead rank's last one is no later than the last that
+ * any living rank has begun. Each rank floods that number if it is lower than those that it has heard. */
+#include "core/ras/ras.h"
+
+#include "core/transport/departure.h"
+
+/* A framework's watchdog goes on asking for errors for a moment after its last call has completed. */
+#define IDLE_TIME (400 * TUTTI_MILLISECOND)
+#define IDLE_CHECK_INTERVAL (100 * TUTTI_MILLISECOND)
+
+static bool is_after(uint32_t sequence, uint32_t other) {
+    return (int32_t)(sequence - other) > 0;
+}
+
+static void lower_bound(ncclComm_t comm, struct tutti_departure_notice notice) {
+    struct tutti_failure_detector *detector = &tutti_ras_of(comm)->detector;
+    struct tutti_departure_notice *bound = &detector->bounds[notice.how == TUTTI_DIED];
+    if (notice.how == TUTTI_DIED && !bound->how) {
+        uint32_t own = comm->sequence;
+        notice.last_collective = is_after(notice.last_collective, own) ? own : notice.last_collective;
+        detector->active_at = tutti_now();
+        comm->peers.first_dead = notice.rank;
+    }
+    if (bound->how && !is_after(bound->last_collective, notice.last_collective))
+        return;
+    *bound = notice;
+    /* A rank that has sent this one anything has a control connection with it, whose end says more. */
+    if (notice.rank != comm->rank && !tutti_oob_find(&comm->control.oob, notice.rank))
+        tutti_peers_note_departure(&comm->peers, notice.rank,
+                                   notice.how == TUTTI_DIED ? NULL : &(struct tutti_transfer_counts){.aborts = true});
+    TUTTI_FOR_EACH (to, &comm->control.oob.loop.connections, node)
+        if (tutti_oob_is_live_peer(&comm->control.oob, to) && !to->said_goodbye)
+            tutti_loop_send(to, TUTTI_DEPARTURE, &notice, sizeof notice);
+}
+
+static void on_peer_gone(void *owner, int rank, bool died) {
+    ncclComm_t comm = owner;
+    const struct tutti_peer *peer = tutti_peers_get(&comm->peers, rank);
+    if (died && peer && !peer->has_left)
+        lower_bound(comm, (struct tutti_departure_notice){rank, TUTTI_DIED, comm->sequence});
+}
+
+static void on_leave(void *owner, enum tutti_leave how) {
+    ncclComm_t comm = owner;
+    if (how == TUTTI_LEAVES_ABORTED)
+        lower_bound(comm, (struct tutti_departure_notice){comm->rank, TUTTI_ABORTED, comm->sequence});
+}
+
+static bool on_notice(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
+    ncclComm_t comm = owner;
+    const struct tutti_departure_notice *notice = payload;
+    if (notice->rank < 0 || notice->rank >= comm->nranks || (notice->how != TUTTI_ABORTED && notice->how != TUTTI_DIED))
+        return false;
+    lower_bound(comm, *notice);
+    return true;
+}
+
+/* An aborting rank gives its own number, which holds for every kind of collective. */
+static bool was_missed(const struct tutti_departure_notice *bound, const struct tutti_signature *call) {
+    bool needs_all =
+        call->count && !tutti_has_root((enum tutti_collective)call->collective) && call->collective <= TUTTI_ALL_TO_ALL;
+    return bound->how && is_after(call->sequence, bound->last_collective) &&
+           (bound->how == TUTTI_DIED ? needs_all : call->collective != TUTTI_SEND_RECV);
+}
+
+static bool is_at_work(ncclComm_t comm) {
+    return comm->context.busy || TUTTI_ON_GPU(comm, has_unfinished_work);
+}
+
+static int64_t advance(void *owner) {
+    ncclComm_t comm = owner;
+    struct tutti_failure_detector *detector = &tutti_ras_of(comm)->detector;
+    const struct tutti_departure_notice *bounds = detector->bounds;
+    struct tutti_call_log_copy log;
+    if ((!bounds[0].how && !bounds[1].how) || tutti_health_result(&comm->health))
+        return TUTTI_NEVER;
+    tutti_call_log_read(&comm->context.call_log, &log);
+    for (int kind = 1; kind >= 0; kind--)
+        TUTTI_FOR_EACH_WAIT (wait, &log)
+            if (was_missed(&bounds[kind], &wait->signature))
+                tutti_departure_fail(&comm->peers, bounds[kind].rank, (enum tutti_departure)bounds[kind].how,
+                                     &wait->signature);
+    if (!bounds[1].how)
+        return TUTTI_NEVER;
+    int64_t now = tutti_now();
+    if (log.end != detector->calls || is_at_work(comm))
+        detector->active_at = now;
+    detector->calls = log.end;
+    detector->idle_mark = now - detector->active_at >= IDLE_TIME ? log.end + 1 : 0;
+    return now + IDLE_CHECK_INTERVAL;
+}
+
+const struct tutti_service tutti_failure_detector_service = {
+    .handlers =
+        (const struct tutti_handler[]){{TUTTI_DEPARTURE, false, sizeof(struct tutti_departure_notice), on_notice}, {0}},
+    .advance = advance,
+    .on_peer_gone = on_peer_gone,
+    .on_leave = on_leave,
+};
+
+static ncclResult_t report_death_if_idle(ncclComm_t comm) {
+    if (!comm->death_reported &&
+        (tutti_ras_of(comm)->detector.idle_mark != comm->context.call_log.length + 1 || is_at_work(comm)))
+        return ncclSuccess;
+    char message[TUTTI_MESSAGE_BYTES] = "";
+    tutti_append(message, sizeof message, "%s: %s", comm->health.who,
+                 tutti_departure_describe(&comm->peers, comm->peers.first_dead, TUTTI_DIED).text);
+    tutti_set_last_error(message);
+    comm->death_reported = true;
+    if (!atomic_exchange(&comm->health.printed, true))
+        tutti_log(NCCL_LOG_WARN, "%s", message);
+    tutti_health_acknowledge(&comm->health);
+    return ncclRemoteError;
+}
+
+/* A new communicator that has failed since its commit must not look like a failed shrink, or this rank would try again
+ * on the old one while the others recover on the new. */
+ncclResult_t tutti_async_error(ncclComm_t comm) {
+    if (comm->commit_state && tutti_comm_is_pending(comm))
+        return ncclInProgress;
+    if (comm->commit_state && atomic_exchange(&comm->commit_state, TUTTI_COMMIT_KNOWN) == TUTTI_COMMITTED &&
+        !comm->sequence && !comm->context.call_log.length && !comm->health.acknowledged)
+        return ncclSuccess;
+    ncclResult_t state = tutti_comm_state(comm);
+    if (state && state != ncclInProgress)
+        return tutti_health_report(&comm->health);
+    return state || comm->revoked ? state : report_death_if_idle(comm);
+}

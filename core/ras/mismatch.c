@@ -1,0 +1,76 @@
+#include "core/ras/flight_recorder.h"
+#include "core/ras/ras.h"
+
+static bool is_message(const struct tutti_signature *signature) {
+    return signature->collective == TUTTI_SEND_RECV;
+}
+
+static void show_both(const struct tutti_oob *oob, int peer, const struct tutti_signature *own,
+                      const struct tutti_signature *other) {
+    tutti_health_fail(oob->health, ncclInvalidUsage, "the ranks' calls differ: this rank called %s, but %s called %s%s",
+                      tutti_signature_describe(own).text, tutti_oob_name(oob, peer).text,
+                      tutti_signature_describe(other).text,
+                      own->on_gpu != other->on_gpu ? ". One has host buffers, and the other GPU buffers"
+                      : own->on_gpu && own->sequence != other->sequence ? ". If graphs are replayed, check their order"
+                                                                        : "");
+}
+
+static bool is_counterpart(const struct tutti_entry *own, int peer, const struct tutti_entry *claim) {
+    if (own->signature.sequence != claim->signature.sequence ||
+        is_message(&own->signature) != is_message(&claim->signature))
+        return false;
+    return !is_message(&own->signature) || (own->peer == peer && own->sends != claim->sends);
+}
+
+static const struct tutti_entry *find_counterpart(const struct tutti_call_log_copy *call_log, int peer,
+                                                  const struct tutti_entry *claim) {
+    for (uint64_t number = call_log->first; number < call_log->end; number++)
+        if (is_counterpart(tutti_call_log_at(call_log, number), peer, claim))
+            return tutti_call_log_at(call_log, number);
+    /* A GPU may be stuck in a call that the program made long ago. */
+    const struct tutti_waits *waits = &call_log->waits[TUTTI_DEVICE];
+    for (int i = 0; i < tutti_waits_listed(waits); i++)
+        if (is_counterpart(&waits->entries[i], peer, claim))
+            return &waits->entries[i];
+    return NULL;
+}
+
+/* Whether the call log has collectives from both sides of a number. */
+static bool surrounds(const struct tutti_call_log_copy *call_log, uint32_t sequence) {
+    bool before = call_log->first == 0, after = false;
+    for (uint64_t number = call_log->first; number < call_log->end; number++) {
+        const struct tutti_signature *signature = &tutti_call_log_at(call_log, number)->signature;
+        int32_t distance = is_message(signature) ? 0 : (int32_t)(signature->sequence - sequence);
+        before |= distance < 0;
+        after |= distance > 0;
+    }
+    return before && after;
+}
+
+void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
+                          const struct tutti_entry *claim) {
+    const struct tutti_entry *own = find_counterpart(call_log, peer, claim);
+    if (own && !tutti_signatures_match(&own->signature, &claim->signature))
+        show_both(oob, peer, &own->signature, &claim->signature);
+    else if (!own && !is_message(&claim->signature) && surrounds(call_log, claim->signature.sequence))
+        tutti_health_fail(oob->health, ncclInvalidUsage,
+                          "the ranks' calls differ: %s called %s, but this rank's call of that number was rejected",
+                          tutti_oob_name(oob, peer).text, tutti_signature_describe(&claim->signature).text);
+}
+
+void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tutti_signature *own,
+                           const struct tutti_signature *heard) {
+    /* The ranks parted at the earlier of the two calls, which the rank that has passed it can look up. */
+    int32_t lead = is_message(own) ? 0 : (int32_t)(own->sequence - heard->sequence);
+    struct tutti_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : *own)};
+    if (lead > 0) {
+        struct tutti_call_log_copy call_log;
+        ncclComm_t comm = (ncclComm_t)((char *)peers - offsetof(struct ncclComm, peers));
+        tutti_call_log_read(&comm->context.call_log, &call_log);
+        tutti_mismatch_check(peers->oob, &call_log, peer, &earlier);
+    } else if (lead < 0) {
+        tutti_oob_post(peers->oob, peer, TUTTI_RECENT_CALLS, &earlier, sizeof earlier);
+        tutti_peers_await_cause(peers, peer);
+    }
+    show_both(peers->oob, peer, own, heard);
+}

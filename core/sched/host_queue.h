@@ -1,0 +1,35 @@
+/* A communicator's host queue: a thread that drives the scheduler while the program goes on. The queue keeps the
+ * communicator acquired for as long as any batch is pending. */
+#ifndef TUTTI_SCHED_HOST_QUEUE_H
+#define TUTTI_SCHED_HOST_QUEUE_H
+
+#include "core/backend/backend.h"
+
+struct tutti_queued_batch {
+    struct tutti_batch batch;
+    bool is_observed; /* the program will be told its result */
+    /* Runs on the queue's thread, when the communicator may already be in other hands. */
+    void (*on_end)(struct tutti_queued_batch *queued);
+};
+
+struct tutti_host_queue {
+    struct tutti_context *context;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    pthread_t thread;
+    bool started, stopping;
+    TAILQ_HEAD(, tutti_batch) incoming;
+    atomic_bool has_incoming;       /* this and the next change under the lock, and are also read without it */
+    atomic_int pending;             /* batches */
+    atomic_bool has_unseen_failure; /* a batch that was not observed has failed */
+};
+
+void tutti_host_queue_init(struct tutti_host_queue *queue, struct tutti_context *context);
+/* After an error the batch is not queued, and on_end is not called. */
+ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
+/* Waits until nothing is pending. */
+void tutti_host_queue_drain(struct tutti_host_queue *queue);
+/* For the thread that has acquired the communicator for good. */
+void tutti_host_queue_stop(struct tutti_host_queue *queue);
+
+#endif

@@ -1,0 +1,180 @@
+#include "core/sched/scheduler.h"
+
+/* A wait shorter than this is no cause to look for trouble. */
+#define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
+/* The watchdog is told of a wait that lasts this long, and again at this interval. */
+#define LONG_WAIT (100 * TUTTI_MILLISECOND)
+#define WORK_AFTER_FAILURE (100 * TUTTI_MILLISECOND)
+
+void tutti_scheduler_init(struct tutti_scheduler *scheduler) {
+    *scheduler = (struct tutti_scheduler){.active = TAILQ_HEAD_INITIALIZER(scheduler->active),
+                                          .ended = TAILQ_HEAD_INITIALIZER(scheduler->ended),
+                                          .contexts = TAILQ_HEAD_INITIALIZER(scheduler->contexts)};
+}
+
+__attribute__((cold)) static void trace(const struct tutti_batch *batch) {
+    int64_t end = tutti_real_time();
+    TUTTI_FOR_EACH (operation, &batch->operations, in_batch)
+        if (operation->backend->context->trace)
+            tutti_trace_add(operation->backend->context->trace,
+                            tutti_operation_entry(operation, operation->peer, operation->sends), batch->start, end,
+                            batch->result);
+}
+
+static void count_down(struct tutti_scheduler *scheduler, struct tutti_batch *batch) {
+    if (--batch->unfinished)
+        return;
+    if (batch->start)
+        trace(batch);
+    TAILQ_INSERT_TAIL(&scheduler->ended, batch, node);
+}
+
+static void number_and_log(struct tutti_context *context, struct tutti_operation *operation) {
+    bool has_peer = !tutti_is_collective(operation) && operation->peer != operation->backend->plans.rank;
+    struct tutti_peer *peer = has_peer ? tutti_peers_get(context->peers, operation->peer) : NULL;
+    if (peer)
+        operation->sequence = ++peer->conns[TUTTI_P2P_CONN][operation->sends].messages;
+    if ((peer || tutti_is_collective(operation)) && !operation->is_logged)
+        tutti_call_log_add(&context->call_log, tutti_operation_entry(operation, operation->peer, operation->sends));
+}
+
+void tutti_scheduler_add(struct tutti_scheduler *scheduler, struct tutti_batch *batch) {
+    batch->unfinished = 1; /* so that it does not end before all its operations are counted */
+    TUTTI_FOR_EACH (operation, &batch->operations, in_batch) {
+        const struct tutti_backend *backend = operation->backend;
+        struct tutti_context *context = backend->context;
+        bool has_failed = tutti_health_result(context->health);
+        if (!context->is_scheduled)
+            TAILQ_INSERT_TAIL(&scheduler->contexts, context, in_scheduler);
+        context->is_scheduled = true;
+        if (!has_failed)
+            number_and_log(context, operation);
+        if (operation->finished || operation->skipped)
+            continue;
+        if (has_failed)
+            scheduler->failed = context;
+        operation->batch = batch;
+        batch->unfinished++;
+        operation->queue = backend->table->find_queue ? backend->table->find_queue(operation) : NULL;
+        if (operation->queue && *operation->queue)
+            (*operation->queue)->successor = operation;
+        else
+            TAILQ_INSERT_TAIL(&scheduler->active, operation, in_scheduler);
+        if (operation->queue)
+            *operation->queue = operation;
+    }
+    count_down(scheduler, batch);
+}
+
+/* Gives an operation's place to its successor. Returns the operation that is to advance next. */
+static struct tutti_operation *retire(struct tutti_scheduler *scheduler, struct tutti_operation *operation) {
+    if (operation->successor)
+        TAILQ_INSERT_AFTER(&scheduler->active, operation, operation->successor, in_scheduler);
+    else if (operation->queue)
+        *operation->queue = NULL;
+    struct tutti_operation *next = TAILQ_NEXT(operation, in_scheduler);
+    TAILQ_REMOVE(&scheduler->active, operation, in_scheduler);
+    count_down(scheduler, operation->batch);
+    return next;
+}
+
+static void tell_watchdogs(const struct tutti_scheduler *scheduler) {
+    TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
+        context->waits = (struct tutti_waits){.since = scheduler->backoff.since};
+    TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler)
+        operation->backend->table->list_waits(operation, &operation->backend->context->waits);
+    TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
+        tutti_context_set_waits(context, TUTTI_CALLER, &context->waits);
+}
+
+static struct tutti_context *find_failed(const struct tutti_scheduler *scheduler) {
+    TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler)
+        if (tutti_health_result(operation->backend->context->health))
+            return operation->backend->context;
+    return NULL;
+}
+
+/* This and the next two functions return a communicator that has failed, or null. */
+static struct tutti_context *wait_for_peers(struct tutti_scheduler *scheduler) {
+    const struct tutti_backend *backend = TAILQ_FIRST(&scheduler->active)->backend;
+    scheduler->backoff.sharers = (int)backend->plans.topology.ranks_per_cpu;
+    int64_t waited = tutti_backoff_wait(&scheduler->backoff, backend->context->oversubscribed);
+    if (waited >= scheduler->told_after + LONG_WAIT) {
+        scheduler->told_after = waited;
+        tell_watchdogs(scheduler);
+    }
+    struct tutti_context *failed = find_failed(scheduler);
+    if (!failed && waited >= SUSPICIOUS_WAIT)
+        TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
+            if (context->interrupted)
+                return context;
+    return failed;
+}
+
+/* Data that has arrived is used for a while after a failure, but a long call between other ranks must end too. */
+static struct tutti_context *note_progress(struct tutti_scheduler *scheduler) {
+    if (scheduler->told_after)
+        TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
+            tutti_context_set_waits(context, TUTTI_CALLER, NULL);
+    scheduler->told_after = 0;
+    scheduler->backoff = (struct tutti_backoff){0};
+    struct tutti_context *failed = find_failed(scheduler);
+    if (failed && !scheduler->failure_seen_at)
+        scheduler->failure_seen_at = tutti_now();
+    return failed && tutti_now() - scheduler->failure_seen_at > WORK_AFTER_FAILURE ? failed : NULL;
+}
+
+static struct tutti_context *take_turn(struct tutti_scheduler *scheduler) {
+    bool moved = false;
+    for (struct tutti_operation *operation = TAILQ_FIRST(&scheduler->active); operation;) {
+        enum tutti_progress progress =
+            operation->finished ? TUTTI_MOVED : operation->backend->table->advance(operation);
+        if (progress == TUTTI_FAILED)
+            return operation->backend->context;
+        moved |= progress == TUTTI_MOVED || operation->finished;
+        operation = operation->finished ? retire(scheduler, operation) : TAILQ_NEXT(operation, in_scheduler);
+    }
+    return moved || TAILQ_EMPTY(&scheduler->active) ? note_progress(scheduler) : wait_for_peers(scheduler);
+}
+
+/* The waits stay in the call log, for a dump to show. */
+__attribute__((cold)) static void give_up(struct tutti_scheduler *scheduler, struct tutti_health *cause) {
+    TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler)
+        tutti_health_fail(operation->backend->context->health, tutti_health_result(cause),
+                          "a group was cut short by another of its communicators: %s", cause->message);
+    TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler)
+        operation->backend->table->abandon(operation->backend);
+    ncclResult_t result = tutti_health_report(cause);
+    for (struct tutti_operation *operation = TAILQ_FIRST(&scheduler->active); operation;
+         operation = retire(scheduler, operation))
+        operation->batch->result = result;
+}
+
+void tutti_scheduler_advance(struct tutti_scheduler *scheduler) {
+    struct tutti_context *failed = scheduler->failed ? scheduler->failed : take_turn(scheduler);
+    if (failed)
+        give_up(scheduler, failed->health);
+    if (TAILQ_EMPTY(&scheduler->active))
+        for (struct tutti_context *context; (context = TUTTI_POP(&scheduler->contexts, in_scheduler));)
+            context->is_scheduled = false;
+}
+
+ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
+    struct tutti_operation *first = TAILQ_FIRST(&batch->operations);
+    struct tutti_scheduler scheduler;
+    tutti_batch_note_start(batch);
+    if (first && !TAILQ_NEXT(first, in_batch) && first->backend->table->try_at_once &&
+        first->backend->table->try_at_once(first)) {
+        if (batch->start)
+            trace(batch);
+        return ncclSuccess;
+    }
+    tutti_scheduler_init(&scheduler);
+    tutti_scheduler_add(&scheduler, batch);
+    if ((first = TAILQ_FIRST(&scheduler.active)))
+        first->is_alone = !TAILQ_NEXT(first, in_scheduler);
+    do
+        tutti_scheduler_advance(&scheduler);
+    while (!TAILQ_EMPTY(&scheduler.active));
+    return batch->result;
+}

@@ -1,0 +1,37 @@
+/* The one scheduler. It drives batches of operations on the calling thread, through their back ends' tables. All
+ * operations advance in turn, except those that a back end has put into one queue. When nothing moves, it backs off.
+ *
+ * The caller has acquired the operations' communicators. A failure ends every communicator that still had work. */
+#ifndef TUTTI_SCHED_SCHEDULER_H
+#define TUTTI_SCHED_SCHEDULER_H
+
+#include "core/backend/backend.h"
+#include "core/util/backoff.h"
+
+struct tutti_scheduler {
+    struct tutti_operations active;
+    TAILQ_HEAD(, tutti_batch) ended;      /* for the caller to take. Each has its `result`. */
+    TAILQ_HEAD(, tutti_context) contexts; /* of the operations, until none is active */
+    struct tutti_context *failed;
+    struct tutti_backoff backoff;
+    int64_t told_after; /* how long the wait had lasted when the watchdogs were last told of it; 0 if they were not */
+    int64_t failure_seen_at;
+};
+
+void tutti_scheduler_init(struct tutti_scheduler *scheduler);
+/* Each send to the rank itself must have been merged with its receive. A batch that is added while others are running
+ * must be on the host. */
+void tutti_scheduler_add(struct tutti_scheduler *scheduler, struct tutti_batch *batch);
+/* Does some work, or waits a little. */
+void tutti_scheduler_advance(struct tutti_scheduler *scheduler);
+
+/* Notes when a batch began, if it is traced. */
+static inline void tutti_batch_note_start(struct tutti_batch *batch) {
+    const struct tutti_operation *first = TAILQ_FIRST(&batch->operations);
+    batch->start = first && first->backend->context->trace ? tutti_real_time() : 0;
+}
+
+/* Runs one batch to its end. */
+ncclResult_t tutti_batch_run(struct tutti_batch *batch);
+
+#endif

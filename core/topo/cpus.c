@@ -1,0 +1,78 @@
+#include "core/topo/cpus.h"
+
+#include "core/util/system.h"
+
+#include <glob.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MASK_BITS = 64 * TUTTI_CPU_WORDS, MOST_CPUS = 8192 /* Linux's limit */, LIST_BYTES = 4096 };
+
+static void add_cpu(uint64_t *mask, long cpu) {
+    mask[cpu % MASK_BITS / 64] |= (uint64_t)1 << cpu % 64;
+}
+
+void tutti_cpus_read_affinity(struct tutti_peer_info *info) {
+    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
+    bool is_known = sched_getaffinity(0, sizeof sets, sets) == 0;
+    for (size_t cpu = 0; cpu < MOST_CPUS; cpu++)
+        if (!is_known || CPU_ISSET_S(cpu, sizeof sets, sets))
+            add_cpu(info->cpus, (long)cpu);
+}
+
+void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]) {
+    memset(mask, 0, TUTTI_CPU_WORDS * sizeof *mask);
+    for (char *end; *list >= '0' && *list <= '9'; list = end + (*end == ',')) {
+        long first = strtol(list, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
+        for (long cpu = first; cpu <= last && cpu < MOST_CPUS; cpu++)
+            add_cpu(mask, cpu);
+    }
+}
+
+static bool list_covers(const char *list, const uint64_t *cpus) {
+    uint64_t mask[TUTTI_CPU_WORDS], outside = 0;
+    tutti_cpus_parse(list, mask);
+    for (int word = 0; word < TUTTI_CPU_WORDS; word++)
+        outside |= cpus[word] & ~mask[word];
+    return !outside;
+}
+
+void tutti_cpus_locate(const char *sysfs, struct tutti_peer_info *info) {
+    char list[LIST_BYTES], pattern[PATH_MAX];
+    int cpu = 0;
+    glob_t nodes;
+    while (cpu < MASK_BITS && !(info->cpus[cpu / 64] >> cpu % 64 & 1))
+        cpu++;
+    info->numa_node = info->cache = -1;
+    /* The indices rise with the cache's level, so the last one decides. */
+    for (int index = 0; tutti_read_line(list, sizeof list, "%s/devices/system/cpu/cpu%d/cache/index%d/shared_cpu_list",
+                                        sysfs, cpu, index);
+         index++)
+        info->cache = (int16_t)(list_covers(list, info->cpus) ? strtol(list, NULL, 10) : -1);
+    snprintf(pattern, sizeof pattern, "%s/devices/system/cpu/cpu%d/node[0-9]*", sysfs, cpu);
+    if (glob(pattern, 0, NULL, &nodes) != 0)
+        return;
+    if (tutti_read_line(list, sizeof list, "%s/cpulist", *nodes.gl_pathv) && list_covers(list, info->cpus))
+        info->numa_node = (int16_t)strtol(strrchr(*nodes.gl_pathv, '/') + strlen("/node"), NULL, 10);
+    globfree(&nodes);
+}
+
+int tutti_cpus_count(const struct tutti_peer_info *info) {
+    int count = 0;
+    for (int word = 0; word < TUTTI_CPU_WORDS; word++)
+        count += __builtin_popcountll(info->cpus[word]);
+    return count;
+}
+
+double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int rank) {
+    const struct tutti_peer_info *own = &infos[rank];
+    int rivals = 0;
+    for (const struct tutti_peer_info *other = infos; other < infos + nranks; other++) {
+        uint64_t common = 0;
+        for (int word = 0; word < TUTTI_CPU_WORDS && other->machine == own->machine; word++)
+            common |= own->cpus[word] & other->cpus[word];
+        rivals += common != 0;
+    }
+    return rivals ? (double)rivals / tutti_cpus_count(own) : 0;
+}

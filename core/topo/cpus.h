@@ -1,0 +1,19 @@
+/* A rank's CPUs: its affinity mask, the NUMA node and the last-level cache that hold the mask, and how many ranks
+ * compete for those CPUs. `sysfs` is "/sys", or a made-up tree in a test. */
+#ifndef TUTTI_TOPO_CPUS_H
+#define TUTTI_TOPO_CPUS_H
+
+#include "core/bootstrap/protocol.h"
+
+/* Sets info->cpus to the calling thread's affinity mask. */
+void tutti_cpus_read_affinity(struct tutti_peer_info *info);
+/* Sets info->numa_node and info->cache from info->cpus. A cache is named by its lowest CPU. Each is -1 if the mask
+ * spans several, or if sysfs does not tell. */
+void tutti_cpus_locate(const char *sysfs, struct tutti_peer_info *info);
+/* Parses a list such as "0-7,64-71". */
+void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]);
+int tutti_cpus_count(const struct tutti_peer_info *info);
+/* The ranks that may run on one of this rank's CPUs, divided by the number of those. Above 1, it is oversubscribed. */
+double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int rank);
+
+#endif

@@ -1,0 +1,49 @@
+/* The one way in which a connection is set up. The sender offers a transport over the control connection, and the
+ * receiver accepts or refuses it. After a refusal the sender offers the next transport.
+ *
+ * A transport takes part through a struct tutti_transport_table. Failures go to the communicator's health. */
+#ifndef TUTTI_TRANSPORT_SETUP_H
+#define TUTTI_TRANSPORT_SETUP_H
+
+#include "core/transport/peers.h"
+
+/* An offer or an answer. */
+struct tutti_setup {
+    uint32_t conn_index;
+    uint8_t handshake, is_answer;
+    uint16_t works;
+    _Alignas(8) char details[sizeof(struct tutti_net_details)]; /* in the transport's own format */
+};
+
+/* `context` is what the caller of tutti_handshake gave. No function may wait. */
+struct tutti_transport_table {
+    uint8_t handshake; /* its place in tutti_connection.handshakes */
+    /* The receiver's control thread accepts the offer, so that the set-up never waits for the receiver's program. The
+     * receiver then sees only offers that work. */
+    bool accepts_in_background;
+    /* At the sender. Fills in the offer's details, and returns whether the offer works. */
+    bool (*offer)(void *context, struct tutti_connection *conn, void *details);
+    /* At the receiver. After TUTTI_PENDING the transport sends the answer itself, with tutti_setup_send. */
+    enum tutti_outcome (*accept)(void *context, struct tutti_connection *conn, const struct tutti_setup *offer,
+                                 void *details);
+    /* At the sender. Returns whether the transport is used. */
+    bool (*complete)(void *context, struct tutti_connection *conn, const struct tutti_setup *answer);
+};
+
+extern const struct tutti_transport_table tutti_shm_transport, tutti_net_transport;
+
+/* Takes this end's next step in the handshake for one transport. Call it until it no longer returns TUTTI_PENDING. */
+enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct tutti_transport_table *table,
+                                   void *context);
+/* Tries shared memory and then the network. The connection's owner calls it until conn->transport is set. */
+enum tutti_progress tutti_connection_open(struct tutti_connection *conn);
+
+/* For the transports. The first completes the message's header, and sends it to the other end. */
+void tutti_setup_send(const struct tutti_connection *conn, uint8_t handshake, struct tutti_setup *setup);
+void tutti_connection_set_ready(struct tutti_connection *conn);
+/* Makes conn->transport from the net comms. */
+enum tutti_progress tutti_net_finish_setup(struct tutti_connection *conn);
+/* The control thread's handler for TUTTI_SETUP. */
+bool tutti_setup_on_message(void *peers, struct tutti_oob_connection *from, const void *payload, size_t size);
+
+#endif
