@@ -7,7 +7,7 @@
 #include "core/backend/operation.h"
 #include "core/backend/plan_cache.h"
 
-/* The start of a back end's own state. A communicator has one for the host, and one for its GPU if it has a GPU. */
+/* Each back end's state starts with this. A communicator has one for the host, and one for its GPU, if any. */
 struct tutti_backend {
     const struct tutti_backend_table *table;
     struct tutti_context *context;
@@ -16,12 +16,11 @@ struct tutti_backend {
 };
 
 struct tutti_backend_table {
-    /* Leaves *created null if there is nothing to run on. `device` is -1 for the current one, and `max_ctas` may be 0.
-     */
+    /* Leaves *created null if there is nothing to run on. `device` is -1 for the current one; `max_ctas` may be 0. */
     ncclResult_t (*create)(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created);
     void (*free)(struct tutti_backend *backend);
-    /* For ncclMemAlloc and ncclMemFree. The first leaves *start null if there is no such memory. The second sets
-     * *is_known if the memory is of this back end's kind. */
+    /* These serve ncclMemAlloc and ncclMemFree. The first leaves *start null if there is no such memory. The second
+     * sets *is_known if the memory is of this back end's kind. */
     ncclResult_t (*allocate_buffer)(size_t size, void **start);
     ncclResult_t (*free_buffer)(void *start, bool *is_known);
 
@@ -47,9 +46,9 @@ struct tutti_backend_table {
     ncclResult_t (*place)(struct tutti_backend *backend, const char *function, struct tutti_operation *operation);
     /* Prepares a region that has just been added to the communicator's registry. */
     ncclResult_t (*register_buffer)(struct tutti_backend *backend, struct tutti_region *region);
-    /* For any thread. Makes sure that a failure on the device shows in the communicator's health. */
+    /* Makes sure that a failure on the device shows in the communicator's health. Any thread may call it. */
     void (*collect_failure)(struct tutti_backend *backend);
-    /* For any thread. Whether work is still running on the device, or has been given up. */
+    /* Returns whether work is still running on the device, or has been given up. Any thread may call it. */
     bool (*has_unfinished_work)(const struct tutti_backend *backend);
     /* Waits for all work, or for a failure. */
     void (*drain)(struct tutti_backend *backend);

@@ -1,5 +1,5 @@
-/* A rank's recent calls, and what it has long been waiting for. The control thread reads them, to compare notes with
- * peers. */
+/* The call log is a ring buffer of a rank's recent calls, with the peers that the rank has long been waiting for. The
+ * thread that runs calls writes it. The watchdog and the flight recorder read copies of it. */
 #ifndef TUTTI_BACKEND_CALL_LOG_H
 #define TUTTI_BACKEND_CALL_LOG_H
 
@@ -23,10 +23,10 @@ struct tutti_waits {
     struct tutti_entry entries[TUTTI_MAX_WAITS];
 };
 
-/* Who waits: the thread that runs calls, or the GPU's kernels. */
+/* A waiter is either the thread that runs calls, or the GPU's kernels. */
 enum tutti_waiter { TUTTI_CALLER, TUTTI_DEVICE, TUTTI_WAITER_COUNT };
 
-/* Start from zeros. */
+/* A call log starts as zeros. */
 struct tutti_call_log {
     _Atomic uint64_t length;
     _Atomic uint64_t words[TUTTI_CALL_LOG_LENGTH][TUTTI_ENTRY_WORDS];
@@ -34,8 +34,8 @@ struct tutti_call_log {
     struct tutti_waits waits[TUTTI_WAITER_COUNT];
 };
 
-/* For the thread that runs calls. The stores release, so that a reader who sees one also sees that the entry that it
- * replaces is gone. */
+/* Only the thread that runs calls may add an entry. The stores have release order, so that a reader who sees a word of
+ * the new entry also sees, from `length`, that the overwritten entry is no longer valid. */
 static inline void tutti_call_log_add(struct tutti_call_log *call_log, struct tutti_entry entry) {
     uint64_t length = atomic_load_explicit(&call_log->length, memory_order_relaxed), words[TUTTI_ENTRY_WORDS];
     memcpy(words, &entry, sizeof entry);
@@ -53,7 +53,7 @@ static inline int tutti_waits_listed(const struct tutti_waits *waits) {
     return waits->count < TUTTI_MAX_WAITS ? waits->count : TUTTI_MAX_WAITS;
 }
 
-/* Null for none. True if the waiter had none before, and has now. */
+/* Replaces a waiter's waits, or clears them if `waits` is null. Returns true if the waiter has just begun to wait. */
 bool tutti_call_log_set_waits(struct tutti_call_log *call_log, enum tutti_waiter waiter,
                               const struct tutti_waits *waits);
 
@@ -63,7 +63,7 @@ struct tutti_call_log_copy {
     struct tutti_waits waits[TUTTI_WAITER_COUNT];
 };
 
-/* For any thread. */
+/* Copies the call log. Any thread may call it. */
 void tutti_call_log_read(struct tutti_call_log *call_log, struct tutti_call_log_copy *copy);
 
 /* Declares `wait`, and points it at each listed wait of each waiter in a copy. */

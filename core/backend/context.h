@@ -1,4 +1,4 @@
-/* The part of a communicator that its back ends and the scheduler work with. The communicator owns it. */
+/* The context is the part of a communicator that the back ends and the scheduler use. The communicator owns it. */
 #ifndef TUTTI_BACKEND_CONTEXT_H
 #define TUTTI_BACKEND_CONTEXT_H
 
@@ -15,15 +15,14 @@ struct tutti_context {
     atomic_bool busy;          /* a thread is running calls on the communicator, or it is closed */
     atomic_bool ended;         /* the program's reference to the communicator is gone, or going */
     atomic_bool interrupted;   /* another thread waits for the scheduler to let go of the communicator */
-    /* For the scheduler that has operations of the communicator. */
+    /* These three belong to the scheduler that is running the communicator's operations. */
     bool is_scheduled;
     TAILQ_ENTRY(tutti_context) in_scheduler;
     struct tutti_waits waits;
     struct tutti_call_log call_log;
 };
 
-/* Gives the calling thread sole use of a communicator that has not failed, until tutti_context_release. It never waits.
- */
+/* Gives the calling thread sole use of a healthy communicator, until tutti_context_release. It never waits. */
 static inline ncclResult_t tutti_context_acquire(struct tutti_context *context) {
     bool was_busy = atomic_exchange_explicit(&context->busy, true, memory_order_acquire);
     if (!tutti_health_result(context->health))
@@ -40,7 +39,7 @@ static inline void tutti_context_release(struct tutti_context *context) {
     atomic_store_explicit(&context->busy, false, memory_order_release);
 }
 
-/* Tells the watchdog of waits that have become long; or with null, that they are over. */
+/* Tells the watchdog of waits that have become long. Null says that they are over. */
 static inline void tutti_context_set_waits(struct tutti_context *context, enum tutti_waiter waiter,
                                            const struct tutti_waits *waits) {
     if (tutti_call_log_set_waits(&context->call_log, waiter, waits))

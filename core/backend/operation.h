@@ -14,7 +14,7 @@ struct tutti_operation {
     uint32_t sequence; /* the scheduler numbers a send or a receive */
     const void *input, *bias;
     void *output;
-    /* A pre-multiplied sum's factor, as an element: at `scalar_at` when the operation starts, or else in `scalar`. */
+    /* A pre-multiplied sum's factor is one element. It is read from `scalar_at` at the start, or else is `scalar`. */
     const void *scalar_at;
     uint64_t scalar;
     /* May be null. It is called once the communicator's earlier collectives have ended. */
@@ -27,14 +27,14 @@ struct tutti_operation {
     bool copies_input; /* its buffers overlap in a way that no plan handles, so the back end sends from a copy */
     bool on_gpu, fnuz; /* for its signature */
 
-    /* The scheduler's, except that the back end sets `finished`. */
+    /* These belong to the scheduler, except that the back end sets `finished`. */
     bool is_logged, is_alone, finished;
     struct tutti_batch *batch;
-    TAILQ_ENTRY(tutti_operation) in_batch, in_scheduler; /* before it runs, a group may borrow the second */
+    TAILQ_ENTRY(tutti_operation) in_batch, in_scheduler; /* before it runs, a group may use the second */
     struct tutti_operation **queue;                      /* see tutti_backend_table.find_queue */
     struct tutti_operation *successor;                   /* the next in that queue */
 
-    /* The back end's. */
+    /* These belong to the back end. */
     bool started;
     int sends_done, tasks_done; /* the fast path has done the steps of each kind before these indices */
     union {

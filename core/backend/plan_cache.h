@@ -1,4 +1,4 @@
-/* The plans of a communicator's recent calls, so that repeating a call allocates nothing. */
+/* A direct-mapped cache of recent calls' plans, so that repeating a call allocates nothing. Each back end owns one. */
 #ifndef TUTTI_BACKEND_PLAN_CACHE_H
 #define TUTTI_BACKEND_PLAN_CACHE_H
 
@@ -17,10 +17,10 @@ struct tutti_plan_cache {
     } entries[1 << TUTTI_PLAN_CACHE_BITS];
 };
 
-/* The cache must be zeros before. */
+/* The cache must be all zeros before this call. */
 void tutti_plan_cache_init(struct tutti_plan_cache *cache, int rank, const struct tutti_topology *topology,
                            const struct tutti_settings *settings, bool on_gpu);
-/* The plan is good until the next call. Null if memory ran out. */
+/* Returns the call's plan, which is valid until the next lookup, or null if memory ran out. */
 const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, const struct tutti_call *call);
 void tutti_plan_cache_free(struct tutti_plan_cache *cache);
 

@@ -51,7 +51,7 @@ static bool holds_at(int fd, const char *text, off_t offset) {
     return pread(fd, found, strlen(text), offset) == (ssize_t)strlen(text) && memcmp(found, text, strlen(text)) == 0;
 }
 
-/* Null, or what is wrong. Growing a file past the limit would raise a signal. */
+/* Returns null, or what is wrong. Growing a file past RLIMIT_FSIZE would raise a signal. */
 static const char *append(int fd, const char *text, size_t size) {
     struct rlimit limit;
     off_t end = lseek(fd, 0, SEEK_END),

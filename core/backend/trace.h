@@ -1,5 +1,5 @@
-/* TUTTI_TRACE: a timeline of calls in the Trace Event format. Any number of ranks may add to one file, which is whole
- * JSON between their writes. */
+/* Writes the timeline of calls that TUTTI_TRACE asks for, in Chrome's Trace Event format. Each communicator owns a
+ * buffer of events. Any number of ranks may append to one file, which is valid JSON between their writes. */
 #ifndef TUTTI_BACKEND_TRACE_H
 #define TUTTI_BACKEND_TRACE_H
 
@@ -10,10 +10,10 @@ struct tutti_trace;
 
 ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
                               struct tutti_trace **opened);
-/* For the thread that runs calls. Times are from tutti_real_time. */
+/* The thread that runs calls records one with this. The times are from tutti_real_time. */
 void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t start, int64_t end,
                      ncclResult_t result);
-/* For any thread. If the file stays locked, the first drops the calls, and the second keeps them for later. */
+/* Any thread may flush. If the file stays locked, the first drops the events, and the second keeps them for later. */
 void tutti_trace_flush(struct tutti_trace *trace);
 void tutti_trace_try_flush(struct tutti_trace *trace);
 void tutti_trace_close(struct tutti_trace *trace);

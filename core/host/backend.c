@@ -1,4 +1,4 @@
-/* The host's table. A collective goes to the executor, and a send or a receive is one transfer. */
+/* The host back end's table. A collective goes to the executor, and a send or a receive is one transfer. */
 #include "core/host/backend.h"
 
 #include "core/host/executor.h"

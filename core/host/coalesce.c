@@ -4,7 +4,7 @@
 
 enum { LARGEST_COALESCED = 8 * 1024, MOST_COALESCED_CALLS = 256 };
 
-/* These send their whole input to every peer, if their plan is direct. */
+/* A suitable collective sends its whole input to every peer, if its plan is direct. */
 static bool is_suitable(const struct tutti_operation *operation) {
     const struct tutti_call *call = &operation->call;
     return (call->collective == TUTTI_ALL_REDUCE || call->collective == TUTTI_ALL_GATHER) &&

@@ -1,13 +1,13 @@
-/* Small collectives in a group share network messages: the first one's send carries the inputs of those after it.
- * Each keeps its own envelope, so a peer need not group its calls in the same way. */
+/* Coalesces the small collectives of a group into shared network messages: the first one's send also carries the inputs
+ * of those after it. Each keeps its own envelope, so a peer need not group its calls in the same way. */
 #ifndef TUTTI_HOST_COALESCE_H
 #define TUTTI_HOST_COALESCE_H
 
 #include "core/host/executor.h"
 
-/* How many of the collectives after the one that is starting can ride with it. */
+/* Returns how many of the following collectives can be coalesced with the one that is starting. */
 int tutti_count_coalesced_calls(const struct tutti_executor *executor);
-/* For a send of that collective, on an open network connection, before it is first advanced. */
+/* Adds their inputs to a send of that collective. The send is on an open network connection, and has not advanced. */
 void tutti_add_coalesced_calls(const struct tutti_executor *executor, const struct tutti_transfer *send, int count);
 
 #endif

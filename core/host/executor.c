@@ -46,7 +46,7 @@ static char *locate(const struct tutti_executor *executor, const struct tutti_ra
                : NULL;
 }
 
-/* Its connection is null for a local source, or if memory ran out. */
+/* The transfer's connection is null for a local source, or if memory ran out. */
 static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int peer_rank, bool sends,
                                            const struct tutti_range *range, size_t count) {
     const struct tutti_call *call = &executor->operation->call;
@@ -89,7 +89,7 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
     return conn != NULL;
 }
 
-/* Only a last round's results are not passed on. */
+/* Non-temporal stores suit only the last round, since the results of earlier rounds are read again. */
 static bool writes_past_caches(const struct tutti_executor *executor) {
     const struct tutti_call *call = &executor->operation->call;
     bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||

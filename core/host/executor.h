@@ -1,6 +1,5 @@
-/* The executor runs a communicator's collectives on host buffers, one at a time, by following their plans round by
- * round. It is the host back end's state, and belongs to the thread that has acquired the communicator. It never waits.
- */
+/* The executor runs a communicator's collectives on host buffers, one at a time, following their plans round by round.
+ * It is the host back end's state, belongs to the thread that has acquired the communicator, and never waits. */
 #ifndef TUTTI_HOST_EXECUTOR_H
 #define TUTTI_HOST_EXECUTOR_H
 
@@ -14,7 +13,7 @@ struct tutti_executor {
     struct tutti_operation *last_collective, *(*last_messages)[2]; /* the scheduler's queues; the second is by rank */
     bool is_abandoned;
 
-    /* The collective in progress. */
+    /* These describe the collective in progress. */
     struct tutti_operation *operation;
     const struct tutti_plan *plan;
     struct tutti_envelope envelope;
@@ -23,7 +22,7 @@ struct tutti_executor {
     size_t pass;
     int round;
 
-    /* Its round. A local source is a transfer that has no connection, and shows all its data at once. */
+    /* These describe the round. A local source is a transfer that has no connection, and shows all its data at once. */
     struct tutti_transfer *transfers;
     struct tutti_task *tasks;
     int transfer_count, task_count;

@@ -9,7 +9,7 @@
 
 enum { MOST_RANKS = 16, MOST_POLLS = 256, OVERSUBSCRIBED_POLLS = 16, MOST_YIELDS = 2 };
 
-/* Null unless it is open. */
+/* Returns the connection for collectives if it is open and uses shared memory, or else null. */
 static struct tutti_connection *find_connection(const struct tutti_peers *peers, int rank, bool sends) {
     struct tutti_peer *peer = atomic_load_explicit(&peers->by_rank[rank], memory_order_acquire);
     struct tutti_connection *conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL;
@@ -59,7 +59,7 @@ static enum outlook look_for_senders(const struct tutti_peers *peers, const stru
     return outlook;
 }
 
-/* Where ranks share CPUs, a spin pays only if it is shorter than a switch, and keeps no sender from running. */
+/* When CPUs are oversubscribed, a spin pays only if it is shorter than a context switch and holds up no sender. */
 static void await_oversubscribed(const struct tutti_peers *peers, const struct tutti_plan *plan) {
     enum outlook outlook;
     for (int polls = 0, yields = 0; (outlook = look_for_senders(peers, plan)) != NOTHING_TO_AWAIT;) {
@@ -139,7 +139,7 @@ bool tutti_try_fast_path(struct tutti_operation *operation) {
             return false;
         }
     }
-    /* Here it takes no time, since the peers' data is still on its way. */
+    /* Logging the call costs no time here, since the peers' data is still in flight. */
     tutti_call_log_add(&operation->backend->context->call_log,
                        tutti_operation_entry(operation, operation->peer, false));
     operation->is_logged = true;

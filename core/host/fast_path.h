@@ -1,11 +1,11 @@
-/* The way round the executor for the calls whose time is all overhead: one round of short messages, over shared memory
- * that is already open. It makes the same frames, so ranks need not agree on taking it. */
+/* The fast path bypasses the executor for small collectives: one round of short messages, over shm connections that are
+ * already open. It writes the same frames as the executor, so ranks need not agree on taking it. */
 #ifndef TUTTI_HOST_FAST_PATH_H
 #define TUTTI_HOST_FAST_PATH_H
 
 #include "core/backend/operation.h"
 
-/* True if that finished the operation. At any obstacle or long wait it notes how far it came, for the executor. */
+/* Returns true if it finished the operation. At an obstacle or a long wait it records its progress for the executor. */
 bool tutti_try_fast_path(struct tutti_operation *operation);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include "core/transport/connection.h"
 
-/* The most that one step does before the round's other steps have their turn. */
+/* A task writes at most this much before the round's other steps have their turn. */
 enum { TURN_BYTES = 1024 * 1024 };
 enum { PIECE_ELEMENTS = 1024 };
 
@@ -79,7 +79,7 @@ static unsigned source_log2(const struct tutti_executor *executor, const struct 
                             executor->operation->call.type);
 }
 
-/* Gives used pieces back, and asks for the next. */
+/* Releases the sources' consumed pieces, and polls for the next ones. */
 static enum tutti_progress refill(struct tutti_task *task) {
     enum tutti_progress progress = TUTTI_IDLE;
     bool finished = true;

@@ -1,4 +1,5 @@
-/* A step that writes to this rank's memory: it copies or reduces its sources as their pieces arrive. */
+/* A task runs a plan's step that writes to this rank's memory: it copies or reduces its sources as their pieces arrive.
+ * The executor owns the tasks of the current round. */
 #ifndef TUTTI_HOST_TASK_H
 #define TUTTI_HOST_TASK_H
 
@@ -12,7 +13,7 @@ struct tutti_task {
     bool finished;
 };
 
-/* Writes no element from `limit` on. */
+/* Does a bounded amount of the task, and writes no element at or beyond the index `limit`. */
 enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit);
 
 #endif

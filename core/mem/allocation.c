@@ -46,7 +46,7 @@ static bool could_fit(size_t size) {
     return sysinfo(&system) != 0 || size / system.mem_unit <= system.totalram + system.totalswap;
 }
 
-/* Null with errno set on failure. */
+/* Returns null with errno set on failure. */
 static char *map_file(size_t size, int *fd) {
     errno = EMFILE;
     if (!is_within_limit(RLIMIT_NOFILE, (shared_count + tutti_reclaim_backlog() + 1) * DESCRIPTOR_SHARE))

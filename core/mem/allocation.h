@@ -1,4 +1,5 @@
-/* Host memory that other ranks can map: the transports' rings, and the blocks that ncclMemAlloc hands out. */
+/* Allocates host memory that other ranks can map: the shm transport's rings, and the blocks that ncclMemAlloc returns.
+ * Both are memfd files. The process owns the blocks, and keeps them in one registry. */
 #ifndef TUTTI_MEM_ALLOCATION_H
 #define TUTTI_MEM_ALLOCATION_H
 
@@ -16,13 +17,13 @@ struct tutti_memory_block {
     unsigned fork_depth;
 };
 
-/* The blocks. It is under TUTTI_LOCK_MEMORY. */
+/* The registry of all blocks is guarded by TUTTI_LOCK_MEMORY. */
 extern struct tutti_registry tutti_memory_blocks;
 
 ncclResult_t tutti_memory_allocate(size_t size, void **start);
 /* Returns false if the address did not come from tutti_memory_allocate. */
 bool tutti_memory_free(void *start);
-/* Under TUTTI_LOCK_MEMORY. Returns the block that holds all of a range, if there is one and peers can map it. */
+/* Returns the block that holds all of a range, if peers can map it, or null. The caller holds TUTTI_LOCK_MEMORY. */
 struct tutti_memory_block *tutti_memory_find(const void *start, size_t size);
 
 #endif

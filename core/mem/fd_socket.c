@@ -13,14 +13,14 @@
 
 enum { MAX_SILENT = 64 };
 
-struct note {
+struct message {
     struct tutti_secret secret;
     struct tutti_fd_name name;
 };
 
 struct tutti_passed_fd {
     TAILQ_ENTRY(tutti_passed_fd) node;
-    int connection; /* -1 once the note has come */
+    int connection; /* the accepted socket; -1 once its message has come */
     struct tutti_fd_name name;
     struct tutti_mapping mapping;
 };
@@ -59,11 +59,11 @@ void tutti_fd_socket_close(struct tutti_fd_socket *fd_socket) {
 }
 
 int tutti_fd_socket_post(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd) {
-    return tutti_ipc_try_send(to_rank, to->fd_socket, &(struct note){to->contact.secret, name}, sizeof(struct note),
-                              fd);
+    return tutti_ipc_try_send(to_rank, to->fd_socket, &(struct message){to->contact.secret, name},
+                              sizeof(struct message), fd);
 }
 
-/* The descriptor socket is full only until the receiver's control thread gets its turn. */
+/* The receiver's backlog is full only until its control thread gets a turn. */
 int tutti_fd_socket_post_patiently(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd) {
     int64_t deadline = tutti_now() + TUTTI_SECOND;
     int error;
@@ -85,22 +85,24 @@ static bool map(int fd, bool writable, struct tutti_mapping *mapping) {
     return true;
 }
 
-/* False if the descriptor is worthless. */
+/* Receives and maps the descriptor, if it has come. Returns false if the entry is to be discarded. */
 static bool unpack(const struct tutti_fd_socket *fd_socket, struct tutti_passed_fd *entry) {
-    struct note note;
+    struct message message;
     int fd = -1;
-    int error = entry->connection < 0 ? EAGAIN : tutti_ipc_try_receive(entry->connection, &note, sizeof note, &fd);
+    int error =
+        entry->connection < 0 ? EAGAIN : tutti_ipc_try_receive(entry->connection, &message, sizeof message, &fd);
     if (error)
         return error == EAGAIN;
     tutti_fd_close(entry->connection);
     entry->connection = -1;
-    entry->name = note.name;
-    bool mapped = tutti_secrets_match(&note.secret, &fd_socket->secret) && map(fd, note.name.writable, &entry->mapping);
+    entry->name = message.name;
+    bool mapped =
+        tutti_secrets_match(&message.secret, &fd_socket->secret) && map(fd, message.name.writable, &entry->mapping);
     close(fd);
     return mapped;
 }
 
-/* Each descriptor is unpacked as it is accepted, so that a crowd of senders needs no crowd of descriptors. */
+/* Each descriptor is mapped and closed as it is accepted, so that many senders do not take many descriptors. */
 static void collect(struct tutti_fd_socket *fd_socket) {
     int silent = 0;
     TUTTI_FOR_EACH_SAFE (entry, &fd_socket->passed, node)

@@ -1,4 +1,5 @@
-/* How a rank hands memory to another on its host: as a descriptor, through the receiver's Unix socket.
+/* Passes file descriptors of shared memory between the ranks of a host, over Unix sockets (SCM_RIGHTS). Each rank of a
+ * communicator owns one listening socket, and the mappings that have arrived there until they are taken.
  *
  * The sender posts a descriptor and only then tells the receiver of it, so the receiver never waits for one. */
 #ifndef TUTTI_MEM_FD_SOCKET_H
@@ -29,15 +30,16 @@ struct tutti_fd_socket {
     TAILQ_HEAD(, tutti_passed_fd) passed;
 };
 
-/* Listens, and puts the name on the peer info. If it cannot, the peer info says that this rank shares no memory. */
+/* Listens, and puts the socket's name into the peer info. On failure the name is 0, and the rank does not use shm. */
 void tutti_fd_socket_open(struct tutti_fd_socket *fd_socket, int rank, struct tutti_peer_info *info);
 void tutti_fd_socket_close(struct tutti_fd_socket *fd_socket);
 
-/* Returns an errno value: EAGAIN for "try again". */
+/* Sends a descriptor without waiting. Returns an errno value, which is EAGAIN if the caller should try again. */
 int tutti_fd_socket_post(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
-/* The same, but it tries for a while. */
+/* Does the same, but retries for up to a second. */
 int tutti_fd_socket_post_patiently(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
-/* For any thread. False if the descriptor did not come or could not be mapped. */
+/* Gives the caller the named mapping. Returns false if it did not come or could not be mapped. Any thread may call
+ * it. */
 bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name, struct tutti_mapping *mapping);
 void tutti_mapping_release(struct tutti_mapping *mapping);
 

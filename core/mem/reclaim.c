@@ -17,7 +17,7 @@ struct waiting_file {
     int fd;
 };
 
-/* Under TUTTI_LOCK_MEMORY. A forked child starts afresh, since it has neither the thread nor the descriptors. */
+/* TUTTI_LOCK_MEMORY guards it. A forked child starts afresh, since it has neither the thread nor the descriptors. */
 static struct backlog {
     unsigned fork_depth;
     bool has_thread;
@@ -49,7 +49,7 @@ static bool try_to_reclaim(int fd) {
     return true;
 }
 
-/* A large hole takes long, so the files are tried without the lock. */
+/* Punching a large hole takes long, so the files are tried without the lock. */
 static void *outwait_children(void *unused) {
     for (size_t left = 1; left;) {
         tutti_sleep(RETRY_INTERVAL);
@@ -71,7 +71,7 @@ static void *outwait_children(void *unused) {
     return NULL;
 }
 
-/* If it cannot wait, the pages go when the peers' mappings do. */
+/* If the file cannot be queued for the thread, its pages are freed when the peers unmap it. */
 void tutti_reclaim(int fd) {
     if (try_to_reclaim(fd))
         return;

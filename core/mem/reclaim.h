@@ -1,4 +1,4 @@
-/* Giving a freed block's pages back to the system, which takes a hole in its file, since peers keep their mappings.
+/* Returns a freed block's pages to the system. Peers keep their mappings, so this punches a hole in the block's file.
  *
  * A hole also wipes the mapping that a forked child has inherited, so it must wait for the last such child. The block
  * is therefore mapped through an open file description that holds a shared flock. The kernel keeps that lock for as
@@ -8,12 +8,11 @@
 
 #include <stddef.h>
 
-/* Locks the description that was mapped, closes it, and gives another of the same file; or -1 with errno set. */
+/* Locks and closes the mapped descriptor. Returns a new description of the same file, or -1 with errno set. */
 int tutti_reclaim_prepare(int mapped_fd);
-/* Takes over that descriptor, once the block is unmapped here. While children map the block, a thread waits for them.
- */
+/* Takes over that new descriptor once the block is unmapped. If children still map it, a thread waits for them. */
 void tutti_reclaim(int fd);
-/* How many descriptors are kept for that. */
+/* Returns the number of descriptors that are waiting for children. */
 size_t tutti_reclaim_backlog(void);
 
 #endif

@@ -22,7 +22,7 @@ struct tutti_region {
     TAILQ_HEAD(, tutti_handle) handles;
 };
 
-/* The start of a user's own struct. */
+/* A user's own struct starts with this one. */
 struct tutti_handle {
     struct tutti_region *region; /* null once the region has been removed */
     struct tutti_handle_cache *cache;
@@ -37,7 +37,7 @@ struct tutti_handle_cache {
     void *by_region;                              /* a tsearch tree */
 };
 
-/* Start from zeros. */
+/* A registry starts as zeros. */
 struct tutti_registry {
     pthread_mutex_t lock; /* the process's registry uses TUTTI_LOCK_MEMORY instead, which survives a fork */
     atomic_size_t count;  /* of regions. It may be read without the lock, to skip a search. */
@@ -49,7 +49,7 @@ struct tutti_registry {
 bool tutti_registry_add(struct tutti_registry *registry, struct tutti_region *region, void *start, size_t size);
 /* The caller then frees the region. */
 void tutti_registry_remove(struct tutti_registry *registry, struct tutti_region *region);
-/* Whether a pointer, which may be anything, is one of the registry's regions. */
+/* Returns whether a pointer, which may be anything, is one of the registry's regions. */
 bool tutti_registry_has(const struct tutti_registry *registry, const void *pointer);
 /* Returns the newest region that holds all of the range, or null. */
 struct tutti_region *tutti_registry_find(const struct tutti_registry *registry, const void *start, size_t size);

@@ -21,7 +21,7 @@ static void finish(struct tutti_host_queue *queue, struct tutti_queued_batch *qu
     queued->on_end(queued);
 }
 
-/* With no work in hand it waits for some. Returns false if none has come because the queue is stopping. */
+/* Waits for a batch if the scheduler is idle. Returns false if none has come because the queue is stopping. */
 static bool take_incoming(struct tutti_host_queue *queue, struct tutti_scheduler *scheduler) {
     TAILQ_HEAD(, tutti_batch) taken = TAILQ_HEAD_INITIALIZER(taken);
     bool is_idle = TAILQ_EMPTY(&scheduler->active);

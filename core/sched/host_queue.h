@@ -1,5 +1,5 @@
-/* A communicator's host queue: a thread that drives the scheduler while the program goes on. The queue keeps the
- * communicator acquired for as long as any batch is pending. */
+/* A communicator's host queue is a progress thread, which drives the scheduler while the program goes on. The queue
+ * keeps the communicator acquired for as long as any batch is pending. */
 #ifndef TUTTI_SCHED_HOST_QUEUE_H
 #define TUTTI_SCHED_HOST_QUEUE_H
 
@@ -8,7 +8,7 @@
 struct tutti_queued_batch {
     struct tutti_batch batch;
     bool is_observed; /* the program will be told its result */
-    /* Runs on the queue's thread, when the communicator may already be in other hands. */
+    /* Runs on the queue's thread. Another thread may already have acquired the communicator. */
     void (*on_end)(struct tutti_queued_batch *queued);
 };
 
@@ -29,7 +29,7 @@ void tutti_host_queue_init(struct tutti_host_queue *queue, struct tutti_context 
 ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
 /* Waits until nothing is pending. */
 void tutti_host_queue_drain(struct tutti_host_queue *queue);
-/* For the thread that has acquired the communicator for good. */
+/* Ends the queue's thread. The caller has acquired the communicator for good. */
 void tutti_host_queue_stop(struct tutti_host_queue *queue);
 
 #endif

@@ -2,13 +2,13 @@
 
 #include "core/transport/departure.h"
 
-/* What a rank sent before it died may still be on its way. An RDMA send completes only once it has arrived, but another
+/* What a rank sent before it died may still be in flight. An RDMA send completes only once it has arrived, but another
  * network may have to send a lost packet again. Some plugins need many polls to deliver anything. */
 #define RDMA_DELIVERY_TIME (20 * TUTTI_MILLISECOND)
 #define DELIVERY_TIME (250 * TUTTI_MILLISECOND)
 enum { DELIVERY_POLLS = 64 };
 
-/* The peer's goodbye shows that it has not done its part. */
+/* Returns whether the peer has left without finishing its side of the connection's current transfer. */
 static bool has_peer_closed(const struct tutti_connection *conn) {
     const struct tutti_peer *peer = conn->peer;
     return atomic_load_explicit(&peer->has_left, memory_order_acquire) &&
@@ -30,8 +30,8 @@ static bool finish_if_delivered(struct tutti_transfer *transfer) {
     return true;
 }
 
-/* For a poll that found nothing, though it began after the peer was known to be dead. A socket says itself where its
- * stream ends. */
+/* Returns whether nothing more can come from a dead peer. The caller's poll began after the death was known, and found
+ * nothing. A TCP receive needs no timeout, since the socket reports the end of its stream. */
 static bool has_run_dry(struct tutti_connection *conn) {
     const char *network = conn->peer->peers->network->name;
     if (!conn->has_heard || (conn->is_ready && !conn->networked))
@@ -68,7 +68,7 @@ static enum tutti_progress report_break(const struct tutti_connection *conn, con
         tutti_peer_fail_for_leaving(conn->peer, call);
     else
         tutti_health_fail(oob->health,
-                          conn->transport && conn->transport->blames_peer ? ncclRemoteError : ncclSystemError,
+                          conn->transport && conn->transport->is_remote_error ? ncclRemoteError : ncclSystemError,
                           "cannot %s %s: %s", conn->sends ? "send to" : "receive from",
                           tutti_oob_name(oob, conn->peer->rank).text, problem);
     return TUTTI_FAILED;

@@ -1,4 +1,5 @@
-/* Moving a transfer along its connection. Every failure goes to the communicator's health, with its cause. */
+/* Advances a transfer on its connection, which it opens at first use, and handles peers that have left. Only the thread
+ * that owns the connection calls these functions. Every failure goes to the communicator's health. */
 #ifndef TUTTI_TRANSPORT_CONNECTION_H
 #define TUTTI_TRANSPORT_CONNECTION_H
 

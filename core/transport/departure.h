@@ -1,10 +1,10 @@
-/* Saying that a call needs a rank which has left. */
+/* Builds the error for a call that needs a rank which has died, aborted or destroyed its communicator. */
 #ifndef TUTTI_TRANSPORT_DEPARTURE_H
 #define TUTTI_TRANSPORT_DEPARTURE_H
 
 #include "core/transport/peers.h"
 
-/* "rank 5 (node7) aborted its communicator". An earlier death is named too, since a rank may have left over it. */
+/* The text reads "rank 5 (node7) aborted its communicator". It also names an earlier death, which may be the cause. */
 struct tutti_departure_text {
     char text[320];
 };

@@ -40,7 +40,7 @@ static void for_each_connection(struct tutti_peers *peers, int indices, void (*a
     }
 }
 
-/* A receiver's prepared transport may be in the control thread's hands. */
+/* The control thread may still be using a receiver's prepared transport. */
 static void close_own_transports(struct tutti_connection *conn) {
     tutti_transport_close(&conn->transport);
     if (conn->sends)
@@ -53,7 +53,7 @@ static void close_connection(struct tutti_connection *conn) {
     tutti_net_comms_close(&conn->net_comms, &conn->peer->peers->network->plugin, conn->sends);
     free(conn->problem);
     for (int i = 0; i < TUTTI_HANDSHAKES; i++)
-        free(conn->handshakes[i].inbox);
+        free(conn->handshakes[i].incoming);
 }
 
 void tutti_peers_abandon(struct tutti_peers *peers) {

@@ -1,5 +1,5 @@
-/* A rank's peers, and its connections with them. A connection carries transfers one way between two ranks. There is one
- * for each peer, direction and connection index, and it opens at its first use (setup.h).
+/* A communicator's peers, and its connections with them. A connection carries transfers in one direction to or from one
+ * peer. There is one for each peer, direction and connection index, and it opens at its first use (setup.h).
  *
  * An open connection belongs to one thread: the thread that runs calls, or the one that a back end has given it to. */
 #ifndef TUTTI_TRANSPORT_PEERS_H
@@ -11,8 +11,8 @@
 #include "core/transport/net/net.h"
 #include "core/transport/plugin/network.h"
 
-/* The connection index, as NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
- * never queue behind each other. A back end may use the indices from TUTTI_CONN_KINDS on, which always go over the
+/* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
+ * never queue behind each other. A back end may use the indices from TUTTI_CONN_KINDS on, which always use the
  * network. */
 enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_P2P_CONN, TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER = 12 };
 
@@ -26,7 +26,7 @@ enum {
 enum tutti_outcome { TUTTI_PENDING, TUTTI_ACCEPTED, TUTTI_REFUSED };
 
 struct tutti_handshake {
-    _Atomic(struct tutti_setup *) inbox; /* the peer's offer or answer, until it is taken */
+    _Atomic(struct tutti_setup *) incoming; /* the peer's offer or answer, until it is taken */
     enum tutti_outcome outcome;
     bool has_offered; /* of a sender */
     bool has_heard;   /* for the control thread */
@@ -46,7 +46,7 @@ struct tutti_connection {
         unsigned polls;
     } silence; /* how long nothing has come from a peer that has died */
 
-    /* The set-up. The release store of is_ready publishes `networked` and the three members after it. */
+    /* The rest is for the set-up. The release store of is_ready publishes `networked` and the next three members. */
     atomic_bool is_ready;
     struct tutti_transport *prepared; /* shared memory that is not in use yet, or a transport that is spent */
     struct tutti_net_comms net_comms;
@@ -56,10 +56,10 @@ struct tutti_connection {
     struct tutti_handshake handshakes[TUTTI_HANDSHAKES];
 };
 
-/* How a rank has left. One that says no goodbye counts as dead. */
+/* A departure says how a rank has left. A rank that sends no goodbye counts as dead. */
 enum tutti_departure { TUTTI_STAYS, TUTTI_DESTROYED, TUTTI_ABORTED, TUTTI_DIED };
 
-/* A goodbye: the transfers that the leaving rank has finished with one peer. */
+/* A goodbye message counts the transfers that the leaving rank has finished with one peer. */
 struct tutti_transfer_counts {
     uint64_t transfers[TUTTI_CONNS_PER_PEER][2]; /* received, then sent */
     uint64_t aborts;
@@ -89,8 +89,8 @@ struct tutti_peers {
     _Atomic(struct tutti_peer *) *by_rank; /* an entry is null until it is needed */
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
     struct tutti_connector *connector;
-    /* A back end sets these for its connection indices: the network device to prefer, and see tutti_net_transport_open.
-     */
+    /* A back end sets these for its own connection indices. `device` is the network device to prefer, and
+     * `unbuffered_above` is passed to tutti_net_transport_open. */
     struct {
         int device;
         size_t unbuffered_above;
@@ -100,18 +100,17 @@ struct tutti_peers {
                             const struct tutti_signature *heard);
 };
 
-/* The control thread's service for set-ups and goodbyes. Its owner is a struct tutti_peers. */
+/* This service of the control thread handles set-ups and goodbyes. Its owner is a struct tutti_peers. */
 extern const struct tutti_service tutti_peers_service;
 
-/* Set the first five members before. It puts the descriptor socket's name into the peer info. */
+/* The caller has set the first five members. This puts the descriptor socket's name into the peer info. */
 ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info *info);
-/* For the thread that runs calls, after a failure. It ends every use of the program's buffers by that thread's
- * connections. */
+/* After a failure, the thread that runs calls uses this to end its connections' use of the program's buffers. */
 void tutti_peers_abandon(struct tutti_peers *peers);
 /* Call it once the control thread has stopped. */
 void tutti_peers_close(struct tutti_peers *peers);
 
-/* For any thread. These return null if memory ran out, which fails the communicator. */
+/* Any thread may call these two. They return null if memory ran out, which fails the communicator. */
 struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank);
 
 static inline struct tutti_peer *tutti_peers_get(struct tutti_peers *peers, int rank) {
@@ -119,10 +118,9 @@ static inline struct tutti_peer *tutti_peers_get(struct tutti_peers *peers, int 
     return peer ? peer : tutti_peers_add(peers, rank);
 }
 
-/* When a connection breaks because a peer failed, the reason is on its way over the control connections. This waits a
- * moment for that reason. */
+/* When a connection breaks because a peer failed, the control thread soon hears why. This waits a moment for that. */
 void tutti_peers_await_cause(struct tutti_peers *peers, int rank);
-/* For the control thread. `counts` is null for a rank that has died. */
+/* The control thread records with this that a rank has left. `counts` is null for a rank that has died. */
 void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_transfer_counts *counts);
 
 #endif

@@ -3,7 +3,7 @@
 #include "core/transport/connection.h"
 #include "core/transport/net/connector.h"
 
-/* In the order in which they are tried, which is also that of their handshakes. */
+/* The transports are tried in this order, which is also that of their handshakes. */
 static const struct tutti_transport_table *const transports[TUTTI_BACKEND_HANDSHAKE] = {&tutti_shm_transport,
                                                                                         &tutti_net_transport};
 
@@ -26,7 +26,7 @@ enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct t
             tutti_setup_send(conn, table->handshake, &offer);
     }
     struct tutti_setup *heard =
-        handshake->outcome || !handshake->inbox ? NULL : atomic_exchange(&handshake->inbox, NULL);
+        handshake->outcome || !handshake->incoming ? NULL : atomic_exchange(&handshake->incoming, NULL);
     if (heard && conn->sends) {
         handshake->outcome = table->complete(context, conn, heard) ? TUTTI_ACCEPTED : TUTTI_REFUSED;
     } else if (heard) {
@@ -61,7 +61,7 @@ bool tutti_setup_on_message(void *owner, struct tutti_oob_connection *from, cons
     }
     handshake->has_heard = true;
     conn->has_heard = true;
-    handshake->inbox = memcpy(copy, setup, size);
+    handshake->incoming = memcpy(copy, setup, size);
     if (is_for_this_thread)
         tutti_handshake(conn, transports[setup->handshake], NULL);
     return true;

@@ -1,4 +1,4 @@
-/* The one way in which a connection is set up. The sender offers a transport over the control connection, and the
+/* The handshake that sets up every connection. The sender offers a transport over the control connection, and the
  * receiver accepts or refuses it. After a refusal the sender offers the next transport.
  *
  * A transport takes part through a struct tutti_transport_table. Failures go to the communicator's health. */
@@ -7,7 +7,7 @@
 
 #include "core/transport/peers.h"
 
-/* An offer or an answer. */
+/* A set-up message is a sender's offer or a receiver's answer. */
 struct tutti_setup {
     uint32_t conn_index;
     uint8_t handshake, is_answer;
@@ -21,12 +21,12 @@ struct tutti_transport_table {
     /* The receiver's control thread accepts the offer, so that the set-up never waits for the receiver's program. The
      * receiver then sees only offers that work. */
     bool accepts_in_background;
-    /* At the sender. Fills in the offer's details, and returns whether the offer works. */
+    /* Runs at the sender. Fills in the offer's details, and returns whether the offer works. */
     bool (*offer)(void *context, struct tutti_connection *conn, void *details);
-    /* At the receiver. After TUTTI_PENDING the transport sends the answer itself, with tutti_setup_send. */
+    /* Runs at the receiver. After TUTTI_PENDING the transport sends the answer itself, with tutti_setup_send. */
     enum tutti_outcome (*accept)(void *context, struct tutti_connection *conn, const struct tutti_setup *offer,
                                  void *details);
-    /* At the sender. Returns whether the transport is used. */
+    /* Runs at the sender when the answer has come. Returns whether the transport is used. */
     bool (*complete)(void *context, struct tutti_connection *conn, const struct tutti_setup *answer);
 };
 
@@ -38,12 +38,12 @@ enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct t
 /* Tries shared memory and then the network. The connection's owner calls it until conn->transport is set. */
 enum tutti_progress tutti_connection_open(struct tutti_connection *conn);
 
-/* For the transports. The first completes the message's header, and sends it to the other end. */
+/* Transports call these two. The first completes the message's header, and sends it to the other end. */
 void tutti_setup_send(const struct tutti_connection *conn, uint8_t handshake, struct tutti_setup *setup);
 void tutti_connection_set_ready(struct tutti_connection *conn);
 /* Makes conn->transport from the net comms. */
 enum tutti_progress tutti_net_finish_setup(struct tutti_connection *conn);
-/* The control thread's handler for TUTTI_SETUP. */
+/* The control thread handles TUTTI_SETUP with this. */
 bool tutti_setup_on_message(void *peers, struct tutti_oob_connection *from, const void *payload, size_t size);
 
 #endif

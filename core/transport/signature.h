@@ -1,4 +1,5 @@
-/* Every transfer says which call it belongs to, so that ranks that disagree get an error instead of wrong data. */
+/* A signature identifies a call by its number, collective, count, type, operator and root. Every transfer carries one
+ * in its envelope, so that ranks that disagree get an error instead of wrong data. */
 #ifndef TUTTI_TRANSPORT_SIGNATURE_H
 #define TUTTI_TRANSPORT_SIGNATURE_H
 
@@ -7,11 +8,11 @@
 #include <stdio.h>
 #include <string.h>
 
-/* In place of an operator: the all-gathers inside ncclCommSplit. */
+/* This value of `op` marks the all-gathers inside ncclCommSplit. */
 enum { TUTTI_SPLIT_MARK = 15 };
 #define TUTTI_MAX_COUNT (((size_t)1 << 56) - 1)
 
-/* Has no padding, so that it compares as bytes. */
+/* A signature has no padding, so that it compares as bytes. */
 struct tutti_signature {
     uint64_t count : 56, algorithm : 6;
     uint64_t on_gpu : 1, fnuz : 1; /* the second only where a GPU reduces 8-bit floats */
@@ -23,13 +24,13 @@ struct tutti_envelope {
     struct tutti_signature signature;
     uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as a partial result */
 };
-_Static_assert(sizeof(struct tutti_envelope) == 24, "the label has padding");
+_Static_assert(sizeof(struct tutti_envelope) == 24, "the envelope has padding");
 
 static inline bool tutti_signatures_match(const struct tutti_signature *a, const struct tutti_signature *b) {
     return memcmp(a, b, sizeof *a) == 0;
 }
 
-/* Leaves out what only a transfer of the call has. */
+/* Clears the fields that describe one transfer rather than the whole call. */
 static inline struct tutti_signature tutti_signature_of_call(struct tutti_signature signature) {
     signature.algorithm = 0;
     if (signature.collective == TUTTI_ALL_TO_ALL_V)
@@ -37,13 +38,13 @@ static inline struct tutti_signature tutti_signature_of_call(struct tutti_signat
     return signature;
 }
 
-/* "AllReduce #7 (count 1024, float32, sum)" */
+/* The text reads "AllReduce #7 (count 1024, float32, sum)". */
 struct tutti_call_text {
     char text[128];
 };
 struct tutti_call_text tutti_signature_describe(const struct tutti_signature *signature);
 const char *tutti_signature_name(const struct tutti_signature *signature);
-/* As members of an object. */
+/* Writes the signature as members of a JSON object, without the braces. */
 void tutti_signature_write_json(FILE *file, const struct tutti_signature *signature);
 
 #endif

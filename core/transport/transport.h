@@ -1,11 +1,12 @@
-/* A transport carries transfers one way between two ranks, one after the other, through shared memory or a network. */
+/* The data interface that the shm and net transports implement. An open connection owns one struct tutti_transport,
+ * which carries its transfers one after the other. The caller owns each transfer, and polls it until it is finished. */
 #ifndef TUTTI_TRANSPORT_TRANSPORT_H
 #define TUTTI_TRANSPORT_TRANSPORT_H
 
 #include "core/transport/signature.h"
 #include "kernels/cpu/copy.h"
 
-/* What it costs a sender to copy its data out, which decides whether the receiver had better fetch it. */
+/* The load says what copying its data would cost a sender. The shm transport uses it to choose CMA or staging. */
 enum tutti_sender_load {
     TUTTI_SENDER_FREE,       /* nothing: it has no other work, or the peer reduces the data as it reads it */
     TUTTI_SENDER_BUSY,       /* it has data to receive as well */
@@ -13,7 +14,7 @@ enum tutti_sender_load {
     TUTTI_SENDER_BOTTLENECK, /* it has a CPU of its own, and only sends, to several peers */
 };
 
-/* One message, of any size. An empty one still carries its envelope. Start from zeros. */
+/* A transfer is one message of any size. An empty one still carries its envelope. It starts as zeros. */
 struct tutti_transfer {
     struct tutti_connection *conn;
     /* A receive names the signature that it expects, and is given the scalar. */
@@ -65,9 +66,9 @@ struct tutti_transport {
     enum tutti_progress (*advance)(struct tutti_transport *transport, struct tutti_transfer *transfer);
     /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
     void (*close)(struct tutti_transport *transport);
-    /* After TUTTI_FAILED: the cause; or null if the sender is in another call, which is then `heard`. */
+    /* After TUTTI_FAILED this is the cause. It is null if the sender is in another call, whose signature is `heard`. */
     const char *problem;
-    bool blames_peer;
+    bool is_remote_error;
     struct tutti_signature heard;
 };
 
@@ -82,7 +83,7 @@ static inline enum tutti_progress tutti_transport_fail(struct tutti_transport *t
     return TUTTI_FAILED;
 }
 
-/* Whether a envelope that has arrived belongs to the receive. */
+/* Returns whether an envelope that has arrived belongs to the receive. */
 static inline bool tutti_transport_accept_envelope(struct tutti_transport *transport, struct tutti_transfer *transfer,
                                                    const struct tutti_envelope *envelope) {
     transfer->envelope.scalar = envelope->scalar;

@@ -1,5 +1,5 @@
-/* Setting up TCP connections without waiting. A handle holds the listener's address and a random ticket, which the
- * sender must show first; any other connection is dropped.
+/* Sets up TCP connections for a plugin's listen, connect and accept, without blocking. A handle holds the listener's
+ * address and a random ticket. The sender must send the ticket first; any other connection is dropped.
  *
  * `protocol` names what will be spoken, and its version, in up to 7 characters. */
 #ifndef TUTTI_COMMON_HANDSHAKE_H
@@ -7,7 +7,7 @@
 
 #include "plugins/common/interfaces.h"
 
-/* What is used of a handle. These bytes tell it from any other. */
+/* Only this many bytes of a handle are used. They tell it from any other handle. */
 enum { TUTTI_HANDSHAKE_HANDLE_BYTES = 44 };
 
 struct tutti_line {
@@ -15,14 +15,14 @@ struct tutti_line {
     struct tutti_address peer;
 };
 
-/* The connections that a communicator has begun to make. The ABI cannot cancel them, so finalize does. A peer
- * that cannot be reached is tried again for a while. Call the first from init only. */
+/* A dialer owns the connections that a communicator has begun to make. The ABI cannot cancel them, so finalize does. An
+ * unreachable peer is retried for a while. Call tutti_dialer_create from init only. */
 struct tutti_dialer *tutti_dialer_create(const char *protocol);
 void tutti_dialer_destroy(struct tutti_dialer *dialer);
 ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutti_interface *from, const void *opaque,
                                   struct tutti_line *line);
 
-/* Where a handle leads. False if its protocol does not start like this. */
+/* Gives the listener's address in a handle. Returns false unless the handle's protocol starts with `protocol`. */
 bool tutti_handle_address(const void *opaque, const char *protocol, struct tutti_address *address);
 
 struct tutti_listener;
@@ -31,7 +31,7 @@ ncclResult_t tutti_listener_open(const char *protocol, const struct tutti_interf
 ncclResult_t tutti_listener_accept(struct tutti_listener *listener, struct tutti_line *line);
 void tutti_listener_close(struct tutti_listener *listener);
 
-/* The interfaces that NCCL_SOCKET_IFNAME, NCCL_SOCKET_FAMILY and NCCL_COMM_ID lead to. Call it from init only. */
+/* Lists the interfaces that NCCL_SOCKET_IFNAME, NCCL_SOCKET_FAMILY and NCCL_COMM_ID select. Call it from init only. */
 ncclResult_t tutti_plugin_interfaces(struct tutti_interfaces *interfaces);
 
 #endif

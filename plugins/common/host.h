@@ -1,11 +1,11 @@
-/* What a plugin gets from the library that loaded it: a logger, and settings. */
+/* Gives a plugin the logger and the settings of the library that loaded it. */
 #ifndef TUTTI_COMMON_HOST_H
 #define TUTTI_COMMON_HOST_H
 
 #include <stdatomic.h>
 #include <tutti/net.h>
 
-/* Stored by init, and used from any thread. */
+/* Init stores the logger, and any thread may use it. */
 extern _Atomic(ncclDebugLogger_t) tutti_plugin_logger;
 
 #define TUTTI_PLUGIN_LOG(level, ...)                                                                                   \
@@ -15,14 +15,14 @@ extern _Atomic(ncclDebugLogger_t) tutti_plugin_logger;
 
 void tutti_plugin_set_logger(ncclDebugLogger_t logger);
 
-/* Null if unset or empty. Call it from init only: on other threads it could race with the program's setenv. */
+/* Returns null if the setting is unset or empty. Call it from init only: it can race with the program's setenv. */
 const char *tutti_plugin_setting(const char *name);
 
 /* Leaves *value alone if the setting is unset. */
 ncclResult_t tutti_plugin_number(const char *name, int least, int most, int *value);
 
-/* Where settings come from, if not from the environment. The core sets this for a plugin that is linked in, which
- * spares it from copying config files into the environment. */
+/* If this is set, settings come from it and not from the environment. The core sets it for a plugin that is linked in,
+ * so that config files need not be copied into the environment. */
 extern const char *(*tutti_plugin_setting_source)(const char *name);
 
 #endif

@@ -1,4 +1,5 @@
-/* Debian and Ubuntu map a host's own name to 127.0.1.1. A job that meets at that name may still span hosts. */
+/* Detects a host name that resolves to loopback by accident. Debian and Ubuntu map a host's own name to 127.0.1.1, but
+ * a job whose rendezvous is at that name may still span hosts. */
 #ifndef TUTTI_COMMON_LOOPBACK_H
 #define TUTTI_COMMON_LOOPBACK_H
 
@@ -7,7 +8,7 @@
 #include <fnmatch.h>
 #include <stddef.h>
 
-/* Whether HOST:PORT has resolved to loopback, though HOST is neither such an address nor a name for one. */
+/* Returns whether HOST:PORT has resolved to loopback, though HOST is neither such an address nor a name for one. */
 static inline bool tutti_is_loopback_unasked(const char *place, const struct tutti_address *resolved) {
     static const char *const asks[] = {"127.*:*",       "*:*:*",           "localhost[.:]*", "localhost[46][.:]*",
                                        "*.localhost:*", "ip6-localhost:*", "ip6-loopback:*"};

@@ -1,5 +1,5 @@
-/* Filters of the form [^][=]item,item,... as in NCCL_SOCKET_IFNAME. `^` excludes the items, and `=` makes them whole
- * names instead of prefixes. */
+/* Matches names against a filter of the form [^][=]item,item,... as in NCCL_SOCKET_IFNAME. `^` excludes the items, and
+ * `=` makes them whole names instead of prefixes. */
 #ifndef TUTTI_COMMON_NAME_FILTER_H
 #define TUTTI_COMMON_NAME_FILTER_H
 

@@ -1,11 +1,11 @@
-/* Versions 6 to 11 of the plugin ABI, with NCCL's layouts. docs/plugins.md lists what each one changed. */
+/* Declares versions 6 to 11 of the plugin ABI, with NCCL's layouts. docs/plugins.md lists what each one changed. */
 #ifndef TUTTI_COMMON_OLDER_ABIS_H
 #define TUTTI_COMMON_OLDER_ABIS_H
 
 #include <tutti/net.h>
 
 enum { TUTTI_OLDEST_ABI = 6, TUTTI_NEWEST_ABI = 12 };
-/* The largest message where sizes are ints. */
+/* This is the largest message in the versions whose sizes are ints. */
 #define TUTTI_INT_ABI_MAX_BYTES ((size_t)1 << 30)
 
 typedef struct {

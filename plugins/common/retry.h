@@ -1,5 +1,5 @@
-/* Pacing the tries to reach a peer while the network has no way to it, as when a link flaps or a neighbour lookup goes
- * unanswered. Nothing here waits: the caller says "not yet", and is called again. */
+/* Paces the retries to reach a peer while the network has no route to it, as when a link flaps or a neighbour lookup
+ * goes unanswered. Nothing here waits: the caller returns "not yet", and is called again. */
 #ifndef TUTTI_COMMON_RETRY_H
 #define TUTTI_COMMON_RETRY_H
 
@@ -12,14 +12,14 @@ struct tutti_retry_policy {
 };
 #define TUTTI_DEFAULT_RETRY_POLICY ((struct tutti_retry_policy){34, 100}) /* a minute */
 
-/* Starts as zeros. */
+/* A retry's state starts as zeros. */
 struct tutti_retry {
     int failures;
     double first_failure_ms, next_try_ms;
 };
 
 bool tutti_retry_is_due(const struct tutti_retry *retry);
-/* Counts a try that failed with this errno value. False if there is to be no other: a refusal, for one, is final. */
+/* Counts a try that failed with this errno value. Returns false if no retry is to follow, as after a refusal. */
 bool tutti_retry_after(struct tutti_retry *retry, struct tutti_retry_policy policy, int error);
 
 #endif

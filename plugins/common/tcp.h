@@ -1,4 +1,4 @@
-/* IPv4 and IPv6 addresses, and non-blocking TCP on them. Descriptors follow the rules of descriptor.h. */
+/* Helpers for IPv4 and IPv6 addresses and non-blocking TCP sockets. Descriptors follow the rules of descriptor.h. */
 #ifndef TUTTI_COMMON_TCP_H
 #define TUTTI_COMMON_TCP_H
 
@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <sys/socket.h>
 
-/* Has no padding, and may be sent between hosts. */
+/* An address has no padding, and may be sent between hosts. */
 struct tutti_address {
     uint16_t family;
     uint16_t port;
@@ -17,7 +17,7 @@ struct tutti_address_text {
     char text[64];
 };
 
-/* False if the socket address is neither IPv4 nor IPv6. */
+/* Returns false if the socket address is neither IPv4 nor IPv6. */
 bool tutti_address_from(const struct sockaddr *from, struct tutti_address *address);
 /* Reads HOST:PORT or [IPV6]:PORT. family may be AF_UNSPEC. Returns null, or what is wrong. */
 const char *tutti_address_resolve(const char *text, int family, struct tutti_address *address);
@@ -33,39 +33,39 @@ int tutti_tcp_listen(struct tutti_address *address);
 int tutti_tcp_accept(int listener);
 /* Starts to connect. Until that is done, sends fail with EAGAIN; if it fails, they give its error. */
 int tutti_tcp_connect(const struct tutti_address *address);
-/* For an end that has nothing left to say. Closed in the ordinary way, one end would hold its port for a minute, and
- * a program that makes communicators quickly would run out. */
+/* Makes close send a reset, for an end that has nothing left to send. After an ordinary close one end would hold its
+ * port for a minute (TIME_WAIT), and a program that makes communicators quickly would run out of ports. */
 void tutti_tcp_reset_on_close(int fd);
-/* Undoes that. */
+/* Undoes tutti_tcp_reset_on_close. */
 void tutti_tcp_deliver_on_close(int fd);
 /* With unread input, closing would reset the connection, and drop what has yet to be delivered. */
 void tutti_tcp_discard_input(int fd);
-/* Whether the peer has closed its half, and acknowledged all that was written. */
+/* Returns whether the peer has closed its half, and acknowledged all that was written. */
 bool tutti_tcp_is_spent(int fd);
 
-/* After shutdown(SHUT_WR): whether the other host has yet to acknowledge something. */
+/* After shutdown(SHUT_WR), returns whether the other host has yet to acknowledge something. */
 bool tutti_tcp_is_delivering(int fd);
 
-/* Has the system probe an idle connection at that interval, and leave it to the caller when to give up. */
+/* Turns on keepalive probes at that interval, and leaves it to the caller when to give up. */
 void tutti_tcp_keep_alive(int fd, int seconds);
 struct tutti_tcp_silence {
     int64_t milliseconds; /* since the other host was last heard */
     bool is_unanswered;   /* it has been asked since */
 };
 struct tutti_tcp_silence tutti_tcp_silence(int fd);
-/* Whether the error means that the other host cannot be reached or does not answer, and so may be running yet. */
+/* Returns whether the error means that the other host is unreachable or silent, and so may still be running. */
 bool tutti_error_is_silence(int error);
-/* Whether a non-blocking call that failed with this error should simply be tried again later. */
+/* Returns whether a non-blocking call that failed with this error should simply be tried again later. */
 bool tutti_should_retry(int error);
 
 /* Acknowledges what has arrived, and has the kernel hold later acknowledgements back where it may. */
 void tutti_tcp_acknowledge(int fd);
-/* How many more bytes the peer's kernel will take even if its program reads nothing. Negative if some that were
- * written wait for that program. */
+/* Returns how many more bytes the peer's kernel will take even if its program reads nothing. The result is negative if
+ * some bytes that were written are waiting for that program. */
 int64_t tutti_tcp_room(int fd);
-/* Puts Reno in the place of BBR, which slows a very short path down. False if it did not. */
+/* Replaces BBR, which is slow at very short round trips, with Reno. Returns false if it changed nothing. */
 bool tutti_tcp_replace_bbr(int fd);
-/* Very large if it is not known. */
+/* Returns a very large value if the round trip is not known. */
 int64_t tutti_tcp_shortest_round_trip_us(int fd);
 
 #endif

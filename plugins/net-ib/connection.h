@@ -1,8 +1,9 @@
-/* One end of a connection: reliable queue pairs on one completion queue, and the TCP socket over which they were set
- * up, which stays to show the peer's end.
+/* One end of an IB connection. It owns reliable (RC) queue pairs on one completion queue, and the TCP socket over which
+ * they were set up. The socket stays open to show when the peer has gone.
  *
- * For each irecv, the receiver sends an advert of its buffers. The sender writes a message into one of them, in a chunk
- * per queue pair if it is large. Each chunk's immediate data names the request, the buffer and the number of chunks. */
+ * For each irecv, the receiver sends an advert of its buffers (NCCL's clear-to-send). The sender RDMA-writes a message
+ * into one of them, in a chunk per queue pair if it is large. Each chunk's immediate data names the request, the buffer
+ * and the number of chunks. */
 #ifndef TUTTI_NET_IB_CONNECTION_H
 #define TUTTI_NET_IB_CONNECTION_H
 
@@ -28,7 +29,7 @@ struct ib_settings {
     struct tutti_retry_policy join_retries;
 };
 
-/* What each end tells the other. The receiver follows the sender in the number of queue pairs and the classes. */
+/* The ends exchange this struct. The receiver follows the sender in the number of queue pairs and the classes. */
 struct ib_endpoint {
     union ibv_gid gid;
     uint32_t queue_pair_numbers[IB_MAX_QUEUE_PAIRS];
@@ -83,18 +84,18 @@ struct ib_connection {
     struct ib_request requests[IB_REQUESTS];
 };
 
-/* Takes over the line. Null, with the cause logged, if memory ran out. */
+/* Takes over the TCP socket. Returns null, with the cause logged, if memory ran out. */
 struct ib_connection *ib_connection_create(struct ib_device *device, const struct ib_settings *settings, bool sends,
                                            struct tutti_line line);
 /* Makes the queues, and fills in `own`. A receiver has `peer` by then. */
 ncclResult_t ib_connection_prepare(struct ib_connection *connection);
-/* Once there are both ends. Call it until it is true, or the connection has a failure. */
+/* Connects the queue pairs, once `own` and `peer` are known. Call it until it returns true or `failure` is set. */
 bool ib_connection_join(struct ib_connection *connection);
-/* A queue pair that leads back to this port. */
+/* Adds a loopback queue pair on this port, for flushes. */
 ncclResult_t ib_connection_add_flush_pair(struct ib_connection *connection);
 ncclResult_t ib_connection_close(void *comm);
 
-/* Make room for one more advert, in the slot of the one with that number; and for one more chunk. */
+/* These post a receive for an advert, in the slot of the advert with that number, and for a chunk. */
 int ib_expect_advert(struct ib_connection *connection, uint64_t number);
 int ib_expect_chunk(struct ib_connection *connection, unsigned pair);
 

@@ -1,5 +1,5 @@
-/* The active ports of the host's RDMA cards, each a device of the plugin. The ABI numbers devices per process, so they
- * are found by the first init and kept until the last finalize. */
+/* Lists the active ports of the host's RDMA NICs, each of which is a device of the plugin. The ABI numbers devices per
+ * process, so they are found by the first init and kept until the last finalize. */
 #ifndef TUTTI_NET_IB_DEVICE_H
 #define TUTTI_NET_IB_DEVICE_H
 
@@ -21,7 +21,7 @@ struct ib_device {
     void *regions; /* a tsearch tree of those that can be shared */
 };
 
-/* Success means that there is at least one. */
+/* Succeeds only if there is at least one device. */
 ncclResult_t ib_devices_acquire(void);
 void ib_devices_release(void);
 int ib_device_count(void);

@@ -1,4 +1,4 @@
-/* Choosing the address, from a port's table of GIDs, that a connection uses. */
+/* Chooses the address that a connection uses, from a port's table of GIDs. */
 #ifndef TUTTI_NET_IB_GID_H
 #define TUTTI_NET_IB_GID_H
 

@@ -1,12 +1,12 @@
-/* NCCL_IB_HCA: [^][=]NAME[:PORT[:RAIL[:PLANE]]],... `^` excludes the items, and `=` makes the names whole instead of
- * prefixes. A null filter accepts all. */
+/* Parses NCCL_IB_HCA, whose form is [^][=]NAME[:PORT[:RAIL[:PLANE]]],... `^` excludes the items, and `=` makes the
+ * names whole instead of prefixes. A null filter accepts all devices. */
 #ifndef TUTTI_NET_IB_HCA_FILTER_H
 #define TUTTI_NET_IB_HCA_FILTER_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* -1 where the filter does not say. */
+/* A member is -1 if the filter does not give it. */
 struct ib_placement {
     int16_t rail, plane;
 };

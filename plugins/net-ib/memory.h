@@ -1,6 +1,5 @@
-/* Registered memory. Connections of one device that register the same range with the same rights share the
- * registration, so that it counts once against the memlock limit. None outlives its last deregMr, so none can go stale.
- */
+/* Registers memory with a device. Connections that register the same range with the same rights share the registration,
+ * so that it counts once against the memlock limit. No registration outlives its last deregMr, so none can go stale. */
 #ifndef TUTTI_NET_IB_MEMORY_H
 #define TUTTI_NET_IB_MEMORY_H
 
@@ -18,7 +17,7 @@ struct ib_memory_text {
     char text[128];
 };
 
-/* To follow an error's text: the memlock limit, if it may be the cause. */
+/* Returns a text to append to an error's, which names the memlock limit if that may be the cause. */
 struct ib_memory_text ib_memlock_hint(int error);
 
 /* These have the ABI's signatures. A descriptor of -1 means that there is no dma-buf. */

@@ -1,4 +1,4 @@
-/* Moving messages over a connection. These have the ABI's signatures. */
+/* Moves messages over an IB connection. These functions have the ABI's signatures. */
 #ifndef TUTTI_NET_IB_TRANSFER_H
 #define TUTTI_NET_IB_TRANSFER_H
 

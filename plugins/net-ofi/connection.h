@@ -1,13 +1,13 @@
-/* One end of a connection, which is a tag on the receiver's endpoint. Messages of one tag match in order.
+/* One end of a libfabric connection, which is a tag on the receiver's endpoint. Messages of one tag match in order.
  *
- * It opens with a hello from the sender, which shows the handle's ticket, and a welcome in return. By then each end
- * knows the other, and has been reached. */
+ * The sender opens the connection with a hello that carries the handle's ticket, and the receiver replies with a
+ * welcome. By then each end knows the other's address, and has been reached. */
 #ifndef TUTTI_NET_OFI_CONNECTION_H
 #define TUTTI_NET_OFI_CONNECTION_H
 
 #include "plugins/net-ofi/endpoint.h"
 
-/* What a handle holds about the receiver, and a hello about the sender. */
+/* A greeting describes the receiver in a handle, and the sender in a hello. */
 struct ofi_greeting {
     char protocol[8];
     uint64_t ticket, id;

@@ -1,5 +1,5 @@
-/* The domains of one libfabric provider, each a device of the plugin. The ABI numbers devices per process, so they are
- * found by the first init and kept until the last finalize. */
+/* Lists the domains of one libfabric provider, each of which is a device of the plugin. The ABI numbers devices per
+ * process, so they are found by the first init and kept until the last finalize. */
 #ifndef TUTTI_NET_OFI_DEVICE_H
 #define TUTTI_NET_OFI_DEVICE_H
 
@@ -17,7 +17,7 @@ struct ofi_device {
     ncclNetProperties_v12_t properties;
 };
 
-/* Success means that there is at least one. */
+/* Succeeds only if there is at least one device. */
 ncclResult_t ofi_devices_acquire(void);
 void ofi_devices_release(void);
 /* Warns once if libfabric has fallen back to IP on a host with RDMA devices. It is for the first connection, since a

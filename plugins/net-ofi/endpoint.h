@@ -1,8 +1,8 @@
 /* A reliable tagged endpoint, with a domain of its own. A communicator's connections on a device share one, since an
  * endpoint can cost many megabytes. Its lock guards it, those connections and their requests.
  *
- * Where progress is manual, a thread polls it whenever nobody else does: a peer may be waiting for an acknowledgement
- * of something that this rank is done with. */
+ * If the provider needs manual progress, a thread polls the endpoint whenever nobody else does: a peer may be waiting
+ * for an acknowledgement of something that this rank is done with. */
 #ifndef TUTTI_NET_OFI_ENDPOINT_H
 #define TUTTI_NET_OFI_ENDPOINT_H
 
@@ -58,14 +58,14 @@ struct ofi_endpoint {
 ncclResult_t ofi_endpoint_open(const struct ofi_device *device, struct ofi_endpoint **opened);
 void ofi_endpoint_release(struct ofi_endpoint *endpoint);
 
-/* The rest need the lock. */
+/* The caller of the remaining functions holds the lock. */
 void ofi_endpoint_poll(struct ofi_endpoint *endpoint);
 ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct ofi_name *name, fi_addr_t *address);
 /* `access` is libfabric's. *registered is null where the provider needs none. */
 ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, uint64_t access,
                                    struct ofi_region **registered);
 ncclResult_t ofi_endpoint_deregister(struct ofi_endpoint *endpoint, struct ofi_region *region);
-/* The one way to end a send, or a receive that has begun. It ends all connections of the endpoint. */
+/* Closes the endpoint, which ends all its connections. Nothing else cancels a send, or a receive that has begun. */
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint);
 
 /* Logs what failed, with the provider and the device. `error` is libfabric's, of either sign. */

@@ -1,4 +1,4 @@
-/* libfabric, opened at the first init and never closed. Most of its API is inline, so few functions are needed. */
+/* Loads libfabric at the first init, and never unloads it. Most of its API is inline, so few functions are needed. */
 #ifndef TUTTI_NET_OFI_LIBRARY_H
 #define TUTTI_NET_OFI_LIBRARY_H
 
@@ -15,7 +15,7 @@ extern struct ofi_library {
     __typeof__(fi_strerror) *strerror;
 } libfabric;
 
-/* Not for two threads at once. */
+/* Only one thread may call this at a time. */
 ncclResult_t ofi_library_open(void);
 
 #endif

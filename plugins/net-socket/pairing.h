@@ -1,13 +1,12 @@
-/* The ABI's connections go one way, so each acknowledgement would be a packet, which costs as much as a small message.
- * Two streams that run opposite ways between the same parties therefore come to share a socket, where acknowledgements
- * ride on the data. The stream that the lower party sends is the guest, and the other is the host:
+/* Pairs two opposite streams between the same parties on one socket, so that TCP's acknowledgements piggyback on data.
+ * Otherwise each acknowledgement would be a packet, which costs as much as a small message. The stream that the lower
+ * party sends is the guest, and it moves to the socket of the other stream, the host:
  *
- * 1. The guest's sender greets, which tells its receiver who is at the other end.
- * 2. The host's sender finds that receiver beside it, and offers the way back on its own socket.
- * 3. The host's receiver hands that to the guest's sender, which moves there.
+ * 1. The guest's sender sends a greeting, which tells its receiver who is at the other end.
+ * 2. The host's sender finds that receiver in its directory, and offers the unused direction of its own socket.
+ * 3. The host's receiver hands that socket to the guest's sender, which moves there.
  *
- * Any of the four ends may be on a thread of its own, and close at any time. A socket is closed with its last
- * user. */
+ * Any of the four ends may be on a thread of its own, and close at any time. A socket is closed with its last user. */
 #ifndef TUTTI_NET_SOCKET_PAIRING_H
 #define TUTTI_NET_SOCKET_PAIRING_H
 
@@ -16,7 +15,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The ends that a communicator has open. Start from zeros and an initialised lock. */
+/* A directory lists the ends that a communicator has open. It starts as zeros and an initialised lock. */
 struct tutti_directory {
     pthread_mutex_t lock;
     struct tutti_end *ends;
@@ -29,11 +28,11 @@ struct tutti_parties {
     uint64_t own, peer; /* a receiver's peer is 0 until it is greeted */
 };
 
-/* One end of a stream. */
+/* An end is a stream's sender or its receiver. */
 struct tutti_end {
     int fd;
     bool sends, is_paired;
-    /* The rest is pairing's own. */
+    /* The rest is private to pairing.c. */
     struct tutti_directory *directory;
     struct tutti_end *next;
     struct tutti_parties parties;
@@ -45,7 +44,7 @@ struct tutti_end {
 
 enum tutti_pairing_step { TUTTI_PAIRING_NONE, TUTTI_PAIRING_GREETING, TUTTI_PAIRING_OFFER, TUTTI_PAIRING_MOVE };
 
-/* It goes from a sender to its receiver, between two messages. */
+/* This control message goes from a sender to its receiver, between two data messages. */
 struct tutti_pairing_notice {
     uint64_t step, party, guest;
 };
@@ -55,9 +54,10 @@ bool tutti_end_open(struct tutti_end *end, struct tutti_directory *directory, st
                     bool sends);
 void tutti_end_close(struct tutti_end *end);
 
-/* For a sender with nothing unfinished, before a message. Once the notice is written, it must heed that too. */
+/* Returns the control message that is due, if any. A sender with nothing unfinished calls it before a data message.
+ * Once the sender has written the control message, it too must pass it to tutti_end_heed. */
 struct tutti_pairing_notice tutti_end_next_notice(struct tutti_end *end);
-/* False if the notice makes no sense. */
+/* Acts on a control message. Returns false if the message makes no sense. */
 bool tutti_end_heed(struct tutti_end *end, const struct tutti_pairing_notice *notice);
 
 #endif

@@ -1,4 +1,4 @@
-/* One direction of a TCP connection, carrying messages in order. It is the ABI's sendComm and recvComm. */
+/* A stream carries messages in order, in one direction of a TCP socket. It is the ABI's sendComm and recvComm. */
 #ifndef TUTTI_NET_SOCKET_STREAM_H
 #define TUTTI_NET_SOCKET_STREAM_H
 
@@ -10,10 +10,10 @@
 /* test reports sizes as int. */
 #define TUTTI_STREAM_MAX_MESSAGE ((size_t)INT_MAX)
 
-/* TUTTI_SOCKET_RENO_US. It is set before any stream is opened. */
+/* This holds TUTTI_SOCKET_RENO_US, and is set before any stream is opened. */
 extern int tutti_stream_reno_within_us;
 
-/* Takes over the line, and closes it on failure. */
+/* Takes over the TCP socket, and closes it on failure. */
 ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_directory *directory,
                                struct tutti_parties parties, bool sending, void **stream);
 

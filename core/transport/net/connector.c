@@ -25,7 +25,7 @@ struct queue {
 };
 
 struct tutti_connector {
-    struct tutti_peers *peers; /* as a job's connection */
+    struct tutti_peers *peers; /* not to be used once `stopping` is set */
     struct tutti_network network;
     _Atomic int64_t accepting_since; /* 0 outside accept */
     pthread_mutex_t lock;            /* of all that follows */
@@ -125,7 +125,7 @@ static void send_handles(const struct job *job) {
     tutti_setup_send(job->conn, TUTTI_NET_HANDSHAKE, &answer);
 }
 
-/* Takes the lock, and returns with it. True if the job got further. */
+/* The caller holds the lock, which is released around the plugin's calls. Returns true if the job got further. */
 static bool work_on(struct tutti_connector *connector, struct job *job) {
     bool listens = !job->sends && !job->listeners[0], done = is_pointless(job);
     if (!done) {
@@ -172,14 +172,14 @@ static void *serve(void *argument) {
             pthread_cond_wait(&connector->changed, &connector->lock);
         }
     }
-    bool is_heir = !--connector->running && connector->released;
+    bool is_last_user = !--connector->running && connector->released;
     pthread_mutex_unlock(&connector->lock);
-    if (is_heir)
+    if (is_last_user)
         destroy(connector);
     return NULL;
 }
 
-/* Under the lock. */
+/* The caller holds the lock. */
 static void start_thread(struct tutti_connector *connector) {
     ncclResult_t result =
         tutti_thread_start(&connector->threads[connector->started], "tutti-connect", serve, connector);
@@ -285,8 +285,8 @@ void tutti_connector_stop(struct tutti_connector *connector) {
 void tutti_connector_release(struct tutti_connector *connector) {
     pthread_mutex_lock(&connector->lock);
     connector->released = true;
-    bool is_heir = !connector->running;
+    bool is_last_user = !connector->running;
     pthread_mutex_unlock(&connector->lock);
-    if (is_heir)
+    if (is_last_user)
         destroy(connector);
 }

@@ -1,26 +1,26 @@
-/* Makes a communicator's network connections, in the background.
+/* The connector calls the plugin's listen, connect and accept on a background thread. Each communicator owns one.
  *
- * Some plugins keep their state by thread, so one thread does it all. Some block in accept, so a second takes over
- * connecting when the first is stuck, and the communicator may end without waiting for either. */
+ * Some plugins keep their state by thread, so one thread does it all. Some block in accept, so a second thread takes
+ * over connecting when the first is stuck, and the communicator may end without waiting for either. */
 #ifndef TUTTI_TRANSPORT_NET_CONNECTOR_H
 #define TUTTI_TRANSPORT_NET_CONNECTOR_H
 
 #include "core/transport/net/routes.h"
 
-/* Null if memory ran out. No thread starts until there is work. */
+/* Returns null if memory ran out. No thread starts until there is work. */
 struct tutti_connector *tutti_connector_create(struct tutti_peers *peers);
-/* After this it touches the communicator no more. */
+/* After this call the connector no longer touches the communicator. */
 void tutti_connector_stop(struct tutti_connector *connector);
-/* Call it once all connections are closed. If a thread was stuck in the plugin, the network is closed when that is over
- * too, and links->network is not. */
+/* Call it once all connections are closed. If a thread was stuck in the plugin, the connector has taken over
+ * peers->network, and closes it when that thread has returned. */
 void tutti_connector_release(struct tutti_connector *connector);
 
-/* Listens for a receiving connection and sends the handles, or connects a sending one to the note's. It ends by
- * answering the connection, or by failing the communicator. `devices` are those that a receiver may listen on, and null
- * for a sender. */
+/* For a receiver, this listens on some of `devices` and sends the handles. For a sender, `devices` is null, and this
+ * connects to the handles in `details`. Unless the peer leaves, the connection becomes ready or the communicator
+ * fails. */
 void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
                          const struct tutti_net_details *details, const struct tutti_device_list *devices);
-/* For a thread that waits for a sending connection. */
+/* A thread that waits for a sending connection calls this, to start the second thread if the first is stuck. */
 void tutti_connector_check(struct tutti_connector *connector);
 
 #endif

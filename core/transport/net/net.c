@@ -24,7 +24,7 @@ struct header {
     struct tutti_secret secret;
 };
 
-/* Its data follows. Coalesced calls start on multiples of 8 bytes. */
+/* This precedes the data of each coalesced transfer, and starts on a multiple of 8 bytes. */
 struct coalesced {
     struct tutti_envelope envelope;
     uint64_t size;
@@ -141,8 +141,9 @@ static void use_region(struct nic *nic, struct tutti_region *region) {
     nic->data_mhandle = registration->mhandle;
 }
 
-/* A plugin that needed no handle for the transport's buffers does no work to register memory. Nothing else is
- * registered unasked, since the program might free it and get other pages at the same address. */
+/* Returns whether the NIC can use the transfer's own memory. If the plugin needed no handle for the transport's
+ * buffers, registering costs nothing. Otherwise only memory from ncclCommRegister is used, since the program might free
+ * any other and get different pages at the same address. */
 static bool cover_data(const struct net_transport *net, struct nic *nic, const struct tutti_transfer *transfer) {
     const struct tutti_plugin *plugin = net->plugin;
     if (plugin->close_ends_requests && !nic->buffers_mhandle)
@@ -220,7 +221,7 @@ static enum tutti_progress drive(struct net_transport *net, const struct tutti_t
     size_t index = 0;
     do {
         ncclResult_t result = drive_nic(net, index, transfer, end);
-        net->transport.blames_peer = result == ncclRemoteError;
+        net->transport.is_remote_error = result == ncclRemoteError;
         if (result)
             return tutti_transport_fail(&net->transport, tutti_network_take_complaint(result));
     } while (++index < tutti_min(net->nic_count, end));
@@ -368,8 +369,8 @@ void tutti_net_comms_close(struct tutti_net_comms *nics, const struct tutti_plug
             tutti_plugin_close(plugin, nics->comms[nics->count - 1], sends);
 }
 
-/* A plugin that goes on with a request must not meet what the program maps there next. So the pages go, but the
- * addresses stay taken. A late send finds nothing to read, rather than zeros that it could deliver. */
+/* A plugin that goes on with a request must not touch what the program maps there next. So the pages are freed, but the
+ * addresses stay reserved. A late send finds nothing to read, rather than zeros that it could deliver. */
 static void release_buffers(const struct net_transport *net, const struct nic *nic) {
     if (nic->posted == nic->completed || net->plugin->close_ends_requests) {
         munmap(nic->buffers, net->buffer_bytes);

@@ -11,7 +11,7 @@ static bool same_ip(const struct tutti_address *a, const struct tutti_address *b
     return a->family && a->family == b->family && memcmp(a->ip, b->ip, sizeof a->ip) == 0;
 }
 
-/* Its place among the usable devices, or -1. */
+/* Returns the index, among the usable devices, of the one with that address, or -1. */
 static int find_device(const struct tutti_network *network, const struct tutti_address *address) {
     for (int i = 0; i < ADDRESSES; i++)
         if (same_ip(&network->addresses[i], address))
@@ -19,7 +19,7 @@ static int find_device(const struct tutti_network *network, const struct tutti_a
     return -1;
 }
 
-/* The same for the device by which the kernel would reach that address. */
+/* Returns the index of the device by which the kernel would reach that address, or -1. */
 static int find_route(const struct tutti_network *network, const struct tutti_address *remote) {
     struct tutti_address local;
     return remote->family && !tutti_address_towards(remote, &local) ? find_device(network, &local) : -1;
@@ -39,7 +39,7 @@ static void judge_devices(const struct tutti_peers *peers, const struct tutti_ne
     for (int i = 0, device; i < ADDRESSES; i++)
         if ((device = find_route(peers->network, &remotes[i])) >= 0)
             prospects[device] = ROUTED;
-    /* Peers reach this rank's control connections there. */
+    /* Peers are known to reach the device on which this rank's control thread listens. */
     int control = find_device(peers->network, &peers->oob->peer_infos[peers->oob->rank].contact.address);
     if (control >= 0)
         prospects[control] = ROUTED;

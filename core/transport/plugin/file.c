@@ -38,7 +38,7 @@ static void explain_missing_table(void *library, struct tutti_plugin_file *file)
             tutti_append(file->problem, sizeof file->problem, "; it has version %d", version);
 }
 
-/* The promise of a library that the plugin merely links does not count. */
+/* The symbol counts only if the plugin itself defines it, and not a library that the plugin depends on. */
 static bool promises_to_end_requests(void *library, const void *table) {
     const int *promise = dlsym(library, "tuttiNetCloseEndsRequests");
     Dl_info promiser, plugin;
@@ -68,7 +68,7 @@ static bool is_file(const char *path) {
     return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);
 }
 
-/* The dynamic linker starts its message with the bare name only if its search found nothing. */
+/* The dynamic linker starts its message with the name as it was given only if its search found nothing. */
 static bool was_found(const char *name, const char *error) {
     size_t length = strlen(name);
     return strchr(name, '/') ? is_file(name) : strncmp(error, name, length) != 0 || error[length] != ':';
@@ -110,9 +110,9 @@ void tutti_plugin_file_load(const char *item, int newest_version, struct tutti_p
     if (file->exists || strchr(item, '/') || strstr(item, ".so"))
         return;
     *file->problem = '\0';
-    for (const char *family = "rn"; *family && !file->exists; family++) {
+    for (const char *vendor = "rn"; *vendor && !file->exists; vendor++) {
         char name[PATH_MAX];
-        snprintf(name, sizeof name, "lib%cccl-net-%s.so", *family, item);
+        snprintf(name, sizeof name, "lib%cccl-net-%s.so", *vendor, item);
         search(name, file);
     }
 }

@@ -1,4 +1,4 @@
-/* From an item of NCCL_NET_PLUGIN to a plugin's table of functions. */
+/* Loads the shared object that an item of NCCL_NET_PLUGIN names, and finds its newest ncclNetPlugin_vN table. */
 #ifndef TUTTI_TRANSPORT_PLUGIN_FILE_H
 #define TUTTI_TRANSPORT_PLUGIN_FILE_H
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* As numbers, so that no character of a path needs quoting on its way through the build. */
+/* The prefix comes as byte values, so that the build need not quote any character of the path. */
 static const unsigned char prefix[] = {TUTTI_PREFIX_BYTES, 0};
 
 enum origin { PROGRAM, LIBRARY, PREFIX };

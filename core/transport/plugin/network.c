@@ -16,7 +16,7 @@
 
 static _Thread_local char complaint[TUTTI_MESSAGE_BYTES];
 static _Thread_local bool complaint_is_new;
-/* Set while this thread starts a plugin. Its warnings are then only the reason that it is passed over. */
+/* This is set while the thread starts a plugin, whose warnings are then logged as information. */
 static _Thread_local const struct tutti_settings *starting_with;
 
 TUTTI_PRINTF(5)
@@ -51,7 +51,7 @@ static bool is_usable(const ncclNetProperties_v12_t *device) {
            (!device->maxP2pBytes || device->maxP2pBytes >= TUTTI_NET_LONG_PIECE_BYTES);
 }
 
-/* These return null, or what is wrong. */
+/* Returns null, or what is wrong. So does start. */
 static const char *list_devices(struct tutti_network *network) {
     const char *missing = tutti_plugin_adapt(&network->plugin, true);
     if (missing) {
@@ -168,7 +168,7 @@ struct search {
     bool has_warned, sites_plugin_failed;
 };
 
-/* What is worth a warning: a plugin that nobody named is often absent, or lacks its hardware or its library. */
+/* This decides what is worth a warning. A plugin that nobody named often lacks its file, hardware or library. */
 enum expectation { MAY_FAIL, SHOULD_LOAD_IF_THERE, SHOULD_WORK };
 
 static bool is_wanted(struct search *search, const char *title, const struct tutti_plugin *plugin) {
@@ -227,8 +227,7 @@ static bool consider_named(struct search *search, const char *list) {
 
 static bool consider_defaults(struct search *search) {
     char item[NAME_MAX] = "ib";
-    /* A fully static program can load a plugin only if the host happens to have the C library that it was built with.
-     */
+    /* A fully static program can load a plugin only if the host has the C library that it was built with. */
     if (!search->wanted && !getauxval(AT_BASE))
         return false;
     if (consider(search, "librccl-net.so", SHOULD_LOAD_IF_THERE))
@@ -238,8 +237,8 @@ static bool consider_defaults(struct search *search) {
     /* A network's name leads to its file, but must not be a path. */
     if (search->wanted && !strpbrk(search->wanted, "/."))
         snprintf(item, sizeof item, "%s", search->wanted);
-    for (char *message = item; *message; message++)
-        *message = (char)tolower((unsigned char)*message);
+    for (char *letter = item; *letter; letter++)
+        *letter = (char)tolower((unsigned char)*letter);
     return consider(search, item, MAY_FAIL);
 }
 

@@ -1,7 +1,7 @@
-/* One table for a network plugin of any ABI version from 6 to 12.
+/* Adapts a network plugin of any ABI version from 6 to 12 to one table of functions.
  *
- * tutti_plugin_init fills the table once, after the plugin's own init, since some plugins complete theirs only then.
- * The functions that are the same in all versions are copied. The others get an adapter with the newest signature. */
+ * tutti_plugin_adapt fills the table at load, and again after the plugin's init, since some plugins complete theirs
+ * only then. Functions that are the same in all versions are copied. The others get an adapter. */
 #ifndef TUTTI_TRANSPORT_PLUGIN_PLUGIN_H
 #define TUTTI_TRANSPORT_PLUGIN_PLUGIN_H
 
@@ -36,7 +36,7 @@ struct tutti_plugin {
                           void *mhandle, void **request);
     ncclResult_t (*irecv)(const struct tutti_plugin *plugin, void *comm, int count, void **data, size_t *sizes,
                           int *tags, void **mhandles, void **request);
-    /* The plugin's functions behind the adapters, which cast each back to the type that it has in its version. */
+    /* These are the plugin's own functions. Each adapter casts one back to the type that it has in its version. */
     struct {
         void (*init)(void), (*getProperties)(void), (*listen)(void), (*connect)(void), (*accept)(void), (*regMr)(void),
             (*isend)(void), (*irecv)(void);

@@ -20,14 +20,14 @@ struct known_block {
     struct tutti_mapping mapping;
 };
 
-static atomic_long mapping_count; /* of all paths */
+static atomic_long mapping_count; /* of all connections */
 
 static int compare_slots(const void *first, const void *second) {
     const struct known_block *a = first, *b = second;
     return (a->slot > b->slot) - (a->slot < b->slot);
 }
 
-/* Null if memory ran out. A new one has the id 0. */
+/* Returns the slot's entry, or null if memory ran out. A new entry has the id 0. */
 static struct known_block *find_slot(struct tutti_shm_blocks *blocks, uint64_t slot) {
     const struct known_block key = {.slot = slot};
     struct known_block **node = tfind(&key, &blocks->by_slot, compare_slots);
@@ -42,7 +42,7 @@ static struct known_block *find_slot(struct tutti_shm_blocks *blocks, uint64_t s
     return NULL;
 }
 
-/* Under TUTTI_LOCK_MEMORY. Returns null if the range is in no block, or memory ran out. */
+/* The caller holds TUTTI_LOCK_MEMORY. Returns null if the range is in no block, or memory ran out. */
 static struct posted_block *find_posted(struct tutti_shm_blocks *blocks, const char *data, size_t size) {
     struct tutti_memory_block *block = tutti_memory_find(data, size);
     struct posted_block *posted = block ? tutti_handle_find(&blocks->posted, &block->region) : NULL;
@@ -59,7 +59,7 @@ bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_s
     if (posted) {
         const struct tutti_memory_block *block = (const struct tutti_memory_block *)posted->handle.region;
         struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block->region.range.serial};
-        posted->is_posted = posted->is_posted || !tutti_fd_socket_post(ends->peers_info, ends->peer, name, block->fd);
+        posted->is_posted = posted->is_posted || !tutti_fd_socket_post(ends->peer_info, ends->peer, name, block->fd);
         *place = (struct tutti_block_place){name.block, (uint64_t)block->fd, (uint64_t)(data - block->region.start)};
     }
     bool is_usable = posted && posted->is_posted && !posted->is_declined;

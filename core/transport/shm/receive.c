@@ -40,7 +40,7 @@ static size_t frame_size(const struct tutti_cell *cell) {
     return cell->kind == TUTTI_FRAME_INLINE ? cell->inline_size : cell->size;
 }
 
-/* Null unless the ring holds all of the frame's data. */
+/* Returns the frame's data, or null unless the ring holds all of it. */
 static const char *frame_data(const struct receiver *receiver, const struct tutti_cell *cell) {
     if (cell->kind == TUTTI_FRAME_INLINE)
         return cell->inline_size <= TUTTI_INLINE_BYTES ? cell->bytes : NULL;
@@ -59,8 +59,8 @@ static void pass_frame(struct receiver *receiver) {
     atomic_store_explicit(&receiver->ring->released_frames, ++receiver->frames, memory_order_release);
 }
 
-/* Orders the reads of zero-copy data before the look at the flag. ThreadSanitizer has no fences, and sees no such read.
- */
+/* The fence orders the reads of zero-copy data before the flag's. ThreadSanitizer knows neither fences nor those
+ * reads. */
 static bool was_withdrawn(const struct receiver *receiver) {
 #ifndef __SANITIZE_THREAD__
     atomic_thread_fence(memory_order_acquire);
@@ -141,7 +141,7 @@ static const char *read_mapped_piece(struct receiver *receiver, struct tutti_tra
     return NULL;
 }
 
-/* Delivers the frame's data if the ring holds it. False if the frame makes no sense. */
+/* Delivers the frame's data if the ring holds it. Returns false if the frame makes no sense. */
 static bool open_frame(struct receiver *receiver, struct tutti_transfer *transfer) {
     const struct tutti_cell *cell = current_cell(receiver);
     size_t size = frame_size(cell);

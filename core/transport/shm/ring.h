@@ -1,8 +1,8 @@
-/* The memory that the two ends of a shared-memory transport have in common.
+/* The layout of the single-producer, single-consumer ring that the two ends of a shm connection share.
  *
- * The sender publishes frames in cells, and the receiver releases them in order. A frame's data travels by one of
- * three protocols. Staged, it is copied into the ring, or into the cell if it fits. Pulled, the receiver has the kernel
- * read it from the sender's process. Mapped, the receiver reads it in place. The receiver may refuse the last two.
+ * The sender publishes frames in cells, and the receiver releases them in order. A frame's data travels by one of three
+ * protocols. Staged (eager) data is copied into the ring's stage, or into the cell if it fits. With CMA, the receiver
+ * pulls the data with process_vm_readv. Mapped data is read in place. The receiver may refuse the last two.
  *
  * Only the receiver writes to its buffer. A sender that did could be stopped just before a store, and make it long
  * after the receiver's call had failed and returned. */
@@ -24,14 +24,14 @@ enum {
     TUTTI_STAGE_ALIGNMENT = 64,
 };
 
-/* Where data is in a block that the other end maps. */
+/* A place says where data is in a block that the receiver maps. */
 struct tutti_block_place {
     uint64_t block, slot; /* the block's id, and where the other end keeps its mapping */
     uint64_t offset;
 };
 
 struct tutti_cell {
-    /* The frame's number, from 1. Its release store publishes the cell and the data. */
+    /* The stamp is the frame's number, from 1. Its release store publishes the cell and the data. */
     alignas(TUTTI_CELL_BYTES) _Atomic uint32_t stamp;
     uint16_t kind, inline_size;
     struct tutti_envelope envelope;
@@ -49,13 +49,13 @@ struct tutti_cell {
 _Static_assert(sizeof(struct tutti_cell) == TUTTI_CELL_BYTES, "the cell has padding");
 
 struct tutti_ring {
-    /* Written by the sender. A pull also reads the cookie, to prove that the pid is still the sender's. */
+    /* The sender writes these. Each CMA read also fetches the cookie, to prove that the pid is still the sender's. */
     alignas(TUTTI_CELL_BYTES) uint64_t cookie;
     void *cookie_address;
     _Atomic uint32_t withdrawn; /* what was pulled or read in place may have changed meanwhile */
-    _Atomic int32_t cpu;        /* where it last said that it ran */
+    _Atomic int32_t cpu;        /* where the sender last said that it ran */
 
-    /* Written by the receiver. The release store of released_frames publishes the rest. */
+    /* The receiver writes these. The release store of released_frames publishes the rest. */
     alignas(TUTTI_CELL_BYTES) _Atomic uint64_t released_frames;
     _Atomic uint64_t released_bytes;
     _Atomic uint64_t refused_at; /* bytes of the transfer that had arrived */

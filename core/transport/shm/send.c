@@ -11,15 +11,14 @@
 enum {
     LARGEST_STAGE = 512 * 1024,
     SMALLEST_STAGE = 64 * 1024,
-    ALL_STAGES =
-        4 * 1024 * 1024, /* what a rank's stages on one connection index may add up to, unless each is the smallest */
+    ALL_STAGES = 4 * 1024 * 1024, /* for one connection index, unless each stage is the smallest */
     STAGED_PIECE = 32 * 1024,
     /* Below these, waiting for the receiver costs more than the copy that it saves. */
     SMALLEST_MAPPED = 4 * 1024,
     SMALLEST_MAPPED_IF_IDLE = 32 * 1024,
-    /* Of the transfers that could be pulled, the first few take each way in turn, and then two in a while. */
+    /* CMA and staging are timed in turn on the first few transfers that could use CMA, and then once in each period. */
     FIRST_TRIALS = 4,
-    TRIAL_PERIOD = 31, /* a prime, so that a program's loop does not always give each way the same transfer */
+    TRIAL_PERIOD = 31, /* a prime, so that a program's loop does not always time the same transfer */
 };
 
 struct sender {
@@ -90,7 +89,7 @@ static bool copy_frame(struct sender *sender, const struct tutti_envelope *envel
     return true;
 }
 
-/* How much of `size` the next frame can take. It skips the end of the stage rather than make a short piece. */
+/* Returns how much of `size` the next frame can take. It skips the end of the stage rather than make a short piece. */
 static size_t fit_frame(struct sender *sender, size_t size) {
     size_t rest = sender->stage_size - stage_offset(sender);
     if (size <= rest || size <= TUTTI_INLINE_BYTES)
@@ -109,7 +108,7 @@ bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_
 
 void tutti_shm_set_senders_cpu(struct tutti_transport *transport, int cpu) {
     struct tutti_ring *ring = ((struct sender *)transport)->ring;
-    if (atomic_load_explicit(&ring->cpu, memory_order_relaxed) != cpu) /* a store would take the receiver's copy */
+    if (atomic_load_explicit(&ring->cpu, memory_order_relaxed) != cpu) /* a store would invalidate the line */
         atomic_store_explicit(&ring->cpu, cpu, memory_order_relaxed);
 }
 
@@ -229,7 +228,7 @@ static int share_ring(struct sender *sender) {
     sender->ring->cookie_address = &sender->cookie;
     struct tutti_fd_name name = {sender->ends.rank, (int16_t)sender->ends.conn_index, .writable = true};
     if (!error)
-        error = tutti_fd_socket_post_patiently(sender->ends.peers_info, sender->ends.peer, name, fd);
+        error = tutti_fd_socket_post_patiently(sender->ends.peer_info, sender->ends.peer, name, fd);
     tutti_fd_close(fd);
     return error;
 }

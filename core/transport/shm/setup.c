@@ -16,7 +16,7 @@ static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) 
         .may_pull = peers->settings->shm_pull && !peers->settings->p2p_disable,
         .may_map = peers->settings->shm_map && !peers->settings->p2p_disable,
         .settings = peers->settings,
-        .peers_info = &peers->oob->peer_infos[conn->peer->rank],
+        .peer_info = &peers->oob->peer_infos[conn->peer->rank],
         .fd_socket = &peers->fd_socket,
     };
 }
@@ -25,7 +25,7 @@ static bool offer(void *context, struct tutti_connection *conn, void *details) {
     const struct tutti_peers *peers = conn->peer->peers;
     const struct tutti_shm_ends ends = describe_ends(conn);
     if (conn->conn_index >= TUTTI_CONN_KINDS ||
-        !tutti_peers_may_share_memory(&peers->oob->peer_infos[ends.rank], ends.peers_info))
+        !tutti_peers_may_share_memory(&peers->oob->peer_infos[ends.rank], ends.peer_info))
         return false;
     conn->prepared = tutti_shm_open_sender(ends, tutti_host_size(peers->hosts, peers->hosts->host_of[ends.rank]) - 1);
     /* ECONNREFUSED means that the peer is on another host, or has gone. */

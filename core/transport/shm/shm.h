@@ -1,4 +1,5 @@
-/* Transports through shared memory. The sender makes the ring, and posts it to the receiver's descriptor socket. */
+/* The shm transport carries a connection's transfers through a ring in shared memory (ring.h). The sender creates the
+ * ring, and posts it to the receiver's descriptor socket. Each end owns its own mapping. */
 #ifndef TUTTI_TRANSPORT_SHM_SHM_H
 #define TUTTI_TRANSPORT_SHM_SHM_H
 
@@ -8,29 +9,29 @@
 
 struct tutti_shm_ends {
     int rank, peer, conn_index;
-    bool may_pull, may_map; /* as this end is set */
+    bool may_pull, may_map; /* by this end's settings: CMA, and mapped blocks */
     const struct tutti_settings *settings;
-    const struct tutti_peer_info *peers_info;
+    const struct tutti_peer_info *peer_info;
     struct tutti_fd_socket *fd_socket;
 };
 
-/* Null with errno set on failure. `neighbours` is how many such transports the sender may need. */
+/* Returns null with errno set on failure. `neighbours` is the number of peers that the sender may need a ring for. */
 struct tutti_transport *tutti_shm_open_sender(struct tutti_shm_ends ends, int neighbours);
-/* Null if no ring has come. */
+/* Returns null if no ring has come. */
 struct tutti_transport *tutti_shm_open_receiver(struct tutti_shm_ends ends);
 
-/* A short message as one frame, between transfers and without their bookkeeping. Where these cannot do it at once they
- * change nothing, and give false or null; a transfer then can, or says why not. */
+/* The fast path moves a short message as one frame, between transfers. If these functions cannot do that at once, they
+ * change nothing and return false or null. An ordinary transfer then does it, or reports the error. */
 enum { TUTTI_SHORT_BYTES = 2048 };
 bool tutti_shm_send_short(struct tutti_transport *transport, const struct tutti_envelope *envelope, const void *data,
                           size_t size);
 bool tutti_shm_has_frame(const struct tutti_transport *transport);
-/* The data stays until tutti_shm_release_short. */
+/* The data stays valid until tutti_shm_release_short. */
 const char *tutti_shm_peek_short(struct tutti_transport *transport, const struct tutti_signature *signature,
                                  size_t size);
 void tutti_shm_release_short(struct tutti_transport *transport);
 
-/* A hint from the sender, by which the receiver tells whether it is in the sender's way. */
+/* The sender publishes its CPU, so that a receiver on the same CPU knows to yield. */
 void tutti_shm_set_senders_cpu(struct tutti_transport *transport, int cpu);
 int tutti_shm_senders_cpu(const struct tutti_transport *transport);
 
