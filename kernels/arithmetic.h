@@ -1,10 +1,10 @@
-/* What the CPU's and the GPU's kernels must agree on to give the same bits. */
+/* The constants and formats that the CPU's and the GPU's reduce kernels share, so that both give the same bits. */
 #ifndef TUTTI_KERNELS_ARITHMETIC_H
 #define TUTTI_KERNELS_ARITHMETIC_H
 
 #include <stdint.h>
 
-/* They have the values of ncclRedOp_t, and the last that of ncclNumOps. */
+/* A fold is a reduction operator. The folds have the values of ncclRedOp_t, and the scaled sum that of ncclNumOps. */
 enum tutti_fold {
     TUTTI_FOLD_SUM,
     TUTTI_FOLD_PRODUCT,
@@ -17,8 +17,8 @@ enum tutti_fold {
 
 /* An average is a sum and then a division. For float32, float64 and bfloat16 that sum can overflow where the average
  * would not. So each input is first multiplied by this power of two, and so is the divisor. The rounded sum of the
- * largest values then stays finite in any order, and no bit of the result changes unless a scaled input is subnormal.
- */
+ * largest values then stays finite in any order, and no bit of the result changes unless a scaled input is
+ * subnormal. */
 static inline float tutti_average_scale(int ranks) {
     float scale = 1;
     for (int rest = ranks - 1; rest; rest /= 2)
@@ -53,7 +53,7 @@ struct small_float {
 
 static const struct small_float float16_format = {16, 10, 15, 0x7bff, 0x7c00, 0x7c00, F16_NAN};
 
-/* By encoding (OCP, FNUZ), then E4M3 and E5M2. They saturate, as HIP's conversions do. */
+/* The table is indexed by encoding (OCP, FNUZ), then by type (E4M3, E5M2). All four saturate, as in HIP. */
 static const struct small_float fp8_formats[2][2] = {
     {{8, 3, 7, 0x7e, 0x7e, 0x7e, 0x7f}, {8, 2, 15, 0x7b, 0x7c, 0x7b, 0x7f}},
     {{8, 3, 8, 0x7f, 0x7f, 0x7f, 0x80}, {8, 2, 16, 0x7f, 0x7f, 0x7f, 0x80}},

@@ -5,7 +5,7 @@
 
 #include <errno.h>
 
-/* How long a leaving rank waits for its last messages to arrive. The first allows for a packet lost three times. */
+/* How long a leaving rank waits for its last messages to arrive. A goodbye allows for a packet lost three times. */
 #define GOODBYE_PATIENCE (3 * TUTTI_SECOND)
 #define ABORT_PATIENCE (300 * TUTTI_MILLISECOND)
 
@@ -170,7 +170,7 @@ static bool spread_any_failure(struct tutti_control *control) {
     return true;
 }
 
-static void take_leave(struct tutti_control *control) {
+static void leave(struct tutti_control *control) {
     if (control->joined)
         tutti_oob_send_posted(&control->oob);
     enum tutti_leave how = spread_any_failure(control) ? TUTTI_LEAVES_FAILED
@@ -212,7 +212,7 @@ static void *serve(void *argument) {
     /* This rank may have failed before it reached the root, whose ranks would then wait for it. */
     if (!control->join.placed && tutti_health_result(oob->health) == ncclSystemError)
         tutti_rpc_tell_root(&control->join.rendezvous.root, oob->rank, ncclSystemError, oob->health->message);
-    take_leave(control);
+    leave(control);
     return NULL;
 }
 
@@ -241,7 +241,7 @@ ncclResult_t tutti_control_start(struct tutti_control *control) {
 }
 
 /* Returns true if the caller must wait for the thread. */
-static bool dismiss(struct tutti_control *control) {
+static bool request_stop(struct tutti_control *control) {
     if (!control->running)
         return false;
     TAILQ_REMOVE(&running, control, node);
@@ -255,9 +255,9 @@ static bool dismiss(struct tutti_control *control) {
 
 void tutti_control_stop(struct tutti_control *control) {
     tutti_lock(TUTTI_LOCK_CONTROLS);
-    bool dismissed = dismiss(control);
+    bool must_wait = request_stop(control);
     tutti_unlock(TUTTI_LOCK_CONTROLS);
-    if (dismissed)
+    if (must_wait)
         pthread_join(control->thread, NULL);
 }
 
@@ -275,7 +275,7 @@ __attribute__((destructor(101))) static void leave_at_exit(void) {
     for (struct tutti_control *control; (control = TAILQ_FIRST(&running));) {
         if (control->fork_depth == tutti_fork_depth)
             NOTIFY_NEWEST_FIRST(control, at_exit);
-        if (!dismiss(control))
+        if (!request_stop(control))
             continue;
         pthread_join(control->thread, NULL);
         tutti_health_fail(control->oob.health, ncclInvalidUsage, "the process is exiting");

@@ -37,7 +37,7 @@ struct tutti_service {
 
 enum { TUTTI_MAX_SERVICES = 12 };
 
-/* Start from zeros. */
+/* The communicator owns this struct, which starts as all zeros. */
 struct tutti_control {
     struct tutti_oob oob;
     struct tutti_join join;
@@ -47,8 +47,8 @@ struct tutti_control {
         void *owner;
     } services[TUTTI_MAX_SERVICES];
     int service_count;
-    /* By rank: a connection with it has ended. This rank's own entry says that its control thread had to give up. The
-     * owner frees the array after tutti_control_close. */
+    /* lost[rank] is set once a connection with that rank has ended. This rank's own entry says that its control thread
+     * had to give up. The owner frees the array after tutti_control_close. */
     atomic_bool *lost;
     atomic_bool saw_silence;              /* a rank that looks gone may be running behind a broken link */
     TAILQ_HEAD(, tutti_absence) absences; /* oldest first */
@@ -62,7 +62,7 @@ struct tutti_control {
 
 /* Call it before the thread starts. The service's hooks and handlers get `owner`. */
 void tutti_control_add_service(struct tutti_control *control, const struct tutti_service *service, void *owner);
-/* Listens at the contact. */
+/* Opens the rank's listener at the contact. */
 ncclResult_t tutti_control_open(struct tutti_control *control, const struct tutti_contact *contact, int rank,
                                 int nranks, struct tutti_health *health);
 /* Starts the thread, once tutti_join_begin has prepared control->join. */

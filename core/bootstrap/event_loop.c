@@ -44,7 +44,7 @@ static bool reserve(struct tutti_bytes *bytes, size_t more) {
     return TUTTI_RESERVE(bytes->data, bytes->capacity, bytes->end + more);
 }
 
-/* A peer infos is large and comes once, so an empty buffer is not kept. */
+/* The message with all peer infos is large and comes only once, so an empty buffer is freed. */
 static void release_if_empty(struct tutti_bytes *bytes) {
     if (bytes->start == bytes->end) {
         free(bytes->data);
@@ -204,7 +204,7 @@ static bool take_greeting(struct tutti_event_loop *loop, struct tutti_oob_connec
     return true;
 }
 
-/* False if the peer broke the protocol. */
+/* Returns false if the peer broke the protocol. */
 static bool deliver(struct tutti_event_loop *loop, struct tutti_oob_connection *connection) {
     struct tutti_bytes *in = &connection->in;
     if (!connection->greeted && in->end - in->start >= sizeof(struct greeting) && !take_greeting(loop, connection))
@@ -246,8 +246,8 @@ static void receive(struct tutti_event_loop *loop, struct tutti_oob_connection *
     release_if_empty(in);
 }
 
-/* The end of the stream makes the peer answer at once. A socket that is closed earlier is reset by whatever the peer
- * sends next, and then does not send a lost packet again. */
+/* Shutting down the write side makes the peer acknowledge at once. A socket that is closed before that is reset by
+ * whatever the peer sends next, and then no longer retransmits a lost packet. */
 static bool still_lingers(struct tutti_oob_connection *connection) {
     if (connection->ending == TUTTI_LINGERS) {
         shutdown(connection->fd, SHUT_WR);
@@ -256,7 +256,8 @@ static bool still_lingers(struct tutti_oob_connection *connection) {
     return connection->ending == TUTTI_AWAITS_LAST_ACK && tutti_tcp_is_delivering(connection->fd);
 }
 
-/* Frees dropped connections that have nothing left to send, and the oldest strangers if there are too many. */
+/* Frees dropped connections that have nothing left to send. If too many incoming connections have not greeted yet, it
+ * drops the oldest of them. */
 static void sweep(struct tutti_event_loop *loop) {
     int strangers = 0;
     TUTTI_FOR_EACH_SAFE (connection, &loop->connections, node) {

@@ -1,8 +1,8 @@
-/* A listener and a set of control connections that one thread serves without ever blocking on one of them.
+/* A socket event loop: one thread serves a listener and a set of TCP control connections, and never blocks on one.
  *
- * Both ends open with a greeting that shows the listener's secret. The owner never hears of an incoming connection
- * that does not. The event loop owns the connections; a pointer to one is good until its `closed` call or
- * tutti_loop_drop. */
+ * Both ends start with a greeting that carries the listener's secret. The loop's owner never hears of an incoming
+ * connection with a wrong greeting. The loop owns the connections. A pointer to one is valid until the handler's
+ * `closed` call or tutti_loop_drop. */
 #ifndef TUTTI_BOOTSTRAP_EVENT_LOOP_H
 #define TUTTI_BOOTSTRAP_EVENT_LOOP_H
 
@@ -23,7 +23,7 @@ struct tutti_oob_connection {
     int rank;                     /* the other end's, or TUTTI_NO_RANK */
     struct tutti_contact contact; /* of the end that listened */
     bool outgoing, greeted, dropped;
-    bool is_connected; /* the other host has taken it */
+    bool is_connected; /* the other host has accepted it */
     bool has_joined;   /* the other end had finished its init when it greeted; the owner may learn of that later */
     enum { TUTTI_CLOSES_AT_ONCE, TUTTI_LINGERS, TUTTI_AWAITS_LAST_ACK } ending;
     int write_error, connect_error;
@@ -32,10 +32,10 @@ struct tutti_oob_connection {
     bool ended_after_silence;    /* so its reset may only mean that the other end had given this one up */
     char host[TUTTI_HOST_BYTES]; /* the other end's, once it has greeted */
     struct tutti_bytes in, out;
-    /* For the owner. */
+    /* The remaining fields are for the loop's owner. */
     bool wants_peer_infos, said_goodbye, knows_failure, awaits_reply;
     uint32_t request[4]; /* of an RPC that awaits its reply */
-    /* For a RPC: when it first asked this rank, and how many connections in a row have ended ungreeted. */
+    /* An RPC client notes when it first asked this rank, and how many connections in a row ended with no greeting. */
     int64_t first_asked;
     int retries;
 };
@@ -54,7 +54,7 @@ struct tutti_event_loop {
     int host_timeout; /* seconds, or 0. Set it before there is a connection. */
     int64_t next_silence_check;
     bool has_joined;    /* the addresses have worked, so a missing route is taken for a flap */
-    bool out_of_memory; /* it cost a connection, whose other end will take this one for gone */
+    bool out_of_memory; /* a connection was closed for it, so its other end thinks this one gone */
     int listener;
     int doorbell;                                   /* any thread may ring it to end tutti_loop_poll */
     TAILQ_HEAD(, tutti_oob_connection) connections; /* newest first */
@@ -62,39 +62,38 @@ struct tutti_event_loop {
     size_t polled_capacity;
 };
 
-/* A port of 0 is replaced in event loop->contact, and with a null contact it does not listen. On failure there is
- * nothing to close. */
+/* Listens at `contact`, unless that is null. For a port of 0, loop->contact gets the port that the system chose. On
+ * failure there is nothing to close. */
 ncclResult_t tutti_loop_open(struct tutti_event_loop *loop, const struct tutti_contact *contact, int rank,
                              const struct tutti_loop_handler *handler, void *owner);
 void tutti_loop_stop_listening(struct tutti_event_loop *loop);
-/* Ends all connections, after waiting for what is queued to leave, and where `ending` says so, to arrive. Calls no
- * handler. The doorbell may still be rung. */
+/* Closes all connections. It first waits up to `patience` for queued data to be sent, and where `ending` says so, to be
+ * acknowledged. It calls no handler. The doorbell may still be rung afterwards. */
 void tutti_loop_hang_up(struct tutti_event_loop *loop, int64_t patience);
-/* Hangs up, and frees the rest. */
+/* Hangs up, and frees the loop's other resources. */
 void tutti_loop_close(struct tutti_event_loop *loop);
 
-/* Null with errno set if it fails at once; a later failure comes through `closed`. A host that cannot be reached is
- * tried until it counts as silent. */
+/* Starts to connect. Returns null with errno set if that fails at once; a later failure comes through `closed`. A host
+ * that cannot be reached is retried until it counts as silent. */
 struct tutti_oob_connection *tutti_loop_connect(struct tutti_event_loop *loop, const struct tutti_contact *contact,
                                                 int rank);
-/* These queue. A failure comes through `closed`. The second sends two parts as one payload. */
+/* These two functions queue a message, the second with a payload in two parts. A failure comes through `closed`. */
 void tutti_loop_send(struct tutti_oob_connection *to, uint32_t type, const void *payload, size_t size);
 void tutti_loop_send_parts(struct tutti_oob_connection *to, uint32_t type, const void *head, size_t head_size,
                            const void *body, size_t body_size);
-/* Sends a failure on every connection that has neither brought nor been sent one. */
+/* Sends a failure on every live connection on which none has been sent or received yet. */
 void tutti_loop_spread_failure(struct tutti_event_loop *loop, ncclResult_t result, const char *message);
-/* Checks a TUTTI_FAILURE payload. What is malformed becomes a failure too. */
+/* Decodes a TUTTI_FAILURE payload. A malformed payload also yields a failure. */
 struct tutti_failure tutti_loop_read_failure(struct tutti_oob_connection *from, const void *payload, size_t size);
-/* Closes it once its queue is sent. The owner hears no more of it. */
+/* Closes the connection once its queued data is sent. The owner hears no more of it. */
 void tutti_loop_drop(struct tutti_oob_connection *connection);
-/* The same, at once. */
+/* Drops the connection, discards its queued data, and resets it. */
 void tutti_loop_cut(struct tutti_oob_connection *connection);
 
-/* Waits for traffic, the doorbell or the deadline, and calls the handler. After a failure the event loop no longer
- * listens. */
+/* Waits for traffic, the doorbell or the deadline, and calls the handler. After a failure the loop stops listening. */
 ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline);
 
-/* Whether the owner may send on it and count on it. */
+/* Returns true if the owner may send on the connection, and will be told if it ends. */
 static inline bool tutti_oob_connection_is_live(const struct tutti_oob_connection *connection) {
     return !connection->dropped && (connection->outgoing || connection->greeted);
 }

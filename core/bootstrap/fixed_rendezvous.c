@@ -16,31 +16,31 @@ const char *tutti_origin_variables(enum tutti_origin origin) {
     return variables[origin];
 }
 
-static bool may_pass(const char *problem) {
+static bool is_transient(const char *problem) {
     return strcmp(problem, gai_strerror(EAI_NONAME)) == 0 || strcmp(problem, gai_strerror(EAI_NODATA)) == 0 ||
            strcmp(problem, gai_strerror(EAI_AGAIN)) == 0;
 }
 
-ncclResult_t tutti_rendezvous_resolve(const struct tutti_settings *settings, const char *place, const char *variable,
-                                      bool must_exist, struct tutti_address *address) {
+ncclResult_t tutti_rendezvous_resolve(const struct tutti_settings *settings, const char *host_port,
+                                      const char *variable, bool must_exist, struct tutti_address *address) {
     int64_t deadline = tutti_deadline(settings->timeout);
     const char *problem;
-    while ((problem = tutti_address_resolve(place, tutti_settings_family(settings), address))) {
-        if (must_exist || !may_pass(problem))
-            return TUTTI_FAIL(ncclInvalidArgument, "%s (%s) is not a usable HOST:PORT or [IPV6]:PORT: %s%s", place,
+    while ((problem = tutti_address_resolve(host_port, tutti_settings_family(settings), address))) {
+        if (must_exist || !is_transient(problem))
+            return TUTTI_FAIL(ncclInvalidArgument, "%s (%s) is not a usable HOST:PORT or [IPV6]:PORT: %s%s", host_port,
                               variable, problem, must_exist ? ". Set NCCL_COMM_ID instead" : "");
         if (tutti_now() >= deadline)
-            return TUTTI_FAIL(ncclTimeout, "cannot find the address of %s (%s) within %d s (TUTTI_TIMEOUT): %s", place,
-                              variable, settings->timeout, problem);
-        tutti_warn_once("cannot find the address of %s (%s) yet: %s. Waiting for the name to appear", place, variable,
-                        problem);
+            return TUTTI_FAIL(ncclTimeout, "cannot find the address of %s (%s) within %d s (TUTTI_TIMEOUT): %s",
+                              host_port, variable, settings->timeout, problem);
+        tutti_warn_once("cannot find the address of %s (%s) yet: %s. Waiting for the name to appear", host_port,
+                        variable, problem);
         tutti_sleep(LOOKUP_INTERVAL);
     }
     return ncclSuccess;
 }
 
-/* Puts this host's best address in the place of the root's. Other hosts may know it by another, so the root is to
- * listen on all, unless the settings allow only loopback. */
+/* Replaces the root's address with this host's best one. Other hosts may know this host by another address, so the root
+ * listens on all of them, unless the settings allow only loopback. */
 static ncclResult_t use_own_address(const struct tutti_settings *settings, struct tutti_rendezvous *rendezvous) {
     struct tutti_contact own;
     ncclResult_t result = tutti_contact_create(settings, NULL, &own);
@@ -52,13 +52,13 @@ static ncclResult_t use_own_address(const struct tutti_settings *settings, struc
     return ncclSuccess;
 }
 
-ncclResult_t tutti_rendezvous_fix(const struct tutti_settings *settings, enum tutti_origin origin, const char *place,
-                                  uint64_t salt, struct tutti_rendezvous *rendezvous) {
+ncclResult_t tutti_rendezvous_fix(const struct tutti_settings *settings, enum tutti_origin origin,
+                                  const char *host_port, uint64_t salt, struct tutti_rendezvous *rendezvous) {
     *rendezvous = (struct tutti_rendezvous){.root.secret = tutti_secret_from_key(settings, salt), .origin = origin};
-    bool is_node = origin == TUTTI_FROM_SLURM || origin == TUTTI_FROM_PALS;
-    ncclResult_t result =
-        tutti_rendezvous_resolve(settings, place, tutti_origin_variables(origin), is_node, &rendezvous->root.address);
-    if (!result && tutti_is_loopback_unasked(place, &rendezvous->root.address))
+    bool must_exist = origin == TUTTI_FROM_SLURM || origin == TUTTI_FROM_PALS;
+    ncclResult_t result = tutti_rendezvous_resolve(settings, host_port, tutti_origin_variables(origin), must_exist,
+                                                   &rendezvous->root.address);
+    if (!result && tutti_is_loopback_unasked(host_port, &rendezvous->root.address))
         return use_own_address(settings, rendezvous);
     return result;
 }

@@ -62,7 +62,7 @@ static void lose_root(struct tutti_join *join, const char *host, int error) {
                           address.text, tutti_errno_text(error));
 }
 
-static void call_root(struct tutti_join *join) {
+static void connect_to_root(struct tutti_join *join) {
     join->retry_time = TUTTI_NEVER;
     join->root = tutti_loop_connect(&join->oob->loop, &join->rendezvous.root, TUTTI_NO_RANK);
     if (join->root)
@@ -91,7 +91,7 @@ static size_t peer_infos_bytes(const struct tutti_oob *oob) {
     return (size_t)oob->nranks * sizeof *oob->peer_infos;
 }
 
-static void pass_peer_infos_on(struct tutti_oob *oob) {
+static void forward_peer_infos(struct tutti_oob *oob) {
     if (!oob->peer_infos)
         return;
     TUTTI_FOR_EACH (child, &oob->loop.connections, node) {
@@ -110,7 +110,7 @@ static void take_peer_infos(struct tutti_oob *oob, const void *payload) {
     memcpy(oob->peer_infos, payload, peer_infos_bytes(oob));
     for (struct tutti_peer_info *info = oob->peer_infos; info < oob->peer_infos + oob->nranks; info++)
         info->host[sizeof info->host - 1] = info->network[sizeof info->network - 1] = '\0';
-    pass_peer_infos_on(oob);
+    forward_peer_infos(oob);
     tutti_peer_infos_check(oob->peer_infos, oob->nranks, oob->health);
 }
 
@@ -121,7 +121,7 @@ bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection 
         return take_place(join, *(const struct tutti_place *)payload);
     if (type == TUTTI_ADOPT) {
         from->wants_peer_infos = true;
-        pass_peer_infos_on(oob);
+        forward_peer_infos(oob);
     } else if (type == TUTTI_PEER_INFOS && size == peer_infos_bytes(oob) && !oob->peer_infos) {
         take_peer_infos(oob, payload);
     } else if (type == TUTTI_BARRIER && size == sizeof(uint32_t)) {
@@ -143,7 +143,7 @@ bool tutti_join_on_closed(struct tutti_join *join, struct tutti_oob_connection *
     return true;
 }
 
-/* Whether every rank has the peer infos, and has been told all that it needs from this one. */
+/* Returns true once every rank has the peer infos, and has been sent all that it needs from this rank. */
 static bool advance_barrier(struct tutti_join *join) {
     struct tutti_oob *oob = join->oob;
     for (uint32_t round = 0; 1 << round < oob->nranks; round++) {
@@ -189,7 +189,7 @@ int64_t tutti_join_advance(struct tutti_join *join) {
     if (tutti_health_result(oob->health))
         return TUTTI_NEVER;
     if (tutti_now() >= join->retry_time)
-        call_root(join);
+        connect_to_root(join);
     /* From here on it is the parent that would notice this rank's death. */
     if (join->root && join->parent && join->parent->greeted) {
         tutti_loop_send(join->root, TUTTI_CHECK_OUT, NULL, 0);

@@ -1,8 +1,8 @@
-/* A rank's way into a communicator, driven by the control thread's events.
+/* The state machine with which a rank joins a communicator. The control thread owns it and drives it.
  *
- * It checks in with a root, attaches to the parent that the root names, passes the peer infos on to its own children,
- * and ends with a dissemination barrier. The barrier's connections, to the ranks 1, 2, 4... ahead, stay as the graph
- * over which failures spread. Failures go to the out-of-band network's health. */
+ * The rank checks in with a root, connects to the parent that the root names, receives all peer infos, and forwards
+ * them to its children. It ends with a dissemination barrier. The barrier's connections, to the ranks 1, 2, 4... ahead,
+ * stay open as the graph over which failures spread. A failure to join is recorded in oob->health. */
 #ifndef TUTTI_BOOTSTRAP_JOIN_H
 #define TUTTI_BOOTSTRAP_JOIN_H
 
@@ -18,7 +18,7 @@ struct tutti_join_args {
     uint32_t terms;                      /* see struct tutti_check_in */
 };
 
-/* The place in the list of the root at which the rank checks in. */
+/* Returns the index in `rendezvous_list` of the root at which the rank checks in. */
 static inline int tutti_join_own_root(const struct tutti_join_args *args) {
     return tutti_root_of(args->rank, args->nranks, args->rendezvous_count);
 }
@@ -41,9 +41,9 @@ void tutti_join_begin(struct tutti_join *join, struct tutti_oob *oob, const stru
                       const struct tutti_join_args *args, int timeout);
 /* Call it after every poll until join->done. Returns when it next needs to be called. */
 int64_t tutti_join_advance(struct tutti_join *join);
-/* For a join that has failed. Connects to the ranks that the barrier has not got to, so that they too are told why. */
+/* After a failed join, this connects to the ranks that the barrier has not reached, so that they too learn why. */
 void tutti_join_reach_the_rest(struct tutti_join *join);
-/* These say whether the event was the join's to handle. */
+/* These two functions return true if the event belonged to the join. */
 bool tutti_join_on_message(struct tutti_join *join, struct tutti_oob_connection *from, uint32_t type,
                            const void *payload, size_t size);
 bool tutti_join_on_closed(struct tutti_join *join, struct tutti_oob_connection *connection, int error);

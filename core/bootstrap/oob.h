@@ -1,4 +1,5 @@
-/* A rank's control connections, addressed by rank. One thread, the control thread, serves them; any thread may post. */
+/* The out-of-band network: a rank's TCP control connections, addressed by rank and opened on demand. The control thread
+ * owns the connections. Other threads post messages to a queue, from which the control thread sends them. */
 #ifndef TUTTI_BOOTSTRAP_OOB_H
 #define TUTTI_BOOTSTRAP_OOB_H
 
@@ -6,14 +7,14 @@
 #include "core/util/health.h"
 #include "core/util/system.h"
 
-/* When something breaks because a peer failed, the reason is given this long to come over the out-of-band network. */
+/* When something breaks because a peer failed, a rank waits this long for the cause to arrive out of band. */
 #define TUTTI_WAIT_FOR_CAUSE (200 * TUTTI_MILLISECOND)
 
 struct tutti_oob {
     struct tutti_event_loop loop;
     struct tutti_health *health;
     int rank, nranks;
-    struct tutti_peer_info *peer_infos; /* null until it arrives, then fixed */
+    struct tutti_peer_info *peer_infos; /* by rank; null until they arrive, then fixed */
     pthread_mutex_t outbox_lock;
     TAILQ_HEAD(, tutti_posted_message) outbox;
 };
@@ -23,18 +24,18 @@ ncclResult_t tutti_oob_open(struct tutti_oob *oob, const struct tutti_contact *c
 /* Call it once no thread can post any more. */
 void tutti_oob_close(struct tutti_oob *oob);
 
-/* For any thread, once there is a peer infos. Failures go to the out-of-band network's health. */
+/* Any thread may post a message once the peer infos have arrived. A failure is recorded in oob->health. */
 void tutti_oob_post(struct tutti_oob *oob, int rank, uint32_t type, const void *payload, size_t size);
 
-/* The rest is for the control thread. */
+/* The next four functions are for the control thread only. */
 void tutti_oob_send_posted(struct tutti_oob *oob);
-/* Connects first if need be. */
+/* Sends a message, and first connects to the rank if there is no connection yet. */
 void tutti_oob_send(struct tutti_oob *oob, int rank, uint32_t type, const void *payload, size_t size);
-/* A live connection with the rank, or null. One that has been greeted is preferred. */
+/* Returns a live connection with the rank, or null. It prefers one whose other end has greeted. */
 struct tutti_oob_connection *tutti_oob_find(struct tutti_oob *oob, int rank);
 void tutti_oob_fail_to_reach(struct tutti_oob *oob, int rank, const struct tutti_address *address, int error);
 
-/* Whether the other end is a rank of the communicator, and not a root or an RPC client. */
+/* Returns true if the other end is a rank of the communicator, and not a root or an RPC client. */
 static inline bool tutti_oob_is_peer(const struct tutti_oob *oob, const struct tutti_oob_connection *connection) {
     return oob->peer_infos && connection->rank >= 0 && connection->rank < oob->nranks;
 }
@@ -43,7 +44,7 @@ static inline bool tutti_oob_is_live_peer(const struct tutti_oob *oob, const str
     return tutti_oob_is_peer(oob, connection) && tutti_oob_connection_is_live(connection);
 }
 
-/* "rank 5 (node7)", or just "rank 5" before the peer infos. */
+/* A rank's name in messages is "rank 5 (node7)", or just "rank 5" before the peer infos have arrived. */
 struct tutti_rank_name {
     char text[64];
 };

@@ -5,7 +5,7 @@
 #include <errno.h>
 
 #define REDIAL_INTERVAL (100 * TUTTI_MILLISECOND)
-/* Where there is no host timeout. */
+/* The limit on retries when there is no host timeout. */
 #define REDIAL_TIME (60 * TUTTI_SECOND)
 
 static int probe_seconds(const struct tutti_event_loop *loop) {
@@ -40,8 +40,8 @@ int tutti_outage_redial(const struct tutti_event_loop *loop, struct tutti_oob_co
     return 0;
 }
 
-/* A host's kernel answers for a process that is slow or stopped. The kernel's own clock ran on while this one was
- * frozen, so what it says only ever moves `heard_at` forward. */
+/* A host's kernel answers probes even for a process that is slow or stopped. The local kernel's clock keeps running
+ * while this process is frozen, so its figure may only move `heard_at` forward. */
 static bool is_silent(struct tutti_oob_connection *connection, int64_t now, int64_t limit) {
     if (!connection->is_connected)
         return connection->outgoing && now - connection->heard_at > limit;
@@ -62,7 +62,7 @@ int tutti_outage_check(const struct tutti_event_loop *loop, struct tutti_oob_con
     return 0;
 }
 
-/* A host answers every probe until its process dies, and then closes unasked. */
+/* When a process dies, its host has answered every probe so far, and closes the connection without being probed. */
 bool tutti_outage_came_before_end(const struct tutti_event_loop *loop, const struct tutti_oob_connection *connection) {
     struct tutti_tcp_silence silence = tutti_tcp_silence(connection->fd);
     return silence.is_unanswered || (loop->host_timeout && silence.milliseconds > probe_seconds(loop) * 1500LL);

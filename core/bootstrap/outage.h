@@ -1,10 +1,11 @@
-/* What a event loop does about a host that does not answer: it connects again, and after the host timeout gives up. */
+/* How the event loop handles a network outage. It probes idle connections with TCP keepalive, retries connections that
+ * could not be made, and gives up on a host that stays silent for TUTTI_HOST_TIMEOUT. */
 #ifndef TUTTI_BOOTSTRAP_OUTAGE_H
 #define TUTTI_BOOTSTRAP_OUTAGE_H
 
 #include "core/bootstrap/event_loop.h"
 
-/* How long a host may be silent, and how often that is looked at. Together they stay within the host timeout. */
+/* These return how long a host may be silent, and how often that is checked. Their sum is within the host timeout. */
 static inline int64_t tutti_outage_limit(const struct tutti_event_loop *loop) {
     return loop->host_timeout * TUTTI_SECOND * 17 / 20;
 }
@@ -13,16 +14,16 @@ static inline int64_t tutti_outage_check_interval(const struct tutti_event_loop 
     return (int64_t)tutti_max((size_t)loop->host_timeout * TUTTI_SECOND / 20, TUTTI_LONGEST_SLEEP);
 }
 
-/* Gives the connection its socket, which may be -1, and has that probed. */
+/* Sets the connection's socket, which may be -1, and turns keepalive probes on. */
 void tutti_outage_watch(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection, int fd);
-/* For a connection that could not be made. Nothing has been sent, so its queue is whole. */
+/* Schedules a retry of a connection that could not be made. Nothing has been sent, so its queue is intact. */
 void tutti_outage_redial_later(struct tutti_oob_connection *connection, int error);
 
-/* These give the error with which the connection is to end, or 0. The first is for one that has no socket. */
+/* These two return the error with which the connection must end, or 0. The first retries one that has no socket. */
 int tutti_outage_redial(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection);
 int tutti_outage_check(const struct tutti_event_loop *loop, struct tutti_oob_connection *connection);
 
-/* For a connection that the other host has just closed or reset. */
+/* Returns true if the other host, which has just closed or reset the connection, had been silent before that. */
 bool tutti_outage_came_before_end(const struct tutti_event_loop *loop, const struct tutti_oob_connection *connection);
 
 #endif

@@ -6,8 +6,7 @@
 #include "core/util/health.h"
 #include "core/util/settings.h"
 
-/* Describes the process, its host and its settings. Higher layers add the CPUs, the descriptor socket and the device.
- */
+/* Describes the process, its host and its settings. Higher layers add the CPUs, the Unix socket and the device. */
 void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_settings *settings, const char *network);
 /* Fails `health` if two ranks differ in something that all must agree on. */
 void tutti_peer_infos_check(const struct tutti_peer_info *peer_infos, int nranks, struct tutti_health *health);

@@ -19,14 +19,14 @@ struct tutti_secret {
     uint64_t words[2];
 };
 
-/* A listener, and the secret that a connection to it must show. Each listener has its own secret. */
+/* A contact is a listener's address and the secret that a connection to it must show. Each listener has its own. */
 struct tutti_contact {
     struct tutti_secret secret;
     struct tutti_address address;
     uint32_t unused;
 };
 
-/* What every rank learns about every other at init, like NCCL's ncclPeerInfo. */
+/* Every rank learns this about every other rank at init, as with NCCL's ncclPeerInfo. */
 struct tutti_peer_info {
     struct tutti_contact contact;
     uint64_t fd_socket; /* the hash in its Unix socket's name; 0 if it shares no memory */
@@ -74,7 +74,7 @@ struct tutti_check_in {
 
 enum { TUTTI_NO_RANK = -1, TUTTI_RPC_CLIENT = -2 };
 
-/* A rank's parent in the tree down which the peer infos flow. With TUTTI_NO_RANK, the root itself is the parent. */
+/* The root tells each rank its parent in the tree that broadcasts the peer infos. TUTTI_NO_RANK means the root. */
 struct tutti_place {
     struct tutti_contact parent;
     int64_t parent_rank;
@@ -87,7 +87,7 @@ struct tutti_failure {
 
 enum { TUTTI_MAX_MESSAGE_BYTES = sizeof(struct tutti_check_in) + TUTTI_MAX_RANKS * sizeof(struct tutti_peer_info) };
 
-/* Takes the same time wherever the secrets differ. */
+/* The comparison takes constant time. */
 static inline bool tutti_secrets_match(const struct tutti_secret *a, const struct tutti_secret *b) {
     return !((a->words[0] ^ b->words[0]) | (a->words[1] ^ b->words[1]));
 }

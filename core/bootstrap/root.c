@@ -15,10 +15,10 @@ enum { FAN_OUT = 4, RANGES_NAMED = 16 };
 /* One communicator's rendezvous. It has begun once `infos` is set. */
 struct gathering {
     struct tutti_check_in terms; /* as the first arrival gave them */
-    int first_rank, end_rank;    /* the peer infos to gather. The first root gathers all. */
+    int first_rank, end_rank;    /* the ranks whose peer infos to gather. The first root gathers all. */
     int info_count;
     struct tutti_peer_info *infos; /* from first_rank; a peer info with no address has not come */
-    int *arrivals;                 /* the ranks that came in person, in order */
+    int *arrivals;                 /* the ranks that checked in here directly, in order */
     int arrival_count;
     int64_t deadline;
     struct tutti_oob_connection *to_first_root;
@@ -32,7 +32,7 @@ struct tutti_root {
     struct gathering gathering;
     atomic_bool stopping;
     atomic_int exited_rank;
-    atomic_int owners;             /* the thread, and the starter */
+    atomic_int references;         /* the thread, and the starter */
     pthread_mutex_t doorbell_lock; /* the thread closes the doorbell when it ends */
     bool ended;
 };
@@ -67,7 +67,7 @@ TUTTI_PRINTF(3) static void fail(struct tutti_root *root, ncclResult_t result, c
     end_gathering(root);
 }
 
-static void hand_out_peer_infos(struct tutti_root *root, const void *infos) {
+static void broadcast_peer_infos(struct tutti_root *root, const void *infos) {
     /* Under NCCL_COMM_ID the next communicator needs the port as soon as any rank has joined this one. */
     if (!root->lasting)
         tutti_loop_stop_listening(&root->loop);
@@ -78,7 +78,7 @@ static void hand_out_peer_infos(struct tutti_root *root, const void *infos) {
     end_gathering(root);
 }
 
-static void hand_in_share(struct tutti_root *root) {
+static void forward_to_first_root(struct tutti_root *root) {
     struct gathering *gathering = &root->gathering;
     struct tutti_check_in share = gathering->terms;
     share.first_rank = gathering->first_rank;
@@ -129,7 +129,7 @@ static bool read_check_in(const void *payload, size_t size, struct tutti_check_i
            size == sizeof *in + (size_t)in->info_count * sizeof(struct tutti_peer_info);
 }
 
-/* False if the rendezvous has failed. */
+/* Returns false if the rendezvous has failed. */
 static bool take_infos(struct tutti_root *root, const struct tutti_check_in *in, const char *infos) {
     struct gathering *gathering = &root->gathering;
     const struct tutti_check_in *terms = &gathering->terms;
@@ -204,9 +204,9 @@ static void check_in(struct tutti_root *root, struct tutti_oob_connection *from,
     if (gathering->info_count < gathering->end_rank - gathering->first_rank)
         return;
     if (gathering->terms.root_index)
-        hand_in_share(root);
+        forward_to_first_root(root);
     else
-        hand_out_peer_infos(root, gathering->infos);
+        broadcast_peer_infos(root, gathering->infos);
 }
 
 static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload,
@@ -219,7 +219,7 @@ static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t 
         fail(root, (ncclResult_t)failure.result, "%s", failure.message);
     } else if (type == TUTTI_PEER_INFOS && from == root->gathering.to_first_root &&
                size == (size_t)root->gathering.terms.nranks * sizeof(struct tutti_peer_info)) {
-        hand_out_peer_infos(root, payload);
+        broadcast_peer_infos(root, payload);
     } else if (type == TUTTI_CHECK_OUT) {
         tutti_loop_drop(from);
     }
@@ -272,8 +272,8 @@ static void check_for_absentees(struct tutti_root *root) {
         fail_for_absentees(root);
 }
 
-static void disown(struct tutti_root *root) {
-    if (atomic_fetch_sub(&root->owners, 1) == 1)
+static void drop_reference(struct tutti_root *root) {
+    if (atomic_fetch_sub(&root->references, 1) == 1)
         free(root);
 }
 
@@ -298,7 +298,7 @@ static void *serve(void *argument) {
     root->ended = true;
     pthread_mutex_unlock(&root->doorbell_lock);
     tutti_loop_close(&root->loop);
-    disown(root);
+    drop_reference(root);
     return NULL;
 }
 
@@ -311,7 +311,7 @@ static ncclResult_t start(struct tutti_contact *contact, bool lasting, const str
     *root = (struct tutti_root){.lasting = lasting,
                                 .job = *job,
                                 .exited_rank = TUTTI_NO_RANK,
-                                .owners = 2,
+                                .references = 2,
                                 .doorbell_lock = PTHREAD_MUTEX_INITIALIZER};
     ncclResult_t result = tutti_loop_open(&root->loop, contact, TUTTI_NO_RANK, &handler, root);
     if (result)
@@ -352,12 +352,12 @@ void tutti_root_stop(struct tutti_root *root) {
     root->stopping = true;
     wake(root);
     pthread_join(root->thread, NULL);
-    disown(root);
+    drop_reference(root);
 }
 
 void tutti_root_release(struct tutti_root *root) {
     pthread_detach(root->thread);
-    disown(root);
+    drop_reference(root);
 }
 
 void tutti_root_rank_exited(struct tutti_root *root, int rank) {

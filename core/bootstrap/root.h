@@ -1,7 +1,8 @@
-/* A rendezvous root: a thread that gathers every rank's peer info, and hands the peer infos back.
+/* The bootstrap root: a thread that gathers every rank's peer info, and broadcasts the whole array back.
  *
- * It hangs each rank, as it arrives, into a tree of those that came before, and holds only the top few connections.
- * The peer infos flows down that tree, and until then the tree carries the news of any death. */
+ * The root adds each rank, as it arrives, to a tree of the earlier ranks, and keeps connections only to the top few.
+ * The peer infos travel down that tree, and until then the tree carries the news of any rank's death. Whoever starts a
+ * root must either stop it or release it. */
 #ifndef TUTTI_BOOTSTRAP_ROOT_H
 #define TUTTI_BOOTSTRAP_ROOT_H
 
@@ -9,19 +10,19 @@
 
 struct tutti_root;
 
-/* A port of 0 in contact is replaced. A lasting root serves one communicator after another; any other serves one. */
+/* Starts a root, and fills in the contact's port if it is 0. Only a lasting root serves more than one communicator. */
 ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struct tutti_root **started);
-/* The same for one communicator, where ranks of another job may come. They are told so, and the rest go on. */
+/* Starts a root for one communicator of one job. It turns other jobs' ranks away, which does not disturb the rest. */
 ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struct tutti_job_id *job,
                                       struct tutti_root **started);
-/* Ends and frees it. Null is ignored. */
+/* Stops the root and frees it. Null is ignored. */
 void tutti_root_stop(struct tutti_root *root);
-/* Instead: leaves it to free itself when it has served. */
+/* Detaches the root, which frees itself once it has served its communicator. */
 void tutti_root_release(struct tutti_root *root);
-/* For a launcher: this rank has exited, so any rendezvous that lacks it must fail. */
+/* A launcher calls this when a rank has exited, so that any rendezvous that needs the rank fails. */
 void tutti_root_rank_exited(struct tutti_root *root, int rank);
 
-/* With several roots, each gathers consecutive ranks. */
+/* Returns the index of a rank's root. With several roots, each gathers a range of consecutive ranks. */
 static inline int tutti_root_of(int rank, int nranks, int root_count) {
     return (int)((int64_t)rank * root_count / nranks);
 }

@@ -14,7 +14,7 @@ enum { ASKED_AT_ONCE = 64, MOST_RETRIES = 3 };
 
 struct progress {
     const struct tutti_rpc *rpc;
-    int waiting; /* with those put off */
+    int waiting; /* including the ranks that are put off */
     int own_error;
     struct put_off {
         int rank, retries;
@@ -28,7 +28,8 @@ static bool share_a_host(const struct tutti_rpc *rpc, int one, int other) {
     return memcmp(a->ip, b->ip, sizeof a->ip) == 0;
 }
 
-static void give(const struct tutti_rpc *rpc, int rank, enum tutti_reply reply, const void *payload, size_t size) {
+static void report_reply(const struct tutti_rpc *rpc, int rank, enum tutti_reply reply, const void *payload,
+                         size_t size) {
     if (reply == TUTTI_UNREACHABLE && rpc->unreachable && !rpc->unreachable[rank])
         for (int other = 0; other < rpc->info_count; other++)
             rpc->unreachable[other] |= share_a_host(rpc, rank, other);
@@ -39,7 +40,7 @@ static void give(const struct tutti_rpc *rpc, int rank, enum tutti_reply reply, 
 static void conclude(struct progress *progress, struct tutti_oob_connection *connection, enum tutti_reply reply,
                      const void *payload, size_t size) {
     progress->waiting--;
-    give(progress->rpc, connection->rank, reply, payload, size);
+    report_reply(progress->rpc, connection->rank, reply, payload, size);
     tutti_loop_cut(connection);
 }
 
@@ -66,7 +67,7 @@ static bool means_gone(int error) {
 
 static void on_closed(void *owner, struct tutti_oob_connection *connection, int error) {
     struct progress *progress = owner;
-    /* A listener that is swamped drops callers before it has read their greeting. */
+    /* An overloaded listener drops connections before it has read their greeting. */
     if (!connection->greeted && (error == ECONNRESET || error == EPIPE) && connection->retries < MOST_RETRIES)
         put_off(progress, connection);
     else if (means_gone(error) || tutti_error_is_silence(error))
@@ -75,21 +76,21 @@ static void on_closed(void *owner, struct tutti_oob_connection *connection, int 
         progress->own_error = error;
 }
 
-static void ask(struct progress *progress, struct tutti_event_loop *loop, struct put_off whom) {
-    int rank = whom.rank;
+static void ask(struct progress *progress, struct tutti_event_loop *loop, struct put_off target) {
+    int rank = target.rank;
     const struct tutti_rpc *rpc = progress->rpc;
     if (rpc->unreachable && rpc->unreachable[rank]) {
-        give(rpc, rank, TUTTI_UNREACHABLE, NULL, 0);
+        report_reply(rpc, rank, TUTTI_UNREACHABLE, NULL, 0);
         return;
     }
     struct tutti_oob_connection *connection = tutti_loop_connect(loop, &rpc->infos[rank].contact, rank);
     progress->waiting += connection != NULL;
     if (connection) {
-        connection->first_asked = whom.first_asked;
-        connection->retries = whom.retries;
+        connection->first_asked = target.first_asked;
+        connection->retries = target.retries;
         tutti_loop_send(connection, rpc->type, rpc->question, rpc->size);
     } else if (means_gone(errno)) {
-        give(rpc, rank, TUTTI_GONE, NULL, 0);
+        report_reply(rpc, rank, TUTTI_GONE, NULL, 0);
     } else {
         progress->own_error = errno;
     }

@@ -13,9 +13,9 @@
 static const struct description {
     enum tutti_launcher launcher;
     const char *rank, *size, *local_rank;
-    const char *signs[2]; /* if not the rank and the size. A batch script has SLURM_PROCID, and is no step. */
+    const char *signs[2]; /* show the launcher, if rank and size do not: batch scripts have SLURM_PROCID too */
     const char *needs[3]; /* to find the other ranks */
-    const char *id[2];    /* the same on all ranks of one launch, and on no others */
+    const char *id[2];    /* the same on all ranks of one run, and on no others */
 } descriptions[] = {
     {TUTTI_BY_SETTINGS, "TUTTI_RANK", "TUTTI_NRANKS", .needs = {"TUTTI_UNIQUE_ID or NCCL_COMM_ID"}},
     {TUTTI_TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK", .needs = {"MASTER_ADDR", "MASTER_PORT"}},
@@ -38,10 +38,10 @@ static const struct description {
 };
 enum { DESCRIPTIONS = TUTTI_LENGTH(descriptions) };
 
-/* Ranks that come with no size. Rank 0 is refused too, unless a plain batch script or shell may have that value. */
+/* Variables that give a rank but no size. Even rank 0 is refused, unless a plain batch script or shell may set it. */
 static const struct stray_rank {
     const char *variable, *launcher;
-    const char *alone; /* the value that shows nothing */
+    const char *alone; /* the value that a lone process may have too */
 } stray_ranks[] = {
     {"ALPS_APP_PE", "aprun", NULL},      {"JOB_COMPLETION_INDEX", "an indexed Kubernetes Job", NULL},
     {"LSF_PM_TASKID", "blaunch", NULL},  {"MP_CHILD", "poe", NULL},
@@ -50,7 +50,7 @@ static const struct stray_rank {
     {"PBS_VNODENUM", "pbsdsh", "0"},     {"SLURM_PROCID", "srun", "0"},
 };
 
-/* What the environment holds of a description. */
+/* What the environment holds of one launcher's variables. */
 struct reading {
     const struct description *description;
     const char *sign; /* a variable that is set; null if this launcher is not there */
@@ -81,7 +81,7 @@ static void read_pals_size(struct reading *reading) {
         reading->size = pals.nranks;
 }
 
-static ncclResult_t read_place(const struct tutti_settings *settings, struct reading *reading) {
+static ncclResult_t read_rank_and_size(const struct tutti_settings *settings, struct reading *reading) {
     const struct description *from = reading->description;
     if (from->launcher == TUTTI_BY_SETTINGS) {
         reading->rank = settings->rank;
@@ -110,15 +110,15 @@ static ncclResult_t read_place(const struct tutti_settings *settings, struct rea
 static ncclResult_t read_description(const struct tutti_settings *settings, const struct description *from,
                                      struct reading *reading) {
     *reading = (struct reading){.description = from, .rank = -1, .size = -1};
-    ncclResult_t result = read_place(settings, reading);
+    ncclResult_t result = read_rank_and_size(settings, reading);
     bool lacks_size = reading->size < 0 && !*reading->missing;
     if (reading->rank < 0)
         note_missing(reading, from->rank);
     if (lacks_size)
         note_missing(reading, from->size);
-    bool has_own_way = from->launcher != TUTTI_BY_SETTINGS && from->launcher != TUTTI_WITHOUT_EXCHANGE;
-    bool needs_way = (reading->size != 1 || has_own_way) && !settings->unique_id && !settings->comm_id;
-    for (size_t i = 0; needs_way && i < TUTTI_LENGTH(from->needs) && from->needs[i]; i++)
+    bool has_own_rendezvous = from->launcher != TUTTI_BY_SETTINGS && from->launcher != TUTTI_WITHOUT_EXCHANGE;
+    bool needs_rendezvous = (reading->size != 1 || has_own_rendezvous) && !settings->unique_id && !settings->comm_id;
+    for (size_t i = 0; needs_rendezvous && i < TUTTI_LENGTH(from->needs) && from->needs[i]; i++)
         if (!tutti_job_variable(from->needs[i]))
             note_missing(reading, from->needs[i]);
     return result;
@@ -141,7 +141,7 @@ static ncclResult_t check_partial(const struct reading *part, const struct readi
                       size_differs ? whole->size : whole->rank, part->missing);
 }
 
-/* As a job of one, such a process would get its own input as the sum. */
+/* If such a process ran as a job of one rank, its all-reduce would silently return its own input. */
 static ncclResult_t refuse_stray_rank(void) {
     for (const struct stray_rank *stray = stray_ranks; stray < stray_ranks + TUTTI_LENGTH(stray_ranks); stray++) {
         const char *value = tutti_job_variable(stray->variable);
@@ -162,7 +162,7 @@ static bool is_one_run(const struct reading *chosen) {
            (!size || strtoll(size, NULL, 10) == chosen->size);
 }
 
-/* The launcher that numbered the ranks knows best. Ranks that were numbered by hand may come from several launches. */
+/* The id comes from the launcher that numbered the ranks. Ranks numbered by hand may come from several of its runs. */
 static struct tutti_job_id identify(const struct tutti_settings *settings, const struct reading *chosen) {
     struct tutti_job_id id = {0};
     for (size_t i = 0; i < TUTTI_LENGTH(chosen->description->id); i++)
@@ -202,7 +202,7 @@ ncclResult_t tutti_job_find(const struct tutti_settings *settings, struct tutti_
         if (!chosen && !*readings[i].missing)
             chosen = &readings[i];
     }
-    /* Others may start their ranks from a shell that is a step of one task. */
+    /* Another launcher may have been started from a shell that is itself a Slurm step of one task. */
     bool may_be_stray = !chosen || (chosen->description->launcher == TUTTI_SLURM && chosen->size == 1);
     for (const struct reading *part = readings; !result && part < (chosen ? chosen : end); part++) {
         result = check_partial(part, chosen);

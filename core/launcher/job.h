@@ -1,4 +1,5 @@
-/* The job that a launcher has described in the environment, and how its ranks come by a unique id. */
+/* Launcher detection: finds out from the environment which launcher started this process, with which rank and job
+ * size. */
 #ifndef TUTTI_LAUNCHER_JOB_H
 #define TUTTI_LAUNCHER_JOB_H
 
@@ -23,11 +24,11 @@ struct tutti_job {
     struct tutti_job_id id;
 };
 
-/* Where launchers are nested, it finds the innermost. It fails for a process that is plainly one of several, if it
- * cannot tell how to reach the others. */
+/* Finds the job, which is the innermost one if launchers are nested. It fails if the process is clearly one of several,
+ * but the environment does not say how to reach the others. */
 ncclResult_t tutti_job_find(const struct tutti_settings *settings, struct tutti_job *job);
 
-/* -1 if it is unset. */
+/* Parses an environment variable as a number from `least` to `most`. The number is -1 if the variable is unset. */
 ncclResult_t tutti_job_number(const char *name, int64_t least, int64_t most, int64_t *number);
 
 #endif

@@ -22,14 +22,14 @@ enum { PROBE_MILLISECONDS = 200 };
 /* Below the ports that Linux hands out, and below torchrun's. */
 enum { FIRST_PORT = 10007, PORT_COUNT = 16001 };
 
-struct place {
+struct host_port {
     char text[320];
 };
 
-static struct place name_place(const char *host, int port) {
-    struct place place;
-    snprintf(place.text, sizeof place.text, "%s:%d", host, port);
-    return place;
+static struct host_port format_host_port(const char *host, int port) {
+    struct host_port joined;
+    snprintf(joined.text, sizeof joined.text, "%s:%d", host, port);
+    return joined;
 }
 
 static int port_by_number(uint64_t number) {
@@ -40,20 +40,20 @@ static const char *loopback(const struct tutti_settings *settings) {
     return tutti_settings_family(settings) == AF_INET6 ? "::1" : "127.0.0.1";
 }
 
-/* What ranks that have no exchange work out for themselves. */
+/* The rendezvous that each rank works out for itself when the launcher has no key-value store. */
 struct agreement {
     enum tutti_origin origin;
-    const char *place;
+    const char *host_port;
     uint64_t salt;
     struct tutti_job_id job;
     bool hosts; /* this process starts the root now */
 };
 
-static ncclResult_t agree_on(const struct tutti_settings *settings, struct agreement agreement, ncclUniqueId *id) {
+static ncclResult_t derive_id(const struct tutti_settings *settings, struct agreement agreement, ncclUniqueId *id) {
     struct tutti_rendezvous rendezvous;
     struct tutti_root *root = NULL;
     ncclResult_t result =
-        tutti_rendezvous_fix(settings, agreement.origin, agreement.place, agreement.salt, &rendezvous);
+        tutti_rendezvous_fix(settings, agreement.origin, agreement.host_port, agreement.salt, &rendezvous);
     if (result)
         return result;
     rendezvous.job = agreement.job;
@@ -68,25 +68,24 @@ static ncclResult_t agree_on(const struct tutti_settings *settings, struct agree
     return ncclSuccess;
 }
 
-static ncclResult_t meet_in_step(const struct tutti_settings *settings, ncclUniqueId *id) {
+static ncclResult_t id_from_slurm(const struct tutti_settings *settings, ncclUniqueId *id) {
     struct tutti_slurm_step step;
     ncclResult_t result = tutti_slurm_read_step(&step);
     if (result)
         return result;
-    struct place place = name_place(step.has_one_node ? loopback(settings) : step.first_node,
-                                    step.reserved_port ? step.reserved_port : port_by_number(step.number));
-    return agree_on(settings, (struct agreement){TUTTI_FROM_SLURM, place.text, step.identity, .hosts = step.hosts}, id);
+    struct host_port root = format_host_port(step.has_one_node ? loopback(settings) : step.first_node,
+                                             step.reserved_port ? step.reserved_port : port_by_number(step.number));
+    return derive_id(settings, (struct agreement){TUTTI_FROM_SLURM, root.text, step.identity, .hosts = step.hosts}, id);
 }
 
-static ncclResult_t meet_under_pals(const struct tutti_settings *settings, const struct tutti_job *job,
-                                    ncclUniqueId *id) {
+static ncclResult_t id_from_pals(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
     struct tutti_pals_job pals;
     const char *problem = tutti_pals_read(&pals);
     if (problem)
         return TUTTI_FAIL(ncclSystemError, "cannot read PALS_APINFO: %s", problem);
-    struct place place =
-        name_place(pals.has_one_node ? loopback(settings) : pals.first_node, port_by_number(job->id.hash));
-    return agree_on(settings, (struct agreement){TUTTI_FROM_PALS, place.text, 0, job->id, job->rank == 0}, id);
+    struct host_port root =
+        format_host_port(pals.has_one_node ? loopback(settings) : pals.first_node, port_by_number(job->id.hash));
+    return derive_id(settings, (struct agreement){TUTTI_FROM_PALS, root.text, 0, job->id, job->rank == 0}, id);
 }
 
 /* Anyone may read the store, so there the secret is masked with the key. Doing it again takes the mask off. */
@@ -96,18 +95,19 @@ static void toggle_mask(const struct tutti_settings *settings, struct tutti_rend
         rendezvous->root.secret.words[i] ^= mask.words[i];
 }
 
-/* What rank 0 passes on if it cannot make an id, so that nobody waits. */
-static void word_failure(char value[TUTTI_ID_TEXT_BYTES]) {
+/* Rank 0 publishes this value if it cannot make an id, so that no rank waits for one. */
+static void format_failure(char value[TUTTI_ID_TEXT_BYTES]) {
     const char *restarts = tutti_job_variable("TORCHELASTIC_RESTART_COUNT");
     snprintf(value, TUTTI_ID_TEXT_BYTES, "failed%.9s", restarts ? restarts : "");
 }
 
-/* Whether it is from before a restart. Agents count restarts separately, so an id is judged by its root. */
+/* Returns true if the value predates a restart. Agents count restarts separately, so an id is stale if its root refuses
+ * connections. */
 static bool is_stale(const char *value) {
     char failure[TUTTI_ID_TEXT_BYTES];
     ncclUniqueId id;
     struct tutti_contact root;
-    word_failure(failure);
+    format_failure(failure);
     if (!tutti_id_from_text(value, &id) || !tutti_id_peek(&id, &root))
         return strcmp(value, failure) != 0;
     int fd = tutti_tcp_connect(&root.address), error = fd < 0 ? errno : 0;
@@ -127,18 +127,18 @@ static ncclResult_t exchange_in_store(const struct tutti_address *store, struct 
     return result;
 }
 
-/* `store` is null but for torchrun. */
+/* Passes rank 0's id through the launcher's key-value store. `store` is null except under torchrun. */
 static ncclResult_t pass_id(const struct tutti_settings *settings, const struct tutti_job *job,
                             const struct tutti_address *store, ncclUniqueId *id) {
     static atomic_uint exchanges;
     struct tutti_exchange exchange = {job->rank, settings->timeout, .deadline = tutti_deadline(settings->timeout)};
     snprintf(exchange.key, sizeof exchange.key, "tutti-id-%u", exchanges++);
-    /* Only a store can be reached from another job. */
+    /* Only torchrun's store can be reached from another job. */
     struct tutti_job_id own_job = store ? job->id : (struct tutti_job_id){0};
     struct tutti_rendezvous rendezvous;
     ncclResult_t made = job->rank == 0 ? tutti_rendezvous_create(settings, &own_job, &rendezvous) : ncclSuccess;
     if (made) {
-        word_failure(exchange.value);
+        format_failure(exchange.value);
     } else if (job->rank == 0) {
         if (store)
             toggle_mask(settings, &rendezvous);
@@ -161,23 +161,23 @@ static ncclResult_t pass_id(const struct tutti_settings *settings, const struct 
     return ncclSuccess;
 }
 
-static ncclResult_t meet_at_master(const struct tutti_settings *settings, const struct tutti_job *job,
-                                   ncclUniqueId *id) {
+static ncclResult_t id_from_master_addr(const struct tutti_settings *settings, const struct tutti_job *job,
+                                        ncclUniqueId *id) {
     const char *has_store = tutti_job_variable("TORCHELASTIC_USE_AGENT_STORE");
     int64_t port;
     ncclResult_t result = tutti_job_number("MASTER_PORT", 1, UINT16_MAX, &port);
     if (result)
         return result;
-    struct place place = name_place(tutti_job_variable("MASTER_ADDR"), (int)port);
+    struct host_port master = format_host_port(tutti_job_variable("MASTER_ADDR"), (int)port);
     if (!has_store || strcmp(has_store, "True") != 0)
-        return agree_on(settings, (struct agreement){TUTTI_FROM_MASTER_ADDR, place.text, 0, job->id, job->rank == 0},
-                        id);
+        return derive_id(settings, (struct agreement){TUTTI_FROM_MASTER_ADDR, master.text, 0, job->id, job->rank == 0},
+                         id);
     struct tutti_address store;
-    result = tutti_rendezvous_resolve(settings, place.text, "MASTER_ADDR", false, &store);
+    result = tutti_rendezvous_resolve(settings, master.text, "MASTER_ADDR", false, &store);
     return result ? result : pass_id(settings, job, &store, id);
 }
 
-static ncclResult_t meet(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
+static ncclResult_t obtain_id(const struct tutti_settings *settings, const struct tutti_job *job, ncclUniqueId *id) {
     *id = (ncclUniqueId){0};
     if (settings->unique_id && !tutti_id_from_text(settings->unique_id, id))
         return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_UNIQUE_ID is not %d lower-case hexadecimal digits",
@@ -185,14 +185,14 @@ static ncclResult_t meet(const struct tutti_settings *settings, const struct tut
     if (settings->unique_id)
         return ncclSuccess;
     if (settings->comm_id)
-        return agree_on(settings, (struct agreement){TUTTI_FROM_COMM_ID, settings->comm_id, .job = job->id}, id);
+        return derive_id(settings, (struct agreement){TUTTI_FROM_COMM_ID, settings->comm_id, .job = job->id}, id);
     if (job->launcher == TUTTI_PALS)
-        return meet_under_pals(settings, job, id);
+        return id_from_pals(settings, job, id);
     if (job->launcher == TUTTI_TORCHRUN)
-        return meet_at_master(settings, job, id);
+        return id_from_master_addr(settings, job, id);
     if (job->launcher == TUTTI_SLURM ||
         (job->launcher == TUTTI_PMIX && job->is_slurm_step && tutti_slurm_confuses_pmix()))
-        return meet_in_step(settings, id);
+        return id_from_slurm(settings, id);
     const char *obstacle = job->launcher == TUTTI_PMIX ? tutti_pmix_load() : NULL;
     if (!obstacle)
         return pass_id(settings, job, NULL, id);
@@ -204,7 +204,7 @@ static ncclResult_t meet(const struct tutti_settings *settings, const struct tut
     tutti_warn_once("PMIx cannot be loaded: %s. Rank %d waits for the others as under srun --mpi=none, in vain if "
                     "any of them can load it",
                     obstacle, job->rank);
-    return meet_in_step(settings, id);
+    return id_from_slurm(settings, id);
 }
 
 ncclResult_t tutti_job_join(const struct tutti_options *options, ncclComm_t *comm) {
@@ -218,7 +218,7 @@ ncclResult_t tutti_job_join(const struct tutti_options *options, ncclComm_t *com
     tutti_options_override(options, &settings);
     bool is_alone = job.nranks == 1 && !settings.unique_id;
     if (!result && !is_alone)
-        result = meet(&settings, &job, &id);
+        result = obtain_id(&settings, &job, &id);
     tutti_settings_free(&settings);
     if (result)
         return result;

@@ -1,5 +1,5 @@
-/* Joins the job that a launcher has described in the environment, by getting all its ranks the same unique id. All
- * ranks must do so equally often, and one thread at a time. */
+/* Implements tuttiCommInitFromEnv: gives all ranks of the launcher's job the same unique id, and creates a communicator
+ * from it. All ranks must call it equally often, and from one thread at a time. */
 #ifndef TUTTI_LAUNCHER_MEET_H
 #define TUTTI_LAUNCHER_MEET_H
 

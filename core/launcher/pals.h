@@ -1,5 +1,5 @@
-/* HPE's PALS has no variable for the job's size in all versions. It leaves a file on each node, which PALS_APINFO
- * names. Flux and Slurm write the same file for Cray's MPI. */
+/* The reader for the file that HPE's PALS launcher leaves on each host and names in PALS_APINFO. Not all versions of
+ * PALS have a variable for the job's size. Flux and Slurm write the same file for Cray's MPI. */
 #ifndef TUTTI_LAUNCHER_PALS_H
 #define TUTTI_LAUNCHER_PALS_H
 
@@ -8,13 +8,13 @@
 struct tutti_pals_job {
     int nranks;
     bool has_one_node;
-    char first_node[65]; /* rank 0's */
+    char first_node[65]; /* the name of rank 0's host */
 };
 
-/* Returns null, or what is wrong with the file. */
+/* Reads the file. Returns null, or a text that says what is wrong with it. */
 const char *tutti_pals_read(struct tutti_pals_job *job);
-/* Whether the variables are from srun --mpi=cray_shasta. Slurm's own are then the better ones: a step inside that
- * step inherits these. */
+/* Returns true if srun --mpi=cray_shasta set the PALS variables. Slurm's own variables are then more reliable, since a
+ * nested step inherits the PALS ones. */
 bool tutti_pals_is_from_slurm(void);
 
 #endif

@@ -44,7 +44,7 @@ static void end_session(void) {
         pmix.finalize(NULL, 0);
 }
 
-/* Its thread inherits the mask, and so takes none of the program's signals. */
+/* PMIx's thread inherits the signal mask, and so takes none of the program's signals. */
 static int begin_session(void) {
     sigset_t all, earlier;
     sigfillset(&all);
@@ -62,7 +62,7 @@ static void on_fence(int status, void *context) {
     fence_status = status;
 }
 
-/* Gives FENCE_PENDING at the deadline. */
+/* Returns FENCE_PENDING at the deadline. */
 static int fence(int64_t deadline) {
     static const struct tutti_pmix_info collect = {TUTTI_PMIX_COLLECT_DATA, .value = {TUTTI_PMIX_BOOL, .flag = true}};
     if (atomic_exchange(&fence_status, FENCE_PENDING) == FENCE_PENDING)

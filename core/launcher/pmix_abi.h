@@ -1,4 +1,5 @@
-/* The little that Tutti uses of PMIx's client ABI, which is the same from version 3 to 6. A test holds it to pmix.h. */
+/* The part of PMIx's client ABI that Tutti uses, which is the same from version 3 to 6. A test compares it with
+ * pmix.h. */
 #ifndef TUTTI_LAUNCHER_PMIX_ABI_H
 #define TUTTI_LAUNCHER_PMIX_ABI_H
 
@@ -30,7 +31,7 @@ struct tutti_pmix_info {
     struct tutti_pmix_value value;
 };
 
-/* In the order of their names in pmix.c. A status of 0 is success. */
+/* The members are in the order of their names in pmix.c. A status of 0 is success. */
 struct tutti_pmix_calls {
     int (*init)(struct tutti_pmix_process *self, struct tutti_pmix_info *infos, size_t info_count);
     int (*finalize)(const struct tutti_pmix_info *infos, size_t info_count);

@@ -42,9 +42,9 @@ bool tutti_slurm_confuses_pmix(void) {
     return false;
 }
 
-/* Each component of a heterogeneous step numbers its own tasks on a node. So they race for a socket's name instead,
- * which the winner keeps, to host the step's later communicators too. */
-static ncclResult_t stand_for_host(uint64_t identity, bool *won) {
+/* Each component of a heterogeneous step numbers its tasks on a host separately, so no local id can choose the root.
+ * The tasks race to bind a socket name instead. The winner keeps it, and starts the step's later roots too. */
+static ncclResult_t elect_root(uint64_t identity, bool *won) {
     static pid_t winner;
     *won = winner == getpid();
     if (*won)
@@ -62,8 +62,8 @@ static ncclResult_t stand_for_host(uint64_t identity, bool *won) {
                                : TUTTI_FAIL(ncclSystemError, "cannot make a Unix socket: %s", tutti_errno_text(errno));
 }
 
-/* The last of a list such as "12000-12003,12007", since --mpi=cray_shasta gives the first to Cray's PMI. Each
- * component of a heterogeneous step has its own list. */
+/* Returns the last port of a list such as "12000-12003,12007", since --mpi=cray_shasta gives the first to Cray's PMI.
+ * Returns 0 in a heterogeneous step, where each component has its own list. */
 static int read_reserved_port(void) {
     const char *list = tutti_job_variable("SLURM_STEP_RESV_PORTS"), *taken = tutti_job_variable("PMI_CONTROL_PORT");
     if (!list || tutti_job_variable("SLURM_HET_SIZE"))
@@ -91,5 +91,5 @@ ncclResult_t tutti_slurm_read_step(struct tutti_slurm_step *step) {
     step->identity = tutti_hash(tutti_hash_text(getuid(), nodes), numbers, sizeof numbers);
     step->reserved_port = read_reserved_port();
     step->number = (uint64_t)(numbers[0] * NUMBERS_BETWEEN_JOBS + numbers[1]);
-    return strcmp(own_node, step->first_node) == 0 ? stand_for_host(step->identity, &step->hosts) : ncclSuccess;
+    return strcmp(own_node, step->first_node) == 0 ? elect_root(step->identity, &step->hosts) : ncclSuccess;
 }

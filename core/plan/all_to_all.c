@@ -24,7 +24,7 @@ void tutti_all_to_all_direct(struct tutti_builder *b) {
         exchange(b, tutti_rank_at(b, distance));
 }
 
-/* In each round, ranks pair up whose numbers add up to the round's. */
+/* In each round, two ranks pair up if their sum is the round's number, modulo the number of ranks. */
 void tutti_all_to_all_pairwise(struct tutti_builder *b) {
     for (int round = 0; round < b->nranks; round++) {
         tutti_begin_round(b, b->call->in_place);

@@ -59,7 +59,7 @@ void tutti_reduce_scatter_bruck(struct tutti_builder *b) {
     }
 }
 
-/* Copies the blocks whose places have `bit` to or from a packet. Gives their number. */
+/* Copies the blocks whose positions have `bit` set into or out of a packet. Returns how many there are. */
 static int pack(struct tutti_builder *b, int bit, int packet, bool unpacks) {
     int packed = 0;
     tutti_begin_round(b, false);

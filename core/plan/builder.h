@@ -1,4 +1,5 @@
-/* What algorithms are written with. Running out of memory is noted in the plan, and later calls do nothing. */
+/* The plan builder, with which an algorithm appends rounds and steps to a plan that the caller owns. If memory runs
+ * out, the builder notes that in the plan, and later calls do nothing. */
 #ifndef TUTTI_PLAN_BUILDER_H
 #define TUTTI_PLAN_BUILDER_H
 
@@ -13,29 +14,29 @@ struct tutti_builder {
     unsigned lag; /* given to the steps that are added */
 };
 
-/* Consecutive elements of a buffer. */
+/* A block is a run of consecutive elements in a buffer. */
 struct tutti_block {
     size_t offset, count;
 };
 
 void tutti_begin_round(struct tutti_builder *b, bool overwrites_sends);
-/* For data that the peer copies, and for data that it reduces. */
+/* The peer copies the data of a send, and reduces the data of a contribution. */
 void tutti_add_send(struct tutti_builder *b, int peer, struct tutti_range from, size_t count);
 void tutti_add_contribution(struct tutti_builder *b, int peer, struct tutti_range from, size_t count);
 void tutti_add_receive(struct tutti_builder *b, int peer, struct tutti_range to, size_t count);
 void tutti_add_copy(struct tutti_builder *b, struct tutti_range from, struct tutti_range to, size_t count);
-/* Its sources follow, in order. */
+/* Adds a reduce step. The calls of tutti_add_source that follow give its sources, in order. */
 void tutti_add_reduce(struct tutti_builder *b, struct tutti_range to, size_t count);
 void tutti_add_source(struct tutti_builder *b, int peer, struct tutti_range from);
-/* Both in one. It takes the partial sources first, and otherwise keeps their order. */
+/* Adds a reduce step with its sources. It puts the partial sources first, and otherwise keeps their order. */
 void tutti_add_fold(struct tutti_builder *b, struct tutti_range to, size_t count, const struct tutti_source *sources,
                     int source_count);
-/* Folds the bias into part of the output, if the call has one. */
+/* If the call has a bias, this adds a round that folds it into the output, with one step for each of `parts` parts. */
 void tutti_add_bias_round(struct tutti_builder *b, int parts);
 
-/* Part `index` of the call's elements, when they are cut into nearly equal parts. Late parts may be empty. */
+/* Cuts the call's elements into nearly equal parts, and returns part `index`. The last parts may be empty. */
 struct tutti_block tutti_part(const struct tutti_builder *b, int index, int parts);
-/* A rank's block: for a collective that has one per rank, that; otherwise its part of the whole. */
+/* Returns a rank's block. In a collective that has no block per rank, that is the rank's part of the whole buffer. */
 struct tutti_block tutti_block_of(const struct tutti_builder *b, int rank);
 
 static inline int tutti_rank_at(const struct tutti_builder *b, int distance) {

@@ -7,17 +7,17 @@ enum { GPU_LINKS = 7 };
 enum { CONGESTING_PEERS = 32 };
 /* How much faster a rank reduces a source that it has than it moves one between ranks. */
 enum { REDUCING_SPEEDUP = 5 };
-/* Of rounds and messages over shared memory, where ranks take turns on a CPU and find its caches cold. */
+/* How much slower rounds and messages over shared memory are when oversubscribed ranks find the CPU's caches cold. */
 enum { SLOWDOWN_BY_SWITCHES = 6 };
 /* Up to this many ranks, reductions are in rank order unless NCCL_ALGO allows none that is. */
 enum { FEW_RANKS = 8 };
 enum { RINGS = 1 << TUTTI_RING | 1 << TUTTI_TWO_LEVEL, TREES = 1 << TUTTI_TREE | 1 << TUTTI_TWO_LEVEL_TREE };
 
-/* What the slowest path through a call does on one kind of link, one thing after the other. */
+/* The work on a call's critical path, over one kind of link. */
 struct work {
     double rounds, messages, bytes;
     double peers;   /* at once; 0 stands for 1 */
-    double sharers; /* how many times the average rank's work that is; 0 stands for 1 */
+    double sharers; /* this work divided by the average rank's; 0 stands for 1 */
 };
 
 struct model {
@@ -31,8 +31,8 @@ static double larger(double a, double b) {
     return a > b ? a : b;
 }
 
-/* Where ranks share CPUs, all their work counts, and not only the busiest one's, and a round lasts until each has had
- * its turn. Over a network, the work for a message hides the latter. */
+/* When ranks are oversubscribed, the work of all of them counts, and not only the busiest rank's. A round over shared
+ * memory also lasts until each rank has been scheduled. Over a network, the work per message hides that wait. */
 static double price(const struct model *model, bool over_network, struct work work) {
     const struct tutti_topology *topology = model->topology;
     const struct tutti_link_figures *link = over_network       ? &topology->network
@@ -49,7 +49,7 @@ static double price(const struct model *model, bool over_network, struct work wo
            (work.messages * link->message * slowdown + work.bytes * link->byte * congestion) * contention;
 }
 
-/* For algorithms that take no notice of nodes. */
+/* Prices an algorithm that ignores which host a rank is on. */
 static double price_flat(const struct model *model, struct work work) {
     return price(model, model->topology->networked, work);
 }
@@ -67,7 +67,7 @@ static double price_repeated_reducing(const struct model *model) {
     return price_copying(model, bytes * (1 << (tutti_partial_log2(type) - tutti_type_log2(type))) / REDUCING_SPEEDUP);
 }
 
-/* Rounds in which a rank sends so many bytes to each of `size` - 1 others, of which `near` are on its node. */
+/* Prices rounds in which a rank sends `bytes` to each of `size` - 1 others, of which `near` are on its host. */
 static double price_fan(const struct model *model, double rounds, double size, double near, double bytes,
                         double sharers) {
     double far = size - 1 - near, messages = rounds * model->passes;
@@ -97,7 +97,7 @@ static struct work count_ring(const struct model *model, double size) {
                          .sharers = steps / model->passes * size / hops};
 }
 
-/* `bytes` are what all of a call's slices come to on one edge. An inner rank has two children. */
+/* `bytes` is the total of a call's slices on one edge. An inner rank has two children. */
 static struct work count_tree(const struct model *model, int size, double bytes, double directions) {
     double steps = directions * (model->passes + tutti_levels(size) - 1), children = size > 3 ? 2 : 1;
     double average = directions * directions * model->passes * (size - 1) / size;

@@ -1,5 +1,5 @@
-/* One-step algorithms, and the two-shot ones that are made of two such steps. Each rank goes through its peers
- * starting from itself, so that they do not all turn to the same one first. */
+/* The direct (one-shot) algorithms, and the two-shot ones, which take two such rounds. Each rank goes through its peers
+ * starting after itself, so that the ranks do not all send to the same peer first. */
 #include "core/plan/algorithms.h"
 
 static void reduce_all_inputs(struct tutti_builder *b, struct tutti_block block, struct tutti_range to) {

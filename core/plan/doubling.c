@@ -1,5 +1,5 @@
-/* All-reduce between partners whose places differ in one bit. Where the subgroup is not a power of two, its first
- * members pair up beforehand, and one of each pair stands for both. */
+/* Recursive doubling and halving-doubling: all-reduces between partners whose places differ in one bit. If the
+ * subgroup's size is not a power of two, its first members pair up beforehand, and one of each pair stands for both. */
 #include "core/plan/algorithms.h"
 #include "core/plan/subgroup.h"
 
@@ -26,7 +26,7 @@ static void fold_pair(struct tutti_builder *b, struct tutti_range to, size_t cou
                    (struct tutti_source[]){peer < b->rank ? theirs : mine, peer < b->rank ? mine : theirs}, 2);
 }
 
-/* Gives what this rank then holds. */
+/* Returns the range that holds this rank's data afterwards. */
 static struct tutti_range merge_pairs(struct tutti_builder *b, const struct cube *cube, struct tutti_portion portion) {
     if (cube->place >= cube->pairs)
         return portion.from;
@@ -70,7 +70,7 @@ void tutti_all_reduce_recursive_doubling(struct tutti_builder *b) {
     tutti_add_bias_round(b, 1);
 }
 
-/* The parts of the `width` places that `place` is among. */
+/* Returns the parts that belong to the aligned run of `width` places around `place`. */
 static struct tutti_block parts_around(const struct tutti_builder *b, const struct cube *cube, int place, int width) {
     size_t start = tutti_part(b, place / width * width, cube->size).offset;
     return (struct tutti_block){start, tutti_part(b, (place / width + 1) * width, cube->size).offset - start};

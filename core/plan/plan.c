@@ -27,7 +27,7 @@ bool tutti_plan_exists(enum tutti_collective collective, enum tutti_algorithm al
     return algorithms[collective][algorithm] != NULL;
 }
 
-/* Their ranges overlap in ways that slices cannot follow, and a GPU slices everything. */
+/* These algorithms' ranges overlap at different offsets, so they cannot be sliced. A GPU slices everything. */
 static bool needs_whole_ranges(enum tutti_algorithm algorithm) {
     return algorithm == TUTTI_HALVING_DOUBLING || algorithm == TUTTI_BRUCK;
 }

@@ -1,17 +1,18 @@
-/* A plan is one rank's part in a collective, as a pure function of the call, the rank and the topology.
+/* A plan is one rank's schedule for a collective. It is a pure function of the call, the rank and the topology.
  *
- * It is a list of rounds. The steps of a round advance together, and a round starts when the one before has ended.
+ * A plan is a list of rounds. The steps of a round advance together, and a round starts when the one before has ended.
  * In a round a rank sends to a peer at most once, and receives from a peer at most once.
  *
- * A plan's size does not depend on the count. An executor runs it in passes: in each, a step handles one slice of its
- * range (tutti_plan_slice). So ranges that overlap must start at the same element, unless the plan is not sliced. */
+ * A plan's size does not depend on the count. An executor pipelines it in passes: in each pass, a step handles one
+ * slice of its range (tutti_plan_slice). So ranges that overlap must start at the same element, unless the plan is not
+ * sliced. */
 #ifndef TUTTI_PLAN_PLAN_H
 #define TUTTI_PLAN_PLAN_H
 
 #include "core/topo/topology.h"
 
-/* The counts and displacements of an all-to-all-v, one per peer. In place, a peer's share is the same range in both
- * directions; plans know no other overlap. A rank's two counts for itself must be equal. */
+/* An all-to-all-v has a count and a displacement for each peer. In place, a peer's share is the same range in both
+ * directions; plans allow no other overlap. A rank's two counts for itself must be equal. */
 struct tutti_shares {
     const size_t *counts, *offsets;
 };
@@ -28,7 +29,7 @@ struct tutti_call {
 
 enum tutti_buffer { TUTTI_INPUT, TUTTI_OUTPUT, TUTTI_BIAS, TUTTI_SCRATCH };
 
-/* Where a step's elements start. In a sliced plan's scratch, offset numbers a slot, which holds one slice. */
+/* A range says where a step's elements start. In a sliced plan's scratch, `offset` numbers a slot for one slice. */
 struct tutti_range {
     size_t offset;
     enum tutti_buffer buffer;
@@ -41,7 +42,7 @@ static inline unsigned tutti_range_log2(const struct tutti_range *range, ncclDat
 
 enum { TUTTI_LOCAL = -1 };
 
-/* Of a peer's range only `partial` means anything. */
+/* If the source is a peer, only `partial` in its range has a meaning. */
 struct tutti_source {
     int peer;
     struct tutti_range range;
@@ -49,9 +50,9 @@ struct tutti_source {
 
 enum tutti_action {
     TUTTI_SEND,
-    TUTTI_COPY, /* one onto itself must be skipped, since the round may be sending that range */
-    /* Scales the sources that are ranks' inputs, folds all in order, and for an average divides unless the result is
-     * partial. Partial sources come first. */
+    TUTTI_COPY, /* a copy onto itself must be skipped, since the round may be sending that range */
+    /* This action scales the sources that are ranks' inputs, and folds all sources in order. For an average it then
+     * divides, unless the result is partial. Partial sources come first. */
     TUTTI_REDUCE_SOURCES,
     TUTTI_APPLY_BIAS, /* folds, with no scaling or division */
 };
@@ -69,11 +70,12 @@ struct tutti_step {
 struct tutti_round {
     int first_step, step_count;
     int send_count, receive_count; /* messages */
-    /* Steps overwrite what the round sends. Sends must copy their data out, and the others must stay behind them. */
+    /* If this is set, steps overwrite what the round sends. The sends must then copy their data out, and the other
+     * steps must not overtake them. */
     bool overwrites_sends;
 };
 
-/* Start from zeros. Building again reuses the memory. */
+/* The caller owns a plan, which starts as all zeros. Building it again reuses its memory. */
 struct tutti_plan {
     struct tutti_round *rounds;
     struct tutti_step *steps;
@@ -83,9 +85,9 @@ struct tutti_plan {
     bool out_of_memory;
 
     enum tutti_algorithm algorithm;
-    size_t slice; /* elements, or TUTTI_UNSLICED; the same on every rank */
-    size_t span;  /* elements in a typical range, and the size of the widest as an exponent; the same on every rank */
-    unsigned widest_log2;
+    size_t slice;         /* elements, or TUTTI_UNSLICED; the same on every rank */
+    size_t span;          /* elements in a typical range; the same on every rank */
+    unsigned widest_log2; /* log2 of the bytes in the widest element; the same on every rank */
     size_t passes;
     unsigned max_lag;
     size_t scratch_slots;    /* each exists max_lag + 1 times, so that a trailing step finds its slice intact */
@@ -98,11 +100,11 @@ struct tutti_plan {
 enum { TUTTI_LARGEST_UNSLICED_BYTES = 4 << 20 };
 
 bool tutti_plan_exists(enum tutti_collective collective, enum tutti_algorithm algorithm);
-/* Whether it exists, and can run this call on this topology. */
+/* Returns true if the algorithm exists for the collective, and can run this call on this topology. */
 bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology *topology,
                      enum tutti_algorithm algorithm);
 
-/* The members of a plan with these names, for one who needs no more of it. */
+/* The cost model needs only these three members of a plan, which can be computed without building it. */
 struct tutti_cut_up {
     size_t slice, span;
     unsigned widest_log2;
@@ -110,7 +112,7 @@ struct tutti_cut_up {
 struct tutti_cut_up tutti_plan_cut_up(const struct tutti_call *call, const struct tutti_topology *topology,
                                       enum tutti_algorithm algorithm, size_t slice_bytes);
 
-/* The algorithm must fit. slice_bytes bounds a slice where it needs slices. False if memory ran out. */
+/* Builds a plan with an algorithm that fits. A slice has at most `slice_bytes`. Returns false if memory ran out. */
 bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, int rank,
                       const struct tutti_topology *topology, enum tutti_algorithm algorithm, size_t slice_bytes);
 void tutti_plan_free(struct tutti_plan *plan);
@@ -122,7 +124,7 @@ struct tutti_slice {
     size_t first, count; /* elements, from the start of the step's ranges */
 };
 
-/* False if the step has nothing to do in this pass. An empty step still runs once, so that ranks compare calls. */
+/* Returns false if the step is idle in this pass. An empty step still runs once, so that ranks compare their calls. */
 static inline bool tutti_plan_slice(const struct tutti_plan *plan, const struct tutti_step *step, size_t pass,
                                     struct tutti_slice *slice) {
     if (pass < step->lag)
@@ -135,7 +137,7 @@ static inline bool tutti_plan_slice(const struct tutti_plan *plan, const struct 
     return true;
 }
 
-/* The element at which a range's slice starts. */
+/* Returns the element at which a range's slice starts. */
 static inline size_t tutti_plan_locate(const struct tutti_plan *plan, const struct tutti_range *range,
                                        const struct tutti_slice *slice) {
     if (range->buffer != TUTTI_SCRATCH || plan->slice == TUTTI_UNSLICED)

@@ -1,12 +1,12 @@
-/* The parts from which the larger algorithms are put together. Each runs on a subgroup: all ranks, those of a node, or
- * those of a rail, which have the same place on their nodes. */
+/* The building blocks of the larger algorithms. Each runs on a subgroup, which is either all ranks or the ranks of one
+ * rail: those that have the same local index on their hosts. */
 #ifndef TUTTI_PLAN_SUBGROUP_H
 #define TUTTI_PLAN_SUBGROUP_H
 
 #include "core/plan/builder.h"
 
-/* Member i is at the position first + i * stride. A position is a rank; or with `hosts`, a host, which stands for its
- * rank on `rail`. */
+/* Member i is at the position first + i * stride. Without `hosts`, a position is a rank. With `hosts`, it is a host,
+ * and the member is that host's rank on `rail`. */
 struct tutti_subgroup {
     int first, stride, size;
     int index; /* of this rank */
@@ -28,7 +28,7 @@ static inline int tutti_member(const struct tutti_subgroup *group, int index) {
     return group->hosts ? tutti_rank_on_host(group->hosts, position, group->rail) : position;
 }
 
-/* What a subgroup reduces. `from` is of one kind on all members: their input, or a partial result. */
+/* A portion is the data that a subgroup reduces. `from` is the input on all members, or a partial result on all. */
 struct tutti_portion {
     struct tutti_range from, to;
     size_t count;
@@ -38,15 +38,15 @@ static inline struct tutti_portion tutti_portion_of(struct tutti_block block) {
     return (struct tutti_portion){tutti_input(block.offset), tutti_output(block.offset), block.count};
 }
 
-/* Subgroups have at least two members. These use scratch slots 0 and 1, where `from` may be. */
+/* These functions need at least two members. They use scratch slots 0 and 1, in which `from` may lie. */
 void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_subgroup *group,
                                   struct tutti_portion portion);
-/* Each half goes up and down a tree of its own. Only with b->batch_invariant are both folded in the same order. It
- * leaves b->lag at the pass in which every member has its result. */
+/* Adds a double binary tree, in which each half goes up and down its own tree. Only with b->batch_invariant are both
+ * halves folded in the same order. It leaves b->lag at the pass in which every member has its result. */
 void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,
                            const struct tutti_portion halves[2]);
 unsigned tutti_double_tree_lag(const struct tutti_builder *b, int size);
-/* One round. Only the root reads `from`, and it writes nothing. */
+/* Adds a broadcast in one round. Only the root reads `from`, and the root writes nothing. */
 void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,
                               struct tutti_portion portion);
 

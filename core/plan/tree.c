@@ -1,5 +1,4 @@
-/* Pipelined binary trees. Places are numbered in order, so the odd ones are leaves; place 0 is on top, with one child.
- */
+/* Pipelined binary trees. Places are numbered in order, so odd ones are leaves. Place 0 is the root, with one child. */
 #include "core/plan/algorithms.h"
 #include "core/plan/subgroup.h"
 

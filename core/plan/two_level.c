@@ -32,8 +32,8 @@ static struct tutti_subgroup own_rail(const struct tutti_builder *b) {
     return (struct tutti_subgroup){0, 1, b->hosts ? b->hosts->count : b->nranks, own_host(b), b->hosts, own_index(b)};
 }
 
-/* What the rails carry. Rail r has part first + r of the call's `parts`. If `parts` is 0, rail r has the block of the
- * rank with the local index first + r on `host`, if there is such a rank. */
+/* This says what the rails carry. Rail r has part first + r of the call's `parts`. If `parts` is 0, rail r has the
+ * block of the rank with the local index first + r on `host`, if there is such a rank. */
 struct shares {
     int first, parts, host;
 };

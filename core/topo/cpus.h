@@ -1,5 +1,5 @@
-/* A rank's CPUs: its affinity mask, the NUMA node and the last-level cache that hold the mask, and how many ranks
- * compete for those CPUs. `sysfs` is "/sys", or a made-up tree in a test. */
+/* This module finds a rank's CPU affinity mask, the NUMA node and the last-level cache that hold the mask, and how many
+ * ranks compete for those CPUs. `sysfs` is "/sys", or a made-up tree in a test. */
 #ifndef TUTTI_TOPO_CPUS_H
 #define TUTTI_TOPO_CPUS_H
 
@@ -13,7 +13,8 @@ void tutti_cpus_locate(const char *sysfs, struct tutti_peer_info *info);
 /* Parses a list such as "0-7,64-71". */
 void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]);
 int tutti_cpus_count(const struct tutti_peer_info *info);
-/* The ranks that may run on one of this rank's CPUs, divided by the number of those. Above 1, it is oversubscribed. */
+/* Returns how many ranks may run on any of this rank's CPUs, divided by the number of those CPUs. A rank with a value
+ * above 1 is oversubscribed. */
 double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int rank);
 
 #endif

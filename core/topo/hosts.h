@@ -18,7 +18,7 @@ struct tutti_hosts {
 bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
                        const void *context);
 void tutti_hosts_free(struct tutti_hosts *hosts);
-/* Which of `device_count` network devices carries a connection's small messages. Both ends get the same answer. */
+/* Returns which of the network devices carries a connection's small messages. Both ends get the same answer. */
 int tutti_hosts_first_device(const struct tutti_hosts *hosts, int sender, int receiver, int device_count);
 
 static inline int tutti_host_size(const struct tutti_hosts *hosts, int host) {

@@ -11,7 +11,7 @@ enum { TUTTI_MAX_NET_DEVICES = 32 };
 enum tutti_pci_level { TUTTI_LOC, TUTTI_PIX, TUTTI_PXB, TUTTI_PHB, TUTTI_SYS, TUTTI_PCI_LEVEL_COUNT };
 extern const char *const tutti_pci_level_names[TUTTI_PCI_LEVEL_COUNT];
 
-/* A network device as its plugin describes it. */
+/* This describes a network device as its plugin reports it. */
 struct tutti_nic {
     const char *pci_path; /* null if it is not known */
     int rail;             /* negative if the plugin gives none. The device's place in the list is then its rail. */

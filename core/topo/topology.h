@@ -1,4 +1,5 @@
-/* What plans and the cost model know of the machines. Every rank derives it from the peer infos, and gets the same. */
+/* The topology is what plans and the cost model know about the hosts and their links. Every rank derives the same one
+ * from the peer infos, and its communicator owns it. */
 #ifndef TUTTI_TOPO_TOPOLOGY_H
 #define TUTTI_TOPO_TOPOLOGY_H
 
@@ -6,7 +7,7 @@
 #include "core/topo/hosts.h"
 #include "core/util/settings.h"
 
-/* The cost of a round, of a message and of a byte, in microseconds. */
+/* These are the costs of a round, of a message and of a byte, in microseconds. */
 struct tutti_link_figures {
     double round, message, byte;
 };
@@ -22,7 +23,7 @@ struct tutti_topology {
     bool batch_invariant; /* a reduction must fold all its elements in the same order */
 };
 
-/* Returns false if memory ran out. tutti_hosts_free frees it. */
+/* Returns false if memory ran out. To free the topology, call tutti_hosts_free on its `hosts`. */
 bool tutti_topology_build(struct tutti_topology *topology, const struct tutti_peer_info *infos, int nranks,
                           const struct tutti_settings *settings);
 struct tutti_link_figures tutti_link_figures_from(const struct tutti_link_settings *link);

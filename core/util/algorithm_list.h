@@ -1,10 +1,10 @@
-/* NCCL_ALGO's syntax: "Ring", "^Ring", "Direct;AllReduce:TwoShot,Ring". */
+/* The parser for NCCL_ALGO, which takes values such as "Ring", "^Ring" and "Direct;AllReduce:TwoShot,Ring". */
 #ifndef TUTTI_UTIL_ALGORITHM_LIST_H
 #define TUTTI_UTIL_ALGORITHM_LIST_H
 
 #include "core/util/terms.h"
 
-/* Sets, for each collective, a bit per allowed algorithm. Null text allows all. False if the text is malformed. */
+/* Sets a bit for each algorithm that a collective may use; null text allows all. Returns false for malformed text. */
 bool tutti_algorithm_list_parse(const char *text, uint16_t allowed[TUTTI_COLLECTIVE_COUNT]);
 
 #endif

@@ -1,12 +1,12 @@
-/* How a poller waits: it spins, then yields, then sleeps. A sleep is a small share of the time waited so far, so
- * waking late costs little, and nobody has to be woken. */
+/* Backoff for polling loops: a thread that makes no progress spins, then yields, then sleeps. Each sleep is a small
+ * share of the time waited so far, so waking late costs little, and no other thread has to wake the sleeper. */
 #ifndef TUTTI_UTIL_BACKOFF_H
 #define TUTTI_UTIL_BACKOFF_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Between two polls of a spin. */
+/* Tells the CPU that the thread is spinning. Call it between two polls. */
 static inline void tutti_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -15,17 +15,17 @@ static inline void tutti_relax(void) {
 #endif
 }
 
-/* Zero it at the start, and after any progress. */
+/* The polling thread owns this state, and zeroes it at the start and after any progress. */
 struct tutti_backoff {
     unsigned polls, sleepy_polls;
     int64_t since;
-    /* How many ranks take turns on a CPU, if that is known. They yield for longer, since many sleepers' timers would
-     * keep the CPU from the few that have work. */
+    /* The number of ranks that share a CPU, if it is known. Such ranks yield for longer before they sleep, since the
+     * timers of many sleepers would take the CPU from the few ranks that have work. */
     int sharers;
 };
 
-/* Call it after each poll that achieved nothing. `oversubscribed` skips the spinning. Returns about how long the wait
- * has lasted, in nanoseconds; 0 at first. */
+/* Call it after each poll that made no progress. An oversubscribed thread does not spin. Returns roughly how long the
+ * wait has lasted, in nanoseconds, or 0 for the first few polls. */
 int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool oversubscribed);
 
 #endif

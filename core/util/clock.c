@@ -6,10 +6,10 @@
 #include <time.h>
 
 #define LONGEST_STEP (500 * TUTTI_MILLISECOND)
-/* Readings closer than this to the last noted one write nothing, so that polling threads share no hot cache line. */
+/* A reading this close to `last_noted` writes nothing, so that polling threads share no hot cache line. */
 #define NOTING_INTERVAL (50 * TUTTI_MILLISECOND)
 
-/* Written under TUTTI_LOCK_CLOCK, the first before the second. */
+/* Both are written under TUTTI_LOCK_CLOCK, `skipped` first. */
 static _Atomic int64_t skipped, last_noted;
 
 int64_t tutti_real_time(void) {

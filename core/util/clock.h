@@ -1,4 +1,4 @@
-/* Time, in nanoseconds. */
+/* The library's two clocks: one for deadlines and one for measurements. All times are in nanoseconds. */
 #ifndef TUTTI_UTIL_CLOCK_H
 #define TUTTI_UTIL_CLOCK_H
 
@@ -9,19 +9,19 @@
 #define TUTTI_SECOND (1000 * TUTTI_MILLISECOND)
 #define TUTTI_NEVER INT64_MAX
 
-/* A thread that waits for a deadline must read the clock this often. */
+/* A thread that waits for a deadline must call tutti_now at least this often. */
 #define TUTTI_LONGEST_SLEEP (200 * TUTTI_MILLISECOND)
 
-/* The clock for deadlines. It stands still while the process is frozen, as by SIGSTOP, a cgroup or a checkpoint: it
- * moves on by at most half a second between one reading in the process and the next. */
+/* Reads the clock for deadlines, which stands still while the process is frozen by SIGSTOP, a cgroup or a checkpoint.
+ * The clock advances by at most half a second between two consecutive readings in the process. */
 int64_t tutti_now(void);
-/* A timeout of 0 never ends. */
+/* Returns the deadline that lies this far ahead, or TUTTI_NEVER for a timeout of 0. */
 int64_t tutti_deadline(int timeout_seconds);
 static inline int64_t tutti_earlier(int64_t one, int64_t other) {
     return one < other ? one : other;
 }
 
-/* The monotonic clock, for measuring. */
+/* Reads the monotonic clock, which is for measurements. */
 int64_t tutti_real_time(void);
 void tutti_sleep(int64_t duration);
 

@@ -62,7 +62,7 @@ static void make_plain(char *text) {
     *out = '\0';
 }
 
-/* Whether only blanks, a script's semicolon and a comment are left. */
+/* Returns true if the rest of the line holds only blanks, a shell script's semicolon and a comment. */
 static bool is_line_end(const char *rest) {
     rest += strspn(rest, blanks);
     rest += *rest == ';';
@@ -75,7 +75,7 @@ static bool starts_assignment(const char *text) {
            text[strspn(text, name_characters)] == '=';
 }
 
-/* These cut the line where the value ends, or return false if that is not clear. */
+/* These two functions cut the line where the value ends. They return false if that place is ambiguous. */
 static bool end_quoted_value(char *opening) {
     char *closing = strchr(opening + 1, *opening);
     if (!closing || !is_line_end(closing + 1))
@@ -84,7 +84,7 @@ static bool end_quoted_value(char *opening) {
     return true;
 }
 
-static bool end_bare_value(char *text) {
+static bool end_unquoted_value(char *text) {
     for (char *gap = text; *(gap += strcspn(gap, " \t;")); gap += 1 + strspn(gap + 1, blanks)) {
         if (is_line_end(gap)) {
             *gap = '\0';
@@ -116,7 +116,7 @@ static ncclResult_t parse_line(char *line, const char *source, struct tutti_assi
     if (quoted && !end_quoted_value(value))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: the quotes of %.*s must enclose its whole value, on one line",
                           source, (int)length, name);
-    if (!quoted && !end_bare_value(equals + 1))
+    if (!quoted && !end_unquoted_value(equals + 1))
         return TUTTI_FAIL(ncclInvalidArgument,
                           "%s: the value of %.*s holds another assignment: give each a line, or quote the value",
                           source, (int)length, name);

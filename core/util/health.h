@@ -1,4 +1,5 @@
-/* The one flag that every wait of a communicator watches. The first failure sets it for good; any thread may. */
+/* A communicator's error state, which every wait checks. The communicator owns it. Any thread may record a failure; the
+ * first failure is kept for good, and later ones are ignored. */
 #ifndef TUTTI_UTIL_HEALTH_H
 #define TUTTI_UTIL_HEALTH_H
 
@@ -13,7 +14,7 @@ struct tutti_health {
     atomic_bool printed;
     atomic_bool acknowledged; /* the program has been given an error, or has ended the calls itself */
     pthread_mutex_t lock;
-    _Atomic uint64_t *release;         /* set with `acknowledged`, for kernels that hold their stream; or null */
+    _Atomic uint64_t *release;         /* set to 1 with `acknowledged`, so that failed kernels exit; or null */
     int doorbell;                      /* rung at a failure, to wake the thread that tells the peers; or -1 */
     char who[128];                     /* "rank 3 (node7)" */
     char message[TUTTI_MESSAGE_BYTES]; /* fixed once result is set. It starts with the rank that saw the failure. */
@@ -24,6 +25,7 @@ void tutti_health_init(struct tutti_health *health);
 void tutti_health_set_rank(struct tutti_health *health, int rank, const char *comm_name);
 void tutti_health_set_doorbell(struct tutti_health *health, int doorbell);
 void tutti_health_set_release(struct tutti_health *health, _Atomic uint64_t *release);
+/* Records that the program knows of the failure, which lets failed kernels stop holding their streams. */
 void tutti_health_acknowledge(struct tutti_health *health);
 
 static inline ncclResult_t tutti_health_result(const struct tutti_health *health) {
@@ -31,18 +33,18 @@ static inline ncclResult_t tutti_health_result(const struct tutti_health *health
     return (ncclResult_t)atomic_load_explicit(&health->result, memory_order_acquire);
 }
 
-/* These only record. The control thread, or a call that meets the failure, prints it. */
+/* These three functions only record a failure. The control thread prints it, or else a call that runs into it. */
 TUTTI_PRINTF(3)
 __attribute__((cold)) void tutti_health_fail(struct tutti_health *health, ncclResult_t result, const char *format, ...);
-/* For a message that another rank wrote. */
+/* Records a failure whose message another rank wrote. */
 void tutti_health_adopt(struct tutti_health *health, ncclResult_t result, const char *message);
-/* For the error that this thread has just reported with TUTTI_FAIL. */
+/* Records the error that this thread has just reported with TUTTI_FAIL. */
 void tutti_health_escalate(struct tutti_health *health, ncclResult_t result);
 
-/* Prints a failure, unless that has been done. */
+/* Prints the failure, if there is one and it has not been printed yet. */
 void tutti_health_print(struct tutti_health *health);
-/* Returns the result, for a call to return. A failure is printed and becomes the calling thread's last error; on a
- * thread of the program's it is also acknowledged. */
+/* Returns the result that an API call should return. A failure is printed and becomes the calling thread's last error.
+ * If the thread belongs to the program, the failure is also acknowledged. */
 ncclResult_t tutti_health_report(struct tutti_health *health);
 
 #endif

@@ -1,12 +1,12 @@
-/* Writing any bytes as JSON text. What is not UTF-8 becomes U+FFFD. */
+/* Writes arbitrary bytes as a JSON string. Bytes that are not valid UTF-8 become U+FFFD. */
 #ifndef TUTTI_UTIL_JSON_H
 #define TUTTI_UTIL_JSON_H
 
 #include <stdio.h>
 
-/* The length of the well-formed UTF-8 sequence that starts here, or 0. */
+/* Returns the length of the well-formed UTF-8 sequence at the start of the text, or 0 if there is none. */
 int tutti_utf8_length(const char *text);
-/* With its quotes. */
+/* Writes the text, escaped and in quotes. */
 void tutti_json_write_text(FILE *file, const char *text);
 
 #endif

@@ -29,7 +29,6 @@ void tutti_append(char *buffer, size_t size, const char *format, ...) {
     va_end(arguments);
 }
 
-/* The file is opened for each line, so the library holds no descriptor and a forked child finds its own file. */
 void tutti_expand_path(const char *pattern, char path[PATH_MAX]) {
     char host[HOST_NAME_MAX + 1];
     tutti_host_name(host, sizeof host);
@@ -46,6 +45,7 @@ void tutti_expand_path(const char *pattern, char path[PATH_MAX]) {
     }
 }
 
+/* The file is opened for each line, so the library holds no descriptor and a forked child finds its own file. */
 static int open_log_file(void) {
     char path[PATH_MAX];
     tutti_expand_path(file_pattern, path);
@@ -54,8 +54,8 @@ static int open_log_file(void) {
 }
 
 void tutti_log_configure(ncclDebugLogLevel level, const char *file) {
-    /* Settings are loaded before any plugin, launcher's library or GPU runtime, whose descriptors must get no message.
-     */
+    /* This runs before any plugin, launcher library or GPU runtime is loaded. None of them may get descriptor 2, or
+     * messages would be written to its file. */
     tutti_fd_reserve_standard();
     threshold = (int)level;
     tutti_lock(TUTTI_LOCK_LOG);
@@ -137,7 +137,7 @@ void tutti_report(const char *format, ...) {
 }
 
 void tutti_set_last_error(const char *text) {
-    /* The text may be what tutti_last_error gave. */
+    /* `text` may be the buffer that tutti_last_error returned. */
     size_t length = strnlen(text, sizeof thread_error - 1);
     memmove(thread_error, text, length);
     thread_error[length] = '\0';
@@ -147,11 +147,11 @@ void tutti_set_last_error(const char *text) {
 }
 
 const char *tutti_last_error(void) {
-    static _Thread_local char borrowed[TUTTI_MESSAGE_BYTES];
+    static _Thread_local char copy[TUTTI_MESSAGE_BYTES];
     if (*thread_error)
         return thread_error;
     tutti_lock(TUTTI_LOCK_LOG);
-    memcpy(borrowed, process_error, sizeof borrowed);
+    memcpy(copy, process_error, sizeof copy);
     tutti_unlock(TUTTI_LOCK_LOG);
-    return borrowed;
+    return copy;
 }

@@ -1,4 +1,5 @@
-/* Messages, and the last error. Whoever first sees a failure reports it here; callers only pass the result up. */
+/* Logging, and the text that ncclGetLastError returns. The function that first sees a failure reports it here, and its
+ * callers only pass the result up. */
 #ifndef TUTTI_UTIL_LOG_H
 #define TUTTI_UTIL_LOG_H
 
@@ -9,27 +10,27 @@ enum { TUTTI_MESSAGE_BYTES = 1024 };
 
 #define TUTTI_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
-/* Puts in the host name for %h, and the pid for %p. */
+/* Expands %h in the pattern to the host name, and %p to the pid. */
 void tutti_expand_path(const char *pattern, char path[PATH_MAX]);
-/* file is such a pattern. Null means stderr. */
+/* Sets the log's level and its file, which is a pattern for tutti_expand_path. A null file means stderr. */
 void tutti_log_configure(ncclDebugLogLevel level, const char *file);
 
 TUTTI_PRINTF(2) void tutti_log(ncclDebugLogLevel level, const char *format, ...);
-/* Prints a given text once per process. */
+/* Prints a warning, unless the process has printed the same text among its last 64 such warnings. */
 TUTTI_PRINTF(1) void tutti_warn_once(const char *format, ...);
 
-/* Warns, and makes the text the last error. */
+/* Prints a warning, and makes its text the last error. */
 TUTTI_PRINTF(1) __attribute__((cold)) void tutti_report(const char *format, ...);
-/* The same, as an expression with the value of result. */
+/* Calls tutti_report, and evaluates to `result`. */
 #define TUTTI_FAIL(result, ...) (tutti_report(__VA_ARGS__), (result))
 #define TUTTI_OUT_OF_MEMORY(what) TUTTI_FAIL(ncclSystemError, "out of memory for " what)
 
-/* For an error that has been printed already. */
+/* Sets the last error without printing it. */
 void tutti_set_last_error(const char *text);
-/* The calling thread's own, or else the newest of any thread. */
+/* Returns the calling thread's last error, or if it has none, the newest error of any thread. */
 const char *tutti_last_error(void);
 
-/* Adds to the text in a buffer, and cuts what does not fit. */
+/* Appends to the string in a buffer, and truncates what does not fit. */
 TUTTI_PRINTF(3) void tutti_append(char *buffer, size_t size, const char *format, ...);
 
 #endif

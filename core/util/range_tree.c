@@ -4,7 +4,7 @@
 #include "core/util/system.h"
 #include "core/util/terms.h"
 
-/* Which child of `parent` the node belongs under. */
+/* Returns the index of the child of `parent` under which the node belongs. */
 static bool side_for(const struct tutti_range_node *parent, const struct tutti_range_node *node) {
     return node->start != parent->start ? node->start > parent->start : node->serial > parent->serial;
 }
@@ -54,7 +54,7 @@ static struct tutti_range_node *take_out(struct tutti_range_node *root, const st
     return summarize(root);
 }
 
-/* The subtree with the newer nodes goes first, since a find there spares the other. */
+/* The subtree with the newest node is searched first, since a match there prunes the other subtree. */
 static struct tutti_range_node *search(struct tutti_range_node *root, uintptr_t start, uintptr_t end,
                                        struct tutti_range_node *best) {
     if (!root || root->highest_end < end || (best && root->highest_serial <= best->serial))

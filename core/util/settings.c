@@ -151,7 +151,7 @@ static ncclResult_t parse_values(struct tutti_settings *settings) {
             return TUTTI_FAIL(ncclInvalidArgument, "%s=%.200s (%s) is not valid: it takes %s", setting->name,
                               given->value, given->source, values);
         }
-        /* The level comes just before this in the table, and both apply to what is said about the rest. */
+        /* NCCL_DEBUG comes just before this setting in the table. Both apply to messages about the other settings. */
         if (setting->offset == offsetof(struct tutti_settings, debug_file))
             tutti_log_configure((ncclDebugLogLevel)settings->debug, settings->debug_file);
     }
@@ -200,8 +200,8 @@ static const char *value_of(const struct tutti_settings *settings, const char *n
     return given ? given->value : NULL;
 }
 
-/* What is said about the files must already obey the environment. Only the first load does this: a later one would
- * set the files' word aside for a moment, while other threads print. */
+/* Messages about the config files must already obey NCCL_DEBUG in the environment. Only the first load does this, since
+ * a later one would briefly override the files' log settings while other threads print. */
 static void start_logging(const struct tutti_settings *environment) {
     static bool started;
     if (started)
@@ -212,7 +212,7 @@ static void start_logging(const struct tutti_settings *environment) {
     tutti_log_configure(level < 0 ? NCCL_LOG_WARN : (ncclDebugLogLevel)level, value_of(environment, "NCCL_DEBUG_FILE"));
 }
 
-/* The files go behind the environment, which is then found first. */
+/* The files' assignments go behind the environment's, so that the environment wins. */
 static ncclResult_t add_files(struct tutti_settings *settings) {
     struct tutti_assignments files = TAILQ_HEAD_INITIALIZER(files);
     ncclResult_t result = read_files(value_of(settings, "NCCL_CONF_FILE"), &files);
@@ -232,7 +232,7 @@ static ncclResult_t add_files(struct tutti_settings *settings) {
 ncclResult_t tutti_settings_load(struct tutti_settings *settings) {
     *settings = (struct tutti_settings){.assignments = TAILQ_HEAD_INITIALIZER(settings->assignments)};
     tutti_lock(TUTTI_LOCK_ENVIRONMENT);
-    /* A set-user-id program must not load plugins or write files at its caller's word. */
+    /* A set-user-id program must not let its caller's environment make it load plugins or write files. */
     ncclResult_t result = getauxval(AT_SECURE) ? ncclSuccess : read_environment(&settings->assignments);
     start_logging(settings);
     if (!result)

@@ -7,14 +7,14 @@
 #include "core/util/config_file.h"
 #include "core/util/terms.h"
 
-/* The values of TUTTI_GPU. */
+/* These are the values of TUTTI_GPU. */
 enum tutti_gpu_choice { TUTTI_GPU_AUTO, TUTTI_GPU_NONE, TUTTI_GPU_HIP, TUTTI_GPU_CUDA };
 
 struct tutti_link_settings {
     int round_ns, message_ns, megabytes_per_second;
 };
 
-/* Text is null when unset, and numbers are -1 when unset and without a default. */
+/* A text field is null if its setting is unset. A number is -1 if its setting is unset and has no default. */
 struct tutti_settings {
     const char *conf_file, *debug_file, *net_plugin, *net, *socket_ifname, *comm_id, *host_id, *job_key, *unique_id;
     const char *gdr_level, *trace, *tuning_file;
@@ -44,21 +44,21 @@ struct tutti_setting {
     const char *form;           /* of text */
 };
 
-/* Ends with an entry that has no name. */
+/* The table ends with an entry that has no name. */
 extern const struct tutti_setting tutti_setting_table[];
 extern const char *const tutti_cpu_kernel_choices[];
 
-/* Also applies NCCL_DEBUG. On failure there is nothing to free. */
+/* Takes a snapshot, and configures the log from it. On failure there is nothing to free. */
 ncclResult_t tutti_settings_load(struct tutti_settings *settings);
 void tutti_settings_free(struct tutti_settings *settings);
 
-/* The assignment in force, or null if there is none or it is empty. */
+/* Returns the assignment in force for the name, or null if there is none or its value is empty. */
 const struct tutti_assignment *tutti_settings_find(const struct tutti_settings *settings, const char *name);
 void tutti_setting_describe_values(const struct tutti_setting *setting, char *text, size_t size);
-/* AF_UNSPEC, AF_INET or AF_INET6. */
+/* Returns NCCL_SOCKET_FAMILY as AF_UNSPEC, AF_INET or AF_INET6. */
 int tutti_settings_family(const struct tutti_settings *settings);
 
-/* Copies what config files set into the environment, where plugins look. Hold TUTTI_LOCK_ENVIRONMENT. */
+/* Exports the config files' settings to the environment, where plugins read them. Hold TUTTI_LOCK_ENVIRONMENT. */
 void tutti_settings_export(const struct tutti_settings *settings);
 
 #endif

@@ -1,4 +1,5 @@
-/* The words that all layers share: collectives, algorithms and types, with their names and sizes. */
+/* The definitions that all layers share: the collectives, algorithms, data types and operators, with their names and
+ * sizes, and a few arithmetic helpers. */
 #ifndef TUTTI_UTIL_TERMS_H
 #define TUTTI_UTIL_TERMS_H
 
@@ -33,10 +34,10 @@ enum tutti_algorithm {
     TUTTI_TWO_LEVEL_TREE,
     TUTTI_ALGORITHM_COUNT
 };
-/* Those that fold the inputs from rank 0 up, as a bit each. */
+/* This mask has a bit for each algorithm that reduces the inputs in rank order. */
 enum { TUTTI_IN_RANK_ORDER = 1 << TUTTI_DIRECT | 1 << TUTTI_TWO_SHOT };
 
-/* Operators have ncclRedOp_t's values, and all created ones are this. */
+/* Built-in operators have ncclRedOp_t's values. This value stands for every operator that the program creates. */
 #define TUTTI_PRE_MUL_SUM ncclNumOps
 
 extern const char *const tutti_collective_names[TUTTI_COLLECTIVE_COUNT];
@@ -44,10 +45,10 @@ extern const char *const tutti_algorithm_names[TUTTI_ALGORITHM_COUNT];
 extern const char *const tutti_type_names[ncclNumTypes];
 extern const char *const tutti_op_names[TUTTI_PRE_MUL_SUM + 1];
 
-/* The index of a word of `length` bytes among names, without regard to case; or -1. */
+/* Returns the index in `names` of a word of `length` bytes, ignoring case, or -1 if it is not there. */
 int tutti_find_name(const char *const *names, int count, const char *word, size_t length);
 
-/* Sizes are powers of two. These give the exponent, for an element and for a partial result. */
+/* These two functions return log2 of the size in bytes of an element and of a partial result. */
 static inline unsigned tutti_type_log2(ncclDataType_t type) {
     static const uint8_t log2_sizes[ncclNumTypes] = {0, 0, 2, 2, 3, 3, 1, 2, 3, 1, 0, 0};
     return log2_sizes[type];
@@ -73,12 +74,12 @@ static inline size_t tutti_max(size_t a, size_t b) {
     return a > b ? a : b;
 }
 
-/* For numbers from 1. */
+/* Rounds a positive number down to a power of two. */
 static inline int tutti_power_of_two_up_to(int number) {
     return 1 << (31 - __builtin_clz((unsigned)number));
 }
 
-/* How often 1 must be doubled to reach the number. */
+/* Returns log2 of the number, rounded up. */
 static inline int tutti_levels(int number) {
     return number > 1 ? 32 - __builtin_clz((unsigned)number - 1) : 0;
 }

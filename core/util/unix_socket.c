@@ -31,7 +31,7 @@ int tutti_ipc_check_peer(int connection, pid_t *pid) {
     return peer.uid == geteuid() ? 0 : EACCES;
 }
 
-/* Too many descriptors in flight is cured by receivers taking theirs. */
+/* ETOOMANYREFS means too many descriptors in flight, which passes as the receivers take theirs. */
 static int last_error(void) {
     return errno == EINTR || errno == ETOOMANYREFS ? EAGAIN : errno;
 }
@@ -90,7 +90,7 @@ int tutti_ipc_try_accept(int listener, int *connection, pid_t *sender) {
     return error;
 }
 
-/* The first descriptor of a message, or -1. Any others are closed. */
+/* Returns the first descriptor of a message, or -1. Any others are closed. */
 static int take_descriptor(struct msghdr *message) {
     int first = -1;
     for (struct cmsghdr *header = CMSG_FIRSTHDR(message); header; header = CMSG_NXTHDR(message, header)) {

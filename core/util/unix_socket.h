@@ -1,6 +1,6 @@
-/* Passes a descriptor and a note between processes of one user, over a Unix socket with an abstract name that is made
- * of a rank and a hash. No function waits or reports anything. Each returns 0 or an errno value: EAGAIN means "try
- * again", and EACCES means that the other process belongs to another user. */
+/* Passes a file descriptor and a short note between processes of one user (SCM_RIGHTS), over a Unix socket whose
+ * abstract name is made of a rank and a hash. No function blocks or logs. Each int result is 0 or an errno value:
+ * EAGAIN means "try again", and EACCES means that the other process belongs to another user. */
 #ifndef TUTTI_UTIL_UNIX_SOCKET_H
 #define TUTTI_UTIL_UNIX_SOCKET_H
 

@@ -21,7 +21,7 @@ void tutti_copy_past_caches(char *to, const char *from, size_t size) {
 
 #else
 
-/* Arm's cores notice a stream of whole lines themselves. */
+/* Arm's cores detect a stream of stores to whole cache lines themselves. */
 void tutti_copy_past_caches(char *to, const char *from, size_t size) {
     memcpy(to, from, size);
 }

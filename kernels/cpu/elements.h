@@ -1,5 +1,5 @@
-/* Loading, combining and storing one vector of each element type. The type and the fold are constants wherever these
- * are inlined, so each switch leaves one case. */
+/* These functions load, combine and store one vector of each element type. The type and the fold are constants wherever
+ * the functions are inlined, so each switch compiles to one case. */
 #ifndef TUTTI_KERNELS_CPU_ELEMENTS_H
 #define TUTTI_KERNELS_CPU_ELEMENTS_H
 
@@ -115,7 +115,7 @@ INLINE vec is_nan(enum element accumulator, vec value) {
     return accumulator == F64 ? (vec)((vec_f64)value != (vec_f64)same) : splat(0);
 }
 
-/* Min and max pass over NaN, like fmin and fmax, and keep the earlier of two equal values. */
+/* Min and max ignore NaN, like fmin and fmax, and keep the earlier of two equal values. */
 INLINE vec combine(enum element accumulator, enum tutti_fold fold, vec total, vec next) {
     switch (fold) {
     case TUTTI_FOLD_PRODUCT:
@@ -156,7 +156,7 @@ INLINE vec cap(enum element element, vec value) {
     return pick(too_large, largest | (value & F32_SIGN), value);
 }
 
-/* Which NaN an operation gives depends on the CPU and on the order of operands, so all become the same one. */
+/* Which NaN an operation gives depends on the CPU and on the order of operands, so every NaN is made canonical. */
 INLINE vec unify_nans(enum element accumulator, vec value) {
     return pick(is_nan(accumulator, value), splat_scalar(accumulator, accumulator == F64 ? F64_NAN : F32_NAN), value);
 }

@@ -1,4 +1,5 @@
-/* The one definition of all reduce kernels. It makes the set KERNEL_SET, called KERNEL_SET_NAME; see vector.h. */
+/* The template for all CPU reduce kernels. Each instruction set's file includes it to define the table KERNEL_SET, with
+ * the name KERNEL_SET_NAME; see vector.h. */
 #ifndef TUTTI_KERNELS_CPU_KERNEL_H
 #define TUTTI_KERNELS_CPU_KERNEL_H
 
@@ -7,15 +8,15 @@
 extern const struct tutti_cpu_kernels KERNEL_SET;
 
 enum { UNROLL = 4 };
-/* float32 holds the sum of so many of the largest 16-bit floats exactly, so their average needs no cap. */
+/* float32 holds the sum of this many of the largest 16-bit floats exactly, so their average needs no cap. */
 enum { MOST_RANKS_WITHOUT_DRIFT = 8192 };
 
-/* Either UNROLL whole vectors, or the first `tail` lanes of one. */
+/* A span is either UNROLL whole vectors, or the first `tail` lanes of one vector. */
 struct span {
     size_t first;
     int vectors;
     size_t tail;
-    bool even_and_odd; /* which no partial result can be */
+    bool even_and_odd; /* see load_even_or_odd; never set with partial results */
 };
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): v is being declared */
@@ -84,7 +85,7 @@ INLINE void fold_inputs(enum element element, enum tutti_fold fold, struct small
     }
 }
 
-/* Gives the sums, and the factor by which each has been scaled; see tutti_average_scale. */
+/* Computes the sums, and the factor by which each has been scaled; see tutti_average_scale. */
 INLINE void sum_without_overflow(enum element element, struct small_float fp8, const struct tutti_reduction *job,
                                  struct span span, float scale, vec *scales, vec *totals) {
     enum element accumulator = accumulator_of(element);
@@ -155,7 +156,7 @@ INLINE void reduce_span(enum element element, enum tutti_fold fold, struct small
     for (size_t i = 0; i < job->count; i++)                                                                            \
     ((type *)job->output)[i] = (type)(((type *)job->output)[i] / (quotient_type)job->ranks)
 
-/* No instruction set divides them in vectors. */
+/* No supported instruction set has a vector division for integers. */
 INLINE void divide_integers(enum element element, const struct tutti_reduction *job) {
     if (element == I8)
         DIVIDE_EACH(int8_t, int32_t);

@@ -30,10 +30,10 @@ struct tutti_cpu_kernels {
     void (*reduce[ncclNumTypes][TUTTI_FOLD_COUNT])(const struct tutti_reduction *);
 };
 
-/* The sets that this CPU can run, fastest first. Null past the last, which is "portable". */
+/* Returns the kernel sets that this CPU can run, fastest first. The last is "portable", and past it comes null. */
 const struct tutti_cpu_kernels *tutti_cpu_kernels_at(int index);
 
-/* Rounds to nearest and keeps subnormals, whatever floating-point mode the calling thread is in. */
+/* Runs a reduction. It rounds to nearest and keeps subnormals, whatever the calling thread's floating-point mode. */
 void tutti_cpu_reduce(const struct tutti_cpu_kernels *kernels, const struct tutti_reduction *reduction);
 
 #endif

@@ -9,7 +9,7 @@ INLINE vec power_of_two(uint32_t biased_exponent) {
     return splat(biased_exponent << F32_MANTISSA_BITS);
 }
 
-/* For values below 2^31. Signed comparison is the one that every instruction set has. */
+/* The values must be below 2^31, because signed comparison is the only one that every instruction set has. */
 INLINE vec above(vec value, uint32_t limit) {
     return (vec)((vec_i32)value > (int32_t)limit);
 }

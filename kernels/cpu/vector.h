@@ -26,7 +26,7 @@ typedef uint64_t vec_u64 __attribute__((vector_size(VECTOR_BYTES)));
 typedef float vec_f32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef double vec_f64 __attribute__((vector_size(VECTOR_BYTES)));
 
-/* Holds lanes of any type between operations. */
+/* A vec holds lanes of any type between operations. */
 typedef vec_u32 vec;
 
 /* mask is a comparison's result: each lane all ones or all zeros. */
