@@ -76,12 +76,12 @@ static void assert_batch_invariant(const struct rank *self, struct call call, si
 }
 
 static void reduce_batches(struct rank *self) {
-    enum { SEVERAL_SLICES = 1100, SEVERAL_STRIPES = 40 };
+    enum { SEVERAL_SLICES = 1100, SEVERAL_CHANNELS = 40 };
     assert_batch_invariant(self, (struct call){TUTTI_ALL_REDUCE, ncclFloat32, .op = ncclSum}, SEVERAL_SLICES);
-    assert_batch_invariant(self, (struct call){TUTTI_ALL_REDUCE, ncclBfloat16, .op = ncclAvg}, SEVERAL_STRIPES);
+    assert_batch_invariant(self, (struct call){TUTTI_ALL_REDUCE, ncclBfloat16, .op = ncclAvg}, SEVERAL_CHANNELS);
     assert_batch_invariant(self, (struct call){TUTTI_REDUCE, ncclFloat64, .op = ncclSum}, SEVERAL_SLICES);
-    assert_batch_invariant(self, (struct call){TUTTI_REDUCE_SCATTER, ncclFloat32, .op = ncclSum}, SEVERAL_STRIPES);
-    assert_batch_invariant(self, (struct call){TUTTI_REDUCE_SCATTER, ncclFloat16, .op = ncclAvg}, SEVERAL_STRIPES);
+    assert_batch_invariant(self, (struct call){TUTTI_REDUCE_SCATTER, ncclFloat32, .op = ncclSum}, SEVERAL_CHANNELS);
+    assert_batch_invariant(self, (struct call){TUTTI_REDUCE_SCATTER, ncclFloat16, .op = ncclAvg}, SEVERAL_CHANNELS);
 }
 
 static void enter_gpu_in_node_of_two(struct rank *self) {

@@ -80,7 +80,7 @@ static void *continue_neighbours_soon(void *unused) {
 static void call_a_bystander(struct rank *self) {
     static int buffer[LARGE];
     pthread_t thread;
-    usleep(self->rank == 1 ? 0 : 50 * 1000); /* the first to come is a parent in the roster's tree */
+    usleep(self->rank == 1 ? 0 : 50 * 1000); /* the first to come is a parent in the tree of peer infos */
     assert_ok(ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank));
     meet(self);
     if (self->rank == 5) {

@@ -141,9 +141,9 @@ static void bind_deals_out_the_allowed_cpus(void **state) {
     assert_succeeded(run_ranks(format_text("--bind -n %d", CPU_COUNT(&allowed)), script));
     assert_string_equal(run_with_tutti("sort -n cpus").out, wanted);
 
-    struct outcome crowded = run_ranks(format_text("--bind -n %d", CPU_COUNT(&allowed) + 1), "true");
-    assert_status(crowded, 2);
-    assert_contains(crowded.err, "--bind needs a CPU for each");
+    struct outcome oversubscribed = run_ranks(format_text("--bind -n %d", CPU_COUNT(&allowed) + 1), "true");
+    assert_status(oversubscribed, 2);
+    assert_contains(oversubscribed.err, "--bind needs a CPU for each");
 }
 
 static void the_id_serves_one_communicator_after_another(void **state) {

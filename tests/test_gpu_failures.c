@@ -221,16 +221,16 @@ static void abort_ends_its_kernels_and_does_not_wait_for_others(void **state) {
     on_both_ways(2, abort_behind_another, NULL);
 }
 
-/* The borrower's kernel is queued behind one that waits until the lender has freed its buffer. */
-static void free_what_was_lent(struct rank *self) {
+/* The importer's kernel is queued behind one that waits until the exporter has freed its buffer. */
+static void free_what_was_exported(struct rank *self) {
     ncclComm_t other;
     void *handle;
     assert_ok(ncclCommSplit(self->comm, 0, 0, &other, NULL));
-    int *ints = warm_up(self, self->comm), *lent = warm_up(self, other);
-    assert_ok(ncclCommRegister(other, lent, COUNT * sizeof *lent, &handle));
+    int *ints = warm_up(self, self->comm), *exported = warm_up(self, other);
+    assert_ok(ncclCommRegister(other, exported, COUNT * sizeof *exported, &handle));
     if (self->rank)
         assert_ok(ncclAllReduce(ints, ints, 1, ncclInt32, ncclSum, self->comm, gpu_stream));
-    assert_ok(ncclBcast(lent, COUNT, ncclInt32, 0, other, gpu_stream));
+    assert_ok(ncclBcast(exported, COUNT, ncclInt32, 0, other, gpu_stream));
     meet(self);
     if (self->rank) {
         assert_error(await_gpu(other), ncclRemoteError, "rank 0 (");
@@ -239,13 +239,13 @@ static void free_what_was_lent(struct rank *self) {
     }
     usleep(50 * 1000);
     assert_ok(ncclCommAbort(other));
-    hip(hipFree, lent);
+    hip(hipFree, exported);
     assert_ok(sum(self->comm, ints, 1));
 }
 
 static void a_buffer_may_be_freed_after_an_abort(void **state) {
     use_simulator("hip6");
-    run_on_gpus(2, free_what_was_lent, .threads = true);
+    run_on_gpus(2, free_what_was_exported, .threads = true);
 }
 
 static void be_late(struct rank *self) {

@@ -344,7 +344,7 @@ static bool ends_alone(struct rank *self, int *ints, size_t count, void *graph, 
 }
 
 /* The first use does not wait for the peer to map the buffer, and so copies. */
-static void lend_a_buffer(struct rank *self) {
+static void export_a_buffer(struct rank *self) {
     enum { FEW = 4000 };
     int *ints = gpu_ints(FEW + 4, self->rank) + 4;
     void *handle, *graph;
@@ -373,7 +373,7 @@ static void lend_a_buffer(struct rank *self) {
 static void registered_buffers_are_read_in_place_and_given_back(void **state) {
     use_simulator("hip6");
     setenv("NCCL_DEBUG", "INFO", 1);
-    assert_contains(run_on_gpus(2, lend_a_buffer), "GPU 0 reads a registered buffer of rank 1 in place");
+    assert_contains(run_on_gpus(2, export_a_buffer), "GPU 0 reads a registered buffer of rank 1 in place");
 }
 
 /* Each program is too long for a kernel's arguments, and they grow. */

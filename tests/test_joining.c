@@ -185,7 +185,7 @@ static void only_join(struct rank *self) {
     meet(self);
 }
 
-/* The check-in, the longest way of the roster, and the barrier. */
+/* The check-in, the longest route of the peer infos, and the barrier. */
 static int count_rounds_of_init(int nranks) {
     int parents[256], barriers[256], most = 0;
     const char *log = run_ranks(nranks, only_join);

@@ -39,7 +39,7 @@ struct plot {
     struct rank *self;
 };
 
-/* Once the child has its roster, some ranks are about to finish the join and others are not. */
+/* Once the child has the peer infos, some ranks are about to finish the join and others are not. */
 __attribute__((no_sanitize("thread"))) static void *die_in_the_join(void *argument) {
     volatile struct plot *plot = argument;
     while (!plot->child || !plot->child->control.has_peer_infos)

@@ -129,7 +129,7 @@ static void unmatched_messages_are_found(void **state) {
     assert_found("wrong about being reduced");
 
     find_step(PLAN(TUTTI_ALL_GATHER, TUTTI_DIRECT), 0, TUTTI_SEND)->peer++;
-    assert_found("uses a channel twice");
+    assert_found("uses a connection twice");
 
     find_step(PLAN(TUTTI_GATHER, TUTTI_DIRECT), 0, TUTTI_SEND)->peer = VICTIM;
     assert_found("not another rank");

@@ -17,7 +17,7 @@ static void use_quirks(const char *quirks, int version) {
     setenv("NCCL_DEBUG", "INFO", 1);
 }
 
-/* The first call opens channels both ways at once. */
+/* The first call opens connections both ways at once. */
 static void try_calls(struct rank *self) {
     assert_comm_works(self->comm);
     run_random_trials(self->comm, 24, 1 << 20);

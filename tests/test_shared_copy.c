@@ -45,7 +45,7 @@ static ncclResult_t transfer(struct rank *self) {
                                 : ncclRecv(buffer, BYTES, ncclInt8, SENDER, self->comm, NULL);
 }
 
-/* Also opens the channel. */
+/* Also opens the connection. */
 static void make_buffer(struct rank *self) {
     assert_ok(tuttiMemAllocHost((void **)&buffer, BYTES));
     assert_ok(transfer(self));

@@ -88,7 +88,7 @@ static void a_rank_that_cannot_make_shared_memory_sends_over_the_network(void **
     assert_contains(log, "rank 1 receives from rank 0 through shared memory");
 }
 
-/* The ring has come by then, and the watcher is not affected. */
+/* The ring has come by then, and the control thread is not affected. */
 static void stop_taking_descriptors(struct rank *self) {
     assert_comm_works(self->comm);
     forbid_system_call(SYS_recvmsg);
@@ -189,7 +189,8 @@ static void repeat_small_calls(struct rank *self) {
         assert_ok(ncclAllReduce(input, output, 256, ncclInt32, ncclSum, self->comm, NULL));
         assert_comm_works(self->comm);
     }
-    assert_in_range(mallinfo2().uordblks, 0, allocated + 8192); /* for the watcher, and less than a block per call */
+    assert_in_range(mallinfo2().uordblks, 0,
+                    allocated + 8192); /* for the control thread, and less than a block per call */
 }
 
 static void small_calls_need_no_io_and_no_more_memory(void **state) {

@@ -95,20 +95,20 @@ static void opposite_streams_pair_unless_communicators_share_the_context(void **
 }
 
 static void pair_many_in_random_order(uint64_t seed) {
-    enum { PARTIES = 3, LANES = 2, WAYS = PARTIES * (PARTIES - 1) * LANES };
+    enum { PARTIES = 3, KINDS = 2, CONNECTIONS = PARTIES * (PARTIES - 1) * KINDS };
     void *contexts[PARTIES];
-    struct socket_link ways[WAYS];
+    struct socket_link ways[CONNECTIONS];
     int before = count_descriptors();
     for (int i = 0; i < PARTIES; i++)
         assert_int_equal(init_socket_plugin(&contexts[i]), ncclSuccess);
-    for (int i = 0; i < WAYS; i++)
+    for (int i = 0; i < CONNECTIONS; i++)
         ways[i] = open_way(contexts[i % PARTIES], contexts[(i + 1 + i / PARTIES % (PARTIES - 1)) % PARTIES]);
-    for (int i = 0; i < 2 * WAYS; i++)
-        pass_number(&ways[random_below(&seed, WAYS)], i);
-    for (int i = 0; i < TURNS_TO_PAIR * WAYS; i++)
-        pass_number(&ways[i % WAYS], i);
-    assert_int_equal(count_descriptors() - before, WAYS * 3 / 2);
-    for (int i = 0; i < WAYS; i++) {
+    for (int i = 0; i < 2 * CONNECTIONS; i++)
+        pass_number(&ways[random_below(&seed, CONNECTIONS)], i);
+    for (int i = 0; i < TURNS_TO_PAIR * CONNECTIONS; i++)
+        pass_number(&ways[i % CONNECTIONS], i);
+    assert_int_equal(count_descriptors() - before, CONNECTIONS * 3 / 2);
+    for (int i = 0; i < CONNECTIONS; i++) {
         close_sender(&ways[i]);
         close_receiver(&ways[i]);
     }

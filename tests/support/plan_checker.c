@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 /* An element on its way, and the send that it belongs to. An empty send puts one blank element through. */
-struct channel {
-    const struct tutti_step *send; /* null if the channel is empty */
+struct connection {
+    const struct tutti_step *send; /* null if the connection is empty */
     size_t count;
     struct symbol symbol;
 };
@@ -17,7 +17,7 @@ struct progress {
     size_t done, total; /* elements; total is 0 if the step sits this pass out */
 };
 
-struct runner {
+struct player {
     const struct plan_member *member;
     int rank, round;
     size_t pass;
@@ -28,8 +28,8 @@ struct runner {
 
 struct simulation {
     const struct plan_team *team;
-    struct runner runners[SYMBOL_MAX_RANKS];
-    struct channel *channels;
+    struct player runners[SYMBOL_MAX_RANKS];
+    struct connection *connections;
     bool moved;
 };
 
@@ -42,12 +42,12 @@ static void *allocate(size_t count, size_t size) {
     return memory;
 }
 
-static struct channel *channel_between(const struct simulation *sim, int from, int to) {
-    return &sim->channels[from * sim->team->spec.nranks + to];
+static struct connection *connection_between(const struct simulation *sim, int from, int to) {
+    return &sim->connections[from * sim->team->spec.nranks + to];
 }
 
-static struct symbol *cell_at(const struct runner *runner, const struct tutti_range *range, const struct progress *at) {
-    return &runner->memory[plan_address(runner->member, range, &at->slice) + at->done];
+static struct symbol *cell_at(const struct player *player, const struct tutti_range *range, const struct progress *at) {
+    return &player->memory[plan_address(player->member, range, &at->slice) + at->done];
 }
 
 static const char *check_read(struct symbol symbol, const struct tutti_range *range) {
@@ -56,22 +56,22 @@ static const char *check_read(struct symbol symbol, const struct tutti_range *ra
     return range->partial == (symbol.kind == SYMBOL_PARTIAL) ? NULL : "an element is read in the wrong type";
 }
 
-static const char *advance_send(struct simulation *sim, const struct runner *runner, const struct tutti_step *step,
+static const char *advance_send(struct simulation *sim, const struct player *player, const struct tutti_step *step,
                                 struct progress *at) {
-    struct channel *channel = channel_between(sim, runner->rank, step->peer);
-    if (channel->send)
+    struct connection *connection = connection_between(sim, player->rank, step->peer);
+    if (connection->send)
         return NULL;
-    *channel = (struct channel){step, at->slice.count, *cell_at(runner, &step->range, at)};
+    *connection = (struct connection){step, at->slice.count, *cell_at(player, &step->range, at)};
     at->done++;
     sim->moved = true;
-    return at->slice.count ? check_read(channel->symbol, &step->range) : NULL;
+    return at->slice.count ? check_read(connection->symbol, &step->range) : NULL;
 }
 
-static const char *receive(struct channel *channel, const struct tutti_step *step, const struct tutti_source *source,
-                           size_t count) {
-    const struct tutti_step *send = channel->send;
-    channel->send = NULL;
-    if (channel->count != count)
+static const char *receive(struct connection *connection, const struct tutti_step *step,
+                           const struct tutti_source *source, size_t count) {
+    const struct tutti_step *send = connection->send;
+    connection->send = NULL;
+    if (connection->count != count)
         return "a send and its receive differ in count";
     if (send->range.partial != source->range.partial)
         return "a send and its receive differ in type";
@@ -89,115 +89,115 @@ static const char *combine(const struct tutti_step *step, int index, int rank, s
     return step->range.partial == (next.kind == SYMBOL_PARTIAL) ? NULL : "a copy changes the type";
 }
 
-static const char *take_source(struct simulation *sim, const struct runner *runner, const struct tutti_step *step,
+static const char *take_source(struct simulation *sim, const struct player *player, const struct tutti_step *step,
                                int index, const struct progress *at, struct symbol *total) {
-    const struct tutti_source *source = &runner->member->plan.sources[step->first_source + index];
+    const struct tutti_source *source = &player->member->plan.sources[step->first_source + index];
     if (source->peer != TUTTI_LOCAL) {
-        struct channel *channel = channel_between(sim, source->peer, runner->rank);
-        const char *fault = receive(channel, step, source, at->slice.count);
-        return fault || !at->slice.count ? fault : combine(step, index, source->peer, channel->symbol, total);
+        struct connection *connection = connection_between(sim, source->peer, player->rank);
+        const char *fault = receive(connection, step, source, at->slice.count);
+        return fault || !at->slice.count ? fault : combine(step, index, source->peer, connection->symbol, total);
     }
     if (!at->slice.count)
         return NULL;
-    struct symbol next = *cell_at(runner, &source->range, at);
+    struct symbol next = *cell_at(player, &source->range, at);
     const char *fault = check_read(next, &source->range);
-    return fault ? fault : combine(step, index, runner->rank, next, total);
+    return fault ? fault : combine(step, index, player->rank, next, total);
 }
 
-static const char *advance_write(struct simulation *sim, const struct runner *runner, const struct tutti_step *step,
+static const char *advance_write(struct simulation *sim, const struct player *player, const struct tutti_step *step,
                                  struct progress *at) {
-    const struct tutti_source *sources = &runner->member->plan.sources[step->first_source];
+    const struct tutti_source *sources = &player->member->plan.sources[step->first_source];
     for (int i = 0; i < step->source_count; i++)
-        if (sources[i].peer != TUTTI_LOCAL && !channel_between(sim, sources[i].peer, runner->rank)->send)
+        if (sources[i].peer != TUTTI_LOCAL && !connection_between(sim, sources[i].peer, player->rank)->send)
             return NULL;
     struct symbol total = {0};
     for (int i = 0; i < step->source_count; i++) {
-        const char *fault = take_source(sim, runner, step, i, at, &total);
+        const char *fault = take_source(sim, player, step, i, at, &total);
         if (fault)
             return fault;
     }
     if (step->action == TUTTI_REDUCE_SOURCES && !step->range.partial)
         total.kind = SYMBOL_RESULT;
     if (at->slice.count)
-        *cell_at(runner, &step->range, at) = total;
+        *cell_at(player, &step->range, at) = total;
     at->done++;
     sim->moved = true;
     return NULL;
 }
 
-static const char *begin_round(const struct simulation *sim, struct runner *runner, const struct tutti_round *round) {
-    const struct tutti_plan *plan = &runner->member->plan;
+static const char *begin_round(const struct simulation *sim, struct player *player, const struct tutti_round *round) {
+    const struct tutti_plan *plan = &player->member->plan;
     for (int i = 0; i < round->step_count; i++) {
-        struct progress *at = &runner->steps[i];
-        bool runs = tutti_plan_slice(plan, &plan->steps[round->first_step + i], runner->pass, &at->slice);
+        struct progress *at = &player->steps[i];
+        bool runs = tutti_plan_slice(plan, &plan->steps[round->first_step + i], player->pass, &at->slice);
         at->done = 0;
         at->total = runs ? tutti_max(at->slice.count, 1) : 0;
     }
-    runner->in_round = true;
-    return plan_round_fault(sim->team, runner->rank, round, runner->pass);
+    player->in_round = true;
+    return plan_round_fault(sim->team, player->rank, round, player->pass);
 }
 
-static void end_round(struct simulation *sim, struct runner *runner) {
-    runner->in_round = false;
+static void end_round(struct simulation *sim, struct player *player) {
+    player->in_round = false;
     sim->moved = true;
-    if (++runner->round == runner->member->plan.round_count) {
-        runner->round = 0;
-        runner->pass++;
+    if (++player->round == player->member->plan.round_count) {
+        player->round = 0;
+        player->pass++;
     }
 }
 
 /* How many elements the steps that write may have done. */
-static size_t write_limit(const struct runner *runner, const struct tutti_round *round) {
+static size_t write_limit(const struct player *player, const struct tutti_round *round) {
     size_t limit = SIZE_MAX;
     for (int i = 0; round->overwrites_sends && i < round->step_count; i++) {
-        const struct progress *at = &runner->steps[i];
-        if (runner->member->plan.steps[round->first_step + i].action == TUTTI_SEND && at->done < at->total)
+        const struct progress *at = &player->steps[i];
+        if (player->member->plan.steps[round->first_step + i].action == TUTTI_SEND && at->done < at->total)
             limit = tutti_min(limit, at->done);
     }
     return limit;
 }
 
 /* Moves each step of the rank's round on by at most one element. */
-static const char *take_turn(struct simulation *sim, struct runner *runner) {
-    const struct tutti_plan *plan = &runner->member->plan;
-    const struct tutti_round *round = &plan->rounds[runner->round];
-    const char *fault = runner->in_round ? NULL : begin_round(sim, runner, round);
-    size_t limit = write_limit(runner, round);
+static const char *take_turn(struct simulation *sim, struct player *player) {
+    const struct tutti_plan *plan = &player->member->plan;
+    const struct tutti_round *round = &plan->rounds[player->round];
+    const char *fault = player->in_round ? NULL : begin_round(sim, player, round);
+    size_t limit = write_limit(player, round);
     bool waits = false;
     for (int i = 0; !fault && i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
-        struct progress *at = &runner->steps[i];
+        struct progress *at = &player->steps[i];
         if (step->action == TUTTI_SEND && at->total) {
-            fault = at->done < at->total ? advance_send(sim, runner, step, at) : NULL;
-            waits |= !round->overwrites_sends && channel_between(sim, runner->rank, step->peer)->send;
+            fault = at->done < at->total ? advance_send(sim, player, step, at) : NULL;
+            waits |= !round->overwrites_sends && connection_between(sim, player->rank, step->peer)->send;
         } else if (at->done < tutti_min(at->total, limit)) {
-            fault = advance_write(sim, runner, step, at);
+            fault = advance_write(sim, player, step, at);
         }
         waits |= at->done < at->total;
     }
     if (!fault && !waits)
-        end_round(sim, runner);
+        end_round(sim, player);
     return fault;
 }
 
-static const char *blame(const struct runner *runner, const char *fault) {
-    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", runner->rank, runner->pass, runner->round,
+static const char *blame(const struct player *player, const char *fault) {
+    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", player->rank, player->pass, player->round,
              fault);
     return verdict;
 }
 
 static const char *run_to_end(struct simulation *sim) {
-    const struct runner *unfinished;
+    const struct player *unfinished;
     do {
         unfinished = NULL;
         sim->moved = false;
-        for (struct runner *runner = sim->runners; runner < sim->runners + sim->team->spec.nranks; runner++) {
-            if (runner->pass == runner->member->plan.passes)
+        for (struct player *player = sim->runners; player < sim->runners + sim->team->spec.nranks; player++) {
+            if (player->pass == player->member->plan.passes)
                 continue;
-            const char *fault = take_turn(sim, runner);
+            const char *fault = take_turn(sim, player);
             if (fault)
-                return blame(runner, fault);
-            unfinished = runner;
+                return blame(player, fault);
+            unfinished = player;
         }
     } while (sim->moved);
     return unfinished ? blame(unfinished, "deadlock") : NULL;
@@ -207,40 +207,40 @@ static const struct symbol *first_result(const struct simulation *sim) {
     return &sim->runners->memory[sim->runners->member->buffers[TUTTI_OUTPUT].start];
 }
 
-static const char *check_outcome(const struct simulation *sim, const struct runner *runner) {
+static const char *check_outcome(const struct simulation *sim, const struct player *player) {
     for (int peer = 0; peer < sim->team->spec.nranks; peer++)
-        if (channel_between(sim, runner->rank, peer)->send)
-            return blame(runner, "a send is never received");
-    struct extent output = runner->member->buffers[TUTTI_OUTPUT];
+        if (connection_between(sim, player->rank, peer)->send)
+            return blame(player, "a send is never received");
+    struct extent output = player->member->buffers[TUTTI_OUTPUT];
     for (size_t element = 0; element < output.length; element++) {
-        struct symbol found = runner->memory[output.start + element];
-        const char *fault = symbol_compare(found, plan_team_promise(sim->team, runner->rank, element));
+        struct symbol found = player->memory[output.start + element];
+        const char *fault = symbol_compare(found, plan_team_promise(sim->team, player->rank, element));
         if (!fault && sim->team->spec.batch_invariant && found.association != first_result(sim)->association)
             fault = "is folded in another order than rank 0's first";
         if (fault) {
-            snprintf(verdict, sizeof verdict, "rank %d: output element %zu %s", runner->rank, element, fault);
+            snprintf(verdict, sizeof verdict, "rank %d: output element %zu %s", player->rank, element, fault);
             return verdict;
         }
     }
     return NULL;
 }
 
-static void fill_buffer(const struct runner *runner, enum tutti_buffer buffer, enum symbol_kind kind) {
-    struct extent extent = runner->member->buffers[buffer];
+static void fill_buffer(const struct player *player, enum tutti_buffer buffer, enum symbol_kind kind) {
+    struct extent extent = player->member->buffers[buffer];
     for (size_t element = 0; element < extent.length; element++)
-        runner->memory[extent.start + element] = (struct symbol){
-            .kind = kind, .ranks = rank_weight(runner->rank), .highest = runner->rank, .element = element};
+        player->memory[extent.start + element] = (struct symbol){
+            .kind = kind, .ranks = rank_weight(player->rank), .highest = player->rank, .element = element};
 }
 
-static struct runner make_runner(const struct plan_member *member, int rank) {
+static struct player make_runner(const struct plan_member *member, int rank) {
     struct extent last = member->buffers[TUTTI_SCRATCH];
-    struct runner runner = {.member = member,
+    struct player player = {.member = member,
                             .rank = rank,
-                            .memory = allocate(last.start + last.length, sizeof *runner.memory),
-                            .steps = allocate((size_t)member->plan.widest_round + 1, sizeof *runner.steps)};
-    fill_buffer(&runner, TUTTI_INPUT, SYMBOL_INPUT);
-    fill_buffer(&runner, TUTTI_BIAS, SYMBOL_BIAS);
-    return runner;
+                            .memory = allocate(last.start + last.length, sizeof *player.memory),
+                            .steps = allocate((size_t)member->plan.widest_round + 1, sizeof *player.steps)};
+    fill_buffer(&player, TUTTI_INPUT, SYMBOL_INPUT);
+    fill_buffer(&player, TUTTI_BIAS, SYMBOL_BIAS);
+    return player;
 }
 
 const char *check_plans(const struct plan_team *team) {
@@ -248,7 +248,8 @@ const char *check_plans(const struct plan_team *team) {
     for (int rank = 0; rank < nranks; rank++)
         if (team->members[rank].plan.slice != team->members[0].plan.slice)
             return "the ranks' slices differ";
-    struct simulation sim = {.team = team, .channels = allocate((size_t)nranks * (size_t)nranks, sizeof *sim.channels)};
+    struct simulation sim = {.team = team,
+                             .connections = allocate((size_t)nranks * (size_t)nranks, sizeof *sim.connections)};
     for (int rank = 0; rank < nranks; rank++)
         sim.runners[rank] = make_runner(&team->members[rank], rank);
     const char *fault = run_to_end(&sim);
@@ -258,6 +259,6 @@ const char *check_plans(const struct plan_team *team) {
         free(sim.runners[rank].memory);
         free(sim.runners[rank].steps);
     }
-    free(sim.channels);
+    free(sim.connections);
     return fault;
 }

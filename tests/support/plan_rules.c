@@ -22,7 +22,7 @@ static const char *note_peer(const struct review *review, uint64_t *seen, int pe
     if (peer < 0 || peer >= review->nranks || peer == review->rank)
         return "a peer is not another rank";
     if (seen[peer / 64] >> peer % 64 & 1)
-        return "a round uses a channel twice";
+        return "a round uses a connection twice";
     seen[peer / 64] |= (uint64_t)1 << peer % 64;
     return NULL;
 }

@@ -100,7 +100,7 @@ class OpenMpi(Contestant):
         variables = {"OMPI_MCA_oob_tcp_if_include": "lo", **self.transport(setting)}
         # The loop pins itself. Naming the slots lets two hardware threads of one core count as two.
         command = [self.mpirun, "-n", str(setting.ranks), "--host", f"localhost:{setting.ranks}", "--bind-to", "none"]
-        if setting.crowded:
+        if setting.oversubscribed:
             command += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
         if os.geteuid() == 0:
             command.append("--allow-run-as-root")
@@ -152,7 +152,7 @@ class Mpich(Contestant):
             return None
         # It opens a network even where no message needs one.
         variables = ["UCX_TLS=sm,self", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"]
-        if setting.crowded:
+        if setting.oversubscribed:
             # Its shared-memory collectives never yield, and so take a time slice per piece. Its others can.
             variables += ["MPIR_CVAR_ENABLE_HEAVY_YIELD=1", "MPIR_CVAR_DEVICE_COLLECTIVES=none"]
         mpiexec = (str(self.prefix / "bin/mpiexec"), "-launcher", "fork", "-localhost", "127.0.0.1")
@@ -193,7 +193,7 @@ class Floor(Contestant):
         return "bare loops"
 
     def launch(self, setting: Setting) -> Launch | None:
-        if setting.crowded:
+        if setting.oversubscribed:
             return None
         if setting.mapped_buffers:
             return Launch((f"{self.program}-mapped",), "library")

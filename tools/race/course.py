@@ -33,7 +33,7 @@ class Setting:
     ranks: int = CPUS
 
     @property
-    def crowded(self) -> bool:
+    def oversubscribed(self) -> bool:
         return self.ranks > CPUS
 
 

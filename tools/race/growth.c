@@ -209,7 +209,7 @@ static void communicators_in_a_group(int n) {
     end_all(many, n);
 }
 
-/* The first turn opens the channels. */
+/* The first turn opens the connections. */
 static void peers_in_a_group(int n) {
     require(ncclCommInitAll(many, n + 1, NULL));
     for (int turn = 0; turn < 2; turn++) {

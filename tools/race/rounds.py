@@ -38,7 +38,7 @@ class Round:
 
 
 def keep_to_race_cpus() -> None:
-    """Libraries look at their CPUs before the loop pins them, and must see it if they are crowded."""
+    """Libraries look at their CPUs before the loop pins them, and must see it if they are oversubscribed."""
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) < CPUS:
         raise RaceError(f"the race needs {CPUS} CPUs, and may use only {len(allowed)}")

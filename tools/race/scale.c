@@ -45,7 +45,7 @@ static double peak_resident_megabytes(void) {
     return kilobytes * 1024 / 1e6;
 }
 
-/* The first call opens channels, and is not timed. */
+/* The first call opens connections, and is not timed. */
 static double time_all_reduce(ncclComm_t comm, int rank, int nranks, int count, int calls) {
     static int values[LARGE_COUNT];
     double start = 0;

@@ -19,13 +19,13 @@ static struct member {
     alignas(CACHE_LINE) double values[TEAM_MAX_VALUES];
 } * members;
 static int own_rank, team_size;
-static bool crowded;
+static bool oversubscribed;
 
 static void pin(int rank) {
     cpu_set_t allowed, chosen;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
         err(EXIT_FAILURE, "sched_getaffinity");
-    crowded = team_size > CPU_COUNT(&allowed);
+    oversubscribed = team_size > CPU_COUNT(&allowed);
     CPU_ZERO(&chosen);
     for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &allowed) && seen++ == rank % CPU_COUNT(&allowed))
@@ -52,7 +52,7 @@ static void meet(void) {
     long arrivals = ++members[own_rank].arrivals;
     for (int rank = 0; rank < team_size; rank++) {
         for (long spins = 0; members[rank].arrivals < arrivals; spins++) {
-            if (crowded || spins > SPINS_BEFORE_YIELD) {
+            if (oversubscribed || spins > SPINS_BEFORE_YIELD) {
                 library_progress();
                 sched_yield();
             }
@@ -67,7 +67,7 @@ void team_align(void) {
 }
 
 void team_stand_aside(void) {
-    if (crowded)
+    if (oversubscribed)
         meet();
 }
 

@@ -1,4 +1,4 @@
-/* Mismatches that no data shows are found by the watchers, and a stall names the rank at its root. */
+/* Mismatches that no data shows are found by the watchdogs, and a stall names the rank at its root. */
 #include "tests/support/job.h"
 
 #include <signal.h>

@@ -1,4 +1,4 @@
-/* Meetings at a fixed address: between two hosts, beside another job, and under launchers that give no channel. */
+/* The rendezvous at a fixed address: between two hosts, beside another job, and under launchers that pass no id. */
 #include "core/comm/comm.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"

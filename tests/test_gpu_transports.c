@@ -20,13 +20,13 @@ static int *sum_ones(struct rank *self) {
     return ints;
 }
 
-/* The argument names a function that fails once on rank 0. Both lanes' ports are opened. */
+/* The argument names a function that fails once on rank 0. Both kinds of connection are opened. */
 static void open_ports(struct rank *self) {
     int *ints = gpu_ints(1, 1);
-    for (int lane = 0; lane < 2; lane++) {
+    for (int kind = 0; kind < 2; kind++) {
         if (self->argument && !self->rank)
             simulator(sim_fail)(self->argument, 0);
-        assert_ok(!lane        ? sum_on(gpu_stream, self->comm, ints, 1)
+        assert_ok(!kind        ? sum_on(gpu_stream, self->comm, ints, 1)
                   : self->rank ? ncclSend(ints, 1, ncclInt32, 0, self->comm, gpu_stream)
                                : ncclRecv(ints, 1, ncclInt32, 1, self->comm, gpu_stream));
         assert_gpu_ints(ints, 1, 2);
@@ -68,7 +68,7 @@ static void a_way_that_was_asked_for_or_is_the_best_gets_none(void **state) {
 }
 
 /* Rank 1 sends, and waits until it has warned. */
-static void fail_to_lend(struct rank *self) {
+static void fail_to_export(struct rank *self) {
     int *ints = sum_ones(self);
     void *handle;
     if (self->rank == (strcmp(self->argument, "hipIpcGetMemHandle") == 0))
@@ -86,7 +86,7 @@ static void a_registered_buffer_that_is_copied_gets_one_warning(void **state) {
     static const char *const functions[] = {"hipIpcGetMemHandle", "hipIpcOpenMemHandle"};
     use_small_gpus("hip6");
     for (int i = 0; i < 2; i++) {
-        const char *log = run_on_gpus(2, fail_to_lend, .argument = functions[i]);
+        const char *log = run_on_gpus(2, fail_to_export, .argument = functions[i]);
         assert_int_equal(count_occurrences(log, "WARN"), 1);
         assert_contains(log, format_text("cannot read it in place: %s failed with", functions[i]));
     }
