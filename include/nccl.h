@@ -1,4 +1,4 @@
-/* The name under which programs written for NCCL include the API. */
+/* Programs written for NCCL include the API under this name. */
 #ifndef TUTTI_NCCL_H
 #define TUTTI_NCCL_H
 

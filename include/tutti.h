@@ -1,4 +1,4 @@
-/* What Tutti offers beyond RCCL's API. */
+/* This header declares what Tutti offers beyond RCCL's API. */
 #ifndef TUTTI_H
 #define TUTTI_H
 
@@ -15,55 +15,57 @@ extern "C" {
  * a job of one rank. ncclCommUserRank and ncclCommCount then give the rank and the size. */
 ncclResult_t tuttiCommInitFromEnv(ncclComm_t *comm);
 
-/* For one communicator, and those that are made from it. Start from TUTTI_OPTIONS_INITIALIZER. */
+/* The options apply to one communicator, and to those made from it. Start from TUTTI_OPTIONS_INITIALIZER. */
 typedef struct tuttiOptions {
     size_t size;
     int timeout;  /* seconds, in place of TUTTI_TIMEOUT; 0 for no limit, and -1 to keep the setting */
-    int hostOnly; /* 1: it opens no GPU, and takes all buffers for ordinary host memory */
+    int hostOnly; /* 1: the communicator opens no GPU, and treats all buffers as ordinary host memory */
 } tuttiOptions_t;
 
 #define TUTTI_OPTIONS_INITIALIZER                                                                                      \
     { sizeof(tuttiOptions_t), -1, 0 }
 
-/* tuttiCommInitFromEnv and ncclCommInitRank with options, which may be null. */
+/* These are tuttiCommInitFromEnv and ncclCommInitRank with options. `options` may be null. */
 ncclResult_t tuttiCommInitFromEnvOptions(ncclComm_t *comm, const tuttiOptions_t *options);
 ncclResult_t tuttiCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                const tuttiOptions_t *options);
 
 typedef struct tuttiRequest *tuttiRequest_t;
-/* Runs on the queue's thread, or for an empty group at once. It must not wait, nor call the library but for
- * ncclGetLastError. */
+/* A callback runs on the queue's thread or, for an empty group, at once on the caller's. It must not block, and may
+ * call no function of the library except ncclGetLastError. */
 typedef void (*tuttiCallback_t)(void *context, ncclResult_t result);
 
-/* In place of ncclGroupEnd: hands the group to its communicator's host queue, and returns at once. The group must be
- * of one communicator's calls on host buffers, which belong to the queue until the group has ended. Groups in a queue
- * advance together, as the calls of one group do. `request` and `callback` may be null, and an error here means that
- * there is neither. A later call that could not be queued itself, such as a split, first waits for the queue. */
+/* Ends a group like ncclGroupEnd, but hands it to its communicator's host queue and returns at once. The group may hold
+ * only one communicator's calls on host buffers. The buffers belong to the queue until the group has finished. The
+ * groups in a queue advance together, as the calls of one group do. `request` and `callback` may be null. After an
+ * error there is no request, and the callback does not run. A later call that cannot be queued, such as a split, first
+ * waits for the queue to empty. */
 ncclResult_t tuttiGroupEndQueued(tuttiRequest_t *request, tuttiCallback_t callback, void *context);
-/* Gives ncclInProgress, or the group's result. */
+/* Returns ncclInProgress, or the group's result once it has finished. */
 ncclResult_t tuttiRequestTest(tuttiRequest_t request);
-/* Waits, gives the group's result, and frees the request. It may come after the communicator's end. */
+/* Waits for the group, frees the request, and returns the result. The communicator may have been destroyed already. */
 ncclResult_t tuttiRequestWait(tuttiRequest_t request);
 
-/* Page-aligned host memory that ranks on the same host reach in place. Free it with ncclMemFree. */
+/* Allocates page-aligned host memory that ranks on the same host access without a copy. Free it with ncclMemFree. */
 ncclResult_t tuttiMemAllocHost(void **ptr, size_t size);
 
-/* Gives every rank that is still there the same list, in rising order, of those that have died or no longer have the
- * communicator. All of them call it, and `ranks` has room for all of comm's. A rank that is only stopped is waited for.
- */
+/* Lists, in rising order, the ranks that have died or no longer have the communicator. All surviving ranks must call
+ * it, and all get the same list. `ranks` must have room for all of comm's ranks. The call waits for a rank that is only
+ * stopped. */
 ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count);
 
-/* A flag for ncclCommShrink, which all its ranks pass. They go on even if the excluded ranks may be going on too, as
- * behind a broken link. Without it, only a majority may. */
+/* With this flag, which all its callers must pass, ncclCommShrink succeeds even if the excluded ranks may still be
+ * running, as behind a broken link. Without the flag, only a majority of the ranks may shrink in that case. */
 #define TUTTI_SHRINK_MINORITY 0x100
 
-/* Says how this rank's work on GPU streams stands: ncclSuccess if it is done, ncclInProgress, or the failure that has
- * cut it short. Any thread may ask. Unlike ncclCommGetAsyncError, it leaves a stream held after a failure. A graph's
- * replay counts only once it has failed. */
+/* Returns the state of this rank's work on GPU streams: ncclSuccess if it is done, ncclInProgress, or the failure that
+ * has cut it short. Any thread may call it. Unlike ncclCommGetAsyncError, it does not release a stream that is held
+ * after a failure. The replay of a graph counts only once it has failed. */
 ncclResult_t tuttiCommTestGpu(ncclComm_t comm);
 
-/* Every rank's recent calls and present waits, as JSON text for the caller to free(). Any thread of one rank may call
- * it, also while a call hangs or after a failure. A rank that does not answer within a second is shown as silent. */
+/* Gives every rank's recent calls and current waits, as JSON text that the caller must free(). It is not collective:
+ * any thread may call it, even while a call hangs or after a failure. A rank that does not answer within a second is
+ * shown as silent. */
 ncclResult_t tuttiCommDump(ncclComm_t comm, char **json);
 
 #pragma GCC visibility pop

@@ -7,7 +7,7 @@
 
 static const char function[] = "ncclAllToAllv";
 
-/* The program's arrays need not outlive the call, though a group does. */
+/* A group outlives the call, but the program's arrays need not. */
 static ncclResult_t copy_shares(struct tutti_group *group, size_t nranks, struct tutti_shares *shares) {
     if (!shares->counts || !shares->offsets)
         return TUTTI_FAIL(ncclInvalidArgument, "%s: an array of counts or displacements is null", function);
@@ -86,7 +86,7 @@ static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, s
     if (call->sent.counts[comm->rank] != call->received.counts[comm->rank])
         return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d sends itself %zu elements, but expects %zu", function,
                           comm->rank, call->sent.counts[comm->rank], call->received.counts[comm->rank]);
-    /* A pointer that is not used may be anything, and tells where the call runs only if there is no other. */
+    /* An unused pointer may be anything, so it decides the back end only if neither buffer is used. */
     bool reads = input.start < input.end, writes = output.start < output.end;
     if (!reads && writes)
         operation->input = NULL;

@@ -1,4 +1,4 @@
-/* Checks that the communication calls share. Each reports what is wrong, in the words of `function`. */
+/* The argument checks that the communication calls share. Each reports what is wrong, in the name of `function`. */
 #ifndef TUTTI_API_ARGUMENTS_H
 #define TUTTI_API_ARGUMENTS_H
 
@@ -24,12 +24,12 @@ static inline ncclResult_t tutti_check_call(const char *function, ncclComm_t com
     return tutti_check_type(function, operation->call.type);
 }
 
-/* The bytes of a buffer that a call uses. It is empty if the call uses none. */
+/* An extent is the range of bytes that a call uses in a buffer. It is empty if the call uses none. */
 struct tutti_extent {
     uintptr_t start, end;
 };
 
-/* For `blocks` times `count` elements at `buffer`. */
+/* Checks a buffer of `blocks` times `count` elements, and gives its extent. */
 static inline ncclResult_t tutti_check_buffer(const char *function, const char *name, const void *buffer, size_t count,
                                               size_t blocks, ncclDataType_t type, struct tutti_extent *extent) {
     size_t bytes;

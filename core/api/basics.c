@@ -1,4 +1,4 @@
-/* The calls that need no communicator, and take no memory. */
+/* The calls that need no communicator, and allocate no memory. */
 #include "core/api/export.h"
 
 ncclResult_t pncclGetVersion(int *version) {

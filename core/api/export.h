@@ -1,4 +1,5 @@
-/* Each function is defined under its pnccl name. This gives it the nccl one, which a program may override. */
+/* Each API function is defined under its pnccl name, as in MPI's profiling interface. TUTTI_EXPORT adds the nccl name
+ * as a weak alias, which a program may override. */
 #ifndef TUTTI_API_EXPORT_H
 #define TUTTI_API_EXPORT_H
 

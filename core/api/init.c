@@ -24,7 +24,7 @@ static ncclResult_t check_size(const char *function, int nranks) {
                       TUTTI_MAX_RANKS);
 }
 
-/* Checks the place for a new communicator, and clears it. */
+/* Checks the output argument for a new communicator, and sets it to null. */
 static ncclResult_t check_output(const char *function, const char *name, ncclComm_t *comm) {
     if (comm)
         *comm = NULL;
@@ -88,7 +88,7 @@ ncclResult_t pncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
 }
 TUTTI_EXPORT(ncclCommInitAll);
 
-/* A split that is rejected keeps its numbers, as a collective does. */
+/* A split that is rejected keeps its sequence numbers, as a collective does. */
 static ncclResult_t check_split(struct tutti_group *group, ncclComm_t parent, int color, int key, ncclComm_t *child,
                                 const ncclConfig_t *config) {
     struct tutti_options options = parent->options;

@@ -1,5 +1,4 @@
-/* Joining the job that a launcher describes. This is apart from init.c, so that only a program that calls it links
- * launcher/. */
+/* The calls that join a launcher's job. They are not in init.c, so that only their callers link launcher/. */
 #include "core/api/export.h"
 #include "core/launcher/meet.h"
 #include "core/ras/ras.h"

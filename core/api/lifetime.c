@@ -1,4 +1,4 @@
-/* Asking about a communicator, and ending it. */
+/* The calls that query a communicator, or end it. */
 #include "core/api/export.h"
 #include "core/ras/flight_recorder.h"
 #include "core/ras/ras.h"

@@ -1,4 +1,4 @@
-/* The calls for buffers, registrations and reduction operators. A window is only a registration. */
+/* The calls for buffers, registrations and reduction operators. An ncclWindow_t is only a registration. */
 #include "core/comm/resources.h"
 
 #include "core/api/arguments.h"
@@ -20,7 +20,7 @@ ncclResult_t pncclMemFree(void *ptr) {
 }
 TUTTI_EXPORT(ncclMemFree);
 
-static ncclResult_t add(const char *function, ncclComm_t comm, void *buff, size_t size, void **handle) {
+static ncclResult_t register_buffer(const char *function, ncclComm_t comm, void *buff, size_t size, void **handle) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result || (result = tutti_check_pointer(handle, function, "the place for the handle")) ||
         (result = tutti_health_report(&comm->health)) ||
@@ -30,7 +30,7 @@ static ncclResult_t add(const char *function, ncclComm_t comm, void *buff, size_
     return size ? tutti_comm_register(comm, buff, size, handle) : ncclSuccess;
 }
 
-static ncclResult_t take_out(const char *function, ncclComm_t comm, void *handle) {
+static ncclResult_t deregister_buffer(const char *function, ncclComm_t comm, void *handle) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result || !handle || tutti_comm_deregister(comm, handle))
         return result;
@@ -38,12 +38,12 @@ static ncclResult_t take_out(const char *function, ncclComm_t comm, void *handle
 }
 
 ncclResult_t pncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle) {
-    return add("ncclCommRegister", comm, buff, size, handle);
+    return register_buffer("ncclCommRegister", comm, buff, size, handle);
 }
 TUTTI_EXPORT(ncclCommRegister);
 
 ncclResult_t pncclCommDeregister(ncclComm_t comm, void *handle) {
-    return take_out("ncclCommDeregister", comm, handle);
+    return deregister_buffer("ncclCommDeregister", comm, handle);
 }
 TUTTI_EXPORT(ncclCommDeregister);
 
@@ -52,7 +52,7 @@ ncclResult_t pncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, n
     if (winFlags & ~NCCL_WIN_COLL_SYMMETRIC)
         return TUTTI_FAIL(ncclInvalidArgument, "ncclCommWindowRegister: winFlags %#x has unknown bits",
                           (unsigned)winFlags);
-    ncclResult_t result = add("ncclCommWindowRegister", comm, buff, size, win ? &handle : NULL);
+    ncclResult_t result = register_buffer("ncclCommWindowRegister", comm, buff, size, win ? &handle : NULL);
     if (!result)
         *win = handle;
     return result;
@@ -60,7 +60,7 @@ ncclResult_t pncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, n
 TUTTI_EXPORT(ncclCommWindowRegister);
 
 ncclResult_t pncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
-    return take_out("ncclCommWindowDeregister", comm, win);
+    return deregister_buffer("ncclCommWindowDeregister", comm, win);
 }
 TUTTI_EXPORT(ncclCommWindowDeregister);
 

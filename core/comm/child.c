@@ -2,7 +2,7 @@
 
 #include "core/util/backoff.h"
 
-/* A rank that leaves because the join failed may be missed before the reason has arrived. */
+/* When a rank leaves because the join failed, its loss may be seen before the reason for the failure arrives. */
 #define WAIT_AFTER_LOSS (100 * TUTTI_MILLISECOND)
 #define ORPHAN_TIME (500 * TUTTI_MILLISECOND)
 
@@ -21,7 +21,7 @@ void *tutti_child_add(struct tutti_group *group, const struct tutti_child_table 
     child->members = memset((char *)child + size, true, (size_t)parent->nranks * sizeof(bool));
     child->address = parent->control.oob.loop.contact.address;
     TAILQ_INSERT_TAIL(&group->children, child, node);
-    /* The child's peer infos do not show the parent's other ranks, which still want the CPUs. */
+    /* The child's peer infos do not show the parent's other ranks, which still compete for the CPUs. */
     if (comm)
         comm->context.oversubscribed = parent->context.oversubscribed;
     return child;
@@ -65,10 +65,9 @@ static ncclResult_t take_step(struct tutti_child *child, int step) {
                              : TUTTI_KEPT_OPEN(child->parent, table->function, table->take_step(child, step));
 }
 
-/* Ends at the first failure, since the rest may be waiting for the rank that failed. A rank that dies before it has
- * checked in with a split's child is missed only by the parent. But a parent may also be aborted by a rank that has
- * done its part, so the children get a moment to finish. Once a child has its peer infos, its own connections show who
- * dies. */
+/* Returns at the first failure, since the other joins may be waiting for the rank that failed. If a rank dies before it
+ * has checked in with a split's root, only the parent notices. But a rank that has done its part may also abort the
+ * parent, so the children get ORPHAN_TIME to finish. A child that has its peer infos notices deaths by itself. */
 static ncclResult_t await_joins(const struct tutti_group *group, bool has_splits) {
     struct tutti_backoff backoff = {0};
     for (int64_t deadline = TUTTI_NEVER;; tutti_backoff_wait(&backoff, true)) {

@@ -1,5 +1,5 @@
-/* A child is a communicator that a group makes from the ranks of a parent: by a split, a shrink or a grow. Each of
- * those brings a table of steps, and the group runs the steps without knowing which of them it has. */
+/* A child is a communicator that a split, a shrink or a grow makes from the ranks of a parent. Each of the three brings
+ * a table of steps, which the end of the group runs. The group owns the struct tutti_child. */
 #ifndef TUTTI_COMM_CHILD_H
 #define TUTTI_COMM_CHILD_H
 
@@ -9,18 +9,17 @@ enum { TUTTI_CHILD_STEPS = 8 };
 
 struct tutti_child_table {
     const char *function; /* for messages */
-    bool is_in_band;      /* it uses the parent's connections. Otherwise its steps run with the parent kept open. */
-    /* Runs after the group's operations, for each step from 0 on, and in one of them calls tutti_child_join. A thread
-     * may hold several of the ranks, so the group takes each step for all its children before it takes the next. */
+    bool is_in_band;      /* it uses the parent's connections; otherwise the steps keep the parent open */
+    /* Runs once for each step, after the group's operations. One of the steps calls tutti_child_join. A thread may hold
+     * several of the ranks, so the group takes each step for all its children before it takes the next. */
     ncclResult_t (*take_step)(struct tutti_child *child, int step);
-    /* Runs often while the child joins and has no peer infos. It fails a join that can no longer end. */
+    /* Is polled until the child has its peer infos. It fails the child if the join can no longer finish. */
     void (*watch)(struct tutti_child *child);
-    /* May be null. Runs last, with the parent kept open. It gets the result so far, and may wait for the other ranks.
-     */
+    /* Runs last, unless it is null. It gets the result so far and an open parent, and may wait for the other ranks. */
     ncclResult_t (*commit)(struct tutti_child *child, ncclResult_t result);
 };
 
-/* The start of a split's, a shrink's or a grow's own struct. */
+/* This is the first member of a split's, a shrink's or a grow's own struct. */
 struct tutti_child {
     TAILQ_ENTRY(tutti_child) node;
     const struct tutti_child_table *table;
@@ -31,25 +30,25 @@ struct tutti_child {
     struct tutti_rendezvous rendezvous;
     struct tutti_join_args args;
     int64_t loss_seen_at;
-    /* For the commit. */
+    /* The rest is for the commit. */
     pthread_t thread;
     bool has_thread;
     ncclResult_t result;
     char reason[TUTTI_MESSAGE_BYTES];
 };
 
-/* Adds a child of `size` bytes, with all the parent's ranks as members. It reports a failure, and returns null. */
+/* Adds a child of `size` bytes, with all the parent's ranks as members. Returns null after reporting a failure. */
 void *tutti_child_add(struct tutti_group *group, const struct tutti_child_table *table, size_t size, ncclComm_t parent,
                       ncclComm_t comm);
-/* For the leader. Starts the root, and sets child->rendezvous. */
+/* Starts the child's bootstrap root, and sets child->rendezvous. Only the leader calls it. */
 ncclResult_t tutti_child_start_root(struct tutti_child *child);
 /* Starts the join at child->rendezvous, with the rank and the size in child->args. */
 ncclResult_t tutti_child_join(struct tutti_child *child);
-/* A `watch`: fails the child once the parent has lost one of its members. */
+/* Fails the child once the parent has lost one of the child's members. It can serve as a table's `watch`. */
 void tutti_child_watch_members(struct tutti_child *child);
 
-/* Takes all steps of a group's children, waits for its new communicators to join, and commits. `result` is that of the
- * group's operations. */
+/* Takes all steps of a group's children, waits for the group's new communicators to join, and commits the children.
+ * `result` is the result of the group's operations. */
 ncclResult_t tutti_children_make(const struct tutti_group *group, ncclResult_t result);
 
 #endif

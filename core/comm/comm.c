@@ -16,7 +16,7 @@ static void announce_version(const struct tutti_settings *settings) {
                   NCCL_MINOR, NCCL_PATCH, tutti_prefix());
 }
 
-/* A plugin's init may set variables for the library. All ranks must see them, also the first in its process. */
+/* A plugin's init may set environment variables for the library, so the settings are loaded again after it. */
 static ncclResult_t start_network(ncclComm_t comm) {
     struct tutti_network_request request = {&comm->settings, *comm->options.net_name ? comm->options.net_name : NULL,
                                             comm->id, comm->options.traffic_class};
@@ -150,7 +150,7 @@ ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args
         hosted.rendezvous_list = &rendezvous;
         args = &hosted;
     }
-    bool has_root = !result; /* or else another job's may be at that address */
+    bool has_root = !result; /* otherwise the root at that address may be another job's */
     if (!result && !(result = open_control(comm, args)))
         result = start_control(comm, args);
     if (result)

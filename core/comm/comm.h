@@ -1,4 +1,5 @@
-/* A communicator's life: it is created, joins its peers, is used by one thread at a time, and is closed.
+/* The communicator, which owns one rank's state in all the lower layers. It is created, joins its peers, is used by one
+ * thread at a time, and is closed.
  *
  * A thread can depend on a communicator in three ways. To run calls, it acquires comm->context. To use the peer infos
  * or the control thread, it keeps the communicator open. To keep the struct in memory, it takes a reference. */
@@ -25,7 +26,7 @@ struct ncclComm {
     atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */
     bool finalized;
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
-    /* Of a shrink or a grow that makes it in the background, until the program has been told. */
+    /* If a shrink or a grow makes the communicator in the background, this is its state until the program is told. */
     _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;
     uint32_t revoked_splits; /* made so far, which is the same on all ranks */
     uint64_t id;             /* the same on all ranks, and no secret */
@@ -44,18 +45,17 @@ struct ncclComm {
     struct tutti_host_queue queue;
 };
 
-/* Calls an entry of the GPU back end's table. It gives 0 if the communicator has no GPU, or the table has no such
- * entry. */
+/* Calls an entry of the GPU back end's table. The value is 0 if there is no GPU, or no such entry. */
 #define TUTTI_ON_GPU(comm, entry, ...)                                                                                 \
     ((comm)->gpu && (comm)->gpu->table->entry ? (comm)->gpu->table->entry((comm)->gpu, ##__VA_ARGS__) : 0)
 
 /* Reads the settings and starts the network plugin, which is why the program's own thread must call it. `device` is -1
  * for the current GPU, if there is one. */
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created);
-/* Starts to join. A failure also goes to the communicator's health. */
+/* Starts to join the other ranks. A failure is also recorded in the communicator's health. */
 ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args);
 
-/* Whether a group that runs in the background names it. */
+/* Returns true if a group that runs in the background uses the communicator. */
 bool tutti_comm_is_pending(ncclComm_t comm);
 /* Returns ncclSuccess, ncclInProgress or the communicator's failure, and reports nothing. */
 ncclResult_t tutti_comm_state(ncclComm_t comm);
@@ -63,12 +63,12 @@ ncclResult_t tutti_comm_state(ncclComm_t comm);
  * second also checks that it can take a call. */
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
-/* Fails the communicator if a rank has died. */
+/* Fails the communicator if it is known that a rank has died. */
 void tutti_comm_fail_if_any_died(ncclComm_t comm);
 
-/* For any thread, and a communicator that has joined, whether or not it has failed since. Closing waits until the
- * thread allows it, so the thread must watch context.ended. The second function checks nothing else, and reports
- * nothing. */
+/* Any thread may keep open a communicator that has joined, even one that has failed. Closing waits for
+ * tutti_comm_allow_close, so the thread must watch context.ended. The second function only checks that the communicator
+ * is not ending, and reports nothing. */
 ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function);
 bool tutti_comm_try_keep_open(ncclComm_t comm);
 
@@ -87,14 +87,14 @@ static inline void tutti_comm_allow_close(ncclComm_t comm) {
         outcome;                                                                                                       \
     })
 
-/* Numbers the next collective. */
+/* Takes the sequence number for the next collective. */
 static inline uint32_t tutti_comm_next_sequence(ncclComm_t comm) {
     uint32_t sequence = atomic_load_explicit(&comm->sequence, memory_order_relaxed) + 1;
     atomic_store_explicit(&comm->sequence, sequence, memory_order_relaxed);
     return sequence;
 }
 
-/* ---- ending.c. These do what the API's functions of the same names do. The first three need it kept open. ---- */
+/* ---- ending.c implements these API functions. The caller of the first three keeps the communicator open. ---- */
 
 ncclResult_t tutti_comm_test_gpu(ncclComm_t comm);
 ncclResult_t tutti_comm_finalize(ncclComm_t comm);

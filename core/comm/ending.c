@@ -1,11 +1,11 @@
-/* The ways in which a communicator's work ends: finalize, revoke, destroy and abort. */
+/* Ends a communicator's work: finalize, revoke, destroy and abort. */
 #include "core/comm/comm.h"
 
 #include "core/util/backoff.h"
 
 #include <search.h>
 
-/* It does not report the failure, since that would let a held stream go on. */
+/* This does not acknowledge a failure, since that would release a stream that the failed kernel holds. */
 ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
     if (!TUTTI_ON_GPU(comm, has_unfinished_work))
         return ncclSuccess;
@@ -16,7 +16,7 @@ ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
     return result ? result : ncclInProgress;
 }
 
-/* Another thread may end its wait with an abort. */
+/* Another thread may abort the communicator to end the waits here. */
 ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
     if (comm->finalized || comm->revoked)
         return TUTTI_FAIL(ncclInvalidArgument, "ncclCommFinalize: the communicator has been %s",
@@ -34,7 +34,7 @@ ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
     return result;
 }
 
-/* Ends the calls on all ranks, at the program's wish. */
+/* Ends the calls on all ranks, because the program has asked for that. */
 static void interrupt(ncclComm_t comm, const char *deed) {
     tutti_health_acknowledge(&comm->health);
     tutti_comm_fail_if_any_died(comm);
@@ -81,8 +81,8 @@ static void close_comm(ncclComm_t comm) {
     tutti_comm_unref(comm);
 }
 
-/* The last chance to tell the program that a call which returned success did not do its work. A failure elsewhere,
- * after this rank's work was done, is not this rank's. */
+/* This is the last chance to tell the program that a call which returned success did not do its work. A failure on
+ * another rank, after this rank's work was done, is not reported. */
 static ncclResult_t report_unseen_failure(ncclComm_t comm) {
     bool is_affected = tutti_health_result(&comm->health) == ncclInvalidUsage || comm->queue.has_unseen_failure ||
                        TUTTI_ON_GPU(comm, has_unfinished_work);
@@ -113,7 +113,7 @@ static ncclResult_t destroy(ncclComm_t comm) {
     return result;
 }
 
-/* Another thread may abort it meanwhile, and give up the program's reference. */
+/* Another thread may abort the communicator meanwhile, and so give up the program's reference. */
 ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
     comm->references++;
     ncclResult_t result = destroy(comm);
@@ -121,7 +121,7 @@ ncclResult_t tutti_comm_destroy(ncclComm_t comm) {
     return result;
 }
 
-/* With no call to end, an abort is a goodbye: the peers may yet finish theirs. */
+/* If there is no call to end, an abort only says goodbye, so that the peers can still finish their calls. */
 void tutti_comm_abort(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
     if (atomic_exchange(&comm->context.ended, true))

@@ -82,7 +82,7 @@ ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const s
 
 /* The earlier operation of a pair carries out the copy. */
 static ncclResult_t pair_with_self(const struct tutti_operations *messages) {
-    /* No receive before the first of these is unpaired, and no send before the second. */
+    /* The search for an unpaired receive starts at the first of these, and that for a send at the second. */
     struct tutti_operation *unpaired[2] = {TAILQ_FIRST(messages), TAILQ_FIRST(messages)};
     TUTTI_FOR_EACH (first, messages, in_scheduler) {
         if (first->finished)

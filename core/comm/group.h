@@ -1,11 +1,11 @@
 /* A group holds the calls between ncclGroupStart and ncclGroupEnd: a batch of operations, the communicators that they
- * name, and the children that are to be made. This file only keeps them. submit.h runs them. */
+ * use, and the children that are to be made. The group owns their memory, and submit.h runs them. */
 #ifndef TUTTI_COMM_GROUP_H
 #define TUTTI_COMM_GROUP_H
 
 #include "core/comm/comm.h"
 
-/* A communicator that the group holds a reference to. */
+/* A member is a communicator that the group uses, and holds a reference to. */
 struct tutti_member {
     TAILQ_ENTRY(tutti_member) node;
     ncclComm_t comm;
@@ -27,24 +27,24 @@ struct tutti_group {
 void tutti_group_init(struct tutti_group *group);
 /* Initialises `to`, and leaves `from` empty. */
 void tutti_group_move(struct tutti_group *to, struct tutti_group *from);
-/* The first gives memory, not cleared, that lasts as long as the group's calls. Both report a failure and return null.
- */
+/* Returns memory, not cleared, that lasts until the group is cleared. Returns null after reporting a failure. */
 void *tutti_group_allocate(struct tutti_group *group, size_t size);
+/* Finds or adds the member for a communicator. Returns null after reporting a failure. */
 struct tutti_member *tutti_group_enlist(struct tutti_group *group, ncclComm_t comm);
-/* Keeps a copy of the operation. */
+/* Adds a copy of the operation to the group. */
 ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const struct tutti_operation *operation);
-/* Merges each send of a rank to itself with its receive, into one copy. If it cannot, it discards the group. */
+/* Merges each send of a rank to itself with the matching receive, into one copy. A failure discards the group. */
 ncclResult_t tutti_group_pair_with_self(struct tutti_group *group);
 
-/* These fail the communicators that the group was to make; and those whose operations will not run. */
+/* The first fails the communicators that the group was to make. The second fails those that have operations in it. */
 void tutti_group_fail_new_members(const struct tutti_group *group, ncclResult_t result, const char *reason);
 void tutti_group_fail_old_members(const struct tutti_group *group, ncclResult_t result, const char *reason);
-/* The caller is about to be given the group's error, which counts for all its communicators that have failed. */
+/* Marks the failures of the group's communicators as seen, because the program is about to get the group's error. */
 void tutti_group_acknowledge_failures(const struct tutti_group *group);
 
-/* These three leave the group empty. The first only frees. The second also fails the new communicators, and the others
- * too unless only an argument was bad. The third takes back the collectives' numbers, and returns the modelled
- * microseconds. */
+/* These three leave the group empty. The first only frees its contents. The second also fails the new communicators
+ * and, unless the result is ncclInvalidArgument, those that have operations. The third takes back the collectives'
+ * sequence numbers, and returns the group's modelled time in microseconds. */
 void tutti_group_clear(struct tutti_group *group);
 void tutti_group_discard(struct tutti_group *group, ncclResult_t result, const char *reason);
 double tutti_group_simulate(struct tutti_group *group);

@@ -3,7 +3,7 @@
 #include "core/bootstrap/rpc.h"
 #include "core/comm/submit.h"
 
-/* Plugins may log the id, so only a part of the secret goes into it. Ranks may know a root by different addresses. */
+/* Plugins may log the id, so it uses only a part of the secret. It omits the root's IP, which may vary by rank. */
 static uint64_t name_comm(const struct tutti_rendezvous *rendezvous) {
     const struct tutti_contact *root = &rendezvous->root;
     return rendezvous->comm_id

@@ -1,5 +1,5 @@
-/* What a communicator is made with: the fields of an ncclConfig_t and a tuttiOptions_t that Tutti uses. A child
- * inherits its parent's. */
+/* A communicator's options are the fields of ncclConfig_t and tuttiOptions_t that Tutti uses. Each communicator has its
+ * own copy, and a child starts from its parent's. */
 #ifndef TUTTI_COMM_OPTIONS_H
 #define TUTTI_COMM_OPTIONS_H
 
@@ -8,11 +8,10 @@
 #include <tutti.h>
 #include <tutti/net.h>
 
-/* The steps of an all-gather through the key-value store. The last lets rank 0 stay until the others have the result.
- */
+/* These are the steps of an all-gather through the KVS. In the last, rank 0 waits until all have read the result. */
 enum { TUTTI_ALL_GATHER_PUT, TUTTI_ALL_GATHER_COLLECT, TUTTI_ALL_GATHER_GET, TUTTI_ALL_GATHER_LINGER };
 
-/* What ras/ adds to a communicator. ras/ is the higher layer, so the API passes this table down. */
+/* The communicator calls ras/ through this table. ras/ is the higher layer, so the API passes the table down. */
 struct tutti_ras_table {
     ncclResult_t (*attach)(ncclComm_t comm); /* sets comm->ras, which the communicator frees in the end */
     void (*close)(ncclComm_t comm);
@@ -35,7 +34,7 @@ static inline struct tutti_options tutti_default_options(const struct tutti_ras_
     return (struct tutti_options){ras, .blocking = true, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF, .timeout = -1};
 }
 
-/* These check a struct of any version, and copy its fields. A null one leaves the options as they are. */
+/* These check a struct of any version, and copy its fields. If `given` is null, the options stay as they are. */
 ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options *options);
 ncclResult_t tutti_options_read_own(const tuttiOptions_t *given, struct tutti_options *options);
 /* Applies the options that take the place of a setting. */

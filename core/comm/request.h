@@ -1,13 +1,14 @@
-/* A request is a group that runs in its communicator's host queue. The program learns its result by asking, or from a
- * callback. */
+/* A request is a group that runs asynchronously in its communicator's host queue, like an MPI_Request. The program
+ * tests it, waits for it or gets a callback. The wait frees the request; one without a handle frees itself. */
 #ifndef TUTTI_COMM_REQUEST_H
 #define TUTTI_COMM_REQUEST_H
 
 #include "core/comm/group.h"
 
-/* Returns null, or why the group cannot be queued. */
+/* Returns the reason why the group cannot be queued, or null if it can. */
 const char *tutti_request_find_obstacle(const struct tutti_group *group);
-/* Leaves the group empty. `request` and `callback` may be null. After an error there is no request, and no callback. */
+/* Moves the group's calls into the queue. `request` and `callback` may be null. An error leaves no request, and the
+ * callback does not run. */
 ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
                                   void *context);
 /* These do what tuttiRequestTest and tuttiRequestWait do. */

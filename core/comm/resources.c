@@ -59,7 +59,7 @@ static int compare_ids(const void *first, const void *second) {
 ncclResult_t tutti_operator_add(ncclComm_t comm, struct tutti_operator *sum) {
     static atomic_uint created;
     struct tutti_operator *kept = malloc(sizeof *kept), **node = NULL;
-    while (kept) { /* the numbers wrap, and may then meet an operator that still lives */
+    while (kept) { /* the ids wrap around, so the next one may still be in use */
         sum->id = ncclNumOps + (int)(created++ % (ncclMaxRedOp - ncclNumOps));
         *kept = *sum;
         if (!(node = tsearch(kept, &comm->operators, compare_ids)) || *node == kept)

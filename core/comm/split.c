@@ -4,7 +4,7 @@
 #include "core/comm/child.h"
 #include "core/transport/departure.h"
 
-#define ROLL_CALL_INTERVAL (200 * TUTTI_MILLISECOND)
+#define PING_INTERVAL (200 * TUTTI_MILLISECOND)
 
 struct split {
     struct tutti_child child;
@@ -13,7 +13,7 @@ struct split {
         int color, key;
     } * color_keys; /* this and the next are by the parent's ranks */
     struct tutti_contact *roots;
-    int64_t next_roll_call;
+    int64_t next_ping;
 };
 
 static bool goes_before(const struct color_key *all, int a, int b) {
@@ -21,7 +21,7 @@ static bool goes_before(const struct color_key *all, int a, int b) {
 }
 
 /* Runs between the two all-gathers. A root that cannot start leaves its contact empty. */
-static void find_place(void *argument) {
+static void find_rank_and_leader(void *argument) {
     struct split *split = argument;
     struct tutti_child *child = &split->child;
     const int own = child->leader = child->parent->rank;
@@ -38,7 +38,7 @@ static void find_place(void *argument) {
     split->roots[own] = child->rendezvous.root;
 }
 
-/* The child's other ranks cannot know of a rank that fails before it checks in, except through the parent. */
+/* If a rank fails before it checks in, the child's other ranks can learn of that only through the parent. */
 static void join(struct split *split) {
     struct tutti_child *child = &split->child;
     child->rendezvous.root = split->roots[child->leader];
@@ -65,7 +65,7 @@ static ncclResult_t take_step_out_of_band(struct tutti_child *child, int step) {
         return all_gather(child->parent, child->comm, 2 * split->number, step, split->color_keys,
                           sizeof *split->color_keys);
     if (step == STEPS)
-        find_place(split);
+        find_rank_and_leader(split);
     if (step == 2 * STEPS)
         join(split);
     return step > 2 * STEPS ? ncclSuccess
@@ -73,29 +73,29 @@ static ncclResult_t take_step_out_of_band(struct tutti_child *child, int step) {
                                          sizeof *split->roots);
 }
 
-/* No rank has finished the join while this one has no peer infos. */
+/* No member can have finished the join while this rank has no peer infos, so a member that is gone has died. */
 static void note_absence(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size) {
     const struct tutti_child *child = context;
     if (reply == TUTTI_GONE && !child->comm->control.has_peer_infos)
         tutti_departure_fail(&child->parent->peers, rank, TUTTI_DIED, NULL);
 }
 
-/* Only the first death is flooded, and that may be the `_exit` of another color's rank. So the leader pings its own. */
-static void call_the_roll(struct tutti_child *child) {
+/* Only the first death is flooded, and it may be an `_exit` in another color. So the leader pings its members. */
+static void ping_members(struct tutti_child *child) {
     struct split *split = (struct split *)child;
     ncclComm_t parent = child->parent;
-    if (child->leader != parent->rank || parent->peers.first_dead == TUTTI_NO_RANK ||
-        tutti_now() < split->next_roll_call || !tutti_comm_try_keep_open(parent))
+    if (child->leader != parent->rank || parent->peers.first_dead == TUTTI_NO_RANK || tutti_now() < split->next_ping ||
+        !tutti_comm_try_keep_open(parent))
         return;
     tutti_rpc_run(&(struct tutti_rpc){.infos = parent->control.oob.peer_infos,
                                       .end = parent->nranks,
                                       .asked = child->members,
                                       .type = TUTTI_PING,
-                                      .patience = ROLL_CALL_INTERVAL,
+                                      .patience = PING_INTERVAL,
                                       .cancelled = {&parent->context.ended},
                                       .take = note_absence,
                                       .context = child});
-    split->next_roll_call = tutti_now() + ROLL_CALL_INTERVAL;
+    split->next_ping = tutti_now() + PING_INTERVAL;
     tutti_comm_allow_close(parent);
 }
 
@@ -123,7 +123,7 @@ uint32_t tutti_split_number(ncclComm_t parent) {
 
 ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint32_t number, int color, int key,
                              const struct tutti_options *options, ncclComm_t *child) {
-    static const struct tutti_child_table in_band = {"ncclCommSplit", true, take_step_in_band, call_the_roll, NULL};
+    static const struct tutti_child_table in_band = {"ncclCommSplit", true, take_step_in_band, ping_members, NULL};
     static const struct tutti_child_table out_of_band = {"ncclCommSplit", false, take_step_out_of_band,
                                                          tutti_child_watch_members, NULL};
     const bool revoked = parent->revoked;
@@ -142,5 +142,5 @@ ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint3
     split->color_keys[parent->rank] = (struct color_key){color, key};
     if (revoked || (result = add_all_gather(group, split, number, split->color_keys, sizeof *split->color_keys, NULL)))
         return result;
-    return add_all_gather(group, split, number + 1, split->roots, sizeof *split->roots, find_place);
+    return add_all_gather(group, split, number + 1, split->roots, sizeof *split->roots, find_rank_and_leader);
 }

@@ -56,7 +56,7 @@ static ncclResult_t run_operations(struct tutti_group *group) {
     return result;
 }
 
-/* In the background there is no caller to tell that operations did not run, so their communicators must show it. */
+/* A background group has no caller to give an error to, so it fails the communicators whose calls did not run. */
 static ncclResult_t carry_out(struct tutti_group *group, bool in_background) {
     ncclResult_t result = run_operations(group);
     if (result && in_background)
@@ -113,7 +113,7 @@ static ncclResult_t start_in_background(struct tutti_group *group) {
 static ncclResult_t run(struct tutti_group *group) {
     tuttiRequest_t request;
     ncclResult_t result;
-    /* What is pending in the host queue may be waiting for these very calls. */
+    /* The groups in the host queue may be waiting for these very calls, so these join the queue. */
     if (!TAILQ_EMPTY(&group->batch.operations) && TAILQ_FIRST(&group->members)->comm->queue.pending &&
         !tutti_request_find_obstacle(group))
         return (result = tutti_request_submit(group, &request, NULL, NULL)) ? result : tutti_request_wait(request);

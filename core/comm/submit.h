@@ -1,5 +1,5 @@
-/* Takes calls from the API, chooses their back end, and hands them to the scheduler: at once, or at the end of the
- * calling thread's open group. */
+/* Submission takes calls from the API, chooses their back end, and hands them to the scheduler. It does so at once, or
+ * when the calling thread's open group ends. This module owns each thread's open group. */
 #ifndef TUTTI_COMM_SUBMIT_H
 #define TUTTI_COMM_SUBMIT_H
 
@@ -7,17 +7,16 @@
 
 /* Sets the operation's back end. The buffers that the call does not use must be null. */
 ncclResult_t tutti_place_call(const char *function, ncclComm_t comm, struct tutti_operation *operation);
-/* Runs an operation now, or adds it to the open group. If `verdict` is an error, that is returned, and an open group
- * will not run. */
+/* Runs an operation now, or adds it to the open group. `verdict` is the result of the argument checks. If it is an
+ * error, the function returns it, and the open group will not run. */
 ncclResult_t tutti_submit(ncclComm_t comm, struct tutti_operation *operation, ncclResult_t verdict);
 
-/* A call that needs a group goes between these two, which make it a group of its own unless one is open. The second
- * takes the call's result so far, and returns what the call returns: ncclInProgress if non-blocking communicators still
- * have work. */
+/* A call that needs a group runs between these two, and gets a group of its own unless one is open. The second takes
+ * the call's result so far, and returns the final one, or ncclInProgress if non-blocking communicators have work. */
 struct tutti_group *tutti_group_enter(void);
 ncclResult_t tutti_group_leave(ncclResult_t result);
 bool tutti_group_is_open(void);
-/* These end the open group in other ways: in the host queue, and by only modelling its time. */
+/* These end the open group in other ways. The first hands it to the host queue. The second only models its time. */
 ncclResult_t tutti_group_leave_queued(tuttiRequest_t *request, tuttiCallback_t callback, void *context);
 ncclResult_t tutti_group_leave_simulated(float *microseconds);
 

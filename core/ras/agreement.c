@@ -1,13 +1,13 @@
-/* The lowest rank that is still there leads. Each other votes for it, and waits for its verdict; a rank that is gone
- * instead is listed. If the leader dies, the next takes over. A rank that has a verdict votes with that, and the new
- * leader adopts it, so no two survivors differ. */
+/* The lowest surviving rank leads. Every other rank votes for it, and waits for its verdict. The verdict lists the
+ * ranks that are gone and so cannot vote. If the leader dies, the next rank takes over. A rank that already has a
+ * verdict puts it in its vote, and the new leader adopts it, so no two survivors differ. */
 #include "core/ras/agreement.h"
 
 #include "core/ras/kvs.h"
 
 #include <stdlib.h>
 
-/* The state of one call. */
+/* This is the state of one call to decide or settle. */
 struct poll {
     const struct tutti_agreement *agreement;
     bool *asked, *unreachable; /* by rank */
@@ -138,8 +138,8 @@ ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement) {
     return result;
 }
 
-/* The leader finds out that all have the verdict, and says so. If it is gone or gives up, each finds out for
- * itself. */
+/* The leader checks that all ranks have the verdict, and puts TUTTI_KEY_SETTLED. If the leader is gone or gives up,
+ * each rank checks for itself. */
 ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
     ncclComm_t comm = agreement->comm;
     struct tutti_key settled = key_of(agreement, TUTTI_KEY_SETTLED, 0);
@@ -155,7 +155,7 @@ ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement) {
         readers += poll.asked[rank];
     if (!leads)
         result = ask(&poll, settled, agreement->leader, agreement->leader + 1, note_settled);
-    /* Only a vote that holds the verdict is about a subject that is no rank. */
+    /* No rank has this subject, so only a vote that holds the verdict, and has TUTTI_ANY_SUBJECT, matches the key. */
     if (!result && !poll.has_answer)
         result = ask(&poll, key_of(agreement, TUTTI_KEY_VOTE, comm->nranks), 0, comm->nranks, note_answer);
     if (!result)

@@ -1,5 +1,6 @@
-/* Agreeing on who is gone, among a communicator's ranks or some of them, while more may die. It needs only the ranks'
- * control threads, so it works after a failure. The caller holds the communicator (tutti_comm_keep_open). */
+/* Fault-tolerant agreement on which ranks are gone, like ULFM's MPIX_Comm_agree. All of a communicator's ranks or a
+ * subset take part, and more may die meanwhile. The agreement needs only the KVS, so it works after a failure. The
+ * caller keeps the communicator open, and owns the verdict. */
 #ifndef TUTTI_RAS_AGREEMENT_H
 #define TUTTI_RAS_AGREEMENT_H
 
@@ -7,7 +8,7 @@
 
 enum tutti_objection { TUTTI_NO_OBJECTION, TUTTI_COULD_NOT_JOIN, TUTTI_IN_A_MINORITY, TUTTI_LEFT_BEHIND };
 
-/* The ranks that are gone, in rising order; or the one that objects. It travels as it is. */
+/* A verdict lists the ranks that are gone in rising order, or the one rank that objects. It is sent as it is. */
 struct tutti_verdict {
     int32_t objection, count, ranks[];
 };
@@ -15,7 +16,7 @@ struct tutti_verdict {
 struct tutti_agreement {
     ncclComm_t comm;
     const char *function;
-    uint32_t generation;          /* tells it from the communicator's other agreements */
+    uint32_t generation;          /* unique among the communicator's agreements */
     const bool *members;          /* by rank; null for all */
     const atomic_bool *cancelled; /* may be null */
 
@@ -23,14 +24,14 @@ struct tutti_agreement {
     int leader;
 };
 
-/* No two ranks that stay alive and connected get different verdicts. */
+/* Sets the verdict and the leader. All ranks that stay alive and connected get the same verdict. */
 ncclResult_t tutti_agreement_decide(struct tutti_agreement *agreement);
-/* Waits until every rank that is still there has the verdict. A rank that left sooner would look gone. */
+/* Waits until every surviving rank has the verdict. A rank that left sooner would look gone to the others. */
 ncclResult_t tutti_agreement_settle(const struct tutti_agreement *agreement);
-/* For a rank that will not try to settle again. It gives the `readers` a moment to fetch the verdict. */
+/* A rank calls this if it will not try to settle again. A leader gives the `readers` a moment to fetch the verdict. */
 void tutti_agreement_give_up(const struct tutti_agreement *agreement, int readers);
-/* In place of both, where only an empty verdict lets the ranks go on: makes sure that there is none, and does not wait.
- */
+/* Publishes an objection as this rank's verdict, without waiting. It takes the place of deciding and settling in an
+ * agreement where only an empty verdict lets the ranks go on. */
 void tutti_agreement_object(const struct tutti_agreement *agreement, enum tutti_objection objection);
 
 #endif

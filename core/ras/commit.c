@@ -23,7 +23,7 @@ static bool leads(const struct tutti_child *child) {
     return memchr(child->members, true, (size_t)child->parent->nranks) == &child->members[child->parent->rank];
 }
 
-/* The program may have heard of a split before any timeout has run out here. */
+/* The program may have learnt of a network partition before any timeout has run out here. */
 static ncclResult_t probe_the_excluded(const struct tutti_child *child) {
     ncclComm_t parent = child->parent;
     bool *unreachable = calloc(2 * (size_t)parent->nranks, sizeof *unreachable);
@@ -37,8 +37,8 @@ static ncclResult_t probe_the_excluded(const struct tutti_child *child) {
     return result;
 }
 
-/* Once a link has been silent, a rank that refuses connections may have left for a communicator of the other side. So
- * all that are excluded then count against this side. */
+/* Once a host has gone silent, a rank that refuses connections may have moved to a communicator on the other side of a
+ * partition. So all excluded ranks then count against this side. */
 static ncclResult_t find_objection(const struct tutti_child *child, enum tutti_objection *objection) {
     const struct tutti_control *control = &child->parent->control;
     const struct tutti_recovery *recovery = &tutti_ras_of(child->parent)->recovery;
@@ -71,8 +71,8 @@ static ncclResult_t fail_for(const struct tutti_child *child, enum tutti_objecti
                       child->table->function, name.text, objection ? "could not join" : "has died or left it");
 }
 
-/* Tells all neighbours but those of the first `listed` ranks that go on. A rank that is stopped finds this when it is
- * continued, where it would otherwise take all the others for dead. */
+/* Sends TUTTI_WENT_ON to each neighbour, unless it is below `listed` and goes on. A stopped rank finds the message when
+ * it is continued, and would otherwise take all the others for dead. */
 static void tell_those_left_behind(ncclComm_t comm, const bool *goes_on, int listed) {
     for (int distance = 1; distance < comm->nranks; distance *= 2) {
         for (int side = -1; side <= 1; side += 2) {
@@ -83,15 +83,15 @@ static void tell_those_left_behind(ncclComm_t comm, const bool *goes_on, int lis
     }
 }
 
-/* For a rank that has voted, and cannot learn the verdict. The others may be going on without it. */
+/* This rank has voted, but cannot learn the verdict. The others may be going on without it. */
 static void suspect_being_left_behind(const struct tutti_child *child) {
     for (int rank = child->parent->nranks - 1; rank >= 0; rank--)
         if (child->members[rank] && rank != child->parent->rank)
             tutti_ras_of(child->parent)->recovery.successor = rank;
 }
 
-/* Any verdict but an empty one is final without settling, since a rank that looks gone makes it so too. A rank that
- * never learnt of the root has kept all from joining, so nobody looks for its objection. */
+/* A verdict that is not empty needs no settling, since a rank that leaves early also makes the others fail. A rank that
+ * never learnt of the root has kept all ranks from joining, so no rank looks for its objection. */
 static ncclResult_t vote(const struct tutti_child *child, ncclResult_t result, bool allows_minority) {
     const struct tutti_secret *secret = &child->rendezvous.root.secret;
     struct tutti_agreement agreement = {.comm = child->parent,

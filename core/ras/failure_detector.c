@@ -12,51 +12,51 @@ static bool is_after(uint32_t sequence, uint32_t other) {
     return (int32_t)(sequence - other) > 0;
 }
 
-static void lower_bound(ncclComm_t comm, struct tutti_departure_notice notice) {
+static void lower_bound(ncclComm_t comm, struct tutti_departure_report report) {
     struct tutti_failure_detector *detector = &tutti_ras_of(comm)->detector;
-    struct tutti_departure_notice *bound = &detector->bounds[notice.how == TUTTI_DIED];
-    if (notice.how == TUTTI_DIED && !bound->how) {
+    struct tutti_departure_report *bound = &detector->bounds[report.how == TUTTI_DIED];
+    if (report.how == TUTTI_DIED && !bound->how) {
         uint32_t own = comm->sequence;
-        notice.last_collective = is_after(notice.last_collective, own) ? own : notice.last_collective;
+        report.last_collective = is_after(report.last_collective, own) ? own : report.last_collective;
         detector->active_at = tutti_now();
-        comm->peers.first_dead = notice.rank;
+        comm->peers.first_dead = report.rank;
     }
-    if (bound->how && !is_after(bound->last_collective, notice.last_collective))
+    if (bound->how && !is_after(bound->last_collective, report.last_collective))
         return;
-    *bound = notice;
-    /* A rank that has sent this one anything has a control connection with it, whose end says more. */
-    if (notice.rank != comm->rank && !tutti_oob_find(&comm->control.oob, notice.rank))
-        tutti_peers_note_departure(&comm->peers, notice.rank,
-                                   notice.how == TUTTI_DIED ? NULL : &(struct tutti_transfer_counts){.aborts = true});
+    *bound = report;
+    /* A rank that has sent this one anything has a control connection with it, whose closing gives more detail. */
+    if (report.rank != comm->rank && !tutti_oob_find(&comm->control.oob, report.rank))
+        tutti_peers_note_departure(&comm->peers, report.rank,
+                                   report.how == TUTTI_DIED ? NULL : &(struct tutti_transfer_counts){.aborts = true});
     TUTTI_FOR_EACH (to, &comm->control.oob.loop.connections, node)
         if (tutti_oob_is_live_peer(&comm->control.oob, to) && !to->said_goodbye)
-            tutti_loop_send(to, TUTTI_DEPARTURE, &notice, sizeof notice);
+            tutti_loop_send(to, TUTTI_DEPARTURE, &report, sizeof report);
 }
 
 static void on_peer_gone(void *owner, int rank, bool died) {
     ncclComm_t comm = owner;
     const struct tutti_peer *peer = tutti_peers_get(&comm->peers, rank);
     if (died && peer && !peer->has_left)
-        lower_bound(comm, (struct tutti_departure_notice){rank, TUTTI_DIED, comm->sequence});
+        lower_bound(comm, (struct tutti_departure_report){rank, TUTTI_DIED, comm->sequence});
 }
 
 static void on_leave(void *owner, enum tutti_leave how) {
     ncclComm_t comm = owner;
     if (how == TUTTI_LEAVES_ABORTED)
-        lower_bound(comm, (struct tutti_departure_notice){comm->rank, TUTTI_ABORTED, comm->sequence});
+        lower_bound(comm, (struct tutti_departure_report){comm->rank, TUTTI_ABORTED, comm->sequence});
 }
 
-static bool on_notice(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
+static bool on_report(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
     ncclComm_t comm = owner;
-    const struct tutti_departure_notice *notice = payload;
-    if (notice->rank < 0 || notice->rank >= comm->nranks || (notice->how != TUTTI_ABORTED && notice->how != TUTTI_DIED))
+    const struct tutti_departure_report *report = payload;
+    if (report->rank < 0 || report->rank >= comm->nranks || (report->how != TUTTI_ABORTED && report->how != TUTTI_DIED))
         return false;
-    lower_bound(comm, *notice);
+    lower_bound(comm, *report);
     return true;
 }
 
-/* An aborting rank gives its own number, which holds for every kind of collective. */
-static bool was_missed(const struct tutti_departure_notice *bound, const struct tutti_signature *call) {
+/* An aborting rank reports its own last sequence number, so its bound holds for every kind of collective. */
+static bool was_missed(const struct tutti_departure_report *bound, const struct tutti_signature *call) {
     bool needs_all =
         call->count && !tutti_has_root((enum tutti_collective)call->collective) && call->collective <= TUTTI_ALL_TO_ALL;
     return bound->how && is_after(call->sequence, bound->last_collective) &&
@@ -70,7 +70,7 @@ static bool is_at_work(ncclComm_t comm) {
 static int64_t advance(void *owner) {
     ncclComm_t comm = owner;
     struct tutti_failure_detector *detector = &tutti_ras_of(comm)->detector;
-    const struct tutti_departure_notice *bounds = detector->bounds;
+    const struct tutti_departure_report *bounds = detector->bounds;
     struct tutti_call_log_copy log;
     if ((!bounds[0].how && !bounds[1].how) || tutti_health_result(&comm->health))
         return TUTTI_NEVER;
@@ -92,7 +92,7 @@ static int64_t advance(void *owner) {
 
 const struct tutti_service tutti_failure_detector_service = {
     .handlers =
-        (const struct tutti_handler[]){{TUTTI_DEPARTURE, false, sizeof(struct tutti_departure_notice), on_notice}, {0}},
+        (const struct tutti_handler[]){{TUTTI_DEPARTURE, false, sizeof(struct tutti_departure_report), on_report}, {0}},
     .advance = advance,
     .on_peer_gone = on_peer_gone,
     .on_leave = on_leave,

@@ -18,7 +18,7 @@ const struct tutti_service tutti_flight_recorder_service = {
 
 struct dump {
     ncclComm_t comm;
-    char **accounts; /* by rank; null if memory ran out */
+    char **texts; /* by rank; null if memory ran out */
 };
 
 static void write_entry(FILE *file, const struct tutti_entry *entry, bool is_first, bool has_peer) {
@@ -48,7 +48,7 @@ static char *finish_text(FILE *file, char *const *text) {
     return NULL;
 }
 
-static void take_account(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size) {
+static void take_call_log(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size) {
     struct dump *dump = context;
     char *text = NULL;
     FILE *file = open_memstream(&text, &(size_t){0});
@@ -61,15 +61,15 @@ static void take_account(void *context, int rank, enum tutti_reply reply, const 
     if (answered)
         write_call_log(file, payload);
     fputc('}', file);
-    dump->accounts[rank] = finish_text(file, &text);
+    dump->texts[rank] = finish_text(file, &text);
 }
 
-static char *join_accounts(const struct dump *dump) {
+static char *join_texts(const struct dump *dump) {
     ncclComm_t comm = dump->comm;
     char *text = NULL;
     size_t size;
     for (int rank = 0; rank < comm->nranks; rank++)
-        if (!dump->accounts[rank])
+        if (!dump->texts[rank])
             return NULL;
     FILE *file = open_memstream(&text, &size);
     if (!file)
@@ -82,24 +82,24 @@ static char *join_accounts(const struct dump *dump) {
     else
         fputs("null", file);
     for (int rank = 0; rank < comm->nranks; rank++)
-        fprintf(file, "%s\n  %s", rank ? "," : ", \"ranks\": [", dump->accounts[rank]);
+        fprintf(file, "%s\n  %s", rank ? "," : ", \"ranks\": [", dump->texts[rank]);
     fputs("\n]}\n", file);
     return finish_text(file, &text);
 }
 
 ncclResult_t tutti_flight_recorder_dump(ncclComm_t comm, char **json) {
-    struct dump dump = {comm, calloc((size_t)comm->nranks, sizeof *dump.accounts)};
+    struct dump dump = {comm, calloc((size_t)comm->nranks, sizeof *dump.texts)};
     struct tutti_rpc rpc = tutti_kvs_request(comm, NULL, 0, comm->nranks);
     rpc.type = TUTTI_SHOW_CALL_LOG;
 
     rpc.patience = TUTTI_SECOND;
-    rpc.take = take_account;
+    rpc.take = take_call_log;
     rpc.context = &dump;
-    ncclResult_t result = dump.accounts ? tutti_rpc_run(&rpc) : ncclSuccess;
-    char *text = dump.accounts && !result ? join_accounts(&dump) : NULL;
-    for (int rank = 0; dump.accounts && rank < comm->nranks; rank++)
-        free(dump.accounts[rank]);
-    free(dump.accounts);
+    ncclResult_t result = dump.texts ? tutti_rpc_run(&rpc) : ncclSuccess;
+    char *text = dump.texts && !result ? join_texts(&dump) : NULL;
+    for (int rank = 0; dump.texts && rank < comm->nranks; rank++)
+        free(dump.texts[rank]);
+    free(dump.texts);
 
     if (text)
         *json = text;

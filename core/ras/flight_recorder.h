@@ -5,16 +5,17 @@
 
 #include "core/comm/comm.h"
 
-/* It serves this rank's call log to other ranks. */
+/* This service sends the rank's call log to any rank that asks. */
 extern const struct tutti_service tutti_flight_recorder_service;
 
 /* Fetches all ranks' call logs, as tuttiCommDump does. The caller keeps the communicator open. */
 ncclResult_t tutti_flight_recorder_dump(ncclComm_t comm, char **json);
 
-/* Compares a call that a peer says it has made with this rank's call of the same number, if the log has that. */
+/* Compares a call that a peer has reported with this rank's call of the same number, if that is still in the log. */
 void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
-                          const struct tutti_entry *claim);
-/* For data that came with another signature than was expected. It may wait a moment for the peer's account. */
+                          const struct tutti_entry *peer_call);
+/* Fails the communicator for data whose signature is not the expected one. It may wait a moment for the peer to name
+ * the first calls that differ. */
 void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tutti_signature *own,
                            const struct tutti_signature *heard);
 

@@ -162,7 +162,7 @@ ncclResult_t tutti_kvs_probe(ncclComm_t comm, const bool *asked, bool *unreachab
     return tutti_rpc_run(&rpc);
 }
 
-struct getting {
+struct get_state {
     char *values;
     size_t size;
     int first, failed_rank;
@@ -170,26 +170,25 @@ struct getting {
 };
 
 static void take_value(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size) {
-    struct getting *getting = context;
-    if (reply == TUTTI_ANSWERED && size == getting->size) {
-        memcpy(getting->values + (size_t)(rank - getting->first) * size, payload, size);
-    } else if (getting->failed_rank == TUTTI_NO_RANK) {
-        getting->failed_rank = rank;
-        getting->failure = reply;
+    struct get_state *get = context;
+    if (reply == TUTTI_ANSWERED && size == get->size) {
+        memcpy(get->values + (size_t)(rank - get->first) * size, payload, size);
+    } else if (get->failed_rank == TUTTI_NO_RANK) {
+        get->failed_rank = rank;
+        get->failure = reply;
     }
 }
 
 ncclResult_t tutti_kvs_get(ncclComm_t comm, ncclComm_t child, const char *function, struct tutti_key key, int first,
                            int end, void *values, size_t size) {
-    struct getting getting = {values, size, first, TUTTI_NO_RANK, TUTTI_ANSWERED};
+    struct get_state get = {values, size, first, TUTTI_NO_RANK, TUTTI_ANSWERED};
     struct tutti_rpc rpc = tutti_kvs_request(comm, &key, first, end);
     rpc.cancelled[1] = child ? &child->context.ended : NULL;
     rpc.take = take_value;
-    rpc.context = &getting;
+    rpc.context = &get;
     ncclResult_t result = tutti_rpc_run(&rpc);
-    return result || getting.failed_rank == TUTTI_NO_RANK
-               ? result
-               : tutti_kvs_fail(comm, function, getting.failed_rank, getting.failure);
+    return result || get.failed_rank == TUTTI_NO_RANK ? result
+                                                      : tutti_kvs_fail(comm, function, get.failed_rank, get.failure);
 }
 
 /* If rank 0 cannot collect the items, it puts an empty value, which tells the ranks that wait for them. */

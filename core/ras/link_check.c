@@ -9,7 +9,7 @@ static uint64_t read_counter(const _Atomic uint64_t *counter) {
     return atomic_load_explicit(counter, memory_order_relaxed);
 }
 
-/* Whether any receive from the peer has been polled in vain, and has not moved, since the last check. */
+/* Returns true if any receive from the peer has been polled since the last check, and has not moved. */
 static bool sample_receives(const struct tutti_peer *peer, struct tutti_checked_peer *check) {
     bool is_any_stuck = false;
     for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
@@ -37,7 +37,7 @@ static void sample_waits(const struct tutti_peer *peer, struct tutti_checked_pee
     check->idle_polls = polls;
 }
 
-/* Other data must not hide that a peer which is waited for has gone silent. */
+/* Traffic with other peers must not hide that an awaited peer has gone silent. */
 static void spare_connections(const struct tutti_oob *oob, const struct tutti_link_check *check, int64_t now) {
     TUTTI_FOR_EACH (to, &oob->loop.connections, node)
         if (!tutti_oob_is_peer(oob, to) || !check->peers[to->rank].is_awaited)

@@ -1,14 +1,14 @@
-/* The link check finds a network link that is down, whatever the plugin.
+/* The link check detects that a physical network link is down, with any network plugin.
  *
- * A rank whose receive is polled in vain asks the sender for its counters. If those keep showing that the transfer has
- * been sent, or is being sent, the link is down although the control connection lives. Conversely, a silent control
- * connection is spared while this rank's data moves, unless this rank waits for that very peer. */
+ * A rank whose receive makes no progress asks the sender for its counters. If they keep showing that the transfer has
+ * been sent or is being sent, the link is down although the control connection works. Conversely, a silent control
+ * connection is not timed out while this rank's data moves, unless this rank waits for that very peer. */
 #ifndef TUTTI_RAS_LINK_CHECK_H
 #define TUTTI_RAS_LINK_CHECK_H
 
 #include "core/comm/comm.h"
 
-/* The counters of a rank's sending connections to one peer. */
+/* These are the counters of a rank's sending connections to one peer. */
 struct tutti_sends {
     struct {
         uint64_t finished, idle_polls;

@@ -15,27 +15,27 @@ static void show_both(const struct tutti_oob *oob, int peer, const struct tutti_
                                                                         : "");
 }
 
-static bool is_counterpart(const struct tutti_entry *own, int peer, const struct tutti_entry *claim) {
-    if (own->signature.sequence != claim->signature.sequence ||
-        is_message(&own->signature) != is_message(&claim->signature))
+static bool is_counterpart(const struct tutti_entry *own, int peer, const struct tutti_entry *peer_call) {
+    if (own->signature.sequence != peer_call->signature.sequence ||
+        is_message(&own->signature) != is_message(&peer_call->signature))
         return false;
-    return !is_message(&own->signature) || (own->peer == peer && own->sends != claim->sends);
+    return !is_message(&own->signature) || (own->peer == peer && own->sends != peer_call->sends);
 }
 
 static const struct tutti_entry *find_counterpart(const struct tutti_call_log_copy *call_log, int peer,
-                                                  const struct tutti_entry *claim) {
+                                                  const struct tutti_entry *peer_call) {
     for (uint64_t number = call_log->first; number < call_log->end; number++)
-        if (is_counterpart(tutti_call_log_at(call_log, number), peer, claim))
+        if (is_counterpart(tutti_call_log_at(call_log, number), peer, peer_call))
             return tutti_call_log_at(call_log, number);
     /* A GPU may be stuck in a call that the program made long ago. */
     const struct tutti_waits *waits = &call_log->waits[TUTTI_DEVICE];
     for (int i = 0; i < tutti_waits_listed(waits); i++)
-        if (is_counterpart(&waits->entries[i], peer, claim))
+        if (is_counterpart(&waits->entries[i], peer, peer_call))
             return &waits->entries[i];
     return NULL;
 }
 
-/* Whether the call log has collectives from both sides of a number. */
+/* Returns true if the call log covers the collectives both before and after a sequence number. */
 static bool surrounds(const struct tutti_call_log_copy *call_log, uint32_t sequence) {
     bool before = call_log->first == 0, after = false;
     for (uint64_t number = call_log->first; number < call_log->end; number++) {
@@ -48,19 +48,19 @@ static bool surrounds(const struct tutti_call_log_copy *call_log, uint32_t seque
 }
 
 void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
-                          const struct tutti_entry *claim) {
-    const struct tutti_entry *own = find_counterpart(call_log, peer, claim);
-    if (own && !tutti_signatures_match(&own->signature, &claim->signature))
-        show_both(oob, peer, &own->signature, &claim->signature);
-    else if (!own && !is_message(&claim->signature) && surrounds(call_log, claim->signature.sequence))
+                          const struct tutti_entry *peer_call) {
+    const struct tutti_entry *own = find_counterpart(call_log, peer, peer_call);
+    if (own && !tutti_signatures_match(&own->signature, &peer_call->signature))
+        show_both(oob, peer, &own->signature, &peer_call->signature);
+    else if (!own && !is_message(&peer_call->signature) && surrounds(call_log, peer_call->signature.sequence))
         tutti_health_fail(oob->health, ncclInvalidUsage,
                           "the ranks' calls differ: %s called %s, but this rank's call of that number was rejected",
-                          tutti_oob_name(oob, peer).text, tutti_signature_describe(&claim->signature).text);
+                          tutti_oob_name(oob, peer).text, tutti_signature_describe(&peer_call->signature).text);
 }
 
 void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tutti_signature *own,
                            const struct tutti_signature *heard) {
-    /* The ranks parted at the earlier of the two calls, which the rank that has passed it can look up. */
+    /* The ranks diverged at the earlier of the two calls. The rank that is ahead looks that call up in its log. */
     int32_t lead = is_message(own) ? 0 : (int32_t)(own->sequence - heard->sequence);
     struct tutti_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : *own)};
     if (lead > 0) {

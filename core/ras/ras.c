@@ -2,8 +2,8 @@
 
 #include "core/ras/flight_recorder.h"
 
-/* The order makes the control thread name a dead rank before it names a timeout. On leaving it is the reverse, so peers
- * hear of a mismatch before they hear of an abort. */
+/* In this order, the control thread reports a dead rank before it reports a timeout. The on_leave hooks run in reverse,
+ * so peers hear of a mismatch before they hear of an abort. */
 static ncclResult_t attach(ncclComm_t comm) {
     static const struct tutti_service *const services[] = {
         &tutti_failure_detector_service, &tutti_link_check_service, &tutti_watchdog_service,

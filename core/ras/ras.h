@@ -1,6 +1,6 @@
-/* Reliability, availability and serviceability, as NCCL calls them: finding out that a job has gone wrong and why, and
- * going on afterwards. This header holds a communicator's state for that, and the control messages. Each part is a
- * service of the control thread, and only that part's file writes to its state. */
+/* RAS is NCCL's name for reliability, availability and serviceability: finding out that a job has gone wrong and why,
+ * and going on afterwards. This header has the control messages and the RAS state, which the communicator owns. Each
+ * part is a service of the control thread, and has its own member of that state. */
 #ifndef TUTTI_RAS_RAS_H
 #define TUTTI_RAS_RAS_H
 
@@ -21,7 +21,7 @@ struct tutti_ras {
 enum {
     TUTTI_RECENT_CALLS = 3 * TUTTI_MESSAGES_PER_LAYER, /* struct tutti_entry, any number */
     TUTTI_BLOCKERS,                                    /* the reply: struct tutti_blockers */
-    TUTTI_DEPARTURE,                                   /* struct tutti_departure_notice */
+    TUTTI_DEPARTURE,                                   /* struct tutti_departure_report */
     TUTTI_SHOW_SENDS,                                  /* empty */
     TUTTI_SENDS,                                       /* the reply: struct tutti_sends */
     TUTTI_WENT_ON,       /* empty: the sender has recovered from the communicator's failure without the receiver */

@@ -24,7 +24,7 @@ void tutti_recovery_close(struct tutti_recovery *recovery) {
 
 /* ---- The failed ranks ---- */
 
-/* A rank that the others took for failed has no list in common with them. */
+/* A rank that the others count as failed gets an error, since it cannot go on with them. */
 static ncclResult_t check_own_rank(const struct tutti_agreement *agreement) {
     ncclComm_t comm = agreement->comm;
     if (comm->control.lost[comm->rank])
@@ -64,7 +64,7 @@ struct shrink {
     int64_t compared_at;
 };
 
-/* What each member puts. It puts an empty value if it has failed. */
+/* Each member puts this into the KVS. A member that has failed puts an empty value. */
 struct shrink_value {
     struct tutti_contact root; /* of the leader */
     uint64_t terms;
@@ -74,7 +74,7 @@ static struct tutti_key shrink_key(const struct shrink *shrink, int rank) {
     return (struct tutti_key){TUTTI_KEY_SHRINK, shrink->generations[rank], shrink->child.parent->rank};
 }
 
-/* A leader that has another list is still joined, so that its root tells all ranks that come there. */
+/* A rank joins its leader's root even if their lists differ, so that the root reports that to all ranks that come. */
 static ncclResult_t take_shrink_step(struct tutti_child *child, int step) {
     const struct shrink *shrink = (struct shrink *)child;
     const int own = child->parent->rank, leader = child->leader;
@@ -100,7 +100,7 @@ static void compare_terms(void *context, int rank, enum tutti_reply reply, const
         tutti_health_fail(&child->comm->health, ncclInvalidUsage, LISTS_DIFFER, rank, child->parent->rank);
 }
 
-/* Ranks whose lists give them different leaders never meet at a root, so neighbours compare their lists. */
+/* Ranks whose lists give them different leaders never reach the same root, so neighbours compare their lists. */
 static void watch_shrink(struct tutti_child *child) {
     struct shrink *shrink = (struct shrink *)child;
     ncclComm_t parent = child->parent;
@@ -218,7 +218,7 @@ ncclResult_t tutti_grow_invite(ncclComm_t parent, ncclUniqueId *id) {
     return ncclSuccess;
 }
 
-/* It waits in step 1, as a shrink does, so that the puts of a group's other children come first. */
+/* A grow waits in step 1, as a shrink does, so that the puts of a group's other children come first. */
 static ncclResult_t take_grow_step(struct tutti_child *child, int step) {
     struct tutti_recovery *recovery = &tutti_ras_of(child->parent)->recovery;
     struct tutti_contact *root = &child->rendezvous.root;

@@ -1,6 +1,6 @@
-/* Recovery: agreeing on the failed ranks, and making a communicator from the ranks of one that may have failed, by a
- * shrink or a grow. One rank starts a root and puts its contact into the key-value store, and the others get it from
- * there. All callers keep the old communicator open. */
+/* Recovery works as in ULFM. The survivors agree on the failed ranks, and shrink or grow a communicator that may have
+ * failed into a new one. One rank starts a bootstrap root and puts its contact into the KVS, where the others get it.
+ * All callers keep the old communicator open. */
 #ifndef TUTTI_RAS_RECOVERY_H
 #define TUTTI_RAS_RECOVERY_H
 
@@ -9,8 +9,7 @@
 struct tutti_recovery {
     atomic_int successor;         /* a rank that has recovered without this one, or TUTTI_NO_RANK */
     uint32_t growths, agreements; /* made so far, which is the same on all ranks */
-    /* A shrink is unknown to the ranks that it excludes, so shrinks are counted for each pair of ranks, and for each
-     * list. */
+    /* Excluded ranks do not know of a shrink, so shrinks are counted per peer and per list of excluded ranks. */
     uint32_t *shrinks_with, *shrink_terms;
     size_t shrink_count, shrink_capacity;
     struct tutti_verdict *verdict; /* of an agreement that has not been settled, for the next try; or null */
@@ -32,8 +31,8 @@ ncclResult_t tutti_grow_add(struct tutti_group *group, ncclComm_t parent, int nr
 /* Starts the root for the next grow, unless it is running, and gives the id for the new ranks. */
 ncclResult_t tutti_grow_invite(ncclComm_t parent, ncclUniqueId *id);
 
-/* The last step of a shrink or a grow (commit.c). A death can end the join on some ranks after others have finished it,
- * so all old ranks agree whether they go on in the child. `result` is that of this rank's join. */
+/* Commits a shrink or a grow (commit.c). A death can end the join on some ranks after others have finished it, so all
+ * old ranks agree on whether they go on in the child. `result` is the result of this rank's join. */
 ncclResult_t tutti_commit(struct tutti_child *child, ncclResult_t result, bool allows_minority);
 
 #endif

@@ -51,7 +51,7 @@ static void send_calls_around(ncclComm_t comm, const struct tutti_call_log_copy 
             send_calls(comm, log, to, to_all);
 }
 
-/* Keeps the account that has come the shortest way. One that goes round a cycle of waiting ranks dies out. */
+/* Keeps the report of a blocker with the fewest hops. One that goes round a cycle of waiting ranks dies out. */
 static void add_blocker(struct tutti_blockers *blockers, struct tutti_blocker blocker, int nranks) {
     struct tutti_blocker *place = blockers->list;
     while (place < blockers->list + blockers->count && place->rank != blocker.rank)

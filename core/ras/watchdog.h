@@ -1,15 +1,15 @@
-/* The watchdog finds the mismatches that no data shows, times calls out, and names the ranks that hold a call up.
+/* The watchdog times calls out, names the ranks that block a call, and finds mismatched calls that exchange no data.
  *
- * A rank sends its recent calls to its neighbours, and the calls that it waits in to the ranks that it waits for. The
- * receiver compares them with its own. It replies with its own number; or, if it is blocked too, with the ranks that
- * block it. The replies form a wait-for graph. A peer is sent nothing more until it has replied, so the connection to a
- * stopped rank never fills. */
+ * A rank sends its recent calls to its neighbours, and the calls that it is blocked in to the ranks that it waits for.
+ * The receiver compares them with its own calls. It replies with its own rank or, if it is blocked too, with the ranks
+ * that block it. The replies form a wait-for graph. A peer is sent nothing more until it has replied, so the control
+ * connection to a stopped rank never fills. */
 #ifndef TUTTI_RAS_WATCHDOG_H
 #define TUTTI_RAS_WATCHDOG_H
 
 #include "core/comm/comm.h"
 
-/* A rank that others wait for, and that is not waiting itself. */
+/* A blocker is a rank that others wait for, and that is not waiting itself. */
 struct tutti_blocker {
     struct tutti_signature last_call; /* numbered 0 if there was none */
     int32_t rank;
@@ -30,7 +30,7 @@ struct tutti_watchdog {
         struct tutti_blockers blockers;
     } * peers; /* by rank */
     int64_t last_comparison, last_inquiry;
-    int64_t warned_of[TUTTI_WAITER_COUNT]; /* the start of the wait */
+    int64_t warned_of[TUTTI_WAITER_COUNT]; /* when the wait that was last warned of began */
 };
 
 extern const struct tutti_service tutti_watchdog_service;

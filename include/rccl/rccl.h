@@ -41,7 +41,7 @@ typedef struct ncclComm *ncclComm_t;
 typedef struct ncclWindow *ncclWindow_t;
 #define NCCL_COMM_NULL NULL
 
-/* Tells ranks where to meet. It holds a secret: hand it to the job's ranks only. */
+/* A unique id tells ranks where to meet. It holds a secret, so hand it only to the job's ranks. */
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
     char internal[NCCL_UNIQUE_ID_BYTES];
@@ -94,7 +94,7 @@ typedef enum {
     ncclMaxRedOp = 0x7fffffff
 } ncclRedOp_t;
 
-/* When an operator's scalar is read: each time a collective runs, or once when the operator is made. */
+/* The residence says whether an operator's scalar is read each time a collective runs, or once when it is made. */
 typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
 
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
@@ -154,18 +154,18 @@ typedef struct ncclSimInfo_v22200 {
 
 ncclResult_t ncclGetVersion(int *version);
 const char *ncclGetErrorString(ncclResult_t result);
-/* The calling thread's last error, or else the process's. comm is not looked at, and may be null. */
+/* Returns the calling thread's last error, or else the process's. comm is ignored, and may be null. */
 const char *ncclGetLastError(ncclComm_t comm);
-/* Memory of the current GPU; or where there is none, host memory that ranks on the same host read in place. */
+/* Allocates memory on the current GPU. Without a GPU, it allocates host memory that local ranks read without a copy. */
 ncclResult_t ncclMemAlloc(void **ptr, size_t size);
 ncclResult_t ncclMemFree(void *ptr);
 
 /* ---- Communicators ---- */
 
-/* An id serves one communicator. The process that made it must live until that one is initialised. */
+/* An id serves one communicator. The process that made the id must live until the communicator is initialised. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId);
-/* The rank takes the current GPU, if there is one. Waits for all nranks ranks. A thread that holds several ranks joins
- * them in one group. */
+/* Joins a communicator on the current GPU, if there is one, and waits for all nranks ranks. A thread that holds several
+ * ranks must make their calls in one group. */
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config);
 /* Spreads the rendezvous over nId ids. Every rank passes the same list. */
@@ -176,40 +176,42 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist);
 /* Ranks of one color form a communicator, ordered by key and then by old rank. NCCL_SPLIT_NOCOLOR gives a null
  * communicator. A null config inherits the parent's. */
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config);
-/* Waits for its work on the GPU, and ends communication on comm. It is optional before ncclCommDestroy. */
+/* Waits for comm's work on the GPU, and ends communication on comm. It is optional before ncclCommDestroy. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
-/* Waits for its work on the GPU, leaves, and frees comm. What this rank sent can still be received. If that work
- * failed, or the ranks' calls differed, and no call has said so, it gives that error; comm is freed all the same. */
+/* Waits for comm's work on the GPU, and frees comm. Peers can still receive what this rank has sent. If that work
+ * failed or the ranks' calls differed, and no call has reported it, this returns the error and still frees comm. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
-/* Leaves at once, and frees comm. If it has a call pending, in another thread or on the GPU, that ends and the
- * communicator fails on every rank. Otherwise the peers can finish their calls, as after ncclCommDestroy. */
+/* Frees comm without waiting for its work. A call that is pending, in another thread or on the GPU, is ended, and the
+ * communicator then fails on every rank. If none is pending, the peers can finish theirs, as after ncclCommDestroy. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 /* Gives ncclSuccess, ncclInProgress or the error that ended comm. Any thread may ask at any time. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 ncclResult_t ncclCommCount(ncclComm_t comm, int *count);
-/* The rank's GPU. Without one, the number that ncclCommInitAll gave the rank, or else -1. */
+/* Gives the rank's GPU. Without a GPU, it gives the device number from ncclCommInitAll, or else -1. */
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
 
-/* ---- Going on after a failure. These work on a communicator that has failed, which must be kept until they end. ----
- */
+/* ---- Recovery ----
+ *
+ * These calls also work on a communicator that has failed. Do not destroy it until they have finished. */
 
-/* Ends comm's calls on every rank, and keeps it for a shrink, a split or its destruction. Its state becomes
- * ncclSuccess. */
+/* Ends comm's calls on every rank. comm can then be shrunk, split or destroyed, and its state is ncclSuccess. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
-/* Makes a communicator of the ranks that are not listed, in their order. Only those call it, with the same list. It
- * succeeds on all of them that stay alive, or on none. */
+/* Makes a communicator of the ranks that are not listed, in their old order. Only those ranks call it, all with the
+ * same list. It succeeds on all of them that stay alive, or on none. */
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,
                             ncclConfig_t *config, int shrinkFlags);
-/* One rank calls this once before each ncclCommGrow, and hands the id to the newcomers. */
+/* One rank calls this once before each ncclCommGrow, and hands the id to the new ranks. */
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId);
-/* Makes a communicator of nRanks. The ranks of comm keep their numbers, and pass -1 and the id or null. A newcomer
- * passes a null comm, the id and its number. */
+/* Makes a larger communicator, of nRanks ranks. The ranks of comm keep their numbers. They pass rank -1, and either the
+ * id or null. A new rank passes a null comm, the id and its own rank. */
 ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank, ncclComm_t *newcomm,
                           ncclConfig_t *config);
 
-/* ---- Registration: lets the network, or for GPU memory the peers on the host, use a buffer with no copy. Deregister
- * before freeing it. ---- */
+/* ---- Registration ----
+ *
+ * The network can use a registered buffer without a copy, and so can local peers if it is GPU memory. Deregister a
+ * buffer before freeing it. */
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle);
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle);
@@ -218,19 +220,19 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
 
 /* ---- Operators ---- */
 
-/* A sum in which each rank's input is first multiplied by that rank's own scalar. */
+/* Creates a sum in which each rank's input is first multiplied by that rank's own scalar. */
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t datatype,
                                       ncclScalarResidence_t residence, ncclComm_t comm);
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* ---- Collectives ----
  *
- * All ranks make the same calls in the same order. Counts are in elements. The buffers of a call are either
- * disjoint or in place: the same, or, where one holds a block per rank, the other is this rank's block of it. */
+ * All ranks make the same calls in the same order. Counts are in elements. A call's buffers must be disjoint or in
+ * place. In place, they are the same buffer or, if one holds a block per rank, the other is this rank's block of it. */
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                            ncclComm_t comm, hipStream_t stream);
-/* An all-reduce whose result each rank then combines with its own acc, which must not overlap recvbuff. */
+/* Each rank combines the all-reduce's result with its own acc, which must not overlap recvbuff. */
 ncclResult_t ncclAllReduceWithBias(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                                    ncclRedOp_t op, ncclComm_t comm, hipStream_t stream, const void *acc);
 /* recvbuff is used on the root alone. */
@@ -258,7 +260,7 @@ ncclResult_t ncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, nc
                           hipStream_t stream);
 ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
                           hipStream_t stream);
-/* The same, with a count and a displacement per peer. sendbuff and recvbuff may overlap in any way. */
+/* This all-to-all has a count and a displacement per peer. sendbuff and recvbuff may overlap in any way. */
 ncclResult_t ncclAllToAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
                            const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
                            hipStream_t stream);
@@ -268,8 +270,8 @@ ncclResult_t ncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], cons
 
 /* ---- Point to point ----
  *
- * A send meets the peer's next receive from this rank, which must have the same count and type. A send may wait for
- * its receive, so transfers that depend on each other, or that go to oneself, belong in one group. */
+ * A send matches the peer's next receive from this rank, which must have the same count and type. A send may wait for
+ * its receive, so put transfers that depend on each other, or that a rank makes to itself, in one group. */
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                       hipStream_t stream);
@@ -278,7 +280,7 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 
 /* ---- Groups ----
  *
- * A thread's calls between these advance together in the outermost ncclGroupEnd. If one was rejected, none runs. */
+ * A thread's calls in a group advance together in the outermost ncclGroupEnd. If one was rejected, none runs. */
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);

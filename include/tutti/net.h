@@ -1,8 +1,8 @@
 /* The network plugin ABI, version 12. Names and layouts match NCCL's, so one plugin serves both libraries.
  *
- * A plugin is a shared object that exports `ncclNet_v12_t ncclNetPlugin_v12`. A connection carries messages one
- * way, and they meet receives first in, first out. No function may wait for a peer: one that cannot finish yet
- * succeeds with a null result, and is called again. */
+ * A plugin is a shared object that exports `ncclNet_v12_t ncclNetPlugin_v12`. A connection carries messages in one
+ * direction, and they match receives in order. No function may wait for a peer: one that cannot finish yet succeeds
+ * with a null result, and is called again. */
 #ifndef TUTTI_NET_H
 #define TUTTI_NET_H
 
@@ -13,15 +13,15 @@ extern "C" {
 #endif
 
 #define NCCL_NET_HANDLE_MAXSIZE 128
-/* Requests that a connection must accept at once; for sends, times maxRecvs. */
+/* A connection must accept this many requests at once. A sending one must accept maxRecvs times as many. */
 #define NCCL_NET_MAX_REQUESTS 32
-/* In *request on entry to irecv: the caller does not need this receive to report its completion. */
+/* The caller of irecv puts this in *request if it does not need the receive to report its completion. */
 #define NCCL_NET_OPTIONAL_RECV_COMPLETION 0x1
 #define NCCL_NET_MAX_DEVS_PER_NIC_V12 8
 #define NCCL_NET_TRAFFIC_CLASS_UNDEF (-1)
 #define NCCL_NET_ID_UNDEF (-1)
 
-/* Kinds of memory. */
+/* These are the kinds of memory. */
 #define NCCL_PTR_HOST 0x1
 #define NCCL_PTR_CUDA 0x2
 #define NCCL_PTR_DMABUF 0x4
@@ -54,7 +54,7 @@ typedef struct {
     int needsProxyProgress;
 } ncclNetDeviceHandle_v12_t;
 
-/* The physical devices behind a device. */
+/* This lists the physical devices behind a virtual device. */
 typedef struct {
     int ndevs;
     int devs[NCCL_NET_MAX_DEVS_PER_NIC_V12];
@@ -67,7 +67,7 @@ typedef struct {
 typedef struct {
     char *name;
     char *pciPath;   /* under /sys, or null */
-    uint64_t guid;   /* equal for the ports of one card */
+    uint64_t guid;   /* equal for the ports of one NIC */
     int ptrSupport;  /* NCCL_PTR_* bits */
     int regIsGlobal; /* a registration holds for every connection */
     int forceFlush;
@@ -93,7 +93,7 @@ typedef struct {
     int32_t minFlowsPerPeer;
 } ncclNetCommAttr_v12_t;
 
-/* Hints on the traffic to come. */
+/* These are hints on the traffic to come. */
 typedef struct {
     ncclNetCommAttr_v12_t sendCommAttr;
     ncclNetCommAttr_v12_t recvCommAttr;
@@ -104,12 +104,12 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    /* Once per communicator, paired with finalize. */
+    /* init is called once per communicator, and is paired with finalize. */
     ncclResult_t (*init)(void **ctx, uint64_t commId, ncclNetCommConfig_v12_t *config, ncclDebugLogger_t logFunction,
                          ncclProfilerCallback_t profFunction);
     ncclResult_t (*devices)(int *ndev);
     ncclResult_t (*getProperties)(int dev, ncclNetProperties_v12_t *props);
-    /* The receiver listens, and its handle is carried to the sender, which connects. connect may write to it. */
+    /* The receiver listens, and its handle is carried to the sender, which connects. connect may change the handle. */
     ncclResult_t (*listen)(void *ctx, int dev, void *handle, void **listenComm);
     ncclResult_t (*connect)(void *ctx, int dev, void *handle, void **sendComm, ncclNetDeviceHandle_v12_t **sendDevComm);
     ncclResult_t (*accept)(void *listenComm, void **recvComm, ncclNetDeviceHandle_v12_t **recvDevComm);
@@ -124,7 +124,7 @@ typedef struct {
                           void **phandles, void **request);
     /* Makes received data visible to a GPU. */
     ncclResult_t (*iflush)(void *recvComm, int n, void **data, int *sizes, void **mhandles, void **request);
-    /* Drives a request. Once it is done it is gone, and sizes, if not null, holds the bytes moved. */
+    /* Advances a request. A request that is done is freed, and sizes, if not null, then holds the bytes moved. */
     ncclResult_t (*test)(void *request, int *done, int *sizes);
     ncclResult_t (*closeSend)(void *sendComm);
     ncclResult_t (*closeRecv)(void *recvComm);
@@ -134,7 +134,7 @@ typedef struct {
     ncclResult_t (*irecvConsumed)(void *recvComm, int n, void *request);
     ncclResult_t (*makeVDevice)(int *d, ncclNetVDeviceProps_v12_t *props);
     ncclResult_t (*finalize)(void *ctx);
-    /* May be null. */
+    /* This may be null. */
     ncclResult_t (*setNetAttr)(void *ctx, ncclNetAttr_v12_t *netAttr);
 } ncclNet_v12_t;
 

@@ -1,5 +1,6 @@
-/* What `tutti bcast` copies: a list of entries, each after its directory. An entry has a bare name and a depth, and so
- * cannot lead out of the destination. Those of depth 0 are the source, and the directory of its libraries. */
+/* The list of the files that `tutti bcast` copies. Each entry follows its directory. It has only a base name and a
+ * depth, so it cannot lead out of the destination. The entries of depth 0 are the source and its libraries'
+ * directory. */
 #ifndef TUTTI_COMMAND_BCAST_LIST_H
 #define TUTTI_COMMAND_BCAST_LIST_H
 
@@ -8,7 +9,7 @@
 #include <sys/stat.h>
 
 enum { DEEPEST = 200 };
-/* Names that start so are the command's own, and are not copied. */
+/* Names with this prefix are the command's own, and are not copied. */
 #define STAGE_PREFIX ".tutti-bcast-"
 
 struct entry {
@@ -25,17 +26,17 @@ struct list {
     uint64_t count, text_size, bytes;
 };
 
-/* These complain of what goes wrong. `excluded` is a comma list of directories. */
+/* These add entries, and print a message if they fail. `excluded` is a comma-separated list of directories. */
 bool list_source(struct list *list, const char *source);
 bool list_libraries(struct list *list, const char *program, const char *excluded);
 bool list_add(struct list *list, const char *path, const char *name, const struct stat *status, int depth);
 /* Looks at the source again, so that a copy is not a mix of what it was at different times. */
 bool source_is_unchanged(const struct list *list, const char *source);
-/* A hash that changes with a file, even if its size and time of modification are put back. */
+/* Returns a hash that changes with a file, even if its size and time of modification are put back. */
 uint64_t version_of(const struct stat *status);
-/* For the text of a symbolic link. */
+/* Returns true if a symbolic link with this text points into a stage. */
 bool leads_into_stage(const char *text);
-/* For one that has come from another rank. */
+/* Validates a list that has come from another rank. */
 bool list_is_sound(const struct list *list);
 void list_free(struct list *list);
 

@@ -1,5 +1,5 @@
-/* The files' contents, one after the other, in frames that each end in a checksum. The root goes on to the next frame
- * while the others pass the last one on and write it. */
+/* The stream broadcasts the files' contents, one after the other, in frames that each end in a checksum. The root reads
+ * the next frame while the other ranks pass the last one on and write it. */
 #ifndef TUTTI_COMMAND_BCAST_STREAM_H
 #define TUTTI_COMMAND_BCAST_STREAM_H
 
@@ -7,7 +7,7 @@
 
 #include <tutti.h>
 
-/* Set the first four, and start the rest from zeros. */
+/* The caller sets the first four fields, and zeroes the rest. */
 struct stream {
     ncclComm_t comm; /* whose rank 0 reads */
     bool reads;
@@ -21,7 +21,7 @@ struct stream {
 
 enum { FRAME_DATA_BYTES = 1 << 20, FRAME_BYTES = FRAME_DATA_BYTES + sizeof(uint64_t) };
 
-/* Fills the frame, and gives how many bytes of data it has; or complains, and gives 0. */
+/* Fills the frame, and returns its bytes of data. After a failure it prints a message, and returns 0. */
 size_t stream_next(struct stream *stream);
 
 #endif

@@ -19,8 +19,7 @@
 
 enum { OPEN_FOLDER = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC };
 
-/* Set the first three, and start the rest from zeros. After a failure errno is set, and `path` is the entry at fault.
- */
+/* The caller sets the first three fields, and zeroes the rest. A failure sets errno, and `path` names the entry. */
 struct update {
     int folder, stage;
     const char *stage_name;
@@ -30,9 +29,9 @@ struct update {
     bool keeps_stage_private;
 };
 
-/* Passes 1 to 3. */
+/* Runs passes 1 to 3. */
 bool switch_versions(struct update *update);
-/* Pass 4, if one is due. Until it has succeeded, the folder may depend on the stage. */
+/* Runs pass 4, if it is due. Until it has succeeded, the folder may depend on the stage. */
 bool resolve_links(struct update *update);
 
 #endif

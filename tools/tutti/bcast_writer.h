@@ -1,8 +1,8 @@
-/* Puts a list's entries in place in this rank's view of the destination. They are made in a stage first, and committed
- * only when the whole job has all of them. No link below the destination is followed, and nothing but a file of the
- * same name is replaced. Every rank opens a writer, but of those that share a folder only one goes on to write.
+/* A writer puts a list's entries into this rank's view of the destination. It makes them in a stage, and commits them
+ * only when the whole job has all of them. It follows no symbolic link below the destination, and replaces only files
+ * of the same name. Every rank opens a writer, but of the ranks that share a folder only one writes.
  *
- * These complain of what goes wrong. */
+ * These functions print a message when they fail. */
 #ifndef TUTTI_COMMAND_BCAST_WRITER_H
 #define TUTTI_COMMAND_BCAST_WRITER_H
 
@@ -11,7 +11,7 @@
 
 #include <stddef.h>
 
-/* An entry's directories, open in the stage or where they belong. One of the latter may be -1. */
+/* These are an entry's open parent directories, in the stage or in the destination. One in the latter may be -1. */
 struct ancestry {
     int depth;
     struct level {
@@ -20,7 +20,7 @@ struct ancestry {
     } levels[DEEPEST + 1];
 };
 
-/* What a writer means to make in its folder. */
+/* A claim tells other ranks what a writer will make in its folder. */
 struct claim {
     struct stage_id stage;
     uint64_t names; /* their hash */
@@ -45,22 +45,22 @@ struct writer {
 };
 
 bool writer_open(struct writer *writer, const struct list *list, const char *destination);
-/* Leaves the source alone, if that is where its copy belongs. Only the root can tell. */
+/* Skips the source if it is its own destination. Only the root can tell that. */
 void writer_spare_source(struct writer *writer);
-/* Leaves it all to the other, if that is writing the same in the same folder. */
+/* Leaves the writing to the other rank, and returns true, if that rank writes the same names in the same folder. */
 bool writer_defer_to(struct writer *writer, const struct claim *other);
-/* Finds what is in the way, before anything has been replaced. */
+/* Looks for conflicts with what is in the destination, before anything has been replaced. */
 bool writer_check_places(struct writer *writer);
 /* Takes the next bytes of the files' contents. */
 bool writer_write(struct writer *writer, const char *data, size_t size);
-/* After the last: makes the remaining entries, and waits for the disk. */
+/* Makes the remaining entries after the last write, and waits for the disk. */
 bool writer_finish(struct writer *writer);
 bool writer_commit(struct writer *writer);
-/* When all have committed: checks that the copy can be seen from here. */
+/* Checks that this rank sees the copy, once all ranks have committed. */
 bool writer_check_copy(struct writer *writer);
 /* Removes the stage, with whatever has not been committed. */
 bool writer_drop_stage(struct writer *writer);
-/* It is also for a writer that did not open. */
+/* This must also be called for a writer that failed to open. */
 void writer_close(struct writer *writer);
 
 #endif

@@ -1,4 +1,4 @@
-/* What `tutti check-net` asks of a plugin. Both sides run a rule's function, with the plugin started. */
+/* The rules that `tutti check-net` tests a plugin against. Both sides start the plugin, and run the rule's function. */
 #ifndef TUTTI_COMMAND_CHECK_RULES_H
 #define TUTTI_COMMAND_CHECK_RULES_H
 
@@ -9,10 +9,10 @@ struct rule {
     void (*run)(struct side *side);
 };
 
-/* Ends with a rule that has no name. The others are not tried if the first fails. */
+/* The table ends with a rule that has no name. If the first rule fails, the others are not tried. */
 extern const struct rule rules[];
 
-/* In check_messages.c. */
+/* These are in check_messages.c. */
 void check_sizes(struct side *side);
 void check_larger_receive(struct side *side);
 void check_smaller_receive(struct side *side);

@@ -1,4 +1,4 @@
-/* Trying one rule of `tutti check-net` in two new processes, so that a crash or a hang is only that rule's failure. */
+/* A trial runs one rule of `tutti check-net` in two new processes, so that a crash or a hang fails only that rule. */
 #ifndef TUTTI_COMMAND_CHECK_TRIAL_H
 #define TUTTI_COMMAND_CHECK_TRIAL_H
 

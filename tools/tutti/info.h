@@ -1,4 +1,4 @@
-/* The longer sections of `tutti info`. Each prints to stdout. */
+/* These print the longer sections of `tutti info` to stdout. */
 #ifndef TUTTI_COMMAND_INFO_H
 #define TUTTI_COMMAND_INFO_H
 
@@ -8,7 +8,7 @@ void print_gpus(const struct tutti_settings *settings);
 /* Fails, with the library's last error set, if a communicator would find no network. */
 ncclResult_t print_networks(const struct tutti_settings *settings);
 void print_settings(const struct tutti_settings *settings);
-/* Every setting there is, as Markdown. */
+/* Prints all settings as a Markdown table. */
 void print_settings_table(void);
 
 #endif

@@ -1,4 +1,4 @@
-/* What all subcommands share in writing to stdout and stderr. */
+/* All subcommands write to stdout and stderr through these functions. */
 #ifndef TUTTI_COMMAND_OUTPUT_H
 #define TUTTI_COMMAND_OUTPUT_H
 
@@ -6,7 +6,7 @@
 
 enum { EXIT_USAGE = 2 };
 
-/* Shown in place of a secret. */
+/* This is shown in place of a secret. */
 #define HIDDEN_VALUE "<hidden>"
 
 /* From here on, messages start with "tutti NAME:". */
@@ -15,10 +15,10 @@ void name_subcommand(const char *name);
 /* Each prints to stderr. The last two return the exit status to give. */
 TUTTI_PRINTF(1) void complain(const char *format, ...);
 TUTTI_PRINTF(1) int usage_error(const char *format, ...);
-/* For the library's last error, which it has not printed if NCCL_DEBUG keeps it quiet or sends it to a file. */
+/* Prints the library's last error, since NCCL_DEBUG may have kept the library quiet or sent its log to a file. */
 int library_error(void);
 
-/* Prints a line with its control characters escaped: for text that comes from settings, files and plugins. */
+/* Prints a line with its control characters escaped. Use it for text from settings, files and plugins. */
 TUTTI_PRINTF(1) void print_escaped_line(const char *format, ...);
 
 void flush_output(void);

@@ -1,6 +1,6 @@
-/* One rank of `tutti perf`: its communicator and buffers, and the measuring of a call.
+/* A bench is one rank of `tutti perf`. It owns the rank's communicator and buffers, and times the calls.
  *
- * All ranks call these together. After a failure, the library's last error has the cause. */
+ * All ranks call these functions together. After a failure, the library's last error has the cause. */
 #ifndef TUTTI_COMMAND_PERF_BENCH_H
 #define TUTTI_COMMAND_PERF_BENCH_H
 
@@ -21,14 +21,14 @@ struct bench {
     uint64_t own_wrong; /* kept apart from the total, which has travelled over the links under test */
 };
 
-/* Joins the job, which gives call.rank and call.nranks. `comm` is null, or one that is made already.
- * `number` picks the GPU. Call leave_bench either way. */
+/* Joins the job, and sets call.rank and call.nranks. `comm` is null, or a communicator that is made already. `number`
+ * picks the GPU. Call leave_bench even after a failure. */
 ncclResult_t join_bench(struct bench *bench, const struct perf_options *options, ncclComm_t comm, int number);
 ncclResult_t equip_bench(struct bench *bench);
 /* After a failure it aborts the communicator, so that no rank waits for this one. */
 ncclResult_t leave_bench(struct bench *bench, bool failed);
 
-/* For the call's type. `op` goes up to TUTTI_PRE_MUL_SUM. */
+/* Prepares the operator and the samples for the call's type. `op` goes up to TUTTI_PRE_MUL_SUM. */
 ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz);
 ncclResult_t measure(struct bench *bench, size_t bytes, bool in_place, struct measurement *measurement);
 

@@ -1,10 +1,10 @@
-/* What `tutti perf` knows about each collective: how to call it, its buffers, and where its output comes from. */
+/* This module tells `tutti perf` how to call each collective, lay out its buffers, and trace its output to inputs. */
 #ifndef TUTTI_COMMAND_PERF_CALL_H
 #define TUTTI_COMMAND_PERF_CALL_H
 
 #include "core/util/terms.h"
 
-/* One rank's call. The arrays are borrowed. */
+/* This describes one rank's call. It does not own the arrays. */
 struct call {
     ncclComm_t comm;
     hipStream_t stream;
@@ -18,7 +18,7 @@ struct call {
     size_t *send_counts, *send_offsets, *receive_counts, *receive_offsets; /* per rank, for all-to-all-v */
 };
 
-/* A run of the output, and the run of an input that it comes from. All are in elements. */
+/* A piece is a range of the output, with the range of an input that it comes from. Both are counted in elements. */
 enum { ALL_RANKS = -1 };
 struct piece {
     int source; /* a rank, or ALL_RANKS for a reduction */
@@ -31,9 +31,9 @@ void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bo
 ncclResult_t make_call(const struct call *call);
 
 size_t input_count(const struct call *call);
-/* Of the larger buffer. */
+/* Returns the size of the larger buffer. */
 size_t call_bytes(const struct call *call);
-/* Bus bandwidth over algorithm bandwidth, as nccl-tests defines it. */
+/* Returns the ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it. */
 double bus_factor(const struct call *call);
 
 int count_pieces(const struct call *call);

@@ -1,7 +1,7 @@
-/* Filling a call's buffers, and checking its output bit for bit.
+/* These functions fill a call's buffers, and check its output bit for bit.
  *
  * Data that is only moved is random bits, different for each rank and position. In a reduction each position holds a
- * sample picked at random, the same one on all ranks. Neither repeats, so data in the wrong place shows. */
+ * sample picked at random, the same one on all ranks. Neither pattern repeats, so misplaced data is detected. */
 #ifndef TUTTI_COMMAND_PERF_CHECK_H
 #define TUTTI_COMMAND_PERF_CHECK_H
 
@@ -13,7 +13,7 @@ struct pattern {
     uint64_t seed;          /* the same on all ranks */
 };
 
-/* Also makes each element of the output wrong, so that one that is never written shows. */
+/* Fills the input. It also makes each element of the output wrong, so that one that is never written is detected. */
 void fill_buffers(const struct call *call, const struct pattern *pattern);
 uint64_t count_wrong(const struct call *call, const struct pattern *pattern);
 

@@ -1,4 +1,4 @@
-/* The command line of `tutti perf`. */
+/* This module parses the command line of `tutti perf`. */
 #ifndef TUTTI_COMMAND_PERF_OPTIONS_H
 #define TUTTI_COMMAND_PERF_OPTIONS_H
 
@@ -20,9 +20,9 @@ struct perf_options {
 
 extern const char perf_help[];
 
-/* False after a usage error. */
+/* Returns false after printing a usage error. */
 bool parse_perf_options(int argc, char **argv, struct perf_options *options);
-/* Above max_bytes once the sweep is over. */
+/* Returns the sweep's next size, which is above max_bytes once the sweep is over. */
 size_t next_size(const struct perf_options *options, size_t bytes);
 
 #endif

@@ -1,4 +1,4 @@
-/* What rank 0 of `tutti perf` prints, a row at a time: nccl-tests' table, or one JSON object. */
+/* Rank 0 of `tutti perf` prints its report a row at a time, as nccl-tests' table or as one JSON object. */
 #ifndef TUTTI_COMMAND_PERF_REPORT_H
 #define TUTTI_COMMAND_PERF_REPORT_H
 
@@ -29,7 +29,7 @@ struct report {
     int nranks;
     const struct host_name *hosts; /* of each rank */
     const char *gpu;               /* rank 0's target, or null */
-    double copy_bandwidth;         /* within that, in GB/s */
+    double copy_bandwidth;         /* within that GPU, in GB/s */
     /* The rest sums up the rows that have been printed. */
     const char *last_collective;
     uint64_t wrong;

@@ -1,8 +1,9 @@
-/* Worked examples of a reduction, for `tutti perf` to fill buffers with. They use none of the library's arithmetic.
+/* A sample is a worked example of a reduction, for `tutti perf` to fill buffers with. It uses none of the library's
+ * arithmetic.
  *
- * The result of each has the same bits in whatever order the ranks are combined, and however often it is rounded to
- * the type on the way. A narrow float cannot hold the exact sum of many ranks, so a window of ranks takes part in each
- * sample and the others give the operator's neutral value. Every rank leads some sample's window. */
+ * A sample's result has the same bits in whatever order the ranks are combined, and however often it is rounded to the
+ * type. A narrow float cannot hold the exact sum of many ranks, so only a range of ranks takes part in each sample, and
+ * the others give the operator's neutral value. Every rank is the first of some sample's range. */
 #ifndef TUTTI_COMMAND_PERF_SAMPLES_H
 #define TUTTI_COMMAND_PERF_SAMPLES_H
 
@@ -23,10 +24,10 @@ struct sample {
 
 size_t count_samples(int nranks);
 struct sample work_out_sample(const struct sample_request *request, size_t index);
-/* This rank's factor in a pre-multiplied sum. */
+/* Returns this rank's factor in a pre-multiplied sum. */
 uint64_t sample_scalar(const struct sample_request *request);
 
-/* Bits that look random, and that differ for each index. This is SplitMix64. */
+/* Returns bits that look random, and that differ for each index. This is SplitMix64. */
 static inline uint64_t scramble(uint64_t seed, uint64_t index) {
     uint64_t bits = seed + (index + 1) * 0x9e3779b97f4a7c15u;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;

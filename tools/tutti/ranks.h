@@ -1,5 +1,5 @@
-/* Starting the ranks' processes, in two steps. They are forked before the rendezvous has its thread, so that they may
- * call anything, and wait at a gate until there is an id to give them. */
+/* `tutti run` starts the ranks' processes in two steps. It forks them before the rendezvous has its thread, so that
+ * they may call any function. They then wait at a gate until there is a unique id to give them. */
 #ifndef TUTTI_COMMAND_RANKS_H
 #define TUTTI_COMMAND_RANKS_H
 
@@ -24,14 +24,14 @@ struct ranks {
 
 int count_allowed_cpus(void);
 
-/* Says why if it fails. Call ranks_free either way; ranks still at the gate then exit. */
+/* Prints the reason if it fails. Call ranks_free even then, which makes the ranks that are still at the gate exit. */
 bool ranks_fork(struct ranks *ranks, const struct job *job);
 void ranks_open_gate(struct ranks *ranks, const ncclUniqueId *id);
 void ranks_free(struct ranks *ranks);
 
 /* Notes that a child has been reaped. Returns its rank, or -1 if it had none. */
 int ranks_forget(struct ranks *ranks, pid_t pid);
-/* The errno value with which the rank failed to start the command, or 0. */
+/* Returns the errno value with which the rank failed to start the command, or 0. */
 int ranks_start_error(const struct ranks *ranks, int rank);
 
 #endif

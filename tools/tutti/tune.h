@@ -1,10 +1,10 @@
-/* What the parts of `tutti tune` share. */
+/* `tutti tune` times the algorithms on a communicator, and fits the cost model to those times. */
 #ifndef TUTTI_COMMAND_TUNE_H
 #define TUTTI_COMMAND_TUNE_H
 
 #include "core/comm/comm.h"
 
-/* A call, and the microseconds that each algorithm took for it; 0 for those that the library would not choose. */
+/* A case is a call, with each algorithm's time in microseconds. The time is 0 if the library would not choose it. */
 struct tuning_case {
     struct tutti_call call;
     size_t bytes;
@@ -19,12 +19,12 @@ struct tuning {
     int case_count;
 };
 
-/* tune_measure.c: all ranks call these, and get the same figures. The second sets one of comm's settings, unless no
+/* All ranks call these (tune_measure.c), and get the same figures. The second sets comm's threshold for CMA, unless no
  * ranks share memory. */
 ncclResult_t measure_algorithms(struct tuning *tuning);
 ncclResult_t measure_pulling(struct tuning *tuning);
 
-/* tune_fit.c: changes the figures of the links that the cases used. */
+/* Fits the cost model's figures for the links that the cases used (tune_fit.c). */
 void fit_links(const struct tuning *tuning, struct tutti_topology *topology);
 enum tutti_algorithm fastest_algorithm(const struct tuning_case *measured);
 
