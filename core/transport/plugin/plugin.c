@@ -5,56 +5,34 @@
 
 #include <limits.h>
 
-/* An adapter is named for the version that brought its signature. No profiler is passed. */
+/* Gives the plugin's function the type that it has in a version. No adapter passes a profiler. */
 #define OWN(version, member) ((__typeof__(((ncclNet_v##version##_t *)0)->member))plugin->own.member)
 
-static ncclResult_t listen_v6(const struct tutti_plugin *plugin, int device, void *handle, void **listener) {
+static ncclResult_t listen_any(const struct tutti_plugin *plugin, int device, void *handle, void **listener) {
     tutti_fd_reserve_standard();
     *listener = NULL;
-    return OWN(6, listen)(device, handle, listener);
+    return plugin->version >= 11 ? OWN(11, listen)(plugin->context, device, handle, listener)
+                                 : OWN(6, listen)(device, handle, listener);
 }
 
-static ncclResult_t listen_v11(const struct tutti_plugin *plugin, int device, void *handle, void **listener) {
-    tutti_fd_reserve_standard();
-    *listener = NULL;
-    return OWN(11, listen)(plugin->context, device, handle, listener);
-}
-
-static ncclResult_t connect_v6(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
-    tutti_fd_reserve_standard();
-    *comm = NULL;
-    return OWN(6, connect)(device, handle, comm);
-}
-
-static ncclResult_t connect_v7(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
-    tutti_fd_reserve_standard();
-    *comm = NULL;
-    return OWN(7, connect)(device, handle, comm, &(ncclNetDeviceHandle_v12_t *){NULL});
-}
-
-static ncclResult_t connect_v10(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
+static ncclResult_t connect_any(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
     ncclNetCommConfig_v12_t config = plugin->config;
+    ncclNetDeviceHandle_v12_t *unused = NULL;
     tutti_fd_reserve_standard();
     *comm = NULL;
-    return OWN(10, connect)(device, &config, handle, comm, &(ncclNetDeviceHandle_v12_t *){NULL});
+    return plugin->version >= 11   ? OWN(11, connect)(plugin->context, device, handle, comm, &unused)
+           : plugin->version == 10 ? OWN(10, connect)(device, &config, handle, comm, &unused)
+           : plugin->version >= 7  ? OWN(7, connect)(device, handle, comm, &unused)
+                                   : OWN(6, connect)(device, handle, comm);
 }
 
-static ncclResult_t connect_v11(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
-    tutti_fd_reserve_standard();
+static ncclResult_t accept_any(const struct tutti_plugin *plugin, void *listener, void **comm) {
+    ncclNetDeviceHandle_v12_t *unused = NULL;
     *comm = NULL;
-    return OWN(11, connect)(plugin->context, device, handle, comm, &(ncclNetDeviceHandle_v12_t *){NULL});
+    return plugin->version >= 7 ? OWN(7, accept)(listener, comm, &unused) : OWN(6, accept)(listener, comm);
 }
 
-static ncclResult_t accept_v6(const struct tutti_plugin *plugin, void *listener, void **comm) {
-    *comm = NULL;
-    return OWN(6, accept)(listener, comm);
-}
-
-static ncclResult_t accept_v7(const struct tutti_plugin *plugin, void *listener, void **comm) {
-    *comm = NULL;
-    return OWN(7, accept)(listener, comm, &(ncclNetDeviceHandle_v12_t *){NULL});
-}
-
+/* The data path has an adapter for each signature, named for the version that brought it. */
 static ncclResult_t register_v6(const struct tutti_plugin *plugin, void *comm, void *data, size_t size, int type,
                                 void **mhandle) {
     *mhandle = NULL;
@@ -129,12 +107,9 @@ const char *tutti_plugin_adapt(struct tutti_plugin *plugin, bool started) {
     READ_TABLE(10)
     READ_TABLE(11)
     READ_TABLE(12)
-    plugin->listen = version >= 11 ? listen_v11 : listen_v6;
-    plugin->connect = version >= 11   ? connect_v11
-                      : version == 10 ? connect_v10
-                      : version >= 7  ? connect_v7
-                                      : connect_v6;
-    plugin->accept = version >= 7 ? accept_v7 : accept_v6;
+    plugin->listen = listen_any;
+    plugin->connect = connect_any;
+    plugin->accept = accept_any;
     plugin->regMr = version >= 8 ? register_v8 : register_v6;
     plugin->isend = version >= 10 ? send_v10 : version == 9 ? send_v9 : send_v6;
     plugin->irecv = version >= 10 ? receive_v10 : version == 9 ? receive_v9 : receive_v6;
