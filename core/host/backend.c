@@ -15,18 +15,15 @@ const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_sett
     return kernels;
 }
 
-static ncclResult_t refuse_cpu_kernels(const struct tutti_settings *settings) {
-    char offered[64] = "";
-    for (int index = 0; tutti_cpu_kernels_at(index); index++)
-        tutti_append(offered, sizeof offered, ", %s", tutti_cpu_kernels_at(index)->name);
-    return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_CPU_KERNELS=%s cannot run on this CPU, which accepts: auto%s",
-                      tutti_cpu_kernel_choices[settings->cpu_kernels], offered);
-}
-
 static ncclResult_t create(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created) {
     const struct tutti_cpu_kernels *kernels = tutti_choose_cpu_kernels(context->settings);
-    if (!kernels)
-        return refuse_cpu_kernels(context->settings);
+    if (!kernels) {
+        char offered[64] = "";
+        for (int index = 0; tutti_cpu_kernels_at(index); index++)
+            tutti_append(offered, sizeof offered, ", %s", tutti_cpu_kernels_at(index)->name);
+        return TUTTI_FAIL(ncclInvalidArgument, "TUTTI_CPU_KERNELS=%s cannot run on this CPU, which accepts: auto%s",
+                          tutti_cpu_kernel_choices[context->settings->cpu_kernels], offered);
+    }
     struct tutti_executor *executor = calloc(1, sizeof *executor);
     if (!executor)
         return TUTTI_OUT_OF_MEMORY("a communicator");

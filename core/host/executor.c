@@ -94,8 +94,7 @@ static bool writes_past_caches(const struct tutti_executor *executor) {
     const struct tutti_call *call = &executor->operation->call;
     bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||
                       call->collective == TUTTI_ALL_TO_ALL;
-    size_t bytes =
-        (call->count << tutti_type_log2(call->type)) * (has_blocks ? executor->backend.plans.topology.nranks : 1);
+    size_t bytes = tutti_count_bytes(executor->operation) * (has_blocks ? executor->backend.plans.topology.nranks : 1);
     return bytes >= (size_t)executor->peers->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
            executor->round == executor->plan->round_count - 1;
 }

@@ -7,14 +7,11 @@
 enum { ADDRESSES = TUTTI_MAX_INTERFACES };
 enum prospect { OWN_ADDRESS_TOO, NO_ROUTE, ROUTED };
 
-static bool same_ip(const struct tutti_address *a, const struct tutti_address *b) {
-    return a->family && a->family == b->family && memcmp(a->ip, b->ip, sizeof a->ip) == 0;
-}
-
 /* Returns the index, among the usable devices, of the one with that address, or -1. */
 static int find_device(const struct tutti_network *network, const struct tutti_address *address) {
     for (int i = 0; i < ADDRESSES; i++)
-        if (same_ip(&network->addresses[i], address))
+        if (address->family && address->family == network->addresses[i].family &&
+            memcmp(address->ip, network->addresses[i].ip, sizeof address->ip) == 0)
             return i;
     return -1;
 }
@@ -23,11 +20,6 @@ static int find_device(const struct tutti_network *network, const struct tutti_a
 static int find_route(const struct tutti_network *network, const struct tutti_address *remote) {
     struct tutti_address local;
     return remote->family && !tutti_address_towards(remote, &local) ? find_device(network, &local) : -1;
-}
-
-void tutti_routes_tell(const struct tutti_network *network, struct tutti_net_details *request) {
-    _Static_assert(sizeof network->addresses <= sizeof request->handles, "the addresses do not fit");
-    memcpy(request->handles, network->addresses, sizeof network->addresses);
 }
 
 static void judge_devices(const struct tutti_peers *peers, const struct tutti_net_details *request,

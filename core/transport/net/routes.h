@@ -12,8 +12,6 @@ struct tutti_device_list {
     int count, devices[TUTTI_MAX_NET_DEVICES];
 };
 
-/* Writes the sender's addresses into its offer, where an answer has its handles. */
-void tutti_routes_tell(const struct tutti_network *network, struct tutti_net_details *request);
 /* Returns the devices on which to listen for that sender: at least one, and no more than the sender has. */
 struct tutti_device_list tutti_routes_choose(const struct tutti_peers *peers, int peer,
                                              const struct tutti_net_details *request);

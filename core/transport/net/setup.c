@@ -10,10 +10,12 @@ static uint32_t most_nics(const struct tutti_connection *conn) {
 }
 
 static bool offer(void *context, struct tutti_connection *conn, void *details) {
+    const struct tutti_network *network = conn->peer->peers->network;
     struct tutti_net_details *own = details;
-    own->device_count = (uint32_t)conn->peer->peers->network->usable_count;
+    own->device_count = (uint32_t)network->usable_count;
     own->nic_count = most_nics(conn);
-    tutti_routes_tell(conn->peer->peers->network, own);
+    _Static_assert(sizeof network->addresses <= sizeof own->handles, "the addresses do not fit");
+    memcpy(own->handles, network->addresses, sizeof network->addresses);
     return true;
 }
 

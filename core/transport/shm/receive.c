@@ -10,7 +10,6 @@
 enum { REMOTE_PIECE = 1024 * 1024, BOUNCE_BYTES = 128 * 1024 };
 
 static const char *const protocol_names[] = {"staged", "staged", "pulled", "mapped"};
-static const char damaged[] = "the shared ring is damaged";
 
 struct receiver {
     struct tutti_transport transport;
@@ -99,12 +98,6 @@ static enum tutti_progress refuse_frame(struct receiver *receiver, const struct 
     return TUTTI_MOVED;
 }
 
-static enum tutti_progress decline_block(struct receiver *receiver) {
-    atomic_store_explicit(&receiver->ring->declined, receiver->frames + 1, memory_order_relaxed);
-    pass_frame(receiver);
-    return TUTTI_MOVED;
-}
-
 /* These two deliver a piece of zero-copy data, or say why they cannot. */
 static const char *pull_piece(struct receiver *receiver, struct tutti_transfer *transfer) {
     if (!receiver->ends.may_pull)
@@ -167,14 +160,17 @@ static enum tutti_progress advance(struct tutti_transport *transport, struct tut
         if (!tutti_transport_accept_envelope(transport, transfer, &cell->envelope))
             return TUTTI_FAILED;
         if (!open_frame(receiver, transfer))
-            return tutti_transport_fail(transport, damaged);
+            return tutti_transport_fail(transport, "the shared ring is damaged");
     }
     if (cell->kind >= TUTTI_FRAME_CMA && transfer->done < receiver->frame_end) {
         bool declined = false;
         const char *obstacle = cell->kind == TUTTI_FRAME_CMA ? pull_piece(receiver, transfer)
                                                              : read_mapped_piece(receiver, transfer, &declined);
-        if (declined)
-            return decline_block(receiver);
+        if (declined) {
+            atomic_store_explicit(&receiver->ring->declined, receiver->frames + 1, memory_order_relaxed);
+            pass_frame(receiver);
+            return TUTTI_MOVED;
+        }
         if (obstacle)
             return refuse_frame(receiver, transfer, obstacle);
     }
