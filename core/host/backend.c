@@ -2,7 +2,6 @@
 #include "core/host/backend.h"
 
 #include "core/host/executor.h"
-#include "core/host/fast_path.h"
 #include "core/mem/allocation.h"
 #include "core/transport/connection.h"
 
@@ -32,6 +31,16 @@ static ncclResult_t create(struct tutti_context *context, int device, int max_ct
     executor->kernels = kernels;
     *created = &executor->backend;
     return ncclSuccess;
+}
+
+static void free_executor(struct tutti_backend *backend) {
+    struct tutti_executor *executor = (struct tutti_executor *)backend;
+    void *owned[] = {executor->transfers, executor->tasks,      executor->inputs,       executor->scalars,
+                     executor->scratch,   executor->input_copy, executor->last_messages};
+    for (size_t i = 0; i < TUTTI_LENGTH(owned); i++)
+        free(owned[i]);
+    tutti_plan_cache_free(&backend->plans);
+    free(executor);
 }
 
 static ncclResult_t free_buffer(void *start, bool *is_known) {
@@ -105,7 +114,7 @@ static void abandon(struct tutti_backend *backend) {
 
 const struct tutti_backend_table tutti_host_backend = {
     .create = create,
-    .free = tutti_executor_free,
+    .free = free_executor,
     .allocate_buffer = tutti_memory_allocate,
     .free_buffer = free_buffer,
     .try_at_once = tutti_try_fast_path,

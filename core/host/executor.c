@@ -1,6 +1,5 @@
 #include "core/host/executor.h"
 
-#include "core/host/coalesce.h"
 #include "core/host/task.h"
 #include "core/transport/connection.h"
 #include "plugins/common/array.h"
@@ -8,16 +7,6 @@
 #include <stdlib.h>
 
 enum { SCRATCH_ALIGNMENT = 64 };
-
-void tutti_executor_free(struct tutti_backend *backend) {
-    struct tutti_executor *executor = (struct tutti_executor *)backend;
-    void *owned[] = {executor->transfers, executor->tasks,      executor->inputs,       executor->scalars,
-                     executor->scratch,   executor->input_copy, executor->last_messages};
-    for (size_t i = 0; i < TUTTI_LENGTH(owned); i++)
-        free(owned[i]);
-    tutti_plan_cache_free(&backend->plans);
-    free(executor);
-}
 
 static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {
     size_t width = (size_t)plan->widest_round, scratch = plan->scratch_elements << plan->widest_log2,

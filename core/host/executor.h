@@ -17,7 +17,7 @@ struct tutti_executor {
     struct tutti_operation *operation;
     const struct tutti_plan *plan;
     struct tutti_envelope envelope;
-    int coalesced_calls; /* see coalesce.h; -1 until they have been counted */
+    int coalesced_calls; /* see coalesce.c; -1 until they have been counted */
     size_t *input_copy;  /* for `copies_input`: the new offsets, and then the data */
     size_t pass;
     int round;
@@ -40,6 +40,14 @@ static inline struct tutti_executor *tutti_executor_of(const struct tutti_operat
 /* Failures go to the communicator's health. The second function sets the operation's `finished`. */
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
-void tutti_executor_free(struct tutti_backend *backend);
+
+/* Returns how many of the following collectives can be coalesced with the one that is starting. */
+int tutti_count_coalesced_calls(const struct tutti_executor *executor);
+/* Adds their inputs to a send of that collective. The send is on an open network connection, and has not advanced. */
+void tutti_add_coalesced_calls(const struct tutti_executor *executor, const struct tutti_transfer *send, int count);
+
+/* Tries the fast path (fast_path.c), and returns true if that finished the operation. At an obstacle or a long wait
+ * it records its progress in the operation, for the executor to go on from. */
+bool tutti_try_fast_path(struct tutti_operation *operation);
 
 #endif

@@ -1,5 +1,5 @@
-#include "core/host/fast_path.h"
-
+/* The fast path bypasses the executor for small collectives: one round of short messages, over shm connections that are
+ * already open. It writes the same frames as the executor, so ranks need not agree on taking it. */
 #include "core/host/executor.h"
 #include "core/transport/connection.h"
 #include "core/transport/shm/shm.h"

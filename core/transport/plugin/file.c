@@ -1,6 +1,6 @@
-#include "core/transport/plugin/file.h"
-
+/* Loads the shared object that an item of NCCL_NET_PLUGIN names, and finds its newest ncclNetPlugin_vN table. */
 #include "core/transport/plugin/folders.h"
+#include "core/transport/plugin/network.h"
 
 #include <dlfcn.h>
 #include <link.h>

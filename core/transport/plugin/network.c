@@ -1,6 +1,5 @@
 #include "core/transport/plugin/network.h"
 
-#include "core/transport/plugin/file.h"
 #include "core/util/system.h"
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"

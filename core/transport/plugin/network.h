@@ -53,4 +53,15 @@ bool tutti_network_next_item(const char **list, char item[PATH_MAX]);
 /* Returns and clears the last warning that a plugin logged on this thread, or else a text that names `result`. */
 const char *tutti_network_take_complaint(ncclResult_t result);
 
+struct tutti_plugin_file {
+    struct tutti_plugin plugin; /* its table is null if it did not load */
+    int newest_version;
+    bool exists;
+    char origin[PATH_MAX];
+    char problem[TUTTI_MESSAGE_BYTES];
+};
+
+/* Tries the item as a file, then librccl-net-ITEM.so and libnccl-net-ITEM.so. STATIC_PLUGIN is the program's own. */
+void tutti_plugin_file_load(const char *item, int newest_version, struct tutti_plugin_file *file);
+
 #endif
