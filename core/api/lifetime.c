@@ -37,12 +37,9 @@ TUTTI_EXPORT(ncclCommCuDevice);
 
 ncclResult_t pncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     ncclResult_t result = tutti_comm_check_handle(comm, "ncclCommGetAsyncError");
-    if (!result)
-        result = tutti_check_pointer(asyncError, "ncclCommGetAsyncError", "asyncError");
-    if (result)
-        return result;
-    *asyncError = tutti_async_error(comm);
-    return ncclSuccess;
+    if (!result && !(result = tutti_check_pointer(asyncError, "ncclCommGetAsyncError", "asyncError")))
+        *asyncError = tutti_async_error(comm);
+    return result;
 }
 TUTTI_EXPORT(ncclCommGetAsyncError);
 

@@ -32,7 +32,7 @@ struct tutti_child {
     int64_t loss_seen_at;
     /* The rest is for the commit. */
     pthread_t thread;
-    bool has_thread;
+    bool has_thread, allows_minority; /* the second is TUTTI_SHRINK_MINORITY */
     ncclResult_t result;
     char reason[TUTTI_MESSAGE_BYTES];
 };

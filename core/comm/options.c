@@ -52,13 +52,10 @@ ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options 
     ncclResult_t result = check_fields(&config);
     if (result)
         return result;
-    options->traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF;
-    options->max_ctas = 0;
     options->blocking = config.blocking != 0;
-    if (config.trafficClass != NCCL_CONFIG_UNDEF_INT)
-        options->traffic_class = config.trafficClass;
-    if (config.maxCTAs != NCCL_CONFIG_UNDEF_INT)
-        options->max_ctas = config.maxCTAs;
+    options->traffic_class =
+        config.trafficClass == NCCL_CONFIG_UNDEF_INT ? NCCL_NET_TRAFFIC_CLASS_UNDEF : config.trafficClass;
+    options->max_ctas = config.maxCTAs == NCCL_CONFIG_UNDEF_INT ? 0 : config.maxCTAs;
     snprintf(options->net_name, sizeof options->net_name, "%s", config.netName ? config.netName : "");
     snprintf(options->comm_name, sizeof options->comm_name, "%s", config.commName ? config.commName : "");
     return ncclSuccess;

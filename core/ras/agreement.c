@@ -171,7 +171,6 @@ void tutti_agreement_give_up(const struct tutti_agreement *agreement, int reader
     if (agreement->leader != comm->rank)
         return;
     tutti_kvs_withhold(comm, key_of(agreement, TUTTI_KEY_SETTLED, 0));
-
     tutti_kvs_await_readers(comm, key_of(agreement, TUTTI_KEY_VERDICT, 0), readers);
 }
 

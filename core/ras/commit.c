@@ -43,7 +43,6 @@ static ncclResult_t find_objection(const struct tutti_child *child, enum tutti_o
     const struct tutti_control *control = &child->parent->control;
     const struct tutti_recovery *recovery = &tutti_ras_of(child->parent)->recovery;
     int successor = recovery->successor;
-
     if (successor != TUTTI_NO_RANK && !child->members[successor] && recovery->agreements) {
         *objection = TUTTI_LEFT_BEHIND;
         return ncclSuccess;
@@ -92,7 +91,7 @@ static void suspect_being_left_behind(const struct tutti_child *child) {
 
 /* A verdict that is not empty needs no settling, since a rank that leaves early also makes the others fail. A rank that
  * never learnt of the root has kept all ranks from joining, so no rank looks for its objection. */
-static ncclResult_t vote(const struct tutti_child *child, ncclResult_t result, bool allows_minority) {
+static ncclResult_t vote(const struct tutti_child *child, ncclResult_t result) {
     const struct tutti_secret *secret = &child->rendezvous.root.secret;
     struct tutti_agreement agreement = {.comm = child->parent,
                                         .function = child->table->function,
@@ -101,7 +100,7 @@ static ncclResult_t vote(const struct tutti_child *child, ncclResult_t result, b
                                         .members = child->members,
                                         .cancelled = &child->comm->context.ended};
     enum tutti_objection objection = TUTTI_NO_OBJECTION;
-    if (!result && !allows_minority && !(result = find_objection(child, &objection)) && objection)
+    if (!result && !child->allows_minority && !(result = find_objection(child, &objection)) && objection)
         result = fail_for(child, objection, child->parent->rank);
     if (!result && (result = tutti_agreement_decide(&agreement)))
         suspect_being_left_behind(child);
@@ -119,9 +118,9 @@ static ncclResult_t vote(const struct tutti_child *child, ncclResult_t result, b
     return result;
 }
 
-ncclResult_t tutti_commit(struct tutti_child *child, ncclResult_t result, bool allows_minority) {
+ncclResult_t tutti_commit(struct tutti_child *child, ncclResult_t result) {
     ncclComm_t parent = child->parent, comm = child->comm;
-    result = vote(child, result, allows_minority);
+    result = vote(child, result);
     if (!result && tutti_health_result(&parent->health))
         tell_those_left_behind(parent, child->members, parent->nranks);
     /* A newcomer may have finished its init, while the old ranks go on in the parent. */

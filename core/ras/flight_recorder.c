@@ -91,7 +91,6 @@ ncclResult_t tutti_flight_recorder_dump(ncclComm_t comm, char **json) {
     struct dump dump = {comm, calloc((size_t)comm->nranks, sizeof *dump.texts)};
     struct tutti_rpc rpc = tutti_kvs_request(comm, NULL, 0, comm->nranks);
     rpc.type = TUTTI_SHOW_CALL_LOG;
-
     rpc.patience = TUTTI_SECOND;
     rpc.take = take_call_log;
     rpc.context = &dump;
@@ -100,7 +99,6 @@ ncclResult_t tutti_flight_recorder_dump(ncclComm_t comm, char **json) {
     for (int rank = 0; dump.texts && rank < comm->nranks; rank++)
         free(dump.texts[rank]);
     free(dump.texts);
-
     if (text)
         *json = text;
     return text || result ? result : TUTTI_OUT_OF_MEMORY("a dump");

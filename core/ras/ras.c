@@ -21,7 +21,10 @@ static ncclResult_t attach(ncclComm_t comm) {
 
 static void close_ras(ncclComm_t comm) {
     struct tutti_ras *ras = comm->ras;
-    tutti_recovery_close(&ras->recovery);
+    tutti_root_stop(ras->recovery.invitation_root);
+    free(ras->recovery.verdict);
+    free(ras->recovery.shrinks_with);
+    free(ras->recovery.shrink_terms);
     tutti_kvs_close(&ras->kvs);
     free(ras->watchdog.peers);
     free(ras->link_check.peers);

@@ -15,13 +15,6 @@ static bool on_went_on(void *comm, struct tutti_oob_connection *from, const void
 const struct tutti_service tutti_recovery_service = {
     .handlers = (const struct tutti_handler[]){{TUTTI_WENT_ON, false, 0, on_went_on}, {0}}};
 
-void tutti_recovery_close(struct tutti_recovery *recovery) {
-    tutti_root_stop(recovery->invitation_root);
-    free(recovery->verdict);
-    free(recovery->shrinks_with);
-    free(recovery->shrink_terms);
-}
-
 /* ---- The failed ranks ---- */
 
 /* A rank that the others count as failed gets an error, since it cannot go on with them. */
@@ -59,7 +52,6 @@ ncclResult_t tutti_agree_on_failed_ranks(ncclComm_t comm, int *ranks, int *count
 
 struct shrink {
     struct tutti_child child;
-    bool allows_minority;
     uint32_t *generations; /* for each member */
     int64_t compared_at;
 };
@@ -125,10 +117,6 @@ static void watch_shrink(struct tutti_child *child) {
     tutti_child_watch_members(child);
 }
 
-static ncclResult_t commit_shrink(struct tutti_child *child, ncclResult_t result) {
-    return tutti_commit(child, result, ((struct shrink *)child)->allows_minority);
-}
-
 /* Returns an id that tells the shrink from earlier ones with the same list; or 0 if memory ran out. */
 static uint64_t record_shrink(ncclComm_t parent, uint32_t terms) {
     struct tutti_recovery *recovery = &tutti_ras_of(parent)->recovery;
@@ -146,7 +134,7 @@ static uint64_t record_shrink(ncclComm_t parent, uint32_t terms) {
 ncclResult_t tutti_shrink_add(struct tutti_group *group, ncclComm_t parent, const bool *excluded, int flags,
                               const struct tutti_options *options, ncclComm_t *child) {
     static const struct tutti_child_table table = {"ncclCommShrink", false, take_shrink_step, watch_shrink,
-                                                   commit_shrink};
+                                                   tutti_commit};
     if (parent->death_reported)
         tutti_comm_fail_if_any_died(parent);
     if (flags & NCCL_SHRINK_ABORT)
@@ -169,7 +157,7 @@ ncclResult_t tutti_shrink_add(struct tutti_group *group, ncclComm_t parent, cons
         shrink->child.args.rank += !excluded[rank] && rank < parent->rank;
     }
     shrink->child.args.terms = terms;
-    shrink->allows_minority = flags & TUTTI_SHRINK_MINORITY;
+    shrink->child.allows_minority = flags & TUTTI_SHRINK_MINORITY;
     shrink->generations = generations;
     return ncclSuccess;
 }
@@ -232,14 +220,10 @@ static ncclResult_t take_grow_step(struct tutti_child *child, int step) {
     return tutti_child_join(child);
 }
 
-static ncclResult_t commit_grow(struct tutti_child *child, ncclResult_t result) {
-    return tutti_commit(child, result, false);
-}
-
 ncclResult_t tutti_grow_add(struct tutti_group *group, ncclComm_t parent, int nranks, const ncclUniqueId *id,
                             const struct tutti_options *options, ncclComm_t *child) {
     static const struct tutti_child_table table = {"ncclCommGrow", false, take_grow_step, tutti_child_watch_members,
-                                                   commit_grow};
+                                                   tutti_commit};
     struct tutti_rendezvous rendezvous = {0};
     ncclResult_t result = id ? tutti_id_unpack(id, &parent->settings, &rendezvous) : ncclSuccess;
     if (result || (result = tutti_comm_create(options, name_next_grow(parent), parent->device, child)))

@@ -19,7 +19,6 @@ struct tutti_recovery {
 };
 
 extern const struct tutti_service tutti_recovery_service;
-void tutti_recovery_close(struct tutti_recovery *recovery);
 
 /* Does what tuttiCommGetFailedRanks does. */
 ncclResult_t tutti_agree_on_failed_ranks(ncclComm_t comm, int *ranks, int *count);
@@ -33,6 +32,6 @@ ncclResult_t tutti_grow_invite(ncclComm_t parent, ncclUniqueId *id);
 
 /* Commits a shrink or a grow (commit.c). A death can end the join on some ranks after others have finished it, so all
  * old ranks agree on whether they go on in the child. `result` is the result of this rank's join. */
-ncclResult_t tutti_commit(struct tutti_child *child, ncclResult_t result, bool allows_minority);
+ncclResult_t tutti_commit(struct tutti_child *child, ncclResult_t result);
 
 #endif
