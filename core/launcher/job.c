@@ -1,6 +1,5 @@
 #include "core/launcher/job.h"
 
-#include "core/launcher/pals.h"
 #include "core/util/log.h"
 
 #include <inttypes.h>

@@ -31,4 +31,17 @@ ncclResult_t tutti_job_find(const struct tutti_settings *settings, struct tutti_
 /* Parses an environment variable as a number from `least` to `most`. The number is -1 if the variable is unset. */
 ncclResult_t tutti_job_number(const char *name, int64_t least, int64_t most, int64_t *number);
 
+/* pals.c reads this from the file that PALS_APINFO names. */
+struct tutti_pals_job {
+    int nranks;
+    bool has_one_node;
+    char first_node[65]; /* the name of rank 0's host */
+};
+
+/* Reads the file. Returns null, or a text that says what is wrong with it. */
+const char *tutti_pals_read(struct tutti_pals_job *job);
+/* Returns true if srun --mpi=cray_shasta set the PALS variables. Slurm's own variables are then more reliable, since a
+ * nested step inherits the PALS ones. */
+bool tutti_pals_is_from_slurm(void);
+
 #endif

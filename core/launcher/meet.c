@@ -5,7 +5,6 @@
 #include "core/comm/submit.h"
 #include "core/launcher/exchange.h"
 #include "core/launcher/job.h"
-#include "core/launcher/pals.h"
 #include "core/launcher/slurm.h"
 #include "core/util/log.h"
 #include "core/util/system.h"
