@@ -36,10 +36,7 @@ static void read_field(const struct dialog *dialog, const char *name, char *valu
 /* Sends a command and reads its answer. It does nothing after an error. */
 TUTTI_PRINTF(3) static void ask(struct dialog *dialog, const char *expected, const char *format, ...) {
     char line[LINE_BYTES], field[32];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
+    TUTTI_FORMAT(line, sizeof line, format);
     if (dialog->error)
         return;
     size_t length = 0;

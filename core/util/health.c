@@ -57,10 +57,7 @@ void tutti_health_fail(struct tutti_health *health, ncclResult_t result, const c
     pthread_mutex_lock(&health->lock);
     size_t used = (size_t)snprintf(message, sizeof message, "%s: ", health->who);
     pthread_mutex_unlock(&health->lock);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message + used, sizeof message - used, format, arguments);
-    va_end(arguments);
+    TUTTI_FORMAT(message + used, sizeof message - used, format);
     tutti_health_adopt(health, result, message);
 }
 

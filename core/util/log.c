@@ -23,10 +23,7 @@ static size_t warned_count;
 
 void tutti_append(char *buffer, size_t size, const char *format, ...) {
     size_t used = strlen(buffer);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(buffer + used, size - used, format, arguments);
-    va_end(arguments);
+    TUTTI_FORMAT(buffer + used, size - used, format);
 }
 
 void tutti_expand_path(const char *pattern, char path[PATH_MAX]) {
@@ -96,19 +93,11 @@ static void print(ncclDebugLogLevel level, const char *text) {
     errno = saved;
 }
 
-#define FORMAT_INTO(text, format)                                                                                      \
-    do {                                                                                                               \
-        va_list arguments;                                                                                             \
-        va_start(arguments, format);                                                                                   \
-        vsnprintf(text, sizeof(text), format, arguments);                                                              \
-        va_end(arguments);                                                                                             \
-    } while (0)
-
 void tutti_log(ncclDebugLogLevel level, const char *format, ...) {
     if ((int)level > threshold)
         return;
     char text[TUTTI_MESSAGE_BYTES];
-    FORMAT_INTO(text, format);
+    TUTTI_FORMAT(text, sizeof text, format);
     print(level, text);
 }
 
@@ -116,7 +105,7 @@ void tutti_warn_once(const char *format, ...) {
     if (NCCL_LOG_WARN > threshold)
         return;
     char text[TUTTI_MESSAGE_BYTES];
-    FORMAT_INTO(text, format);
+    TUTTI_FORMAT(text, sizeof text, format);
     uint64_t hash = tutti_hash_text(0, text);
     bool seen = false;
     tutti_lock(TUTTI_LOCK_LOG);
@@ -131,7 +120,7 @@ void tutti_warn_once(const char *format, ...) {
 
 void tutti_report(const char *format, ...) {
     char text[TUTTI_MESSAGE_BYTES];
-    FORMAT_INTO(text, format);
+    TUTTI_FORMAT(text, sizeof text, format);
     tutti_set_last_error(text);
     print(NCCL_LOG_WARN, text);
 }

@@ -4,11 +4,20 @@
 #define TUTTI_UTIL_LOG_H
 
 #include <stdarg.h>
+#include <stdio.h>
 #include <tutti/net.h>
 
 enum { TUTTI_MESSAGE_BYTES = 1024 };
 
 #define TUTTI_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+/* In a variadic function whose last named parameter is `format`, this formats the arguments into a buffer. */
+#define TUTTI_FORMAT(text, size, format)                                                                               \
+    do {                                                                                                               \
+        va_list arguments;                                                                                             \
+        va_start(arguments, format);                                                                                   \
+        vsnprintf(text, size, format, arguments);                                                                      \
+        va_end(arguments);                                                                                             \
+    } while (0)
 
 /* Expands %h in the pattern to the host name, and %p to the pid. */
 void tutti_expand_path(const char *pattern, char path[PATH_MAX]);

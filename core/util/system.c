@@ -41,10 +41,7 @@ void tutti_host_name(char *name, size_t size) {
 
 bool tutti_read_line(char *line, size_t size, const char *path_format, ...) {
     char path[PATH_MAX];
-    va_list arguments;
-    va_start(arguments, path_format);
-    vsnprintf(path, sizeof path, path_format, arguments);
-    va_end(arguments);
+    TUTTI_FORMAT(path, sizeof path, path_format);
     FILE *file = fopen(path, "re");
     bool is_read = file && fgets(line, (int)size, file);
     if (file)
