@@ -10,11 +10,8 @@
 
 #define LOOKUP_INTERVAL (250 * TUTTI_MILLISECOND)
 
-const char *tutti_origin_variables(enum tutti_origin origin) {
-    static const char *const variables[TUTTI_ORIGIN_COUNT] = {"", "NCCL_COMM_ID", "MASTER_ADDR, MASTER_PORT",
-                                                              "SLURM_STEP_NODELIST", "PALS_APINFO"};
-    return variables[origin];
-}
+const char *const tutti_origin_variables[] = {"", "NCCL_COMM_ID", "MASTER_ADDR, MASTER_PORT", "SLURM_STEP_NODELIST",
+                                              "PALS_APINFO"};
 
 static bool is_transient(const char *problem) {
     return strcmp(problem, gai_strerror(EAI_NONAME)) == 0 || strcmp(problem, gai_strerror(EAI_NODATA)) == 0 ||
@@ -56,7 +53,7 @@ ncclResult_t tutti_rendezvous_fix(const struct tutti_settings *settings, enum tu
                                   const char *host_port, uint64_t salt, struct tutti_rendezvous *rendezvous) {
     *rendezvous = (struct tutti_rendezvous){.root.secret = tutti_secret_from_key(settings, salt), .origin = origin};
     bool must_exist = origin == TUTTI_FROM_SLURM || origin == TUTTI_FROM_PALS;
-    ncclResult_t result = tutti_rendezvous_resolve(settings, host_port, tutti_origin_variables(origin), must_exist,
+    ncclResult_t result = tutti_rendezvous_resolve(settings, host_port, tutti_origin_variables[origin], must_exist,
                                                    &rendezvous->root.address);
     if (!result && tutti_is_loopback_unasked(host_port, &rendezvous->root.address))
         return use_own_address(settings, rendezvous);
@@ -77,7 +74,7 @@ ncclResult_t tutti_rendezvous_host(const struct tutti_settings *settings, struct
         tutti_warn_once("%s (%s) is not an address of this host, which holds the rendezvous. The other ranks can join "
                         "only if it is forwarded here, as by NAT or a Kubernetes Service",
                         tutti_address_format(&rendezvous->root.address).text,
-                        tutti_origin_variables(rendezvous->origin));
+                        tutti_origin_variables[rendezvous->origin]);
         ncclResult_t result = use_own_address(settings, rendezvous);
         if (result)
             return result;

@@ -49,7 +49,7 @@ static void lose_root(struct tutti_join *join, const char *host, int error) {
         tutti_health_fail(health, ncclRemoteError,
                           "the rendezvous at %s (%s) did not let this rank in: %s. Check that TUTTI_JOB_KEY "
                           "and Tutti's version are the same on all ranks, and that no other program has the port",
-                          address.text, tutti_origin_variables(join->rendezvous.origin), tutti_errno_text(error));
+                          address.text, tutti_origin_variables[join->rendezvous.origin], tutti_errno_text(error));
     else if (error == ECONNREFUSED || error == ECONNRESET)
         tutti_health_fail(
             health, ncclRemoteError,

@@ -18,9 +18,9 @@ struct tutti_join_args {
     uint32_t terms;                      /* see struct tutti_check_in */
 };
 
-/* Returns the index in `rendezvous_list` of the root at which the rank checks in. */
+/* Returns the index in `rendezvous_list` of the rank's root. Each root gathers a range of consecutive ranks. */
 static inline int tutti_join_own_root(const struct tutti_join_args *args) {
-    return tutti_root_of(args->rank, args->nranks, args->rendezvous_count);
+    return (int)((int64_t)args->rank * args->rendezvous_count / args->nranks);
 }
 
 struct tutti_join {

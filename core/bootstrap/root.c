@@ -37,6 +37,7 @@ struct tutti_root {
     bool ended;
 };
 
+/* The inverse of tutti_join_own_root. */
 static int first_rank_of(int root_index, const struct tutti_check_in *terms) {
     return (int)(((int64_t)root_index * terms->nranks + terms->root_count - 1) / terms->root_count);
 }
@@ -55,16 +56,15 @@ static void end_gathering(struct tutti_root *root) {
     root->served = !root->lasting;
 }
 
-TUTTI_PRINTF(3) static void fail(struct tutti_root *root, ncclResult_t result, const char *format, ...) {
+/* Fails the rendezvous on all ranks, and returns false. */
+TUTTI_PRINTF(3) static bool fail(struct tutti_root *root, ncclResult_t result, const char *format, ...) {
     char message[TUTTI_MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
+    TUTTI_FORMAT(message, sizeof message, format);
     if (!root->lasting)
         tutti_loop_stop_listening(&root->loop);
     tutti_loop_spread_failure(&root->loop, result, message);
     end_gathering(root);
+    return false;
 }
 
 static void broadcast_peer_infos(struct tutti_root *root, const void *infos) {
@@ -133,31 +133,24 @@ static bool read_check_in(const void *payload, size_t size, struct tutti_check_i
 static bool take_infos(struct tutti_root *root, const struct tutti_check_in *in, const char *infos) {
     struct gathering *gathering = &root->gathering;
     const struct tutti_check_in *terms = &gathering->terms;
-    if (in->nranks != terms->nranks) {
-        fail(root, ncclInvalidUsage, "rank %d joins a communicator of %d ranks, but rank %d one of %d", in->first_rank,
-             in->nranks, terms->first_rank, terms->nranks);
-        return false;
-    }
-    if (in->terms != terms->terms) {
-        fail(root, ncclInvalidUsage, "the new ranks %d and %d were given different lists of ranks to exclude",
-             terms->first_rank, in->first_rank);
-        return false;
-    }
+    if (in->nranks != terms->nranks)
+        return fail(root, ncclInvalidUsage, "rank %d joins a communicator of %d ranks, but rank %d one of %d",
+                    in->first_rank, in->nranks, terms->first_rank, terms->nranks);
+    if (in->terms != terms->terms)
+        return fail(root, ncclInvalidUsage, "the new ranks %d and %d were given different lists of ranks to exclude",
+                    terms->first_rank, in->first_rank);
     if (in->root_count != terms->root_count || in->root_index != terms->root_index ||
-        in->first_rank < gathering->first_rank || in->first_rank + in->info_count > gathering->end_rank) {
-        fail(root, ncclInvalidUsage, "ranks %d and %d were given different lists of ids", terms->first_rank,
-             in->first_rank);
-        return false;
-    }
+        in->first_rank < gathering->first_rank || in->first_rank + in->info_count > gathering->end_rank)
+        return fail(root, ncclInvalidUsage, "ranks %d and %d were given different lists of ids", terms->first_rank,
+                    in->first_rank);
     for (int rank = in->first_rank; rank < in->first_rank + in->info_count;
          rank++, infos += sizeof(struct tutti_peer_info)) {
         struct tutti_peer_info info, *kept = &gathering->infos[rank - gathering->first_rank];
         memcpy(&info, infos, sizeof info);
         info.host[sizeof info.host - 1] = '\0';
-        if (has_come(gathering, rank) || !info.contact.address.family) {
-            fail(root, ncclInvalidUsage, "rank %d joined twice, from %s and from %s", rank, kept->host, info.host);
-            return false;
-        }
+        if (has_come(gathering, rank) || !info.contact.address.family)
+            return fail(root, ncclInvalidUsage, "rank %d joined twice, from %s and from %s", rank, kept->host,
+                        info.host);
         *kept = info;
         gathering->info_count++;
     }

@@ -22,9 +22,4 @@ void tutti_root_release(struct tutti_root *root);
 /* A launcher calls this when a rank has exited, so that any rendezvous that needs the rank fails. */
 void tutti_root_rank_exited(struct tutti_root *root, int rank);
 
-/* Returns the index of a rank's root. With several roots, each gathers a range of consecutive ranks. */
-static inline int tutti_root_of(int rank, int nranks, int root_count) {
-    return (int)((int64_t)rank * root_count / nranks);
-}
-
 #endif
