@@ -1,9 +1,6 @@
 /* ncclAllToAllv. The plan handles buffers that are disjoint or exactly in place. With any other overlap, the back end
  * sends from a copy. */
-#include "core/api/arguments.h"
-#include "core/api/export.h"
-
-#include <stdlib.h>
+#include "core/api/api.h"
 
 static const char function[] = "ncclAllToAllv";
 

@@ -1,5 +1,5 @@
 /* The calls that need no communicator, and allocate no memory. */
-#include "core/api/export.h"
+#include "core/api/api.h"
 
 ncclResult_t pncclGetVersion(int *version) {
     ncclResult_t result = tutti_check_pointer(version, "ncclGetVersion", "version");

@@ -1,6 +1,5 @@
 /* The collectives whose blocks are of one size, and send and receive. */
-#include "core/api/arguments.h"
-#include "core/api/export.h"
+#include "core/api/api.h"
 #include "core/comm/resources.h"
 
 /* How many blocks of `count` elements a buffer holds, and on which ranks. */

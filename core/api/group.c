@@ -1,7 +1,6 @@
 /* Groups, and the host queue's requests. */
-#include "core/api/export.h"
+#include "core/api/api.h"
 #include "core/comm/request.h"
-#include "core/comm/submit.h"
 
 static ncclResult_t check_open(const char *function) {
     return tutti_group_is_open() ? ncclSuccess : TUTTI_FAIL(ncclInvalidUsage, "%s: no group is open", function);

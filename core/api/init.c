@@ -1,9 +1,7 @@
 /* The calls that make communicators. */
 #include "core/comm/init.h"
 
-#include "core/api/export.h"
-#include "core/comm/split.h"
-#include "core/comm/submit.h"
+#include "core/api/api.h"
 #include "core/ras/ras.h"
 
 ncclResult_t pncclGetUniqueId(ncclUniqueId *uniqueId) {

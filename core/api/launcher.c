@@ -1,5 +1,5 @@
 /* The calls that join a launcher's job. They are not in init.c, so that only their callers link launcher/. */
-#include "core/api/export.h"
+#include "core/api/api.h"
 #include "core/launcher/meet.h"
 #include "core/ras/ras.h"
 

@@ -1,6 +1,5 @@
 /* The calls that query a communicator, or end it. */
-#include "core/api/export.h"
-#include "core/ras/flight_recorder.h"
+#include "core/api/api.h"
 #include "core/ras/ras.h"
 
 /* A communicator that has failed still knows its ranks, if it ever did. */

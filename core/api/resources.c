@@ -1,8 +1,7 @@
 /* The calls for buffers, registrations and reduction operators. An ncclWindow_t is only a registration. */
 #include "core/comm/resources.h"
 
-#include "core/api/arguments.h"
-#include "core/api/export.h"
+#include "core/api/api.h"
 
 ncclResult_t tuttiMemAllocHost(void **ptr, size_t size) {
     ncclResult_t result = tutti_check_pointer(ptr, "tuttiMemAllocHost", "ptr");

@@ -51,4 +51,12 @@ void tutti_child_watch_members(struct tutti_child *child);
  * `result` is the result of the group's operations. */
 ncclResult_t tutti_children_make(const struct tutti_group *group, ncclResult_t result);
 
+/* ---- split.c ---- */
+
+/* Takes the parent's next two sequence numbers for the all-gathers, and returns the first. */
+uint32_t tutti_split_number(ncclComm_t parent);
+/* Creates *child, unless the color is NCCL_SPLIT_NOCOLOR. */
+ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint32_t number, int color, int key,
+                             const struct tutti_options *options, ncclComm_t *child);
+
 #endif

@@ -1,7 +1,9 @@
-#include "core/comm/split.h"
+/* This implements ncclCommSplit with two all-gathers among the parent's ranks. The first shares the colors and keys.
+ * The second shares the contact of the bootstrap root that each color's first rank has started. Both are ordinary
+ * operations on the parent, unless it has been revoked. It then has no connections, so they go through its KVS. */
+#include "core/comm/child.h"
 
 #include "core/bootstrap/rpc.h"
-#include "core/comm/child.h"
 #include "core/transport/departure.h"
 
 #define PING_INTERVAL (200 * TUTTI_MILLISECOND)

@@ -5,8 +5,6 @@
 
 #include "core/ras/kvs.h"
 
-#include <stdlib.h>
-
 /* This is the state of one call to decide or settle. */
 struct poll {
     const struct tutti_agreement *agreement;

@@ -2,8 +2,6 @@
 
 #include "core/ras/agreement.h"
 
-#include <stdlib.h>
-
 /* tuttiCommGetFailedRanks numbers its agreements from 1. */
 #define COMMIT_GENERATIONS 0x80000000u
 

@@ -1,6 +1,5 @@
-#include "core/ras/flight_recorder.h"
-
 #include "core/ras/ras.h"
+
 #include "core/util/json.h"
 
 enum { CALLS_SHOWN = 64 };

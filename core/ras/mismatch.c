@@ -1,4 +1,3 @@
-#include "core/ras/flight_recorder.h"
 #include "core/ras/ras.h"
 
 static bool is_message(const struct tutti_signature *signature) {

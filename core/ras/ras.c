@@ -1,7 +1,5 @@
 #include "core/ras/ras.h"
 
-#include "core/ras/flight_recorder.h"
-
 /* In this order, the control thread reports a dead rank before it reports a timeout. The on_leave hooks run in reverse,
  * so peers hear of a mismatch before they hear of an abort. */
 static ncclResult_t attach(ncclComm_t comm) {

@@ -5,6 +5,7 @@
 #define TUTTI_RAS_RAS_H
 
 #include "core/ras/failure_detector.h"
+#include "core/ras/flight_recorder.h"
 #include "core/ras/kvs.h"
 #include "core/ras/link_check.h"
 #include "core/ras/recovery.h"

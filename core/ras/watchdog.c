@@ -1,7 +1,5 @@
 #include "core/ras/ras.h"
 
-#include "core/ras/flight_recorder.h"
-
 #define COMPARISON_INTERVAL TUTTI_SECOND
 #define INQUIRY_INTERVAL (200 * TUTTI_MILLISECOND)
 #define SILENCE (500 * TUTTI_MILLISECOND)

@@ -1,8 +1,17 @@
-/* The argument checks that the communication calls share. Each reports what is wrong, in the name of `function`. */
-#ifndef TUTTI_API_ARGUMENTS_H
-#define TUTTI_API_ARGUMENTS_H
+/* The files of api/ check the arguments of the public functions, and hand the calls to the lower layers. This header
+ * has the checks that they share. Each check reports what is wrong, in the name of `function`. */
+#ifndef TUTTI_API_API_H
+#define TUTTI_API_API_H
 
 #include "core/comm/submit.h"
+
+/* Each API function is defined under its pnccl name, as in MPI's profiling interface. TUTTI_EXPORT adds the nccl name
+ * as a weak alias, which a program may override. */
+#define TUTTI_EXPORT(name) extern __typeof__(p##name)(name) __attribute__((weak, alias("p" #name)))
+
+static inline ncclResult_t tutti_check_pointer(const void *pointer, const char *function, const char *name) {
+    return pointer ? ncclSuccess : TUTTI_FAIL(ncclInvalidArgument, "%s: %s is null", function, name);
+}
 
 static inline ncclResult_t tutti_check_type(const char *function, ncclDataType_t type) {
     if ((unsigned)type < ncclNumTypes)
