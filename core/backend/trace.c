@@ -1,13 +1,11 @@
 #include "core/backend/trace.h"
 
 #include "core/util/json.h"
-#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/resource.h>
 #include <time.h>

@@ -1,7 +1,6 @@
 /* Coalesces the small collectives of a group into shared network messages: the first one's send also carries the inputs
  * of those after it. Each keeps its own envelope, so a peer need not group its calls in the same way. */
 #include "core/host/executor.h"
-#include "core/transport/net/net.h"
 
 enum { LARGEST_COALESCED = 8 * 1024, MOST_COALESCED_CALLS = 256 };
 

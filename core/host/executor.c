@@ -4,8 +4,6 @@
 #include "core/transport/connection.h"
 #include "plugins/common/array.h"
 
-#include <stdlib.h>
-
 enum { SCRATCH_ALIGNMENT = 64 };
 
 static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {

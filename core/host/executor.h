@@ -41,7 +41,7 @@ static inline struct tutti_executor *tutti_executor_of(const struct tutti_operat
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
 
-/* Returns how many of the following collectives can be coalesced with the one that is starting. */
+/* Returns how many of the following collectives can be coalesced with the one that is starting (coalesce.c). */
 int tutti_count_coalesced_calls(const struct tutti_executor *executor);
 /* Adds their inputs to a send of that collective. The send is on an open network connection, and has not advanced. */
 void tutti_add_coalesced_calls(const struct tutti_executor *executor, const struct tutti_transfer *send, int count);

@@ -5,7 +5,6 @@
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>

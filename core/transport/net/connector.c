@@ -2,9 +2,6 @@
 
 #include "core/transport/setup.h"
 #include "core/util/backoff.h"
-#include "core/util/system.h"
-
-#include <stdlib.h>
 
 #define STUCK_TIME (250 * TUTTI_MILLISECOND)
 #define STOP_TIME (400 * TUTTI_MILLISECOND)

@@ -2,7 +2,6 @@
 
 #include "core/transport/plugin/network.h"
 
-#include <stdlib.h>
 #include <sys/mman.h>
 
 enum {

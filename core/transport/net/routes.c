@@ -2,8 +2,6 @@
 
 #include "plugins/common/handshake.h"
 
-#include <string.h>
-
 enum { ADDRESSES = TUTTI_MAX_INTERFACES };
 enum prospect { OWN_ADDRESS_TOO, NO_ROUTE, ROUTED };
 

@@ -1,6 +1,5 @@
 /* The handshake for the network. The sender says how many devices it has, the receiver's connector listens and answers
  * with its handles, and the sender's connector connects to those. */
-#include "core/transport/setup.h"
 
 #include "core/transport/connection.h"
 #include "core/transport/net/connector.h"

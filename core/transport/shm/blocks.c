@@ -6,8 +6,6 @@
 
 #include <search.h>
 
-#include <stdlib.h>
-
 enum { USUAL_MAX_MAP_COUNT = 65530 };
 
 struct posted_block {

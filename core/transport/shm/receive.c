@@ -4,7 +4,6 @@
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <sys/uio.h>
 
 enum { REMOTE_PIECE = 1024 * 1024, BOUNCE_BYTES = 128 * 1024 };

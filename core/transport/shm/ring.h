@@ -13,7 +13,6 @@
 #include "core/transport/signature.h"
 
 #include <stdalign.h>
-#include <stdatomic.h>
 
 enum tutti_frame_kind { TUTTI_FRAME_INLINE, TUTTI_FRAME_STAGED, TUTTI_FRAME_CMA, TUTTI_FRAME_MAPPED };
 
