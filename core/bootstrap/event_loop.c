@@ -6,8 +6,6 @@
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_STRANGERS = 64, ACCEPTS_PER_POLL = 32, READ_BYTES = 2048 };

@@ -3,8 +3,6 @@
 #include "core/util/log.h"
 #include "core/util/system.h"
 
-#include <stdlib.h>
-
 const char *tutti_job_variable(const char *name) {
     tutti_lock(TUTTI_LOCK_ENVIRONMENT);
     const char *value = name ? getenv(name) : NULL;

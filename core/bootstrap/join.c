@@ -2,11 +2,9 @@
 
 #include "core/bootstrap/fixed_rendezvous.h"
 #include "core/bootstrap/peer_info.h"
-#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define RETRY_INTERVAL (20 * TUTTI_MILLISECOND)

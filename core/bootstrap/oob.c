@@ -1,10 +1,8 @@
 #include "core/bootstrap/oob.h"
 
-#include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 struct tutti_posted_message {

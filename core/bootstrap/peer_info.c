@@ -2,7 +2,6 @@
 
 #include "core/util/system.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>

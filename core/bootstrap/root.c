@@ -6,8 +6,6 @@
 
 #include <errno.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { FAN_OUT = 4, RANGES_NAMED = 16 };

@@ -5,7 +5,6 @@
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <string.h>
 
 enum { ASKED_AT_ONCE = 64, MOST_RETRIES = 3 };

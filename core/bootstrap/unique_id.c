@@ -5,7 +5,6 @@
 #include "plugins/common/descriptor.h"
 #include "plugins/common/interfaces.h"
 
-#include <stdio.h>
 #include <string.h>
 
 static const char id_magic[8] = "TuttiId";

@@ -1,6 +1,5 @@
 #include "core/launcher/exchange.h"
 
-#include "core/util/log.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 

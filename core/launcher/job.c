@@ -3,7 +3,6 @@
 #include "core/util/log.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define BY_HAND "give each process TUTTI_RANK, TUTTI_NRANKS and NCCL_COMM_ID"

@@ -6,14 +6,12 @@
 #include "core/launcher/exchange.h"
 #include "core/launcher/job.h"
 #include "core/launcher/slurm.h"
-#include "core/util/log.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <string.h>
 
 enum { PROBE_MILLISECONDS = 200 };

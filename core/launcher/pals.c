@@ -1,7 +1,6 @@
 /* The reader for the file that HPE's PALS launcher leaves on each host and names in PALS_APINFO. Not all versions of
  * PALS have a variable for the job's size. Flux and Slurm write the same file for Cray's MPI. */
 #include "core/launcher/job.h"
-#include "core/util/terms.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>

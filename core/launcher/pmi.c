@@ -1,12 +1,9 @@
 /* Version 1 of PMI: lines of text on the socket PMI_FD, which MPICH's mpiexec and srun --mpi=pmi2 both answer. */
 #include "core/launcher/exchange.h"
 #include "core/launcher/job.h"
-#include "core/util/log.h"
 #include "core/util/system.h"
 
 #include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>

@@ -1,15 +1,12 @@
 /* PMIx, for Open MPI's mpirun and srun --mpi=pmix. Its library is opened at run time. */
 #include "core/launcher/exchange.h"
 #include "core/launcher/pmix_abi.h"
-#include "core/util/log.h"
 #include "core/util/system.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
 #include <unistd.h>

@@ -1,11 +1,9 @@
 /* A client for PyTorch's TCPStore, from version 2.2. A request is a byte and its fields; text follows its length. */
 #include "core/launcher/exchange.h"
-#include "core/util/log.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <string.h>
 
 enum request { VALIDATE = 0, SET = 1, GET = 3, WAIT = 6 };

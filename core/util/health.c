@@ -2,8 +2,6 @@
 
 #include "core/util/system.h"
 
-#include <stdio.h>
-
 void tutti_health_init(struct tutti_health *health) {
     *health = (struct tutti_health){.doorbell = -1, .who = "a new rank"};
     pthread_mutex_init(&health->lock, NULL);
