@@ -1,4 +1,4 @@
-/* The GPU's table, and the placement of calls: the buffers decide whether a call runs on the GPU. */
+/* The GPU back end's table, and the placement of calls: the buffers decide whether a call runs on the GPU. */
 #include "core/gpu/backend.h"
 
 #include "core/gpu/gpu.h"
@@ -10,7 +10,7 @@ struct buffer {
     struct tutti_pointer memory;
 };
 
-/* Makes a buffer usable by kernels. They know pinned memory by an address of their own. */
+/* Makes a buffer usable by kernels: pinned memory needs its device address, and another GPU's needs peer access. */
 static ncclResult_t reach(const struct tutti_gpu *gpu, const char *function, const struct buffer *buffer) {
     struct tutti_device_guard guard;
     bool is_pinned = buffer->memory.kind == TUTTI_PINNED_MEMORY;
@@ -125,7 +125,7 @@ static ncclResult_t allocate_buffer(size_t size, void **start) {
     return result;
 }
 
-/* Programs also free what came from hipMalloc. No setting has a say, since GPU memory belongs to a loaded runtime. */
+/* Programs also free what came from hipMalloc. TUTTI_GPU is ignored, since GPU memory belongs to a loaded runtime. */
 static ncclResult_t free_buffer(void *start, bool *is_known) {
     struct tutti_device_guard guard;
     char reason[TUTTI_MESSAGE_BYTES];

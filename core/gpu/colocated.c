@@ -5,9 +5,9 @@
 #define PATIENCE (5 * TUTTI_SECOND)
 
 /* A search tree of all ranks in the process that have colocated ranks. */
-static void *enrolled;
+static void *registered;
 
-/* It is the same on all ranks of a communicator. */
+/* Returns a key that identifies the communicator, and is the same on all its ranks. */
 static const struct tutti_secret *comm_key(const struct tutti_gpu *gpu) {
     return &gpu->peers->oob->peer_infos->contact.secret;
 }
@@ -24,7 +24,7 @@ static bool is_colocated(const struct tutti_gpu *gpu, int rank) {
            tutti_gpu_of_rank(gpu, rank).id == tutti_gpu_of_rank(gpu, own).id;
 }
 
-ncclResult_t tutti_colocated_enrol(struct tutti_gpu *gpu) {
+ncclResult_t tutti_colocated_register(struct tutti_gpu *gpu) {
     struct tutti_colocated *own = &gpu->colocated;
     size_t capacity = 0;
     for (int rank = 0; rank < gpu->peers->oob->nranks; rank++) {
@@ -35,16 +35,16 @@ ncclResult_t tutti_colocated_enrol(struct tutti_gpu *gpu) {
         own->ranks[own->count++].rank = rank;
     }
     tutti_lock(TUTTI_LOCK_COLOCATED);
-    bool listed = !own->count || tsearch(gpu, &enrolled, compare_names);
+    bool listed = !own->count || tsearch(gpu, &registered, compare_names);
     tutti_unlock(TUTTI_LOCK_COLOCATED);
     return listed ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the ranks that share a GPU");
 }
 
-void tutti_colocated_resign(struct tutti_gpu *gpu) {
+void tutti_colocated_unregister(struct tutti_gpu *gpu) {
     if (!gpu->colocated.ranks)
         return;
     tutti_lock(TUTTI_LOCK_COLOCATED);
-    tdelete(gpu, &enrolled, compare_names);
+    tdelete(gpu, &registered, compare_names);
     tutti_unlock(TUTTI_LOCK_COLOCATED);
     free(gpu->colocated.ranks);
 }
@@ -57,19 +57,19 @@ static struct tutti_colocated_rank *entry_for(const struct tutti_gpu *gpu, int r
 }
 
 static void extend(struct tutti_span *span, uint32_t number) {
-    *span = (struct tutti_span){span->in_hand ? span->first : number, number, true};
+    *span = (struct tutti_span){span->is_current ? span->first : number, number, true};
 }
 
-/* Another thread can neither add to this thread's capture, nor name this thread's own stream. */
+/* A rank launches alone in a capture or on its per-thread stream, since another thread can use neither. */
 static void announce(struct tutti_gpu *gpu, bool shares_launch_with_other_comm) {
     struct tutti_colocated *own = &gpu->colocated;
     hipStream_t stream = TAILQ_FIRST(&gpu->submission.operations)->stream;
     uint64_t capture = 0;
     own->waits_until = stream ? tutti_now() + PATIENCE : TUTTI_NEVER;
     own->may_join = !shares_launch_with_other_comm && !tutti_gpu_find_capture(stream, &capture) && !capture;
-    own->collectives.in_hand = false;
+    own->collectives.is_current = false;
     for (int i = 0; i < own->count; i++)
-        own->ranks[i].messages[0].in_hand = own->ranks[i].messages[1].in_hand = false;
+        own->ranks[i].messages[0].is_current = own->ranks[i].messages[1].is_current = false;
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend) {
         struct tutti_colocated_rank *other = entry_for(gpu, operation->peer);
         own->may_join &= (uintptr_t)operation->stream != TUTTI_GPU_STREAM_PER_THREAD;
@@ -97,7 +97,7 @@ void tutti_colocated_announce(const struct tutti_gpu_list *members) {
             announce(gpu, has_several_comms[gpu->device.index]);
 }
 
-/* In rising order of weight. */
+/* When verdicts differ, the later one in this list wins. */
 enum verdict { UNRELATED, JOIN, WAIT, ALONE };
 
 static enum verdict compare(const struct tutti_gpu *gpu, const struct tutti_colocated_rank *entry,
@@ -109,11 +109,11 @@ static enum verdict compare(const struct tutti_gpu *gpu, const struct tutti_colo
     bool involved = false, equal = other && its->pending, untouched = true;
     for (size_t i = 0; i < TUTTI_LENGTH(own); i++) {
         struct tutti_span span = !back ? (struct tutti_span){0} : i ? back->messages[2 - i] : its->collectives;
-        span.in_hand &= its->pending;
-        involved |= own[i].in_hand;
-        equal &= own[i].in_hand == span.in_hand &&
-                 (!span.in_hand || (own[i].first == span.first && own[i].last == span.last));
-        untouched &= !span.in_hand && (!own[i].in_hand || (int32_t)(span.last - own[i].first) < 0);
+        span.is_current &= its->pending;
+        involved |= own[i].is_current;
+        equal &= own[i].is_current == span.is_current &&
+                 (!span.is_current || (own[i].first == span.first && own[i].last == span.last));
+        untouched &= !span.is_current && (!own[i].is_current || (int32_t)(span.last - own[i].first) < 0);
     }
     const struct tutti_peer *peer = gpu->peers->by_rank[entry->rank];
     if (!involved)
@@ -128,7 +128,7 @@ static struct tutti_gpu *find(const struct tutti_gpu *gpu, int rank) {
     struct tutti_gpu name;
     name.backend.plans.rank = rank;
     name.peers = gpu->peers;
-    struct tutti_gpu **found = tfind(&name, &enrolled, compare_names);
+    struct tutti_gpu **found = tfind(&name, &registered, compare_names);
     return found ? *found : NULL;
 }
 

@@ -11,10 +11,10 @@
 
 #include "core/gpu/submission.h"
 
-/* Sequence numbers: those of the calls in hand if there are any, or else of the last calls that were submitted. */
+/* A range of sequence numbers: those of the calls being submitted if there are any, or else of the last ones. */
 struct tutti_span {
     uint32_t first, last;
-    bool in_hand;
+    bool is_current;
 };
 
 struct tutti_colocated_rank {
@@ -22,7 +22,7 @@ struct tutti_colocated_rank {
     struct tutti_span messages[2]; /* received, then sent */
 };
 
-/* A rank's view of the ranks that are colocated with it. It is under TUTTI_LOCK_COLOCATED. */
+/* A rank's view of the ranks that are colocated with it. TUTTI_LOCK_COLOCATED guards it. */
 struct tutti_colocated {
     int count;
     struct tutti_colocated_rank *ranks;
@@ -33,15 +33,15 @@ struct tutti_colocated {
     int64_t waits_until;
 };
 
-/* These two are for the back end's start and stop. */
-ncclResult_t tutti_colocated_enrol(struct tutti_gpu *gpu);
-void tutti_colocated_resign(struct tutti_gpu *gpu);
+/* The back end calls these two as it starts and stops, so that the colocated ranks can find this rank. */
+ncclResult_t tutti_colocated_register(struct tutti_gpu *gpu);
+void tutti_colocated_unregister(struct tutti_gpu *gpu);
 /* Adds the colocated ranks that a pending rank is waiting for. */
 void tutti_colocated_list_waits(const struct tutti_gpu *gpu, struct tutti_waits *waits);
 
-/* The caller of these two holds the lock. The first shows a submission's operations to the colocated ranks. */
+/* The caller of these two holds the lock. The first publishes a submission's operations to the colocated ranks. */
 void tutti_colocated_announce(const struct tutti_gpu_list *members);
-/* Adds the ranks that can share the launch to it. Returns false if one of them has yet to come. */
+/* Adds to `joint` the ranks that can share its launch. Returns false if one of them has yet to make its call. */
 bool tutti_colocated_gather(struct tutti_gpu_list *joint);
 
 #endif

@@ -54,7 +54,7 @@ static size_t end_bytes(const struct tutti_gpu_connection *conn) {
     return channels_bytes(conn) + tutti_gpu_connection_data_bytes(conn);
 }
 
-/* The first channel's pair also carries the handshakes for the two transports within a host. */
+/* Returns a channel's host connection. The first channel's pair also carries the P2P and shm handshakes. */
 static struct tutti_connection *connection_of(const struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
     return &conn->peer->conns[TUTTI_CONN_KINDS + conn->conn_index * TUTTI_NET_CHANNELS + channel][sends];
 }
@@ -207,7 +207,7 @@ static void warn_of_slower_transport(const struct tutti_gpu_connection *conn) {
 
 /* ---- Over the network ---- */
 
-/* Returns null, or why the plugin does not take conn->other. */
+/* Registers conn->other with the network plugin. Returns null, or the reason why that failed. */
 static const char *register_data(struct tutti_gpu_connection *conn) {
     struct tutti_net_memory all = {.on_device = conn->other->kind != TUTTI_PINNED_RESOURCE, .dma_buf = -1};
     const char *problem = NULL;
@@ -227,7 +227,7 @@ static const char *register_data(struct tutti_gpu_connection *conn) {
     return problem;
 }
 
-static ncclResult_t equip_for_network(struct tutti_gpu_connection *conn) {
+static ncclResult_t allocate_net_buffers(struct tutti_gpu_connection *conn) {
     struct tutti_gpu *gpu = conn->gpu;
     size_t data_bytes = 2 * tutti_gpu_connection_data_bytes(conn);
     ncclResult_t result =
@@ -309,11 +309,11 @@ struct pinned {
 _Static_assert(offsetof(struct tutti_gpu_connection_info, cursors) <= sizeof((struct tutti_gpu_setup){0}.given),
                "it must fit");
 
-/* Each end clears the channels that it writes. So a kernel waits for that only where it waits for its peer anyway. */
+/* Each end clears the channels that it writes, so a kernel awaits the clearing only when it awaits its peer anyway. */
 static void finish(struct tutti_gpu_connection *conn) {
     struct tutti_gpu *gpu = conn->gpu;
     struct tutti_gpu_memory *pinned = NULL, *info = NULL;
-    ncclResult_t result = conn->transport == TUTTI_GPU_NET ? equip_for_network(conn) : ncclSuccess;
+    ncclResult_t result = conn->transport == TUTTI_GPU_NET ? allocate_net_buffers(conn) : ncclSuccess;
     if (!result)
         result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
     if (!result)
@@ -340,7 +340,7 @@ static void finish(struct tutti_gpu_connection *conn) {
     warn_of_slower_transport(conn);
 }
 
-/* A peer that had left before this step began may still have said all that is needed. */
+/* A peer that has left may have sent its whole handshake, so the connection gets one more step before it fails. */
 static void take_step(struct tutti_gpu_connection *conn) {
     bool had_left = conn->peer->has_left;
     enum tutti_outcome outcome = TUTTI_REFUSED;

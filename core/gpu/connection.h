@@ -1,9 +1,8 @@
-/* A GPU connection joins the kernels of two ranks in both directions, for either collectives or messages. It has a
- * channel for each block.
+/* A GPU connection carries either collectives or messages between the kernels of two ranks. Unlike a host connection,
+ * it covers both directions. It has a channel for each block, and belongs to the rank's struct tutti_gpu.
  *
- * Both ranks open it in the first call that needs it. They try peer-to-peer GPU memory, then shared host memory, and
- * then the network, through the handshake of transport/setup.h. Each rank offers the memory that the other will write.
- */
+ * Both ranks open it in the first call that needs it. They try the transports in order: GPU P2P, shared host memory,
+ * and the network. In the handshake of transport/setup.h, each rank offers the memory that the other will write. */
 #ifndef TUTTI_GPU_CONNECTION_H
 #define TUTTI_GPU_CONNECTION_H
 
@@ -20,7 +19,7 @@ enum { TUTTI_NET_CHANNELS = 8, TUTTI_NET_MESSAGE_CHANNELS = 2 };
 _Static_assert(TUTTI_CONN_KINDS + TUTTI_NET_CHANNELS + TUTTI_NET_MESSAGE_CHANNELS == TUTTI_CONNS_PER_PEER,
                "one index each");
 
-/* A message of stalls.h, about a frame that the network has not taken since its receive has not begun. */
+/* This control message (stalls.h) describes a frame that the network has not sent, since its receive is not posted. */
 struct tutti_stall {
     uint64_t number;
     uint32_t channel;
@@ -41,20 +40,20 @@ struct tutti_relay {
     struct tutti_stall stall;        /* of a receive: the sender's last message, under stall_lock */
     _Atomic uint64_t stalled_frames; /* one more than the number in that message */
     _Atomic uint64_t refused_frames; /* one more than the number of the last frame that found no room */
-    /* The kernel's wait on this channel. */
+    /* These track the kernel's current wait on this channel, for reports.c. */
     struct tutti_signature awaited_call;
     uint64_t awaited_frame, polls_at_goodbye;
     int64_t waiting_since;
 };
 
-/* The details of an offer. An answer has only the refusal. */
+/* The handshake carries this as the details of an offer. In an answer, only `refusal` is set. */
 struct tutti_gpu_offer {
     struct tutti_refusal refusal;
     uint32_t p2p_disable, coherent_bus;
     uint64_t identity;  /* of the offering rank's GPU */
     uint64_t key;       /* to write into the memory on offer, once it has been cleared */
     uint64_t memory_id; /* for a rank of the same process */
-    uint64_t resources; /* their name. It and the handle are for a rank of another process. */
+    uint64_t resources; /* their socket's name. It and the handle are for a rank of another process. */
     hipIpcMemHandle_t handle;
 };
 
@@ -63,7 +62,7 @@ struct tutti_gpu_connection {
     struct tutti_peer *peer;
     enum tutti_conn_index conn_index;
 
-    /* For the thread that runs calls, and fixed once the connection is open. */
+    /* The thread that runs calls writes these. All but `node` and `queues` are fixed once the connection is open. */
     TAILQ_ENTRY(tutti_gpu_connection)
     node; /* among those that are opening; later, among those with messages to encode */
     bool open, has_offered, zero_copy;
@@ -102,17 +101,16 @@ struct tutti_gpu_connections {
 
 ncclResult_t tutti_gpu_connections_init(struct tutti_gpu *gpu);
 void tutti_gpu_connections_free(struct tutti_gpu *gpu);
-/* Makes a connection, which then awaits opening. Failures of this and the next go to the communicator's health. */
+/* Creates a connection and queues it for opening. This and the next report failures to the communicator's health. */
 void tutti_gpu_connection_add(struct tutti_gpu *gpu, int rank, enum tutti_conn_index conn_index);
-/* Takes the next steps for all connections that are opening. */
+/* Advances the handshakes of all connections that are opening, without blocking. */
 enum tutti_progress tutti_gpu_connections_open(struct tutti_gpu *gpu);
 
 static inline size_t tutti_gpu_connection_data_bytes(const struct tutti_gpu_connection *conn) {
     return (size_t)conn->channels * TUTTI_GPU_SLOTS * conn->record.slot_bytes;
 }
 
-/* Over the network, the channels that the kernel reads come first, and then those that it writes. So does their data.
- */
+/* Over the network, the channels that the kernel reads precede those that it writes. Their data has the same order. */
 static inline struct tutti_gpu_channel *tutti_gpu_connection_channel(const struct tutti_gpu_connection *conn,
                                                                      bool written, uint32_t channel) {
     return (struct tutti_gpu_channel *)conn->own->pointer + (written ? conn->channels : 0) + channel;

@@ -15,7 +15,7 @@ static bool has_line_starting(const char *path, const char *start) {
     return found;
 }
 
-/* Without these options a registration can succeed, and yet leave the card no direct way to the GPU's memory. */
+/* Without these options a registration can succeed, and yet give the NIC no direct access to the GPU's memory. */
 static bool kernel_shares_gpu_memory(void) {
     static const char *const places[][2] = {
         {"/boot/config-", ""}, {"/lib/modules/", "/config"}, {"/lib/modules/", "/build/.config"}};

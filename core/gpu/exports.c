@@ -78,7 +78,7 @@ static struct import *find_import(struct tutti_gpu *gpu, const struct export *ex
     return import;
 }
 
-/* Under the registry's lock. Returns false while the peer has yet to answer. */
+/* The caller holds the registry's lock. Returns false while the peer has yet to answer. */
 static bool look_up(struct tutti_gpu *gpu, int rank, tutti_gpu_address start, size_t size, bool captured,
                     tutti_gpu_address *remote) {
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared */

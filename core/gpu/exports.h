@@ -21,18 +21,18 @@ struct tutti_ipc_note {
 
 struct tutti_exports {
     struct tutti_handle_cache cache;
-    /* A graph would copy at every replay, so a call that is being captured waits until then for its peers' imports. */
+    /* A call that is being captured waits until this time for its peers' imports, or else every replay would copy. */
     int64_t imports_due;
 };
 
-/* An entry of the back end's table. It passes over memory that is not this GPU's own. */
+/* This is the back end's register_buffer. It ignores memory that is not this GPU's own. */
 ncclResult_t tutti_exports_add(struct tutti_backend *backend, struct tutti_region *region);
 void tutti_exports_begin_capture(struct tutti_gpu *gpu);
 /* Returns the range's address at the connection's peer; or 0 if the range must be copied, as it must until the peer has
  * imported it. A mapping that a captured launch uses stays until the communicator ends. */
 tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,
                                      bool captured);
-/* The control thread's handler for TUTTI_GPU_IPC. */
+/* This is the control thread's handler for TUTTI_GPU_IPC. */
 bool tutti_exports_on_message(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size);
 
 #endif

@@ -4,7 +4,7 @@
 #include "core/gpu/ipc_thread.h"
 #include "core/gpu/stalls.h"
 
-/* With a network there are fewer channels, and a frame is worth more trouble. */
+/* With a network there are fewer channels and each frame costs more, so the slots are larger. */
 enum { DEFAULT_CHANNELS = 32, LOCAL_SLOT_BYTES = 32 * 1024, NETWORK_SLOT_BYTES = 128 * 1024 };
 
 static void send_the_rest_at_exit(void *owner) {
@@ -77,7 +77,7 @@ static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
     return ncclSuccess;
 }
 
-static ncclResult_t equip(struct tutti_gpu *gpu) {
+static ncclResult_t set_up_device(struct tutti_gpu *gpu) {
     struct pinned {
         struct tutti_gpu_status status;
         struct tutti_gpu_setup setup;
@@ -111,10 +111,10 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu) {
     gpu->kernel.width = (uint32_t)tutti_min(gpu->kernel.threads, TUTTI_GPU_MAX_WIDTH);
     ncclResult_t result = agree_on_channels(gpu);
     if (!result && !(result = tutti_device_enter(gpu->device.index, &guard))) {
-        result = equip(gpu);
+        result = set_up_device(gpu);
         tutti_device_leave(&guard);
     }
-    if (result || (result = tutti_gpu_connections_init(gpu)) || (result = tutti_colocated_enrol(gpu)) ||
+    if (result || (result = tutti_gpu_connections_init(gpu)) || (result = tutti_colocated_register(gpu)) ||
         (result = tutti_proxy_start(gpu)))
         return result;
     tutti_log(NCCL_LOG_INFO,
@@ -131,7 +131,7 @@ void tutti_gpu_stop(struct tutti_backend *backend) {
     gpu->started = false;
     tutti_health_acknowledge(gpu->health);
     tutti_health_set_release(gpu->health, NULL);
-    tutti_colocated_resign(gpu);
+    tutti_colocated_unregister(gpu);
     tutti_proxy_stop(gpu);
     if (gpu->ipc_thread)
         tutti_ipc_thread_silence(gpu->ipc_thread);
@@ -149,6 +149,6 @@ void tutti_gpu_free(struct tutti_backend *backend) {
     tutti_gpu_connections_free(gpu);
     tutti_plan_cache_free(&backend->plans);
     free(gpu->program.bytes.data);
-    free(gpu->program.notes.data);
+    free(gpu->program.scratch.data);
     free(gpu);
 }

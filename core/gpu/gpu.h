@@ -13,7 +13,7 @@
 #include "core/gpu/program.h"
 #include "core/gpu/proxy.h"
 
-/* How the kernel runs for this communicator. It is fixed once the back end has started. */
+/* The kernel's launch configuration for this communicator. It is fixed once the back end has started. */
 struct tutti_gpu_kernel {
     hipFunction_t function;
     uint32_t channels, slot_bytes; /* the same on all ranks */
@@ -49,7 +49,7 @@ enum {
     TUTTI_GPU_IPC,                                  /* struct tutti_ipc_note */
 };
 
-/* What tutti_peer_info.device holds. */
+/* This is what a rank publishes about its GPU, in tutti_peer_info.device. */
 union tutti_gpu_summary {
     uint64_t bits;
     struct {
@@ -67,7 +67,7 @@ static inline bool tutti_in_same_process(const struct tutti_gpu *gpu, int rank) 
                                      &gpu->peers->oob->peer_infos[gpu->peers->oob->rank]);
 }
 
-/* These two are for words that a kernel and the host share. */
+/* These two load (acquire) and store (release) a word that a kernel and the host share. */
 static inline uint64_t tutti_gpu_poll(const uint64_t *word) {
     return atomic_load_explicit((const _Atomic uint64_t *)word, memory_order_acquire);
 }
@@ -76,7 +76,7 @@ static inline void tutti_gpu_post(uint64_t *word, uint64_t value) {
     atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
 }
 
-/* Whether a launch outside a graph is still at work. */
+/* Returns true if a launch outside a graph has not finished yet. */
 static inline bool tutti_gpu_has_launches(const struct tutti_gpu *gpu) {
     return tutti_gpu_poll(&gpu->kernel.status->finished) < gpu->order.tickets;
 }

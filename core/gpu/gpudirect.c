@@ -11,7 +11,7 @@ static enum tutti_pci_level read_limit(const char *text) {
     return level < 0 ? TUTTI_PXB : level < TUTTI_SYS ? (enum tutti_pci_level)level : TUTTI_SYS;
 }
 
-/* If the network may not be given GPU memory, `why` has the reason, or is empty if the user asked for that. */
+/* Returns true if the network may be given GPU memory. If not, `why` has the reason, unless the user asked for that. */
 static bool may_go_direct(const struct tutti_gpu *gpu, char why[TUTTI_MESSAGE_BYTES]) {
     const struct tutti_gpudirect *direct = &gpu->gpudirect;
     enum tutti_pci_level limit = read_limit(gpu->peers->settings->gdr_level);

@@ -1,5 +1,5 @@
-/* Chooses the network devices for a GPU's traffic, and decides whether they may be given GPU memory (GPUDirect RDMA).
- */
+/* Chooses the NICs for a GPU's traffic, and decides whether they may access GPU memory directly (GPUDirect RDMA).
+ * Otherwise the data is staged in pinned host memory. */
 #ifndef TUTTI_GPU_GPUDIRECT_H
 #define TUTTI_GPU_GPUDIRECT_H
 
@@ -15,9 +15,9 @@ struct tutti_gpudirect {
     bool is_allowed, has_dma_buf;
 };
 
-/* Also sets the options of the GPU's connection indices. */
+/* Fills in gpu->gpudirect, and assigns a NIC to each of the GPU's connection indices. */
 void tutti_gpudirect_choose(struct tutti_gpu *gpu);
-/* Call it when the GPU comes to use the network. It says once why data is staged, or what puts GPUDirect at risk. */
+/* Call it when the GPU starts to use the network. It warns once of why data is staged, or of a risk to GPUDirect. */
 void tutti_gpudirect_warn(const struct tutti_gpu *gpu);
 
 #endif

@@ -1,5 +1,5 @@
-/* The GPU's table in libtutti-host.a, which has no kernels. It never loads a GPU runtime. But if the program has loaded
- * one, it asks that about each buffer, so that device memory gets an error and not a crash. */
+/* The GPU back end's table in libtutti-host.a, which has no kernels. It never loads a GPU runtime. But if the program
+ * has loaded one, it asks that runtime about each buffer, so that device memory gets an error and not a crash. */
 #include "core/gpu/backend.h"
 
 #include "core/gpu/runtime/runtime.h"

@@ -11,7 +11,7 @@
 #define WAIT_FOR_PEERS (50 * TUTTI_MILLISECOND)
 #define WAIT_AT_EXIT (2 * TUTTI_SECOND)
 
-/* An offer that has been mapped stays as the record of that. */
+/* An import request that succeeds is kept as the record of its mapping. */
 struct request {
     TAILQ_ENTRY(request) node;
     int rank;
@@ -21,18 +21,18 @@ struct request {
 
 struct tutti_ipc_thread {
     struct tutti_resources *resources;
-    void *mapped; /* a search tree of chores; the thread's own */
+    void *mapped; /* a search tree of mapped requests; the thread's own */
     atomic_bool awaits_peers;
     pthread_t thread;
     atomic_int owners;    /* the thread, and the communicator */
-    pthread_mutex_t lock; /* of the rest */
+    pthread_mutex_t lock; /* guards the fields below */
     pthread_cond_t changed;
     struct tutti_oob *oob;
     TAILQ_HEAD(, request) requests;
     bool dismissed;
 };
 
-static atomic_int serving_dismissed; /* and calling the runtime */
+static atomic_int serving_dismissed; /* dismissed threads that may still call the runtime */
 static atomic_bool exiting;
 
 static int compare_imports(const void *first, const void *second) {
@@ -78,7 +78,7 @@ static void map(struct tutti_ipc_thread *ipc, struct request *request) {
               request->rank);
 }
 
-/* Null once there will be no more. */
+/* Waits for the next request. Returns null once the thread is dismissed and the queue is empty. */
 static struct request *take_request(struct tutti_ipc_thread *ipc) {
     pthread_mutex_lock(&ipc->lock);
     while (TAILQ_EMPTY(&ipc->requests) && !ipc->dismissed)
@@ -147,7 +147,7 @@ ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resource
     return result;
 }
 
-/* If memory runs out, an offer goes unanswered and a mapping stays to the end, neither of which is a failure. */
+/* If memory runs out, an import goes unanswered or a mapping stays to the end, neither of which is a failure. */
 void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note) {
     struct request *request = malloc(sizeof *request);
     if (!request)
@@ -165,8 +165,7 @@ void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc) {
     pthread_mutex_unlock(&ipc->lock);
 }
 
-/* It is registered after the runtime's own handlers, and so runs before they take the runtime from under a IPC thread.
- */
+/* This handler is registered after the runtime's, and so runs before they tear down the runtime under an IPC thread. */
 static void await_ipc_threads(void) {
     struct tutti_backoff backoff = {0};
     exiting = true;

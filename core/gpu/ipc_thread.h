@@ -1,8 +1,8 @@
-/* The IPC thread thread maps and unmaps peers' registered buffers, and in the end frees the communicator's resources.
+/* The IPC thread maps and unmaps peers' registered buffers, and in the end frees the communicator's GPU resources.
  *
- * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator. And
- * memory that a peer has mapped is freed only when the peer has unmapped it. So nothing waits long for the IPC thread,
- * which can outlive its communicator. */
+ * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator.
+ * Also, memory that a peer has mapped is freed only when the peer has unmapped it. So nothing waits long for the IPC
+ * thread, which can outlive its communicator. */
 #ifndef TUTTI_GPU_IPC_THREAD_H
 #define TUTTI_GPU_IPC_THREAD_H
 
@@ -10,12 +10,13 @@
 
 struct tutti_ipc_thread;
 
-/* On success it owns the resources. */
+/* Starts the thread. On success, the thread owns `resources`. */
 ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resources *resources,
                                     struct tutti_ipc_thread **started);
-/* An offer or a recall. */
+/* Queues a peer's request to import or to unmap a buffer. */
 void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note);
-/* It touches the out-of-band network no more. */
+/* The first stops the thread's use of the out-of-band network. The second tells it to free the resources and end, waits
+ * briefly for that, and gives up the caller's reference. */
 void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc);
 void tutti_ipc_thread_dismiss(struct tutti_ipc_thread *ipc);
 

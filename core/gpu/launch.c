@@ -1,7 +1,7 @@
-/* HIP's events keep a pointer to their stream, which the program may since have destroyed or begun to capture; and
- * captured streams that wait for each other's events send HIP round in a circle. So kernels say themselves when they
- * are done, and a capture is given its dependencies as nodes. Replays are ordered by event nodes. The event that they
- * record is never given to a stream to record, and so has no such pointer. */
+/* HIP's events keep a pointer to their stream, which the program may since have destroyed or begun to capture. Also,
+ * HIP loops for ever if captured streams wait for each other's events. So kernels report their own completion, and a
+ * capture gets its dependencies as graph nodes. Replays are ordered by event nodes. Their event is never recorded on a
+ * stream, and so has no such pointer. */
 #include "core/gpu/gpu.h"
 
 #include "core/gpu/exit.h"
@@ -16,7 +16,7 @@ struct tutti_captured {
     TAILQ_ENTRY(tutti_captured) in_order;
     uint64_t number;
     hipGraphNode_t node;      /* null until there is one */
-    tutti_gpu_address setups; /* the newest that the graph does */
+    tutti_gpu_address setups; /* the newest setup that the graph performs */
 };
 
 struct launch {
@@ -130,7 +130,7 @@ static ncclResult_t place_program(const struct launch *launch, struct tutti_gpu_
     return ncclSuccess;
 }
 
-/* Before ROCm 6.1, a node that a stream follows twice spoils the capture. */
+/* Before ROCm 6.1, a duplicate dependency invalidates the capture. */
 static ncclResult_t follow_nodes(hipStream_t stream, const hipGraphNode_t *nodes, size_t count) {
     ncclResult_t result = ncclSuccess;
     for (size_t i = 0; i < count && !result; i++) {
@@ -146,7 +146,7 @@ static ncclResult_t follow_nodes(hipStream_t stream, const hipGraphNode_t *nodes
     return result;
 }
 
-/* The node takes the place of the stream's last ones. HIP replays a graph that is one chain much faster. */
+/* The new node replaces the stream's dependencies. HIP replays a graph that is one chain much faster. */
 static ncclResult_t append_event_node(hipStream_t stream, hipEvent_t event, bool records) {
     struct capture capture;
     hipGraphNode_t node = NULL;
@@ -158,7 +158,7 @@ static ncclResult_t append_event_node(hipStream_t stream, hipEvent_t event, bool
     return result ? result : TUTTI_GPU_CALL(follow_nodes, stream, &node, 1, TUTTI_GPU_SET_NODES);
 }
 
-/* Null if memory ran out, which it cannot after the first time. */
+/* Finds or adds the rank's record for this capture. Returns null if memory ran out, so only the first call can fail. */
 static struct tutti_captured *find_captured(const struct launch *launch, struct tutti_gpu *gpu) {
     struct tutti_captured *older = TAILQ_FIRST(&gpu->order.captures);
     while (older && older->number > launch->capture)
@@ -232,7 +232,8 @@ static ncclResult_t follow_in_capture(const struct launch *launch, struct tutti_
     return result ? result : append_event_node(launch->stream, gpu->order.replayed, false);
 }
 
-/* One handle stands for each thread's own stream. An event cannot be followed while its stream is being captured. */
+/* All per-thread streams have the same handle, so they never count as the same stream. The host waits instead of the
+ * stream if the event cannot be waited for, as when its stream is being captured. */
 static ncclResult_t follow_last_launch(const struct launch *launch, struct tutti_gpu *gpu) {
     const struct tutti_launch_order *order = &gpu->order;
     if (launch->capture)
@@ -296,7 +297,7 @@ ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint) {
     struct tutti_gpu *first = TAILQ_FIRST(joint);
     struct launch launch = {joint, first, .stream = TAILQ_FIRST(&first->submission.operations)->stream};
     struct tutti_encoder encoder = {
-        .program = &first->program.bytes, .notes = &first->program.notes, .width = first->kernel.width};
+        .program = &first->program.bytes, .scratch = &first->program.scratch, .width = first->kernel.width};
     struct tutti_gpu_arguments arguments;
     encoder.result = tutti_gpu_find_capture(launch.stream, &launch.capture);
     encoder.captured = launch.capture;

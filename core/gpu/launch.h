@@ -8,8 +8,8 @@
 #include "core/gpu/resources.h"
 #include "core/gpu/submission.h"
 
-/* Pinned memory for programs that are too long for a kernel's arguments. It is filled from the start, and is used again
- * once a launch that followed its last has finished. Captured programs have work buffers of their own, which stay. */
+/* A work buffer is pinned memory for programs that are too long for a kernel's arguments. It is filled from the start,
+ * and is reused once a launch later than its last has finished. Those of captured programs are never reused. */
 struct tutti_work_buffer {
     TAILQ_ENTRY(tutti_work_buffer) node;
     struct tutti_gpu_memory *memory;
@@ -17,7 +17,7 @@ struct tutti_work_buffer {
     uint64_t last_ticket;
 };
 
-/* For the thread that launches for the rank. */
+/* The state that keeps a rank's launches in order. It belongs to the thread that launches for the rank. */
 struct tutti_launch_order {
     _Atomic uint64_t tickets; /* given to launches outside graphs */
     hipEvent_t joining;
@@ -37,10 +37,11 @@ void tutti_launch_order_free(struct tutti_launch_order *order);
 ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint);
 /* Sets *number to the id of the stream's capture plus one, or to 0 if the stream is not being captured. */
 ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number);
-/* Has `size` bytes at `to` initialised ahead of the next launch. The record for that is at `offset` in `pinned`. */
+/* Arranges for `size` bytes at `to` to be zeroed, and then to start with `given`, ahead of the next launch. The struct
+ * tutti_gpu_setup for that is written at `offset` in `pinned`. */
 void tutti_launch_add_setup(struct tutti_gpu *gpu, const struct tutti_gpu_memory *pinned, size_t offset,
                             tutti_gpu_address to, size_t size, const void *given, size_t given_size);
-/* For any thread, on any device. */
+/* Returns true while a graph's replay is running. Any thread may call it, whichever device is current. */
 bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu);
 
 #endif

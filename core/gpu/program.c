@@ -21,7 +21,7 @@ static size_t divide_up(size_t amount, size_t unit) {
     return (amount + unit - 1) / unit;
 }
 
-/* Frames stay small, and so need no fence, for as long as there are channels to spread them over. */
+/* Frames stay small enough for LL, which needs no fence, for as long as there are channels to spread them over. */
 struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes) {
     size_t used = tutti_max(1, tutti_min(channels, divide_up(bytes, TUTTI_GPU_SMALL_BYTES)));
     size_t frame = tutti_max(1, divide_up(divide_up(bytes, used), FRAME_GRAIN)) * FRAME_GRAIN;
@@ -56,20 +56,20 @@ struct writer {
     struct tutti_gpu *gpu;
     struct tutti_gpu_layout *layout;
     size_t workspace_bytes;
-    /* What has been read, and written, since the blocks last met. The nodes are in the notes. */
+    /* The ranges read, and those written, since the last grid barrier. The nodes are in the encoder's scratch. */
     struct tutti_range_tree touched[2];
     size_t touched_count;
     bool may_have_hazards;
     uint32_t count;
 
-    /* The collective in hand. */
+    /* The collective that is being encoded. */
     uint32_t start;
     struct tutti_gpu_collective record;
     tutti_gpu_address buffers[TUTTI_SCRATCH];
     struct touch touches[TOUCH_COUNT];
     size_t scratch_slots, longest;
 
-    /* Its round in hand. */
+    /* Its current round. */
     struct tutti_gpu_round round;
     struct tutti_gpu_operand operands[TUTTI_GPU_MAX_WIDTH];
     size_t landing_bytes;
@@ -119,7 +119,7 @@ static const struct tutti_gpu_connection *connection_to(const struct writer *wri
     return writer->gpu->connections.peers[rank].conns[TUTTI_COLLECTIVE_CONN];
 }
 
-/* `peer` is TUTTI_LOCAL unless the operand is on a link. */
+/* `peer` is TUTTI_LOCAL unless the operand is on a connection. */
 static struct tutti_gpu_operand *add_operand(struct writer *writer, const struct tutti_step *step,
                                              enum tutti_gpu_role role, int peer, const struct tutti_range *range) {
     struct tutti_gpu_operand *operand = &writer->operands[writer->round.operand_count++];
@@ -164,7 +164,7 @@ static void add_copy(struct writer *writer, const struct tutti_step *step, const
     add_operand(writer, step, TUTTI_GPU_FROM, source->peer, &source->range);
 }
 
-/* Flagged data lands in the workspace, and so does a buffer that is not aligned. */
+/* LL data is first copied to the workspace, and so is a buffer that is not aligned. */
 static void add_term(struct writer *writer, const struct tutti_step *step, const struct tutti_source *source) {
     struct tutti_gpu_operand *term = add_operand(writer, step, TUTTI_GPU_TERM, source->peer, &source->range);
     term->detail = writer->scratch_slots * scratch_slot_bytes(writer) + writer->landing_bytes;
@@ -196,7 +196,7 @@ static void add_reduction(struct writer *writer, const struct tutti_step *step, 
     }
 }
 
-/* A loan is awaited at the end of its round, so the receiver must not have to wait for this rank's next one. */
+/* A zero-copy send is awaited at the end of its round, so its receiver must not depend on this rank's next round. */
 static void add_round(struct writer *writer, const struct tutti_plan *plan, const struct tutti_round *round) {
     const struct tutti_step *first = &plan->steps[round->first_step], *end = first + round->step_count, *step;
     bool zero_copy =
@@ -238,7 +238,7 @@ static bool follows_hazard(struct writer *writer) {
     for (touch = writer->touches; touch < end && !writer->encoder->result; touch++)
         if (touch->end)
             tutti_range_tree_add(&writer->touched[touch->writes],
-                                 TUTTI_RECORD_AT(struct tutti_range_node, writer->encoder->notes, 0) +
+                                 TUTTI_RECORD_AT(struct tutti_range_node, writer->encoder->scratch, 0) +
                                      writer->touched_count++,
                                  (void *)touch->start, /* NOLINT(performance-no-int-to-ptr) */
                                  touch->end - touch->start);
@@ -247,10 +247,10 @@ static bool follows_hazard(struct writer *writer) {
 
 /* Nodes must not move, so all the room for them is made first. An operation may begin with a copy of its input. */
 static void make_room_for_touches(struct tutti_encoder *encoder, const struct tutti_gpu *gpu) {
-    encoder->notes->size = 0;
+    encoder->scratch->size = 0;
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend)
         if (operation->call.collective != TUTTI_SEND_RECV || operation->peer == gpu->backend.plans.rank)
-            tutti_encoder_add(encoder, encoder->notes,
+            tutti_encoder_add(encoder, encoder->scratch,
                               sizeof(struct tutti_range_node[TOUCH_COUNT]) * (1 + operation->copies_input));
 }
 
@@ -267,7 +267,7 @@ static void end_collective(struct writer *writer) {
     writer->workspace_bytes = tutti_max(writer->workspace_bytes, writer->scratch_slots * scratch_slot_bytes(writer));
     writer->layout->channels =
         (uint32_t)tutti_max(writer->layout->channels, tutti_min(record->channels, record->slice_count));
-    writer->layout->must_meet |= record->follows_hazard;
+    writer->layout->has_grid_barrier |= record->follows_hazard;
 }
 
 static void add_local_copy(struct writer *writer, tutti_gpu_address to, tutti_gpu_address from, size_t bytes) {
@@ -282,7 +282,7 @@ static void add_local_copy(struct writer *writer, tutti_gpu_address to, tutti_gp
     end_collective(writer);
 }
 
-/* Memory that is outgrown is kept, so it at least doubles. */
+/* Outgrown memory is not freed, so the size at least doubles. */
 static tutti_gpu_address provide(struct writer *writer, struct tutti_gpu_memory **memory, size_t size) {
     struct tutti_encoder *encoder = writer->encoder;
     if (!encoder->result && (!*memory || (*memory)->size < size))
@@ -291,7 +291,7 @@ static tutti_gpu_address provide(struct writer *writer, struct tutti_gpu_memory 
     return encoder->result ? 0 : (*memory)->address;
 }
 
-/* For an all-to-all-v whose buffers overlap. Gives the address that stands for the input. */
+/* Copies the input of an all-to-all-v whose buffers overlap. Returns the address to use in place of `input`. */
 static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_call *call, tutti_gpu_address input) {
     struct touch used = {0};
     unsigned size_log2 = tutti_type_log2(call->type);
@@ -303,7 +303,7 @@ static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_ca
     return copy - (used.start - input);
 }
 
-/* 0 for a type whose sums wrap or cannot overflow. A bfloat16 is the top half of a float32. */
+/* Returns 0 for a type whose sums wrap or cannot overflow. A bfloat16 is the top half of a float32. */
 static uint64_t encode_average_scale(ncclDataType_t type, int ranks) {
     const float scale = tutti_average_scale(ranks);
     uint64_t bits = 0;
@@ -410,8 +410,8 @@ static void assign(struct tutti_encoder *encoder, const struct tutti_gpu_layout 
     TUTTI_RECORD_AT(struct tutti_gpu_work, encoder->program, work)->blocks = layout->message_blocks + layout->channels;
 }
 
-/* Blocks start in order. With those first that must run at once, and then channel by channel, a block that has to wait
- * for room on the GPU holds up none that is running, here or on a peer. */
+/* Blocks start in order. Those that must run at once come first, and the rest follow channel by channel. So a block
+ * that waits for room on the GPU holds up none that is running, here or on a peer. */
 static void assign_blocks(struct tutti_encoder *encoder, const struct tutti_gpu_list *joint, uint32_t blocks) {
     size_t size = (size_t)(blocks + blocks % 2) * sizeof(struct tutti_gpu_assignment);
     uint32_t offset = tutti_encoder_add(encoder, encoder->program, size);
@@ -422,12 +422,12 @@ static void assign_blocks(struct tutti_encoder *encoder, const struct tutti_gpu_
         const struct tutti_gpu_layout *layout = &gpu->program.layout;
         for (uint32_t block = 0; block < layout->message_blocks; block++)
             assign(encoder, layout, layout->messages + block * layout->message_stride, 0, &next);
-        for (uint32_t channel = 0; layout->must_meet && channel < layout->channels; channel++)
+        for (uint32_t channel = 0; layout->has_grid_barrier && channel < layout->channels; channel++)
             assign(encoder, layout, layout->collectives, channel, &next);
     }
     for (uint32_t channel = 0; channel < TUTTI_GPU_MAX_CHANNELS; channel++)
         TUTTI_FOR_EACH (gpu, joint, submission.in_launch)
-            if (!gpu->program.layout.must_meet && channel < gpu->program.layout.channels)
+            if (!gpu->program.layout.has_grid_barrier && channel < gpu->program.layout.channels)
                 assign(encoder, &gpu->program.layout, gpu->program.layout.collectives, channel, &next);
 }
 
@@ -443,7 +443,7 @@ uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_li
         if (encode_collectives(encoder, gpu, layout))
             tutti_encode_messages(encoder, gpu, (uint32_t)tutti_min(gpu->kernel.channels, cus / 2 / members), layout);
         blocks += layout->message_blocks + layout->channels;
-        needed_at_once += layout->message_blocks + (layout->must_meet ? layout->channels : layout->channels > 0);
+        needed_at_once += layout->message_blocks + (layout->has_grid_barrier ? layout->channels : layout->channels > 0);
     }
     if (!encoder->result && needed_at_once > cus)
         encoder->result = TUTTI_FAIL(ncclInvalidUsage,

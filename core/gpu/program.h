@@ -13,23 +13,23 @@ struct tutti_gpu_bytes {
     size_t size, capacity;
 };
 
-/* Where a rank's work records are in a program. Each block that handles messages has a record of its own. */
+/* The layout locates a rank's work records in a program. Each block that handles messages has a record of its own. */
 struct tutti_gpu_layout {
     uint32_t collectives, channels;
-    bool must_meet; /* the collectives have a grid barrier, so all their channels must run at once */
+    bool has_grid_barrier; /* the collectives have a grid barrier, so all their channels must run at once */
     uint32_t messages, message_blocks, message_stride;
 };
 
-/* A rank's memory for encoding. A joint launch uses the first rank's `bytes` and `notes`. */
+/* A rank's memory for encoding. A joint launch uses the first rank's `bytes` and `scratch`. */
 struct tutti_gpu_program {
-    struct tutti_gpu_bytes bytes, notes; /* the second is scratch for the encoder */
+    struct tutti_gpu_bytes bytes, scratch; /* the program, and the encoder's temporary data */
     struct tutti_gpu_layout layout;
     struct tutti_gpu_memory *workspace, *overlap_copy;
 };
 
 /* After a failure, which has been reported, the functions that take an encoder do nothing. */
 struct tutti_encoder {
-    struct tutti_gpu_bytes *program, *notes;
+    struct tutti_gpu_bytes *program, *scratch;
     bool captured;
     uint32_t width;
     ncclResult_t result;
@@ -46,13 +46,13 @@ uint32_t tutti_encoder_add(struct tutti_encoder *encoder, struct tutti_gpu_bytes
 /* Appends a work record for the caller to complete, and returns its offset. */
 uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutti_gpu *gpu);
 
-/* How `bytes` are cut into frames. That depends on nothing that ranks may differ in. */
+/* This says how a transfer is cut into frames. It depends only on values that are the same on all ranks. */
 struct tutti_cut {
     uint32_t channels, frame_bytes;
 };
 struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes);
 
-/* It takes more blocks than `wanted` only if the messages need them. */
+/* Encodes a rank's sends and receives. It takes more blocks than `wanted` only if the messages need them. */
 void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,
                            struct tutti_gpu_layout *layout);
 

@@ -1,7 +1,7 @@
-/* A rank's sends and receives as strands. The messages of one queue, that is one peer and direction, lie together. */
+/* Encodes a rank's sends and receives as strands. The messages of one queue (one peer and direction) are contiguous. */
 #include "core/gpu/gpu.h"
 
-/* Null for an operation that is not a message with a peer. */
+/* Returns null for an operation that is not a message to or from a peer. */
 static struct tutti_gpu_connection *connection_of(const struct tutti_gpu *gpu,
                                                   const struct tutti_operation *operation) {
     bool applies = operation->call.collective == TUTTI_SEND_RECV && operation->peer != gpu->backend.plans.rank;
@@ -20,7 +20,7 @@ static void count_messages(const struct tutti_gpu *gpu, struct tutti_gpu_connect
     }
 }
 
-/* Gives its largest frame. */
+/* Returns the size of the message's largest frame. */
 static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
                               const struct tutti_operation *operation) {
     struct tutti_queue *queue = &conn->queues[operation->sends];
@@ -40,15 +40,15 @@ static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *g
     return cut.frame_bytes;
 }
 
-/* Into the notes, and leaves the queues empty. */
+/* Writes the strands into the encoder's scratch, and leaves the queues empty. */
 static void list_strands(struct tutti_encoder *encoder, const struct tutti_gpu_connection_list *conns) {
-    encoder->notes->size = 0;
+    encoder->scratch->size = 0;
     TUTTI_FOR_EACH (conn, conns, node) {
         for (uint32_t sends = 0; sends < 2; sends++) {
             struct tutti_queue *queue = &conn->queues[sends];
             uint32_t offset =
-                tutti_encoder_add(encoder, encoder->notes, queue->channels * sizeof(struct tutti_gpu_strand));
-            struct tutti_gpu_strand *strands = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->notes, offset);
+                tutti_encoder_add(encoder, encoder->scratch, queue->channels * sizeof(struct tutti_gpu_strand));
+            struct tutti_gpu_strand *strands = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->scratch, offset);
             for (uint32_t channel = 0; channel < queue->channels && !encoder->result; channel++)
                 strands[channel] = (struct tutti_gpu_strand){conn->info, queue->first, queue->count, channel, sends};
             *queue = (struct tutti_queue){0};
@@ -66,10 +66,10 @@ void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu,
             largest_frame = (uint32_t)tutti_max(largest_frame,
                                                 write_message(encoder, gpu, connection_of(gpu, operation), operation));
     list_strands(encoder, &conns);
-    size_t count = encoder->notes->size / sizeof(struct tutti_gpu_strand);
+    size_t count = encoder->scratch->size / sizeof(struct tutti_gpu_strand);
     if (!count || encoder->result)
         return;
-    /* They are dealt out, so that the channels of one queue go to different blocks. */
+    /* The strands are dealt out round-robin, so that the channels of one queue go to different blocks. */
     size_t blocks = tutti_max(tutti_min(count, wanted), (count - 1) / encoder->width + 1);
     size_t room = ((count - 1) / blocks + 1) * sizeof(struct tutti_gpu_strand);
     layout->messages = (uint32_t)encoder->program->size;
@@ -84,6 +84,6 @@ void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu,
         struct tutti_gpu_strand *strands = (struct tutti_gpu_strand *)(work + 1);
         work->largest_frame = largest_frame;
         for (size_t index = block; index < count; index += blocks)
-            strands[work->strand_count++] = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->notes, 0)[index];
+            strands[work->strand_count++] = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->scratch, 0)[index];
     }
 }

@@ -12,9 +12,9 @@
 
 struct tutti_proxy {
     pthread_t thread;
-    atomic_bool stopping, roused;
-    _Atomic uint64_t quiet_sweeps;     /* that found nothing to send */
-    _Atomic int64_t exit_at_last_call; /* of the thread that exits */
+    atomic_bool stopping, woken;
+    _Atomic uint64_t quiet_sweeps;     /* sweeps that found nothing to send */
+    _Atomic int64_t exit_at_last_call; /* the exit time, as of the exiting thread's last call */
     bool has_waited;
 };
 
@@ -81,7 +81,7 @@ static bool relay_frames(struct tutti_gpu *gpu, struct tutti_gpu_connection *con
     if (progress != TUTTI_FAILED && relay->transfer.finished)
         end_frame(gpu, conn, channel, sends);
     else if (progress == TUTTI_IDLE && sends)
-        tutti_stalls_heed_send(gpu, conn, channel);
+        tutti_stalls_check_send(gpu, conn, channel);
     return progress == TUTTI_MOVED;
 }
 
@@ -105,13 +105,14 @@ static struct sweep sweep_connections(struct tutti_gpu *gpu) {
     return sweep;
 }
 
-/* When the process began to exit, if its exit handlers have made no call on the communicator since; or else 0. */
+/* Returns when the process began to exit; or 0 if it has not, or if an exit handler has used the communicator since. */
 static int64_t exiting_since(const struct tutti_proxy *proxy) {
     int64_t since = tutti_exit_time();
     return since == proxy->exit_at_last_call ? 0 : since;
 }
 
-/* The runtime's exit handlers wait for the device. Peers that are only a little late still get their data. */
+/* The runtime's exit handlers wait for the device, so a kernel that still waits for its peers during the exit is
+ * failed. The grace period lets peers that are only a little late get their data. */
 static void read_reports(struct tutti_gpu *gpu, int64_t now) {
     int64_t waiting_since = tutti_gpu_read_reports(gpu), exit_time = exiting_since(gpu->proxy);
     if (waiting_since != TUTTI_NEVER)
@@ -124,7 +125,7 @@ static void read_reports(struct tutti_gpu *gpu, int64_t now) {
         tutti_health_fail(gpu->health, ncclRemoteError, "exited while a call on the GPU was waiting for its peers");
 }
 
-/* A program that exits will never ask for the error. */
+/* A failed kernel holds its stream until the program asks for the error, which a program that exits never does. */
 static void release_streams_at_exit(struct tutti_gpu *gpu) {
     if (!gpu->proxy->stopping)
         tutti_exit_watch_anew();
@@ -150,9 +151,9 @@ static void *serve(void *argument) {
             read_reports(gpu, now);
             next_reading = now + REPORT_INTERVAL;
         }
-        if (!sweep.networked && !proxy->roused)
+        if (!sweep.networked && !proxy->woken)
             tutti_sleep(REPORT_INTERVAL);
-        else if (sweep.moved || atomic_exchange(&proxy->roused, false))
+        else if (sweep.moved || atomic_exchange(&proxy->woken, false))
             backoff = (struct tutti_backoff){0};
         else
             tutti_backoff_wait(&backoff, true);
@@ -175,23 +176,23 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     return result;
 }
 
-static void rouse(struct tutti_proxy *proxy) {
-    atomic_store_explicit(&proxy->roused, true, memory_order_relaxed);
+static void wake(struct tutti_proxy *proxy) {
+    atomic_store_explicit(&proxy->woken, true, memory_order_relaxed);
 }
 
 void tutti_proxy_note_call(struct tutti_proxy *proxy) {
     tutti_exit_watch();
     if (tutti_exit_is_on_this_thread())
         proxy->exit_at_last_call = tutti_exit_time();
-    rouse(proxy);
+    wake(proxy);
 }
 
-/* The sweep that is under way may have missed the last frames. */
+/* Waits for two quiet sweeps, since the one that is under way may have missed the last frames. */
 void tutti_proxy_drain(struct tutti_gpu *gpu, int64_t deadline) {
     struct tutti_backoff backoff = {0};
     uint64_t goal = gpu->proxy->quiet_sweeps + 2;
     while (gpu->proxy->quiet_sweeps < goal && !tutti_health_result(gpu->health) && tutti_now() < deadline) {
-        rouse(gpu->proxy);
+        wake(gpu->proxy);
         tutti_backoff_wait(&backoff, true);
     }
 }

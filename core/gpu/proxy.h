@@ -1,4 +1,5 @@
-/* The proxy thread. It is the far end of the kernels' links to the network, and it listens to what kernels report. */
+/* The proxy thread moves frames between the kernels and the network, as NCCL's does. It also reads what kernels report
+ * about their waits and failures. Each communicator has one, once its GPU back end has started. */
 #ifndef TUTTI_GPU_PROXY_H
 #define TUTTI_GPU_PROXY_H
 
@@ -7,14 +8,14 @@
 struct tutti_proxy;
 
 ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu);
-/* Work is on its way, so the proxy had better not sleep. A call from an exit handler is a call like any other. */
+/* Tells the proxy of a launch, so that it stops sleeping. A call from an exit handler is not cut short by the exit. */
 void tutti_proxy_note_call(struct tutti_proxy *proxy);
-/* Waits until what the kernels have handed over is sent, or for a failure. */
+/* Waits until the frames that the kernels have handed over are sent, or for a failure or the deadline. */
 void tutti_proxy_drain(struct tutti_gpu *gpu, int64_t deadline);
 void tutti_proxy_stop(struct tutti_gpu *gpu);
 
-/* reports.c: turns the kernels' reports into waits in the call log, or into a failure. Gives the start of the longest
- * wait, or TUTTI_NEVER. */
+/* Turns the kernels' reports into waits in the call log, or into a failure (reports.c). Returns the time at which the
+ * longest wait began, or TUTTI_NEVER. */
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu);
 
 #endif

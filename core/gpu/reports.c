@@ -1,4 +1,4 @@
-/* The proxy's reading of what kernels report about their links. */
+/* The proxy reads here what kernels report about their connections. */
 #include "core/gpu/gpu.h"
 #include "core/transport/departure.h"
 
@@ -21,7 +21,7 @@ static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_wat
                       tutti_oob_name(gpu->peers->oob, rank).text, tutti_signature_describe(&own).text);
 }
 
-/* A peer says goodbye once its kernels have ended. A kernel that has looked twice since will find nothing more. */
+/* A peer says goodbye once its kernels have ended. A kernel that has kept polling since then will find nothing more. */
 static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutti_relay *relay,
                             const struct tutti_gpu_watch *watch) {
     enum { POLLS_TO_BE_SURE = 1024 };

@@ -55,7 +55,7 @@ static bool hold(struct tutti_resources *resources, struct tutti_gpu_memory *mem
     return resource != NULL;
 }
 
-static void give_back(const struct tutti_gpu_memory *memory) {
+static void free_memory(const struct tutti_gpu_memory *memory) {
     struct tutti_device_guard guard;
     if (tutti_device_enter(memory->device, &guard))
         return;
@@ -75,12 +75,12 @@ static void release(struct tutti_gpu_memory *memory) {
         tdelete(memory, &shareable, compare_ids);
     tutti_unlock(TUTTI_LOCK_MEMORY);
     if (is_last) {
-        give_back(memory);
+        free_memory(memory);
         free(memory);
     }
 }
 
-/* Null if memory ran out, and then the runtime has it back. */
+/* Adds `made` to the resources. If host memory runs out, it frees `made` and returns null. */
 static struct tutti_gpu_memory *keep(struct tutti_resources *resources, struct tutti_gpu_memory made) {
     struct tutti_gpu_memory *memory = malloc(sizeof *memory);
     made.device = resources->device;
@@ -88,7 +88,7 @@ static struct tutti_gpu_memory *keep(struct tutti_resources *resources, struct t
     if (!made.address)
         made.address = (uintptr_t)made.pointer;
     if (!memory || !hold(resources, memory, NULL)) {
-        give_back(&made);
+        free_memory(&made);
         free(memory);
         return NULL;
     }
@@ -96,13 +96,13 @@ static struct tutti_gpu_memory *keep(struct tutti_resources *resources, struct t
     if (made.kind == TUTTI_COHERENT_RESOURCE) {
         tutti_lock(TUTTI_LOCK_MEMORY);
         memory->id = ++last_id;
-        tsearch(memory, &shareable, compare_ids); /* if memory runs out, a peer takes another way */
+        tsearch(memory, &shareable, compare_ids); /* if memory runs out, a peer uses another transport */
         tutti_unlock(TUTTI_LOCK_MEMORY);
     }
     return memory;
 }
 
-/* Unmaps it on failure. */
+/* Unmaps the memory on failure. */
 static hipError_t pin(struct tutti_gpu_memory *memory) {
     void *address = NULL;
     madvise(memory->pointer, memory->size, MADV_DONTFORK); /* or a write after a fork would move the pages */
@@ -197,7 +197,7 @@ void tutti_resources_free_unshared(struct tutti_resources *resources) {
     tutti_fd_close(resources->listener);
 }
 
-/* One end of a pipe is left in the socket's queue, which nobody reads, and is closed with it. */
+/* Sends a pipe's write end to the importer's socket, which nobody reads. The pipe hangs up when that socket closes. */
 static void await_importer(uint64_t name) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)

@@ -1,5 +1,6 @@
-/* What a communicator has from the GPU runtime. It keeps everything to its end, since freeing waits for the device,
- * and since a captured launch may still use it. All of these are for a visit to the device. */
+/* Owns the memory and events that a communicator gets from the GPU runtime. Nothing is freed before the communicator
+ * ends, since freeing waits for the device, and a captured launch may still use the memory. The functions that
+ * allocate, pin or import need the device to be current. */
 #ifndef TUTTI_GPU_RESOURCES_H
 #define TUTTI_GPU_RESOURCES_H
 
@@ -14,11 +15,11 @@ enum tutti_resource_kind {
     TUTTI_IMPORTED_RESOURCE,
 };
 
-/* Ranks of one process share it by its id, and the last one frees it. */
+/* One allocation or mapping. Ranks of one process share it by its id, and the last one to release it frees it. */
 struct tutti_gpu_memory {
     enum tutti_resource_kind kind;
     int device;
-    void *pointer; /* as the runtime knows it. Only the host may follow a pinned one. */
+    void *pointer; /* as the runtime knows it. The host may dereference it only if it is pinned. */
     tutti_gpu_address address;
     size_t size;
     uint64_t id;
@@ -36,21 +37,22 @@ struct tutti_resources {
 };
 
 ncclResult_t tutti_resources_create(int device, struct tutti_resources **created);
-/* Makes the socket. 0 if that fails, and peers then do not wait. */
+/* Creates the socket if need be, and returns its name. Returns 0 if that fails, and peers then do not wait. */
 uint64_t tutti_resources_name(struct tutti_resources *resources);
 
-/* The end, in this order. The first waits for all work on the device, and frees what no other process has mapped. The
- * second waits for those processes, and does not call the runtime. */
+/* Teardown calls these three in order. The first waits for all work on the device, and frees what no other process has
+ * mapped. The second waits for those processes, and does not call the runtime. The third frees the rest. */
 void tutti_resources_free_unshared(struct tutti_resources *resources);
 void tutti_resources_await_importers(const struct tutti_resources *resources);
 void tutti_resources_free(struct tutti_resources *resources);
 
-/* Pinned memory is zeros. Device memory is not, until tutti_launch_add_setup. */
+/* New pinned memory is zeroed. Device memory is not: tutti_launch_add_setup initialises it. */
 ncclResult_t tutti_resources_allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
                                       struct tutti_gpu_memory **memory);
 ncclResult_t tutti_resources_create_event(struct tutti_resources *resources, hipEvent_t *event);
 
-/* These are tries, and give null and leave tutti_runtime_refusal. The second takes the mapping over in any case. */
+/* These return null on failure, and report no error; tutti_runtime_refusal says why a runtime call failed. The second
+ * takes ownership of the mapping even if it fails. */
 struct tutti_gpu_memory *tutti_resources_try_coherent(struct tutti_resources *resources, size_t size);
 struct tutti_gpu_memory *tutti_resources_try_pin(struct tutti_resources *resources, struct tutti_mapping mapping);
 struct tutti_gpu_memory *tutti_resources_try_import(struct tutti_resources *resources, hipIpcMemHandle_t handle);

@@ -8,7 +8,7 @@
 #define STALL_PER_BYTE 4
 #define RECENTLY (50 * TUTTI_MILLISECOND)
 
-/* Of any communicator, since one's kernel may keep another's receive from starting. */
+/* This covers all communicators, since one's kernel may keep another's receive from starting. */
 static _Atomic int64_t kernels_waited_at;
 
 void tutti_stalls_note_waiting_kernels(int64_t now) {
@@ -27,7 +27,7 @@ static void tell(const struct tutti_gpu_connection *conn, struct tutti_stall sta
     tutti_oob_post(conn->gpu->peers->oob, conn->peer->rank, TUTTI_GPU_STALL, &stall, sizeof stall);
 }
 
-void tutti_stalls_heed_send(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel) {
+void tutti_stalls_check_send(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel) {
     struct tutti_relay *relay = &conn->relays[channel][true];
     if (relay->stalls_at == TUTTI_NEVER) {
         if (relay->refused_frames == relay->frames + 1)

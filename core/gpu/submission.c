@@ -61,7 +61,7 @@ static bool has_failed(const struct tutti_gpu *leader) {
     return false;
 }
 
-/* No kernel starts before all is set up, in case setting up waits for a device. */
+/* Returns true once all connections are open. No kernel starts before that, since opening may wait for a device. */
 static bool open_connections(const struct tutti_gpu *leader, enum tutti_progress *progress) {
     bool failed = has_failed(leader), all_open = true;
     FOR_EACH_MEMBER (gpu, leader) {

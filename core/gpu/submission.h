@@ -1,6 +1,6 @@
 /* A submission is the GPU operations of one batch, which may belong to several communicators. It opens all the
- * connections that they need, and then launches one kernel on each GPU. The communicator of the first operation leads
- * it. */
+ * connections that they need, and then launches one kernel on each GPU. The first operation's communicator is its
+ * leader, and holds the list of its members. */
 #ifndef TUTTI_GPU_SUBMISSION_H
 #define TUTTI_GPU_SUBMISSION_H
 
@@ -8,14 +8,14 @@
 
 TAILQ_HEAD(tutti_gpu_list, tutti_gpu);
 
-/* A rank's part. It belongs to the thread that runs calls. While the rank is `pending` (colocated.h), a colocated
- * rank's thread may also launch it. */
+/* A rank's part in a submission. It belongs to the thread that runs calls. While the rank is `pending` (colocated.h), a
+ * colocated rank's thread may also launch it. */
 struct tutti_submission {
     struct tutti_gpu *leader; /* null between submissions */
     struct tutti_operations operations;
     TAILQ_ENTRY(tutti_gpu) in_submission, in_launch;
     bool launched;
-    /* In the leader. */
+    /* Only the leader uses these. */
     struct tutti_gpu_list members;
     bool has_colocated, is_launching;
 };

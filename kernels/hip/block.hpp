@@ -1,4 +1,4 @@
-// What the threads of a block have in common: their part of the program, their votes, and the copies in hand.
+// The state that the threads of a block share: a cache of the program, their votes, and the current copy jobs.
 #pragma once
 
 #include "kernels/hip/platform.hpp"
@@ -8,7 +8,7 @@ constexpr uint32_t CACHE_BYTES = 8192;
 // Reading the stop flag crosses PCIe, so a wait does it only this often.
 constexpr uint32_t POLLS_PER_CHECK = 128;
 
-// A copy. At most one side is made of LL words, and has their flag.
+// A job is one copy. At most one side is made of LL words, and that side has a nonzero flag.
 struct Job {
     tutti_gpu_address to, from;
     uint32_t bytes;
@@ -21,14 +21,14 @@ struct Shared {
     tutti_gpu_work work;
     tutti_gpu_collective collective;
     Job jobs[TUTTI_GPU_MAX_WIDTH];
-    // By operand, for reductions.
+    // These are indexed by operand, for reductions.
     tutti_gpu_address addresses[TUTTI_GPU_MAX_WIDTH];
     uint64_t scalars[TUTTI_GPU_MAX_WIDTH];
     uint32_t counts[TUTTI_GPU_MAX_WIDTH];
     uint32_t votes[2];
 };
 
-// Each thread has its own. Only `gave_up` differs between them.
+// Each thread has its own Block. Only `gave_up` differs between them.
 struct Block {
     Shared &shared;
     tutti_gpu_address program;
@@ -36,7 +36,7 @@ struct Block {
     uint32_t cache_start = 0, cache_end = 0, ballot = 0;
     bool gave_up = false;
 
-    // A barrier that also tells whether any thread said yes.
+    // This is a barrier that returns true if any thread passed true.
     DEVICE bool any(bool yes) {
         ballot++;
         if (yes)
@@ -71,7 +71,7 @@ struct Block {
         barrier();
     }
 
-    // Call it after each poll that found nothing. False if the wait is to end.
+    // Call it after each poll that found nothing. Returns false if the wait must end.
     DEVICE bool persists(uint32_t &polls) {
         doze();
         if (++polls % POLLS_PER_CHECK == 0 && poll(shared.work.status, WORD_OF(tutti_gpu_status, stop)))

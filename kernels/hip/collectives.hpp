@@ -1,5 +1,4 @@
-// Running a work record's collectives on one channel. In a round, thread i looks after operand i, and all threads move
-// data.
+// Runs a work record's collectives on one channel. In a round, thread i handles operand i, and all threads move data.
 #pragma once
 
 #include "kernels/hip/connection.hpp"
@@ -118,7 +117,7 @@ struct Round {
             show_term(part, header.scalar);
     }
 
-    // Of an average; see tutti_average_scale.
+    // Returns true if an average must scale its terms before it adds them; see tutti_average_scale.
     DEVICE bool scales_first(const Reduction &job) const {
         const bool has_all_inputs = job.term_count == job.divisor && !job.partial_terms;
         return uniform_address(block.shared.collective.scalar) &&
@@ -145,7 +144,7 @@ struct Round {
         }
     }
 
-    // False if the block has failed. The first turn of the loop sends, and the second receives.
+    // Returns false if the block has failed. The first turn of the loop sends, and the second receives.
     DEVICE bool exchange(const Part &part, Connection &conn) const {
         tutti_gpu_header header = make_header(part);
         const uint32_t sends = uniform(round.send_count), jobs = uniform(round.job_count);
@@ -193,7 +192,7 @@ struct Round {
     }
 };
 
-// A barrier across the work record's blocks.
+// This is a grid barrier across the work record's blocks.
 DEVICE bool meet_work(Block &block) {
     const tutti_gpu_address arrivals = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, arrivals);
     const tutti_gpu_address generation = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, generation);

@@ -1,4 +1,4 @@
-// One thread's hold on one direction of a channel, for one frame at a time. It never waits.
+// A Connection is one thread's handle on one direction of a channel, for one frame at a time. It never blocks.
 #pragma once
 
 #include "kernels/hip/block.hpp"
@@ -30,7 +30,7 @@ struct Connection {
                frame % TUTTI_GPU_SLOTS * sizeof(tutti_gpu_slot);
     }
 
-    // 0 if data of this size is plain.
+    // Returns the LL flag for data of this size, or 0 if the data is Simple.
     DEVICE uint32_t data_flag(uint32_t bytes) const {
         return bytes <= TUTTI_GPU_SMALL_BYTES && !proxied ? TUTTI_GPU_FLAG(frame) : 0;
     }
@@ -43,7 +43,7 @@ struct Connection {
                ((uint64_t)channel * TUTTI_GPU_SLOTS + frame % TUTTI_GPU_SLOTS) * record->slot_bytes;
     }
 
-    // Until then this end holds junk.
+    // Returns true once the peer has cleared this end, which holds junk until then.
     DEVICE bool is_cleared() const {
         const auto record = at<tutti_gpu_connection_info>(info);
         if (poll(record->own_channels, WORD_OF(tutti_gpu_channel, key)) != record->key)
@@ -98,7 +98,7 @@ struct Connection {
         polls = 0;
     }
 
-    // ---- Sending: has_room, then aim, the job, and publish; or for a loan, also is_acknowledged ----
+    // ---- Sending: has_room, aim, the job, and publish; for zero-copy, also is_acknowledged ----
 
     DEVICE bool is_acknowledged(uint64_t frames) const {
         const auto known = &at<tutti_gpu_cursor>(cursor())->acknowledged;
@@ -187,7 +187,7 @@ struct Connection {
         return poll(own, WORD_OF(tutti_gpu_channel, withdrawn));
     }
 
-    // Once the whole block has read the data.
+    // Call it once the whole block has read the data.
     DEVICE void acknowledge(Block &block, const tutti_gpu_header &header) {
         if (zero_copy && was_withdrawn()) {
             fail(block, TUTTI_GPU_WITHDRAWN, header);

@@ -1,4 +1,4 @@
-// Doing a block's jobs. Neighbouring waves take different jobs, so that the connections to all peers are busy at once.
+// Runs a block's copy jobs. Neighbouring waves take different jobs, so that all connections are busy at once.
 #pragma once
 
 #include "kernels/hip/block.hpp"
@@ -104,7 +104,7 @@ DEVICE void copy_flagged(Block &block, const Job &job, const Job &listed) {
     }
 }
 
-// None has more than `largest` bytes.
+// No job has more than `largest` bytes.
 DEVICE void do_jobs(Block &block, uint32_t first_job, uint32_t job_count, uint32_t largest) {
     const uint32_t piece = COPY_UNROLL * wave_size() * TUTTI_GPU_VECTOR_BYTES, pieces = (largest + piece - 1) / piece;
     for (uint32_t turn = uniform(thread_index() / wave_size()); turn < job_count * pieces;

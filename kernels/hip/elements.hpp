@@ -1,4 +1,4 @@
-// The element types: how each is taken out of a vector, compared, divided and put back. The bits are the CPU's.
+// Defines how each element type is decoded, compared, divided and encoded. The results match the CPU's bit for bit.
 #pragma once
 
 #include "kernels/arithmetic.h"
@@ -88,7 +88,7 @@ DEVICE float cap(float value, float largest) {
     return absolute > limit && absolute < F32_INFINITY ? bit_cast<float>(limit | (bits & F32_SIGN)) : value;
 }
 
-// Each writes one NaN for all.
+// Each of these types encodes every NaN as one canonical NaN.
 struct Float32 : Floating<uint32_t, float> {
     DEVICE float decode(Code code) const {
         return bit_cast<float>(code);

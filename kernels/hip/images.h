@@ -1,4 +1,4 @@
-/* The kernel as compiled for each GPU. The build generates the list. */
+/* Lists the kernel's binary for each GPU target. The build generates the list. */
 #ifndef TUTTI_KERNELS_HIP_IMAGES_H
 #define TUTTI_KERNELS_HIP_IMAGES_H
 
@@ -7,7 +7,7 @@ struct tutti_gpu_image {
     const void *code;   /* a code object, or a fat binary that also serves later NVIDIA GPUs */
 };
 
-/* Ends with an entry that has no target. */
+/* The list ends with an entry that has no target. */
 extern const struct tutti_gpu_image tutti_gpu_images[];
 
 #endif

@@ -13,7 +13,8 @@ DEVICE void count_finished(const tutti_gpu_work &work) {
     post(work.status, WORD_OF(tutti_gpu_status, finished), work.ticket);
 }
 
-// Work behind the kernel would take its output for a result, so the stream waits until the program knows better.
+// Later work on the stream would take a failed kernel's output for a result, so the kernel holds the stream until the
+// program has seen the error.
 DEVICE void hold_stream(const tutti_gpu_work &work) {
     post(work.state, WORD_OF(tutti_gpu_state, broken), 1);
     post(work.status, WORD_OF(tutti_gpu_status, gave_up), 1);
@@ -21,7 +22,7 @@ DEVICE void hold_stream(const tutti_gpu_work &work) {
         doze();
 }
 
-// For the collectives' last frames: once the stream has gone on, the process may end, and its proxy with it.
+// Waits until the proxy has sent the collectives' last frames, since the process may exit once the stream goes on.
 DEVICE bool await_proxy(Block &block, uint32_t channel) {
     const tutti_gpu_work &work = block.shared.work;
     if (!uniform(work.networked))
@@ -35,7 +36,7 @@ DEVICE bool await_proxy(Block &block, uint32_t channel) {
     return !block.has_failed();
 }
 
-// For a launch of one block. Those that are older than one that is done are done too.
+// One block performs the setups, newest first. It stops at one that is done, since all older ones are too.
 DEVICE void set_up(tutti_gpu_address setup, uint32_t threads) {
     for (; setup && !uniform((uint32_t)poll(setup, WORD_OF(tutti_gpu_setup, done)));
          setup = uniform_address(poll(setup, WORD_OF(tutti_gpu_setup, older)))) {

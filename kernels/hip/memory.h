@@ -1,15 +1,15 @@
-/* The memory through which a kernel talks to a peer's kernel or to the proxy, and to its own host. It is C and C++.
+/* The layout of the memory that a kernel shares with a peer's kernel, the proxy and its own host. It is both C and C++.
  *
  * A connection has channels, each of which carries frames both ways between one block and the same block of the peer. A
- * frame takes the next of a few slots at the receiver. Its header is made of LL words: half data, and half a flag
- * that changes with each lap of the slots, so that a word needs no fence. The data of a small frame is LL too.
- * Larger data is written plainly before the header, or is zero-copy: the header then says where to read it. */
+ * frame takes the next of a few slots at the receiver. Its header is made of LL words: half data, and half a flag that
+ * changes with each lap of the slots, so that a word needs no fence. The data of a small frame is LL too. Larger data
+ * is Simple (written before the header, with a fence between) or zero-copy (the header says where to read it). */
 #ifndef TUTTI_KERNELS_HIP_MEMORY_H
 #define TUTTI_KERNELS_HIP_MEMORY_H
 
 #include <stdint.h>
 
-/* An address as kernels see it. The host must not follow it. */
+/* An address as kernels see it. The host must not dereference it. */
 typedef uint64_t tutti_gpu_address;
 
 enum {
@@ -26,7 +26,7 @@ enum {
 #define TUTTI_GPU_WANT_FLAG(frame) ((uint32_t)((frame) % TUTTI_GPU_FLAGS) + 1)
 #define TUTTI_GPU_WORD(data, flag) ((uint64_t)(flag) << 32 | (uint32_t)(data))
 
-/* It travels as LL words, the low half of each member first. */
+/* A frame's header travels as LL words, the low half of each member first. */
 struct tutti_gpu_header {
     uint64_t signature[2];
     uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as an element */
@@ -35,14 +35,14 @@ struct tutti_gpu_header {
 
 struct tutti_gpu_slot {
     uint64_t header[TUTTI_GPU_HEADER_WORDS], unused[8];
-    uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* plain if the connection is proxied */
+    uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* LL words, or plain bytes if the connection is proxied */
 };
 
 /* One end of a channel. The other end writes it, so that all polling is local. */
 struct tutti_gpu_channel {
     uint64_t key;          /* in the first channel: the connection's, once the other end has cleared all channels */
     uint64_t acknowledged; /* this end's frames that the other is done with */
-    uint64_t withdrawn;    /* the other end gave up, and what it zero-copy may have changed */
+    uint64_t withdrawn;    /* the other end gave up, and its zero-copy data may have changed */
     uint64_t excused;      /* from the proxy: messages up to this many frames need not wait until they are sent */
     uint64_t unused[4];
     uint64_t wanted[TUTTI_GPU_HEADER_WORDS]; /* tells the proxy which frame to receive next */
@@ -51,7 +51,7 @@ struct tutti_gpu_channel {
 
 enum tutti_gpu_trouble { TUTTI_GPU_FINE, TUTTI_GPU_WAITING, TUTTI_GPU_MISMATCH, TUTTI_GPU_WITHDRAWN };
 
-/* What a kernel tells its host of one direction of a channel. The release store of `trouble` publishes the rest. */
+/* A kernel reports to its host on one direction of a channel. The release store of `trouble` publishes the rest. */
 struct tutti_gpu_watch {
     uint64_t trouble;
     uint64_t frame, polls; /* of a wait */
@@ -59,7 +59,7 @@ struct tutti_gpu_watch {
     uint64_t unused;
 };
 
-/* These live on the GPU and only kernels change them, so a captured launch can be replayed. */
+/* Cursors live on the GPU and only kernels change them, so a captured launch can be replayed. */
 struct tutti_gpu_cursor {
     uint64_t frames;
     uint64_t acknowledged; /* as last read */
@@ -76,7 +76,7 @@ struct tutti_gpu_connection_info {
     struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_CHANNELS][2];
 };
 
-/* A rank's words in host memory. */
+/* A rank's status is in pinned host memory, where both its kernels and its host threads read and write it. */
 struct tutti_gpu_status {
     uint64_t stop;     /* ends every wait. Kernels set it too, when they fail. */
     uint64_t finished; /* the ticket of the last launch whose work is done */
@@ -94,8 +94,8 @@ struct tutti_gpu_state {
     uint64_t handed_over[TUTTI_GPU_MAX_CHANNELS]; /* frames of collectives that the proxy has been given */
 };
 
-/* The first contents of device memory: zeros, and then the given words over their start. A launch writes them, ahead of
- * the first that needs them. A copy would need a stream, which may share its queue with a kernel that waits. */
+/* A setup fills device memory with zeros, and then writes the given words at its start. An extra launch does this
+ * before the memory is first needed. A memcpy would need a stream, which may share a queue with a blocked kernel. */
 struct tutti_gpu_setup {
     tutti_gpu_address older; /* or 0 */
     uint64_t done;           /* so that a graph's replay does not do it again */

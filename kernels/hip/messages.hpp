@@ -1,5 +1,5 @@
-// Running a work record's strands in one block. Thread i looks after strand i, and never waits for it, so that messages
-// match whatever the order of the calls. Then all threads move the frames that are ready.
+// Runs a work record's strands in one block. Thread i polls strand i and never blocks on it, so that messages match
+// whatever the order of the calls. Then all threads move the frames that are ready.
 #pragma once
 
 #include "kernels/hip/connection.hpp"
@@ -13,7 +13,7 @@ struct Strand {
     Connection conn = {};
     tutti_gpu_address next_message = 0;
     uint32_t messages_left = 0;
-    // Of the message in hand.
+    // These describe the current message.
     tutti_gpu_header header = {};
     tutti_gpu_address address = 0, remote_address = 0;
     uint64_t bytes = 0, offset = 0;
@@ -31,7 +31,7 @@ struct Strand {
         return least<uint64_t>(slice, bytes - offset);
     }
 
-    // Passes over messages that are too short for this channel.
+    // Skips messages that are too short to use this channel.
     DEVICE void find_frame() {
         for (; offset >= bytes && messages_left; messages_left--, next_message += sizeof(tutti_gpu_message)) {
             const auto message = at<tutti_gpu_message>(next_message);
@@ -65,7 +65,7 @@ struct Strand {
         return true;
     }
 
-    // True if the job is ready.
+    // Polls the strand once. Returns true if the job is ready.
     DEVICE bool look(Job &job) {
         const tutti_gpu_address lock = ADDRESS_OF(conn.cursor(), tutti_gpu_cursor, lock);
         job.bytes = 0;

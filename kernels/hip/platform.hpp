@@ -29,7 +29,7 @@ template <class T> DEVICE auto at(tutti_gpu_address address) {
     return (__attribute__((address_space(1))) T *)address;
 }
 
-// Opaque, or all that derives from it is computed at the start, and holds registers to the end.
+// The index is hidden from the compiler, which would compute all that derives from it early and hold the registers.
 DEVICE uint32_t thread_index() {
     uint32_t index = __builtin_amdgcn_workitem_id_x();
     asm volatile("" : "+v"(index));
@@ -44,12 +44,12 @@ DEVICE uint32_t wave_size() {
     return __builtin_amdgcn_wavefrontsize();
 }
 
-// For a value that is the same in all lanes, which can then live in a scalar register.
+// Marks a value as the same in all lanes, so that it can live in a scalar register.
 DEVICE uint32_t uniform(uint32_t value) {
     return __builtin_amdgcn_readfirstlane(value);
 }
 
-// Each wave's stores have left it, so that one thread's release afterwards covers them all.
+// The barrier waits for each wave's stores, so that one thread's release afterwards covers them all.
 DEVICE void barrier() {
 #if defined(__GFX9__)
     __builtin_amdgcn_s_waitcnt(0);
@@ -86,7 +86,7 @@ DEVICE void post(tutti_gpu_address address, uint32_t word, uint64_t value) {
     __atomic_store_n(at<uint64_t>(address) + word, value, __ATOMIC_RELAXED);
 }
 
-// Among the blocks of one GPU.
+// The addition is atomic only among the blocks of one GPU.
 DEVICE uint64_t fetch_add(tutti_gpu_address address, uint64_t value) {
     return __hip_atomic_fetch_add(at<uint64_t>(address), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
@@ -154,7 +154,7 @@ DEVICE void release() {
     acquire();
 }
 
-// Lanes that wait let the others run.
+// Nothing is needed here, since lanes that wait let the others run.
 DEVICE void converge() {
 }
 
@@ -193,7 +193,7 @@ DEVICE uint32_t float_to_half(float value) {
 #endif
 
 #define ADDRESS_OF(base, Record, member) ((base) + offsetof(Record, member))
-// Given apart from the address, it becomes part of the instruction and takes no register.
+// A word index that is passed apart from the address becomes part of the instruction, and takes no register.
 #define WORD_OF(Record, member) (uint32_t)(offsetof(Record, member) / sizeof(uint64_t))
 
 template <class To, class From> DEVICE To bit_cast(From from) {

@@ -1,9 +1,8 @@
-/* What the host gives a launch to do. It is C and C++.
+/* The format of the program that the host encodes and one launch of the kernel interprets. It is both C and C++.
  *
- * A program ends with an assignment for each block, the first block's last, which names the block's work record. A work
- * record works for one rank, either on its collectives or on some of its messages. Records are named by their offset in
- * the program.
- */
+ * A program ends with one assignment for each block, in reverse order, which names the block's work record. A work
+ * record belongs to one rank, and holds either its collectives or some of its messages. Records are named by their
+ * offset in the program. */
 #ifndef TUTTI_KERNELS_HIP_PROGRAM_H
 #define TUTTI_KERNELS_HIP_PROGRAM_H
 
@@ -20,7 +19,7 @@ enum {
 };
 
 struct TUTTI_GPU_RECORD tutti_gpu_arguments {
-    tutti_gpu_address program; /* 0 if it is here. If it has no bytes, this is the newest tutti_gpu_setup. */
+    tutti_gpu_address program; /* 0 if it is inline. If program_bytes is 0, the newest tutti_gpu_setup. */
     uint32_t program_bytes, threads;
     char inline_program[TUTTI_GPU_INLINE_BYTES];
 };
@@ -29,7 +28,7 @@ struct tutti_gpu_assignment {
     uint32_t work, channel;
 };
 
-/* Its collectives or its strands follow. */
+/* A work record is followed by its collectives or its strands. */
 struct TUTTI_GPU_RECORD tutti_gpu_work {
     tutti_gpu_address state;  /* struct tutti_gpu_state */
     tutti_gpu_address status; /* struct tutti_gpu_status */
@@ -55,7 +54,7 @@ enum tutti_gpu_element {
     TUTTI_GPU_FLOAT64
 };
 
-/* Its rounds follow. */
+/* A collective is followed by its rounds. */
 struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint64_t signature[2];
     uint64_t scalar;             /* as an element: a scaled sum's factor, or an average's scale if its type needs one */
@@ -73,7 +72,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint8_t follows_hazard; /* it touches memory that other blocks may still be working on */
 };
 
-/* Its operands follow. A job is one copy. The sends are the first jobs, and are done before anything is received. */
+/* A round is followed by its operands. A job is one copy. The sends are the first jobs, and precede every receive. */
 struct TUTTI_GPU_RECORD tutti_gpu_round {
     uint32_t operand_count;
     uint32_t send_count, job_count;
@@ -82,8 +81,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_round {
 
 enum tutti_gpu_place { TUTTI_GPU_IN_BUFFER, TUTTI_GPU_IN_SCRATCH, TUTTI_GPU_ON_CONNECTION };
 
-/* A reduction is a result and then its terms. A term that cannot be read in aligned vectors is first copied by a job.
- */
+/* A reduction is a result followed by its terms. A job first copies any term that is not aligned plain data. */
 enum tutti_gpu_role { TUTTI_GPU_TO, TUTTI_GPU_FROM, TUTTI_GPU_RESULT, TUTTI_GPU_BIASED_RESULT, TUTTI_GPU_TERM };
 
 struct TUTTI_GPU_RECORD tutti_gpu_operand {
@@ -94,8 +92,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_operand {
     uint8_t place, role, partial, job, term_count, partial_terms;
 };
 
-/* ---- Messages. A strand is one channel's share of the messages to or from a peer, and all strands advance together.
- */
+/* ---- Messages. A strand is one channel's share of the messages to or from a peer. Strands advance together. ---- */
 
 struct TUTTI_GPU_RECORD tutti_gpu_strand {
     tutti_gpu_address info;

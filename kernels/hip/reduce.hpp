@@ -7,7 +7,7 @@
 #include "kernels/hip/copy.hpp"
 #include "kernels/hip/elements.hpp"
 
-// The same in all threads.
+// A Reduction is the same in all threads.
 struct Reduction {
     uint32_t result; // its operand. The terms are the next ones.
     uint32_t term_count, count, fold, divisor;
@@ -26,7 +26,7 @@ DEVICE void store_vector(tutti_gpu_address to, Vector vector, uint32_t bytes) {
             store_word(to + 4ull * i, vector[i], bytes - 4 * i);
 }
 
-// It loads VECTORS of each of TERMS_AT_ONCE terms.
+// Each thread loads VECTORS vectors from each of TERMS_AT_ONCE terms.
 template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
     using Code = typename Element::Code;
     using Wide = typename Element::Wide;
@@ -77,7 +77,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
             for_each_lane([&](int v, int i) { totals[v][i] += next[v][i]; });
     }
 
-    // Returns how many terms that took care of.
+    // Folds the terms that are float32 partial results, and returns their number.
     DEVICE uint32_t take_wide_partials(const uint32_t (&indices)[VECTORS]) {
         if constexpr (Element::has_wide_partials) {
             ROLLED
@@ -145,7 +145,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
         return total;
     }
 
-    // For vectors in which an unscaled sum is not finite. It goes element by element, which spares registers.
+    // Redoes the vectors in which an unscaled sum is not finite. It goes element by element, which spares registers.
     DEVICE void average_again(uint32_t first, uint32_t threads) const {
         ROLLED
         for (uint32_t i = 0; i < VECTORS * LANES; i++) {
@@ -158,7 +158,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
         }
     }
 
-    // False if it has stored the results itself.
+    // Returns false if it has stored the results itself.
     DEVICE bool divide(uint32_t first, uint32_t threads) {
         Wide divisor = (Wide)job.divisor;
         if constexpr (Element::scales_averages) {

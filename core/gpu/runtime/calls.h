@@ -1,4 +1,5 @@
-/* What Tutti uses of HIP, which it builds without. The tests hold it to HIP's and CUDA's own headers. */
+/* Declares the types, functions and constants of HIP and of the CUDA driver that Tutti uses, so that it builds without
+ * their headers. The tests check these declarations against the real ones. */
 #ifndef TUTTI_GPU_RUNTIME_CALLS_H
 #define TUTTI_GPU_RUNTIME_CALLS_H
 
@@ -31,7 +32,7 @@ typedef struct hipDeviceProp_t hipDeviceProp_t;
 typedef struct tutti_hip_pointer hipPointerAttribute_t;
 #endif
 
-/* The CUDA driver has these with the same ABI. Each line has the table's member, the two names, and the parameters. */
+/* HIP and CUDA have these calls with the same ABI. Each line has the table's member, both names, and the parameters. */
 #define TUTTI_GPU_CALLS(X)                                                                                             \
     X(count_devices, hipGetDeviceCount, cuDeviceGetCount, (int *))                                                     \
     X(get_attribute, hipDeviceGetAttribute, cuDeviceGetAttribute, (int *, hipDeviceAttribute_t, int))                  \
@@ -72,7 +73,7 @@ typedef struct tutti_hip_pointer hipPointerAttribute_t;
       (hipFunction_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, hipStream_t, void **,      \
        void **))
 
-/* The result, the name and the parameters. */
+/* Only one vendor has these calls. Each line has the result, the name and the parameters. */
 #define TUTTI_HIP_CALLS(X)                                                                                             \
     X(hipError_t, hipRuntimeGetVersion, (int *))                                                                       \
     X(hipError_t, hipGetLastError, (void))                                                                             \
@@ -97,7 +98,7 @@ typedef struct tutti_hip_pointer hipPointerAttribute_t;
     X(hipError_t, cuPointerGetAttributes, (unsigned, unsigned *, void **, unsigned long long))
 struct CUctx_st;
 
-/* The same in both. */
+/* These values are the same in HIP and CUDA. */
 enum {
     TUTTI_GPU_NOT_READY = 600,
     TUTTI_GPU_PEER_ALREADY_ENABLED = 704,

@@ -102,7 +102,7 @@ static bool export_dma_buf(void *memory, size_t size, int *fd, uint64_t *offset)
            !export(fd, memory, size, TUTTI_CUDA_DMA_BUF, 0);
 }
 
-/* Only GPUs whose bus is not coherent need to be asked. */
+/* This is asked only of GPUs whose bus is not coherent, and NVIDIA's all count as coherent. */
 static bool has_direct_link(int device, int other) {
     return false;
 }

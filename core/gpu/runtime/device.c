@@ -14,7 +14,7 @@ static bool is_among(const char *target, const char *const *names) {
     return *names != NULL;
 }
 
-/* 0 for AMD's. */
+/* Returns 90 for sm_90, and 0 for AMD's targets. */
 static long nvidia_generation(const char *target) {
     return strncmp(target, "sm_", 3) == 0 ? strtol(target + 3, NULL, 10) : 0;
 }
@@ -34,12 +34,12 @@ static const struct tutti_gpu_image *find_image(const char *target) {
 static ncclResult_t get_bus_id(int index, struct tutti_bus_id *bus_id) {
     *bus_id = (struct tutti_bus_id){""};
     ncclResult_t result = TUTTI_GPU_CALL(get_bus_id, bus_id->text, sizeof bus_id->text - 1, index);
-    for (char *message = bus_id->text; *message; message++)
-        *message = (char)tolower((unsigned char)*message);
+    for (char *letter = bus_id->text; *letter; letter++)
+        *letter = (char)tolower((unsigned char)*letter);
     return result;
 }
 
-/* Partitions may have one bus id, and some GPUs have no UUID of their own. */
+/* The identity hashes both, since partitions may share a bus id and some GPUs have no unique UUID. */
 static ncclResult_t identify(int index, struct tutti_bus_id *bus_id, uint64_t *identity) {
     hipUUID uuid = {{0}};
     ncclResult_t result = get_bus_id(index, bus_id);

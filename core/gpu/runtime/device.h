@@ -1,4 +1,4 @@
-/* One GPU, once the runtime is open: what it is, working on it, and its kernel. */
+/* Describes a GPU, makes it the current device, and loads the kernel onto it. The runtime must be open. */
 #ifndef TUTTI_GPU_RUNTIME_DEVICE_H
 #define TUTTI_GPU_RUNTIME_DEVICE_H
 
@@ -22,11 +22,12 @@ struct tutti_device {
 
 /* An index of -1 stands for the calling thread's current device. */
 ncclResult_t tutti_device_describe(int index, struct tutti_device *device);
-/* -1 if this process cannot see it. */
+/* Returns the index of the GPU with that identity, or -1 if this process cannot see it. */
 int tutti_device_find(uint64_t identity);
 bool tutti_device_can_reach(const struct tutti_device *device, int other);
 
-/* Between these the device is current, and a capture that the program has open forbids no call. */
+/* Between enter and leave the device is current, and the capture mode is relaxed, so that a stream capture that the
+ * program has open forbids no call. */
 struct tutti_device_guard {
     int previous;
     hipStreamCaptureMode capture_mode;
@@ -34,7 +35,7 @@ struct tutti_device_guard {
 ncclResult_t tutti_device_enter(int index, struct tutti_device_guard *guard);
 void tutti_device_leave(struct tutti_device_guard *guard);
 
-/* These are for a visit. The first lets the device's kernels reach another's memory, if they can. */
+/* These two need the device to be current. The first enables peer access to another GPU, and returns true if it can. */
 bool tutti_device_reach(const struct tutti_device *device, int other);
 ncclResult_t tutti_device_load_kernel(const struct tutti_device *device, hipFunction_t *kernel);
 

@@ -67,7 +67,7 @@ static hipError_t get_target(int device, char *target, size_t size) {
     return error;
 }
 
-/* To HIP 5, memory that it does not know is an error. */
+/* HIP 5 returns an error for memory that it does not know. */
 static struct tutti_pointer describe_pointer(const void *pointer) {
     hipPointerAttribute_t found = {0};
     hipError_t error = hip.hipPointerGetAttributes(&found, pointer);

@@ -44,7 +44,7 @@ static const char *start(const struct tutti_vendor *vendor, void *library) {
 
 static bool try_vendor(const struct tutti_vendor *vendor, bool loads, char *reason) {
     void *library = NULL;
-    /* To look for a library that is not loaded, the loader would search the disk by path. */
+    /* Absolute paths are tried only when loading, since the loader would read the disk for them. */
     for (const char *const *name = vendor->libraries; *name && !library && (loads || **name != '/'); name++)
         library = dlopen(*name, RTLD_NOW | (loads ? 0 : RTLD_NOLOAD));
     const char *problem = library ? start(vendor, library) : dlerror();
@@ -71,7 +71,7 @@ static void search(enum tutti_gpu_choice choice, enum tutti_gpu_loading loading,
 bool tutti_runtime_open(enum tutti_gpu_choice choice, enum tutti_gpu_loading loading,
                         char reason[TUTTI_MESSAGE_BYTES]) {
     *reason = '\0';
-    tutti_lock(TUTTI_LOCK_ENVIRONMENT); /* a runtime reads it as it starts */
+    tutti_lock(TUTTI_LOCK_ENVIRONMENT); /* a runtime reads the environment as it starts */
     const char *obstacle = choice == TUTTI_GPU_NONE ? "TUTTI_GPU is none"
                            : !getauxval(AT_BASE)    ? "the program is fully static"
                            : tutti_runtime.vendor && tutti_runtime.fork_depth != tutti_fork_depth

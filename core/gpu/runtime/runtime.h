@@ -1,4 +1,5 @@
-/* The process's GPU runtime, opened at run time: HIP 5, 6 or 7, or the CUDA driver. It is never closed. */
+/* Loads the GPU runtime (HIP 5, 6 or 7, or the CUDA driver) with dlopen, and holds the table of its functions. A
+ * process has one runtime, which is never closed. */
 #ifndef TUTTI_GPU_RUNTIME_RUNTIME_H
 #define TUTTI_GPU_RUNTIME_RUNTIME_H
 
@@ -17,7 +18,7 @@ struct tutti_pointer {
     int device; /* of device memory */
 };
 
-/* What the two runtimes do differently. Those that return hipError_t report nothing. */
+/* This table holds what HIP and CUDA do differently. The functions that return hipError_t report nothing. */
 struct tutti_vendor {
     const char *name;
     const char *driver_file;
@@ -26,14 +27,14 @@ struct tutti_vendor {
     hipDeviceAttribute_t max_threads, cu_count;
     /* Finds the vendor's own functions, and starts the runtime. Returns null, or what is wrong. */
     const char *(*start)(void *library);
-    /* Also keeps the error from showing in the program's next check. */
+    /* Returns the error's name, and clears it so that the program's next check does not see it. */
     const char *(*take_error)(hipError_t error);
     hipError_t (*get_device)(int *device);
     hipError_t (*enter)(int device, int *previous);
     void (*leave)(int previous);
     hipError_t (*get_target)(int device, char *target, size_t size);
     struct tutti_pointer (*describe_pointer)(const void *pointer);
-    /* These three are for the current device. The first gives memory that shows others' writes to a running kernel. */
+    /* These three are for the current device. The first gives memory in which a running kernel sees others' writes. */
     hipError_t (*allocate_coherent)(void **memory, size_t size);
     hipError_t (*enable_peer)(int device);
     bool (*export_dma_buf)(void *memory, size_t size, int *fd, uint64_t *offset);
@@ -57,18 +58,18 @@ struct tutti_runtime {
     } names;
 };
 
-/* Fixed once tutti_runtime_open has succeeded. */
+/* The table is fixed once tutti_runtime_open has succeeded. */
 extern struct tutti_runtime tutti_runtime;
 
-/* When a runtime that the program has not loaded is loaded for it. */
+/* This says when Tutti loads a runtime that the program has not loaded itself. */
 enum tutti_gpu_loading { TUTTI_LOAD_NEVER, TUTTI_LOAD_IF_DRIVER, TUTTI_LOAD_ALWAYS };
 
-/* For the program's own thread. It prefers a runtime that the program has loaded. Returns false, with the reason,
- * unless there is a GPU. */
+/* Opens the runtime, and prefers one that the program has loaded. Call it on the program's own thread. Returns false,
+ * with the reason, if there is no GPU. */
 bool tutti_runtime_open(enum tutti_gpu_choice choice, enum tutti_gpu_loading loading, char reason[TUTTI_MESSAGE_BYTES]);
-/* The same for a choice that the user made, which is an error unless it can be met. */
+/* Opens the runtime as TUTTI_GPU asks. It is an error if the setting names a vendor and there is no GPU. */
 ncclResult_t tutti_runtime_choose(enum tutti_gpu_choice choice, bool *has_gpu);
-/* For the vendors: fills a table that has only function pointers. Returns null, or what is missing. */
+/* Fills a table of function pointers with dlsym. Returns null, or the loader's message about a missing function. */
 const char *tutti_runtime_bind(void *library, void *table, const char *const *names, size_t count);
 
 /* Reports a failed call as ncclUnhandledCudaError. */
@@ -78,12 +79,12 @@ static inline ncclResult_t tutti_runtime_check(hipError_t error, const char *wha
                : ncclSuccess;
 }
 
-/* Only says whether the call worked. */
+/* Returns true if the call worked. A failure is only logged, and kept for tutti_runtime_refusal. */
 bool tutti_runtime_worked(hipError_t error, const char *what);
 #define TUTTI_GPU_CALL(member, ...) tutti_runtime_check(tutti_runtime.member(__VA_ARGS__), tutti_runtime.names.member)
 #define TUTTI_GPU_TRY(member, ...) tutti_runtime_worked(tutti_runtime.member(__VA_ARGS__), tutti_runtime.names.member)
 
-/* Why something could not be done; empty if it could. This gives the thread's last try that did not work. */
+/* A refusal says why something could not be done, and is empty if it could. The function returns this thread's last. */
 struct tutti_refusal {
     char text[128];
 };
