@@ -1,6 +1,62 @@
+/* The conditions on the Linux kernel here are RCCL's. NCCL has none on NVIDIA's GPUs. */
 #include "core/gpu/gpu.h"
 
-#include "core/gpu/direct_support.h"
+#include <stdio.h>
+#include <sys/utsname.h>
+
+static bool has_line_starting(const char *path, const char *start) {
+    char line[256];
+    bool found = false;
+    FILE *file = fopen(path, "re");
+    while (file && !found && fgets(line, sizeof line, file))
+        found = strncmp(line, start, strlen(start)) == 0;
+    if (file)
+        fclose(file);
+    return found;
+}
+
+/* Without these options a registration can succeed, and yet give the NIC no direct access to the GPU's memory. */
+static bool kernel_shares_gpu_memory(void) {
+    static const char *const places[][2] = {
+        {"/boot/config-", ""}, {"/lib/modules/", "/config"}, {"/lib/modules/", "/build/.config"}};
+    struct utsname system = {0};
+    uname(&system);
+    for (size_t i = 0; i < TUTTI_LENGTH(places); i++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s%s%s", places[i][0], system.release, places[i][1]);
+        if (has_line_starting(path, "CONFIG_PCI_P2PDMA=y") && has_line_starting(path, "CONFIG_DMABUF_MOVE_NOTIFY=y"))
+            return true;
+    }
+    return false;
+}
+
+/* Returns the reason why GPU memory is not exported as a dma-buf, or null if it is. */
+static const char *dma_buf_obstacle(const struct tutti_settings *settings) {
+    if (!settings->dma_buf)
+        return "NCCL_DMABUF_ENABLE is 0";
+    if (tutti_runtime.vendor->is_cuda)
+        return NULL;
+    if (settings->dma_buf < 0)
+        return "on AMD's GPUs that needs NCCL_DMABUF_ENABLE=1";
+    return kernel_shares_gpu_memory() ? NULL
+                                      : "no config of the kernel in /boot or /lib/modules shows CONFIG_PCI_P2PDMA and "
+                                        "CONFIG_DMABUF_MOVE_NOTIFY";
+}
+
+/* Warns once of each Linux setting under which GPUDirect is known to be unstable or slow. */
+static void warn_about_kernel(const struct tutti_device *device) {
+    char path[PATH_MAX];
+    if (tutti_runtime.vendor->is_cuda)
+        return;
+    /* The type is DMA or DMA-FQ if the IOMMU translates, and "identity" under iommu=pt. With no IOMMU there is none. */
+    snprintf(path, sizeof path, "/sys/bus/pci/devices/%s/iommu_group/type", device->bus_id.text);
+    if (has_line_starting(path, "DMA"))
+        tutti_warn_once(
+            "the IOMMU translates the GPU's addresses, which can make GPUDirect unstable or hang. Boot with iommu=pt");
+    if (has_line_starting("/proc/sys/kernel/numa_balancing", "1"))
+        tutti_warn_once("automatic NUMA balancing is on, which makes the speed of GPUDirect vary. Set "
+                        "kernel.numa_balancing=0 with sysctl");
+}
 
 static enum tutti_pci_level read_limit(const char *text) {
     int level = tutti_find_name(tutti_pci_level_names, TUTTI_PCI_LEVEL_COUNT, text, strlen(text));
@@ -15,7 +71,7 @@ static enum tutti_pci_level read_limit(const char *text) {
 static bool may_go_direct(const struct tutti_gpu *gpu, char why[TUTTI_MESSAGE_BYTES]) {
     const struct tutti_gpudirect *direct = &gpu->gpudirect;
     enum tutti_pci_level limit = read_limit(gpu->peers->settings->gdr_level);
-    const char *no_dma_buf = tutti_gpu_dma_buf_obstacle(gpu->peers->settings), *network = gpu->peers->network->name;
+    const char *no_dma_buf = dma_buf_obstacle(gpu->peers->settings), *network = gpu->peers->network->name;
     *why = '\0';
     if (limit == TUTTI_LOC)
         return false;
@@ -49,7 +105,7 @@ void tutti_gpudirect_choose(struct tutti_gpu *gpu) {
             network->usable[direct->nearest.nics[(index - TUTTI_CONN_KINDS) % direct->nearest.count]];
         gpu->peers->options[index].unbuffered_above = TUTTI_GPU_SMALL_BYTES;
     }
-    direct->has_dma_buf = (direct->support & NCCL_PTR_DMABUF) && !tutti_gpu_dma_buf_obstacle(gpu->peers->settings);
+    direct->has_dma_buf = (direct->support & NCCL_PTR_DMABUF) && !dma_buf_obstacle(gpu->peers->settings);
     direct->is_allowed = may_go_direct(gpu, why);
 }
 
@@ -57,7 +113,7 @@ void tutti_gpudirect_choose(struct tutti_gpu *gpu) {
 void tutti_gpudirect_warn(const struct tutti_gpu *gpu) {
     char why[TUTTI_MESSAGE_BYTES];
     if (gpu->gpudirect.is_allowed)
-        tutti_gpu_warn_about_kernel(&gpu->device);
+        warn_about_kernel(&gpu->device);
     else if (!tutti_network_is_sockets(gpu->peers->network) && !may_go_direct(gpu, why) && *why)
         tutti_warn_once("GPU data is staged in host memory on its way to the network, since %s. NCCL_NET_GDR_LEVEL=LOC "
                         "accepts that",
