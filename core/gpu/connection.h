@@ -19,7 +19,7 @@ enum { TUTTI_NET_CHANNELS = 8, TUTTI_NET_MESSAGE_CHANNELS = 2 };
 _Static_assert(TUTTI_CONN_KINDS + TUTTI_NET_CHANNELS + TUTTI_NET_MESSAGE_CHANNELS == TUTTI_CONNS_PER_PEER,
                "one index each");
 
-/* This control message (stalls.h) describes a frame that the network has not sent, since its receive is not posted. */
+/* This control message (proxy.h) describes a frame that the network has not sent, since its receive is not posted. */
 struct tutti_stall {
     uint64_t number;
     uint32_t channel;

@@ -1,6 +1,6 @@
 /* The GPU back end's state for one communicator. It costs nothing until the first call with GPU buffers starts it.
  *
- * Each part of struct tutti_gpu is written only by the file that defines it. The thread that runs calls opens
+ * Each part of struct tutti_gpu belongs to the module whose header defines it. The thread that runs calls opens
  * connections and launches kernels. The proxy thread serves the network and reads the kernels' reports, and never calls
  * the runtime. The IPC thread makes the runtime calls that can wait for the whole device. */
 #ifndef TUTTI_GPU_GPU_H
@@ -83,11 +83,5 @@ static inline bool tutti_gpu_has_launches(const struct tutti_gpu *gpu) {
 
 /* Loads the kernel and starts the threads, once the communicator has joined. */
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu);
-/* These are entries of the back end's table. */
-ncclResult_t tutti_gpu_create(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created);
-void tutti_gpu_describe(const struct tutti_backend *backend, struct tutti_peer_info *info);
-void tutti_gpu_stop(struct tutti_backend *backend);
-void tutti_gpu_close(struct tutti_backend *backend);
-void tutti_gpu_free(struct tutti_backend *backend);
 
 #endif

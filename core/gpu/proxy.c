@@ -1,11 +1,8 @@
 #include "core/gpu/gpu.h"
 
 #include "core/gpu/exit.h"
-#include "core/gpu/stalls.h"
 #include "core/transport/connection.h"
 #include "core/util/backoff.h"
-
-#include <stdlib.h>
 
 #define REPORT_INTERVAL (10 * TUTTI_MILLISECOND)
 #define PATIENCE_AT_EXIT (2 * TUTTI_SECOND)

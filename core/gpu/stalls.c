@@ -1,5 +1,3 @@
-#include "core/gpu/stalls.h"
-
 #include "core/gpu/gpu.h"
 
 /* A send has stalled after this, plus some nanoseconds per byte. Ranks are often late for a collective. */
