@@ -2,10 +2,8 @@
 
 #include "core/gpu/gpu.h"
 #include "core/util/backoff.h"
-#include "core/util/system.h"
 
 #include <search.h>
-#include <stdlib.h>
 
 #define WAIT_FOR_END (250 * TUTTI_MILLISECOND)
 #define WAIT_FOR_PEERS (50 * TUTTI_MILLISECOND)

@@ -1,7 +1,5 @@
 #include "core/gpu/gpu.h"
 
-#include <stdlib.h>
-
 enum { FRAME_GRAIN = 256 };
 
 uint32_t tutti_encoder_add(struct tutti_encoder *encoder, struct tutti_gpu_bytes *list, size_t size) {

@@ -10,7 +10,6 @@ static struct tutti_gpu_connection *connection_of(const struct tutti_gpu *gpu,
 
 /* Also lists the connections that have messages. */
 static void count_messages(const struct tutti_gpu *gpu, struct tutti_gpu_connection_list *conns) {
-
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend) {
         struct tutti_gpu_connection *conn = connection_of(gpu, operation);
         if (conn && !conn->queues[0].count && !conn->queues[1].count)

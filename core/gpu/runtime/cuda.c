@@ -1,6 +1,5 @@
 /* The binding to the CUDA driver. It works in each device's primary context, as the CUDA runtime and HIP do. */
 #include "core/gpu/runtime/runtime.h"
-#include "core/util/terms.h"
 
 #include <stdatomic.h>
 #include <stdio.h>

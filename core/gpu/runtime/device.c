@@ -1,7 +1,6 @@
 #include "core/gpu/runtime/device.h"
 
 #include "core/util/system.h"
-#include "core/util/terms.h"
 #include "kernels/hip/program.h"
 
 #include <ctype.h>
@@ -31,18 +30,13 @@ static const struct tutti_gpu_image *find_image(const char *target) {
     return best;
 }
 
-static ncclResult_t get_bus_id(int index, struct tutti_bus_id *bus_id) {
+/* Hashes the bus id and the UUID, since partitions may share a bus id and some GPUs have no unique UUID. */
+static ncclResult_t identify(int index, struct tutti_bus_id *bus_id, uint64_t *identity) {
+    hipUUID uuid = {{0}};
     *bus_id = (struct tutti_bus_id){""};
     ncclResult_t result = TUTTI_GPU_CALL(get_bus_id, bus_id->text, sizeof bus_id->text - 1, index);
     for (char *letter = bus_id->text; *letter; letter++)
         *letter = (char)tolower((unsigned char)*letter);
-    return result;
-}
-
-/* The identity hashes both, since partitions may share a bus id and some GPUs have no unique UUID. */
-static ncclResult_t identify(int index, struct tutti_bus_id *bus_id, uint64_t *identity) {
-    hipUUID uuid = {{0}};
-    ncclResult_t result = get_bus_id(index, bus_id);
     if (!result)
         result = TUTTI_GPU_CALL(get_uuid, &uuid, index);
     *identity = tutti_hash(tutti_hash_text(0, bus_id->text), &uuid, sizeof uuid);

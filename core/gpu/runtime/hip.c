@@ -1,8 +1,6 @@
 /* The binding to HIP, and what differs between its versions. */
 #include "core/gpu/runtime/runtime.h"
-#include "core/util/terms.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 

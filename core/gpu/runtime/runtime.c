@@ -1,7 +1,6 @@
 #include "core/gpu/runtime/runtime.h"
 
 #include "core/util/system.h"
-#include "core/util/terms.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

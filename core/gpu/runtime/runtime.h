@@ -7,8 +7,6 @@
 #include "core/util/log.h"
 #include "core/util/settings.h"
 
-#include <stdbool.h>
-
 enum { TUTTI_MAX_GPUS = 64 };
 
 enum tutti_memory_kind { TUTTI_PLAIN_MEMORY, TUTTI_PINNED_MEMORY, TUTTI_MANAGED_MEMORY, TUTTI_DEVICE_MEMORY };
