@@ -64,11 +64,38 @@ static void the_troubleshooting_page_quotes_real_messages_in_order(void **state)
     assert_succeeded(run_shell("%s | LC_ALL=C sort -c", messages));
 }
 
+/* A table's row that has a file and then functions, each in backquotes. */
+static void the_walks_name_functions_that_are_in_their_files(void **state) {
+    char *rows = run_shell("grep -E '^\\| [0-9]+ \\| `' docs/architecture.md | cut -d'|' -f3,4 | tr -d '`,|'").out;
+    assert_in_range(count_occurrences(rows, "\n"), 20, 40);
+    for (char *rest, *row = strtok_r(rows, "\n", &rest); row; row = strtok_r(NULL, "\n", &rest)) {
+        char *names, *file = strtok_r(row, " ", &names);
+        const char *source = read_file(format_text("%s%s", strncmp(file, "kernels/", 8) == 0 ? "" : "core/", file));
+        for (const char *name; (name = strtok_r(NULL, " ", &names));)
+            if (!strstr(source, format_text("%s(", name)) && !strstr(source, format_text("KERNEL(%s,", name)))
+                fail_msg("%s has no function %s", file, name);
+    }
+}
+
+static void the_pages_for_developers_name_files_that_exist(void **state) {
+    const char *paths =
+        "grep -ohE '`[a-z]+/[a-z_/]+\\.(c|h|hpp|hip)`' docs/architecture.md docs/extending.md | tr -d '`'";
+    struct outcome missing =
+        run_shell("for path in $(%s); do test -e $path -o -e core/$path || echo $path; done", paths);
+    assert_contains(run_shell("%s", paths).out, "core/plan/plan.c\n");
+    assert_string_equal(missing.out, "");
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(every_example_runs_without_a_warning), TEST(all_reduce_sums_on_any_number_of_ranks),
-        TEST(all_reduce_sums_over_the_network),     TEST(all_reduce_needs_no_launcher),
-        TEST(all_reduce_says_why_a_call_failed),    TEST(the_troubleshooting_page_quotes_real_messages_in_order),
+        TEST(every_example_runs_without_a_warning),
+        TEST(all_reduce_sums_on_any_number_of_ranks),
+        TEST(all_reduce_sums_over_the_network),
+        TEST(all_reduce_needs_no_launcher),
+        TEST(all_reduce_says_why_a_call_failed),
+        TEST(the_troubleshooting_page_quotes_real_messages_in_order),
+        TEST(the_walks_name_functions_that_are_in_their_files),
+        TEST(the_pages_for_developers_name_files_that_exist),
     };
     return RUN_TESTS(tests, argc, argv);
 }
