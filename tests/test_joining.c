@@ -51,7 +51,7 @@ static void send_strangers(const struct tutti_contact *contact) {
     }
 }
 
-static void crowd_the_inbox(const struct tutti_fd_socket *inbox) {
+static void fill_the_fd_socket(const struct tutti_fd_socket *inbox) {
     struct sockaddr_un name;
     socklen_t length = sizeof name;
     int type = 0;
@@ -71,7 +71,7 @@ static void join_among_strangers(struct rank *self) {
         send_strangers(&meeting.root);
     assert_ok(ncclCommInitRank(&self->comm, self->nranks, self->id, self->rank));
     send_strangers(&self->comm->control.oob.loop.contact);
-    crowd_the_inbox(&self->comm->peers.fd_socket);
+    fill_the_fd_socket(&self->comm->peers.fd_socket);
     meet(self);
     assert_comm_works(self->comm);
 }

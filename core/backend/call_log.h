@@ -10,17 +10,17 @@
 
 enum { TUTTI_CALL_LOG_LENGTH = 256, TUTTI_MAX_WAITS = 16 };
 
-struct tutti_entry {
+struct tutti_call_entry {
     struct tutti_signature signature; /* with no algorithm */
     int32_t peer;                     /* of a message, or of a wait */
     uint32_t sends;
 };
-enum { TUTTI_ENTRY_WORDS = sizeof(struct tutti_entry) / sizeof(uint64_t) };
+enum { TUTTI_ENTRY_WORDS = sizeof(struct tutti_call_entry) / sizeof(uint64_t) };
 
 struct tutti_waits {
     int64_t since;
     int count; /* of which only the first TUTTI_MAX_WAITS are listed */
-    struct tutti_entry entries[TUTTI_MAX_WAITS];
+    struct tutti_call_entry entries[TUTTI_MAX_WAITS];
 };
 
 /* A waiter is either the thread that runs calls, or the GPU's kernels. */
@@ -36,7 +36,7 @@ struct tutti_call_log {
 
 /* Only the thread that runs calls may add an entry. The stores have release order, so that a reader who sees a word of
  * the new entry also sees, from `length`, that the overwritten entry is no longer valid. */
-static inline void tutti_call_log_add(struct tutti_call_log *call_log, struct tutti_entry entry) {
+static inline void tutti_call_log_add(struct tutti_call_log *call_log, struct tutti_call_entry entry) {
     uint64_t length = atomic_load_explicit(&call_log->length, memory_order_relaxed), words[TUTTI_ENTRY_WORDS];
     memcpy(words, &entry, sizeof entry);
     for (int i = 0; i < TUTTI_ENTRY_WORDS; i++)
@@ -44,7 +44,7 @@ static inline void tutti_call_log_add(struct tutti_call_log *call_log, struct tu
     atomic_store_explicit(&call_log->length, length + 1, memory_order_release);
 }
 
-static inline void tutti_waits_add(struct tutti_waits *waits, struct tutti_entry entry) {
+static inline void tutti_waits_add(struct tutti_waits *waits, struct tutti_call_entry entry) {
     if (waits->count++ < TUTTI_MAX_WAITS)
         waits->entries[waits->count - 1] = entry;
 }
@@ -59,7 +59,7 @@ bool tutti_call_log_set_waits(struct tutti_call_log *call_log, enum tutti_waiter
 
 struct tutti_call_log_copy {
     uint64_t first, end; /* entries are numbered from the communicator's first call */
-    struct tutti_entry entries[TUTTI_CALL_LOG_LENGTH];
+    struct tutti_call_entry entries[TUTTI_CALL_LOG_LENGTH];
     struct tutti_waits waits[TUTTI_WAITER_COUNT];
 };
 
@@ -69,9 +69,11 @@ void tutti_call_log_read(struct tutti_call_log *call_log, struct tutti_call_log_
 /* Declares `wait`, and points it at each listed wait of each waiter in a copy. */
 #define TUTTI_FOR_EACH_WAIT(wait, copy)                                                                                \
     for (const struct tutti_waits *of = (copy)->waits; of < (copy)->waits + TUTTI_WAITER_COUNT; of++)                  \
-        for (const struct tutti_entry *(wait) = of->entries; (wait) < of->entries + tutti_waits_listed(of); (wait)++)
+        for (const struct tutti_call_entry *(wait) = of->entries; (wait) < of->entries + tutti_waits_listed(of);       \
+             (wait)++)
 
-static inline const struct tutti_entry *tutti_call_log_at(const struct tutti_call_log_copy *copy, uint64_t number) {
+static inline const struct tutti_call_entry *tutti_call_log_at(const struct tutti_call_log_copy *copy,
+                                                               uint64_t number) {
     return &copy->entries[number % TUTTI_CALL_LOG_LENGTH];
 }
 

@@ -77,8 +77,9 @@ static inline struct tutti_signature tutti_operation_signature(const struct tutt
                                     .op = (uint32_t)call->op};
 }
 
-static inline struct tutti_entry tutti_operation_entry(const struct tutti_operation *operation, int peer, bool sends) {
-    return (struct tutti_entry){tutti_operation_signature(operation), peer, sends};
+static inline struct tutti_call_entry tutti_operation_entry(const struct tutti_operation *operation, int peer,
+                                                            bool sends) {
+    return (struct tutti_call_entry){tutti_operation_signature(operation), peer, sends};
 }
 
 #endif

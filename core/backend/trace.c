@@ -27,7 +27,7 @@ struct tutti_trace {
     bool named;
     int count;
     struct event {
-        struct tutti_entry call;
+        struct tutti_call_entry call;
         int64_t start, end;
         ncclResult_t result;
     } events[EVENTS_HELD];
@@ -133,7 +133,7 @@ void tutti_trace_try_flush(struct tutti_trace *trace) {
     pthread_mutex_unlock(&trace->lock);
 }
 
-void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t start, int64_t end,
+void tutti_trace_add(struct tutti_trace *trace, struct tutti_call_entry call, int64_t start, int64_t end,
                      ncclResult_t result) {
     pthread_mutex_lock(&trace->lock);
     trace->events[trace->count++] = (struct event){call, start, end, result};

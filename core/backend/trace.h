@@ -11,7 +11,7 @@ struct tutti_trace;
 ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
                               struct tutti_trace **opened);
 /* The thread that runs calls records one with this. The times are from tutti_real_time. */
-void tutti_trace_add(struct tutti_trace *trace, struct tutti_entry call, int64_t start, int64_t end,
+void tutti_trace_add(struct tutti_trace *trace, struct tutti_call_entry call, int64_t start, int64_t end,
                      ncclResult_t result);
 /* Any thread may flush. If the file stays locked, the first drops the events, and the second keeps them for later. */
 void tutti_trace_flush(struct tutti_trace *trace);

@@ -59,12 +59,6 @@ void tutti_child_watch_members(struct tutti_child *child) {
                           child->table->function, rank < parent->nranks ? rank : parent->rank);
 }
 
-static ncclResult_t take_step(struct tutti_child *child, int step) {
-    const struct tutti_child_table *table = child->table;
-    return table->is_in_band ? table->take_step(child, step)
-                             : TUTTI_KEPT_OPEN(child->parent, table->function, table->take_step(child, step));
-}
-
 /* Returns at the first failure, since the other joins may be waiting for the rank that failed. If a rank dies before it
  * has checked in with a split's root, only the parent notices. But a rank that has done its part may also abort the
  * parent, so the children get ORPHAN_TIME to finish. A child that has its peer infos notices deaths by itself. */
@@ -124,10 +118,14 @@ static ncclResult_t commit_all(const struct tutti_children *children, ncclResult
 }
 
 ncclResult_t tutti_children_make(const struct tutti_group *group, ncclResult_t result) {
+    const bool has_gathered = !result;
     bool has_splits = false;
     for (int step = 0; step < TUTTI_CHILD_STEPS; step++)
         TUTTI_FOR_EACH (child, &group->children, node)
-            result = result ? result : take_step(child, step);
+            if (child->table->is_in_band && has_gathered) /* its peers count on it, whatever became of the others */
+                child->table->take_step(child, step);
+            else if (!result)
+                result = TUTTI_KEPT_OPEN(child->parent, child->table->function, child->table->take_step(child, step));
     TUTTI_FOR_EACH (child, &group->children, node) {
         tutti_root_stop(child->args.root);
         has_splits |= child->table->is_in_band;

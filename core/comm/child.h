@@ -5,7 +5,7 @@
 
 #include "core/comm/group.h"
 
-enum { TUTTI_CHILD_STEPS = 8 };
+enum { TUTTI_CHILD_STEPS = 6 };
 
 struct tutti_child_table {
     const char *function; /* for messages */

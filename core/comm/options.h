@@ -3,6 +3,7 @@
 #ifndef TUTTI_COMM_OPTIONS_H
 #define TUTTI_COMM_OPTIONS_H
 
+#include "core/bootstrap/protocol.h"
 #include "core/util/settings.h"
 
 #include <tutti.h>
@@ -18,6 +19,9 @@ struct tutti_ras_table {
     /* Takes one step of an in-place all-gather. Aborting `child`, which may be null, ends a wait. */
     ncclResult_t (*all_gather)(ncclComm_t comm, ncclComm_t child, uint32_t generation, int step, void *items,
                                size_t item_size);
+    /* The leader puts *root, and any other rank waits for it. */
+    ncclResult_t (*share_root)(ncclComm_t comm, ncclComm_t child, uint32_t generation, int leader,
+                               struct tutti_contact *root);
 };
 
 struct tutti_options {

@@ -1,6 +1,6 @@
-/* This implements ncclCommSplit with two all-gathers among the parent's ranks. The first shares the colors and keys.
- * The second shares the contact of the bootstrap root that each color's first rank has started. Both are ordinary
- * operations on the parent, unless it has been revoked. It then has no connections, so they go through its KVS. */
+/* This implements ncclCommSplit. The parent's ranks all-gather their colors and keys. Each color's first rank, its
+ * leader, then starts a bootstrap root and tells the others where that is. Both exchanges are ordinary all-gathers on
+ * the parent, unless it has been revoked. It then has no connections, so they go through its KVS. */
 #include "core/comm/child.h"
 
 #include "core/bootstrap/rpc.h"
@@ -22,7 +22,7 @@ static bool goes_before(const struct color_key *all, int a, int b) {
     return all[a].key != all[b].key ? all[a].key < all[b].key : a < b;
 }
 
-/* Runs between the two all-gathers. A root that cannot start leaves its contact empty. */
+/* Runs between the two exchanges. A root that cannot start leaves its contact empty. */
 static void find_rank_and_leader(void *argument) {
     struct split *split = argument;
     struct tutti_child *child = &split->child;
@@ -58,21 +58,27 @@ static ncclResult_t take_step_in_band(struct tutti_child *child, int step) {
     return ncclSuccess;
 }
 
+/* A color asks only its own leader for the root, so that a rank's failure does not reach the other colors. A rank that
+ * fails may be a leader, so it shares an empty contact. */
 static ncclResult_t take_step_out_of_band(struct tutti_child *child, int step) {
-    enum { STEPS = TUTTI_ALL_GATHER_LINGER };
-    _Static_assert(2 * STEPS < TUTTI_CHILD_STEPS, "the two all-gathers must fit");
+    enum { LEAD = TUTTI_ALL_GATHER_LINGER, FOLLOW, LINGER };
     struct split *split = (struct split *)child;
-    __auto_type all_gather = child->parent->options.ras->all_gather;
-    if (step < STEPS)
-        return all_gather(child->parent, child->comm, 2 * split->number, step, split->color_keys,
-                          sizeof *split->color_keys);
-    if (step == STEPS)
+    ncclComm_t parent = child->parent;
+    ncclResult_t result = ncclSuccess;
+    if (step < LEAD || step == LINGER)
+        result = parent->options.ras->all_gather(parent, child->comm, split->number,
+                                                 step < LEAD ? step : TUTTI_ALL_GATHER_LINGER, split->color_keys,
+                                                 sizeof *split->color_keys);
+    if (result)
+        parent->options.ras->share_root(parent, NULL, split->number, parent->rank, &(struct tutti_contact){0});
+    if (step == LEAD)
         find_rank_and_leader(split);
-    if (step == 2 * STEPS)
+    if (child->comm && step == (child->leader == parent->rank ? LEAD : FOLLOW))
+        result = parent->options.ras->share_root(parent, child->comm, split->number, child->leader,
+                                                 &split->roots[child->leader]);
+    if (step == FOLLOW && !result)
         join(split);
-    return step > 2 * STEPS ? ncclSuccess
-                            : all_gather(child->parent, child->comm, 2 * split->number + 1, step - STEPS, split->roots,
-                                         sizeof *split->roots);
+    return result;
 }
 
 /* No member can have finished the join while this rank has no peer infos, so a member that is gone has died. */

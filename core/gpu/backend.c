@@ -207,6 +207,8 @@ static ncclResult_t place(struct tutti_backend *backend, const char *function, s
     ncclResult_t result = ncclSuccess;
     for (size_t i = 0; i < TUTTI_LENGTH(buffers) && operation->on_gpu && !result; i++)
         result = reach(gpu, function, &buffers[i]);
+    if (result == ncclUnhandledCudaError) /* the call is valid, so the peers are waiting for it */
+        tutti_health_escalate(gpu->health, result);
     if (!result)
         gpu->last_call_on_gpu = operation->on_gpu;
     if (operation->on_gpu) {

@@ -126,7 +126,7 @@ static bool offer_host_memory(struct tutti_gpu_connection *conn) {
     mapping.start = tutti_memory_create("tutti-gpu-shm", mapping.size, &fd);
     conn->own = mapping.start ? tutti_resources_try_pin(conn->gpu->resources, mapping) : NULL;
     bool posted =
-        conn->own && !tutti_fd_socket_post_patiently(&oob->peer_infos[rank], rank, name_memory(conn, oob->rank), fd);
+        conn->own && !tutti_fd_socket_post_retrying(&oob->peer_infos[rank], rank, name_memory(conn, oob->rank), fd);
     tutti_fd_close(fd);
     if (!conn->own)
         return mapping.start ? pass_refusal_on(conn) : refuse(conn, "shared memory cannot be made");

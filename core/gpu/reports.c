@@ -33,7 +33,7 @@ static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutt
     return polls > relay->polls_at_goodbye + POLLS_TO_BE_SURE && tutti_gpu_poll(&watch->frame) == relay->awaited_frame;
 }
 
-static void add_wait(struct tutti_waits *waits, struct tutti_entry entry, int64_t since) {
+static void add_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
     for (int i = 0; i < tutti_waits_listed(waits); i++)
         if (waits->entries[i].peer == entry.peer && waits->entries[i].sends == entry.sends)
             return;
@@ -66,7 +66,8 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
     } else if (has_peer_closed(conn, relay, watch)) {
         tutti_peer_fail_for_leaving(conn->peer, &call);
     } else if (tutti_now() - relay->waiting_since >= LONG_WAIT) {
-        add_wait(waits, (struct tutti_entry){tutti_signature_of_call(call), rank, index % 2}, relay->waiting_since);
+        add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(call), rank, index % 2},
+                 relay->waiting_since);
     }
 }
 

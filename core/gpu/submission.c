@@ -142,14 +142,16 @@ void tutti_submission_list_waits(struct tutti_operation *operation, struct tutti
         if (tutti_is_collective(operation) ? conn->conn_index == TUTTI_COLLECTIVE_CONN
                                            : conn->conn_index == TUTTI_P2P_CONN && conn->peer->rank == operation->peer)
             tutti_waits_add(waits, tutti_operation_entry(operation, conn->peer->rank, operation->sends));
-    if (operation == TAILQ_FIRST(&gpu->submission.operations))
+    if (gpu->colocated.count && operation == TAILQ_FIRST(&gpu->submission.operations))
         tutti_colocated_list_waits(gpu, waits);
 }
 
 void tutti_submission_abandon(struct tutti_backend *backend) {
     struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
-    tutti_lock(TUTTI_LOCK_COLOCATED);
+    if (gpu->colocated.count) /* another communicator may hold the lock for the length of a launch */
+        tutti_lock(TUTTI_LOCK_COLOCATED);
     gpu->colocated.pending = false;
     gpu->submission.leader = NULL;
-    tutti_unlock(TUTTI_LOCK_COLOCATED);
+    if (gpu->colocated.count)
+        tutti_unlock(TUTTI_LOCK_COLOCATED);
 }

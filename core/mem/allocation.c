@@ -108,6 +108,8 @@ bool tutti_memory_free(void *start) {
     struct tutti_memory_block *block = (struct tutti_memory_block *)tutti_registry_find(&tutti_memory_blocks, start, 1);
     bool known = block && block->region.start == start;
     if (known) {
+        if (block->fork_depth != tutti_fork_depth) /* the parent's threads may have been changing the handles */
+            TAILQ_INIT(&block->region.handles);
         tutti_registry_remove(&tutti_memory_blocks, &block->region);
         shared_count -= block->fd >= 0;
     }

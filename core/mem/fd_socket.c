@@ -63,7 +63,7 @@ int tutti_fd_socket_post(const struct tutti_peer_info *to, int to_rank, struct t
 }
 
 /* The receiver's backlog is full only until its control thread gets a turn. */
-int tutti_fd_socket_post_patiently(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd) {
+int tutti_fd_socket_post_retrying(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd) {
     int64_t deadline = tutti_now() + TUTTI_SECOND;
     int error;
     while ((error = tutti_fd_socket_post(to, to_rank, name, fd)) == EAGAIN && tutti_now() < deadline)

@@ -37,7 +37,7 @@ void tutti_fd_socket_close(struct tutti_fd_socket *fd_socket);
 /* Sends a descriptor without waiting. Returns an errno value, which is EAGAIN if the caller should try again. */
 int tutti_fd_socket_post(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
 /* Does the same, but retries for up to a second. */
-int tutti_fd_socket_post_patiently(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
+int tutti_fd_socket_post_retrying(const struct tutti_peer_info *to, int to_rank, struct tutti_fd_name name, int fd);
 /* Gives the caller the named mapping. Returns false if it did not come or could not be mapped. Any thread may call
  * it. */
 bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name, struct tutti_mapping *mapping);

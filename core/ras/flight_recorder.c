@@ -20,7 +20,7 @@ struct dump {
     char **texts; /* by rank; null if memory ran out */
 };
 
-static void write_entry(FILE *file, const struct tutti_entry *entry, bool is_first, bool has_peer) {
+static void write_entry(FILE *file, const struct tutti_call_entry *entry, bool is_first, bool has_peer) {
     fputs(is_first ? "{" : ", {", file);
     tutti_signature_write_json(file, &entry->signature);
     if (has_peer || entry->signature.collective == TUTTI_SEND_RECV)

@@ -13,7 +13,7 @@ ncclResult_t tutti_flight_recorder_dump(ncclComm_t comm, char **json);
 
 /* Compares a call that a peer has reported with this rank's call of the same number, if that is still in the log. */
 void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
-                          const struct tutti_entry *peer_call);
+                          const struct tutti_call_entry *peer_call);
 /* Fails the communicator for data whose signature is not the expected one. It may wait a moment for the peer to name
  * the first calls that differ. */
 void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tutti_signature *own,

@@ -209,3 +209,11 @@ ncclResult_t tutti_kvs_all_gather(ncclComm_t comm, ncclComm_t child, uint32_t ge
     ncclResult_t stored = tutti_kvs_put(comm, all, items, result ? 0 : size);
     return result ? result : stored;
 }
+
+ncclResult_t tutti_kvs_share_root(ncclComm_t comm, ncclComm_t child, uint32_t generation, int leader,
+                                  struct tutti_contact *root) {
+    const struct tutti_key key = {TUTTI_KEY_SPLIT_ROOT, generation, 0};
+    return leader == comm->rank
+               ? tutti_kvs_put(comm, key, root, sizeof *root)
+               : tutti_kvs_get(comm, child, "ncclCommSplit", key, leader, leader + 1, root, sizeof *root);
+}

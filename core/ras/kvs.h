@@ -8,13 +8,14 @@
 #include "core/comm/comm.h"
 
 enum tutti_key_kind {
-    TUTTI_KEY_VOTE,    /* the subject is the leader; the value is empty, or the verdict */
-    TUTTI_KEY_VERDICT, /* struct tutti_verdict */
-    TUTTI_KEY_SETTLED, /* empty: every survivor has the verdict */
-    TUTTI_KEY_ITEM,    /* a rank's item in an all-gather */
-    TUTTI_KEY_ITEMS,   /* at rank 0: the items of all ranks */
-    TUTTI_KEY_GROWTH,  /* at rank 0: the struct tutti_contact of a grow's root */
-    TUTTI_KEY_SHRINK,  /* the hash of a rank's list of excluded ranks, and the leader's root */
+    TUTTI_KEY_VOTE,       /* the subject is the leader; the value is empty, or the verdict */
+    TUTTI_KEY_VERDICT,    /* struct tutti_verdict */
+    TUTTI_KEY_SETTLED,    /* empty: every survivor has the verdict */
+    TUTTI_KEY_ITEM,       /* a rank's item in an all-gather */
+    TUTTI_KEY_ITEMS,      /* at rank 0: the items of all ranks */
+    TUTTI_KEY_SPLIT_ROOT, /* at a color's leader: the struct tutti_contact of its root */
+    TUTTI_KEY_GROWTH,     /* at rank 0: the struct tutti_contact of a grow's root */
+    TUTTI_KEY_SHRINK,     /* the hash of a rank's list of excluded ranks, and the leader's root */
 };
 
 enum { TUTTI_ANY_SUBJECT = -1 };
@@ -62,8 +63,10 @@ ncclResult_t tutti_kvs_get(ncclComm_t comm, ncclComm_t child, const char *functi
 ncclResult_t tutti_kvs_fail(ncclComm_t comm, const char *function, int rank, enum tutti_reply reply);
 /* Pings the ranks that are `asked`, and marks those whose hosts do not answer. */
 ncclResult_t tutti_kvs_probe(ncclComm_t comm, const bool *asked, bool *unreachable);
-/* This is the all_gather of struct tutti_ras_table. */
+/* These two are entries of struct tutti_ras_table. */
 ncclResult_t tutti_kvs_all_gather(ncclComm_t comm, ncclComm_t child, uint32_t generation, int step, void *items,
                                   size_t item_size);
+ncclResult_t tutti_kvs_share_root(ncclComm_t comm, ncclComm_t child, uint32_t generation, int leader,
+                                  struct tutti_contact *root);
 
 #endif

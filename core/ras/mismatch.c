@@ -14,15 +14,15 @@ static void show_both(const struct tutti_oob *oob, int peer, const struct tutti_
                                                                         : "");
 }
 
-static bool is_counterpart(const struct tutti_entry *own, int peer, const struct tutti_entry *peer_call) {
+static bool is_counterpart(const struct tutti_call_entry *own, int peer, const struct tutti_call_entry *peer_call) {
     if (own->signature.sequence != peer_call->signature.sequence ||
         is_message(&own->signature) != is_message(&peer_call->signature))
         return false;
     return !is_message(&own->signature) || (own->peer == peer && own->sends != peer_call->sends);
 }
 
-static const struct tutti_entry *find_counterpart(const struct tutti_call_log_copy *call_log, int peer,
-                                                  const struct tutti_entry *peer_call) {
+static const struct tutti_call_entry *find_counterpart(const struct tutti_call_log_copy *call_log, int peer,
+                                                       const struct tutti_call_entry *peer_call) {
     for (uint64_t number = call_log->first; number < call_log->end; number++)
         if (is_counterpart(tutti_call_log_at(call_log, number), peer, peer_call))
             return tutti_call_log_at(call_log, number);
@@ -47,8 +47,8 @@ static bool surrounds(const struct tutti_call_log_copy *call_log, uint32_t seque
 }
 
 void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
-                          const struct tutti_entry *peer_call) {
-    const struct tutti_entry *own = find_counterpart(call_log, peer, peer_call);
+                          const struct tutti_call_entry *peer_call) {
+    const struct tutti_call_entry *own = find_counterpart(call_log, peer, peer_call);
     if (own && !tutti_signatures_match(&own->signature, &peer_call->signature))
         show_both(oob, peer, &own->signature, &peer_call->signature);
     else if (!own && !is_message(&peer_call->signature) && surrounds(call_log, peer_call->signature.sequence))
@@ -61,7 +61,7 @@ void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tut
                            const struct tutti_signature *heard) {
     /* The ranks diverged at the earlier of the two calls. The rank that is ahead looks that call up in its log. */
     int32_t lead = is_message(own) ? 0 : (int32_t)(own->sequence - heard->sequence);
-    struct tutti_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : *own)};
+    struct tutti_call_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : *own)};
     if (lead > 0) {
         struct tutti_call_log_copy call_log;
         ncclComm_t comm = (ncclComm_t)((char *)peers - offsetof(struct ncclComm, peers));

@@ -28,4 +28,4 @@ static void close_ras(ncclComm_t comm) {
     free(ras->link_check.peers);
 }
 
-const struct tutti_ras_table tutti_ras = {attach, close_ras, tutti_kvs_all_gather};
+const struct tutti_ras_table tutti_ras = {attach, close_ras, tutti_kvs_all_gather, tutti_kvs_share_root};

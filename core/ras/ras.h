@@ -20,7 +20,7 @@ struct tutti_ras {
 };
 
 enum {
-    TUTTI_RECENT_CALLS = 3 * TUTTI_MESSAGES_PER_LAYER, /* struct tutti_entry, any number */
+    TUTTI_RECENT_CALLS = 3 * TUTTI_MESSAGES_PER_LAYER, /* struct tutti_call_entry, any number */
     TUTTI_BLOCKERS,                                    /* the reply: struct tutti_blockers */
     TUTTI_DEPARTURE,                                   /* struct tutti_departure_report */
     TUTTI_SHOW_SENDS,                                  /* empty */

@@ -14,14 +14,14 @@ static bool is_neighbour(ncclComm_t comm, int rank) {
     return !(ahead & (ahead - 1)) || !(behind & (behind - 1));
 }
 
-static bool concerns(const struct tutti_entry *entry, int rank, bool with_collectives) {
+static bool concerns(const struct tutti_call_entry *entry, int rank, bool with_collectives) {
     return entry->signature.collective == TUTTI_SEND_RECV ? entry->peer == rank : with_collectives;
 }
 
 static void send_calls(ncclComm_t comm, const struct tutti_call_log_copy *log, struct tutti_oob_connection *to,
                        bool even_if_not_awaited) {
     struct tutti_watched_peer *peer = watched(comm, to->rank);
-    struct tutti_entry calls[MAX_CALLS];
+    struct tutti_call_entry calls[MAX_CALLS];
     size_t count = 0;
     bool awaited = false;
     TUTTI_FOR_EACH_WAIT (wait, log)
@@ -160,7 +160,7 @@ static void send_last_calls(void *owner, enum tutti_leave how) {
 
 static bool on_calls(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
     ncclComm_t comm = owner;
-    const struct tutti_entry *calls = payload;
+    const struct tutti_call_entry *calls = payload;
     struct tutti_call_log_copy log;
     struct tutti_blockers reply = {0};
     if (size % sizeof *calls || size / sizeof *calls > MAX_CALLS)

@@ -36,7 +36,10 @@ static bool take_incoming(struct tutti_host_queue *queue, struct tutti_scheduler
     if (is_idle)
         tutti_scheduler_init(scheduler);
     for (struct tutti_batch *batch; (batch = TUTTI_POP(&taken, node));)
-        tutti_scheduler_add(scheduler, batch);
+        if ((batch->result = tutti_health_report(queue->context->health))) /* earlier batches may yet finish */
+            TAILQ_INSERT_TAIL(&scheduler->ended, batch, node);
+        else
+            tutti_scheduler_add(scheduler, batch);
     return has_work;
 }
 

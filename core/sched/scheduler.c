@@ -43,16 +43,14 @@ void tutti_scheduler_add(struct tutti_scheduler *scheduler, struct tutti_batch *
     TUTTI_FOR_EACH (operation, &batch->operations, in_batch) {
         const struct tutti_backend *backend = operation->backend;
         struct tutti_context *context = backend->context;
-        bool has_failed = tutti_health_result(context->health);
+
         if (!context->is_scheduled)
             TAILQ_INSERT_TAIL(&scheduler->contexts, context, in_scheduler);
         context->is_scheduled = true;
-        if (!has_failed)
-            number_and_log(context, operation);
+        number_and_log(context, operation);
         if (operation->finished || operation->skipped)
             continue;
-        if (has_failed)
-            scheduler->failed = context;
+
         operation->batch = batch;
         batch->unfinished++;
         operation->queue = backend->table->find_queue ? backend->table->find_queue(operation) : NULL;
@@ -151,7 +149,7 @@ __attribute__((cold)) static void give_up(struct tutti_scheduler *scheduler, str
 }
 
 void tutti_scheduler_advance(struct tutti_scheduler *scheduler) {
-    struct tutti_context *failed = scheduler->failed ? scheduler->failed : take_turn(scheduler);
+    struct tutti_context *failed = take_turn(scheduler);
     if (failed)
         give_up(scheduler, failed->health);
     if (TAILQ_EMPTY(&scheduler->active))

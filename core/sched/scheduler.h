@@ -12,7 +12,7 @@ struct tutti_scheduler {
     struct tutti_operations active;
     TAILQ_HEAD(, tutti_batch) ended;      /* for the caller to take. Each has its `result`. */
     TAILQ_HEAD(, tutti_context) contexts; /* of the operations, until none is active */
-    struct tutti_context *failed;
+
     struct tutti_backoff backoff;
     int64_t told_after; /* how long the wait had lasted when the watchdogs were last told of it; 0 if they were not */
     int64_t failure_seen_at;

@@ -193,7 +193,7 @@ struct Round {
 };
 
 // This is a grid barrier across the work record's blocks.
-DEVICE bool meet_work(Block &block) {
+DEVICE bool grid_barrier(Block &block) {
     const tutti_gpu_address arrivals = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, arrivals);
     const tutti_gpu_address generation = ADDRESS_OF(block.shared.work.state, tutti_gpu_state, generation);
     if (thread_index() == 0) {
@@ -221,7 +221,7 @@ DEVICE void read_scalar(tutti_gpu_collective &collective) {
 
 DEVICE bool run_collective(Block &block, uint32_t start, uint32_t channel) {
     tutti_gpu_collective &collective = block.shared.collective;
-    if (uniform(collective.follows_hazard) && !meet_work(block))
+    if (uniform(collective.follows_hazard) && !grid_barrier(block))
         return false;
     const uint32_t channels = uniform(collective.channels), slices = uniform(collective.slice_count);
     if (channel >= least(channels, slices))

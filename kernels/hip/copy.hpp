@@ -20,7 +20,7 @@ template <class Unit> DEVICE void copy_units(tutti_gpu_address to, tutti_gpu_add
     }
 }
 
-DEVICE void copy_plain(tutti_gpu_address to, tutti_gpu_address from, uint32_t bytes) {
+DEVICE void copy_simple(tutti_gpu_address to, tutti_gpu_address from, uint32_t bytes) {
     uint32_t misalignment = (uint32_t)(to | from), rest = bytes;
     if (misalignment % sizeof(Vector) == 0) {
         copy_units<Vector>(to, from, bytes / sizeof(Vector));
@@ -73,7 +73,7 @@ DEVICE bool persists_for_data(Block &block, const Job &listed, uint32_t &polls) 
 }
 
 // `job` is a uniform copy of `listed`.
-DEVICE void copy_flagged(Block &block, const Job &job, const Job &listed) {
+DEVICE void copy_ll(Block &block, const Job &job, const Job &listed) {
     const uint32_t count = (job.bytes + 3) / 4;
     for (uint32_t first = thread_index() % wave_size(); first < count; first += COPY_UNROLL * wave_size()) {
         uint64_t words[COPY_UNROLL];
@@ -116,8 +116,8 @@ DEVICE void do_jobs(Block &block, uint32_t first_job, uint32_t job_count, uint32
         const Job job = {uniform_address(listed.to),        uniform_address(listed.from),        bytes,
                          (uint16_t)uniform(listed.to_flag), (uint16_t)uniform(listed.from_flag), 0};
         if (job.to_flag || job.from_flag)
-            copy_flagged(block, job, listed);
+            copy_ll(block, job, listed);
         else
-            copy_plain(job.to + offset, job.from + offset, least(piece, bytes - offset));
+            copy_simple(job.to + offset, job.from + offset, least(piece, bytes - offset));
     }
 }

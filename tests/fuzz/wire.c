@@ -51,10 +51,10 @@ static void send_messages(const struct tutti_control *control, int fd, const uin
                                      4,
                                      sizeof(struct tutti_place),
                                      sizeof(struct tutti_failure),
-                                     sizeof(struct tutti_entry),
+                                     sizeof(struct tutti_call_entry),
                                      sizeof(struct tutti_check_in) + sizeof(struct tutti_peer_info),
                                      RANKS * sizeof(struct tutti_peer_info),
-                                     3 * sizeof(struct tutti_entry)};
+                                     3 * sizeof(struct tutti_call_entry)};
     for (const uint8_t *end = data + size; end - data >= 3;) {
         size_t given = tutti_min(data[2], (size_t)(end - data) - 3), kind = data[1] % 16;
         uint32_t type = data[0] % (TUTTI_MESSAGE_TYPES + 1);
@@ -85,10 +85,11 @@ static void feed_root(const uint8_t *data, size_t size) {
 
 static void give_peer_infos(ncclComm_t comm, const struct tutti_peer_info *info) {
     struct tutti_control *control = &comm->control;
-    require((control->oob.peer_infos = malloc(RANKS * sizeof *info)));
+    control->oob.peer_infos = malloc(RANKS * sizeof *info);
+    require(control->oob.peer_infos != NULL);
     for (uint32_t rank = 0; rank < RANKS; rank++) {
         control->oob.peer_infos[rank] = *info;
-        tutti_call_log_add(&comm->context.call_log, (struct tutti_entry){.signature.sequence = 2 * rank + 1});
+        tutti_call_log_add(&comm->context.call_log, (struct tutti_call_entry){.signature.sequence = 2 * rank + 1});
     }
     for (int i = 0; i < control->service_count; i++)
         if (control->services[i].table->on_peer_infos)

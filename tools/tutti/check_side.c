@@ -29,7 +29,7 @@ ncclResult_t leave_call(struct side *side, ncclResult_t result) {
 
 void require_success(struct side *side, const char *name, ncclResult_t result) {
     if (result)
-        violation(side, "%s failed with result %d: %s", name, (int)result, tutti_network_take_complaint(result));
+        violation(side, "%s failed with result %d: %s", name, (int)result, tutti_network_take_warning(result));
 }
 
 void start_plugin(struct side *side, const struct tutti_settings *settings, const char *item) {

@@ -15,7 +15,7 @@ static void print_device(const struct tutti_plugin *plugin, int device) {
     ncclNetProperties_v12_t properties;
     ncclResult_t result = tutti_plugin_properties(plugin, device, &properties);
     if (result) {
-        print_escaped_line("    %d: cannot be described: %s", device, tutti_network_take_complaint(result));
+        print_escaped_line("    %d: cannot be described: %s", device, tutti_network_take_warning(result));
         return;
     }
     char details[TUTTI_MESSAGE_BYTES] = "";

@@ -66,7 +66,7 @@ static int launch(struct job *job) {
     }
     if (supervisor == 0) {
         close(lifeline[0]);
-        exit(keep_job(job, lifeline[1]));
+        exit(supervise_job(job, lifeline[1]));
     }
     close(lifeline[1]);
     int wait_status = relay_signals(supervisor, lifeline[0]);

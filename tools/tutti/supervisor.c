@@ -175,7 +175,7 @@ static bool start_job(struct supervisor *supervisor, const struct job *job) {
     return true;
 }
 
-int keep_job(struct job *job, int lifeline) {
+int supervise_job(struct job *job, int lifeline) {
     struct signal_order first;
     if (TEMP_FAILURE_RETRY(read(lifeline, &first, sizeof first)) != sizeof first)
         return EXIT_FAILURE;

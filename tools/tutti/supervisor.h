@@ -23,6 +23,6 @@ bool is_forwarded(int signal_number);
 int shell_status(int wait_status);
 
 /* Runs the job to its end, and returns the exit status. */
-int keep_job(struct job *job, int lifeline);
+int supervise_job(struct job *job, int lifeline);
 
 #endif

@@ -93,7 +93,7 @@ static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, 
 /* A sender reports its own failure, since it can wait to hear whether the peer's came first. */
 static void conclude(const struct tutti_peers *peers, struct job *job, ncclResult_t result) {
     struct tutti_connection *conn = job->conn;
-    const char *problem = result ? tutti_network_take_complaint(result) : NULL;
+    const char *problem = result ? tutti_network_take_warning(result) : NULL;
     if (problem && job->sends)
         conn->problem = strdup(problem);
     if (problem && !conn->problem) {

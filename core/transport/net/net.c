@@ -123,19 +123,26 @@ static void deregister(struct tutti_handle *handle) {
 }
 
 /* A region is registered with a NIC when that NIC first carries it. */
-static void use_region(struct nic *nic, struct tutti_region *region) {
+static void use_region(struct tutti_registry *registry, struct nic *nic, struct tutti_region *region) {
     struct registration *registration = tutti_handle_find(&nic->registrations, region);
-    if (!registration && (registration = tutti_handle_add(&nic->registrations, region))) {
-        ncclResult_t result = nic->plugin->regMr(nic->plugin, nic->comm, region->start, region->size, NCCL_PTR_HOST,
-                                                 &registration->mhandle);
-        registration->is_refused = result != ncclSuccess;
-        if (result)
-            tutti_warn_once("a registered buffer of %zu bytes is copied after all: %s", region->size,
-                            tutti_network_take_complaint(result));
-    }
-    if (!registration || registration->is_refused)
+    const struct tutti_region range = *region;
+    bool is_new = !registration;
+    if (is_new && !(registration = tutti_handle_add(&nic->registrations, region)))
         return;
     registration->handle.in_use = true;
+    if (is_new) {
+        pthread_mutex_unlock(&registry->lock); /* pinning takes long, and the control thread needs the lock */
+        ncclResult_t result =
+            nic->plugin->regMr(nic->plugin, nic->comm, range.start, range.size, NCCL_PTR_HOST, &registration->mhandle);
+        if ((registration->is_refused = result != ncclSuccess))
+            tutti_warn_once("a registered buffer of %zu bytes is copied after all: %s", range.size,
+                            tutti_network_take_warning(result));
+        pthread_mutex_lock(&registry->lock);
+    }
+    if (registration->is_refused) {
+        tutti_handle_end_use(&registration->handle);
+        return;
+    }
     nic->registration = registration;
     nic->data_mhandle = registration->mhandle;
 }
@@ -151,7 +158,7 @@ static bool cover_data(const struct net_transport *net, struct nic *nic, const s
     pthread_mutex_lock(&net->registry->lock);
     struct tutti_region *region = tutti_registry_find(net->registry, transfer->data, transfer->size);
     if (region && plugin->close_ends_requests)
-        use_region(nic, region);
+        use_region(net->registry, nic, region);
     else if (region)
         tutti_warn_once("registered host buffers are copied, since the network %s does not promise to leave them "
                         "alone after a call has failed",
@@ -222,7 +229,7 @@ static enum tutti_progress drive(struct net_transport *net, const struct tutti_t
         ncclResult_t result = drive_nic(net, index, transfer, end);
         net->transport.is_remote_error = result == ncclRemoteError;
         if (result)
-            return tutti_transport_fail(&net->transport, tutti_network_take_complaint(result));
+            return tutti_transport_fail(&net->transport, tutti_network_take_warning(result));
     } while (++index < tutti_min(net->nic_count, end));
     return next_is_complete(net) ? TUTTI_MOVED : TUTTI_IDLE;
 }
@@ -297,7 +304,7 @@ static enum tutti_progress flush(struct net_transport *net, struct tutti_transfe
         result = net->plugin->test(net->flush_request, &done, &(int){0});
     }
     net->flush = done || !net->flush_request ? FLUSHED : FLUSHING;
-    return result ? tutti_transport_fail(&net->transport, tutti_network_take_complaint(result)) : TUTTI_IDLE;
+    return result ? tutti_transport_fail(&net->transport, tutti_network_take_warning(result)) : TUTTI_IDLE;
 }
 
 static const char damaged_header[] = "the plugin delivered a damaged header";
@@ -404,7 +411,7 @@ static const char *equip(const struct net_transport *net, struct nic *nic) {
     ncclResult_t result =
         net->plugin->regMr(net->plugin, nic->comm, buffers, net->buffer_bytes, NCCL_PTR_HOST, &nic->buffers_mhandle);
     nic->buffers_registered = !result;
-    return result ? tutti_network_take_complaint(result) : NULL;
+    return result ? tutti_network_take_warning(result) : NULL;
 }
 
 struct tutti_transport *tutti_net_transport_open(const struct tutti_plugin *plugin, struct tutti_registry *registry,
@@ -451,5 +458,5 @@ const char *tutti_net_transport_set_memory(struct tutti_transport *transport, co
                                memory->on_device ? NCCL_PTR_CUDA : NCCL_PTR_HOST, &nic->data_mhandle);
     nic->owns_data_mhandle = !result;
     net->on_device = memory->on_device;
-    return result ? tutti_network_take_complaint(result) : NULL;
+    return result ? tutti_network_take_warning(result) : NULL;
 }

@@ -33,7 +33,7 @@ static void log_for_plugin(ncclDebugLogLevel level, unsigned long flags, const c
     tutti_log(level == NCCL_LOG_WARN && starting_with ? NCCL_LOG_INFO : level, "%s", text);
 }
 
-const char *tutti_network_take_complaint(ncclResult_t result) {
+const char *tutti_network_take_warning(ncclResult_t result) {
     if (!complaint_is_new)
         snprintf(complaint, sizeof complaint, "the plugin returned error %d and gave no reason", (int)result);
     complaint_is_new = false;
@@ -73,7 +73,7 @@ static const char *list_devices(struct tutti_network *network) {
         return NULL;
     if (!result && network->device_count > 0)
         return "the host can drive none of its devices with host memory and 1 MiB messages";
-    return result || complaint_is_new ? tutti_network_take_complaint(result) : "it found no device";
+    return result || complaint_is_new ? tutti_network_take_warning(result) : "it found no device";
 }
 
 bool tutti_network_is_sockets(const struct tutti_network *network) {
@@ -117,7 +117,7 @@ static const char *start(const struct tutti_network_request *request, const stru
     ncclResult_t result = init(request, &network->plugin);
     network->started = !result;
     network->misconfigured = result == ncclInvalidArgument || result == ncclInvalidUsage;
-    const char *problem = result ? tutti_network_take_complaint(result) : list_devices(network);
+    const char *problem = result ? tutti_network_take_warning(result) : list_devices(network);
     if (problem)
         tutti_network_close(network);
     else

@@ -51,7 +51,7 @@ int tutti_network_host_timeout(const struct tutti_network *network, const struct
 bool tutti_network_next_item(const char **list, char item[PATH_MAX]);
 
 /* Returns and clears the last warning that a plugin logged on this thread, or else a text that names `result`. */
-const char *tutti_network_take_complaint(ncclResult_t result);
+const char *tutti_network_take_warning(ncclResult_t result);
 
 struct tutti_plugin_file {
     struct tutti_plugin plugin; /* its table is null if it did not load */

@@ -54,15 +54,14 @@ bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_s
         return false;
     tutti_lock(TUTTI_LOCK_MEMORY);
     struct posted_block *posted = find_posted(blocks, data, size);
-    if (posted) {
-        const struct tutti_memory_block *block = (const struct tutti_memory_block *)posted->handle.region;
-        struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block->region.range.serial};
-        posted->is_posted = posted->is_posted || !tutti_fd_socket_post(ends->peer_info, ends->peer, name, block->fd);
-        *place = (struct tutti_block_place){name.block, (uint64_t)block->fd, (uint64_t)(data - block->region.start)};
-    }
-    bool is_usable = posted && posted->is_posted && !posted->is_declined;
-    tutti_unlock(TUTTI_LOCK_MEMORY);
-    return is_usable;
+    tutti_unlock(TUTTI_LOCK_MEMORY); /* the program does not free a block while it sends from it */
+    if (!posted)
+        return false;
+    const struct tutti_memory_block *block = (const struct tutti_memory_block *)posted->handle.region;
+    struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block->region.range.serial};
+    posted->is_posted = posted->is_posted || !tutti_fd_socket_post(ends->peer_info, ends->peer, name, block->fd);
+    *place = (struct tutti_block_place){name.block, (uint64_t)block->fd, (uint64_t)(data - block->region.start)};
+    return posted->is_posted && !posted->is_declined;
 }
 
 void tutti_shm_blocks_note_declined(struct tutti_shm_blocks *blocks, const char *data) {

@@ -227,7 +227,7 @@ static int share_ring(struct sender *sender) {
     sender->ring->cookie_address = &sender->cookie;
     struct tutti_fd_name name = {sender->ends.rank, (int16_t)sender->ends.conn_index, .writable = true};
     if (!error)
-        error = tutti_fd_socket_post_patiently(sender->ends.peer_info, sender->ends.peer, name, fd);
+        error = tutti_fd_socket_post_retrying(sender->ends.peer_info, sender->ends.peer, name, fd);
     tutti_fd_close(fd);
     return error;
 }

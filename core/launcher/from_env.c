@@ -1,4 +1,4 @@
-#include "core/launcher/meet.h"
+#include "core/launcher/from_env.h"
 
 #include "core/bootstrap/fixed_rendezvous.h"
 #include "core/comm/init.h"
