@@ -1,6 +1,6 @@
 /* Which algorithm a call gets. */
 #include "core/plan/cost.h"
-#include "core/util/algorithm_list.h"
+#include "core/util/settings.h"
 #include "tests/support/harness.h"
 #include "tests/support/placement.h"
 #include "tests/support/random.h"

@@ -1,6 +1,5 @@
 /* Where settings come from, and what values they take. Loading changes the process's logging, so it is done in
  * children. */
-#include "core/util/algorithm_list.h"
 #include "core/util/log.h"
 #include "core/util/settings.h"
 #include "core/util/system.h"

@@ -1,6 +1,6 @@
 /* The calls that join a launcher's job. They are not in init.c, so that only their callers link launcher/. */
 #include "core/api/api.h"
-#include "core/launcher/from_env.h"
+#include "core/launcher/job.h"
 #include "core/ras/ras.h"
 
 ncclResult_t tuttiCommInitFromEnvOptions(ncclComm_t *comm, const tuttiOptions_t *options) {

@@ -3,34 +3,27 @@
 #include "core/ras/ras.h"
 
 /* A communicator that has failed still knows its ranks, if it ever did. */
-static ncclResult_t check_query(const char *function, ncclComm_t comm, const void *answer) {
+static ncclResult_t query(const char *function, ncclComm_t comm, size_t offset, int *answer) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
-    if (!result)
-        result = tutti_check_pointer(answer, function, "the place for the answer");
-    return result || comm->control.joined ? result : tutti_comm_check_ready(comm, function);
+    if (result || (result = tutti_check_pointer(answer, function, "the place for the answer")) ||
+        (!comm->control.joined && (result = tutti_comm_check_ready(comm, function))))
+        return result;
+    *answer = *(const int *)((const char *)comm + offset);
+    return ncclSuccess;
 }
 
 ncclResult_t pncclCommCount(ncclComm_t comm, int *count) {
-    ncclResult_t result = check_query("ncclCommCount", comm, count);
-    if (!result)
-        *count = comm->nranks;
-    return result;
+    return query("ncclCommCount", comm, offsetof(struct ncclComm, nranks), count);
 }
 TUTTI_EXPORT(ncclCommCount);
 
 ncclResult_t pncclCommUserRank(ncclComm_t comm, int *rank) {
-    ncclResult_t result = check_query("ncclCommUserRank", comm, rank);
-    if (!result)
-        *rank = comm->rank;
-    return result;
+    return query("ncclCommUserRank", comm, offsetof(struct ncclComm, rank), rank);
 }
 TUTTI_EXPORT(ncclCommUserRank);
 
 ncclResult_t pncclCommCuDevice(ncclComm_t comm, int *device) {
-    ncclResult_t result = check_query("ncclCommCuDevice", comm, device);
-    if (!result)
-        *device = comm->device;
-    return result;
+    return query("ncclCommCuDevice", comm, offsetof(struct ncclComm, device), device);
 }
 TUTTI_EXPORT(ncclCommCuDevice);
 

@@ -118,18 +118,11 @@ static void flush(struct tutti_trace *trace, bool can_retry) {
     trace->count = 0;
 }
 
-void tutti_trace_flush(struct tutti_trace *trace) {
-    pthread_mutex_lock(&trace->lock);
-    if (trace->count)
-        flush(trace, false);
-    pthread_mutex_unlock(&trace->lock);
-}
-
-void tutti_trace_try_flush(struct tutti_trace *trace) {
-    if (pthread_mutex_trylock(&trace->lock) != 0)
+void tutti_trace_flush(struct tutti_trace *trace, bool can_retry) {
+    if ((can_retry ? pthread_mutex_trylock : pthread_mutex_lock)(&trace->lock) != 0)
         return;
     if (trace->count)
-        flush(trace, true);
+        flush(trace, can_retry);
     pthread_mutex_unlock(&trace->lock);
 }
 
@@ -169,7 +162,7 @@ ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, 
 void tutti_trace_close(struct tutti_trace *trace) {
     if (!trace)
         return;
-    tutti_trace_flush(trace);
+    tutti_trace_flush(trace, false);
     tutti_fd_close(trace->fd);
     free(trace);
 }

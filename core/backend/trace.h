@@ -13,9 +13,8 @@ ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, 
 /* The thread that runs calls records one with this. The times are from tutti_real_time. */
 void tutti_trace_add(struct tutti_trace *trace, struct tutti_call_entry call, int64_t start, int64_t end,
                      ncclResult_t result);
-/* Any thread may flush. If the file stays locked, the first drops the events, and the second keeps them for later. */
-void tutti_trace_flush(struct tutti_trace *trace);
-void tutti_trace_try_flush(struct tutti_trace *trace);
+/* Any thread may flush. If the file stays locked, the events are kept if `can_retry`, and otherwise dropped. */
+void tutti_trace_flush(struct tutti_trace *trace, bool can_retry);
 void tutti_trace_close(struct tutti_trace *trace);
 
 #endif

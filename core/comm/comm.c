@@ -6,7 +6,6 @@
 #include "core/gpu/backend.h"
 #include "core/host/backend.h"
 #include "core/topo/cpus.h"
-#include "core/transport/departure.h"
 #include "core/transport/plugin/folders.h"
 
 static void announce_version(const struct tutti_settings *settings) {
@@ -50,12 +49,12 @@ static void learn_topology(void *owner) {
 }
 
 static int64_t try_to_flush_trace(void *context) {
-    tutti_trace_try_flush(((struct tutti_context *)context)->trace);
+    tutti_trace_flush(((struct tutti_context *)context)->trace, true);
     return TUTTI_NEVER;
 }
 
 static void flush_trace(void *context, enum tutti_leave how) {
-    tutti_trace_flush(((struct tutti_context *)context)->trace);
+    tutti_trace_flush(((struct tutti_context *)context)->trace, false);
 }
 
 static ncclResult_t equip(ncclComm_t comm, int device) {

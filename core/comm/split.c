@@ -4,7 +4,6 @@
 #include "core/comm/child.h"
 
 #include "core/bootstrap/rpc.h"
-#include "core/transport/departure.h"
 
 #define PING_INTERVAL (200 * TUTTI_MILLISECOND)
 

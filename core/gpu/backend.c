@@ -1,4 +1,5 @@
-/* The GPU back end's table, and its life cycle: creation, the start at the first call, and teardown. */
+/* The GPU back end's table: its life cycle, which starts at the first call, and what it does with the program's
+ * buffers. */
 #include "core/gpu/backend.h"
 
 #include "core/gpu/gpu.h"
@@ -107,15 +108,11 @@ static ncclResult_t set_up_device(struct tutti_gpu *gpu) {
 }
 
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu) {
-    struct tutti_device_guard guard;
     gpu->kernel.threads = (uint32_t)tutti_min((size_t)gpu->device.max_threads, TUTTI_GPU_MAX_THREADS);
     gpu->kernel.width = (uint32_t)tutti_min(gpu->kernel.threads, TUTTI_GPU_MAX_WIDTH);
     ncclResult_t result = agree_on_channels(gpu);
-    if (!result && !(result = tutti_device_enter(gpu->device.index, &guard))) {
-        result = set_up_device(gpu);
-        tutti_device_leave(&guard);
-    }
-    if (result || (result = tutti_gpu_connections_init(gpu)) || (result = tutti_colocated_register(gpu)) ||
+    if (result || (result = TUTTI_ON_DEVICE(gpu->device.index, set_up_device(gpu))) ||
+        (result = tutti_gpu_connections_init(gpu)) || (result = tutti_colocated_register(gpu)) ||
         (result = tutti_proxy_start(gpu)))
         return result;
     tutti_log(NCCL_LOG_INFO,
@@ -164,20 +161,17 @@ struct buffer {
 
 /* Makes a buffer usable by kernels: pinned memory needs its device address, and another GPU's needs peer access. */
 static ncclResult_t reach(const struct tutti_gpu *gpu, const char *function, const struct buffer *buffer) {
-    struct tutti_device_guard guard;
-    bool is_pinned = buffer->memory.kind == TUTTI_PINNED_MEMORY;
-    if (!is_pinned && (buffer->memory.kind != TUTTI_DEVICE_MEMORY || buffer->memory.device == gpu->device.index))
+    const int own = gpu->device.index, other = buffer->memory.device;
+    if (buffer->memory.kind == TUTTI_PINNED_MEMORY)
+        return TUTTI_ON_DEVICE(own,
+                               TUTTI_GPU_CALL(locate_pinned, (void **)buffer->pointer, (void *)*buffer->pointer, 0));
+    if (buffer->memory.kind != TUTTI_DEVICE_MEMORY || other == own)
         return ncclSuccess;
-    ncclResult_t result = tutti_device_enter(gpu->device.index, &guard);
-    if (result)
-        return result;
-    if (is_pinned)
-        result = TUTTI_GPU_CALL(locate_pinned, (void **)buffer->pointer, (void *)*buffer->pointer, 0);
-    else if (!tutti_device_reach(&gpu->device, buffer->memory.device))
-        result = TUTTI_FAIL(ncclInvalidArgument, "%s: %s is on GPU %d, which the communicator's GPU %d cannot reach",
-                            function, buffer->name, buffer->memory.device, gpu->device.index);
-    tutti_device_leave(&guard);
-    return result;
+    return TUTTI_ON_DEVICE(own, tutti_device_reach(&gpu->device, other)
+                                    ? ncclSuccess
+                                    : TUTTI_FAIL(ncclInvalidArgument,
+                                                 "%s: %s is on GPU %d, which the communicator's GPU %d cannot reach",
+                                                 function, buffer->name, other, own));
 }
 
 static ncclResult_t place(struct tutti_backend *backend, const char *function, struct tutti_operation *operation) {
@@ -266,32 +260,21 @@ static ncclResult_t find_gpu(bool *has_gpu) {
 }
 
 static ncclResult_t allocate_buffer(size_t size, void **start) {
-    struct tutti_device_guard guard;
     bool has_gpu = false;
     int device = 0;
     ncclResult_t result = find_gpu(&has_gpu);
-    if (!result && has_gpu &&
-        !(result = tutti_runtime_check(tutti_runtime.vendor->get_device(&device), "hipGetDevice")) &&
-        !(result = tutti_device_enter(device, &guard))) {
-        result = TUTTI_GPU_CALL(allocate, start, size);
-        tutti_device_leave(&guard);
-    }
-    return result;
+    if (result || !has_gpu || (result = tutti_runtime_check(tutti_runtime.vendor->get_device(&device), "hipGetDevice")))
+        return result;
+    return TUTTI_ON_DEVICE(device, TUTTI_GPU_CALL(allocate, start, size));
 }
 
 /* Programs also free what came from hipMalloc. TUTTI_GPU is ignored, since GPU memory belongs to a loaded runtime. */
 static ncclResult_t free_buffer(void *start, bool *is_known) {
-    struct tutti_device_guard guard;
     char reason[TUTTI_MESSAGE_BYTES];
     bool has_gpu = tutti_runtime_open(TUTTI_GPU_AUTO, TUTTI_LOAD_IF_DRIVER, reason);
     struct tutti_pointer found = has_gpu ? tutti_runtime.vendor->describe_pointer(start) : (struct tutti_pointer){0};
     *is_known = found.kind >= TUTTI_MANAGED_MEMORY;
-    ncclResult_t result = *is_known ? tutti_device_enter(found.device < 0 ? 0 : found.device, &guard) : ncclSuccess;
-    if (*is_known && !result) {
-        result = TUTTI_GPU_CALL(free, start);
-        tutti_device_leave(&guard);
-    }
-    return result;
+    return *is_known ? TUTTI_ON_DEVICE(found.device < 0 ? 0 : found.device, TUTTI_GPU_CALL(free, start)) : ncclSuccess;
 }
 
 const struct tutti_backend_table tutti_gpu_backend = {

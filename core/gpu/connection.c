@@ -1,7 +1,6 @@
 #include "core/gpu/gpu.h"
 
 #include "core/mem/allocation.h"
-#include "core/transport/departure.h"
 #include "core/transport/setup.h"
 #include "plugins/common/descriptor.h"
 

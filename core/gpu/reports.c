@@ -1,6 +1,5 @@
 /* The proxy reads here what kernels report about their connections. */
 #include "core/gpu/gpu.h"
-#include "core/transport/departure.h"
 
 #define LONG_WAIT (100 * TUTTI_MILLISECOND)
 

@@ -1,7 +1,5 @@
 #include "core/gpu/gpu.h"
 
-#include "core/transport/departure.h"
-
 #define FOR_EACH_MEMBER(gpu, leader) TUTTI_FOR_EACH (gpu, &(leader)->submission.members, submission.in_submission)
 
 /* A send to a rank that has left must fail here, since a short one would fit the slots and seem to succeed. */
@@ -76,17 +74,12 @@ static bool open_connections(const struct tutti_gpu *leader, enum tutti_progress
 /* Launches for the members that are on the same GPU as `first`, unless a colocated rank has yet to come. */
 static void launch_on_device(struct tutti_gpu *first, bool has_colocated) {
     struct tutti_gpu_list joint = TAILQ_HEAD_INITIALIZER(joint);
-    struct tutti_device_guard guard;
     for (struct tutti_gpu *gpu = first; gpu; gpu = TAILQ_NEXT(gpu, submission.in_submission))
         if (gpu->device.index == first->device.index && !gpu->submission.launched)
             TAILQ_INSERT_TAIL(&joint, gpu, submission.in_launch);
     if (has_colocated && !tutti_colocated_gather(&joint))
         return;
-    ncclResult_t result = tutti_device_enter(first->device.index, &guard);
-    if (!result) {
-        result = tutti_gpu_launch(&joint);
-        tutti_device_leave(&guard);
-    }
+    ncclResult_t result = TUTTI_ON_DEVICE(first->device.index, tutti_gpu_launch(&joint));
     TUTTI_FOR_EACH (gpu, &joint, submission.in_launch) {
         if (result)
             tutti_health_escalate(gpu->health, result);

@@ -1,6 +1,5 @@
 #include "core/host/executor.h"
 
-#include "core/host/task.h"
 #include "core/transport/connection.h"
 #include "plugins/common/array.h"
 

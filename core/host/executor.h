@@ -6,6 +6,15 @@
 #include "core/backend/backend.h"
 #include "kernels/cpu/reduce.h"
 
+/* A task runs a plan's step that writes to this rank's memory. It copies or reduces its sources as they arrive. */
+struct tutti_task {
+    const struct tutti_step *step;
+    struct tutti_transfer *sources;
+    char *target;
+    size_t done; /* elements */
+    bool finished;
+};
+
 struct tutti_executor {
     struct tutti_backend backend;
     struct tutti_peers *peers;
@@ -40,6 +49,8 @@ static inline struct tutti_executor *tutti_executor_of(const struct tutti_operat
 /* Failures go to the communicator's health. The second function sets the operation's `finished`. */
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
+/* Does a bounded amount of the task, and writes no element at or beyond the index `limit`. */
+enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit);
 
 /* Returns how many of the following collectives can be coalesced with the one that is starting (coalesce.c). */
 int tutti_count_coalesced_calls(const struct tutti_executor *executor);

@@ -1,4 +1,5 @@
-#include "core/host/task.h"
+/* Runs the executor's tasks, piece by piece. */
+#include "core/host/executor.h"
 
 #include "core/transport/connection.h"
 

@@ -1,4 +1,4 @@
-#include "core/launcher/from_env.h"
+/* Gives all ranks of the launcher's job the same unique id, and creates a communicator from it. */
 
 #include "core/bootstrap/fixed_rendezvous.h"
 #include "core/comm/init.h"

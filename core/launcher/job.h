@@ -3,7 +3,7 @@
 #ifndef TUTTI_LAUNCHER_JOB_H
 #define TUTTI_LAUNCHER_JOB_H
 
-#include "core/bootstrap/job_id.h"
+#include "core/comm/options.h"
 
 enum tutti_launcher {
     TUTTI_NO_LAUNCHER,
@@ -43,5 +43,8 @@ const char *tutti_pals_read(struct tutti_pals_job *job);
 /* Returns true if srun --mpi=cray_shasta set the PALS variables. Slurm's own variables are then more reliable, since a
  * nested step inherits the PALS ones. */
 bool tutti_pals_is_from_slurm(void);
+
+/* Implements tuttiCommInitFromEnv. All ranks must call it equally often, and from one thread at a time. */
+ncclResult_t tutti_job_join(const struct tutti_options *options, ncclComm_t *comm);
 
 #endif

@@ -2,8 +2,6 @@
  * any living rank has begun. Each rank floods that number if it is lower than those that it has heard. */
 #include "core/ras/ras.h"
 
-#include "core/transport/departure.h"
-
 /* A framework's watchdog goes on asking for errors for a moment after its last call has completed. */
 #define IDLE_TIME (400 * TUTTI_MILLISECOND)
 #define IDLE_CHECK_INTERVAL (100 * TUTTI_MILLISECOND)

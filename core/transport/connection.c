@@ -1,7 +1,5 @@
 #include "core/transport/connection.h"
 
-#include "core/transport/departure.h"
-
 /* What a rank sent before it died may still be in flight. An RDMA send completes only once it has arrived, but another
  * network may have to send a lost packet again. Some plugins need many polls to deliver anything. */
 #define RDMA_DELIVERY_TIME (20 * TUTTI_MILLISECOND)

@@ -1,4 +1,5 @@
-#include "core/transport/departure.h"
+/* Builds the error for a call that needs a rank which has died, aborted or destroyed its communicator. */
+#include "core/transport/peers.h"
 
 static const char died[] = "died, or ended without destroying its communicator";
 

@@ -123,4 +123,16 @@ void tutti_peers_await_cause(struct tutti_peers *peers, int rank);
 /* The control thread records with this that a rank has left. `counts` is null for a rank that has died. */
 void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_transfer_counts *counts);
 
+/* The text reads "rank 5 (node7) aborted its communicator". It also names an earlier death, which may be the cause. */
+struct tutti_departure_text {
+    char text[320];
+};
+struct tutti_departure_text tutti_departure_describe(const struct tutti_peers *peers, int rank,
+                                                     enum tutti_departure how);
+/* These fail the communicator. `call` may be null. The second is for a peer whose `has_left` is set. */
+__attribute__((cold)) void tutti_departure_fail(const struct tutti_peers *peers, int rank, enum tutti_departure how,
+                                                const struct tutti_signature *call);
+__attribute__((cold)) void tutti_peer_fail_for_leaving(const struct tutti_peer *peer,
+                                                       const struct tutti_signature *call);
+
 #endif

@@ -1,4 +1,5 @@
-#include "core/util/algorithm_list.h"
+/* The parser for NCCL_ALGO, which takes values such as "Ring", "^Ring" and "Direct;AllReduce:TwoShot,Ring". */
+#include "core/util/settings.h"
 
 #include "core/util/log.h"
 

@@ -1,6 +1,5 @@
 #include "core/util/settings.h"
 
-#include "core/util/algorithm_list.h"
 #include "core/util/log.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"

@@ -61,4 +61,7 @@ int tutti_settings_family(const struct tutti_settings *settings);
 /* Exports the config files' settings to the environment, where plugins read them. Hold TUTTI_LOCK_ENVIRONMENT. */
 void tutti_settings_export(const struct tutti_settings *settings);
 
+/* Sets a bit for each algorithm that a collective may use; null text allows all. Returns false for malformed text. */
+bool tutti_algorithm_list_parse(const char *text, uint16_t allowed[TUTTI_COLLECTIVE_COUNT]);
+
 #endif

@@ -1,6 +1,7 @@
 /* `tutti plan`: what the library would do on a cluster that is only described. */
 #include "core/backend/plan_cache.h"
-#include "core/host/task.h"
+#include "core/transport/signature.h"
+
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"

@@ -35,6 +35,16 @@ struct tutti_device_guard {
 ncclResult_t tutti_device_enter(int index, struct tutti_device_guard *guard);
 void tutti_device_leave(struct tutti_device_guard *guard);
 
+/* Evaluates `call`, which gives an ncclResult_t, between those two. */
+#define TUTTI_ON_DEVICE(index, call)                                                                                   \
+    ({                                                                                                                 \
+        struct tutti_device_guard entered;                                                                             \
+        ncclResult_t refusal = tutti_device_enter(index, &entered), outcome = refusal ? refusal : (call);              \
+        if (!refusal)                                                                                                  \
+            tutti_device_leave(&entered);                                                                              \
+        outcome;                                                                                                       \
+    })
+
 /* These two need the device to be current. The first enables peer access to another GPU, and returns true if it can. */
 bool tutti_device_reach(const struct tutti_device *device, int other);
 ncclResult_t tutti_device_load_kernel(const struct tutti_device *device, hipFunction_t *kernel);

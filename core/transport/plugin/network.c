@@ -22,10 +22,7 @@ TUTTI_PRINTF(5)
 static void log_for_plugin(ncclDebugLogLevel level, unsigned long flags, const char *file, int line, const char *format,
                            ...) {
     char text[TUTTI_MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
+    TUTTI_FORMAT(text, sizeof text, format);
     if (level == NCCL_LOG_WARN) {
         memcpy(complaint, text, sizeof complaint);
         complaint_is_new = true;
