@@ -36,7 +36,7 @@ static ncclResult_t pass(struct rank *self, bool as_message, int *ints, size_t c
                         : ncclRecv(ints, count, ncclInt32, 1, self->comm, gpu_stream);
 }
 
-static int *open_ports(struct rank *self) {
+static int *open_connections(struct rank *self) {
     int *ints = gpu_ints(COUNT, 1);
     assert_ok(pass(self, false, ints, 1) ?: pass(self, true, ints, 1) ?: await_gpu(self->comm));
     meet(self);
@@ -52,7 +52,7 @@ static void stop_when_done(struct rank *self) {
     enum { MANY = 100000 };
     int pid = getpid();
     assert_ok(ncclBcast(&pid, 1, ncclInt32, 1, self->comm, NULL));
-    open_ports(self);
+    open_connections(self);
     for (int as_message = 0; as_message < 2; as_message++) {
         int *ints = gpu_ints(MANY, self->rank);
         while (!self->rank && !is_stopped(pid))
@@ -78,7 +78,7 @@ static void a_stream_goes_on_only_when_its_data_has_been_sent(void **state) {
 static void all_send_first(struct rank *self) {
     enum { FULL = 1 << 18 };
     int *own = gpu_ints(FULL, self->rank), *received = gpu_ints(FULL, -1), other = !self->rank;
-    open_ports(self);
+    open_connections(self);
     assert_ok(ncclSend(own, FULL, ncclInt32, other, self->comm, gpu_stream));
     assert_ok(ncclRecv(received, FULL, ncclInt32, other, self->comm, gpu_stream));
     assert_gpu_ints(received, FULL, other);
@@ -92,7 +92,7 @@ static void all_send_many_first(struct rank *self) {
     enum { LONG = 1 << 17 };
     int shorts = *(const int *)self->argument, other = !self->rank;
     int *own = gpu_ints(LONG, self->rank), *received = gpu_ints(LONG + (size_t)shorts, -1);
-    open_ports(self);
+    open_connections(self);
     for (int i = 0; i <= shorts; i++)
         assert_ok(ncclSend(own, i < shorts ? 1 : LONG, ncclInt32, other, self->comm, gpu_stream));
     for (int i = 0; i <= shorts; i++)
@@ -114,7 +114,7 @@ static void await_departure(struct rank *self) {
 }
 
 static void send_to_the_departed(struct rank *self) {
-    int *ints = open_ports(self);
+    int *ints = open_connections(self);
     if (!self->rank)
         return;
     await_departure(self);
@@ -127,7 +127,7 @@ static void a_send_to_a_rank_that_has_left_fails(void **state) {
 }
 
 static void replay_without_the_peer(struct rank *self) {
-    void *graph = capture_sums(gpu_stream, self->comm, open_ports(self), COUNT, 1);
+    void *graph = capture_sums(gpu_stream, self->comm, open_connections(self), COUNT, 1);
     meet(self);
     if (!self->rank) {
         hip(hipGraphLaunch, graph, gpu_stream);
@@ -151,7 +151,7 @@ static void enter_gpu_to_exit(struct rank *self) {
 }
 
 static void stop_after_a_header(struct rank *self) {
-    int *ints = open_ports(self);
+    int *ints = open_connections(self);
     if (self->rank)
         simulator(sim_freeze_after_posts)(TUTTI_GPU_HEADER_WORDS);
     assert_ok(pass(self, false, ints, 1));
@@ -203,7 +203,7 @@ static void *call_during_the_exit(void *argument) {
 static void exit_with_work_undone(struct rank *self) {
     const struct exit_case *how = self->argument;
     pthread_t thread;
-    ints_at_exit = open_ports(self);
+    ints_at_exit = open_connections(self);
     stream_at_exit = gpu_stream;
     if (self->rank) {
         meet(self);

@@ -8,7 +8,7 @@
 
 enum { COUNT = 50000 };
 
-static void on_both_ways(int nranks, void (*body)(struct rank *), const void *argument) {
+static void on_both_gpu_transports(int nranks, void (*body)(struct rank *), const void *argument) {
     use_simulator("hip6");
     unsetenv("NCCL_P2P_DISABLE");
     unsetenv("NCCL_SHM_DISABLE");
@@ -21,7 +21,7 @@ static ncclResult_t sum(ncclComm_t comm, int *ints, size_t count) {
     return ncclAllReduce(ints, ints, count, ncclInt32, ncclSum, comm, gpu_stream) ?: await_gpu(comm);
 }
 
-/* Opens the ports, and gives a buffer of ones. */
+/* Opens the connections, and gives a buffer of ones. */
 static int *warm_up(struct rank *self, ncclComm_t comm) {
     assert_ok(sum(comm, gpu_ints(1, 1), 1));
     int *ints = gpu_ints(COUNT, 1);
@@ -37,7 +37,24 @@ static void lose_a_rank(struct rank *self) {
 }
 
 static void a_death_ends_the_kernels(void **state) {
-    on_both_ways(3, lose_a_rank, NULL);
+    on_both_gpu_transports(3, lose_a_rank, NULL);
+}
+
+static void fail_to_locate_pinned_memory(struct rank *self) {
+    int *ints = warm_up(self, self->comm);
+    if (!self->rank) {
+        hip(hipHostMalloc, &ints, sizeof *ints, 0);
+        simulator(sim_fail)("hipHostGetDevicePointer", 0);
+    }
+    assert_error(sum(self->comm, ints, 1), self->rank ? ncclRemoteError : ncclUnhandledCudaError,
+                 "hipHostGetDevicePointer");
+    meet(self);
+}
+
+static void a_runtime_failure_before_the_launch_reaches_the_peers(void **state) {
+    use_simulator("hip6");
+    setenv("TUTTI_TIMEOUT", "30", 1);
+    run_on_gpus(2, fail_to_locate_pinned_memory);
 }
 
 static void leave_early(struct rank *self) {
@@ -47,8 +64,8 @@ static void leave_early(struct rank *self) {
 }
 
 static void a_rank_that_left_is_missed(void **state) {
-    on_both_ways(2, leave_early, NULL);
-    on_both_ways(2, leave_early, "after a call");
+    on_both_gpu_transports(2, leave_early, NULL);
+    on_both_gpu_transports(2, leave_early, "after a call");
 }
 
 static void differ_in_count(struct rank *self) {
@@ -85,9 +102,9 @@ static void replay_different_graphs(struct rank *self) {
 }
 
 static void calls_that_differ_are_shown_and_take_in_nothing(void **state) {
-    on_both_ways(2, differ_in_count, NULL);
-    on_both_ways(2, differ_in_root_and_run_far_ahead, NULL);
-    on_both_ways(2, replay_different_graphs, NULL);
+    on_both_gpu_transports(2, differ_in_count, NULL);
+    on_both_gpu_transports(2, differ_in_root_and_run_far_ahead, NULL);
+    on_both_gpu_transports(2, replay_different_graphs, NULL);
 }
 
 static void differ_in_memory(struct rank *self) {
@@ -191,7 +208,7 @@ static void fail_each_call(struct rank *self) {
 
 static void each_failed_hip_call_is_named_and_leaks_nothing(void **state) {
     setenv("NCCL_MAX_CTAS", "1", 1);
-    on_both_ways(2, fail_each_call, NULL);
+    on_both_gpu_transports(2, fail_each_call, NULL);
 }
 
 static void abort_behind_another(struct rank *self) {
@@ -218,7 +235,7 @@ static void abort_behind_another(struct rank *self) {
 
 static void abort_ends_its_kernels_and_does_not_wait_for_others(void **state) {
     setenv("SIM_GPU_QUEUES", "8", 1);
-    on_both_ways(2, abort_behind_another, NULL);
+    on_both_gpu_transports(2, abort_behind_another, NULL);
 }
 
 /* The importer's kernel is queued behind one that waits until the exporter has freed its buffer. */
@@ -264,6 +281,7 @@ static void a_kernel_that_waits_too_long_names_the_late_rank(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_death_ends_the_kernels),
+        TEST(a_runtime_failure_before_the_launch_reaches_the_peers),
         TEST(a_rank_that_left_is_missed),
         TEST(calls_that_differ_are_shown_and_take_in_nothing),
         TEST(host_buffers_against_gpu_buffers_are_an_error),

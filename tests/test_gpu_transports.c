@@ -21,7 +21,7 @@ static int *sum_ones(struct rank *self) {
 }
 
 /* The argument names a function that fails once on rank 0. Both kinds of connection are opened. */
-static void open_ports(struct rank *self) {
+static void open_connections(struct rank *self) {
     int *ints = gpu_ints(1, 1);
     for (int kind = 0; kind < 2; kind++) {
         if (self->argument && !self->rank)
@@ -38,19 +38,19 @@ static void assert_each_warns_once(const char *log, const char *text) {
     assert_int_equal(count_occurrences(log, text), 2);
 }
 
-static void a_slower_way_gets_one_warning_with_the_reason(void **state) {
+static void a_slower_transport_gets_one_warning_with_the_reason(void **state) {
     static const char *const functions[] = {"hipExtMallocWithFlags", "hipIpcGetMemHandle", "hipIpcOpenMemHandle"};
     use_small_gpus("hip6");
     for (int i = 0; i < 3; i++)
-        assert_each_warns_once(run_on_gpus(2, open_ports, .argument = functions[i]),
+        assert_each_warns_once(run_on_gpus(2, open_connections, .argument = functions[i]),
                                format_text("host memory, which is several times slower: %s failed with",
                                            i ? functions[i] : "allocating memory that peers can write"));
     setenv("NCCL_SHM_DISABLE", "1", 1);
-    assert_each_warns_once(run_on_gpus(2, open_ports, .argument = functions[2]), "through the network");
+    assert_each_warns_once(run_on_gpus(2, open_connections, .argument = functions[2]), "through the network");
     unsetenv("NCCL_SHM_DISABLE");
     setenv("SIM_GPUS", "gfx1201,gfx1201", 1);
     setenv("SIM_GPU_LINK", "pcie", 1);
-    assert_each_warns_once(run_on_gpus(2, open_ports), "need xGMI");
+    assert_each_warns_once(run_on_gpus(2, open_connections), "need xGMI");
 }
 
 static void disable_p2p_on_rank_0(struct rank *self) {
@@ -61,10 +61,10 @@ static void disable_p2p_on_rank_0(struct rank *self) {
 
 static void a_way_that_was_asked_for_or_is_the_best_gets_none(void **state) {
     use_small_gpus("hip6");
-    assert_string_equal(run_on_gpus(2, open_ports), "");
-    assert_string_equal(run_ranks(2, open_ports, .before = disable_p2p_on_rank_0), "");
+    assert_string_equal(run_on_gpus(2, open_connections), "");
+    assert_string_equal(run_ranks(2, open_connections, .before = disable_p2p_on_rank_0), "");
     setenv("SIM_GPU_LINK", "none", 1);
-    assert_string_equal(run_on_gpus(2, open_ports), "");
+    assert_string_equal(run_on_gpus(2, open_connections), "");
 }
 
 /* Rank 1 sends, and waits until it has warned. */
@@ -116,12 +116,12 @@ static void partitions_with_one_bus_id_are_different_gpus(void **state) {
     use_simulator("hip6");
     setenv("SIM_GPU_PARTS", "1", 1);
     setenv("NCCL_DEBUG", "INFO", 1);
-    assert_contains(run_on_gpus(2, open_ports, .threads = true), "with 4 blocks");
+    assert_contains(run_on_gpus(2, open_connections, .threads = true), "with 4 blocks");
 }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(a_slower_way_gets_one_warning_with_the_reason),
+        TEST(a_slower_transport_gets_one_warning_with_the_reason),
         TEST(a_way_that_was_asked_for_or_is_the_best_gets_none),
         TEST(a_registered_buffer_that_is_copied_gets_one_warning),
         TEST(another_process_needs_no_peer_access_and_unmaps_before_the_free),

@@ -110,6 +110,34 @@ static void revoking_ends_all_calls_and_leaves_a_communicator_to_split(void **st
     on_both_transports(5, revoke_and_split, NULL);
 }
 
+/* Rank 2 gives its split up before the others have begun theirs. */
+static void abandon_one_color(struct rank *self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t child;
+    config.blocking = self->rank != 2;
+    assert_int_equal(ncclCommInitRankConfig(&self->comm, 3, self->id, self->rank, &config),
+                     config.blocking ? ncclSuccess : ncclInProgress);
+    assert_ok(await_change(self->comm, ncclInProgress));
+    meet(self);
+    assert_ok(ncclCommRevoke(self->comm, NCCL_REVOKE_DEFAULT));
+    if (self->rank == 2) {
+        assert_int_equal(ncclCommSplit(self->comm, 1, 0, &child, NULL), ncclInProgress);
+        assert_ok(ncclCommAbort(child));
+    }
+    meet(self);
+    if (self->rank != 2) {
+        assert_ok(ncclCommSplit(self->comm, 0, 0, &child, NULL));
+        assert_comm_works(child);
+        assert_ok(ncclCommDestroy(child));
+    }
+    meet(self);
+}
+
+static void a_failure_in_one_color_of_a_revoked_split_spares_the_others(void **state) {
+    setenv("TUTTI_TIMEOUT", "30", 1);
+    run_ranks(3, abandon_one_color, .joins_by_itself = true);
+}
+
 static void grow_twice(struct rank *self) {
     ncclUniqueId id = self->id;
     if (self->rank < 2)
@@ -360,6 +388,7 @@ static void the_example_loses_a_rank_and_ends_with_the_right_sum(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
+        TEST(a_failure_in_one_color_of_a_revoked_split_spares_the_others),
         TEST(survivors_agree_and_shrink_past_the_dead),
         TEST(survivors_agree_when_the_leader_dies_meanwhile),
         TEST(revoking_ends_all_calls_and_leaves_a_communicator_to_split),
