@@ -1,7 +1,7 @@
 /* The life of a block from ncclMemAlloc: forks, frees, and settings. */
 #include "core/mem/allocation.h"
-#include "core/util/system.h"
 #include "core/mem/reclaim.h"
+#include "core/util/system.h"
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 

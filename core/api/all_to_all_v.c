@@ -113,9 +113,5 @@ ncclResult_t pncclAllToAllv(const void *sendbuff, const size_t sendcounts[], con
 }
 TUTTI_EXPORT(ncclAllToAllv);
 
-ncclResult_t pncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[], void *recvbuff,
-                            const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
-                            hipStream_t stream) {
-    return pncclAllToAllv(sendbuff, sendcounts, sdispls, recvbuff, recvcounts, rdispls, datatype, comm, stream);
-}
+extern __typeof__(pncclAllToAllv) pncclAlltoAllv __attribute__((alias("pncclAllToAllv")));
 TUTTI_EXPORT(ncclAlltoAllv);

@@ -170,10 +170,7 @@ ncclResult_t pncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, n
 }
 TUTTI_EXPORT(ncclAllToAll);
 
-ncclResult_t pncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
-                           hipStream_t stream) {
-    return pncclAllToAll(sendbuff, recvbuff, count, datatype, comm, stream);
-}
+extern __typeof__(pncclAllToAll) pncclAlltoAll __attribute__((alias("pncclAllToAll")));
 TUTTI_EXPORT(ncclAlltoAll);
 
 static ncclResult_t submit_message(const char *function, struct tutti_operation *operation, ncclComm_t comm,

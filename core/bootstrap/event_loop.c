@@ -172,6 +172,8 @@ struct tutti_oob_connection *tutti_loop_connect(struct tutti_event_loop *loop, c
 
 static void end_connection(struct tutti_event_loop *loop, struct tutti_oob_connection *connection, int error) {
     bool known = tutti_oob_connection_is_live(connection);
+    if (!error)
+        return;
     error = connection->write_error ? connection->write_error : error;
     loop->out_of_memory |= error == ENOMEM;
     tutti_loop_cut(connection);
@@ -311,17 +313,12 @@ static int milliseconds_until(int64_t deadline) {
     return left < 0 ? 0 : (int)(tutti_min((size_t)left, TUTTI_LONGEST_SLEEP) / TUTTI_MILLISECOND) + 1;
 }
 
-static void end_on_error(struct tutti_event_loop *loop, struct tutti_oob_connection *connection, int error) {
-    if (error)
-        end_connection(loop, connection, error);
-}
-
 static void end_silent_connections(struct tutti_event_loop *loop) {
     if (tutti_now() < loop->next_silence_check)
         return;
     TUTTI_FOR_EACH (connection, &loop->connections, node)
         if (!connection->dropped)
-            end_on_error(loop, connection, tutti_outage_check(loop, connection));
+            end_connection(loop, connection, tutti_outage_check(loop, connection));
     loop->next_silence_check = tutti_now() + tutti_outage_check_interval(loop);
 }
 
@@ -329,6 +326,7 @@ ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
     if (loop->host_timeout && loop->next_silence_check < deadline)
         deadline = loop->next_silence_check;
     TUTTI_FOR_EACH (connection, &loop->connections, node)
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that TAILQ_REMOVE updates the head */
         if (connection->fd < 0 && connection->redial_at < deadline)
             deadline = connection->redial_at;
     sweep(loop);
@@ -348,7 +346,7 @@ ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
     const struct pollfd *entry = loop->polled + FIXED_SLOTS;
     TUTTI_FOR_EACH (connection, &loop->connections, node) {
         if (connection->fd < 0)
-            end_on_error(loop, connection, tutti_outage_redial(loop, connection));
+            end_connection(loop, connection, tutti_outage_redial(loop, connection));
         if (entry++->revents) {
             flush(connection);
             receive(loop, connection);
@@ -393,6 +391,7 @@ void tutti_loop_hang_up(struct tutti_event_loop *loop, int64_t patience) {
     for (sweep(loop); !TAILQ_EMPTY(&loop->connections) && tutti_now() < deadline; sweep(loop))
         tutti_loop_poll(loop, tutti_now() + LAST_ACK_CHECK_INTERVAL);
     TUTTI_FOR_EACH (connection, &loop->connections, node) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that TAILQ_REMOVE updates the head */
         connection->out.start = connection->out.end;
         connection->ending = TUTTI_CLOSES_AT_ONCE;
     }

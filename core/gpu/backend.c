@@ -217,14 +217,14 @@ static ncclResult_t place(struct tutti_backend *backend, const char *function, s
 static void collect_failure(struct tutti_backend *backend) {
     const struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
     struct tutti_backoff backoff = {0};
-    while (gpu->started && tutti_gpu_poll(&gpu->kernel.status->stop) && !tutti_health_result(gpu->health))
+    while (gpu->started && tutti_gpu_load(&gpu->kernel.status->stop) && !tutti_health_result(gpu->health))
         tutti_backoff_wait(&backoff, true);
 }
 
 static bool has_unfinished_work(const struct tutti_backend *backend) {
     const struct tutti_gpu *gpu = (const struct tutti_gpu *)backend;
     return gpu->started &&
-           (tutti_gpu_has_launches(gpu) || tutti_gpu_is_replaying(gpu) || tutti_gpu_poll(&gpu->kernel.status->gave_up));
+           (tutti_gpu_has_launches(gpu) || tutti_gpu_is_replaying(gpu) || tutti_gpu_load(&gpu->kernel.status->gave_up));
 }
 
 static void drain(struct tutti_backend *backend) {

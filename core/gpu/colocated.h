@@ -3,9 +3,9 @@
  * A GPU has few hardware queues, so their kernels could be queued behind each other and wait for ever. Therefore a call
  * waits until the colocated ranks have made their part of it, and the last of them launches one kernel for all.
  *
- * A joint kernel could itself wait for a call that follows it, if the ranks group their calls differently or also
- * exchange messages with other ranks. Each rank then launches its own kernel. A rank also launches alone after waiting
- * for 5 s, since the other thread may be waiting for it. On the null stream it waits without a limit. */
+ * A shared launch could deadlock if the ranks group their calls differently, or also send to or receive from other
+ * ranks. Each rank then launches its own kernel. A rank also launches alone after waiting for 5 s, since the other
+ * thread may be waiting for it. On the null stream it waits without a limit. */
 #ifndef TUTTI_GPU_COLOCATED_H
 #define TUTTI_GPU_COLOCATED_H
 

@@ -170,9 +170,9 @@ static bool complete(void *context, struct tutti_connection *sending, const stru
 
 /* The transport is used only if it works in both directions. */
 static enum tutti_outcome try_within_host(struct tutti_gpu_connection *conn) {
-    static const struct tutti_transport_table tables[] = {
-        [TUTTI_GPU_P2P] = {TUTTI_BACKEND_HANDSHAKE, false, offer, accept_offer, complete},
-        [TUTTI_GPU_SHM] = {TUTTI_BACKEND_HANDSHAKE + 1, false, offer, accept_offer, complete}};
+    static const struct tutti_handshake_table tables[] = {
+        [TUTTI_GPU_P2P] = {TUTTI_VIA_BACKEND, false, offer, accept_offer, complete},
+        [TUTTI_GPU_SHM] = {TUTTI_VIA_BACKEND + 1, false, offer, accept_offer, complete}};
     const struct tutti_oob *oob = conn->gpu->peers->oob;
     const struct tutti_peer_info *own = &oob->peer_infos[oob->rank], *other = &oob->peer_infos[conn->peer->rank];
     if (own->machine != other->machine || own->sharing != other->sharing ||
@@ -250,7 +250,7 @@ static ncclResult_t allocate_net_buffers(struct tutti_gpu_connection *conn) {
 
 static enum tutti_outcome try_network(struct tutti_gpu_connection *conn) {
     enum tutti_outcome outcome = TUTTI_ACCEPTED;
-    if (conn->conn_index == TUTTI_P2P_CONN)
+    if (conn->conn_index == TUTTI_SEND_RECV_CONN)
         conn->channels = (uint32_t)tutti_min(conn->channels, TUTTI_NET_MESSAGE_CHANNELS);
     if (conn->channels > TUTTI_NET_CHANNELS) {
         tutti_health_fail(conn->gpu->health, ncclSystemError,

@@ -68,17 +68,17 @@ static inline bool tutti_in_same_process(const struct tutti_gpu *gpu, int rank) 
 }
 
 /* These two load (acquire) and store (release) a word that a kernel and the host share. */
-static inline uint64_t tutti_gpu_poll(const uint64_t *word) {
+static inline uint64_t tutti_gpu_load(const uint64_t *word) {
     return atomic_load_explicit((const _Atomic uint64_t *)word, memory_order_acquire);
 }
 
-static inline void tutti_gpu_post(uint64_t *word, uint64_t value) {
+static inline void tutti_gpu_store(uint64_t *word, uint64_t value) {
     atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
 }
 
 /* Returns true if a launch outside a graph has not finished yet. */
 static inline bool tutti_gpu_has_launches(const struct tutti_gpu *gpu) {
-    return tutti_gpu_poll(&gpu->kernel.status->finished) < gpu->order.tickets;
+    return tutti_gpu_load(&gpu->kernel.status->finished) < gpu->order.tickets;
 }
 
 /* Loads the kernel and starts the threads, once the communicator has joined. */

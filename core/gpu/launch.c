@@ -89,7 +89,7 @@ static ncclResult_t find_work_buffer(const struct launch *launch, size_t size, s
         return ncclSuccess;
     if (!launch->capture) {
         for (buffer = NULL; !buffer && !TAILQ_EMPTY(all) &&
-                            tutti_gpu_poll(&gpu->kernel.status->finished) > TAILQ_FIRST(all)->last_ticket;) {
+                            tutti_gpu_load(&gpu->kernel.status->finished) > TAILQ_FIRST(all)->last_ticket;) {
             buffer = TUTTI_POP(all, node);
             if (!buffer->memory || buffer->memory->size < size) {
                 free(buffer);

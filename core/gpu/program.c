@@ -20,10 +20,10 @@ static size_t divide_up(size_t amount, size_t unit) {
 }
 
 /* Frames stay small enough for LL, which needs no fence, for as long as there are channels to spread them over. */
-struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes) {
+struct tutti_framing tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes) {
     size_t used = tutti_max(1, tutti_min(channels, divide_up(bytes, TUTTI_GPU_SMALL_BYTES)));
     size_t frame = tutti_max(1, divide_up(divide_up(bytes, used), FRAME_GRAIN)) * FRAME_GRAIN;
-    return (struct tutti_cut){(uint32_t)used, (uint32_t)tutti_min(frame, slot_bytes)};
+    return (struct tutti_framing){(uint32_t)used, (uint32_t)tutti_min(frame, slot_bytes)};
 }
 
 uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutti_gpu *gpu) {
@@ -211,7 +211,7 @@ static void add_round(struct writer *writer, const struct tutti_plan *plan, cons
     end_round(writer);
 }
 
-static void begin_collective(struct writer *writer, struct tutti_cut cut, unsigned widest_log2) {
+static void begin_collective(struct writer *writer, struct tutti_framing cut, unsigned widest_log2) {
     struct tutti_encoder *encoder = writer->encoder;
     writer->start = tutti_encoder_add(encoder, encoder->program, sizeof writer->record);
     writer->record = (struct tutti_gpu_collective){
@@ -346,7 +346,7 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
         input = copy_input(writer, call, input);
     begin_collective(
         writer,
-        uneven ? (struct tutti_cut){gpu->kernel.channels, gpu->kernel.slot_bytes / UNEVEN_SHARE}
+        uneven ? (struct tutti_framing){gpu->kernel.channels, gpu->kernel.slot_bytes / UNEVEN_SHARE}
                : tutti_cut_into_frames(plan->span << plan->widest_log2, gpu->kernel.channels, gpu->kernel.slot_bytes),
         plan->widest_log2);
     struct tutti_signature signature = tutti_operation_signature(operation);

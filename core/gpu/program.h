@@ -47,10 +47,10 @@ uint32_t tutti_encoder_add(struct tutti_encoder *encoder, struct tutti_gpu_bytes
 uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutti_gpu *gpu);
 
 /* This says how a transfer is cut into frames. It depends only on values that are the same on all ranks. */
-struct tutti_cut {
+struct tutti_framing {
     uint32_t channels, frame_bytes;
 };
-struct tutti_cut tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes);
+struct tutti_framing tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes);
 
 /* Encodes a rank's sends and receives. It takes more blocks than `wanted` only if the messages need them. */
 void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,

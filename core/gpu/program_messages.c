@@ -5,7 +5,7 @@
 static struct tutti_gpu_connection *connection_of(const struct tutti_gpu *gpu,
                                                   const struct tutti_operation *operation) {
     bool applies = operation->call.collective == TUTTI_SEND_RECV && operation->peer != gpu->backend.plans.rank;
-    return applies ? gpu->connections.peers[operation->peer].conns[TUTTI_P2P_CONN] : NULL;
+    return applies ? gpu->connections.peers[operation->peer].conns[TUTTI_SEND_RECV_CONN] : NULL;
 }
 
 /* Also lists the connections that have messages. */
@@ -25,7 +25,7 @@ static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *g
     struct tutti_queue *queue = &conn->queues[operation->sends];
     struct tutti_signature signature = tutti_operation_signature(operation);
     size_t bytes = tutti_count_bytes(operation);
-    struct tutti_cut cut = tutti_cut_into_frames(bytes, conn->channels, gpu->kernel.slot_bytes);
+    struct tutti_framing cut = tutti_cut_into_frames(bytes, conn->channels, gpu->kernel.slot_bytes);
     struct tutti_gpu_message message = {.bytes = bytes, .slice = cut.frame_bytes, .channels = cut.channels};
     memcpy(message.signature, &signature, sizeof signature);
     message.address = operation->sends ? (uintptr_t)operation->input : (uintptr_t)operation->output;

@@ -18,7 +18,7 @@ struct tutti_proxy {
 static bool read_header(const uint64_t *words, uint32_t flag, struct tutti_gpu_header *header) {
     uint32_t halves[TUTTI_GPU_HEADER_WORDS];
     for (int i = 0; i < TUTTI_GPU_HEADER_WORDS; i++) {
-        uint64_t word = tutti_gpu_poll(&words[i]);
+        uint64_t word = tutti_gpu_load(&words[i]);
         if (word >> 32 != flag)
             return false;
         halves[i] = (uint32_t)word;
@@ -31,7 +31,7 @@ static void post_header(uint64_t *words, uint32_t flag, const struct tutti_envel
     uint32_t halves[TUTTI_GPU_HEADER_WORDS] = {0};
     memcpy(halves, envelope, sizeof *envelope);
     for (int i = 0; i < TUTTI_GPU_HEADER_WORDS; i++)
-        tutti_gpu_post(&words[i], TUTTI_GPU_WORD(halves[i], flag));
+        tutti_gpu_store(&words[i], TUTTI_GPU_WORD(halves[i], flag));
 }
 
 /* A receive is posted only once a kernel or the sender waits for it, so none is pending when the communicator ends. */
@@ -62,10 +62,10 @@ static void end_frame(const struct tutti_gpu *gpu, struct tutti_gpu_connection *
     uint64_t frame = relay->frames++;
     relay->busy = false;
     if (sends && conn->conn_index == TUTTI_COLLECTIVE_CONN)
-        tutti_gpu_post(&gpu->kernel.status->relayed[channel],
-                       tutti_gpu_poll(&gpu->kernel.status->relayed[channel]) + 1);
+        tutti_gpu_store(&gpu->kernel.status->relayed[channel],
+                        tutti_gpu_load(&gpu->kernel.status->relayed[channel]) + 1);
     if (sends)
-        tutti_gpu_post(&own->acknowledged, frame + 1);
+        tutti_gpu_store(&own->acknowledged, frame + 1);
     else
         post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.envelope);
 }
@@ -127,9 +127,9 @@ static void release_streams_at_exit(struct tutti_gpu *gpu) {
     if (!gpu->proxy->stopping)
         tutti_exit_watch_anew();
     while (!gpu->proxy->stopping) {
-        if (exiting_since(gpu->proxy) && !tutti_gpu_poll(&gpu->kernel.status->release)) {
+        if (exiting_since(gpu->proxy) && !tutti_gpu_load(&gpu->kernel.status->release)) {
             tutti_health_print(gpu->health);
-            tutti_gpu_post(&gpu->kernel.status->release, 1);
+            tutti_gpu_store(&gpu->kernel.status->release, 1);
         }
         tutti_sleep(REPORT_INTERVAL);
     }
@@ -155,7 +155,7 @@ static void *serve(void *argument) {
         else
             tutti_backoff_wait(&backoff, true);
     }
-    tutti_gpu_post(&gpu->kernel.status->stop, 1);
+    tutti_gpu_store(&gpu->kernel.status->stop, 1);
     release_streams_at_exit(gpu);
     return NULL;
 }

@@ -5,7 +5,7 @@
 
 static struct tutti_signature read_signature(const uint64_t *words) {
     struct tutti_signature signature;
-    memcpy(&signature, (uint64_t[]){tutti_gpu_poll(&words[0]), tutti_gpu_poll(&words[1])}, sizeof signature);
+    memcpy(&signature, (uint64_t[]){tutti_gpu_load(&words[0]), tutti_gpu_load(&words[1])}, sizeof signature);
     return signature;
 }
 
@@ -26,10 +26,10 @@ static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutt
     enum { POLLS_TO_BE_SURE = 1024 };
     if (conn->transport == TUTTI_GPU_NET || !conn->peer->has_left)
         return false;
-    uint64_t polls = tutti_gpu_poll(&watch->polls);
+    uint64_t polls = tutti_gpu_load(&watch->polls);
     if (!relay->polls_at_goodbye || polls < relay->polls_at_goodbye)
         relay->polls_at_goodbye = polls;
-    return polls > relay->polls_at_goodbye + POLLS_TO_BE_SURE && tutti_gpu_poll(&watch->frame) == relay->awaited_frame;
+    return polls > relay->polls_at_goodbye + POLLS_TO_BE_SURE && tutti_gpu_load(&watch->frame) == relay->awaited_frame;
 }
 
 static void add_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
@@ -45,7 +45,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
                        struct tutti_waits *waits) {
     const struct tutti_gpu_watch *watch = &conn->watches[index];
     struct tutti_relay *relay = &conn->relays[index / 2][index % 2];
-    uint64_t trouble = tutti_gpu_poll(&watch->trouble);
+    uint64_t trouble = tutti_gpu_load(&watch->trouble);
     int rank = conn->peer->rank;
     if (trouble > TUTTI_GPU_WAITING) {
         fail_for(gpu, rank, watch, trouble);
@@ -53,7 +53,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
     }
     /* The proxy may be stuck with a frame that the kernel has long handed over. */
     bool waiting = trouble == TUTTI_GPU_WAITING || relay->busy;
-    uint64_t frame = relay->busy ? relay->frames : tutti_gpu_poll(&watch->frame);
+    uint64_t frame = relay->busy ? relay->frames : tutti_gpu_load(&watch->frame);
     struct tutti_signature call = relay->busy ? relay->transfer.envelope.signature : read_signature(watch->own);
     /* A report may be read while it changes, so it counts only when it has stayed the same. */
     if (!waiting || !relay->waiting_since || frame != relay->awaited_frame ||
@@ -72,7 +72,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
 
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     struct tutti_waits waits = {0};
-    bool stopped = tutti_gpu_poll(&gpu->kernel.status->stop);
+    bool stopped = tutti_gpu_load(&gpu->kernel.status->stop);
     for (int i = 0, count = gpu->connections.open_count; i < count; i++)
         for (uint32_t index = 0; index < 2 * gpu->connections.open[i]->channels && !tutti_health_result(gpu->health);
              index++)

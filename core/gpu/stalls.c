@@ -29,13 +29,13 @@ void tutti_stalls_check_send(const struct tutti_gpu *gpu, struct tutti_gpu_conne
     struct tutti_relay *relay = &conn->relays[channel][true];
     if (relay->stalls_at == TUTTI_NEVER) {
         if (relay->refused_frames == relay->frames + 1)
-            tutti_gpu_post(&tutti_gpu_connection_channel(conn, false, channel)->excused,
-                           relay->frames + TUTTI_GPU_SLOTS);
+            tutti_gpu_store(&tutti_gpu_connection_channel(conn, false, channel)->excused,
+                            relay->frames + TUTTI_GPU_SLOTS);
         return;
     }
     int64_t now = tutti_now();
     if (!relay->stalls_at)
-        relay->stalls_at = now + (conn->conn_index == TUTTI_P2P_CONN ? MESSAGE_STALL : COLLECTIVE_STALL) +
+        relay->stalls_at = now + (conn->conn_index == TUTTI_SEND_RECV_CONN ? MESSAGE_STALL : COLLECTIVE_STALL) +
                            (int64_t)relay->transfer.size * STALL_PER_BYTE;
     if (now < relay->stalls_at)
         return;
@@ -55,13 +55,13 @@ bool tutti_stalls_take_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection 
     struct tutti_stall stall = relay->stall;
     pthread_mutex_unlock(&gpu->connections.stall_lock);
     if (stall.number <
-        tutti_gpu_poll(&tutti_gpu_connection_channel(conn, true, channel)->acknowledged) + TUTTI_GPU_SLOTS) {
+        tutti_gpu_load(&tutti_gpu_connection_channel(conn, true, channel)->acknowledged) + TUTTI_GPU_SLOTS) {
         const struct tutti_frame_head *next = &stall.frames[relay->frames % TUTTI_GPU_SLOTS];
         memcpy(header, &next->envelope, sizeof next->envelope);
         header->detail = next->size;
         return true;
     }
-    if (conn->conn_index == TUTTI_P2P_CONN && relay->refused_frames <= stall.number &&
+    if (conn->conn_index == TUTTI_SEND_RECV_CONN && relay->refused_frames <= stall.number &&
         tutti_now() - kernels_waited_at < RECENTLY) {
         relay->refused_frames = stall.number + 1;
         tell(conn, stall, true);

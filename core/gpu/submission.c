@@ -15,7 +15,7 @@ static void need_connection(struct tutti_gpu *gpu, int rank, enum tutti_conn_ind
 
 static ncclResult_t need_connections(struct tutti_gpu *gpu, const struct tutti_operation *operation) {
     if (!tutti_is_collective(operation)) {
-        need_connection(gpu, operation->peer, TUTTI_P2P_CONN, operation->sends);
+        need_connection(gpu, operation->peer, TUTTI_SEND_RECV_CONN, operation->sends);
         return ncclSuccess;
     }
     const struct tutti_plan *plan = tutti_plan_cache_get(&gpu->backend.plans, &operation->call);
@@ -132,8 +132,9 @@ enum tutti_progress tutti_submission_advance(struct tutti_operation *operation) 
 void tutti_submission_list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
     const struct tutti_gpu *gpu = (struct tutti_gpu *)operation->backend;
     TUTTI_FOR_EACH (conn, &gpu->connections.opening, node)
-        if (tutti_is_collective(operation) ? conn->conn_index == TUTTI_COLLECTIVE_CONN
-                                           : conn->conn_index == TUTTI_P2P_CONN && conn->peer->rank == operation->peer)
+        if (tutti_is_collective(operation)
+                ? conn->conn_index == TUTTI_COLLECTIVE_CONN
+                : conn->conn_index == TUTTI_SEND_RECV_CONN && conn->peer->rank == operation->peer)
             tutti_waits_add(waits, tutti_operation_entry(operation, conn->peer->rank, operation->sends));
     if (gpu->colocated.count && operation == TAILQ_FIRST(&gpu->submission.operations))
         tutti_colocated_list_waits(gpu, waits);

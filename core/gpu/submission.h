@@ -1,6 +1,6 @@
 /* A submission is the GPU operations of one batch, which may belong to several communicators. It opens all the
- * connections that they need, and then launches one kernel on each GPU. The first operation's communicator is its
- * leader, and holds the list of its members. */
+ * connections that they need, and then launches one kernel on each GPU. The first operation's communicator is the
+ * leader, and lists all the communicators as members. */
 #ifndef TUTTI_GPU_SUBMISSION_H
 #define TUTTI_GPU_SUBMISSION_H
 

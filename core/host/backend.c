@@ -60,7 +60,7 @@ static struct tutti_operation **find_queue(struct tutti_operation *operation) {
         !(executor->last_messages = calloc((size_t)oob->nranks, sizeof *executor->last_messages)))
         tutti_health_fail(oob->health, ncclSystemError, "out of memory for the queues of messages");
     struct tutti_peer *peer = executor->last_messages ? tutti_peers_get(executor->peers, operation->peer) : NULL;
-    operation->transfer.conn = peer ? &peer->conns[TUTTI_P2P_CONN][operation->sends] : NULL;
+    operation->transfer.conn = peer ? &peer->conns[TUTTI_SEND_RECV_CONN][operation->sends] : NULL;
     return peer ? &executor->last_messages[operation->peer][operation->sends] : NULL;
 }
 

@@ -67,7 +67,7 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
         conn->sent_ahead--;
         executor->transfer_count--;
         tutti_connection_count_transfer(conn);
-    } else if (conn && executor->coalesced_calls && conn->transport && conn->networked) {
+    } else if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
         if (executor->coalesced_calls < 0)
             executor->coalesced_calls = tutti_count_coalesced_calls(executor);
         tutti_add_coalesced_calls(executor, send, executor->coalesced_calls);

@@ -13,7 +13,7 @@ enum { MOST_RANKS = 16, MOST_POLLS = 256, OVERSUBSCRIBED_POLLS = 16, MOST_YIELDS
 static struct tutti_connection *find_connection(const struct tutti_peers *peers, int rank, bool sends) {
     struct tutti_peer *peer = atomic_load_explicit(&peers->by_rank[rank], memory_order_acquire);
     struct tutti_connection *conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL;
-    return conn && conn->transport && !conn->networked ? conn : NULL;
+    return conn && conn->transport && conn->via == TUTTI_VIA_SHM ? conn : NULL;
 }
 
 /* Direct plans have no scratch. */

@@ -123,6 +123,7 @@ bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_nam
     pthread_mutex_lock(&fd_socket->lock);
     collect(fd_socket);
     struct tutti_passed_fd *entry = TAILQ_FIRST(&fd_socket->passed);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that TAILQ_REMOVE updates the head */
     while (entry && (!entry->mapping.start || memcmp(&entry->name, &name, sizeof name) != 0))
         entry = TAILQ_NEXT(entry, node);
     bool found = entry != NULL;

@@ -99,7 +99,7 @@ static struct work count_ring(const struct model *model, double size) {
 
 /* `bytes` is the total of a call's slices on one edge. An inner rank has two children. */
 static struct work count_tree(const struct model *model, int size, double bytes, double directions) {
-    double steps = directions * (model->passes + tutti_levels(size) - 1), children = size > 3 ? 2 : 1;
+    double steps = directions * (model->passes + tutti_log2_up(size) - 1), children = size > 3 ? 2 : 1;
     double average = directions * directions * model->passes * (size - 1) / size;
     return (struct work){steps, children * steps, children * steps * bytes / model->passes,
                          .sharers = children * steps / average};
@@ -118,14 +118,15 @@ static struct work count_double_tree(const struct model *model, int size, double
 /* Ranks past a power of two add a round at each end. */
 static struct work count_doubling(const struct model *model, int size, double share, bool halves) {
     int cube = tutti_power_of_two_up_to(size);
-    double levels = tutti_levels(cube), uneven = cube < size, both_ways = model->partial_bytes + model->bytes;
+    double levels = tutti_log2_up(cube), uneven = cube < size, both_ways = model->partial_bytes + model->bytes;
     double rounds = ((halves ? 2 : 1) * levels + 2 * uneven) * model->passes;
     double bytes = halves ? both_ways * (cube - 1) / cube : levels * model->partial_bytes;
     return (struct work){rounds, rounds, share * (bytes + uneven * both_ways), .sharers = (double)size / cube};
 }
 
 static double price_bruck(const struct model *model) {
-    double size = model->topology->nranks, levels = tutti_levels(model->topology->nranks), bytes = model->partial_bytes;
+    double size = model->topology->nranks, levels = tutti_log2_up(model->topology->nranks),
+           bytes = model->partial_bytes;
     if (model->call->collective == TUTTI_ALL_GATHER) /* some ranks' blocks wrap round the buffer's end */
         return price_flat(model, (struct work){levels, 2 * levels - 1, (size - 1) * bytes, .peers = 1});
     if (model->call->collective == TUTTI_REDUCE_SCATTER)
@@ -158,7 +159,7 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     /* Ranks differ in the size of an all-to-all-v, and must not differ in their choice. */
     struct tutti_call common = *call;
     common.count = call->collective == TUTTI_ALL_TO_ALL_V ? 0 : call->count;
-    struct tutti_cut_up cut = tutti_plan_cut_up(&common, topology, algorithm, TUTTI_SLICE_BYTES);
+    struct tutti_slicing cut = tutti_plan_slicing(&common, topology, algorithm, TUTTI_SLICE_BYTES);
     size_t passes = cut.span ? (cut.span - 1) / cut.slice + 1 : 1;
     struct model model = {call, topology, (double)(common.count << tutti_type_log2(call->type)),
                           (double)(common.count << cut.widest_log2), (double)passes};
@@ -166,7 +167,7 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     bool rooted = tutti_has_root(call->collective);
     if (call->collective == TUTTI_SEND_RECV)
         return price_flat(&model, (struct work){1, 1, model.bytes, .peers = 1});
-    switch (size == 1 ? TUTTI_DIRECT : algorithm) {
+    switch (algorithm = size == 1 ? TUTTI_DIRECT : algorithm) {
     case TUTTI_DIRECT:
         return price_fan_to_all(&model, 1, model.bytes, rooted ? size : 1) + price_repeated_reducing(&model);
     case TUTTI_TWO_SHOT:
@@ -181,9 +182,12 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
         return price_flat(&model, count_doubling(&model, size, 1, algorithm == TUTTI_HALVING_DOUBLING));
     case TUTTI_BRUCK:
         return price_bruck(&model);
-    default:
-        return price_two_level(&model, algorithm == TUTTI_TWO_LEVEL_TREE);
+    case TUTTI_TWO_LEVEL:
+    case TUTTI_TWO_LEVEL_TREE:
+    case TUTTI_ALGORITHM_COUNT: /* with no default, the compiler warns of an algorithm that has no price */
+        break;
     }
+    return price_two_level(&model, algorithm == TUTTI_TWO_LEVEL_TREE);
 }
 
 bool tutti_policy_pins_trees(const struct tutti_policy *policy) {

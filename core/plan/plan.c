@@ -4,23 +4,37 @@
 #include <stdlib.h>
 
 static void (*const algorithms[TUTTI_COLLECTIVE_COUNT][TUTTI_ALGORITHM_COUNT])(struct tutti_builder *) = {
-    [TUTTI_ALL_REDUCE] = {tutti_all_reduce_direct, tutti_all_reduce_two_shot, tutti_all_reduce_ring,
-                          tutti_all_reduce_tree, tutti_all_reduce_recursive_doubling,
-                          tutti_all_reduce_halving_doubling, [TUTTI_TWO_LEVEL] = tutti_all_reduce_two_level,
-                          tutti_all_reduce_two_level_tree},
-    [TUTTI_REDUCE] = {tutti_reduce_direct, tutti_reduce_two_shot, tutti_reduce_ring, tutti_reduce_tree},
-    [TUTTI_REDUCE_SCATTER] = {tutti_reduce_scatter_direct, NULL,
-                              tutti_reduce_scatter_ring, [TUTTI_BRUCK] = tutti_reduce_scatter_bruck,
-                              tutti_reduce_scatter_two_level},
-    [TUTTI_ALL_GATHER] = {tutti_all_gather_direct, NULL, tutti_all_gather_ring, [TUTTI_BRUCK] = tutti_all_gather_bruck,
-                          tutti_all_gather_two_level},
-    [TUTTI_BROADCAST] = {tutti_broadcast_direct, tutti_broadcast_two_shot, tutti_broadcast_ring,
-                         tutti_broadcast_tree, [TUTTI_TWO_LEVEL] = tutti_broadcast_two_level},
-    [TUTTI_GATHER] = {tutti_gather_direct},
-    [TUTTI_SCATTER] = {tutti_scatter_direct},
-    [TUTTI_ALL_TO_ALL] = {tutti_all_to_all_direct, NULL,
-                          tutti_all_to_all_pairwise, [TUTTI_BRUCK] = tutti_all_to_all_bruck},
-    [TUTTI_ALL_TO_ALL_V] = {tutti_all_to_all_direct, NULL, tutti_all_to_all_pairwise},
+    [TUTTI_ALL_REDUCE] = {[TUTTI_DIRECT] = tutti_all_reduce_direct,
+                          [TUTTI_TWO_SHOT] = tutti_all_reduce_two_shot,
+                          [TUTTI_RING] = tutti_all_reduce_ring,
+                          [TUTTI_TREE] = tutti_all_reduce_tree,
+                          [TUTTI_RECURSIVE_DOUBLING] = tutti_all_reduce_recursive_doubling,
+                          [TUTTI_HALVING_DOUBLING] = tutti_all_reduce_halving_doubling,
+                          [TUTTI_TWO_LEVEL] = tutti_all_reduce_two_level,
+                          [TUTTI_TWO_LEVEL_TREE] = tutti_all_reduce_two_level_tree},
+    [TUTTI_REDUCE] = {[TUTTI_DIRECT] = tutti_reduce_direct,
+                      [TUTTI_TWO_SHOT] = tutti_reduce_two_shot,
+                      [TUTTI_RING] = tutti_reduce_ring,
+                      [TUTTI_TREE] = tutti_reduce_tree},
+    [TUTTI_REDUCE_SCATTER] = {[TUTTI_DIRECT] = tutti_reduce_scatter_direct,
+                              [TUTTI_RING] = tutti_reduce_scatter_ring,
+                              [TUTTI_BRUCK] = tutti_reduce_scatter_bruck,
+                              [TUTTI_TWO_LEVEL] = tutti_reduce_scatter_two_level},
+    [TUTTI_ALL_GATHER] = {[TUTTI_DIRECT] = tutti_all_gather_direct,
+                          [TUTTI_RING] = tutti_all_gather_ring,
+                          [TUTTI_BRUCK] = tutti_all_gather_bruck,
+                          [TUTTI_TWO_LEVEL] = tutti_all_gather_two_level},
+    [TUTTI_BROADCAST] = {[TUTTI_DIRECT] = tutti_broadcast_direct,
+                         [TUTTI_TWO_SHOT] = tutti_broadcast_two_shot,
+                         [TUTTI_RING] = tutti_broadcast_ring,
+                         [TUTTI_TREE] = tutti_broadcast_tree,
+                         [TUTTI_TWO_LEVEL] = tutti_broadcast_two_level},
+    [TUTTI_GATHER] = {[TUTTI_DIRECT] = tutti_gather_direct},
+    [TUTTI_SCATTER] = {[TUTTI_DIRECT] = tutti_scatter_direct},
+    [TUTTI_ALL_TO_ALL] = {[TUTTI_DIRECT] = tutti_all_to_all_direct,
+                          [TUTTI_RING] = tutti_all_to_all_pairwise,
+                          [TUTTI_BRUCK] = tutti_all_to_all_bruck},
+    [TUTTI_ALL_TO_ALL_V] = {[TUTTI_DIRECT] = tutti_all_to_all_direct, [TUTTI_RING] = tutti_all_to_all_pairwise},
 };
 
 bool tutti_plan_exists(enum tutti_collective collective, enum tutti_algorithm algorithm) {
@@ -68,9 +82,9 @@ static int count_parts(enum tutti_collective collective, const struct tutti_topo
 
 /* Slices matter only where data passes through a rank: they pipeline it, keep it in cache and bound the scratch. A
  * double tree keeps a slice for each of its many lags, so its slices are smaller. */
-struct tutti_cut_up tutti_plan_cut_up(const struct tutti_call *call, const struct tutti_topology *topology,
-                                      enum tutti_algorithm algorithm, size_t slice_bytes) {
-    struct tutti_cut_up cut = {
+struct tutti_slicing tutti_plan_slicing(const struct tutti_call *call, const struct tutti_topology *topology,
+                                        enum tutti_algorithm algorithm, size_t slice_bytes) {
+    struct tutti_slicing cut = {
         .slice = TUTTI_UNSLICED,
         .span = tutti_part(&(struct tutti_builder){.call = call}, 0, count_parts(call->collective, topology, algorithm))
                     .count,
@@ -110,7 +124,7 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
                       const struct tutti_topology *topology, enum tutti_algorithm algorithm, size_t slice_bytes) {
     if (topology->nranks == 1)
         algorithm = TUTTI_DIRECT;
-    struct tutti_cut_up cut = tutti_plan_cut_up(call, topology, algorithm, slice_bytes);
+    struct tutti_slicing cut = tutti_plan_slicing(call, topology, algorithm, slice_bytes);
     *plan = (struct tutti_plan){
         .rounds = plan->rounds,
         .steps = plan->steps,

@@ -105,12 +105,12 @@ bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology 
                      enum tutti_algorithm algorithm);
 
 /* The cost model needs only these three members of a plan, which can be computed without building it. */
-struct tutti_cut_up {
+struct tutti_slicing {
     size_t slice, span;
     unsigned widest_log2;
 };
-struct tutti_cut_up tutti_plan_cut_up(const struct tutti_call *call, const struct tutti_topology *topology,
-                                      enum tutti_algorithm algorithm, size_t slice_bytes);
+struct tutti_slicing tutti_plan_slicing(const struct tutti_call *call, const struct tutti_topology *topology,
+                                        enum tutti_algorithm algorithm, size_t slice_bytes);
 
 /* Builds a plan with an algorithm that fits. A slice has at most `slice_bytes`. Returns false if memory ran out. */
 bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, int rank,

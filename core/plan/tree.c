@@ -30,7 +30,7 @@ static void add_child(struct node *node, struct tree tree, int place) {
 
 static struct node find_node(struct tree tree) {
     int size = tree.group->size, place = ((tree.group->index - tree.first) * tree.step + size) % size;
-    int reach = place ? (place & -place) / 2 : (1 << tutti_levels(size)) / 2;
+    int reach = place ? (place & -place) / 2 : (1 << tutti_log2_up(size)) / 2;
     struct node node = {.parent = rank_at(tree, parent_of(place, size))};
     for (int above = place; above; above = parent_of(above, size))
         node.depth++;
@@ -80,7 +80,7 @@ static void add_complementary_trees(struct tutti_builder *b, const struct tutti_
     const struct node nodes[] = {
         find_node((struct tree){group, 0, 1}),
         find_node(mirrored ? (struct tree){group, group->size - 1, -1} : (struct tree){group, 1, 1})};
-    unsigned height = (unsigned)tutti_levels(group->size);
+    unsigned height = (unsigned)tutti_log2_up(group->size);
     tutti_begin_round(b, false);
     for (size_t i = 0; i < 2; i++)
         pass_up(b, &nodes[i], halves[i], i, height - (unsigned)nodes[i].depth);
@@ -139,7 +139,7 @@ static void add_parallel_trees(struct tutti_builder *b, const struct tutti_subgr
     const struct tutti_subgroup places = {tutti_position(group, pair.index % 2), 2 * group->stride, group->size / 2,
                                           (group->index - pair.index) / 2,       group->hosts,      group->rail};
     const struct node node = find_node((struct tree){&places, 0, 1});
-    unsigned height = (unsigned)tutti_levels(places.size);
+    unsigned height = (unsigned)tutti_log2_up(places.size);
     tutti_begin_round(b, false);
     b->lag = height - (unsigned)node.depth;
     pass_up_in_pair(b, &pair, &node, halves);
@@ -149,7 +149,7 @@ static void add_parallel_trees(struct tutti_builder *b, const struct tutti_subgr
 }
 
 unsigned tutti_double_tree_lag(const struct tutti_builder *b, int size) {
-    return 2 * (unsigned)(b->batch_invariant ? tutti_levels(size / 2) : tutti_levels(size) - 1);
+    return 2 * (unsigned)(b->batch_invariant ? tutti_log2_up(size / 2) : tutti_log2_up(size) - 1);
 }
 
 void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,

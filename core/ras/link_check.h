@@ -1,8 +1,8 @@
 /* The link check detects that a physical network link is down, with any network plugin.
  *
  * A rank whose receive makes no progress asks the sender for its counters. If they keep showing that the transfer has
- * been sent or is being sent, the link is down although the control connection works. Conversely, a silent control
- * connection is not timed out while this rank's data moves, unless this rank waits for that very peer. */
+ * been sent or is being sent, the link is down although the control connection works. Conversely, while this rank's
+ * data moves, a silent control connection times out only if this rank waits for that peer. */
 #ifndef TUTTI_RAS_LINK_CHECK_H
 #define TUTTI_RAS_LINK_CHECK_H
 

@@ -1,6 +1,6 @@
 /* Recovery works as in ULFM. The survivors agree on the failed ranks, and shrink or grow a communicator that may have
- * failed into a new one. One rank starts a bootstrap root and puts its contact into the KVS, where the others get it.
- * All callers keep the old communicator open. */
+ * failed into a new one. One rank starts a bootstrap root and puts the root's address into the KVS, where the others
+ * get it. All callers keep the old communicator open. */
 #ifndef TUTTI_RAS_RECOVERY_H
 #define TUTTI_RAS_RECOVERY_H
 

@@ -33,7 +33,7 @@ static void number_and_log(struct tutti_context *context, struct tutti_operation
     bool has_peer = !tutti_is_collective(operation) && operation->peer != operation->backend->plans.rank;
     struct tutti_peer *peer = has_peer ? tutti_peers_get(context->peers, operation->peer) : NULL;
     if (peer)
-        operation->sequence = ++peer->conns[TUTTI_P2P_CONN][operation->sends].messages;
+        operation->sequence = ++peer->conns[TUTTI_SEND_RECV_CONN][operation->sends].messages;
     if ((peer || tutti_is_collective(operation)) && !operation->is_logged)
         tutti_call_log_add(&context->call_log, tutti_operation_entry(operation, operation->peer, operation->sends));
 }

@@ -1,5 +1,5 @@
 /* The scheduler is the progress engine. It drives batches of operations on the calling thread, through their back ends'
- * tables. Operations advance in turn, except that those in one queue run in order. When nothing moves, it backs off.
+ * tables. Operations advance in turn, but a back end may make some run in order. When nothing moves, it backs off.
  *
  * The caller has acquired the operations' communicators. A failure ends every communicator that still had work. */
 #ifndef TUTTI_SCHED_SCHEDULER_H

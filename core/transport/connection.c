@@ -17,7 +17,8 @@ static bool has_peer_closed(const struct tutti_connection *conn) {
  * kept until the communicator ends, since closing it with a request pending can harm a plugin's other connections. */
 static bool finish_if_delivered(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
-    if (!conn->sends || !conn->transport || !conn->networked || !conn->peer->has_left || has_peer_closed(conn))
+    if (!conn->sends || !conn->transport || conn->via != TUTTI_VIA_NET || !conn->peer->has_left ||
+        has_peer_closed(conn))
         return false;
     conn->prepared = conn->transport;
     conn->transport = NULL;
@@ -32,7 +33,7 @@ static bool finish_if_delivered(struct tutti_transfer *transfer) {
  * nothing. A TCP receive needs no timeout, since the socket reports the end of its stream. */
 static bool has_run_dry(struct tutti_connection *conn) {
     const char *network = conn->peer->peers->network->name;
-    if (!conn->has_heard || (conn->is_ready && !conn->networked))
+    if (!conn->has_heard || (conn->is_ready && conn->via == TUTTI_VIA_SHM))
         return true;
     if (!conn->sends && conn->transport && strcmp(network, "Socket") == 0)
         return false;

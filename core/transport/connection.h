@@ -10,24 +10,24 @@ __attribute__((cold)) enum tutti_progress tutti_connection_break(struct tutti_co
 __attribute__((cold)) enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer);
 
 /* Only the connection's owner writes its counters. */
-static inline void tutti_count(_Atomic uint64_t *counter) {
+static inline void tutti_increment(_Atomic uint64_t *counter) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + 1, memory_order_relaxed);
 }
 
 static inline void tutti_connection_count_transfer(struct tutti_connection *conn) {
-    tutti_count(&conn->finished);
+    tutti_increment(&conn->finished);
 }
 
 static inline enum tutti_progress tutti_transfer_poll(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
     if (!conn->transport) {
-        tutti_count(&conn->idle_polls);
+        tutti_increment(&conn->idle_polls);
         return tutti_connection_open(conn);
     }
     enum tutti_progress progress = conn->transport->advance(conn->transport, transfer);
     if (progress == TUTTI_FAILED)
         return tutti_transfer_fail(transfer);
-    tutti_count(progress == TUTTI_MOVED ? &conn->moves : &conn->idle_polls);
+    tutti_increment(progress == TUTTI_MOVED ? &conn->moves : &conn->idle_polls);
     if (transfer->finished)
         tutti_connection_count_transfer(conn);
     return progress;

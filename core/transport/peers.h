@@ -14,15 +14,10 @@
 /* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
  * never queue behind each other. A back end may use the indices from TUTTI_CONN_KINDS on, which always use the
  * network. */
-enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_P2P_CONN, TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER = 12 };
+enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_SEND_RECV_CONN, TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER = 12 };
 
-/* Each transport that a connection may try has a handshake of its own. A back end may bring two transports. */
-enum {
-    TUTTI_SHM_HANDSHAKE,
-    TUTTI_NET_HANDSHAKE,
-    TUTTI_BACKEND_HANDSHAKE,
-    TUTTI_HANDSHAKES = TUTTI_BACKEND_HANDSHAKE + 2
-};
+/* The transports, in the order in which a sender tries them. Each has a handshake. The GPU back end brings two more. */
+enum tutti_via { TUTTI_VIA_SHM, TUTTI_VIA_NET, TUTTI_VIA_BACKEND, TUTTI_HANDSHAKES = TUTTI_VIA_BACKEND + 2 };
 enum tutti_outcome { TUTTI_PENDING, TUTTI_ACCEPTED, TUTTI_REFUSED };
 
 struct tutti_handshake {
@@ -38,7 +33,8 @@ struct tutti_connection {
     _Atomic uint64_t moves, idle_polls; /* tries to advance a transfer, by their outcome */
     struct tutti_peer *peer;
     uint32_t conn_index;
-    bool sends, networked;
+    bool sends;
+    uint8_t via;         /* enum tutti_via */
     uint32_t sent_ahead; /* transfers that were coalesced into an earlier one's message */
     uint32_t messages;   /* point-to-point messages that have been numbered */
     struct {
@@ -46,9 +42,9 @@ struct tutti_connection {
         unsigned polls;
     } silence; /* how long nothing has come from a peer that has died */
 
-    /* The rest is for the set-up. The release store of is_ready publishes `networked` and the next three members. */
+    /* The rest is for the set-up. The release store of is_ready publishes `via` and the next three members. */
     atomic_bool is_ready;
-    struct tutti_transport *prepared; /* shared memory that is not in use yet, or a transport that is spent */
+    struct tutti_transport *prepared; /* a transport that is not in use yet, or no longer */
     struct tutti_net_comms net_comms;
     char *problem;         /* why a sender has no net comms */
     atomic_bool has_heard; /* the peer has sent an offer or an answer */

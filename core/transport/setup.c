@@ -4,8 +4,8 @@
 #include "core/transport/net/connector.h"
 
 /* The transports are tried in this order, which is also that of their handshakes. */
-static const struct tutti_transport_table *const transports[TUTTI_BACKEND_HANDSHAKE] = {&tutti_shm_transport,
-                                                                                        &tutti_net_transport};
+static const struct tutti_handshake_table *const transports[TUTTI_VIA_BACKEND] = {&tutti_shm_handshake,
+                                                                                  &tutti_net_handshake};
 
 void tutti_setup_send(const struct tutti_connection *conn, uint8_t handshake, struct tutti_setup *setup) {
     setup->conn_index = conn->conn_index;
@@ -14,7 +14,7 @@ void tutti_setup_send(const struct tutti_connection *conn, uint8_t handshake, st
     tutti_oob_post(conn->peer->peers->oob, conn->peer->rank, TUTTI_SETUP, setup, sizeof *setup);
 }
 
-enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct tutti_transport_table *table,
+enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct tutti_handshake_table *table,
                                    void *context) {
     struct tutti_handshake *handshake = &conn->handshakes[table->handshake];
     if (conn->sends && !handshake->has_offered) {
@@ -50,9 +50,8 @@ bool tutti_setup_on_message(void *owner, struct tutti_oob_connection *from, cons
         return false;
     struct tutti_connection *conn = &peer->conns[setup->conn_index][setup->is_answer != 0];
     struct tutti_handshake *handshake = &conn->handshakes[setup->handshake];
-    bool is_for_this_thread = !conn->sends && setup->handshake < TUTTI_BACKEND_HANDSHAKE;
-    if (handshake->has_heard ||
-        (is_for_this_thread && (conn->is_ready || conn->handshakes[TUTTI_NET_HANDSHAKE].has_heard)))
+    bool is_for_this_thread = !conn->sends && setup->handshake < TUTTI_VIA_BACKEND;
+    if (handshake->has_heard || (is_for_this_thread && (conn->is_ready || conn->handshakes[TUTTI_VIA_NET].has_heard)))
         return false;
     struct tutti_setup *copy = malloc(size);
     if (!copy) {
@@ -67,20 +66,21 @@ bool tutti_setup_on_message(void *owner, struct tutti_oob_connection *from, cons
     return true;
 }
 
-void tutti_connection_set_ready(struct tutti_connection *conn) {
+void tutti_connection_set_ready(struct tutti_connection *conn, enum tutti_via via) {
     const struct tutti_peers *peers = conn->peer->peers;
     bool is_news = !conn->sends && conn->conn_index < TUTTI_CONN_KINDS;
-    if (is_news && conn->networked)
+    conn->via = (uint8_t)via;
+    if (is_news && via == TUTTI_VIA_NET)
         tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %d of its devices", peers->oob->rank,
                   conn->peer->rank, peers->network->name, conn->net_comms.count);
-    else if (is_news)
+    else if (is_news && via == TUTTI_VIA_SHM)
         tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through shared memory", peers->oob->rank,
                   conn->peer->rank);
     atomic_store_explicit(&conn->is_ready, true, memory_order_release);
 }
 
 static enum tutti_progress offer_transports(struct tutti_connection *conn) {
-    for (size_t i = 0; i < TUTTI_LENGTH(transports); i++) {
+    for (size_t i = 0; i < TUTTI_VIA_BACKEND; i++) {
         if (tutti_handshake(conn, transports[i], NULL) != TUTTI_REFUSED) {
             tutti_connector_check(conn->peer->peers->connector);
             return TUTTI_IDLE;
@@ -96,7 +96,7 @@ enum tutti_progress tutti_connection_open(struct tutti_connection *conn) {
     }
     if (!atomic_load_explicit(&conn->is_ready, memory_order_acquire))
         return conn->sends ? offer_transports(conn) : TUTTI_IDLE;
-    if (conn->networked)
+    if (conn->via == TUTTI_VIA_NET)
         return tutti_net_finish_setup(conn);
     conn->transport = conn->prepared;
     conn->prepared = NULL;

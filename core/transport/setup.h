@@ -1,7 +1,7 @@
 /* The handshake that sets up every connection. The sender offers a transport over the control connection, and the
  * receiver accepts or refuses it. After a refusal the sender offers the next transport.
  *
- * A transport takes part through a struct tutti_transport_table. Failures go to the communicator's health. */
+ * A transport takes part through a struct tutti_handshake_table. Failures go to the communicator's health. */
 #ifndef TUTTI_TRANSPORT_SETUP_H
 #define TUTTI_TRANSPORT_SETUP_H
 
@@ -16,7 +16,7 @@ struct tutti_setup {
 };
 
 /* `context` is what the caller of tutti_handshake gave. No function may wait. */
-struct tutti_transport_table {
+struct tutti_handshake_table {
     uint8_t handshake; /* its place in tutti_connection.handshakes */
     /* The receiver's control thread accepts the offer, so that the set-up never waits for the receiver's program. The
      * receiver then sees only offers that work. */
@@ -30,17 +30,17 @@ struct tutti_transport_table {
     bool (*complete)(void *context, struct tutti_connection *conn, const struct tutti_setup *answer);
 };
 
-extern const struct tutti_transport_table tutti_shm_transport, tutti_net_transport;
+extern const struct tutti_handshake_table tutti_shm_handshake, tutti_net_handshake;
 
 /* Takes this end's next step in the handshake for one transport. Call it until it no longer returns TUTTI_PENDING. */
-enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct tutti_transport_table *table,
+enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct tutti_handshake_table *table,
                                    void *context);
 /* Tries shared memory and then the network. The connection's owner calls it until conn->transport is set. */
 enum tutti_progress tutti_connection_open(struct tutti_connection *conn);
 
 /* Transports call these two. The first completes the message's header, and sends it to the other end. */
 void tutti_setup_send(const struct tutti_connection *conn, uint8_t handshake, struct tutti_setup *setup);
-void tutti_connection_set_ready(struct tutti_connection *conn);
+void tutti_connection_set_ready(struct tutti_connection *conn, enum tutti_via via);
 /* Makes conn->transport from the net comms. */
 enum tutti_progress tutti_net_finish_setup(struct tutti_connection *conn);
 /* The control thread handles TUTTI_SETUP with this. */

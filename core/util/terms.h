@@ -80,7 +80,7 @@ static inline int tutti_power_of_two_up_to(int number) {
 }
 
 /* Returns log2 of the number, rounded up. */
-static inline int tutti_levels(int number) {
+static inline int tutti_log2_up(int number) {
     return number > 1 ? 32 - __builtin_clz((unsigned)number - 1) : 0;
 }
 

@@ -1,5 +1,5 @@
-/* These functions load, combine and store one vector of each element type. The type and the fold are constants wherever
- * the functions are inlined, so each switch compiles to one case. */
+/* These functions load, combine and store one vector of each element type. The type and the operator are constants
+ * wherever the functions are inlined, so each switch compiles to one case. */
 #ifndef TUTTI_KERNELS_CPU_ELEMENTS_H
 #define TUTTI_KERNELS_CPU_ELEMENTS_H
 

@@ -1,4 +1,4 @@
-// Runs a work record's collectives on one channel. In a round, thread i handles operand i, and all threads move data.
+// Runs a rank's collectives on one channel. In a round, one thread manages each source or target, and all move data.
 #pragma once
 
 #include "kernels/hip/connection.hpp"

@@ -1,5 +1,5 @@
-// Runs a work record's strands in one block. Thread i polls strand i and never blocks on it, so that messages match
-// whatever the order of the calls. Then all threads move the frames that are ready.
+// Runs a block's sends and receives. Thread i polls one strand, which is the queue of messages for one peer and
+// direction. It never blocks, so messages match in any order of calls. Then all threads move the frames that are ready.
 #pragma once
 
 #include "kernels/hip/connection.hpp"

@@ -1,6 +1,6 @@
 /* The format of the program that the host encodes and one launch of the kernel interprets. It is both C and C++.
  *
- * A program ends with one assignment for each block, in reverse order, which names the block's work record. A work
+ * A program ends with a table, last block first, that assigns each block a work record and a channel. A work
  * record belongs to one rank, and holds either its collectives or some of its messages. Records are named by their
  * offset in the program. */
 #ifndef TUTTI_KERNELS_HIP_PROGRAM_H

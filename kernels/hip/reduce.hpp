@@ -1,7 +1,7 @@
-// Reductions by a whole block. A thread loads from up to eight terms at once, and then folds them in order.
+// Reductions by a whole block. A thread loads from up to eight inputs (terms) at once, and then folds them in order.
 //
-// Terms are aligned for vectors, so the last vector may be read whole. So may all of a partial result, which is never
-// in the program's buffers.
+// Terms are aligned for vectors, so reading the last vector whole is safe. Partial results are never in the user's
+// buffers, so reading past their end is safe too.
 #pragma once
 
 #include "kernels/hip/copy.hpp"

@@ -1,6 +1,6 @@
 /* One end of a libfabric connection, which is a tag on the receiver's endpoint. Messages of one tag match in order.
  *
- * The sender opens the connection with a hello that carries the handle's ticket, and the receiver replies with a
+ * The sender opens the connection with a hello that carries the handle's secret ticket, and the receiver replies with a
  * welcome. By then each end knows the other's address, and has been reached. */
 #ifndef TUTTI_NET_OFI_CONNECTION_H
 #define TUTTI_NET_OFI_CONNECTION_H

@@ -51,31 +51,31 @@ void tutti_end_close(struct tutti_end *end) {
     release(end->offered);
 }
 
-/* Offers the host's socket to an end beside it that runs the other way to that peer. Number 0 is any. Gives the guest's
- * number, or 0 if there is none. */
-static uint64_t take_guest(struct tutti_end *host, uint64_t peer, uint64_t number) {
-    pthread_mutex_lock(&host->directory->lock);
-    struct tutti_end *guest = host->directory->ends;
-    while (guest && (guest->sends == host->sends || guest->offered || guest->parties.own != host->parties.own ||
+/* Offers the carrier's socket to an end beside it that runs the other way to that peer. Number 0 is any. Gives the
+ * guest's number, or 0 if there is none. */
+static uint64_t take_guest(struct tutti_end *carrier, uint64_t peer, uint64_t number) {
+    pthread_mutex_lock(&carrier->directory->lock);
+    struct tutti_end *guest = carrier->directory->ends;
+    while (guest && (guest->sends == carrier->sends || guest->offered || guest->parties.own != carrier->parties.own ||
                      guest->parties.peer != peer || !guest->guest || (number && guest->guest != number)))
         guest = guest->next;
     number = guest ? guest->guest : 0;
     if (guest) {
-        tutti_tcp_deliver_on_close(host->fd);
-        host->is_paired = true;
-        host->socket->was_offered = true;
-        host->socket->users++;
-        guest->offered = host->socket;
+        tutti_tcp_deliver_on_close(carrier->fd);
+        carrier->is_paired = true;
+        carrier->socket->was_offered = true;
+        carrier->socket->users++;
+        guest->offered = carrier->socket;
     }
-    pthread_mutex_unlock(&host->directory->lock);
+    pthread_mutex_unlock(&carrier->directory->lock);
     return number;
 }
 
-static struct tutti_pairing_notice next_as_host(struct tutti_end *host) {
-    unsigned greetings = host->directory->greetings;
-    uint64_t guest = greetings == host->seen_greetings ? 0 : take_guest(host, host->parties.peer, 0);
-    host->seen_greetings = greetings;
-    return (struct tutti_pairing_notice){guest ? TUTTI_PAIRING_OFFER : TUTTI_PAIRING_NONE, host->parties.own, guest};
+static struct tutti_pairing_notice next_as_carrier(struct tutti_end *carrier) {
+    unsigned greetings = carrier->directory->greetings;
+    uint64_t guest = greetings == carrier->seen_greetings ? 0 : take_guest(carrier, carrier->parties.peer, 0);
+    carrier->seen_greetings = greetings;
+    return (struct tutti_pairing_notice){guest ? TUTTI_PAIRING_OFFER : TUTTI_PAIRING_NONE, carrier->parties.own, guest};
 }
 
 /* It stops watching its socket on moving, so the peer's kernel must have room for all that is in there. */
@@ -93,7 +93,7 @@ struct tutti_pairing_notice tutti_end_next_notice(struct tutti_end *end) {
     const struct tutti_parties *parties = &end->parties;
     if (end->is_paired || !parties->own || !parties->peer || parties->own == parties->peer)
         return (struct tutti_pairing_notice){.step = TUTTI_PAIRING_NONE};
-    return parties->own > parties->peer ? next_as_host(end) : next_as_guest(end);
+    return parties->own > parties->peer ? next_as_carrier(end) : next_as_guest(end);
 }
 
 static bool note_greeting(struct tutti_end *guest, const struct tutti_pairing_notice *greeting) {
@@ -108,10 +108,10 @@ static bool note_greeting(struct tutti_end *guest, const struct tutti_pairing_no
 }
 
 /* There is no guest if its sender has closed. */
-static bool pass_on_offer(struct tutti_end *host, const struct tutti_pairing_notice *offer) {
-    if (host->parties.peer || host->is_paired || !offer->guest || offer->party <= host->parties.own)
+static bool pass_on_offer(struct tutti_end *carrier, const struct tutti_pairing_notice *offer) {
+    if (carrier->parties.peer || carrier->is_paired || !offer->guest || offer->party <= carrier->parties.own)
         return false;
-    take_guest(host, offer->party, offer->guest);
+    take_guest(carrier, offer->party, offer->guest);
     return true;
 }
 

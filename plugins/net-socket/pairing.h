@@ -1,10 +1,10 @@
-/* Pairs two opposite streams between the same parties on one socket, so that TCP's acknowledgements piggyback on data.
- * Otherwise each acknowledgement would be a packet, which costs as much as a small message. The stream that the lower
- * party sends is the guest, and it moves to the socket of the other stream, the host:
+/* Pairs the two opposite streams between two ranks on one socket, so that TCP's acknowledgements piggyback on data.
+ * Otherwise each acknowledgement would be a packet, which costs as much as a small message. Each rank has a number,
+ * its "party". The stream from the lower number (the guest) moves to the socket of the opposite stream (the carrier):
  *
  * 1. The guest's sender sends a greeting, which tells its receiver who is at the other end.
- * 2. The host's sender finds that receiver in its directory, and offers the unused direction of its own socket.
- * 3. The host's receiver hands that socket to the guest's sender, which moves there.
+ * 2. The carrier's sender finds that receiver in its process, and offers the unused direction of its socket.
+ * 3. The carrier's receiver hands that socket to the guest's sender, which moves there.
  *
  * Any of the four ends may be on a thread of its own, and close at any time. A socket is closed with its last user. */
 #ifndef TUTTI_NET_SOCKET_PAIRING_H

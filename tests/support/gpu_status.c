@@ -4,5 +4,5 @@
 #include "core/gpu/gpu.h"
 
 bool kernel_gave_up(ncclComm_t comm) {
-    return tutti_gpu_poll(&((const struct tutti_gpu *)comm->gpu)->kernel.status->gave_up);
+    return tutti_gpu_load(&((const struct tutti_gpu *)comm->gpu)->kernel.status->gave_up);
 }

@@ -106,8 +106,7 @@ static void conclude(const struct tutti_peers *peers, struct job *job, ncclResul
         conn->net_comms = job->net_comms;
         job->net_comms.count = 0;
     }
-    conn->networked = true;
-    tutti_connection_set_ready(conn);
+    tutti_connection_set_ready(conn, TUTTI_VIA_NET);
 }
 
 static bool is_pointless(const struct job *job) {
@@ -119,7 +118,7 @@ static bool is_pointless(const struct job *job) {
 static void send_handles(const struct job *job) {
     struct tutti_setup answer = {.works = true};
     memcpy(answer.details, &job->details, sizeof job->details);
-    tutti_setup_send(job->conn, TUTTI_NET_HANDSHAKE, &answer);
+    tutti_setup_send(job->conn, TUTTI_VIA_NET, &answer);
 }
 
 /* The caller holds the lock, which is released around the plugin's calls. Returns true if the job got further. */

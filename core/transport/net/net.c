@@ -369,10 +369,10 @@ static enum tutti_progress advance_receive(struct tutti_transport *transport, st
     return progress == TUTTI_MOVED ? take_message(net, transfer) : progress;
 }
 
-void tutti_net_comms_close(struct tutti_net_comms *nics, const struct tutti_plugin *plugin, bool sends) {
-    for (; nics->count; nics->count--)
-        if (nics->comms[nics->count - 1])
-            tutti_plugin_close(plugin, nics->comms[nics->count - 1], sends);
+void tutti_net_comms_close(struct tutti_net_comms *net_comms, const struct tutti_plugin *plugin, bool sends) {
+    for (; net_comms->count; net_comms->count--)
+        if (net_comms->comms[net_comms->count - 1])
+            tutti_plugin_close(plugin, net_comms->comms[net_comms->count - 1], sends);
 }
 
 /* A plugin that goes on with a request must not touch what the program maps there next. So the pages are freed, but the
@@ -415,9 +415,9 @@ static const char *equip(const struct net_transport *net, struct nic *nic) {
 }
 
 struct tutti_transport *tutti_net_transport_open(const struct tutti_plugin *plugin, struct tutti_registry *registry,
-                                                 struct tutti_net_comms *nics, bool sends, size_t unbuffered_above,
+                                                 struct tutti_net_comms *net_comms, bool sends, size_t unbuffered_above,
                                                  const struct tutti_secret *secret, const char **problem) {
-    struct net_transport *net = calloc(1, sizeof *net + (size_t)nics->count * sizeof *net->nics);
+    struct net_transport *net = calloc(1, sizeof *net + (size_t)net_comms->count * sizeof *net->nics);
     *problem = net ? NULL : "out of memory for a connection";
     if (!net)
         return NULL;
@@ -430,11 +430,11 @@ struct tutti_transport *tutti_net_transport_open(const struct tutti_plugin *plug
     net->unbuffered = unbuffered_above;
     net->eager_bytes = unbuffered_above ? unbuffered_above : EAGER_BYTES;
     net->buffer_bytes = unbuffered_above ? sizeof(struct header) + unbuffered_above : NIC_BUFFER_BYTES;
-    net->nic_count = (size_t)nics->count;
-    nics->count = 0;
+    net->nic_count = (size_t)net_comms->count;
+    net_comms->count = 0;
     for (size_t i = 0; i < net->nic_count; i++) {
-        net->nics[i] =
-            (struct nic){{sizeof(struct registration), deregister, NULL}, .plugin = plugin, .comm = nics->comms[i]};
+        net->nics[i] = (struct nic){
+            {sizeof(struct registration), deregister, NULL}, .plugin = plugin, .comm = net_comms->comms[i]};
         if (!*problem)
             *problem = equip(net, &net->nics[i]);
     }

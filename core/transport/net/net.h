@@ -1,9 +1,8 @@
 /* The net transport carries a connection's transfers over a network plugin. It owns one plugin comm for each NIC.
  *
  * A transfer's first message is a header, which includes small data (eager). Larger data follows in pieces without
- * headers, striped over the NICs. Pieces go through the transport's bounce buffers, unless the program's memory is
- * registered or needs no registration, and the plugin promises that closing a comm ends its requests. The ABI cannot
- * otherwise take a buffer back. */
+ * headers, striped over the NICs. Pieces use bounce buffers, since the ABI cannot cancel a request. Zero-copy needs
+ * both memory that is registered (or need not be) and a plugin whose close ends its requests. */
 #ifndef TUTTI_TRANSPORT_NET_NET_H
 #define TUTTI_TRANSPORT_NET_NET_H
 

@@ -41,7 +41,7 @@ static bool complete(void *context, struct tutti_connection *conn, const struct 
     return works;
 }
 
-const struct tutti_transport_table tutti_net_transport = {TUTTI_NET_HANDSHAKE, true, offer, accept_offer, complete};
+const struct tutti_handshake_table tutti_net_handshake = {TUTTI_VIA_NET, true, offer, accept_offer, complete};
 
 /* The warnings wait until the network is used. Most jobs on one host never use it, and lose nothing. */
 static void warn_of_slow_transport(const struct tutti_peers *peers, int peer) {

@@ -1,8 +1,8 @@
 /* Zero-copy for ncclMemAlloc's blocks over shm. Each end of a connection keeps a cache, so that the sender posts a
  * block's descriptor once, and the receiver maps it once.
  *
- * A block's slot is the number of its descriptor in the sender, which no other live block has. So the mapping of a
- * freed block, which holds no pages, lasts until a later block takes its slot. */
+ * The receiver keys its mappings by the sender's descriptor number, which is called the slot. A freed block's mapping
+ * holds no pages, and is replaced when that number is used again. */
 #ifndef TUTTI_TRANSPORT_SHM_BLOCKS_H
 #define TUTTI_TRANSPORT_SHM_BLOCKS_H
 

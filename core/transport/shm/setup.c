@@ -40,7 +40,7 @@ static enum tutti_outcome accept_offer(void *context, struct tutti_connection *c
     const struct tutti_shm_ends ends = describe_ends(conn);
     if (ends.fd_socket->listener >= 0 && conn->conn_index < TUTTI_CONN_KINDS &&
         (conn->prepared = tutti_shm_open_receiver(ends))) {
-        tutti_connection_set_ready(conn);
+        tutti_connection_set_ready(conn, TUTTI_VIA_SHM);
         return TUTTI_ACCEPTED;
     }
     tutti_warn_once("rank %d cannot map a peer's memory, and uses the network instead. Check its limits on open "
@@ -51,10 +51,10 @@ static enum tutti_outcome accept_offer(void *context, struct tutti_connection *c
 
 static bool complete(void *context, struct tutti_connection *conn, const struct tutti_setup *answer) {
     if (answer->works)
-        tutti_connection_set_ready(conn);
+        tutti_connection_set_ready(conn, TUTTI_VIA_SHM);
     else
         tutti_transport_close(&conn->prepared);
     return answer->works;
 }
 
-const struct tutti_transport_table tutti_shm_transport = {TUTTI_SHM_HANDSHAKE, true, offer, accept_offer, complete};
+const struct tutti_handshake_table tutti_shm_handshake = {TUTTI_VIA_SHM, true, offer, accept_offer, complete};
