@@ -88,7 +88,7 @@ def test_a_broken_node_is_named_even_of_two(site):
     output = qualify(site, "--nodelist n[1-2] --only pairs", status=1, NCCL_CONF_FILE="/dev/shm/rccl.conf")
     assert "Failed pairs: node n2: broken" in output
     assert output.count("Failed pairs: node") == 1
-    assert "NCCL_SOCKET_IFNAME=gone" in output
+    assert re.search("node n2: broken.*NCCL_SOCKET_IFNAME=gone", output)
 
 
 def test_wrong_data_and_too_little_bandwidth_fail(site):

@@ -89,9 +89,10 @@ def run_tutti(plan: Plan, name: str, nodes: list[str], per_node: int, *arguments
     return replace(step, problem=step.problem or fell_back[1]) if fell_back else step
 
 
-def explain(suite: str, name: str, step: Step) -> Case:
+def explain(suite: str, name: str, step: Step, finding: str = "") -> Case:
     causes = [line for line in step.errors.splitlines() if line.startswith("tutti ")]
-    return Case(suite, name, "failure", "; ".join([step.problem or "its report is cut off", *causes[:1]]), step.errors)
+    summary = [finding or step.problem or "its report is cut off", *causes[:1]]
+    return Case(suite, name, "failure", "; ".join(summary), step.errors)
 
 
 def read_rows(step: Step) -> list[dict[str, Any]]:
@@ -170,7 +171,7 @@ def check_pairs(plan: Plan, nodes: list[str]) -> list[Case]:
     paired = {pair: speed for chosen in pairs.schedule(nodes) for pair, speed in measure_together(chosen).items()}
     faults, bad = pairs.blame(alone, paired, plan.slow_below), pairs.judge(paired, plan.slow_below)
     cases = [
-        Case("pairs", f"node {node}", "failure", faults[node], steps[node, node].errors)
+        explain("pairs", f"node {node}", steps[node, node], faults[node])
         if node in faults
         else Case("pairs", f"node {node}")
         for node in nodes
