@@ -167,7 +167,7 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     bool rooted = tutti_has_root(call->collective);
     if (call->collective == TUTTI_SEND_RECV)
         return price_flat(&model, (struct work){1, 1, model.bytes, .peers = 1});
-    switch (algorithm = size == 1 ? TUTTI_DIRECT : algorithm) {
+    switch (size == 1 ? TUTTI_DIRECT : algorithm) {
     case TUTTI_DIRECT:
         return price_fan_to_all(&model, 1, model.bytes, rooted ? size : 1) + price_repeated_reducing(&model);
     case TUTTI_TWO_SHOT:

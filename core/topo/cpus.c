@@ -9,16 +9,11 @@
 
 enum { MASK_BITS = 64 * TUTTI_CPU_WORDS, MOST_CPUS = 8192 /* Linux's limit */, LIST_BYTES = 4096 };
 
-static void add_cpu(uint64_t *mask, long cpu) {
-    mask[cpu % MASK_BITS / 64] |= (uint64_t)1 << cpu % 64;
-}
-
 void tutti_cpus_read_affinity(struct tutti_peer_info *info) {
-    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
-    bool is_known = sched_getaffinity(0, sizeof sets, sets) == 0;
-    for (size_t cpu = 0; cpu < MOST_CPUS; cpu++)
-        if (!is_known || CPU_ISSET_S(cpu, sizeof sets, sets))
-            add_cpu(info->cpus, (long)cpu);
+    uint64_t words[MOST_CPUS / 64];
+    bool is_known = sched_getaffinity(0, sizeof words, (cpu_set_t *)words) == 0;
+    for (size_t word = 0; word < TUTTI_LENGTH(words); word++)
+        info->cpus[word % TUTTI_CPU_WORDS] |= is_known ? words[word] : UINT64_MAX;
 }
 
 void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]) {
@@ -26,7 +21,7 @@ void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]) {
     for (char *end; *list >= '0' && *list <= '9'; list = end + (*end == ',')) {
         long first = strtol(list, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
         for (long cpu = first; cpu <= last && cpu < MOST_CPUS; cpu++)
-            add_cpu(mask, cpu);
+            mask[cpu % MASK_BITS / 64] |= (uint64_t)1 << cpu % 64;
     }
 }
 
