@@ -15,10 +15,10 @@ static void assert_right(const struct plan_case *spec) {
     const char *fault = check_plans(&team);
     if (fault)
         fail_msg("%s by %s, %d ranks, %d a node, placement %" PRIu64
-                 ", %zu of %s, %s, root %d, bias %d, in place %#" PRIx64 ", %zu bytes a slice, batch-invariant %d: %s",
+                 ", %zu of %s, %s, root %d, bias %d, in place %#" PRIx64 ", %zu bytes a slice, batch-invariant %d, way %d, shuffled %d: %s",
                  tutti_collective_names[call->collective], tutti_algorithm_names[spec->algorithm], spec->nranks,
                  spec->node_size, spec->placement, call->count, tutti_type_names[call->type], tutti_op_names[call->op],
-                 call->root, call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, fault);
+                 call->root, call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, spec->way, spec->rails_are_shuffled, fault);
 }
 
 /* No rank in place, all, and some; with and without a bias. The type and the operator are left to chance. */
@@ -36,16 +36,26 @@ static void assert_right_in_any_buffers(struct plan_case *spec) {
     }
 }
 
+/* How the plan is pipelined is left to chance. */
 static void check_if_it_fits(struct plan_case spec, void (*check)(struct plan_case *)) {
+    static uint64_t chance;
+    chance += !chance * test_seed();
+    spec.way = tutti_needs_whole_ranges(spec.algorithm) ? UNPIPELINED : random_below(&chance, 3);
+    spec.rails_are_shuffled = random_below(&chance, 2);
+    spec.narrow_partials = random_below(&chance, 2);
     struct tutti_topology topology = plan_topology(&spec);
     if (tutti_plan_fits(&spec.call, &topology, spec.algorithm))
         check(&spec);
 }
 
-/* Two-level plans are tried with every size of node that divides the ranks, or past 64 ranks with one size. They are
- * also tried with a last node that is short, and with ranks that are scattered over nodes of any size. */
+/* Plans are tried on one node, with every size of node that divides the ranks if they take the nodes into account, and
+ * with a last node that is short. Those are also tried with ranks that are scattered over nodes of any size. Past 64
+ * ranks there is one size of node. */
 static void for_each_node_size(struct plan_case spec, void (*check)(struct plan_case *)) {
-    bool has_nodes = spec.algorithm >= TUTTI_TWO_LEVEL;
+    bool has_nodes = spec.algorithm >= TUTTI_TWO_LEVEL || spec.algorithm == TUTTI_RING || spec.algorithm == TUTTI_TREE;
+    spec.node_size = spec.nranks;
+    if (has_nodes && spec.nranks < SYMBOL_MAX_RANKS)
+        check_if_it_fits(spec, check);
     for (spec.node_size = 1; has_nodes && spec.nranks <= EXACT_RANKS && spec.node_size < spec.nranks; spec.node_size++)
         if (spec.nranks % spec.node_size == 0)
             check_if_it_fits(spec, check);
@@ -58,7 +68,7 @@ static void for_each_node_size(struct plan_case spec, void (*check)(struct plan_
 
 static bool has_batch_invariant_form(enum tutti_collective collective, enum tutti_algorithm algorithm) {
     if (collective == TUTTI_ALL_REDUCE)
-        return algorithm == TUTTI_TREE || algorithm == TUTTI_TWO_LEVEL_TREE;
+        return algorithm == TUTTI_TREE ;
     return collective == TUTTI_REDUCE_SCATTER && (algorithm == TUTTI_RING || algorithm == TUTTI_TWO_LEVEL);
 }
 
@@ -140,7 +150,7 @@ static void two_level_plans_are_right_wherever_the_ranks_are(void **state) {
                                  .placement = placement + test_seed(),
                                  .seed = placement};
         for (spec.call.collective = 0; spec.call.collective < TUTTI_SEND_RECV; spec.call.collective++)
-            for (spec.algorithm = TUTTI_TWO_LEVEL; spec.algorithm < TUTTI_ALGORITHM_COUNT; spec.algorithm++)
+            for (spec.algorithm = TUTTI_TWO_SHOT; spec.algorithm < TUTTI_ALGORITHM_COUNT; spec.algorithm++)
                 for (int invariant = 0; invariant <= has_batch_invariant_form(spec.call.collective, spec.algorithm);) {
                     spec.batch_invariant = invariant++;
                     check_if_it_fits(spec, check_one_case);
@@ -179,9 +189,10 @@ static void assert_covers_output(const struct plan_member *member) {
     const struct tutti_plan *plan = &member->plan;
     size_t written = 0, wanted = 0;
     for (const struct tutti_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        size_t last_pass = step->lag + (step->count ? (step->count - 1) / plan->slice : 0);
+        size_t last = step->count ? (step->count - 1) / plan->slice : 0, turns = tutti_plan_turns(plan);
+        struct tutti_plan_cursor at = {.pass = step->lag + last / turns, .turn = (int)(last % turns)};
         struct tutti_slice slice = {0};
-        assert_true(last_pass < plan->passes && tutti_plan_slice(plan, step, last_pass, &slice));
+        assert_true(at.pass < plan->passes && tutti_plan_slice(plan, step, &at, &slice));
         assert_int_equal(slice.first + slice.count, step->count);
         if (step->action == TUTTI_SEND || step->range.buffer != TUTTI_OUTPUT)
             continue;

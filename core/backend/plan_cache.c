@@ -5,13 +5,12 @@
 #include <string.h>
 
 void tutti_plan_cache_init(struct tutti_plan_cache *cache, int rank, const struct tutti_topology *topology,
-                           const struct tutti_settings *settings, bool on_gpu) {
+                           const struct tutti_settings *settings) {
     cache->rank = rank;
     cache->policy.deterministic = settings->deterministic;
     memcpy(cache->policy.allowed, settings->algorithms, sizeof settings->algorithms);
     cache->topology = *topology;
-    cache->topology.on_gpu = on_gpu;
-    cache->topology.batch_invariant = tutti_policy_pins_trees(&cache->policy);
+    tutti_policy_apply(&cache->policy, &cache->topology);
 }
 
 static uint64_t pack_form(const struct tutti_call *call) {

@@ -19,7 +19,7 @@ struct tutti_plan_cache {
 
 /* The cache must be all zeros before this call. */
 void tutti_plan_cache_init(struct tutti_plan_cache *cache, int rank, const struct tutti_topology *topology,
-                           const struct tutti_settings *settings, bool on_gpu);
+                           const struct tutti_settings *settings);
 /* Returns the call's plan, which is valid until the next lookup, or null if memory ran out. */
 const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, const struct tutti_call *call);
 void tutti_plan_cache_free(struct tutti_plan_cache *cache);

@@ -31,9 +31,8 @@ void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_setti
         .algorithms_hash = (uint32_t)tutti_hash(0, settings->algorithms, sizeof settings->algorithms),
         .links_hash = tutti_hash(tutti_hash(0, &settings->shm_link, sizeof settings->shm_link), &settings->net_link,
                                  sizeof settings->net_link),
-        .rail = -1,
-        .deterministic = (uint8_t)settings->deterministic,
-        .fp8 = (uint8_t)settings->fp8,
+        .deterministic = (uint16_t)settings->deterministic,
+.fp8 = (uint16_t)settings->fp8,
     };
     tutti_host_name(info->host, sizeof info->host);
     snprintf(info->network, sizeof info->network, "%s", network);

@@ -13,7 +13,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
                "Tutti needs a 64-bit little-endian host");
 
-enum { TUTTI_WIRE_VERSION = 7, TUTTI_HOST_BYTES = 44, TUTTI_CPU_WORDS = 16 };
+enum { TUTTI_WIRE_VERSION = 8, TUTTI_HOST_BYTES = 44, TUTTI_CPU_WORDS = 16 };
 
 struct tutti_secret {
     uint64_t words[2];
@@ -24,6 +24,14 @@ struct tutti_contact {
     struct tutti_secret secret;
     struct tutti_address address;
     uint32_t unused;
+};
+
+/* This describes a rank's network devices. A set of them is a mask with a bit for each rail. */
+struct tutti_nic_info {
+    uint32_t all, near[2];        /* the second is for host buffers and for the GPU; 0 if all are equally near */
+    uint32_t megabits_per_second; /* of the slowest; 0 for sockets, whose speed the wire does not decide */
+    uint32_t latency_us;
+    uint16_t most_devices, keeps_to_rails; /* TUTTI_NET_DEVICES, and whether NCCL_CROSS_NIC is 0 */
 };
 
 /* Every rank learns this about every other rank at init, as with NCCL's ncclPeerInfo. */
@@ -37,13 +45,14 @@ struct tutti_peer_info {
     uint64_t links_hash;            /* of the cost model's figures */
     uint64_t device;                /* its accelerator, as that back end encodes it; 0 for none */
     uint64_t cpus[TUTTI_CPU_WORDS]; /* its CPU mask, with higher CPUs folded in */
+    struct tutti_nic_info nics;
     uint32_t algorithms_hash;
-    int16_t numa_node, cache, rail; /* from topo/; each is -1 if it is not known */
-    uint8_t deterministic, fp8;
+    int16_t numa_node, cache; /* from topo/; each is -1 if it is not known */
+    uint16_t deterministic, fp8;
     char host[TUTTI_HOST_BYTES];
     char network[32];
 };
-_Static_assert(sizeof(struct tutti_peer_info) == 312, "the peer info has padding");
+_Static_assert(sizeof(struct tutti_peer_info) == 336, "the peer info has padding");
 
 /* Each layer that has messages numbers them from its own multiple of TUTTI_MESSAGES_PER_LAYER. */
 enum { TUTTI_MESSAGES_PER_LAYER = 16, TUTTI_MESSAGE_TYPES = 4 * TUTTI_MESSAGES_PER_LAYER };

@@ -37,7 +37,7 @@ struct ncclComm {
     struct tutti_settings settings;
     struct tutti_health health;
     struct tutti_control control;
-    struct tutti_topology topology;
+    struct tutti_topology topology, gpu_topology;
     struct tutti_registry registry;
     struct tutti_network network;
     struct tutti_peers peers;

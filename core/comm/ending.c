@@ -5,6 +5,9 @@
 
 #include <search.h>
 
+/* An abort gives buffered sends this long to arrive. */
+#define PATIENCE_IN_ABORT (250 * TUTTI_MILLISECOND)
+
 /* This does not acknowledge a failure, since that would release a stream that the failed kernel holds. */
 ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
     if (!TUTTI_ON_GPU(comm, has_unfinished_work))
@@ -16,6 +19,12 @@ ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
     return result ? result : ncclInProgress;
 }
 
+/* Waits for the GPU's work, and for the sends that have been buffered. Returns false if some were lost. */
+static bool drain(ncclComm_t comm) {
+    TUTTI_ON_GPU(comm, drain);
+    return !comm->control.joined || tutti_peers_drain(&comm->peers, tutti_deadline(comm->control.oob.loop.host_timeout));
+}
+
 /* Another thread may abort the communicator to end the waits here. */
 ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
     if (comm->finalized || comm->revoked)
@@ -23,13 +32,11 @@ ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
                           comm->revoked ? "revoked" : "finalized already");
     tutti_host_queue_drain(&comm->queue);
     ncclResult_t result = tutti_comm_check_ready(comm, "ncclCommFinalize");
-    if (!result && comm->gpu && !(result = tutti_context_acquire(&comm->context))) {
-        TUTTI_ON_GPU(comm, drain);
+    if (!result && !(result = tutti_context_acquire(&comm->context))) {
+        drain(comm);
         result = tutti_health_report(&comm->health);
         comm->finalized = !result;
         tutti_context_release(&comm->context);
-    } else if (!result) {
-        comm->finalized = true;
     }
     return result;
 }
@@ -103,8 +110,7 @@ static ncclResult_t destroy(ncclComm_t comm) {
     if (atomic_exchange(&context->busy, true))
         return TUTTI_FAIL(ncclInvalidUsage,
                           "ncclCommDestroy: another thread has a call on the communicator. ncclCommAbort ends that");
-    TUTTI_ON_GPU(comm, drain);
-    result = report_unseen_failure(comm);
+    result = drain(comm) ? report_unseen_failure(comm) : tutti_health_report(&comm->health);
     /* Another thread may have ended that wait with an abort, and is then the one to close. */
     if (atomic_exchange(&context->ended, true))
         tutti_context_release(context);
@@ -130,6 +136,8 @@ void tutti_comm_abort(ncclComm_t comm) {
     comm->control.aborts = true;
     if (was_busy || comm->left_peers_waiting || tutti_comm_state(comm) || TUTTI_ON_GPU(comm, has_unfinished_work))
         interrupt(comm, "aborted the communicator");
+    else
+        tutti_peers_drain(&comm->peers, tutti_now() + PATIENCE_IN_ABORT);
     while (was_busy && atomic_exchange(&comm->context.busy, true))
         tutti_backoff_wait(&backoff, true);
     close_comm(comm);
@@ -142,7 +150,8 @@ void tutti_comm_unref(ncclComm_t comm) {
     TUTTI_ON_GPU(comm, free);
     if (comm->host)
         comm->host->table->free(comm->host);
-    tutti_hosts_free(&comm->topology.hosts);
+    tutti_topology_free(&comm->topology);
+    tutti_topology_free(&comm->gpu_topology);
     tdestroy(comm->operators, free);
     tutti_settings_free(&comm->settings);
     free(comm->ras);

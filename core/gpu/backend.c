@@ -6,21 +6,16 @@
 #include "core/gpu/ipc_thread.h"
 #include "core/util/backoff.h"
 
-/* With a network there are fewer channels and each frame costs more, so the slots are larger. */
-enum { DEFAULT_CHANNELS = 32, LOCAL_SLOT_BYTES = 32 * 1024, NETWORK_SLOT_BYTES = 128 * 1024 };
+enum { DEFAULT_CHANNELS = 32, LOCAL_SLOT_BYTES = 32 * 1024, LARGEST_SLOT_BYTES = 256 * 1024 };
 
-static void send_the_rest_at_exit(void *owner) {
-    struct tutti_gpu *gpu = owner;
-    if (gpu->started)
-        tutti_proxy_drain(gpu, tutti_deadline(gpu->peers->settings->timeout));
-}
+
 
 static const struct tutti_service service = {
     .handlers =
-        (const struct tutti_handler[]){{TUTTI_GPU_STALL, false, sizeof(struct tutti_stall), tutti_stalls_on_message},
+        (const struct tutti_handler[]){
                                        {TUTTI_GPU_IPC, false, sizeof(struct tutti_ipc_note), tutti_exports_on_message},
                                        {0}},
-    .at_exit = send_the_rest_at_exit,
+    
 };
 
 static ncclResult_t create(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created) {
@@ -36,6 +31,7 @@ static ncclResult_t create(struct tutti_context *context, int device, int max_ct
     gpu->peers = context->peers;
     gpu->health = context->health;
     gpu->device = found;
+    gpu->staging.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (context->settings->max_ctas > 0)
         max_ctas = context->settings->max_ctas;
     gpu->max_channels = (uint32_t)tutti_min(max_ctas ? (size_t)max_ctas : DEFAULT_CHANNELS, TUTTI_GPU_MAX_CHANNELS);
@@ -52,7 +48,7 @@ static void describe(const struct tutti_backend *backend, struct tutti_peer_info
                                              .cus = (uint16_t)gpu->device.cus,
                                              .max_channels = (uint16_t)gpu->max_channels}
                        .bits;
-    info->rail = (int16_t)gpu->gpudirect.nearest.rail;
+    info->nics.near[true] = gpu->gpudirect.rails;
 }
 
 static uint64_t device_key(const void *gpu, int rank) {
@@ -62,7 +58,7 @@ static uint64_t device_key(const void *gpu, int rank) {
 /* The ranks on a GPU share half of its compute units for collectives, and the other half for messages. */
 static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
     const struct tutti_topology *topology = &gpu->backend.plans.topology;
-    size_t channels = topology->networked ? TUTTI_NET_CHANNELS : SIZE_MAX;
+    size_t channels = SIZE_MAX;
     struct tutti_hosts sharers; /* here a "host" is a GPU */
     if (!tutti_hosts_build(&sharers, topology->nranks, device_key, gpu))
         return TUTTI_OUT_OF_MEMORY("the list of GPUs");
@@ -75,7 +71,11 @@ static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
     }
     tutti_hosts_free(&sharers);
     gpu->kernel.channels = (uint32_t)tutti_max(channels, 1);
-    gpu->kernel.slot_bytes = topology->networked ? NETWORK_SLOT_BYTES : LOCAL_SLOT_BYTES;
+    /* With a network, the frames of one pass must fill its window. */
+    gpu->kernel.slot_bytes = LOCAL_SLOT_BYTES;
+    while (topology->networked && gpu->kernel.slot_bytes < tutti_min(topology->sizes.piece, LARGEST_SLOT_BYTES) &&
+           (size_t)gpu->kernel.slot_bytes * gpu->kernel.channels < topology->sizes.piece * TUTTI_FULL_WINDOW)
+        gpu->kernel.slot_bytes *= 2;
     return ncclSuccess;
 }
 
@@ -131,6 +131,9 @@ static void stop(struct tutti_backend *backend) {
     tutti_health_set_release(gpu->health, NULL);
     tutti_colocated_unregister(gpu);
     tutti_proxy_stop(gpu);
+    if (gpu->program.job)
+        tutti_job_free(gpu, gpu->program.job);
+    gpu->program.job = NULL;
     if (gpu->ipc_thread)
         tutti_ipc_thread_silence(gpu->ipc_thread);
 }
@@ -145,6 +148,7 @@ static void free_backend(struct tutti_backend *backend) {
     struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
     tutti_launch_order_free(&gpu->order);
     tutti_gpu_connections_free(gpu);
+    tutti_staging_free(&gpu->staging);
     tutti_plan_cache_free(&backend->plans);
     free(gpu->program.bytes.data);
     free(gpu->program.scratch.data);
@@ -235,7 +239,7 @@ static void drain(struct tutti_backend *backend) {
     while (!tutti_health_result(gpu->health) && (tutti_gpu_has_launches(gpu) || tutti_gpu_is_replaying(gpu)))
         tutti_backoff_wait(&backoff, true);
     collect_failure(backend);
-    tutti_proxy_drain(gpu, TUTTI_NEVER);
+    
 }
 
 /* TUTTI_GPU is read once in each process, since loading the settings opens files. */

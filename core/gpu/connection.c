@@ -1,10 +1,11 @@
 #include "core/gpu/gpu.h"
 
 #include "core/mem/allocation.h"
+#include "core/transport/net/routes.h"
 #include "core/transport/setup.h"
 #include "plugins/common/descriptor.h"
 
-#include <unistd.h>
+
 
 enum { PAGE_BYTES = 4096 };
 _Static_assert(sizeof(struct tutti_gpu_offer) <= sizeof((struct tutti_setup){0}.details), "an offer must fit");
@@ -15,15 +16,17 @@ ncclResult_t tutti_gpu_connections_init(struct tutti_gpu *gpu) {
     *all =
         (struct tutti_gpu_connections){.peers = calloc(nranks, sizeof *all->peers),
                                        .opening = TAILQ_HEAD_INITIALIZER(all->opening),
-                                       .open = calloc(nranks, sizeof(struct tutti_gpu_connection *[TUTTI_CONN_KINDS])),
-                                       .stall_lock = PTHREAD_MUTEX_INITIALIZER};
+                                       .open = calloc(nranks, sizeof(struct tutti_gpu_connection *[TUTTI_CONN_KINDS]))};
     return all->peers && all->open ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the GPU's connections");
 }
 
 void tutti_gpu_connections_free(struct tutti_gpu *gpu) {
-    TUTTI_FREE_ALL(&gpu->connections.opening, node);
-    for (int i = 0; i < gpu->connections.open_count; i++)
+    for (struct tutti_gpu_connection *conn; (conn = TUTTI_POP(&gpu->connections.opening, node)); free(conn))
+        free(conn->network);
+    for (int i = 0; i < gpu->connections.open_count; i++) {
+        free(gpu->connections.open[i]->network);
         free(gpu->connections.open[i]);
+    }
     free(gpu->connections.open);
     free(gpu->connections.peers);
 }
@@ -31,7 +34,7 @@ void tutti_gpu_connections_free(struct tutti_gpu *gpu) {
 void tutti_gpu_connection_add(struct tutti_gpu *gpu, int rank, enum tutti_conn_index conn_index) {
     struct tutti_peer *peer = tutti_peers_get(gpu->peers, rank);
     struct tutti_gpu_connection *conn =
-        peer ? calloc(1, sizeof *conn + gpu->kernel.channels * sizeof *conn->relays) : NULL;
+        peer ? calloc(1, sizeof *conn + gpu->kernel.channels * sizeof *conn->waits) : NULL;
     if (!conn) {
         tutti_health_fail(gpu->health, ncclSystemError, "out of memory for the GPU's connection with rank %d", rank);
         return;
@@ -50,18 +53,18 @@ static size_t channels_bytes(const struct tutti_gpu_connection *conn) {
 }
 
 static size_t end_bytes(const struct tutti_gpu_connection *conn) {
-    return channels_bytes(conn) + tutti_gpu_connection_data_bytes(conn);
+    return channels_bytes(conn) + (size_t)conn->channels * TUTTI_GPU_SIMPLE_SLOTS * conn->record.slot_bytes;
 }
 
-/* Returns a channel's host connection. The first channel's pair also carries the P2P and shm handshakes. */
-static struct tutti_connection *connection_of(const struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
-    return &conn->peer->conns[TUTTI_CONN_KINDS + conn->conn_index * TUTTI_NET_CHANNELS + channel][sends];
+/* Returns the host connection that carries the handshakes, and the data over the network. */
+static struct tutti_connection *connection_of(const struct tutti_gpu_connection *conn, bool sends) {
+    return &conn->peer->conns[TUTTI_CONN_KINDS + conn->conn_index][sends];
 }
 
 /* ---- Within a host ---- */
 
 static struct tutti_fd_name name_memory(const struct tutti_gpu_connection *conn, int sender) {
-    return (struct tutti_fd_name){sender, (int16_t)connection_of(conn, 0, true)->conn_index, .writable = true};
+    return (struct tutti_fd_name){sender, (int16_t)connection_of(conn, true)->conn_index, .writable = true};
 }
 
 /* The first reason is kept. A peer's may lack its terminating null. */
@@ -179,8 +182,8 @@ static enum tutti_outcome try_within_host(struct tutti_gpu_connection *conn) {
         (conn->transport == TUTTI_GPU_SHM && !tutti_peers_may_share_memory(own, other)))
         return TUTTI_REFUSED;
     conn->tried |= 1u << conn->transport;
-    enum tutti_outcome sent = tutti_handshake(connection_of(conn, 0, true), &tables[conn->transport], conn);
-    enum tutti_outcome received = tutti_handshake(connection_of(conn, 0, false), &tables[conn->transport], conn);
+    enum tutti_outcome sent = tutti_handshake(connection_of(conn, true), &tables[conn->transport], conn);
+    enum tutti_outcome received = tutti_handshake(connection_of(conn, false), &tables[conn->transport], conn);
     return !sent || !received ? TUTTI_PENDING : sent == received ? sent : TUTTI_REFUSED;
 }
 
@@ -206,64 +209,56 @@ static void warn_of_slower_transport(const struct tutti_gpu_connection *conn) {
 
 /* ---- Over the network ---- */
 
-/* Registers conn->other with the network plugin. Returns null, or the reason why that failed. */
-static const char *register_data(struct tutti_gpu_connection *conn) {
-    struct tutti_net_memory all = {.on_device = conn->other->kind != TUTTI_PINNED_RESOURCE, .dma_buf = -1};
-    const char *problem = NULL;
-    if (all.on_device && conn->gpu->gpudirect.has_dma_buf &&
-        !tutti_runtime.vendor->export_dma_buf(conn->other->pointer, conn->other->size, &all.dma_buf, &all.offset))
-        all.dma_buf = -1;
-    for (uint32_t i = 0; i < 2 * conn->channels && !problem; i++) {
-        struct tutti_net_memory part = all;
-        part.start = tutti_gpu_connection_data(conn, i % 2, i / 2);
-        part.size = (size_t)TUTTI_GPU_SLOTS * conn->record.slot_bytes;
-        part.offset += (uint64_t)((char *)part.start - (char *)conn->other->pointer);
-        conn->relays[i / 2][i % 2].net_conn = connection_of(conn, i / 2, i % 2);
-        problem = tutti_net_transport_set_memory(connection_of(conn, i / 2, i % 2)->transport, &part);
-    }
-    if (all.dma_buf >= 0)
-        close(all.dma_buf);
-    return problem;
-}
-
-static ncclResult_t allocate_net_buffers(struct tutti_gpu_connection *conn) {
+/* Returns whether a direction's devices take GPU memory. A registration shows that, of a ring that will be needed anyway
+ * by the first large collective. */
+static bool goes_direct(const struct tutti_gpu_connection *conn, bool sends) {
     struct tutti_gpu *gpu = conn->gpu;
-    size_t data_bytes = 2 * tutti_gpu_connection_data_bytes(conn);
-    ncclResult_t result =
-        tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, 2 * channels_bytes(conn), &conn->own);
-    if (result)
-        return result;
-    tutti_gpudirect_warn(gpu);
-    conn->other = gpu->gpudirect.is_allowed ? tutti_resources_try_coherent(gpu->resources, data_bytes) : NULL;
-    const char *problem = conn->other ? register_data(conn) : NULL;
-    if (conn->other && !problem)
-        return ncclSuccess;
-    if (problem)
-        tutti_warn_once("the network does not take GPU memory after all, so data is staged: %s", problem);
-    else if (gpu->gpudirect.is_allowed)
+    const struct tutti_route route = tutti_routes_usual(connection_of(conn, sends));
+    if (!gpu->gpudirect.is_allowed || (sends ? route.sender : route.receiver) & ~gpu->gpudirect.rails)
+        return false;
+    if (!tutti_staging_grow_ring(gpu, true, sends, 0)) {
         tutti_warn_once("GPU data is staged in host memory, since the GPU gave none for the network's buffers");
-    result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, data_bytes, &conn->other);
-    if (!result && (problem = register_data(conn)))
-        return TUTTI_FAIL(ncclSystemError, "cannot register memory with the network: %s", problem);
-    return result;
+        return false;
+    }
+    ncclResult_t result = tutti_net_register(connection_of(conn, sends), false, &gpu->staging.rings[true][sends]->slab.memory);
+    if (result && result != ncclInProgress)
+        tutti_warn_once("the network does not take GPU memory after all, so data is staged: %s", tutti_network_take_warning(result));
+    return !result;
 }
 
+static ncclResult_t equip_for_network(struct tutti_gpu_connection *conn) {
+    struct tutti_gpu *gpu = conn->gpu;
+    struct tutti_gpu_network *network = conn->network = calloc(1, sizeof *network);
+    const size_t handoff_bytes = sizeof(struct tutti_gpu_handoff[TUTTI_GPU_MESSAGE_HANDOFFS]);
+    const size_t half = handoff_bytes + tutti_small_message_bytes(gpu);
+    if (!network)
+        return TUTTI_OUT_OF_MEMORY("a GPU's connection");
+    tutti_gpudirect_warn(gpu);
+    conn->channels = conn->zero_copy = 0;
+    for (int sends = 0; sends < 2; sends++) {
+        network->conns[sends] = connection_of(conn, sends);
+        network->is_direct[sends] = goes_direct(conn, sends);
+    }
+    if (conn->conn_index == TUTTI_COLLECTIVE_CONN)
+        return ncclSuccess;
+    ncclResult_t result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, 2 * half, &conn->own);
+    for (size_t sends = 0; sends < 2 && !result; sends++) {
+        network->handoffs[sends] = (struct tutti_gpu_handoff *)((char *)conn->own->pointer + sends * half);
+        network->small[sends] = (char *)network->handoffs[sends] + handoff_bytes;
+        network->handoffs_address[sends] = conn->own->address + sends * half;
+        network->small_address[sends] = network->handoffs_address[sends] + handoff_bytes;
+    }
+    return result ? result : tutti_staging_add_peer(gpu, network->is_direct[false]);
+}
+
+/* The eager streams open now, and so show that the peer is there. The bulk streams open when they are needed. */
 static enum tutti_outcome try_network(struct tutti_gpu_connection *conn) {
     enum tutti_outcome outcome = TUTTI_ACCEPTED;
-    if (conn->conn_index == TUTTI_SEND_RECV_CONN)
-        conn->channels = (uint32_t)tutti_min(conn->channels, TUTTI_NET_MESSAGE_CHANNELS);
-    if (conn->channels > TUTTI_NET_CHANNELS) {
-        tutti_health_fail(conn->gpu->health, ncclSystemError,
-                          "the GPU can share no memory with %s on its own host (NCCL_DEBUG=INFO shows why). To use the "
-                          "network there, set NCCL_SHM_DISABLE=1",
-                          tutti_oob_name(conn->gpu->peers->oob, conn->peer->rank).text);
-        return TUTTI_REFUSED;
-    }
-    for (uint32_t i = 0; i < 2 * conn->channels; i++) {
-        struct tutti_connection *net_conn = connection_of(conn, i / 2, i % 2);
+    for (int sends = 0; sends < 2; sends++) {
+        struct tutti_connection *net_conn = connection_of(conn, sends);
         if (!net_conn->transport && tutti_connection_open(net_conn) == TUTTI_FAILED)
             return TUTTI_REFUSED;
-        if (!net_conn->transport)
+        if (!net_conn->transport || tutti_net_register(net_conn, false, NULL))
             outcome = TUTTI_PENDING;
     }
     return outcome;
@@ -273,31 +268,22 @@ static enum tutti_outcome try_network(struct tutti_gpu_connection *conn) {
 
 static void fill_record(struct tutti_gpu_connection *conn) {
     struct tutti_gpu_connection_info *record = &conn->record;
-    record->proxied = conn->transport == TUTTI_GPU_NET;
-    record->own_channels = conn->own->address;
     if (conn->transport != TUTTI_GPU_P2P)
         record->key = conn->zero_copy = false;
-    if (record->proxied && conn->conn_index == TUTTI_COLLECTIVE_CONN)
-        record->handed_over = conn->gpu->kernel.state + offsetof(struct tutti_gpu_state, handed_over);
-    if (record->proxied) {
-        record->peer_channels = record->own_channels + conn->channels * sizeof(struct tutti_gpu_channel);
-        record->own_data = conn->other->address;
-        record->peer_data = record->own_data + tutti_gpu_connection_data_bytes(conn);
-    } else {
-        record->peer_channels = conn->other->address;
-        record->own_data = record->own_channels + channels_bytes(conn);
-        record->peer_data = record->peer_channels + channels_bytes(conn);
-    }
+    record->own_channels = conn->own->address;
+    record->peer_channels = conn->other->address;
+    record->own_data = record->own_channels + channels_bytes(conn);
+    record->peer_data = record->peer_channels + channels_bytes(conn);
 }
 
 static void announce(const struct tutti_gpu_connection *conn) {
     const struct tutti_gpu *gpu = conn->gpu;
     const char *how = conn->transport == TUTTI_GPU_P2P             ? "through peer memory"
                       : conn->transport == TUTTI_GPU_SHM           ? "through pinned host memory"
-                      : conn->other->kind == TUTTI_PINNED_RESOURCE ? "over the network, staged"
+                      : !conn->network->is_direct[true] && !conn->network->is_direct[false] ? "over the network, staged"
                                                                    : "over the network, straight from GPU memory";
     tutti_log(NCCL_LOG_INFO, "rank %d's GPU reaches rank %d %s, on %u channels", gpu->peers->oob->rank,
-              conn->peer->rank, how, conn->channels);
+              conn->peer->rank, how, gpu->kernel.channels);
 }
 
 /* What a connection keeps in pinned memory. */
@@ -309,18 +295,14 @@ _Static_assert(offsetof(struct tutti_gpu_connection_info, cursors) <= sizeof((st
                "it must fit");
 
 /* Each end clears the channels that it writes, so a kernel awaits the clearing only when it awaits its peer anyway. */
-static void finish(struct tutti_gpu_connection *conn) {
+static ncclResult_t equip_within_host(struct tutti_gpu_connection *conn) {
     struct tutti_gpu *gpu = conn->gpu;
     struct tutti_gpu_memory *pinned = NULL, *info = NULL;
-    ncclResult_t result = conn->transport == TUTTI_GPU_NET ? allocate_net_buffers(conn) : ncclSuccess;
-    if (!result)
-        result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
+    ncclResult_t result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
     if (!result)
         result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, sizeof conn->record, &info);
-    if (result) {
-        tutti_health_escalate(gpu->health, result);
-        return;
-    }
+    if (result)
+        return result;
     fill_record(conn);
     conn->record.watches = pinned->address;
     tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, info), info->address, sizeof conn->record,
@@ -330,8 +312,17 @@ static void finish(struct tutti_gpu_connection *conn) {
                                channels_bytes(conn), &conn->peers_p2p.key, sizeof conn->peers_p2p.key);
     conn->watches = pinned->pointer;
     conn->info = info->address;
+    return ncclSuccess;
+}
+
+static void finish(struct tutti_gpu_connection *conn) {
+    struct tutti_gpu *gpu = conn->gpu;
+    ncclResult_t result = (conn->transport == TUTTI_GPU_NET ? equip_for_network : equip_within_host)(conn);
+    if (result) {
+        tutti_health_escalate(gpu->health, result);
+        return;
+    }
     conn->open = true;
-    gpu->connections.has_proxied_collectives |= conn->record.handed_over != 0;
     TAILQ_REMOVE(&gpu->connections.opening, conn, node);
     gpu->connections.open[gpu->connections.open_count] = conn;
     gpu->connections.open_count++;

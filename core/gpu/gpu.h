@@ -9,9 +9,11 @@
 #include "core/gpu/colocated.h"
 #include "core/gpu/exports.h"
 #include "core/gpu/gpudirect.h"
+#include "core/gpu/job.h"
 #include "core/gpu/launch.h"
 #include "core/gpu/program.h"
 #include "core/gpu/proxy.h"
+#include "core/transport/net/net.h"
 
 /* The kernel's launch configuration for this communicator. It is fixed once the back end has started. */
 struct tutti_gpu_kernel {
@@ -37,17 +39,15 @@ struct tutti_gpu {
     struct tutti_submission submission;
     struct tutti_colocated colocated;
     struct tutti_gpu_program program;
+    struct tutti_stagings staging;
     struct tutti_launch_order order;
     struct tutti_exports exports;
     struct tutti_ipc_thread *ipc_thread;
     struct tutti_proxy *proxy;
 };
 
-/* The GPU's control messages. */
-enum {
-    TUTTI_GPU_STALL = 2 * TUTTI_MESSAGES_PER_LAYER, /* struct tutti_stall */
-    TUTTI_GPU_IPC,                                  /* struct tutti_ipc_note */
-};
+/* The GPU's one control message is a struct tutti_ipc_note. */
+enum { TUTTI_GPU_IPC = 2 * TUTTI_MESSAGES_PER_LAYER };
 
 /* This is what a rank publishes about its GPU, in tutti_peer_info.device. */
 union tutti_gpu_summary {
@@ -65,6 +65,15 @@ static inline union tutti_gpu_summary tutti_gpu_of_rank(const struct tutti_gpu *
 static inline bool tutti_in_same_process(const struct tutti_gpu *gpu, int rank) {
     return tutti_peers_share_process(&gpu->peers->oob->peer_infos[rank],
                                      &gpu->peers->oob->peer_infos[gpu->peers->oob->rank]);
+}
+
+/* A message up to this size is eager, so that it fills at most one of the slots that are always posted. */
+static inline size_t tutti_small_message_bytes(const struct tutti_gpu *gpu) {
+    return gpu->backend.plans.topology.sizes.eager / TUTTI_EAGER_SLOTS;
+}
+
+static inline size_t tutti_early_pieces(const struct tutti_gpu *gpu) {
+    return tutti_min(tutti_max(TUTTI_EARLY_BYTES / gpu->backend.plans.topology.sizes.message_piece, TUTTI_EAGER_SLOTS), TUTTI_GPU_MESSAGE_HANDOFFS);
 }
 
 /* These two load (acquire) and store (release) a word that a kernel and the host share. */

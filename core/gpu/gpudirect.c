@@ -98,12 +98,9 @@ void tutti_gpudirect_choose(struct tutti_gpu *gpu) {
     direct->nearest =
         tutti_nics_nearest("/sys", gpu->device.bus_id.text, gpu->device.index, network->nics, network->usable_count);
     direct->support = ~0;
-    for (int i = 0; i < direct->nearest.count; i++)
+    for (int i = 0; i < direct->nearest.count; i++) {
         direct->support &= network->pointer_kinds[direct->nearest.nics[i]];
-    for (int index = TUTTI_CONN_KINDS; index < TUTTI_CONNS_PER_PEER; index++) {
-        gpu->peers->options[index].device =
-            network->usable[direct->nearest.nics[(index - TUTTI_CONN_KINDS) % direct->nearest.count]];
-        gpu->peers->options[index].unbuffered_above = TUTTI_GPU_SMALL_BYTES;
+        direct->rails |= 1u << network->nics[direct->nearest.nics[i]].rail;
     }
     direct->has_dma_buf = (direct->support & NCCL_PTR_DMABUF) && !dma_buf_obstacle(gpu->peers->settings);
     direct->is_allowed = may_go_direct(gpu, why);

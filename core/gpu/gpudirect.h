@@ -11,11 +11,12 @@ struct tutti_gpu;
 
 struct tutti_gpudirect {
     struct tutti_nic_affinity nearest;
+    uint32_t rails; /* of the nearest devices */
     int support; /* the kinds of memory that all the nearest devices take, as NCCL_PTR_* bits */
     bool is_allowed, has_dma_buf;
 };
 
-/* Fills in gpu->gpudirect, and assigns a NIC to each of the GPU's connection indices. */
+/* Fills in gpu->gpudirect. */
 void tutti_gpudirect_choose(struct tutti_gpu *gpu);
 /* Call it when the GPU starts to use the network. It warns once of why data is staged, or of a risk to GPUDirect. */
 void tutti_gpudirect_warn(const struct tutti_gpu *gpu);

@@ -32,7 +32,7 @@ uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutt
         *TUTTI_RECORD_AT(struct tutti_gpu_work, encoder->program, offset) =
             (struct tutti_gpu_work){.state = gpu->kernel.state,
                                     .status = gpu->kernel.status_address,
-                                    .networked = gpu->connections.has_proxied_collectives,
+                                    
                                     .ticket = encoder->captured ? 0 : gpu->order.tickets + 1};
     return offset;
 }
@@ -66,15 +66,20 @@ struct writer {
     tutti_gpu_address buffers[TUTTI_SCRATCH];
     struct touch touches[TOUCH_COUNT];
     size_t scratch_slots, longest;
+    const struct tutti_plan *plan;
+    const struct tutti_call *call;
+    uint32_t piece_channels;
+    bool has_run, may_work_in_place; /* over the network */
 
     /* Its current round. */
     struct tutti_gpu_round round;
     struct tutti_gpu_operand operands[TUTTI_GPU_MAX_WIDTH];
     size_t landing_bytes;
+    size_t last_send; /* one more than the number of its last flow, if that is a small send */
 };
 
 static size_t scratch_slot_bytes(const struct writer *writer) {
-    return (size_t)(writer->record.max_lag + 1) * writer->record.slice << writer->record.partial_log2;
+    return (size_t)writer->record.scratch_copies * writer->record.slice << writer->record.partial_log2;
 }
 
 static void append(struct writer *writer, const void *record, size_t size) {
@@ -90,8 +95,10 @@ static void end_round(struct writer *writer) {
     append(writer, &writer->round, sizeof writer->round);
     append(writer, writer->operands, writer->round.operand_count * sizeof *writer->operands);
     writer->record.round_count++;
+    if (writer->has_run) /* the kernel may wait from here on */
+        writer->gpu->program.job->is_past_first_sends = true;
     writer->round = (struct tutti_gpu_round){0};
-    writer->landing_bytes = 0;
+    writer->landing_bytes = writer->last_send = 0;
 }
 
 static void make_room(struct writer *writer, uint32_t operands) {
@@ -113,8 +120,53 @@ static tutti_gpu_address locate(const struct writer *writer, const struct tutti_
     return writer->buffers[range->buffer] + (range->offset << writer->record.type_log2);
 }
 
-static const struct tutti_gpu_connection *connection_to(const struct writer *writer, int rank) {
+static struct tutti_gpu_connection *connection_to(const struct writer *writer, int rank) {
     return writer->gpu->connections.peers[rank].conns[TUTTI_COLLECTIVE_CONN];
+}
+
+static bool begin_run(struct writer *writer) {
+    struct tutti_run *run = tutti_job_add_run(writer->gpu, 0);
+    if (!run)
+        return false;
+    struct tutti_job *job = writer->gpu->program.job;
+    run->channels = writer->record.channels;
+    run->piece_channels = writer->piece_channels;
+    run->first_handoff = writer->record.first_handoff = job->handoffs;
+    run->passes = 1;
+    job->collective_count++;
+    return writer->has_run = true;
+}
+
+/* Makes the operand a flow of the launch's job. The network may use a range in place if no step writes it later. */
+static void add_flow(struct writer *writer, const struct tutti_step *step, int peer, struct tutti_gpu_operand *operand) {
+    const struct tutti_gpu_collective *record = &writer->record;
+    const unsigned size_log2 = operand->partial ? record->partial_log2 : record->type_log2;
+    const size_t eager = writer->gpu->backend.plans.topology.sizes.eager;
+    struct tutti_flow described = {connection_to(writer, peer), .bytes = step->count << size_log2,
+                                   .frame_bytes = record->slice << size_log2, .lag = step->lag,
+                                   .sends = operand->role == TUTTI_GPU_TO}, *flow;
+    memcpy(&described.signature, record->signature, sizeof described.signature);
+    described.signature.count |= record->counts_vary ? step->count : 0;
+    described.is_bulk = described.bytes > eager;
+    if (writer->may_work_in_place && step->range.buffer != TUTTI_SCRATCH &&
+        (described.sends ? tutti_range_stays(writer->call, &step->range) : step->action == TUTTI_COPY))
+        described.address = locate(writer, &step->range);
+    if (writer->encoder->result || !(writer->has_run || begin_run(writer)) || !(flow = tutti_job_add_flow(writer->gpu, described))) {
+        writer->encoder->result = writer->encoder->result ? writer->encoder->result : TUTTI_OUT_OF_MEMORY("a GPU's program");
+        return;
+    }
+    struct tutti_job *job = writer->gpu->program.job;
+    const bool is_one_piece = flow->sends && !flow->is_bulk && !flow->lag && step->count <= (size_t)record->slice * writer->piece_channels;
+    operand->place = TUTTI_GPU_ON_NETWORK;
+    operand->address = writer->record.handoff_count++;
+    if (is_one_piece && writer->last_send == job->flow_count - 1 && writer->last_send && flow[-1].conn == flow->conn)
+        flow[-1].more = true;
+    writer->last_send = is_one_piece ? job->flow_count : 0;
+    job->is_past_first_sends |= !is_one_piece;
+    if ((flow->is_first = !job->is_past_first_sends)) {
+        operand->detail = 1 + job->first_bytes;
+        job->first_bytes += tutti_ring_space(flow->bytes);
+    }
 }
 
 /* `peer` is TUTTI_LOCAL unless the operand is on a connection. */
@@ -138,6 +190,8 @@ static struct tutti_gpu_operand *add_operand(struct writer *writer, const struct
     writer->longest = tutti_max(writer->longest, step->count);
     if (role <= TUTTI_GPU_FROM)
         writer->round.first_result = writer->round.operand_count;
+    if (place == TUTTI_GPU_ON_CONNECTION && connection_to(writer, peer)->network)
+        add_flow(writer, step, peer, operand);
     if (place == TUTTI_GPU_IN_BUFFER)
         note_touch(&writer->touches[range->buffer], operand->address, step->count << writer->record.type_log2, !reads);
     return operand;
@@ -168,7 +222,7 @@ static void add_term(struct writer *writer, const struct tutti_step *step, const
     term->detail = writer->scratch_slots * scratch_slot_bytes(writer) + writer->landing_bytes;
     if (term->place == TUTTI_GPU_ON_CONNECTION)
         writer->landing_bytes += TUTTI_GPU_SMALL_BYTES;
-    else if (term->address % TUTTI_GPU_VECTOR_BYTES)
+    else if (term->place != TUTTI_GPU_ON_NETWORK && term->address % TUTTI_GPU_VECTOR_BYTES)
         writer->landing_bytes += writer->record.largest_frame;
     writer->workspace_bytes =
         tutti_max(writer->workspace_bytes, writer->scratch_slots * scratch_slot_bytes(writer) + writer->landing_bytes);
@@ -199,6 +253,7 @@ static void add_round(struct writer *writer, const struct tutti_plan *plan, cons
     const struct tutti_step *first = &plan->steps[round->first_step], *end = first + round->step_count, *step;
     bool zero_copy =
         !round->overwrites_sends && (uint32_t)(plan->widest_round + round->send_count) <= writer->encoder->width;
+    writer->may_work_in_place = !round->overwrites_sends;
     for (step = first; step < end; step++)
         if (step->action == TUTTI_SEND)
             add_send(writer, step, zero_copy);
@@ -209,13 +264,15 @@ static void add_round(struct writer *writer, const struct tutti_plan *plan, cons
         if (step->action > TUTTI_COPY)
             add_reduction(writer, step, &plan->sources[step->first_source]);
     end_round(writer);
+    tutti_job_end_round(writer->gpu->program.job);
 }
 
 static void begin_collective(struct writer *writer, struct tutti_framing cut, unsigned widest_log2) {
     struct tutti_encoder *encoder = writer->encoder;
     writer->start = tutti_encoder_add(encoder, encoder->program, sizeof writer->record);
     writer->record = (struct tutti_gpu_collective){
-        .channels = (uint8_t)cut.channels, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_log2};
+        .channels = (uint8_t)cut.channels, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_log2, .scratch_copies = 1};
+    writer->has_run = false;
     writer->longest = 0;
     memset(writer->touches, 0, sizeof writer->touches);
 }
@@ -266,6 +323,13 @@ static void end_collective(struct writer *writer) {
     writer->layout->channels =
         (uint32_t)tutti_max(writer->layout->channels, tutti_min(record->channels, record->slice_count));
     writer->layout->has_grid_barrier |= record->follows_hazard;
+    writer->layout->runs_at_once |= record->follows_hazard || writer->has_run;
+    if (writer->has_run) {
+        struct tutti_job *job = writer->gpu->program.job;
+        struct tutti_run *run = &job->runs[job->run_count - 1];
+        run->passes = (record->slice_count - 1) / record->channels + 1 + record->max_lag;
+        job->handoffs += run->passes * run->flow_count;
+    }
 }
 
 static void add_local_copy(struct writer *writer, tutti_gpu_address to, tutti_gpu_address from, size_t bytes) {
@@ -302,9 +366,11 @@ static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_ca
 }
 
 /* Returns 0 for a type whose sums wrap or cannot overflow. A bfloat16 is the top half of a float32. */
-static uint64_t encode_average_scale(ncclDataType_t type, int ranks) {
+static uint64_t encode_average_scale(ncclDataType_t type, int ranks, bool has_narrow_partials) {
     const float scale = tutti_average_scale(ranks);
     uint64_t bits = 0;
+    if (type == ncclFloat16 && has_narrow_partials) /* its smallest normal number is 2 to the -14 */
+        return ranks <= 1 << 14 ? (15u - (unsigned)tutti_log2_up(ranks)) << 10 : 1u << (24 - tutti_log2_up(ranks));
     if (type == ncclFloat64)
         memcpy(&bits, &(double){scale}, sizeof(double));
     else if (type == ncclFloat32 || type == ncclBfloat16)
@@ -323,13 +389,33 @@ static void describe_arithmetic(struct writer *writer, const struct tutti_operat
     record->is_signed = call->type == ncclInt8 || call->type == ncclInt32 || call->type == ncclInt64;
     record->format = fp8_formats[writer->gpu->device.fnuz][call->type == ncclFloat8e5m2];
     record->type_log2 = (uint8_t)tutti_type_log2(call->type);
-    record->partial_log2 = (uint8_t)tutti_partial_log2(call->type);
+    bool has_partials = tutti_reduces(call->collective) && writer->plan->algorithm > TUTTI_TWO_SHOT;
+    record->partial_log2 = (uint8_t)(has_partials ? writer->plan->widest_log2 : tutti_partial_log2(call->type));
     record->fold = (uint8_t)call->op;
     record->divisor = call->op == ncclAvg ? (uint32_t)writer->gpu->backend.plans.topology.nranks : 0;
-    record->scalar = record->divisor ? encode_average_scale(call->type, (int)record->divisor) : operation->scalar;
+    record->scalar = record->divisor ? encode_average_scale(call->type, (int)record->divisor, record->partial_log2 == 1) : operation->scalar;
     record->scalar_at = (uintptr_t)operation->scalar_at;
     note_touch(&writer->touches[SCALAR_TOUCH], record->scalar_at, record->scalar_at ? 1u << record->type_log2 : 0,
                false);
+}
+
+/* Between hosts, the plan says how large a piece is and how many are under way. The channels divide those. */
+static struct tutti_framing cut_collective(struct writer *writer) {
+    const struct tutti_gpu_kernel *kernel = &writer->gpu->kernel;
+    const struct tutti_plan *plan = writer->plan;
+    if (plan->depth) {
+        const uint32_t depth = (uint32_t)tutti_min((size_t)plan->depth, kernel->channels);
+        struct tutti_framing piece = tutti_cut_into_frames(plan->slice << plan->widest_log2, kernel->channels / depth, kernel->slot_bytes);
+        while (piece.channels > 1 && (size_t)piece.channels * piece.frame_bytes > writer->gpu->backend.plans.topology.sizes.piece)
+            piece.frame_bytes -= FRAME_GRAIN;
+        writer->piece_channels = piece.channels;
+        return (struct tutti_framing){depth * piece.channels, piece.frame_bytes};
+    }
+    const struct tutti_framing cut = writer->call->collective == TUTTI_ALL_TO_ALL_V
+            ? (struct tutti_framing){kernel->channels, kernel->slot_bytes / UNEVEN_SHARE}
+            : tutti_cut_into_frames(plan->span << plan->widest_log2, kernel->channels, kernel->slot_bytes);
+    writer->piece_channels = (uint32_t)tutti_min(cut.channels, writer->gpu->backend.plans.topology.sizes.piece / cut.frame_bytes);
+    return cut;
 }
 
 static void add_collective(struct writer *writer, const struct tutti_operation *operation, tutti_gpu_address input,
@@ -344,16 +430,15 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
     bool uneven = call->collective == TUTTI_ALL_TO_ALL_V;
     if (operation->copies_input)
         input = copy_input(writer, call, input);
-    begin_collective(
-        writer,
-        uneven ? (struct tutti_framing){gpu->kernel.channels, gpu->kernel.slot_bytes / UNEVEN_SHARE}
-               : tutti_cut_into_frames(plan->span << plan->widest_log2, gpu->kernel.channels, gpu->kernel.slot_bytes),
-        plan->widest_log2);
+    writer->plan = plan;
+    writer->call = call;
+    begin_collective(writer, cut_collective(writer), plan->widest_log2);
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;
     memcpy(writer->record.signature, &signature, sizeof signature);
     writer->record.counts_vary = uneven;
     writer->record.max_lag = plan->max_lag;
+    writer->record.scratch_copies = (uint32_t)plan->scratch_copies;
     describe_arithmetic(writer, operation);
     writer->buffers[TUTTI_INPUT] = input;
     writer->buffers[TUTTI_OUTPUT] = output;
@@ -402,10 +487,17 @@ static bool encode_collectives(struct tutti_encoder *encoder, struct tutti_gpu *
 
 /* ---- The whole program ---- */
 
-static void assign(struct tutti_encoder *encoder, const struct tutti_gpu_layout *layout, uint32_t work,
-                   uint32_t channel, struct tutti_gpu_assignment **next) {
-    *--*next = (struct tutti_gpu_assignment){work, channel};
-    TUTTI_RECORD_AT(struct tutti_gpu_work, encoder->program, work)->blocks = layout->message_blocks + layout->channels;
+static void assign(struct tutti_encoder *encoder, const struct tutti_gpu *gpu, uint32_t offset, uint32_t channel,
+                   struct tutti_gpu_assignment **next) {
+    const struct tutti_gpu_layout *layout = &gpu->program.layout;
+    struct tutti_gpu_work *work = TUTTI_RECORD_AT(struct tutti_gpu_work, encoder->program, offset);
+    *--*next = (struct tutti_gpu_assignment){offset, channel};
+    work->blocks = layout->message_blocks + layout->channels;
+    work->job = layout->job;
+    if (layout->job && gpu->staging.handoffs) {
+        work->handoffs = gpu->staging.handoffs->address;
+        work->first_sends = gpu->staging.rings[false][true]->address;
+    }
 }
 
 /* Blocks start in order. Those that must run at once come first, and the rest follow channel by channel. So a block
@@ -419,14 +511,14 @@ static void assign_blocks(struct tutti_encoder *encoder, const struct tutti_gpu_
     TUTTI_FOR_EACH (gpu, joint, submission.in_launch) {
         const struct tutti_gpu_layout *layout = &gpu->program.layout;
         for (uint32_t block = 0; block < layout->message_blocks; block++)
-            assign(encoder, layout, layout->messages + block * layout->message_stride, 0, &next);
-        for (uint32_t channel = 0; layout->has_grid_barrier && channel < layout->channels; channel++)
-            assign(encoder, layout, layout->collectives, channel, &next);
+            assign(encoder, gpu, layout->messages + block * layout->message_stride, 0, &next);
+        for (uint32_t channel = 0; layout->runs_at_once && channel < layout->channels; channel++)
+            assign(encoder, gpu, layout->collectives, channel, &next);
     }
     for (uint32_t channel = 0; channel < TUTTI_GPU_MAX_CHANNELS; channel++)
         TUTTI_FOR_EACH (gpu, joint, submission.in_launch)
-            if (!gpu->program.layout.has_grid_barrier && channel < gpu->program.layout.channels)
-                assign(encoder, &gpu->program.layout, gpu->program.layout.collectives, channel, &next);
+            if (!gpu->program.layout.runs_at_once && channel < gpu->program.layout.channels)
+                assign(encoder, gpu, gpu->program.layout.collectives, channel, &next);
 }
 
 uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_list *joint) {
@@ -440,8 +532,11 @@ uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_li
         *layout = (struct tutti_gpu_layout){0};
         if (encode_collectives(encoder, gpu, layout))
             tutti_encode_messages(encoder, gpu, (uint32_t)tutti_min(gpu->kernel.channels, cus / 2 / members), layout);
+        layout->job = (uintptr_t)gpu->program.job;
+        if (layout->job && !encoder->result)
+            encoder->result = tutti_job_submit(gpu, encoder->captured, !layout->has_grid_barrier);
         blocks += layout->message_blocks + layout->channels;
-        needed_at_once += layout->message_blocks + (layout->has_grid_barrier ? layout->channels : layout->channels > 0);
+        needed_at_once += layout->message_blocks + (layout->runs_at_once ? layout->channels : layout->channels > 0);
     }
     if (!encoder->result && needed_at_once > cus)
         encoder->result = TUTTI_FAIL(ncclInvalidUsage,

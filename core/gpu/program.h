@@ -16,8 +16,10 @@ struct tutti_gpu_bytes {
 /* The layout locates a rank's work records in a program. Each block that handles messages has a record of its own. */
 struct tutti_gpu_layout {
     uint32_t collectives, channels;
-    bool has_grid_barrier; /* the collectives have a grid barrier, so all their channels must run at once */
+    bool has_grid_barrier; /* one collective touches another's memory */
+    bool runs_at_once;     /* the channels wait for each other, at such a barrier or for their turn on the network */
     uint32_t messages, message_blocks, message_stride;
+    uint64_t job; /* as the kernel names it, or 0 */
 };
 
 /* A rank's memory for encoding. A joint launch uses the first rank's `bytes` and `scratch`. */
@@ -25,6 +27,7 @@ struct tutti_gpu_program {
     struct tutti_gpu_bytes bytes, scratch; /* the program, and the encoder's temporary data */
     struct tutti_gpu_layout layout;
     struct tutti_gpu_memory *workspace, *overlap_copy;
+    struct tutti_job *job; /* until it is submitted */
 };
 
 /* After a failure, which has been reported, the functions that take an encoder do nothing. */

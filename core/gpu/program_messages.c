@@ -8,20 +8,51 @@ static struct tutti_gpu_connection *connection_of(const struct tutti_gpu *gpu,
     return applies ? gpu->connections.peers[operation->peer].conns[TUTTI_SEND_RECV_CONN] : NULL;
 }
 
-/* Also lists the connections that have messages. */
-static void count_messages(const struct tutti_gpu *gpu, struct tutti_gpu_connection_list *conns) {
+/* Over the network, a queue has up to this many blocks, and fewer if the launch has more strands than this in all. */
+enum { NETWORK_CHANNELS = 8, NETWORK_STRANDS = 128 };
+
+/* Also lists the connections that have messages, and returns how many those are. */
+static size_t count_messages(const struct tutti_gpu *gpu, struct tutti_gpu_connection_list *conns) {
+    size_t count = 0;
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend) {
         struct tutti_gpu_connection *conn = connection_of(gpu, operation);
-        if (conn && !conn->queues[0].count && !conn->queues[1].count)
+        if (conn && !conn->queues[0].count && !conn->queues[1].count) {
             TAILQ_INSERT_HEAD(conns, conn, node);
+            count++;
+        }
         if (conn)
             conn->queues[operation->sends].count++;
     }
+    return count;
+}
+
+/* Makes the message a flow of the launch's job. Each frame is a piece on the network. */
+static struct tutti_framing add_flow(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
+                                     const struct tutti_operation *operation, uint32_t channels, struct tutti_gpu_message *message) {
+    struct tutti_queue *queue = &conn->queues[operation->sends];
+    const size_t piece = gpu->backend.plans.topology.sizes.message_piece;
+    const struct tutti_run *run = queue->filled || encoder->result ? NULL : tutti_job_add_run(gpu, queue->count);
+    if (run)
+        queue->first_flow = run->first_flow;
+    else if (!queue->filled && !encoder->result)
+        encoder->result = TUTTI_OUT_OF_MEMORY("a GPU's program");
+    const bool is_bulk = message->bytes > tutti_small_message_bytes(gpu);
+    const struct tutti_flow flow = {conn, tutti_operation_signature(operation), message->bytes, (uint32_t)piece,
+                                    .address = message->address, .sends = operation->sends, .is_bulk = is_bulk,
+                                    .is_first = operation->sends && !is_bulk && !queue->filled};
+    if (!encoder->result)
+        gpu->program.job->flows[queue->first_flow + queue->filled] = flow;
+    message->signature[0] = queue->frames;
+    message->remote_address = flow.is_first ? conn->network->small_address[true] : 0;
+    message->slice = flow.frame_bytes;
+    message->channels = channels;
+    queue->frames += (message->bytes - 1) / piece + 1;
+    return (struct tutti_framing){(uint32_t)tutti_min(channels, queue->frames), (uint32_t)tutti_min(piece, message->bytes)};
 }
 
 /* Returns the size of the message's largest frame. */
 static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
-                              const struct tutti_operation *operation) {
+                              const struct tutti_operation *operation, uint32_t network_channels) {
     struct tutti_queue *queue = &conn->queues[operation->sends];
     struct tutti_signature signature = tutti_operation_signature(operation);
     size_t bytes = tutti_count_bytes(operation);
@@ -31,6 +62,8 @@ static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *g
     message.address = operation->sends ? (uintptr_t)operation->input : (uintptr_t)operation->output;
     if (operation->sends && conn->zero_copy && cut.frame_bytes > TUTTI_GPU_SMALL_BYTES)
         message.remote_address = tutti_exports_find(conn, message.address, bytes, encoder->captured);
+    if (conn->network)
+        cut = add_flow(encoder, gpu, conn, operation, network_channels, &message);
     if (!queue->filled)
         queue->first = tutti_encoder_add(encoder, encoder->program, queue->count * sizeof message);
     if (!encoder->result)
@@ -49,7 +82,7 @@ static void list_strands(struct tutti_encoder *encoder, const struct tutti_gpu_c
                 tutti_encoder_add(encoder, encoder->scratch, queue->channels * sizeof(struct tutti_gpu_strand));
             struct tutti_gpu_strand *strands = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->scratch, offset);
             for (uint32_t channel = 0; channel < queue->channels && !encoder->result; channel++)
-                strands[channel] = (struct tutti_gpu_strand){conn->info, queue->first, queue->count, channel, sends};
+                strands[channel] = (struct tutti_gpu_strand){conn->network ? conn->network->handoffs_address[sends] : conn->info, queue->first, queue->count, channel, sends, conn->network != NULL};
             *queue = (struct tutti_queue){0};
         }
     }
@@ -58,12 +91,13 @@ static void list_strands(struct tutti_encoder *encoder, const struct tutti_gpu_c
 void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,
                            struct tutti_gpu_layout *layout) {
     struct tutti_gpu_connection_list conns = TAILQ_HEAD_INITIALIZER(conns);
-    count_messages(gpu, &conns);
+    const size_t strands_each = tutti_max(NETWORK_STRANDS / 2 / count_messages(gpu, &conns), 1);
+    const uint32_t network_channels = (uint32_t)tutti_power_of_two_up_to((int)tutti_min(tutti_min(strands_each, NETWORK_CHANNELS), tutti_max(wanted, 1)));
     uint32_t largest_frame = 0;
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend)
         if (connection_of(gpu, operation))
             largest_frame = (uint32_t)tutti_max(largest_frame,
-                                                write_message(encoder, gpu, connection_of(gpu, operation), operation));
+                                                write_message(encoder, gpu, connection_of(gpu, operation), operation, network_channels));
     list_strands(encoder, &conns);
     size_t count = encoder->scratch->size / sizeof(struct tutti_gpu_strand);
     if (!count || encoder->result)

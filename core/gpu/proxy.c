@@ -1,105 +1,125 @@
 #include "core/gpu/gpu.h"
 
 #include "core/gpu/exit.h"
-#include "core/transport/connection.h"
+#include "core/gpu/relay.h"
+#include "core/topo/cpus.h"
 #include "core/util/backoff.h"
+
+#include <sched.h>
+#include <sys/prctl.h>
 
 #define REPORT_INTERVAL (10 * TUTTI_MILLISECOND)
 #define PATIENCE_AT_EXIT (2 * TUTTI_SECOND)
 
+/* While a kernel may need it, the proxy spins. If nothing has moved for this long, it takes very short naps instead. */
+#define SPIN_TIME TUTTI_SECOND
+#define NAP (20 * TUTTI_MICROSECOND)
+
 struct tutti_proxy {
     pthread_t thread;
-    atomic_bool stopping, woken;
-    _Atomic uint64_t quiet_sweeps;     /* sweeps that found nothing to send */
+    atomic_bool stopping;
     _Atomic int64_t exit_at_last_call; /* the exit time, as of the exiting thread's last call */
     bool has_waited;
+
+    pthread_mutex_t lock; /* of the jobs */
+    TAILQ_HEAD(, tutti_job) jobs;
+    atomic_size_t job_count;
+    _Atomic uint64_t jobs_added;
+
+    /* A job is released when its kernel may end. It is over when the kernel has read what it received too. */
+    struct tutti_job *running;
+    TAILQ_HEAD(, tutti_relay) relays;
+    struct tutti_transfer settling;
+    bool is_released;
 };
 
-static bool read_header(const uint64_t *words, uint32_t flag, struct tutti_gpu_header *header) {
-    uint32_t halves[TUTTI_GPU_HEADER_WORDS];
-    for (int i = 0; i < TUTTI_GPU_HEADER_WORDS; i++) {
-        uint64_t word = tutti_gpu_load(&words[i]);
-        if (word >> 32 != flag)
-            return false;
-        halves[i] = (uint32_t)word;
+static void begin_job(struct tutti_gpu *gpu, uint64_t name) {
+    struct tutti_proxy *proxy = gpu->proxy;
+    pthread_mutex_lock(&proxy->lock); /* so that all of the job is seen */
+    struct tutti_job *job = proxy->running = (struct tutti_job *)name; /* NOLINT(performance-no-int-to-ptr) */
+    pthread_mutex_unlock(&proxy->lock);
+    proxy->is_released = false;
+    for (size_t first = 0, count; first < job->run_count; first += count) {
+        count = first ? 1 : tutti_max(job->collective_count, 1);
+        struct tutti_relay *relay = tutti_relay_create(gpu, job, &job->runs[first], count);
+        if (!relay) {
+            tutti_health_fail(gpu->health, ncclSystemError, "out of memory for the proxy");
+            return;
+        }
+        TAILQ_INSERT_TAIL(&proxy->relays, relay, node);
     }
-    memcpy(header, halves, sizeof *header);
-    return true;
 }
 
-static void post_header(uint64_t *words, uint32_t flag, const struct tutti_envelope *envelope) {
-    uint32_t halves[TUTTI_GPU_HEADER_WORDS] = {0};
-    memcpy(halves, envelope, sizeof *envelope);
-    for (int i = 0; i < TUTTI_GPU_HEADER_WORDS; i++)
-        tutti_gpu_store(&words[i], TUTTI_GPU_WORD(halves[i], flag));
+static void end_job(struct tutti_gpu *gpu) {
+    struct tutti_proxy *proxy = gpu->proxy;
+    struct tutti_job *job = proxy->running;
+    proxy->running = NULL;
+    if (job->is_captured)
+        return;
+    pthread_mutex_lock(&proxy->lock);
+    TAILQ_REMOVE(&proxy->jobs, job, node);
+    pthread_mutex_unlock(&proxy->lock);
+    proxy->job_count--;
+    tutti_job_free(gpu, job);
 }
 
-/* A receive is posted only once a kernel or the sender waits for it, so none is pending when the communicator ends. */
-static bool begin_frame(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
-    struct tutti_relay *relay = &conn->relays[channel][sends];
-    size_t number = relay->frames % TUTTI_GPU_SLOTS;
-    struct tutti_gpu_slot *slot = &tutti_gpu_connection_channel(conn, sends, channel)->slots[number];
-    const uint64_t *wanted = tutti_gpu_connection_channel(conn, true, channel)->wanted;
-    struct tutti_gpu_header header;
-    if (sends ? !read_header(slot->header, TUTTI_GPU_FLAG(relay->frames), &header)
-              : !read_header(wanted, TUTTI_GPU_WANT_FLAG(relay->frames), &header) &&
-                    !tutti_stalls_take_frame(gpu, conn, channel, &header))
-        return false;
-    relay->transfer =
-        (struct tutti_transfer){.conn = relay->net_conn, .size = tutti_min(header.detail, gpu->kernel.slot_bytes)};
-    relay->transfer.data = header.detail <= TUTTI_GPU_SMALL_BYTES
-                               ? (char *)slot->small
-                               : tutti_gpu_connection_data(conn, sends, channel) + number * gpu->kernel.slot_bytes;
-    memcpy(&relay->transfer.envelope, &header, sizeof relay->transfer.envelope);
-    if (sends)
-        tutti_stalls_begin_send(relay);
-    return true;
+static struct tutti_gpu_connection *connection_for(const struct tutti_gpu *gpu, const struct tutti_connection *conn) {
+    return gpu->connections.peers[conn->peer->rank].conns[conn->conn_index - TUTTI_CONN_KINDS];
 }
 
-static void end_frame(const struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
-    struct tutti_relay *relay = &conn->relays[channel][sends];
-    struct tutti_gpu_channel *own = tutti_gpu_connection_channel(conn, false, channel);
-    uint64_t frame = relay->frames++;
-    relay->busy = false;
-    if (sends && conn->conn_index == TUTTI_COLLECTIVE_CONN)
-        tutti_gpu_store(&gpu->kernel.status->relayed[channel],
-                        tutti_gpu_load(&gpu->kernel.status->relayed[channel]) + 1);
-    if (sends)
-        tutti_gpu_store(&own->acknowledged, frame + 1);
-    else
-        post_header(own->slots[frame % TUTTI_GPU_SLOTS].header, TUTTI_GPU_FLAG(frame), &relay->transfer.envelope);
-}
-
-static bool relay_frames(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t channel, bool sends) {
-    struct tutti_relay *relay = &conn->relays[channel][sends];
-    if (!relay->busy && !(relay->busy = begin_frame(gpu, conn, channel, sends)))
-        return false;
-    enum tutti_progress progress = tutti_transfer_advance(&relay->transfer);
-    if (progress != TUTTI_FAILED && relay->transfer.finished)
-        end_frame(gpu, conn, channel, sends);
-    else if (progress == TUTTI_IDLE && sends)
-        tutti_stalls_check_send(gpu, conn, channel);
-    return progress == TUTTI_MOVED;
-}
-
-struct sweep {
-    bool networked, moved, sending;
-};
-
-static struct sweep sweep_connections(struct tutti_gpu *gpu) {
-    struct sweep sweep = {0};
-    for (int index = 0, count = gpu->connections.open_count; index < count; index++) {
-        struct tutti_gpu_connection *conn = gpu->connections.open[index];
-        if (conn->transport != TUTTI_GPU_NET)
+/* Returns whether the job's small sends are all on their way. */
+static bool settle(struct tutti_gpu *gpu, int64_t now) {
+    struct tutti_engine *engine = gpu->peers->engines[true];
+    struct tutti_transfer *wait = &gpu->proxy->settling;
+    for (uint32_t index = TUTTI_CONN_KINDS; index < TUTTI_CONNS_PER_PEER;) {
+        if (!wait->conn || wait->finished)
+            *wait = (struct tutti_transfer){tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, index) : NULL, .settles = true};
+        index += !wait->conn;
+        if (!wait->conn)
             continue;
-        sweep.networked = true;
-        for (uint32_t i = 0; i < 2 * conn->channels && !tutti_health_result(gpu->health); i++) {
-            uint64_t before = conn->relays[i / 2][true].frames;
-            sweep.moved |= relay_frames(gpu, conn, i / 2, i % 2);
-            sweep.sending |= conn->relays[i / 2][true].busy || conn->relays[i / 2][true].frames != before;
+        struct tutti_gpu_network *network = connection_for(gpu, wait->conn)->network;
+        wait->envelope.signature = network->waits[true].call;
+        tutti_relay_poll(network, wait, now);
+        if (!wait->finished)
+            return false;
+    }
+    return true;
+}
+
+static bool run_job(struct tutti_gpu *gpu, int64_t now) {
+    struct tutti_proxy *proxy = gpu->proxy;
+    bool moved = false, has_network_work = false;
+    uint64_t name = proxy->running ? 0 : tutti_gpu_load(&gpu->kernel.status->job);
+    if (name)
+        begin_job(gpu, name);
+    if (!proxy->running)
+        return false;
+    TUTTI_FOR_EACH_SAFE (relay, &proxy->relays, node) {
+        moved |= tutti_relay_advance(relay, now);
+        has_network_work |= tutti_relay_has_network_work(relay);
+        if (tutti_relay_is_over(relay)) {
+            TAILQ_REMOVE(&proxy->relays, relay, node);
+            free(relay);
         }
     }
-    return sweep;
+    if (!proxy->is_released && !has_network_work && !tutti_health_result(gpu->health) && settle(gpu, now)) {
+        tutti_gpu_store(&gpu->kernel.status->job, 0);
+        moved = proxy->is_released = true;
+    }
+    if (proxy->is_released && TAILQ_EMPTY(&proxy->relays))
+        end_job(gpu);
+    return moved;
+}
+
+/* Only the connections that have work are touched. */
+static bool sweep(struct tutti_gpu *gpu, int64_t now) {
+    struct tutti_engine *engine = gpu->peers->engines[true];
+    bool moved = run_job(gpu, now);
+    if (tutti_engine_has_work(engine))
+        moved |= tutti_engine_sweep(engine);
+    const struct tutti_connection *stuck = tutti_engine_next_stuck(engine);
+    struct tutti_gpu_connection *conn = stuck ? connection_for(gpu, stuck) : NULL;
+    return (conn && conn->open && conn->network && conn->conn_index == TUTTI_SEND_RECV_CONN && tutti_relay_receive_early(gpu, conn)) || moved;
 }
 
 /* Returns when the process began to exit; or 0 if it has not, or if an exit handler has used the communicator since. */
@@ -112,8 +132,7 @@ static int64_t exiting_since(const struct tutti_proxy *proxy) {
  * failed. The grace period lets peers that are only a little late get their data. */
 static void read_reports(struct tutti_gpu *gpu, int64_t now) {
     int64_t waiting_since = tutti_gpu_read_reports(gpu), exit_time = exiting_since(gpu->proxy);
-    if (waiting_since != TUTTI_NEVER)
-        tutti_stalls_note_waiting_kernels(now);
+    
     if (waiting_since != TUTTI_NEVER && !gpu->proxy->has_waited) {
         gpu->proxy->has_waited = true;
         tutti_exit_watch_anew();
@@ -135,26 +154,51 @@ static void release_streams_at_exit(struct tutti_gpu *gpu) {
     }
 }
 
+static void move_near_device(const struct tutti_gpu *gpu) {
+    const struct tutti_network *network = gpu->peers->network;
+    const struct tutti_plan_cache *plans = &gpu->backend.plans;
+    for (int i = 0; i < network->usable_count && plans->topology.networked; i++)
+        if (network->nics[i].rail == __builtin_ctz(plans->topology.rails.devices[plans->rank]))
+            tutti_cpus_move_near(&network->nics[i]);
+}
+
+/* A kernel cannot wake a thread. Where ranks share CPUs, spinning would take the time of those that have work. */
+static void rest(struct tutti_gpu *gpu, struct tutti_backoff *backoff, int64_t idle_time) {
+    struct tutti_engine *engine = gpu->peers->engines[true];
+    if (!gpu->proxy->job_count)
+        tutti_engine_sleep(engine, tutti_engine_has_work(engine) ? TUTTI_MILLISECOND : REPORT_INTERVAL);
+    else if (gpu->backend.context->oversubscribed)
+        tutti_backoff_wait(backoff, true);
+    else if (idle_time < SPIN_TIME)
+        sched_yield();
+    else
+        tutti_sleep(NAP);
+}
+
 static void *serve(void *argument) {
     struct tutti_gpu *gpu = argument;
     struct tutti_proxy *proxy = gpu->proxy;
     struct tutti_backoff backoff = {0};
-    for (int64_t next_reading = 0; !proxy->stopping && !tutti_health_result(gpu->health);) {
-        struct sweep sweep = sweep_connections(gpu);
-        if (!sweep.sending)
-            proxy->quiet_sweeps++;
-        int64_t now = tutti_now();
+    uint64_t jobs_seen = 0;
+    prctl(PR_SET_TIMERSLACK, 1ul); /* or a nap would last 50 microseconds more */
+    move_near_device(gpu);
+    for (int64_t next_reading = 0, moved_at = 0; !proxy->stopping && !tutti_health_result(gpu->health);) {
+        const int64_t now = tutti_now();
+        const bool moved = sweep(gpu, now) || jobs_seen != proxy->jobs_added;
         if (now >= next_reading) {
             read_reports(gpu, now);
             next_reading = now + REPORT_INTERVAL;
         }
-        if (!sweep.networked && !proxy->woken)
-            tutti_sleep(REPORT_INTERVAL);
-        else if (sweep.moved || atomic_exchange(&proxy->woken, false))
+        if (moved) {
+            jobs_seen = proxy->jobs_added;
             backoff = (struct tutti_backoff){0};
-        else
-            tutti_backoff_wait(&backoff, true);
+            moved_at = now;
+        } else {
+            rest(gpu, &backoff, now - moved_at);
+        }
     }
+    if (tutti_health_result(gpu->health)) /* the network must let go of the program's buffers before the stream goes on */
+        tutti_engine_close(gpu->peers->engines[true]);
     tutti_gpu_store(&gpu->kernel.status->stop, 1);
     release_streams_at_exit(gpu);
     return NULL;
@@ -164,6 +208,9 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     gpu->proxy = calloc(1, sizeof *gpu->proxy);
     if (!gpu->proxy)
         return TUTTI_OUT_OF_MEMORY("the proxy");
+    gpu->proxy->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    TAILQ_INIT(&gpu->proxy->jobs);
+    TAILQ_INIT(&gpu->proxy->relays);
     tutti_proxy_note_call(gpu->proxy);
     ncclResult_t result = tutti_thread_start(&gpu->proxy->thread, "tutti-proxy", serve, gpu);
     if (result) {
@@ -173,32 +220,31 @@ ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu) {
     return result;
 }
 
-static void wake(struct tutti_proxy *proxy) {
-    atomic_store_explicit(&proxy->woken, true, memory_order_relaxed);
+void tutti_proxy_add_job(struct tutti_gpu *gpu, struct tutti_job *job) {
+    struct tutti_proxy *proxy = gpu->proxy;
+    pthread_mutex_lock(&proxy->lock);
+    TAILQ_INSERT_TAIL(&proxy->jobs, job, node);
+    pthread_mutex_unlock(&proxy->lock);
+    proxy->jobs_added++;
+    if (!proxy->job_count++)
+        tutti_engine_wake(gpu->peers->engines[true]);
 }
 
 void tutti_proxy_note_call(struct tutti_proxy *proxy) {
     tutti_exit_watch();
     if (tutti_exit_is_on_this_thread())
         proxy->exit_at_last_call = tutti_exit_time();
-    wake(proxy);
-}
-
-/* Waits for two quiet sweeps, since the one that is under way may have missed the last frames. */
-void tutti_proxy_drain(struct tutti_gpu *gpu, int64_t deadline) {
-    struct tutti_backoff backoff = {0};
-    uint64_t goal = gpu->proxy->quiet_sweeps + 2;
-    while (gpu->proxy->quiet_sweeps < goal && !tutti_health_result(gpu->health) && tutti_now() < deadline) {
-        wake(gpu->proxy);
-        tutti_backoff_wait(&backoff, true);
     }
-}
 
 void tutti_proxy_stop(struct tutti_gpu *gpu) {
     if (!gpu->proxy)
         return;
     gpu->proxy->stopping = true;
+    tutti_engine_wake(gpu->peers->engines[true]);
     pthread_join(gpu->proxy->thread, NULL);
+    TUTTI_FREE_ALL(&gpu->proxy->relays, node);
+    for (struct tutti_job *job; (job = TUTTI_POP(&gpu->proxy->jobs, node));)
+        tutti_job_free(gpu, job);
     free(gpu->proxy);
     gpu->proxy = NULL;
 }

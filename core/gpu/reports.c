@@ -21,15 +21,14 @@ static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_wat
 }
 
 /* A peer says goodbye once its kernels have ended. A kernel that has kept polling since then will find nothing more. */
-static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutti_relay *relay,
-                            const struct tutti_gpu_watch *watch) {
+static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutti_gpu_wait *wait, const struct tutti_gpu_watch *watch) {
     enum { POLLS_TO_BE_SURE = 1024 };
-    if (conn->transport == TUTTI_GPU_NET || !conn->peer->has_left)
+    if ( !conn->peer->has_left)
         return false;
     uint64_t polls = tutti_gpu_load(&watch->polls);
-    if (!relay->polls_at_goodbye || polls < relay->polls_at_goodbye)
-        relay->polls_at_goodbye = polls;
-    return polls > relay->polls_at_goodbye + POLLS_TO_BE_SURE && tutti_gpu_load(&watch->frame) == relay->awaited_frame;
+    if (!wait->polls_at_goodbye || polls < wait->polls_at_goodbye)
+        wait->polls_at_goodbye = polls;
+    return polls > wait->polls_at_goodbye + POLLS_TO_BE_SURE && tutti_gpu_load(&watch->frame) == wait->frame;
 }
 
 static void add_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
@@ -44,29 +43,39 @@ static void add_wait(struct tutti_waits *waits, struct tutti_call_entry entry, i
 static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, uint32_t index,
                        struct tutti_waits *waits) {
     const struct tutti_gpu_watch *watch = &conn->watches[index];
-    struct tutti_relay *relay = &conn->relays[index / 2][index % 2];
+    struct tutti_gpu_wait *wait = &conn->waits[index / 2][index % 2];
     uint64_t trouble = tutti_gpu_load(&watch->trouble);
     int rank = conn->peer->rank;
     if (trouble > TUTTI_GPU_WAITING) {
         fail_for(gpu, rank, watch, trouble);
         return;
     }
-    /* The proxy may be stuck with a frame that the kernel has long handed over. */
-    bool waiting = trouble == TUTTI_GPU_WAITING || relay->busy;
-    uint64_t frame = relay->busy ? relay->frames : tutti_gpu_load(&watch->frame);
-    struct tutti_signature call = relay->busy ? relay->transfer.envelope.signature : read_signature(watch->own);
+    bool waiting = trouble == TUTTI_GPU_WAITING;
+    uint64_t frame = tutti_gpu_load(&watch->frame);
+    struct tutti_signature call = read_signature(watch->own);
     /* A report may be read while it changes, so it counts only when it has stayed the same. */
-    if (!waiting || !relay->waiting_since || frame != relay->awaited_frame ||
-        !tutti_signatures_match(&call, &relay->awaited_call)) {
-        relay->awaited_call = call;
-        relay->waiting_since = waiting ? tutti_now() : 0;
-        relay->awaited_frame = frame;
-        relay->polls_at_goodbye = 0;
-    } else if (has_peer_closed(conn, relay, watch)) {
+    if (!waiting || !wait->since || frame != wait->frame ||
+        !tutti_signatures_match(&call, &wait->call)) {
+        wait->call = call;
+        wait->since = waiting ? tutti_now() : 0;
+        wait->frame = frame;
+        wait->polls_at_goodbye = 0;
+    } else if (has_peer_closed(conn, wait, watch)) {
         tutti_peer_fail_for_leaving(conn->peer, &call);
-    } else if (tutti_now() - relay->waiting_since >= LONG_WAIT) {
+    } else if (tutti_now() - wait->since >= LONG_WAIT) {
         add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(call), rank, index % 2},
-                 relay->waiting_since);
+                 wait->since);
+    }
+}
+
+/* Over the network, the proxy has the waits itself. */
+static void read_connection(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn, struct tutti_waits *waits) {
+    for (uint32_t index = 0; index < 2 * conn->channels && !tutti_health_result(gpu->health); index++)
+        read_watch(gpu, conn, index, waits);
+    for (int sends = 0; sends < 2 && conn->network; sends++) {
+        const struct tutti_gpu_wait *wait = &conn->network->waits[sends];
+        if (wait->since && tutti_now() - wait->since >= LONG_WAIT)
+            add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(wait->call), conn->peer->rank, sends}, wait->since);
     }
 }
 
@@ -74,9 +83,7 @@ int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     struct tutti_waits waits = {0};
     bool stopped = tutti_gpu_load(&gpu->kernel.status->stop);
     for (int i = 0, count = gpu->connections.open_count; i < count; i++)
-        for (uint32_t index = 0; index < 2 * gpu->connections.open[i]->channels && !tutti_health_result(gpu->health);
-             index++)
-            read_watch(gpu, gpu->connections.open[i], index, &waits);
+        read_connection(gpu, gpu->connections.open[i], &waits);
     if (stopped)
         tutti_health_fail(gpu->health, ncclInternalError, "a kernel gave up, and did not say why");
     tutti_context_set_waits(gpu->backend.context, TUTTI_DEVICE, &waits);

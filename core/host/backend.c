@@ -64,6 +64,12 @@ static struct tutti_operation **find_queue(struct tutti_operation *operation) {
     return peer ? &executor->last_messages[operation->peer][operation->sends] : NULL;
 }
 
+void tutti_describe_message(struct tutti_operation *operation) {
+    operation->transfer.envelope.signature = tutti_operation_signature(operation);
+    operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
+    operation->transfer.size = tutti_count_bytes(operation);
+}
+
 static enum tutti_progress start(struct tutti_operation *operation) {
     bool oversubscribed = operation->backend->context->oversubscribed;
     operation->started = true;
@@ -77,9 +83,9 @@ static enum tutti_progress start(struct tutti_operation *operation) {
         operation->finished = true;
         return TUTTI_MOVED;
     }
-    operation->transfer.envelope.signature = tutti_operation_signature(operation);
-    operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
-    operation->transfer.size = tutti_count_bytes(operation);
+    tutti_describe_message(operation);
+    /* The batch's last send on the connection waits for them all. */
+    operation->transfer.detaches = operation->successor && operation->successor->batch == operation->batch;
     operation->transfer.load = oversubscribed ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_FREE;
     operation->transfer.idle = operation->is_alone && !oversubscribed;
     return operation->transfer.conn ? TUTTI_MOVED : TUTTI_FAILED;
@@ -90,6 +96,9 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
         return start(operation);
     if (tutti_is_collective(operation))
         return tutti_executor_advance(tutti_executor_of(operation));
+    const struct tutti_connection *conn = operation->transfer.conn;
+    if (operation->successor && !operation->sends && conn->transport && conn->via == TUTTI_VIA_NET)
+        tutti_look_ahead_of_message(operation);
     enum tutti_progress progress = tutti_transfer_advance(&operation->transfer);
     operation->finished = operation->transfer.finished;
     return progress;

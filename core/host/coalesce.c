@@ -2,6 +2,8 @@
  * of those after it. Each keeps its own envelope, so a peer need not group its calls in the same way. */
 #include "core/host/executor.h"
 
+#include "core/transport/net/net.h"
+
 enum { LARGEST_COALESCED = 8 * 1024, MOST_COALESCED_CALLS = 256 };
 
 /* A suitable collective sends its whole input to every peer, if its plan is direct. */
@@ -46,10 +48,11 @@ void tutti_add_coalesced_calls(const struct tutti_executor *executor, const stru
     const struct tutti_operation *coalesced = executor->operation;
     while (count--) {
         coalesced = coalesced->successor;
-        if (!tutti_net_transport_add_coalesced(send->conn->transport, send,
+        if (!tutti_net_add_coalesced(send->conn,
                                                &(struct tutti_envelope){tutti_operation_signature(coalesced), 0},
                                                coalesced->input, tutti_count_bytes(coalesced)))
-            return;
+            break;
         send->conn->sent_ahead++;
     }
+    tutti_net_flush(send->conn);
 }

@@ -1,12 +1,13 @@
 #include "core/host/executor.h"
 
 #include "core/transport/connection.h"
+#include "core/transport/net/net.h"
 #include "plugins/common/array.h"
 
 enum { SCRATCH_ALIGNMENT = 64 };
 
 static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {
-    size_t width = (size_t)plan->widest_round, scratch = plan->scratch_elements << plan->widest_log2,
+    size_t width = tutti_max((size_t)plan->widest_round, 1), scratch = plan->scratch_elements << plan->widest_log2,
            *capacities = executor->capacities;
     if (!TUTTI_RESERVE(executor->transfers, capacities[0], width) ||
         !TUTTI_RESERVE(executor->tasks, capacities[1], width) ||
@@ -33,21 +34,35 @@ static char *locate(const struct tutti_executor *executor, const struct tutti_ra
 }
 
 /* The transfer's connection is null for a local source, or if memory ran out. */
-static struct tutti_transfer *add_transfer(struct tutti_executor *executor, int peer_rank, bool sends,
-                                           const struct tutti_range *range, size_t count) {
-    const struct tutti_call *call = &executor->operation->call;
-    struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
+static struct tutti_transfer describe(const struct tutti_executor *executor, int peer_rank, bool sends,
+                                      const struct tutti_range *range, size_t count, size_t range_count) {
     struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_peers_get(executor->peers, peer_rank);
-    *transfer = (struct tutti_transfer){.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
-                                        .envelope = executor->envelope,
-                                        .size = count << tutti_range_log2(range, call->type)};
-    if (call->collective == TUTTI_ALL_TO_ALL_V)
-        transfer->envelope.signature.count = count;
+    const struct tutti_plan_cache *plans = &executor->backend.plans;
+    struct tutti_transfer transfer = {
+        .conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
+        .envelope = executor->envelope,
+        .size = count << tutti_range_log2(executor->plan, range),
+        .is_slice = executor->plan->depth && peer && !tutti_hosts_share(&plans->topology.hosts, plans->rank, peer_rank)};
+    if (executor->operation->call.collective == TUTTI_ALL_TO_ALL_V)
+        transfer.envelope.signature.count = range_count;
     return transfer;
 }
 
+static struct tutti_transfer *add_transfer(struct tutti_executor *executor, struct tutti_transfer described) {
+    struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
+    *transfer = described;
+    if (!transfer->conn)
+        return transfer;
+    struct tutti_transfer **latest = &executor->latest[transfer->conn->sends];
+    if (*latest && (*latest)->conn == transfer->conn) {
+        (*latest)->more = true;
+        transfer->after = *latest;
+    }
+    return *latest = transfer;
+}
+
 static enum tutti_sender_load judge_load(const struct tutti_executor *executor) {
-    const struct tutti_round *round = &executor->plan->rounds[executor->round];
+    const struct tutti_round *round = &executor->plan->rounds[executor->at.round];
     if (executor->backend.context->oversubscribed)
         return TUTTI_SENDER_OVERLOADED;
     if (round->send_count > 1)
@@ -55,23 +70,30 @@ static enum tutti_sender_load judge_load(const struct tutti_executor *executor) 
     return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
 }
 
+
+
+/* Over the network, a send need not hold its round up if its data stays, or is copied. */
 static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
                      bool gated) {
-    struct tutti_transfer *send = add_transfer(executor, step->peer, true, &step->range, slice->count);
-    send->data = locate(executor, &step->range, slice);
-    send->must_copy = gated;
-    send->reduced = step->reduced;
-    send->load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
-    struct tutti_connection *conn = send->conn;
+    struct tutti_transfer send = describe(executor, step->peer, true, &step->range, slice->count, step->count);
+    struct tutti_connection *conn = send.conn;
     if (conn && conn->sent_ahead) {
         conn->sent_ahead--;
-        executor->transfer_count--;
         tutti_connection_count_transfer(conn);
-    } else if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
+        return true;
+    }
+    const bool is_stable = tutti_range_stays(&executor->operation->call, &step->range);
+    send.data = locate(executor, &step->range, slice);
+    send.must_copy = gated || (send.is_slice && !is_stable);
+    send.detaches = is_stable || send.must_copy || send.size <= executor->backend.plans.topology.sizes.eager;
+    send.reduced = step->reduced;
+    send.load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
+    if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
         if (executor->coalesced_calls < 0)
             executor->coalesced_calls = tutti_count_coalesced_calls(executor);
-        tutti_add_coalesced_calls(executor, send, executor->coalesced_calls);
+        send.more = executor->coalesced_calls > 0;
     }
+    add_transfer(executor, send);
     return conn != NULL;
 }
 
@@ -82,7 +104,19 @@ static bool writes_past_caches(const struct tutti_executor *executor) {
                       call->collective == TUTTI_ALL_TO_ALL;
     size_t bytes = tutti_count_bytes(executor->operation) * (has_blocks ? executor->backend.plans.topology.nranks : 1);
     return bytes >= (size_t)executor->peers->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
-           executor->round == executor->plan->round_count - 1;
+           executor->at.round == executor->plan->round_count - 1;
+}
+
+struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor, const struct tutti_round *round,
+                                                      const struct tutti_step *step, const struct tutti_source *source,
+                                                      const struct tutti_slice *slice) {
+    struct tutti_transfer receive = describe(executor, source->peer, false, &source->range, slice->count, step->count);
+    receive.reduced = step->action != TUTTI_COPY;
+    if (receive.conn && !receive.reduced && !round->overwrites_sends)
+        receive.data = locate(executor, &step->range, slice);
+    /* A slice may arrive long before its turn, when its slot of scratch is still in use. */
+    receive.must_copy = receive.is_slice && step->range.buffer == TUTTI_SCRATCH;
+    return receive;
 }
 
 static bool add_task(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
@@ -95,7 +129,7 @@ static bool add_task(struct tutti_executor *executor, const struct tutti_step *s
     executor->tasks[executor->task_count++] =
         (struct tutti_task){.step = step, .sources = &executor->transfers[executor->transfer_count], .target = target};
     for (const struct tutti_source *source = sources; source < sources + step->source_count; source++) {
-        struct tutti_transfer *transfer = add_transfer(executor, source->peer, false, &source->range, slice->count);
+        struct tutti_transfer *transfer = add_transfer(executor, tutti_executor_describe_receive(executor, &executor->plan->rounds[executor->at.round], step, source, slice));
         transfer->uncached = copies && writes_past_caches(executor);
         if (source->peer == TUTTI_LOCAL) {
             transfer->view = locate(executor, &source->range, slice);
@@ -103,8 +137,6 @@ static bool add_task(struct tutti_executor *executor, const struct tutti_step *s
             transfer->finished = true;
         } else if (!transfer->conn) {
             return false;
-        } else if (copies && !gated) {
-            transfer->data = target;
         }
     }
     return true;
@@ -112,14 +144,15 @@ static bool add_task(struct tutti_executor *executor, const struct tutti_step *s
 
 static enum tutti_progress start_round(struct tutti_executor *executor) {
     const struct tutti_plan *plan = executor->plan;
-    const struct tutti_round *round = &plan->rounds[executor->round];
+    const struct tutti_round *round = &plan->rounds[executor->at.round];
     executor->transfer_count = executor->task_count = 0;
+    executor->latest[false] = executor->latest[true] = NULL;
     for (int i = 0; i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct tutti_slice slice;
         bool sends = step->action == TUTTI_SEND;
         if (i >= (sends ? executor->operation->sends_done : executor->operation->tasks_done) &&
-            tutti_plan_slice(plan, step, executor->pass, &slice) &&
+            tutti_plan_slice(plan, step, &executor->at, &slice) &&
             !(sends ? add_send : add_task)(executor, step, &slice, round->overwrites_sends))
             return TUTTI_FAILED;
     }
@@ -179,8 +212,9 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
     executor->operation = operation;
     executor->plan = plan;
     executor->coalesced_calls = operation->successor ? -1 : 0;
-    executor->pass = 0;
-    executor->round = 0;
+    executor->at = executor->ahead = (struct tutti_plan_cursor){0};
+    executor->source_ahead = 0;
+    executor->is_settling = false;
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;
     executor->envelope = (struct tutti_envelope){
@@ -188,19 +222,30 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
     return start_round(executor);
 }
 
-static enum tutti_progress end_round(struct tutti_executor *executor) {
-    if (++executor->round == executor->plan->round_count) {
-        executor->round = 0;
-        executor->operation->finished = ++executor->pass >= executor->plan->passes;
-    }
-    if (executor->operation->finished && executor->input_copy) {
+/* The call ends when the sends that outlived their rounds have settled, connection by connection. */
+static enum tutti_progress settle(struct tutti_executor *executor) {
+    struct tutti_engine *engine = executor->peers->engines[0];
+    struct tutti_connection *conn = tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN) : NULL;
+    executor->is_settling = true;
+    executor->task_count = 0;
+    executor->transfer_count = conn != NULL;
+    executor->operation->finished = !conn;
+    if (conn) {
+        *executor->transfers = (struct tutti_transfer){.conn = conn, .envelope = executor->envelope, .settles = true};
+    } else if (executor->input_copy) {
         free(executor->input_copy);
         executor->input_copy = NULL;
     }
-    return executor->operation->finished ? TUTTI_MOVED : start_round(executor);
+    return TUTTI_MOVED;
+}
+
+static enum tutti_progress end_round(struct tutti_executor *executor) {
+    return !executor->is_settling && tutti_plan_next(executor->plan, &executor->at) ? start_round(executor) : settle(executor);
 }
 
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {
+    if (executor->plan->depth)
+        tutti_look_ahead(executor);
     enum tutti_progress progress = TUTTI_IDLE;
     size_t limit = SIZE_MAX;
     bool finished = true;
@@ -208,12 +253,14 @@ enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {
          send++) {
         if (send->finished || !send->conn->sends)
             continue;
-        enum tutti_progress moved = tutti_transfer_advance(send);
+        enum tutti_progress moved = tutti_transfer_must_wait(send) ? TUTTI_IDLE : tutti_transfer_advance(send);
         if (moved == TUTTI_FAILED)
             return TUTTI_FAILED;
+        if (send->finished && send->more && executor->coalesced_calls > 0)
+            tutti_add_coalesced_calls(executor, send, executor->coalesced_calls);
         progress |= moved;
         finished &= send->finished;
-        if (send->must_copy && !send->finished)
+        if (!send->finished && executor->plan->rounds[executor->at.round].overwrites_sends)
             limit = tutti_min(limit, send->done >> tutti_type_log2(executor->operation->call.type));
     }
     for (struct tutti_task *task = executor->tasks; task < executor->tasks + executor->task_count; task++) {

@@ -28,13 +28,16 @@ struct tutti_executor {
     struct tutti_envelope envelope;
     int coalesced_calls; /* see coalesce.c; -1 until they have been counted */
     size_t *input_copy;  /* for `copies_input`: the new offsets, and then the data */
-    size_t pass;
-    int round;
+    struct tutti_plan_cursor at;
+    struct tutti_plan_cursor ahead; /* lookahead.c has announced the receives before this round and source */
+    int source_ahead;
+    bool is_settling; /* the plan has ended, and the only transfer waits for sends that outlived their rounds */
 
     /* These describe the round. A local source is a transfer that has no connection, and shows all its data at once. */
     struct tutti_transfer *transfers;
     struct tutti_task *tasks;
     int transfer_count, task_count;
+    struct tutti_transfer *latest[2]; /* the last receive from a peer, and the last send */
     const void **inputs; /* these two are a reduction's arguments */
     uint64_t *scalars;
     size_t capacities[4]; /* of those four arrays */
@@ -46,15 +49,31 @@ static inline struct tutti_executor *tutti_executor_of(const struct tutti_operat
     return (struct tutti_executor *)operation->backend;
 }
 
+static inline bool tutti_transfer_must_wait(const struct tutti_transfer *transfer) {
+    return transfer->after && !transfer->after->finished;
+}
+
 /* Failures go to the communicator's health. The second function sets the operation's `finished`. */
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
 /* Does a bounded amount of the task, and writes no element at or beyond the index `limit`. */
 enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit);
 
+
+/* Describes the receive for a step's source, in a round of the current plan. Its connection is null if memory ran out. */
+struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor, const struct tutti_round *round,
+                                                      const struct tutti_step *step, const struct tutti_source *source,
+                                                      const struct tutti_slice *slice);
+/* Announces a pipelined plan's receives to their connections, as far ahead as those take them (lookahead.c). */
+void tutti_look_ahead(struct tutti_executor *executor);
+/* Does the same for the receives of messages that wait behind this one. */
+void tutti_look_ahead_of_message(struct tutti_operation *operation);
+/* Gives the transfer of a send or a receive its signature and its data. */
+void tutti_describe_message(struct tutti_operation *operation);
+
 /* Returns how many of the following collectives can be coalesced with the one that is starting (coalesce.c). */
 int tutti_count_coalesced_calls(const struct tutti_executor *executor);
-/* Adds their inputs to a send of that collective. The send is on an open network connection, and has not advanced. */
+/* Adds their inputs to a send of that collective, which has finished with `more` set, and sends the message. */
 void tutti_add_coalesced_calls(const struct tutti_executor *executor, const struct tutti_transfer *send, int count);
 
 /* Tries the fast path (fast_path.c), and returns true if that finished the operation. At an obstacle or a long wait

@@ -19,9 +19,7 @@ bool tutti_registry_add(struct tutti_registry *registry, struct tutti_region *re
     return true;
 }
 
-static void release_if_orphaned(struct tutti_handle *handle) {
-    if (handle->region || handle->in_use)
-        return;
+static void release(struct tutti_handle *handle) {
     if (handle->cache->release)
         handle->cache->release(handle);
     free(handle);
@@ -31,10 +29,13 @@ void tutti_registry_remove(struct tutti_registry *registry, struct tutti_region 
     tdelete(region, &registry->by_address, compare_addresses);
     tutti_range_tree_remove(&registry->ranges, &region->range);
     registry->count--;
+    tutti_region_release_handles(region);
+}
+
+void tutti_region_release_handles(struct tutti_region *region) {
     for (struct tutti_handle *handle; (handle = TUTTI_POP(&region->handles, node));) {
         tdelete(handle, &handle->cache->by_region, compare_handles);
-        handle->region = NULL;
-        release_if_orphaned(handle);
+        release(handle);
     }
 }
 
@@ -63,16 +64,12 @@ void *tutti_handle_add(struct tutti_handle_cache *cache, struct tutti_region *re
     return handle;
 }
 
-void tutti_handle_end_use(struct tutti_handle *handle) {
-    handle->in_use = false;
-    release_if_orphaned(handle);
-}
+
 
 static void orphan(void *argument) {
     struct tutti_handle *handle = argument;
     TAILQ_REMOVE(&handle->region->handles, handle, node);
-    handle->region = NULL;
-    release_if_orphaned(handle);
+    release(handle);
 }
 
 void tutti_handle_cache_clear(struct tutti_handle_cache *cache) {

@@ -24,10 +24,10 @@ struct tutti_region {
 
 /* A user's own struct starts with this one. */
 struct tutti_handle {
-    struct tutti_region *region; /* null once the region has been removed */
+    struct tutti_region *region;
     struct tutti_handle_cache *cache;
     TAILQ_ENTRY(tutti_handle) node;
-    bool in_use; /* the release then waits for tutti_handle_end_use */
+    
 };
 
 /* Set the first two members, and start the rest from zeros. */
@@ -49,6 +49,8 @@ struct tutti_registry {
 bool tutti_registry_add(struct tutti_registry *registry, struct tutti_region *region, void *start, size_t size);
 /* The caller then frees the region. */
 void tutti_registry_remove(struct tutti_registry *registry, struct tutti_region *region);
+/* This is for a region that is in no registry. */
+void tutti_region_release_handles(struct tutti_region *region);
 /* Returns whether a pointer, which may be anything, is one of the registry's regions. */
 bool tutti_registry_has(const struct tutti_registry *registry, const void *pointer);
 /* Returns the newest region that holds all of the range, or null. */
@@ -58,8 +60,8 @@ struct tutti_region *tutti_registry_find(const struct tutti_registry *registry, 
 void *tutti_handle_find(const struct tutti_handle_cache *cache, struct tutti_region *region);
 /* Returns a new handle whose user's part is zeros, or null if memory ran out. */
 void *tutti_handle_add(struct tutti_handle_cache *cache, struct tutti_region *region);
-void tutti_handle_end_use(struct tutti_handle *handle);
-/* Releases all of a user's handles. None may be in use. */
+
+/* Releases all of a user's handles.  */
 void tutti_handle_cache_clear(struct tutti_handle_cache *cache);
 
 #endif

@@ -35,17 +35,29 @@ void tutti_reduce_scatter_bruck(struct tutti_builder *b);
 void tutti_all_gather_bruck(struct tutti_builder *b);
 void tutti_all_to_all_bruck(struct tutti_builder *b);
 
-/* The hierarchical algorithms in two_level.c need at least two hosts, one of which has at least two ranks. */
+/* The algorithms in rail_rings.c and rail_trees.c have two levels (hierarchy.h), and need at least two hosts. */
+void tutti_all_reduce_rail_ring(struct tutti_builder *b);
+void tutti_reduce_scatter_rail_ring(struct tutti_builder *b);
+void tutti_all_gather_rail_ring(struct tutti_builder *b);
+void tutti_all_reduce_rail_tree(struct tutti_builder *b);
 void tutti_all_reduce_two_level(struct tutti_builder *b);
-void tutti_all_reduce_two_level_tree(struct tutti_builder *b);
 void tutti_reduce_scatter_two_level(struct tutti_builder *b);
 void tutti_all_gather_two_level(struct tutti_builder *b);
-void tutti_broadcast_two_level(struct tutti_builder *b);
-/* The chain replaces both reduce-scatter rings when results must be batch-invariant. Its hosts may have one rank. */
+void tutti_broadcast_on_rails(struct tutti_builder *b);
+void tutti_reduce_on_rails(struct tutti_builder *b);
+/* The chains reduce in the order of the hosts. The last also replaces the other reduce-scatters when results must be
+ * batch-invariant, and works without a table of hosts too. */
+void tutti_all_reduce_chain(struct tutti_builder *b);
+void tutti_reduce_chain(struct tutti_builder *b);
 void tutti_reduce_scatter_chain(struct tutti_builder *b);
 
-/* The algorithms in all_to_all.c serve all-to-all-v too. */
+/* The algorithms in all_to_all.c and rail_all_to_all.c serve all-to-all-v too, except that it is never forwarded. */
 void tutti_all_to_all_direct(struct tutti_builder *b);
 void tutti_all_to_all_pairwise(struct tutti_builder *b);
+void tutti_all_to_all_between_hosts(struct tutti_builder *b);
+/* Returns the block that goes to a peer, or that comes from it. */
+struct tutti_block tutti_share_with(const struct tutti_builder *b, const struct tutti_shares *shares, int peer);
+/* Adds the steps that swap blocks with a peer, which may be the rank itself. */
+void tutti_add_exchange(struct tutti_builder *b, int peer);
 
 #endif

@@ -17,12 +17,20 @@ void tutti_begin_round(struct tutti_builder *b, bool overwrites_sends) {
             (struct tutti_round){.first_step = plan->step_count, .overwrites_sends = overwrites_sends};
 }
 
+void tutti_mark_crossing(struct tutti_builder *b) {
+    if (!b->plan->out_of_memory)
+        b->plan->rounds[b->plan->round_count - 1].ends_stage = true;
+}
+
+
+
 static void add_step(struct tutti_builder *b, struct tutti_step step) {
     struct tutti_plan *plan = b->plan;
     MAKE_ROOM(plan, step);
     if (plan->out_of_memory)
         return;
     step.lag = b->lag;
+    
     step.first_source = plan->source_count;
     plan->steps[plan->step_count++] = step;
     plan->rounds[plan->round_count - 1].step_count++;

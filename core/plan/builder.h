@@ -9,7 +9,9 @@ struct tutti_builder {
     struct tutti_plan *plan;
     const struct tutti_call *call;
     int rank, nranks;
-    const struct tutti_hosts *hosts; /* null unless the algorithm has two levels */
+    
+    const struct tutti_hosts *hosts, *rails; /* null unless the algorithm has two levels; see hierarchy.h */
+    int turns;                               /* from the slicing */
     bool batch_invariant;
     unsigned lag; /* given to the steps that are added */
 };
@@ -20,6 +22,9 @@ struct tutti_block {
 };
 
 void tutti_begin_round(struct tutti_builder *b, bool overwrites_sends);
+/* Marks the current round as one in which the ranks exchange data over the network, so that a stage ends there. Ranks
+ * of one host must mark the rounds between the same messages. */
+void tutti_mark_crossing(struct tutti_builder *b);
 /* The peer copies the data of a send, and reduces the data of a contribution. */
 void tutti_add_send(struct tutti_builder *b, int peer, struct tutti_range from, size_t count);
 void tutti_add_contribution(struct tutti_builder *b, int peer, struct tutti_range from, size_t count);

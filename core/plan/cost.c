@@ -1,5 +1,8 @@
 #include "core/plan/cost.h"
 
+#include "core/plan/pipeline.h"
+#include "kernels/arithmetic.h"
+
 /* Typical of xGMI, and not measured. A GPU has a link to each of GPU_LINKS others. */
 static const struct tutti_link_figures between_gpus = {.round = 3, .message = 0.05, .byte = 2.2e-5};
 enum { GPU_LINKS = 7 };
@@ -9,9 +12,10 @@ enum { CONGESTING_PEERS = 32 };
 enum { REDUCING_SPEEDUP = 5 };
 /* How much slower rounds and messages over shared memory are when oversubscribed ranks find the CPU's caches cold. */
 enum { SLOWDOWN_BY_SWITCHES = 6 };
-/* Up to this many ranks, reductions are in rank order unless NCCL_ALGO allows none that is. */
+/* Up to this many ranks, reductions are in rank order and round once, unless NCCL_ALGO allows none that does. */
 enum { FEW_RANKS = 8 };
-enum { RINGS = 1 << TUTTI_RING | 1 << TUTTI_TWO_LEVEL, TREES = 1 << TUTTI_TREE | 1 << TUTTI_TWO_LEVEL_TREE };
+enum { RINGS = 1 << TUTTI_RING | 1 << TUTTI_TWO_LEVEL, TREES = 1 << TUTTI_TREE };
+enum { FLAT_WITH_PARTIALS = 1 << TUTTI_RECURSIVE_DOUBLING | 1 << TUTTI_HALVING_DOUBLING | 1 << TUTTI_BRUCK };
 
 /* The work on a call's critical path, over one kind of link. */
 struct work {
@@ -24,7 +28,10 @@ struct model {
     const struct tutti_call *call;
     const struct tutti_topology *topology;
     double bytes, partial_bytes; /* of the count */
-    double passes;
+    double passes;               /* slices */
+    double waits;                /* how often a round waits for the network. Slices that overlap wait only once. */
+    double local_waits;          /* the same within a host, where only a GPU overlaps them */
+    int turns;
 };
 
 static double larger(double a, double b) {
@@ -45,8 +52,9 @@ static double price(const struct model *model, bool over_network, struct work wo
     double contention = topology->on_gpu ? 1 : larger(topology->ranks_per_cpu / larger(work.sharers, 1), 1);
     bool takes_turns = link == &topology->shared_memory && topology->ranks_per_cpu > 1;
     double slowdown = takes_turns ? SLOWDOWN_BY_SWITCHES : 1, turns = takes_turns ? topology->ranks_per_cpu : 1;
+    double copying = over_network && topology->prices_the_wire && !topology->on_gpu ? topology->shared_memory.byte : 0;
     return work.rounds * link->round * slowdown * turns +
-           (work.messages * link->message * slowdown + work.bytes * link->byte * congestion) * contention;
+           (work.messages * link->message * slowdown + work.bytes * (link->byte * congestion + copying)) * contention;
 }
 
 /* Prices an algorithm that ignores which host a rank is on. */
@@ -71,9 +79,9 @@ static double price_repeated_reducing(const struct model *model) {
 static double price_fan(const struct model *model, double rounds, double size, double near, double bytes,
                         double sharers) {
     double far = size - 1 - near, messages = rounds * model->passes;
-    return price(model, true, (struct work){far ? messages : 0, far * messages, far * rounds * bytes, far, sharers}) +
+    return price(model, true, (struct work){far ? rounds * model->waits : 0, far * messages, far * rounds * bytes, far, sharers}) +
            price(model, false,
-                 (struct work){far ? 0 : messages, near * messages, near * rounds * bytes, near, sharers});
+                 (struct work){far || !near ? 0 : rounds * model->local_waits, near * messages, near * rounds * bytes, near, sharers});
 }
 
 static double price_fan_to_all(const struct model *model, double rounds, double bytes, double sharers) {
@@ -136,22 +144,73 @@ static double price_bruck(const struct model *model) {
            price_copying(model, (levels + 2) * size * bytes);
 }
 
-/* The largest host is the slowest. Its rings go round once for each layer of blocks. */
-static double price_two_level(const struct model *model, bool with_trees) {
+/* Prices `trips` one after the other over the network, with `bytes` sent in all, in `messages` for each slice. */
+static double price_trips(const struct model *model, double trips, double messages, double bytes) {
+    return price(model, true, (struct work){trips * model->waits, messages * model->passes, bytes, .peers = 1});
+}
+
+/* Prices a pipeline of `hops`, which takes a slice for each hop to fill. Its busiest rank sends `bytes`. */
+static double price_pipeline(const struct model *model, double hops, double messages, double bytes) {
+    double steps = model->passes + hops - 1;
+    return price(model, true,
+                 (struct work){hops + model->waits - 1, messages * steps, bytes * steps / model->passes, .peers = 1});
+}
+
+/* The largest host is the slowest. */
+static double price_in_host(const struct model *model, double rounds, double bytes) {
+    double size = model->topology->hosts.largest;
+    return price_fan(model, rounds, size, size - 1, bytes, tutti_has_root(model->call->collective) ? 2 : 1);
+}
+
+static double price_all_reduce_on_rails(const struct model *model, enum tutti_algorithm algorithm) {
+    const int hosts = model->topology->hosts.count;
+    const double rails = model->topology->hosts.smallest, share = model->bytes / rails;
+    const double partial = model->partial_bytes / rails, hops = hosts - 1;
+    if (algorithm == TUTTI_RING)
+        return price_in_host(model, 2 * hosts, share / hosts) +
+               price_trips(model, 2 * hops, 2 * hops, (partial + share) * hops / hosts);
+    if (algorithm == TUTTI_CHAIN)
+        return price_in_host(model, 2, share) + price_pipeline(model, 2 * hops, hosts > 2 ? 2 : 1, hosts > 2 ? partial + share : partial) +
+               price_trips(model, model->waits > 1 ? 2 * hops - 1 : 0, 0, 0);
+    struct work work =
+        algorithm == TUTTI_TREE ? count_double_tree(model, hosts, 1 / rails) : count_doubling(model, hosts, 1 / rails, false);
+    if (algorithm == TUTTI_TREE)
+        work.rounds -= 2 * (model->passes - model->waits);
+    else
+        work.rounds *= model->waits / model->passes;
+    return price_in_host(model, algorithm == TUTTI_TREE ? 4 : 2, algorithm == TUTTI_TREE ? share / 2 : share) +
+           price(model, true, work);
+}
+
+static double price_all_to_all_on_rails(const struct model *model, bool forwards) {
     const struct tutti_hosts *hosts = &model->topology->hosts;
-    int layers = (hosts->largest - 1) / hosts->smallest + 1;
-    double size = hosts->largest, rails = hosts->smallest, bytes = model->bytes;
-    if (model->call->collective == TUTTI_ALL_REDUCE && with_trees)
-        return price_fan(model, 4, size, size - 1, bytes / rails / 2, 1) +
-               price(model, true, count_double_tree(model, hosts->count, 1 / rails));
-    if (model->call->collective == TUTTI_ALL_REDUCE)
-        return price_fan(model, 2, size, size - 1, bytes / rails, 1) +
-               price(model, true, count_doubling(model, hosts->count, 1 / rails, false));
-    if (model->call->collective == TUTTI_BROADCAST)
-        return price_fan(model, 2, size, size - 1, bytes / rails, 2) +
-               price(model, true, count_tree(model, hosts->count, bytes / rails, 1));
-    return layers * (price_fan(model, hosts->count, size, size - 1, bytes, 1) +
-                     price(model, true, count_ring(model, hosts->count)));
+    const double blocks = (double)(hosts->count - 1) * hosts->largest, turns = forwards ? hosts->count - 1 : blocks;
+    const double load = forwards ? (hosts->largest - 1) / hosts->smallest + 1 : 1; /* NOLINT(bugprone-integer-division) */
+    const double rounds = larger(turns / model->turns, 1);
+    return price_in_host(model, forwards ? hosts->count * load : 1, model->bytes) +
+           price(model, true,
+                 (struct work){rounds * model->waits, blocks * model->passes, blocks * model->bytes, .peers = model->turns});
+}
+
+static double price_on_rails(const struct model *model, enum tutti_algorithm algorithm) {
+    const struct tutti_hosts *hosts = &model->topology->hosts;
+    const enum tutti_collective collective = model->call->collective;
+    const double hops = hosts->count - 1, levels = tutti_log2_up(hosts->count), rails = hosts->smallest;
+    if (collective == TUTTI_ALL_REDUCE)
+        return price_all_reduce_on_rails(model, algorithm);
+    if (collective >= TUTTI_ALL_TO_ALL)
+        return price_all_to_all_on_rails(model, algorithm == TUTTI_TWO_LEVEL);
+    if (tutti_has_root(collective)) {
+        const bool is_tree = algorithm == TUTTI_TREE || algorithm == TUTTI_TWO_LEVEL;
+        const double children = is_tree && hosts->count > 3 ? 2 : 1;
+        return price_in_host(model, 2, model->bytes / rails) +
+               price_pipeline(model, is_tree ? levels : hops + (algorithm == TUTTI_CHAIN), children,
+                              children * model->partial_bytes / rails);
+    }
+    const double local = price_in_host(model, hosts->count, model->bytes), layers = hosts->largest / rails;
+    if (algorithm == TUTTI_CHAIN || (collective == TUTTI_REDUCE_SCATTER && model->topology->batch_invariant))
+        return local + price_trips(model, 2 * hops + 1, hops + 1, (hops + 1) * model->partial_bytes);
+    return layers * (local + price_trips(model, algorithm == TUTTI_RING ? hops : levels, hops, hops * model->partial_bytes));
 }
 
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,
@@ -160,13 +219,23 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     struct tutti_call common = *call;
     common.count = call->collective == TUTTI_ALL_TO_ALL_V ? 0 : call->count;
     struct tutti_slicing cut = tutti_plan_slicing(&common, topology, algorithm, TUTTI_SLICE_BYTES);
-    size_t passes = cut.span ? (cut.span - 1) / cut.slice + 1 : 1;
-    struct model model = {call, topology, (double)(common.count << tutti_type_log2(call->type)),
-                          (double)(common.count << cut.widest_log2), (double)passes};
+    size_t passes = cut.span ? (cut.span - 1) / cut.slice + 1 : 1, depth = tutti_max((size_t)cut.depth, 1);
+    if (call->collective == TUTTI_ALL_TO_ALL_V && topology->hosts.count > 1)
+        common.count = cut.span;
+    struct model model = {call,
+                          topology,
+                          .bytes = (double)(common.count << tutti_type_log2(call->type)),
+                          .partial_bytes = (double)(common.count << cut.widest_log2),
+                          .passes = (double)passes,
+                          .waits = depth > 1 ? 1 : (double)passes,
+                          .local_waits = (double)(topology->on_gpu ? (passes - 1) / depth + 1 : passes),
+                          .turns = cut.turns};
     int size = topology->nranks;
     bool rooted = tutti_has_root(call->collective);
     if (call->collective == TUTTI_SEND_RECV)
         return price_flat(&model, (struct work){1, 1, model.bytes, .peers = 1});
+    if (tutti_plan_has_levels(call, topology, algorithm))
+        return price_on_rails(&model, algorithm);
     switch (size == 1 ? TUTTI_DIRECT : algorithm) {
     case TUTTI_DIRECT:
         return price_fan_to_all(&model, 1, model.bytes, rooted ? size : 1) + price_repeated_reducing(&model);
@@ -181,13 +250,12 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     case TUTTI_HALVING_DOUBLING:
         return price_flat(&model, count_doubling(&model, size, 1, algorithm == TUTTI_HALVING_DOUBLING));
     case TUTTI_BRUCK:
-        return price_bruck(&model);
     case TUTTI_TWO_LEVEL:
-    case TUTTI_TWO_LEVEL_TREE:
+    case TUTTI_CHAIN:
     case TUTTI_ALGORITHM_COUNT: /* with no default, the compiler warns of an algorithm that has no price */
         break;
     }
-    return price_two_level(&model, algorithm == TUTTI_TWO_LEVEL_TREE);
+    return price_bruck(&model);
 }
 
 bool tutti_policy_pins_trees(const struct tutti_policy *policy) {
@@ -196,6 +264,23 @@ bool tutti_policy_pins_trees(const struct tutti_policy *policy) {
         allowed |= (unsigned)tutti_plan_exists(TUTTI_ALL_REDUCE, algorithm) << algorithm;
     allowed &= policy->allowed[TUTTI_ALL_REDUCE];
     return allowed && !(allowed & ~TREES);
+}
+
+void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology *topology) {
+    topology->batch_invariant = tutti_policy_pins_trees(policy);
+    topology->narrow_partials = topology->hosts.count > 1 && topology->nranks > FEW_RANKS && !policy->deterministic;
+}
+
+/* Returns the algorithms that the topology calls for, if the policy leaves any of them. */
+static unsigned find_preferred(const struct tutti_call *call, const struct tutti_topology *topology) {
+    bool reduces = tutti_reduces(call->collective), has_neighbours = topology->hosts.largest > 1;
+    if (reduces && topology->nranks <= FEW_RANKS)
+        return TUTTI_IN_RANK_ORDER;
+    if (reduces && topology->narrow_partials && tutti_type_log2(call->type) == 1 && has_neighbours)
+        return ~(unsigned)FLAT_WITH_PARTIALS; /* their partial sums would cross in float32 */
+    if (call->collective == TUTTI_ALL_TO_ALL && topology->keeps_to_rails && has_neighbours)
+        return 1 << TUTTI_TWO_LEVEL;
+    return ~0u;
 }
 
 /* The count must not choose between algorithms that give different bits. The last one scales best. */
@@ -212,12 +297,15 @@ unsigned tutti_plan_candidates(const struct tutti_call *call, const struct tutti
         candidates |= (unsigned)tutti_plan_fits(call, topology, algorithm) << algorithm;
     if (reduces && policy->deterministic)
         candidates &= TUTTI_IN_RANK_ORDER;
+    /* A chain scales an average's inputs even where the other two would not, and may round its partial sums. */
+    if (invariant || (policy->deterministic && call->op == ncclAvg && topology->nranks <= TUTTI_MOST_UNSCALED_RANKS))
+        candidates &= ~(1u << TUTTI_CHAIN);
     if (invariant)
         candidates &= TUTTI_IN_RANK_ORDER | RINGS | TREES;
     if (candidates & policy->allowed[call->collective])
         candidates &= policy->allowed[call->collective];
-    if (reduces && topology->nranks <= FEW_RANKS && (candidates & TUTTI_IN_RANK_ORDER))
-        candidates &= TUTTI_IN_RANK_ORDER;
+    if (candidates & find_preferred(call, topology))
+        candidates &= find_preferred(call, topology);
     return invariant ? keep_one_order(candidates) : candidates;
 }
 

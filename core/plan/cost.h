@@ -15,6 +15,9 @@ struct tutti_policy {
  * element's bits then depend neither on the count nor on the element's position. */
 bool tutti_policy_pins_trees(const struct tutti_policy *policy);
 
+/* Sets what the policy decides in a topology: batch invariance, and the width of partial sums. */
+void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology *topology);
+
 /* Returns the modelled time in microseconds. It is linear in the links' figures, so `tutti tune` can fit them. */
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,
                        enum tutti_algorithm algorithm);

@@ -2,6 +2,11 @@
  * starting after itself, so that the ranks do not all send to the same peer first. */
 #include "core/plan/algorithms.h"
 
+static void begin_shot(struct tutti_builder *b) {
+    tutti_begin_round(b, false);
+    tutti_mark_crossing(b);
+}
+
 static void reduce_all_inputs(struct tutti_builder *b, struct tutti_block block, struct tutti_range to) {
     tutti_add_reduce(b, to, block.count);
     for (int rank = 0; rank < b->nranks; rank++)
@@ -9,7 +14,7 @@ static void reduce_all_inputs(struct tutti_builder *b, struct tutti_block block,
 }
 
 static void reduce_scatter_round(struct tutti_builder *b, struct tutti_range to) {
-    tutti_begin_round(b, false);
+    begin_shot(b);
     for (int distance = 1; distance < b->nranks; distance++) {
         int peer = tutti_rank_at(b, distance);
         struct tutti_block block = tutti_block_of(b, peer);
@@ -104,7 +109,7 @@ void tutti_scatter_direct(struct tutti_builder *b) {
 void tutti_all_reduce_two_shot(struct tutti_builder *b) {
     struct tutti_block own = tutti_block_of(b, b->rank);
     reduce_scatter_round(b, tutti_output(own.offset));
-    tutti_begin_round(b, false);
+    begin_shot(b);
     send_to_peers(b, tutti_output(own.offset), own.count, b->rank);
     receive_peers_blocks(b);
     tutti_add_bias_round(b, b->nranks);
@@ -115,7 +120,7 @@ void tutti_reduce_two_shot(struct tutti_builder *b) {
     bool is_root = b->rank == b->call->root;
     struct tutti_range result = is_root ? tutti_output(own.offset) : tutti_scratch(0, false);
     reduce_scatter_round(b, result);
-    tutti_begin_round(b, false);
+    begin_shot(b);
     if (is_root)
         receive_peers_blocks(b);
     else
@@ -125,16 +130,16 @@ void tutti_reduce_two_shot(struct tutti_builder *b) {
 void tutti_broadcast_two_shot(struct tutti_builder *b) {
     struct tutti_block own = tutti_block_of(b, b->rank);
     int root = b->call->root;
-    tutti_begin_round(b, false);
+    begin_shot(b);
     if (b->rank != root) {
         tutti_add_receive(b, root, tutti_output(own.offset), own.count);
-        tutti_begin_round(b, false);
+        begin_shot(b);
         send_to_peers(b, tutti_output(own.offset), own.count, root);
         receive_peers_blocks(b);
         return;
     }
     send_peers_blocks(b);
-    tutti_begin_round(b, false);
+    begin_shot(b);
     send_to_peers(b, tutti_input(own.offset), own.count, root);
     for (int rank = 0; rank < b->nranks; rank++) {
         struct tutti_block block = tutti_block_of(b, rank);

@@ -1,10 +1,11 @@
 /* A plan is one rank's schedule for a collective. It is a pure function of the call, the rank and the topology.
  *
  * A plan is a list of rounds. The steps of a round advance together, and a round starts when the one before has ended.
- * In a round a rank sends to a peer at most once, and receives from a peer at most once.
+ * In a round a rank sends to a peer of its host at most once, and receives from one at most once. Several transfers with a
+ * peer on another host go in the order of their steps.
  *
  * A plan's size does not depend on the count. An executor pipelines it in passes: in each pass, a step handles one
- * slice of its range (tutti_plan_slice). So ranges that overlap must start at the same element, unless the plan is not
+ * slice of its range (tutti_plan_slice), or several in turn (pipeline.h). So ranges that overlap must start at the same element, unless the plan is not
  * sliced. */
 #ifndef TUTTI_PLAN_PLAN_H
 #define TUTTI_PLAN_PLAN_H
@@ -33,11 +34,14 @@ enum tutti_buffer { TUTTI_INPUT, TUTTI_OUTPUT, TUTTI_BIAS, TUTTI_SCRATCH };
 struct tutti_range {
     size_t offset;
     enum tutti_buffer buffer;
-    bool partial; /* the elements are partial results, in the accumulator's type */
+    bool partial; /* the elements are partial results, of the plan's widest size */
 };
 
-static inline unsigned tutti_range_log2(const struct tutti_range *range, ncclDataType_t type) {
-    return range->partial ? tutti_partial_log2(type) : tutti_type_log2(type);
+
+
+/* Returns whether a range that has been sent is certain not to be written again in the call. */
+static inline bool tutti_range_stays(const struct tutti_call *call, const struct tutti_range *range) {
+    return range->buffer == TUTTI_INPUT ? !call->in_place : range->buffer == TUTTI_OUTPUT && !call->has_bias;
 }
 
 enum { TUTTI_LOCAL = -1 };
@@ -46,6 +50,7 @@ enum { TUTTI_LOCAL = -1 };
 struct tutti_source {
     int peer;
     struct tutti_range range;
+    
 };
 
 enum tutti_action {
@@ -65,6 +70,7 @@ struct tutti_step {
     int first_source, source_count;
     unsigned lag; /* passes by which the step trails, so that it can forward what the last pass brought */
     bool reduced; /* a send that the peer reduces rather than copies */
+    
 };
 
 struct tutti_round {
@@ -73,6 +79,7 @@ struct tutti_round {
     /* If this is set, steps overwrite what the round sends. The sends must then copy their data out, and the other
      * steps must not overtake them. */
     bool overwrites_sends;
+    bool ends_stage; /* while the plan is being built, this marks a crossing round */
 };
 
 /* The caller owns a plan, which starts as all zeros. Building it again reuses its memory. */
@@ -87,13 +94,27 @@ struct tutti_plan {
     enum tutti_algorithm algorithm;
     size_t slice;         /* elements, or TUTTI_UNSLICED; the same on every rank */
     size_t span;          /* elements in a typical range; the same on every rank */
-    unsigned widest_log2; /* log2 of the bytes in the widest element; the same on every rank */
+    unsigned type_log2, widest_log2; /* of the bytes in an element, and in a partial result if there are any */
+    int depth; /* the slices in a pass, or 0 if it is not pipelined; the same on every rank */
     size_t passes;
     unsigned max_lag;
-    size_t scratch_slots;    /* each exists max_lag + 1 times, so that a trailing step finds its slice intact */
+    size_t scratch_slots;
+    size_t scratch_copies; /* the passes for which a slot keeps its slices, so that a trailing step finds them intact */
     size_t scratch_elements; /* in all, each of the widest size */
     int widest_round;        /* in steps and sources together */
 };
+
+static inline unsigned tutti_range_log2(const struct tutti_plan *plan, const struct tutti_range *range) {
+    return range->partial ? plan->widest_log2 : plan->type_log2;
+}
+
+/* These algorithms' ranges overlap at different offsets, so they cannot be sliced. A GPU slices everything. */
+static inline bool tutti_needs_whole_ranges(enum tutti_algorithm algorithm) {
+    return algorithm == TUTTI_HALVING_DOUBLING || algorithm == TUTTI_BRUCK;
+}
+
+/* A connection to another host takes this many slices of a pipelined plan before their receives have begun. */
+enum { TUTTI_BUFFERED_SLICES = 16 };
 
 #define TUTTI_UNSLICED SIZE_MAX
 /* Unsliced plans keep a whole call in scratch, so they take calls only up to this size. */
@@ -104,15 +125,10 @@ bool tutti_plan_exists(enum tutti_collective collective, enum tutti_algorithm al
 bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology *topology,
                      enum tutti_algorithm algorithm);
 
-/* The cost model needs only these three members of a plan, which can be computed without building it. */
-struct tutti_slicing {
-    size_t slice, span;
-    unsigned widest_log2;
-};
-struct tutti_slicing tutti_plan_slicing(const struct tutti_call *call, const struct tutti_topology *topology,
-                                        enum tutti_algorithm algorithm, size_t slice_bytes);
 
-/* Builds a plan with an algorithm that fits. A slice has at most `slice_bytes`. Returns false if memory ran out. */
+
+/* Builds a plan with an algorithm that fits. A slice has at most `slice_bytes`, unless the plan is pipelined. Returns
+ * false if memory ran out. */
 bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, int rank,
                       const struct tutti_topology *topology, enum tutti_algorithm algorithm, size_t slice_bytes);
 void tutti_plan_free(struct tutti_plan *plan);
@@ -124,12 +140,33 @@ struct tutti_slice {
     size_t first, count; /* elements, from the start of the step's ranges */
 };
 
-/* Returns false if the step is idle in this pass. An empty step still runs once, so that ranks compare their calls. */
-static inline bool tutti_plan_slice(const struct tutti_plan *plan, const struct tutti_step *step, size_t pass,
-                                    struct tutti_slice *slice) {
-    if (pass < step->lag)
+/* A cursor in a host plan starts as zeros. `turn` counts the slices of a pass, and `stage` is its stage's first round. */
+struct tutti_plan_cursor {
+    size_t pass;
+    int round, stage, turn;
+};
+
+static inline size_t tutti_plan_turns(const struct tutti_plan *plan) {
+    return plan->depth ? (size_t)plan->depth : 1;
+}
+
+/* Moves on to the next round. Returns false at the plan's end. */
+static inline bool tutti_plan_next(const struct tutti_plan *plan, struct tutti_plan_cursor *at) {
+    if (plan->rounds[at->round++].ends_stage) {
+        at->turn = at->turn + 1 < plan->depth ? at->turn + 1 : 0;
+        at->round = at->stage = at->turn ? at->stage : at->round;
+    }
+    if (at->round == plan->round_count)
+        *at = (struct tutti_plan_cursor){.pass = at->pass + 1};
+    return at->pass < plan->passes;
+}
+
+/* Returns false if the step is idle there. An empty step still runs once, so that ranks compare their calls. */
+static inline bool tutti_plan_slice(const struct tutti_plan *plan, const struct tutti_step *step,
+                                    const struct tutti_plan_cursor *at, struct tutti_slice *slice) {
+    if (at->pass < step->lag)
         return false;
-    slice->index = pass - step->lag;
+    slice->index = (at->pass - step->lag) * tutti_plan_turns(plan) + (size_t)at->turn;
     slice->first = slice->index * plan->slice;
     if (slice->index && slice->first >= step->count)
         return false;
@@ -142,7 +179,7 @@ static inline size_t tutti_plan_locate(const struct tutti_plan *plan, const stru
                                        const struct tutti_slice *slice) {
     if (range->buffer != TUTTI_SCRATCH || plan->slice == TUTTI_UNSLICED)
         return range->offset + slice->first;
-    size_t copies = plan->max_lag + 1;
+    size_t copies = plan->scratch_copies * tutti_plan_turns(plan);
     return (range->offset * copies + slice->index % copies) * plan->slice;
 }
 

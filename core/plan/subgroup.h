@@ -1,5 +1,5 @@
 /* The building blocks of the larger algorithms. Each runs on a subgroup, which is either all ranks or the ranks of one
- * rail: those that have the same local index on their hosts. */
+ * rail: those that have the same place on their hosts. */
 #ifndef TUTTI_PLAN_SUBGROUP_H
 #define TUTTI_PLAN_SUBGROUP_H
 
@@ -46,8 +46,13 @@ void tutti_add_recursive_doubling(struct tutti_builder *b, const struct tutti_su
 void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup *group,
                            const struct tutti_portion halves[2]);
 unsigned tutti_double_tree_lag(const struct tutti_builder *b, int size);
-/* Adds a broadcast in one round. Only the root reads `from`, and the root writes nothing. */
-void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,
-                              struct tutti_portion portion);
+
+/* A node is a rank's place in a binary tree. */
+struct tutti_node {
+    int parent, children[2]; /* ranks */
+    bool child_is_leaf[2];
+    int child_count, depth;
+};
+struct tutti_node tutti_find_node(const struct tutti_subgroup *group, int root_index);
 
 #endif

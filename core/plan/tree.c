@@ -2,11 +2,7 @@
 #include "core/plan/algorithms.h"
 #include "core/plan/subgroup.h"
 
-struct node {
-    int parent, children[2]; /* ranks */
-    bool child_is_leaf[2];
-    int child_count, depth;
-};
+
 
 /* Place p is member first + p * step. */
 struct tree {
@@ -23,15 +19,15 @@ static int rank_at(struct tree tree, int place) {
     return tutti_member(tree.group, tree.first + place * tree.step);
 }
 
-static void add_child(struct node *node, struct tree tree, int place) {
+static void add_child(struct tutti_node *node, struct tree tree, int place) {
     node->child_is_leaf[node->child_count] = place % 2;
     node->children[node->child_count++] = rank_at(tree, place);
 }
 
-static struct node find_node(struct tree tree) {
+static struct tutti_node find_node(struct tree tree) {
     int size = tree.group->size, place = ((tree.group->index - tree.first) * tree.step + size) % size;
     int reach = place ? (place & -place) / 2 : (1 << tutti_log2_up(size)) / 2;
-    struct node node = {.parent = rank_at(tree, parent_of(place, size))};
+    struct tutti_node node = {.parent = rank_at(tree, parent_of(place, size))};
     for (int above = place; above; above = parent_of(above, size))
         node.depth++;
     if (place && reach)
@@ -43,8 +39,12 @@ static struct node find_node(struct tree tree) {
     return node;
 }
 
+struct tutti_node tutti_find_node(const struct tutti_subgroup *group, int root_index) {
+    return find_node((struct tree){group, root_index, 1});
+}
+
 /* Folds the children's data into this rank's, and sends that up a pass later. */
-static void pass_up(struct tutti_builder *b, const struct node *node, struct tutti_portion portion, size_t slot,
+static void pass_up(struct tutti_builder *b, const struct tutti_node *node, struct tutti_portion portion, size_t slot,
                     unsigned send_lag) {
     struct tutti_source sources[3] = {{TUTTI_LOCAL, portion.from}};
     struct tutti_range held = portion.from;
@@ -61,7 +61,7 @@ static void pass_up(struct tutti_builder *b, const struct node *node, struct tut
         tutti_add_contribution(b, node->parent, held, portion.count);
 }
 
-static void pass_down(struct tutti_builder *b, const struct node *node, struct tutti_portion portion,
+static void pass_down(struct tutti_builder *b, const struct tutti_node *node, struct tutti_portion portion,
                       unsigned send_lag) {
     if (node->depth) {
         b->lag = send_lag - 1;
@@ -77,14 +77,16 @@ static void pass_down(struct tutti_builder *b, const struct node *node, struct t
 static void add_complementary_trees(struct tutti_builder *b, const struct tutti_subgroup *group,
                                     const struct tutti_portion halves[2]) {
     bool mirrored = group->size % 2 == 0 || group->size == 3;
-    const struct node nodes[] = {
+    const struct tutti_node nodes[] = {
         find_node((struct tree){group, 0, 1}),
         find_node(mirrored ? (struct tree){group, group->size - 1, -1} : (struct tree){group, 1, 1})};
     unsigned height = (unsigned)tutti_log2_up(group->size);
     tutti_begin_round(b, false);
+    tutti_mark_crossing(b);
     for (size_t i = 0; i < 2; i++)
         pass_up(b, &nodes[i], halves[i], i, height - (unsigned)nodes[i].depth);
     tutti_begin_round(b, false);
+    tutti_mark_crossing(b);
     for (size_t i = 0; i < 2; i++)
         pass_down(b, &nodes[i], (struct tutti_portion){halves[i].to, halves[i].to, halves[i].count},
                   height - 1 + (unsigned)nodes[i].depth);
@@ -97,7 +99,7 @@ static struct tutti_subgroup find_pair(const struct tutti_subgroup *group) {
                                    group->index - first,         group->hosts,  group->rail};
 }
 
-static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct node *node,
+static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct tutti_node *node,
                             const struct tutti_portion halves[2]) {
     for (int half = 0; half < 2; half++)
         if (half != pair->index)
@@ -116,7 +118,7 @@ static void pass_up_in_pair(struct tutti_builder *b, const struct tutti_subgroup
         tutti_add_contribution(b, node->parent, held, own.count);
 }
 
-static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct node *node,
+static void pass_down_in_pair(struct tutti_builder *b, const struct tutti_subgroup *pair, const struct tutti_node *node,
                               const struct tutti_portion halves[2]) {
     for (int half = 0; half < 2; half++) {
         const struct tutti_portion result = {halves[half].to, halves[half].to, halves[half].count};
@@ -138,12 +140,14 @@ static void add_parallel_trees(struct tutti_builder *b, const struct tutti_subgr
     const struct tutti_subgroup pair = find_pair(group);
     const struct tutti_subgroup places = {tutti_position(group, pair.index % 2), 2 * group->stride, group->size / 2,
                                           (group->index - pair.index) / 2,       group->hosts,      group->rail};
-    const struct node node = find_node((struct tree){&places, 0, 1});
+    const struct tutti_node node = find_node((struct tree){&places, 0, 1});
     unsigned height = (unsigned)tutti_log2_up(places.size);
     tutti_begin_round(b, false);
+    tutti_mark_crossing(b);
     b->lag = height - (unsigned)node.depth;
     pass_up_in_pair(b, &pair, &node, halves);
     tutti_begin_round(b, false);
+    tutti_mark_crossing(b);
     b->lag = height + (unsigned)node.depth;
     pass_down_in_pair(b, &pair, &node, halves);
 }
@@ -158,13 +162,7 @@ void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup 
     b->lag = tutti_double_tree_lag(b, group->size);
 }
 
-void tutti_add_tree_broadcast(struct tutti_builder *b, const struct tutti_subgroup *group, int root_index,
-                              struct tutti_portion portion) {
-    struct node node = find_node((struct tree){group, root_index, 1});
-    tutti_begin_round(b, false);
-    pass_down(b, &node, portion, node.depth > 0);
-    b->lag = 0;
-}
+
 
 void tutti_all_reduce_tree(struct tutti_builder *b) {
     struct tutti_subgroup all = tutti_everyone(b);
@@ -176,14 +174,17 @@ void tutti_all_reduce_tree(struct tutti_builder *b) {
 
 void tutti_reduce_tree(struct tutti_builder *b) {
     struct tutti_subgroup all = tutti_everyone(b);
-    struct node node = find_node((struct tree){&all, b->call->root, 1});
+    struct tutti_node node = tutti_find_node(&all, b->call->root);
     tutti_begin_round(b, false);
     pass_up(b, &node, tutti_portion_of(tutti_part(b, 0, 1)), 0, node.child_count > 0);
 }
 
 void tutti_broadcast_tree(struct tutti_builder *b) {
     struct tutti_subgroup all = tutti_everyone(b);
-    tutti_add_tree_broadcast(b, &all, b->call->root, tutti_portion_of(tutti_part(b, 0, 1)));
+    struct tutti_node node = tutti_find_node(&all, b->call->root);
+    tutti_begin_round(b, false);
+    pass_down(b, &node, tutti_portion_of(tutti_part(b, 0, 1)), node.depth > 0);
+    b->lag = 0;
     if (b->rank == b->call->root)
         tutti_add_copy(b, tutti_input(0), tutti_output(0), b->call->count);
 }

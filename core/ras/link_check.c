@@ -1,9 +1,12 @@
 #include "core/ras/ras.h"
 
 #include "core/bootstrap/outage.h"
+#include "core/transport/net/net.h"
 
 /* An answer that is later than this many checks does not show what happened in between. */
 enum { MOST_MISSED_CHECKS = 4 };
+/* A connection tries the other devices each time that this share of the limit has passed. */
+enum { FAILOVER_SHARE = 4 };
 
 static uint64_t read_counter(const _Atomic uint64_t *counter) {
     return atomic_load_explicit(counter, memory_order_relaxed);
@@ -17,7 +20,7 @@ static bool sample_receives(const struct tutti_peer *peer, struct tutti_checked_
         struct tutti_receive_check *seen = &check->by_index[conn_index];
         uint64_t moves = read_counter(&conn->moves), polls = read_counter(&conn->idle_polls);
         seen->is_stuck =
-            moves == seen->moves && polls != seen->idle_polls && conn->is_ready && conn->via == TUTTI_VIA_NET;
+            moves == seen->moves && polls != seen->idle_polls && conn->is_ready && conn->via == TUTTI_VIA_NET && !conn->is_connecting;
         if (!seen->is_stuck)
             seen->overdue_since = 0;
         seen->moves = moves;
@@ -45,12 +48,12 @@ static void spare_connections(const struct tutti_oob *oob, const struct tutti_li
             to->spared_at = now;
 }
 
-static void judge(const struct tutti_peer *peer, struct tutti_checked_peer *check, const struct tutti_sends *sends) {
+static void judge(struct tutti_peer *peer, struct tutti_checked_peer *check, const struct tutti_sends *sends) {
     const struct tutti_oob *oob = peer->peers->oob;
     int64_t now = tutti_now();
     bool follows_on = now - check->answered_at <= MOST_MISSED_CHECKS * tutti_outage_check_interval(&oob->loop);
     for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
-        const struct tutti_connection *conn = &peer->conns[conn_index][false];
+        struct tutti_connection *conn = &peer->conns[conn_index][false];
         struct tutti_receive_check *seen = &check->by_index[conn_index];
         uint64_t received = read_counter(&conn->finished), sent = sends->by_index[conn_index].finished;
         bool is_due =
@@ -59,18 +62,22 @@ static void judge(const struct tutti_peer *peer, struct tutti_checked_peer *chec
         if (!is_due || !seen->is_stuck || read_counter(&conn->moves) != seen->moves)
             seen->overdue_since = 0;
         else if (!seen->overdue_since || !follows_on)
-            seen->overdue_since = now;
+            seen->reported_at = seen->overdue_since = now;
         else if (now - seen->overdue_since >= tutti_outage_limit(&oob->loop) - tutti_outage_check_interval(&oob->loop))
             tutti_health_fail(
                 oob->health, ncclSystemError,
                 "what %s has sent over the network %s has not arrived for TUTTI_HOST_TIMEOUT (%d s), so a "
                 "link between the two is down",
                 tutti_oob_name(oob, peer->rank).text, peer->peers->network->name, oob->loop.host_timeout);
+        if (seen->overdue_since && now - seen->reported_at >= tutti_outage_limit(&oob->loop) / FAILOVER_SHARE) {
+            seen->reported_at = now;
+            tutti_net_report_stall(conn);
+        }
     }
     check->answered_at = now;
 }
 
-static void inquire(const struct tutti_peer *peer, struct tutti_checked_peer *check) {
+static void inquire(struct tutti_peer *peer, struct tutti_checked_peer *check) {
     struct tutti_sends sends = {0};
     if (peer->has_left) {
         for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
@@ -133,7 +140,7 @@ static bool show_sends(void *owner, struct tutti_oob_connection *from, const voi
 }
 
 static bool on_sends(void *owner, struct tutti_oob_connection *from, const void *sends, size_t size) {
-    const struct tutti_peer *peer = ((ncclComm_t)owner)->peers.by_rank[from->rank];
+    struct tutti_peer *peer = ((ncclComm_t)owner)->peers.by_rank[from->rank];
     struct tutti_checked_peer *check = &tutti_ras_of(owner)->link_check.peers[from->rank];
     check->is_asked = false;
     if (peer)

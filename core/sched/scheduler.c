@@ -1,5 +1,7 @@
 #include "core/sched/scheduler.h"
 
+#include "core/transport/net/net.h"
+
 /* A wait shorter than this is no cause to look for trouble. */
 #define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
 /* The watchdog is told of a wait that lasts this long, and again at this interval. */
@@ -124,6 +126,9 @@ static struct tutti_context *note_progress(struct tutti_scheduler *scheduler) {
 
 static struct tutti_context *take_turn(struct tutti_scheduler *scheduler) {
     bool moved = false;
+    TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler) /* for the sends that earlier steps have buffered */
+        if (tutti_engine_has_work(context->peers->engines[0]))
+            moved |= tutti_engine_sweep(context->peers->engines[0]);
     for (struct tutti_operation *operation = TAILQ_FIRST(&scheduler->active); operation;) {
         enum tutti_progress progress =
             operation->finished ? TUTTI_MOVED : operation->backend->table->advance(operation);

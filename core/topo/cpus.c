@@ -16,13 +16,44 @@ void tutti_cpus_read_affinity(struct tutti_peer_info *info) {
         info->cpus[word % TUTTI_CPU_WORDS] |= is_known ? words[word] : UINT64_MAX;
 }
 
-void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]) {
-    memset(mask, 0, TUTTI_CPU_WORDS * sizeof *mask);
+static void parse(const char *list, uint64_t *mask, long bits) {
+    memset(mask, 0, (size_t)bits / 8);
     for (char *end; *list >= '0' && *list <= '9'; list = end + (*end == ',')) {
         long first = strtol(list, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
         for (long cpu = first; cpu <= last && cpu < MOST_CPUS; cpu++)
-            mask[cpu % MASK_BITS / 64] |= (uint64_t)1 << cpu % 64;
+            mask[cpu % bits / 64] |= (uint64_t)1 << cpu % 64;
     }
+}
+
+void tutti_cpus_parse(const char *list, uint64_t mask[TUTTI_CPU_WORDS]) {
+    parse(list, mask, MASK_BITS);
+}
+
+/* Narrows the mask to the CPUs that are local to the device. Returns whether any are left. */
+static bool keep_local(const struct tutti_nic *nic, uint64_t *mask, long bits) {
+    char list[LIST_BYTES];
+    uint64_t local[MOST_CPUS / 64], left = 0;
+    if (!nic->pci_path || !tutti_read_line(list, sizeof list, "%s/local_cpulist", nic->pci_path))
+        return false;
+    parse(list, local, bits);
+    for (long word = 0; word < bits / 64; word++)
+        left |= mask[word] &= local[word];
+    return left;
+}
+
+uint32_t tutti_cpus_near_rails(const struct tutti_nic *nics, int count, const struct tutti_peer_info *info) {
+    uint32_t rails = 0;
+    for (const struct tutti_nic *nic = nics; nic < nics + count; nic++) {
+        uint64_t mask[TUTTI_CPU_WORDS];
+        rails |= (uint32_t)keep_local(nic, memcpy(mask, info->cpus, sizeof mask), MASK_BITS) << nic->rail;
+    }
+    return rails;
+}
+
+void tutti_cpus_move_near(const struct tutti_nic *nic) {
+    uint64_t mask[MOST_CPUS / 64];
+    if (sched_getaffinity(0, sizeof mask, (cpu_set_t *)mask) == 0 && keep_local(nic, mask, MOST_CPUS))
+        sched_setaffinity(0, sizeof mask, (cpu_set_t *)mask);
 }
 
 static bool list_covers(const char *list, const uint64_t *cpus) {

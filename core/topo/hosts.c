@@ -1,6 +1,7 @@
 #include "core/topo/hosts.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct keyed_rank {
     uint64_t key;
@@ -12,20 +13,24 @@ static int compare_keyed_ranks(const void *first, const void *second) {
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
+static bool allocate_tables(struct tutti_hosts *hosts, size_t nranks) {
+    if (!(hosts->host_of = calloc(4 * nranks + 1, sizeof(int))))
+        return false;
+    hosts->local_index = hosts->host_of + nranks;
+    hosts->ranks = hosts->host_of + 2 * nranks;
+    hosts->first = hosts->host_of + 3 * nranks;
+    return true;
+}
+
 bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
                        const void *context) {
     size_t count = (size_t)nranks;
     struct keyed_rank *sorted = malloc(count * sizeof *sorted);
-    int *tables = sorted ? calloc(4 * count + 1, sizeof *tables) : NULL;
-    if (!tables) {
+    *hosts = (struct tutti_hosts){.smallest = nranks, .are_consecutive = true};
+    if (!sorted || !allocate_tables(hosts, count)) {
         free(sorted);
         return false;
     }
-    *hosts = (struct tutti_hosts){.smallest = nranks,
-                                  .host_of = tables,
-                                  .local_index = tables + count,
-                                  .ranks = tables + 2 * count,
-                                  .first = tables + 3 * count};
     for (int rank = 0; rank < nranks; rank++)
         sorted[rank] = (struct keyed_rank){key_of(context, rank), rank};
     qsort(sorted, count, sizeof *sorted, compare_keyed_ranks);
@@ -46,8 +51,20 @@ bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)
         hosts->largest = size > hosts->largest ? size : hosts->largest;
         hosts->first[host + 1] += hosts->first[host];
     }
-    for (int rank = 0; rank < nranks; rank++)
-        hosts->ranks[hosts->first[hosts->host_of[rank]] + hosts->local_index[rank]] = rank;
+    for (int rank = 0; rank < nranks; rank++) {
+        int place = hosts->first[hosts->host_of[rank]] + hosts->local_index[rank];
+        hosts->ranks[place] = rank;
+        hosts->are_consecutive &= place == rank;
+    }
+    return true;
+}
+
+bool tutti_hosts_copy(struct tutti_hosts *copy, const struct tutti_hosts *hosts) {
+    size_t count = (size_t)hosts->first[hosts->count];
+    *copy = *hosts;
+    if (!allocate_tables(copy, count))
+        return false;
+    memcpy(copy->host_of, hosts->host_of, (4 * count + 1) * sizeof(int));
     return true;
 }
 
@@ -56,8 +73,4 @@ void tutti_hosts_free(struct tutti_hosts *hosts) {
     *hosts = (struct tutti_hosts){0};
 }
 
-/* The sender's host deals its devices out to its ranks in order. A rank that gets several varies them by the peer. */
-int tutti_hosts_first_device(const struct tutti_hosts *hosts, int sender, int receiver, int device_count) {
-    int host = hosts->host_of[sender], variation = (host + hosts->host_of[receiver]) % device_count;
-    return (hosts->local_index[sender] * device_count + variation) / tutti_host_size(hosts, host);
-}
+

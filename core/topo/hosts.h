@@ -9,6 +9,7 @@
 
 struct tutti_hosts {
     int count, smallest, largest; /* the number of hosts, and the fewest and the most ranks on one */
+    bool are_consecutive; /* each host has a run of consecutive ranks */
     int *host_of, *local_index;   /* by rank */
     int *ranks;                   /* host after host, each in rising order */
     int *first;                   /* by host, where its ranks start in `ranks`. A last entry marks the end. */
@@ -17,12 +18,15 @@ struct tutti_hosts {
 /* Ranks for which `key_of` gives the same value share a host. Returns false if memory ran out. */
 bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
                        const void *context);
+bool tutti_hosts_copy(struct tutti_hosts *copy, const struct tutti_hosts *hosts);
 void tutti_hosts_free(struct tutti_hosts *hosts);
-/* Returns which of the network devices carries a connection's small messages. Both ends get the same answer. */
-int tutti_hosts_first_device(const struct tutti_hosts *hosts, int sender, int receiver, int device_count);
 
 static inline int tutti_host_size(const struct tutti_hosts *hosts, int host) {
     return hosts->first[host + 1] - hosts->first[host];
+}
+
+static inline bool tutti_hosts_share(const struct tutti_hosts *hosts, int rank, int other) {
+    return hosts->host_of[rank] == hosts->host_of[other];
 }
 
 static inline int tutti_rank_on_host(const struct tutti_hosts *hosts, int host, int local_index) {

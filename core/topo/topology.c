@@ -3,8 +3,44 @@
 #include "core/topo/cpus.h"
 #include "core/util/system.h"
 
+enum { KIB = 1024, MIB = 1024 * KIB };
+/* In microseconds: the latency of a plugin that reports none, and what software adds to a round and to a message. */
+static const double usual_latency = 5, round_overhead = 2, message_overhead = 0.5;
+
 struct tutti_link_figures tutti_link_figures_from(const struct tutti_link_settings *link) {
     return (struct tutti_link_figures){link->round_ns / 1e3, link->message_ns / 1e3, 1.0 / link->megabytes_per_second};
+}
+
+/* Rounds down to a power of two within the bounds. */
+static size_t fit(double bytes, size_t least, size_t most) {
+    while (most > least && (double)most > bytes)
+        most /= 2;
+    return most;
+}
+
+void tutti_topology_price(struct tutti_topology *topology, const struct tutti_settings *settings,
+                          double megabits_per_second, double latency_us) {
+    struct tutti_link_figures *network = &topology->network;
+    struct tutti_net_sizes *sizes = &topology->sizes;
+    topology->shared_memory = tutti_link_figures_from(&settings->shm_link);
+    *network = tutti_link_figures_from(&settings->net_link);
+    sizes->piece = (size_t)256 * KIB;
+    sizes->window = (int)fit(TUTTI_FULL_WINDOW * network->round / network->byte / (double)sizes->piece, 1,
+                             TUTTI_FULL_WINDOW);
+    if (megabits_per_second) {
+        struct tutti_link_figures wire = {(latency_us ? latency_us : usual_latency) + round_overhead, message_overhead,
+                                          8 / megabits_per_second};
+        sizes->piece = fit(wire.round / wire.byte, (size_t)64 * KIB, MIB);
+        sizes->window = TUTTI_FULL_WINDOW;
+        if (!tutti_settings_find(settings, "TUTTI_NET_ROUND_NS"))
+            network->round = wire.round;
+        if (!tutti_settings_find(settings, "TUTTI_NET_MESSAGE_NS"))
+            network->message = wire.message;
+        if ((topology->prices_the_wire = !tutti_settings_find(settings, "TUTTI_NET_MB_PER_S")))
+            network->byte = wire.byte;
+    }
+    sizes->message_piece = fit(128.0 * MIB / topology->nranks, (size_t)32 * KIB, sizes->piece);
+    sizes->eager = fit(32.0 * MIB / topology->nranks, (size_t)8 * KIB, (size_t)128 * KIB);
 }
 
 /* A rank that shares no memory is a host of its own. */
@@ -14,12 +50,24 @@ static uint64_t host_key(const void *infos, int rank) {
 }
 
 bool tutti_topology_build(struct tutti_topology *topology, const struct tutti_peer_info *infos, int nranks,
-                          const struct tutti_settings *settings) {
-    *topology = (struct tutti_topology){.nranks = nranks,
-                                        .ranks_per_cpu = tutti_ranks_per_cpu(infos, nranks, 0),
-                                        .shared_memory = tutti_link_figures_from(&settings->shm_link),
-                                        .network = tutti_link_figures_from(&settings->net_link)};
-    bool is_built = tutti_hosts_build(&topology->hosts, nranks, host_key, infos);
+                          const struct tutti_settings *settings, bool on_gpu) {
+    size_t latency_us = 0, most_devices = SIZE_MAX;
+    *topology = (struct tutti_topology){
+        .nranks = nranks, .ranks_per_cpu = tutti_ranks_per_cpu(infos, nranks, 0), .on_gpu = on_gpu};
+    for (const struct tutti_peer_info *info = infos; info < infos + nranks; info++) {
+        latency_us = tutti_max(latency_us, info->nics.latency_us);
+        most_devices = tutti_min(most_devices, info->nics.most_devices);
+        topology->keeps_to_rails |= info->nics.keeps_to_rails;
+    }
+    if (!tutti_hosts_build(&topology->hosts, nranks, host_key, infos) ||
+        !tutti_rails_build(&topology->rails, &topology->hosts, infos, on_gpu, (int)most_devices))
+        return false;
     topology->networked = topology->hosts.count > 1;
-    return is_built;
+    tutti_topology_price(topology, settings, topology->rails.slowest_rank, (double)latency_us);
+    return true;
+}
+
+void tutti_topology_free(struct tutti_topology *topology) {
+    tutti_hosts_free(&topology->hosts);
+    tutti_rails_free(&topology->rails);
 }

@@ -1,10 +1,9 @@
-/* The topology is what plans and the cost model know about the hosts and their links. Every rank derives the same one
- * from the peer infos, and its communicator owns it. */
+/* The topology is what plans, the cost model and the net transport know about the hosts and their links. Every rank
+ * derives the same one from the peer infos. A communicator owns one for host buffers, and one for its GPU. */
 #ifndef TUTTI_TOPO_TOPOLOGY_H
 #define TUTTI_TOPO_TOPOLOGY_H
 
-#include "core/bootstrap/protocol.h"
-#include "core/topo/hosts.h"
+#include "core/topo/rails.h"
 #include "core/util/settings.h"
 
 /* These are the costs of a round, of a message and of a byte, in microseconds. */
@@ -12,20 +11,40 @@ struct tutti_link_figures {
     double round, message, byte;
 };
 
-struct tutti_topology {
-    int nranks;
-    struct tutti_hosts hosts; /* a copy of the topology shares these tables */
-    double ranks_per_cpu;     /* at rank 0 */
-    struct tutti_link_figures shared_memory, network;
-    bool networked; /* there is more than one host */
-    /* A plan cache sets these two in its own copy. */
-    bool on_gpu;
-    bool batch_invariant; /* a reduction must fold all its elements in the same order */
+/* This many pieces in flight keep a fast network busy, if a piece takes about one latency to leave. */
+enum { TUTTI_FULL_WINDOW = 8 };
+
+/* These are the sizes in which data crosses the network. A piece is one message of a large transfer. */
+struct tutti_net_sizes {
+    size_t piece;         /* of a collective */
+    size_t message_piece; /* of a send, which is smaller in a large job, so that memory for all peers stays bounded */
+    size_t eager;         /* the largest transfer that goes into receives which are posted in advance */
+    int window;           /* the pieces that a collective on host buffers keeps in flight */
 };
 
-/* Returns false if memory ran out. To free the topology, call tutti_hosts_free on its `hosts`. */
+struct tutti_topology {
+    int nranks;
+    struct tutti_hosts hosts; /* a copy of the topology shares these tables, and those of the rails */
+    struct tutti_rails rails;
+    double ranks_per_cpu; /* at rank 0 */
+    struct tutti_link_figures shared_memory, network;
+    struct tutti_net_sizes sizes;
+    bool networked;       /* there is more than one host */
+    bool prices_the_wire; /* the network's figures leave out the copies that a host rank makes at each end */
+    bool keeps_to_rails;  /* NCCL_CROSS_NIC=0 */
+    bool on_gpu;
+    /* tutti_policy_apply sets these two in a plan cache's own copy. */
+    bool batch_invariant; /* a reduction must fold all its elements in the same order */
+    bool narrow_partials; /* partial sums of 16-bit floats may cross the network in 16 bits */
+};
+
+/* Returns false if memory ran out. The topology must be freed even then. */
 bool tutti_topology_build(struct tutti_topology *topology, const struct tutti_peer_info *infos, int nranks,
-                          const struct tutti_settings *settings);
+                          const struct tutti_settings *settings, bool on_gpu);
+void tutti_topology_free(struct tutti_topology *topology);
 struct tutti_link_figures tutti_link_figures_from(const struct tutti_link_settings *link);
+/* Sets the figures and the sizes, from a rank's bandwidth and the latency as the plugin reports them, or else 0. */
+void tutti_topology_price(struct tutti_topology *topology, const struct tutti_settings *settings,
+                          double megabits_per_second, double latency_us);
 
 #endif

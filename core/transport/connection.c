@@ -6,26 +6,23 @@
 #define DELIVERY_TIME (250 * TUTTI_MILLISECOND)
 enum { DELIVERY_POLLS = 64 };
 
-/* Returns whether the peer has left without finishing its side of the connection's current transfer. */
-static bool has_peer_closed(const struct tutti_connection *conn) {
+/* Returns whether the peer has left without finishing its side of the connection's current transfer. If a sender
+ * `settles`, that is the last one that it has finished. */
+static bool has_peer_closed(const struct tutti_connection *conn, bool settles) {
     const struct tutti_peer *peer = conn->peer;
     return atomic_load_explicit(&peer->has_left, memory_order_acquire) &&
-           peer->counts.transfers[conn->conn_index][!conn->sends] <= conn->finished;
+           peer->counts.transfers[conn->conn_index][!conn->sends] + settles <= conn->finished;
 }
 
-/* A receiver may leave before its last acknowledgement is through, but its goodbye says what it got. The transport is
- * kept until the communicator ends, since closing it with a request pending can harm a plugin's other connections. */
+/* A receiver may leave before its last acknowledgement is through, but its goodbye says what it got.  */
 static bool finish_if_delivered(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
-    if (!conn->sends || !conn->transport || conn->via != TUTTI_VIA_NET || !conn->peer->has_left ||
-        has_peer_closed(conn))
+    if (!conn->sends || !conn->transport || conn->via != TUTTI_VIA_NET || !conn->peer->has_left || has_peer_closed(conn, transfer->settles))
         return false;
-    conn->prepared = conn->transport;
-    conn->transport = NULL;
-    conn->is_ready = false;
     transfer->done = transfer->size;
     transfer->finished = true;
-    tutti_connection_count_transfer(conn);
+    if (!transfer->settles)
+        tutti_connection_count_transfer(conn);
     return true;
 }
 
@@ -33,9 +30,9 @@ static bool finish_if_delivered(struct tutti_transfer *transfer) {
  * nothing. A TCP receive needs no timeout, since the socket reports the end of its stream. */
 static bool has_run_dry(struct tutti_connection *conn) {
     const char *network = conn->peer->peers->network->name;
-    if (!conn->has_heard || (conn->is_ready && conn->via == TUTTI_VIA_SHM))
+    if ((!conn->has_heard && !conn->transport) || (conn->is_ready && conn->via == TUTTI_VIA_SHM))
         return true;
-    if (!conn->sends && conn->transport && strcmp(network, "Socket") == 0)
+    if (!conn->sends && conn->transport && !conn->is_connecting && strcmp(network, "Socket") == 0)
         return false;
     if (!conn->silence.polls++)
         conn->silence.since = tutti_now();
@@ -49,7 +46,7 @@ enum tutti_progress tutti_transfer_advance_alone(struct tutti_transfer *transfer
     if (finish_if_delivered(transfer))
         return TUTTI_MOVED;
     /* A dead rank may have received a send that had begun. */
-    if (!has_peer_closed(conn) || (has_died && transfer->started)) {
+    if (!has_peer_closed(conn, transfer->settles) || (has_died && (transfer->started || transfer->settles))) {
         enum tutti_progress progress = tutti_transfer_poll(transfer);
         if (progress != TUTTI_IDLE)
             conn->silence.polls = 0;
@@ -63,7 +60,7 @@ enum tutti_progress tutti_transfer_advance_alone(struct tutti_transfer *transfer
 static enum tutti_progress report_break(const struct tutti_connection *conn, const struct tutti_signature *call,
                                         const char *problem) {
     const struct tutti_oob *oob = conn->peer->peers->oob;
-    if (has_peer_closed(conn) || (conn->peer->has_left && conn->peer->departure == TUTTI_DIED))
+    if (has_peer_closed(conn, false) || (conn->peer->has_left && conn->peer->departure == TUTTI_DIED))
         tutti_peer_fail_for_leaving(conn->peer, call);
     else
         tutti_health_fail(oob->health,

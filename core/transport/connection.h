@@ -28,7 +28,7 @@ static inline enum tutti_progress tutti_transfer_poll(struct tutti_transfer *tra
     if (progress == TUTTI_FAILED)
         return tutti_transfer_fail(transfer);
     tutti_increment(progress == TUTTI_MOVED ? &conn->moves : &conn->idle_polls);
-    if (transfer->finished)
+    if (transfer->finished && !transfer->settles)
         tutti_connection_count_transfer(conn);
     return progress;
 }

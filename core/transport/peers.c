@@ -1,9 +1,10 @@
 #include "core/transport/peers.h"
 
 #include "core/transport/net/connector.h"
+#include "core/transport/net/net.h"
 #include "core/transport/setup.h"
 
-ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info *info) {
+ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2], struct tutti_peer_info *info) {
     peers->by_rank = calloc((size_t)peers->oob->nranks, sizeof *peers->by_rank);
     if (!peers->by_rank)
         return TUTTI_OUT_OF_MEMORY("the list of peers");
@@ -11,6 +12,10 @@ ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info 
     peers->connector = tutti_connector_create(peers);
     if (!peers->connector)
         return TUTTI_OUT_OF_MEMORY("the connector");
+    for (int i = 0; i < 2 && topologies[i]; i++)
+        if (!(peers->engines[i] = tutti_engine_create(peers, topologies[i], i)))
+            return TUTTI_OUT_OF_MEMORY("the network's connections");
+    tutti_network_describe(peers->network, peers->settings, info);
     if (!peers->settings->shm_disable)
         tutti_fd_socket_open(&peers->fd_socket, peers->oob->rank, info);
     return ncclSuccess;
@@ -50,14 +55,30 @@ static void close_own_transports(struct tutti_connection *conn) {
 static void close_connection(struct tutti_connection *conn) {
     tutti_transport_close(&conn->transport);
     tutti_transport_close(&conn->prepared);
-    tutti_net_comms_close(&conn->net_comms, &conn->peer->peers->network->plugin, conn->sends);
-    free(conn->problem);
+    
     for (int i = 0; i < TUTTI_HANDSHAKES; i++)
         free(conn->handshakes[i].incoming);
 }
 
 void tutti_peers_abandon(struct tutti_peers *peers) {
+    tutti_engine_close(peers->engines[0]);
     for_each_connection(peers, TUTTI_CONN_KINDS, close_own_transports);
+}
+
+bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline) {
+    for (int i = 0; i < 2 && peers->engines[i]; i++) {
+        if (tutti_engine_drain(peers->engines[i], deadline))
+            continue;
+        tutti_health_fail(peers->oob->health, ncclSystemError, "left before the network %s had delivered what it had sent",
+                          peers->network->name);
+        return false;
+    }
+    return true;
+}
+
+static void drain_at_exit(void *owner) {
+    struct tutti_peers *peers = owner;
+    tutti_peers_drain(peers, tutti_deadline(peers->oob->loop.host_timeout));
 }
 
 void tutti_peers_close(struct tutti_peers *peers) {
@@ -65,6 +86,10 @@ void tutti_peers_close(struct tutti_peers *peers) {
         return;
     if (peers->connector)
         tutti_connector_stop(peers->connector);
+    for (int i = 0; i < 2 && peers->engines[i]; i++) {
+        tutti_engine_free(peers->engines[i]);
+        peers->engines[i] = NULL;
+    }
     for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_connection);
     if (peers->connector)
         tutti_connector_release(peers->connector);
@@ -120,7 +145,9 @@ static void say_goodbye(void *owner, enum tutti_leave how) {
 const struct tutti_service tutti_peers_service = {
     .handlers = (const struct tutti_handler[]){{TUTTI_SETUP, false, sizeof(struct tutti_setup), tutti_setup_on_message},
                                                {TUTTI_GOODBYE, false, sizeof(struct tutti_transfer_counts), on_goodbye},
+{TUTTI_NOTE, false, sizeof(struct tutti_note), tutti_note_on_message},
                                                {0}},
     .on_peer_gone = on_peer_gone,
     .on_leave = say_goodbye,
+    .at_exit = drain_at_exit,
 };

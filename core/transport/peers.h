@@ -7,16 +7,17 @@
 
 #include "core/bootstrap/control.h"
 #include "core/mem/fd_socket.h"
-#include "core/topo/hosts.h"
-#include "core/transport/net/net.h"
+#include "core/mem/registry.h"
+#include "core/topo/topology.h"
 #include "core/transport/plugin/network.h"
+#include "core/transport/transport.h"
 
 /* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
- * never queue behind each other. A back end may use the indices from TUTTI_CONN_KINDS on, which always use the
- * network. */
-enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_SEND_RECV_CONN, TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER = 12 };
+ * never queue behind each other. The GPU has the same two from TUTTI_CONN_KINDS on, which always use the network. */
+enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_SEND_RECV_CONN, TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER = 2 * TUTTI_CONN_KINDS };
 
-/* The transports, in the order in which a sender tries them. Each has a handshake. The GPU back end brings two more. */
+/* The transports, in the order in which a sender tries them. The network is the last resort, and needs no handshake. The
+ * GPU back end brings two more handshakes. */
 enum tutti_via { TUTTI_VIA_SHM, TUTTI_VIA_NET, TUTTI_VIA_BACKEND, TUTTI_HANDSHAKES = TUTTI_VIA_BACKEND + 2 };
 enum tutti_outcome { TUTTI_PENDING, TUTTI_ACCEPTED, TUTTI_REFUSED };
 
@@ -42,11 +43,12 @@ struct tutti_connection {
         unsigned polls;
     } silence; /* how long nothing has come from a peer that has died */
 
-    /* The rest is for the set-up. The release store of is_ready publishes `via` and the next three members. */
+    /* The rest is for the set-up. The release store of is_ready publishes `via` and `prepared`. */
     atomic_bool is_ready;
-    struct tutti_transport *prepared; /* a transport that is not in use yet, or no longer */
-    struct tutti_net_comms net_comms;
-    char *problem;         /* why a sender has no net comms */
+    struct tutti_transport *prepared; /* a transport that is not in use yet */
+    struct tutti_net *net;            /* under its engine's lock. It may be there before the connection is open. */
+    _Atomic uint32_t attempts[2];     /* at lanes for each of the net transport's streams */
+    atomic_bool is_connecting;        /* the last wait was for a stream that has no lanes yet */
     atomic_bool has_heard; /* the peer has sent an offer or an answer */
     bool has_greeted;      /* a receiver has made sure of a control connection */
     struct tutti_handshake handshakes[TUTTI_HANDSHAKES];
@@ -63,7 +65,8 @@ struct tutti_transfer_counts {
 
 enum {
     TUTTI_SETUP = TUTTI_MESSAGES_PER_LAYER, /* struct tutti_setup */
-    TUTTI_GOODBYE,                          /* struct tutti_transfer_counts */
+    TUTTI_GOODBYE, /* struct tutti_transfer_counts */
+    TUTTI_NOTE, /* struct tutti_note */
 };
 
 struct tutti_peer {
@@ -81,16 +84,13 @@ struct tutti_peers {
     struct tutti_network *network;
     struct tutti_registry *registry;
     const struct tutti_hosts *hosts;
+    
     struct tutti_fd_socket fd_socket;
     _Atomic(struct tutti_peer *) *by_rank; /* an entry is null until it is needed */
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
     struct tutti_connector *connector;
-    /* A back end sets these for its own connection indices. `device` is the network device to prefer, and
-     * `unbuffered_above` is passed to tutti_net_transport_open. */
-    struct {
-        int device;
-        size_t unbuffered_above;
-    } options[TUTTI_CONNS_PER_PEER];
+    struct tutti_engine *engines[2]; /* of the host's network connections, and of the GPU's or null */
+    _Atomic uint32_t failed_rails;   /* those that this rank has warned of */
     /* Fails the communicator for data that came with another signature than was expected. */
     void (*report_mismatch)(struct tutti_peers *peers, int rank, const struct tutti_signature *own,
                             const struct tutti_signature *heard);
@@ -99,8 +99,12 @@ struct tutti_peers {
 /* This service of the control thread handles set-ups and goodbyes. Its owner is a struct tutti_peers. */
 extern const struct tutti_service tutti_peers_service;
 
-/* The caller has set the first five members. This puts the descriptor socket's name into the peer info. */
-ncclResult_t tutti_peers_open(struct tutti_peers *peers, struct tutti_peer_info *info);
+/* The caller has set the first five members. This puts the descriptor socket's name and the network devices into the
+ * peer info. The topologies, which are the host's and the GPU's or null, are built later. */
+ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2], struct tutti_peer_info *info);
+/* Waits until the buffered sends have arrived. If they have not by the deadline, or a network fails, this fails the
+ * communicator and returns false. A failure on another rank only ends the wait. */
+bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline);
 /* After a failure, the thread that runs calls uses this to end its connections' use of the program's buffers. */
 void tutti_peers_abandon(struct tutti_peers *peers);
 /* Call it once the control thread has stopped. */

@@ -1,5 +1,6 @@
 /* The handshake that sets up every connection. The sender offers a transport over the control connection, and the
- * receiver accepts or refuses it. After a refusal the sender offers the next transport.
+ * receiver accepts or refuses it. After a refusal the sender offers the next transport. The last is the network,
+ * which is never refused, and whose streams set themselves up (net/note.h).
  *
  * A transport takes part through a struct tutti_handshake_table. Failures go to the communicator's health. */
 #ifndef TUTTI_TRANSPORT_SETUP_H
@@ -12,7 +13,7 @@ struct tutti_setup {
     uint32_t conn_index;
     uint8_t handshake, is_answer;
     uint16_t works;
-    _Alignas(8) char details[sizeof(struct tutti_net_details)]; /* in the transport's own format */
+    _Alignas(8) char details[384]; /* in the transport's own format */
 };
 
 /* `context` is what the caller of tutti_handshake gave. No function may wait. */
@@ -23,14 +24,14 @@ struct tutti_handshake_table {
     bool accepts_in_background;
     /* Runs at the sender. Fills in the offer's details, and returns whether the offer works. */
     bool (*offer)(void *context, struct tutti_connection *conn, void *details);
-    /* Runs at the receiver. After TUTTI_PENDING the transport sends the answer itself, with tutti_setup_send. */
+    /* Runs at the receiver. It fills in the answer's details. */
     enum tutti_outcome (*accept)(void *context, struct tutti_connection *conn, const struct tutti_setup *offer,
                                  void *details);
     /* Runs at the sender when the answer has come. Returns whether the transport is used. */
     bool (*complete)(void *context, struct tutti_connection *conn, const struct tutti_setup *answer);
 };
 
-extern const struct tutti_handshake_table tutti_shm_handshake, tutti_net_handshake;
+extern const struct tutti_handshake_table tutti_shm_handshake;
 
 /* Takes this end's next step in the handshake for one transport. Call it until it no longer returns TUTTI_PENDING. */
 enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct tutti_handshake_table *table,
@@ -38,11 +39,9 @@ enum tutti_outcome tutti_handshake(struct tutti_connection *conn, const struct t
 /* Tries shared memory and then the network. The connection's owner calls it until conn->transport is set. */
 enum tutti_progress tutti_connection_open(struct tutti_connection *conn);
 
-/* Transports call these two. The first completes the message's header, and sends it to the other end. */
-void tutti_setup_send(const struct tutti_connection *conn, uint8_t handshake, struct tutti_setup *setup);
+/* A transport calls this once the connection can be opened. */
 void tutti_connection_set_ready(struct tutti_connection *conn, enum tutti_via via);
-/* Makes conn->transport from the net comms. */
-enum tutti_progress tutti_net_finish_setup(struct tutti_connection *conn);
+
 /* The control thread handles TUTTI_SETUP with this. */
 bool tutti_setup_on_message(void *peers, struct tutti_oob_connection *from, const void *payload, size_t size);
 

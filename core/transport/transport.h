@@ -31,8 +31,17 @@ struct tutti_transfer {
     bool reduced;   /* a send whose receiver reduces it */
     bool idle;      /* a send whose rank has nothing else to do */
     bool uncached;  /* a receive whose data is to be written past the caches */
-    bool started;   /* for the transport's use */
     bool finished;
+
+    /* These matter only over the network. There, `reduced` must be set at both ends. */
+    bool is_slice; /* it is one piece, of a pipelined plan or a GPU. Its receive must be announced (tutti_net_expect). */
+    bool detaches; /* a send that ends once it is queued. Unless it must be copied, its data stays until it settles. */
+    bool settles;  /* no transfer, but a wait for the detached sends: up to `ticket`, or all of them if that is 0 */
+    bool more;     /* a send that waits for the connection's next one, so that the two can share a message */
+    struct tutti_net_memory *memory;    /* that holds a GPU's slice, which the network then uses in place */
+    const struct tutti_transfer *after; /* for the caller: the connection's previous transfer, which must end first */
+    uint64_t ticket;                    /* the transport sets it for a large send */
+    bool started, is_queued, is_expected; /* for the transport's use */
 };
 
 static inline void tutti_transfer_consume(struct tutti_transfer *transfer, size_t bytes) {
@@ -64,7 +73,8 @@ enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
 struct tutti_transport {
     /* Does a bounded amount of work, and never waits. */
     enum tutti_progress (*advance)(struct tutti_transport *transport, struct tutti_transfer *transfer);
-    /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. */
+    /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. It is
+     * null for the net transport, which its engine closes. */
     void (*close)(struct tutti_transport *transport);
     /* After TUTTI_FAILED this is the cause. It is null if the sender is in another call, whose signature is `heard`. */
     const char *problem;
@@ -73,7 +83,7 @@ struct tutti_transport {
 };
 
 static inline void tutti_transport_close(struct tutti_transport **transport) {
-    if (*transport)
+    if (*transport && (*transport)->close)
         (*transport)->close(*transport);
     *transport = NULL;
 }

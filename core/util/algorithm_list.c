@@ -9,7 +9,9 @@ enum { ALL_ALGORITHMS = (1 << TUTTI_ALGORITHM_COUNT) - 1 };
 
 /* Job scripts written for NCCL name these, and must keep working. */
 static const char *const nccl_only[] = {"CollNet", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"};
-static const char *const nccls_name_for_bruck = "PAT";
+/* NCCL's PAT is its logarithmic all-gather and reduce-scatter. Between hosts, Tree has two levels. */
+static const char *const other_names[] = {"PAT", "TwoLevelTree"};
+static const unsigned other_meanings[] = {1 << TUTTI_BRUCK | 1 << TUTTI_TWO_LEVEL, 1 << TUTTI_TREE};
 
 struct word {
     const char *start;
@@ -40,10 +42,9 @@ static bool parse_names(const char **text, uint16_t *mask) {
     do {
         struct word word = next_word(text);
         int algorithm = tutti_find_name(tutti_algorithm_names, TUTTI_ALGORITHM_COUNT, word.start, word.length);
-        if (tutti_find_name(&nccls_name_for_bruck, 1, word.start, word.length) == 0)
-            algorithm = TUTTI_BRUCK;
-        if (algorithm >= 0)
-            named |= 1u << algorithm;
+        int other = tutti_find_name(other_names, TUTTI_LENGTH(other_names), word.start, word.length);
+        if (algorithm >= 0 || other >= 0)
+            named |= algorithm >= 0 ? 1u << algorithm : other_meanings[other];
         else if (tutti_find_name(nccl_only, TUTTI_LENGTH(nccl_only), word.start, word.length) < 0)
             return false;
         else if (!exclude)

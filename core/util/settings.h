@@ -21,7 +21,7 @@ struct tutti_settings {
     const char *for_ib[14]; /* only the plugin reads and checks these, since another vendor's may accept more */
     int debug;              /* ncclDebugLogLevel */
     int socket_family;      /* see tutti_settings_family */
-    int shm_disable, p2p_disable, shm_pull, shm_map, net_devices, net_abi;
+    int shm_disable, p2p_disable, shm_pull, shm_map, net_devices, net_abi, cross_nic;
     int socket_retry_count, socket_retry_pause_ms, dma_buf;
     int blocking, deterministic, timeout, stall_warning, host_timeout, rank, nranks;
     int fp8; /* enum tutti_fp8_encoding */

@@ -31,11 +31,11 @@ enum tutti_algorithm {
     TUTTI_HALVING_DOUBLING,
     TUTTI_BRUCK,
     TUTTI_TWO_LEVEL,
-    TUTTI_TWO_LEVEL_TREE,
+    TUTTI_CHAIN,
     TUTTI_ALGORITHM_COUNT
 };
 /* This mask has a bit for each algorithm that reduces the inputs in rank order. */
-enum { TUTTI_IN_RANK_ORDER = 1 << TUTTI_DIRECT | 1 << TUTTI_TWO_SHOT };
+enum { TUTTI_IN_RANK_ORDER = 1 << TUTTI_DIRECT | 1 << TUTTI_TWO_SHOT | 1 << TUTTI_CHAIN };
 
 /* Built-in operators have ncclRedOp_t's values. This value stands for every operator that the program creates. */
 #define TUTTI_PRE_MUL_SUM ncclNumOps

@@ -16,11 +16,11 @@ struct Part {
     }
 
     DEVICE bool sends() const {
-        return active && operand.place == TUTTI_GPU_ON_CONNECTION && is(TUTTI_GPU_TO);
+        return active && operand.place >= TUTTI_GPU_ON_CONNECTION && is(TUTTI_GPU_TO);
     }
 
     DEVICE bool receives() const {
-        return active && operand.place == TUTTI_GPU_ON_CONNECTION && !is(TUTTI_GPU_TO);
+        return active && operand.place >= TUTTI_GPU_ON_CONNECTION && !is(TUTTI_GPU_TO);
     }
 };
 
@@ -48,7 +48,7 @@ struct Round {
         const uint32_t count = part.active ? least<uint64_t>(collective.slice, operand.count - first) : 0;
         part.bytes = count << shift;
         part.offset = operand.place == TUTTI_GPU_IN_SCRATCH
-                          ? (uint64_t)(turn % (collective.max_lag + 1)) * collective.slice << collective.partial_log2
+                          ? (uint64_t)(turn % collective.scratch_copies) * collective.slice << collective.partial_log2
                           : first << shift;
         block.shared.counts[thread_index()] = count;
         return part;
@@ -91,20 +91,29 @@ struct Round {
             show_term(part, block.shared.collective.scalar);
     }
 
+    DEVICE void find_handoff(const Part &part, Connection &conn) const {
+        const tutti_gpu_collective &collective = block.shared.collective;
+        const uint32_t number = collective.first_handoff + pass * collective.handoff_count + (uint32_t)part.operand.address;
+        conn.handoff = block.shared.work.handoffs +
+                       (channel * TUTTI_GPU_HANDOFFS + number % TUTTI_GPU_HANDOFFS) * sizeof(tutti_gpu_handoff);
+        if (part.sends() && part.operand.detail)
+            conn.place = block.shared.work.first_sends + part.operand.detail - 1 + part.offset;
+    }
+
     DEVICE void prepare(const Part &part, Connection &conn, tutti_gpu_header &header) const {
-        if (part.sends() || part.receives())
+        if (part.active && part.operand.place == TUTTI_GPU_ON_NETWORK)
+            find_handoff(part, conn);
+        else if (part.sends() || part.receives())
             conn.open();
         else if (thread_index() < round.operand_count)
             show_local(part);
-        if (part.receives())
-            conn.want(header, part.bytes);
         converge();
         if (part.sends()) {
-            while (!conn.has_room() && conn.persists(block, header)) {
+            while (!conn.has_room(part.bytes) && conn.persists(block, header)) {
             }
             conn.settle(block);
             conn.aim(block.shared.jobs[part.operand.job], header, part.bytes,
-                     part.operand.detail ? part.operand.detail + part.offset : 0);
+                     part.operand.detail && !conn.handoff ? part.operand.detail + part.offset : 0);
         }
     }
 
@@ -113,6 +122,8 @@ struct Round {
         while (!conn.try_receive(block, job, header, part.bytes) && conn.persists(block, header)) {
         }
         conn.settle(block);
+        if (conn.handoff && block.shared.collective.fold == TUTTI_FOLD_SCALED_SUM)
+            header.scalar = poll(conn.handoff, WORD_OF(tutti_gpu_handoff, scalar));
         if (part.is(TUTTI_GPU_TERM))
             show_term(part, header.scalar);
     }
@@ -136,7 +147,8 @@ struct Round {
                              biased && fold > TUTTI_FOLD_MIN ? (uint32_t)TUTTI_FOLD_SUM : fold,
                              biased || partial ? 0 : uniform(collective.divisor),
                              uniform(operands[result].partial_terms),
-                             partial};
+partial,
+uniform(collective.partial_log2) > uniform(collective.type_log2)};
             if (job.fold == TUTTI_FOLD_AVERAGE && scales_first(job))
                 job.fold = TUTTI_FOLD_SCALED_SUM;
             reduce(block, job);

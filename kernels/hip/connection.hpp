@@ -1,4 +1,5 @@
 // A Connection is one thread's handle on one direction of a channel, for one frame at a time. It never blocks.
+// Over the network it stands for one handoff.
 #pragma once
 
 #include "kernels/hip/block.hpp"
@@ -8,7 +9,9 @@ struct Connection {
     uint32_t channel;
     bool sends;
 
-    bool proxied = false, zero_copy = false;
+    tutti_gpu_address handoff = 0, place = 0; // over the network
+
+    bool zero_copy = false;
     tutti_gpu_address own = 0, peer = 0; // the channel's ends
     uint64_t frame = 0;
     uint32_t polls = 0;
@@ -21,7 +24,7 @@ struct Connection {
         const auto record = at<tutti_gpu_connection_info>(info);
         own = record->own_channels + channel * sizeof(tutti_gpu_channel);
         peer = record->peer_channels + channel * sizeof(tutti_gpu_channel);
-        proxied = record->proxied;
+        
         frame = at<tutti_gpu_cursor>(cursor())->frames;
     }
 
@@ -32,7 +35,7 @@ struct Connection {
 
     // Returns the LL flag for data of this size, or 0 if the data is Simple.
     DEVICE uint32_t data_flag(uint32_t bytes) const {
-        return bytes <= TUTTI_GPU_SMALL_BYTES && !proxied ? TUTTI_GPU_FLAG(frame) : 0;
+        return bytes <= TUTTI_GPU_SMALL_BYTES && !handoff ? TUTTI_GPU_FLAG(frame) : 0;
     }
 
     DEVICE tutti_gpu_address data(uint32_t bytes) const {
@@ -40,7 +43,7 @@ struct Connection {
         if (bytes <= TUTTI_GPU_SMALL_BYTES)
             return ADDRESS_OF(slot(), tutti_gpu_slot, small);
         return (sends ? record->peer_data : record->own_data) +
-               ((uint64_t)channel * TUTTI_GPU_SLOTS + frame % TUTTI_GPU_SLOTS) * record->slot_bytes;
+               ((uint64_t)channel * TUTTI_GPU_SIMPLE_SLOTS + frame % TUTTI_GPU_SIMPLE_SLOTS) * record->slot_bytes;
     }
 
     // Returns true once the peer has cleared this end, which holds junk until then.
@@ -50,6 +53,12 @@ struct Connection {
             return false;
         acquire();
         return true;
+    }
+
+    DEVICE bool is_handed_over() {
+        if (place <= TUTTI_GPU_FILLED && (place = poll(handoff, WORD_OF(tutti_gpu_handoff, place))) > TUTTI_GPU_FILLED)
+            acquire();
+        return place > TUTTI_GPU_FILLED;
     }
 
     DEVICE void advance() {
@@ -85,15 +94,15 @@ struct Connection {
         block.gave_up = true;
     }
 
-    // Call the first after each try that failed, and the second after the one that worked.
+    // Call the first after each try that failed, and the second after the one that worked. The proxy knows its own waits.
     DEVICE bool persists(Block &block, const tutti_gpu_header &header) {
-        if (!block.gave_up && block.persists(polls) && polls % POLLS_PER_CHECK == 0)
+        if (!block.gave_up && block.persists(polls) && polls % POLLS_PER_CHECK == 0 && !handoff)
             report(TUTTI_GPU_WAITING, header);
         return !block.gave_up;
     }
 
     DEVICE void settle(const Block &block) {
-        if (polls >= POLLS_PER_CHECK && !block.gave_up)
+        if (polls >= POLLS_PER_CHECK && !block.gave_up && !handoff)
             post(watch(), 0, TUTTI_GPU_FINE);
         polls = 0;
     }
@@ -107,31 +116,33 @@ struct Connection {
         return *known >= frames;
     }
 
-    DEVICE bool is_excused() const {
-        return proxied && poll(own, WORD_OF(tutti_gpu_channel, excused)) >= frame;
-    }
-
-    DEVICE bool has_room() const {
-        return frame < TUTTI_GPU_SLOTS || is_acknowledged(frame - TUTTI_GPU_SLOTS + 1);
+    DEVICE bool has_room(uint32_t bytes) {
+        const uint32_t slots = data_flag(bytes) ? TUTTI_GPU_SLOTS : TUTTI_GPU_SIMPLE_SLOTS;
+        return handoff ? is_handed_over() : frame < slots || is_acknowledged(frame - slots + 1);
     }
 
     // `remote_address` is the data as the receiver sees it, or 0.
     DEVICE void aim(Job &job, tutti_gpu_header &header, uint32_t bytes, tutti_gpu_address remote_address) {
         bool is_zero_copy = remote_address && bytes > TUTTI_GPU_SMALL_BYTES;
         zero_copy |= is_zero_copy;
-        header.detail = proxied ? bytes : is_zero_copy ? remote_address : 0;
-        job.to = data(bytes);
+        header.detail = is_zero_copy ? remote_address : 0;
+        job.to = handoff ? place : data(bytes);
         job.to_flag = data_flag(bytes);
         job.bytes = is_zero_copy ? 0 : bytes;
     }
 
     DEVICE void publish(const tutti_gpu_header &header, uint32_t bytes) {
+        if (handoff) {
+            post(handoff, WORD_OF(tutti_gpu_handoff, scalar), header.scalar);
+            release(); // the proxy and the network device must see the data first
+            post(handoff, WORD_OF(tutti_gpu_handoff, place), TUTTI_GPU_FILLED);
+            return;
+        }
         if (!data_flag(bytes))
             release(); // the receiver must see the data before the header
         post_header(slot(), header, TUTTI_GPU_FLAG(frame));
         advance();
-        if (proxied && at<tutti_gpu_connection_info>(info)->handed_over)
-            fetch_add(at<tutti_gpu_connection_info>(info)->handed_over + channel * sizeof(uint64_t), 1);
+        
     }
 
     DEVICE void withdraw() const {
@@ -139,16 +150,19 @@ struct Connection {
             post(peer, WORD_OF(tutti_gpu_channel, withdrawn), 1);
     }
 
-    // ---- Receiving: want, try_receive, the job, and acknowledge ----
+    // ---- Receiving: try_receive, the job, and acknowledge ----
 
-    DEVICE void want(tutti_gpu_header header, uint32_t bytes) const {
-        header.detail = bytes;
-        if (proxied)
-            post_header(ADDRESS_OF(peer, tutti_gpu_channel, wanted), header, TUTTI_GPU_WANT_FLAG(frame));
-    }
+    
 
-    // Sets the job's source, and the header's scalar. A frame of another call fails the block.
+    // Sets the job's source, and the header's scalar. A frame of another call fails the block; over the network, the
+    // proxy has checked that, and the scalar stays in the handoff.
     DEVICE bool try_receive(Block &block, Job &job, tutti_gpu_header &header, uint32_t bytes) {
+        if (handoff) {
+            const bool has_arrived = is_handed_over();
+            job.from = place;
+            job.from_flag = 0;
+            return has_arrived;
+        }
         if (!frame && !is_cleared())
             return false;
         uint64_t members[TUTTI_GPU_HEADER_WORDS / 2] = {};
@@ -189,6 +203,10 @@ struct Connection {
 
     // Call it once the whole block has read the data.
     DEVICE void acknowledge(Block &block, const tutti_gpu_header &header) {
+        if (handoff) {
+            post(handoff, WORD_OF(tutti_gpu_handoff, place), TUTTI_GPU_TAKEN);
+            return;
+        }
         if (zero_copy && was_withdrawn()) {
             fail(block, TUTTI_GPU_WITHDRAWN, header);
             return;

@@ -117,7 +117,7 @@ DEVICE void do_jobs(Block &block, uint32_t first_job, uint32_t job_count, uint32
                          (uint16_t)uniform(listed.to_flag), (uint16_t)uniform(listed.from_flag), 0};
         if (job.to_flag || job.from_flag)
             copy_ll(block, job, listed);
-        else
+        else if (job.to != job.from) // the network uses a registered buffer in place
             copy_simple(job.to + offset, job.from + offset, least(piece, bytes - offset));
     }
 }

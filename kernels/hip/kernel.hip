@@ -22,15 +22,37 @@ DEVICE void hold_stream(const tutti_gpu_work &work) {
         doze();
 }
 
-// Waits until the proxy has sent the collectives' last frames, since the process may exit once the stream goes on.
-DEVICE bool await_proxy(Block &block, uint32_t channel) {
+// One launch at a time has the proxy. Its first block takes the lock, and tells the proxy to begin.
+DEVICE bool begin_job(Block &block) {
     const tutti_gpu_work &work = block.shared.work;
-    if (!uniform(work.networked))
+    if (!uniform_address(work.job))
         return true;
     if (thread_index() == 0) {
-        const uint64_t frames = poll(work.state, WORD_OF(tutti_gpu_state, handed_over) + channel);
-        for (uint32_t polls = 0;
-             poll(work.status, WORD_OF(tutti_gpu_status, relayed) + channel) < frames && block.persists(polls);) {
+        uint64_t holder;
+        for (uint32_t polls = 0; (holder = compare_and_swap(ADDRESS_OF(work.state, tutti_gpu_state, job), 0, work.job)) &&
+                                 holder != work.job && block.persists(polls);) {
+        }
+        if (!holder)
+            post(work.status, WORD_OF(tutti_gpu_status, job), work.job);
+    }
+    return !block.has_failed();
+}
+
+// The last block waits until the proxy has sent everything, since the process may exit once the stream goes on.
+DEVICE bool end_job(Block &block) {
+    const tutti_gpu_work &work = block.shared.work;
+    const tutti_gpu_address finished = ADDRESS_OF(work.state, tutti_gpu_state, job_blocks);
+    if (!uniform_address(work.job))
+        return true;
+    if (thread_index() == 0) {
+        release(); // the last block must see the job that the first has named
+        if (fetch_add(finished, 1) == work.blocks - 1) {
+            acquire();
+            for (uint32_t polls = 0; poll(work.status, WORD_OF(tutti_gpu_status, job)) && block.persists(polls);) {
+            }
+            post(finished, 0, 0);
+            if (!block.gave_up)
+                unlock(ADDRESS_OF(work.state, tutti_gpu_state, job));
         }
     }
     return !block.has_failed();
@@ -73,10 +95,10 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
     const uint32_t work = uniform(assignment->work), channel = uniform(assignment->channel);
     block.keep(shared.work, work);
     const bool works =
-        !block.any(thread_index() == 0 && poll(shared.work.state, WORD_OF(tutti_gpu_state, broken))) &&
-        (uniform(shared.work.strand_count)
+        !block.any(thread_index() == 0 && poll(shared.work.state, WORD_OF(tutti_gpu_state, broken))) && begin_job(block) &&
+ (uniform(shared.work.strand_count)
              ? run_messages(block, work + sizeof shared.work)
-             : run_collectives(block, work + sizeof shared.work, channel) && await_proxy(block, channel));
+             : run_collectives(block, work + sizeof shared.work, channel)) && end_job(block);
     if (!works && thread_index() == 0)
         hold_stream(shared.work);
     if (works && thread_index() == 0 && shared.work.ticket)

@@ -3,7 +3,9 @@
  * A connection has channels, each of which carries frames both ways between one block and the same block of the peer. A
  * frame takes the next of a few slots at the receiver. Its header is made of LL words: half data, and half a flag that
  * changes with each lap of the slots, so that a word needs no fence. The data of a small frame is LL too. Larger data
- * is Simple (written before the header, with a fence between) or zero-copy (the header says where to read it). */
+ * is Simple (written before the header, with a fence between) or zero-copy (the header says where to read it).
+ *
+ * Over a network there are no slots. The proxy knows the launch's transfers, and hands each frame's place to its block. */
 #ifndef TUTTI_KERNELS_HIP_MEMORY_H
 #define TUTTI_KERNELS_HIP_MEMORY_H
 
@@ -14,28 +16,31 @@ typedef uint64_t tutti_gpu_address;
 
 enum {
     TUTTI_GPU_MAX_CHANNELS = 64,
-    TUTTI_GPU_SLOTS = 4,
+    TUTTI_GPU_SLOTS = 8,
+    TUTTI_GPU_SIMPLE_SLOTS = 4, /* for the data of Simple frames, of which fewer may be under way */
     TUTTI_GPU_SMALL_BYTES = 1024,
     TUTTI_GPU_VECTOR_BYTES = 16,
     TUTTI_GPU_FLAGS = 256, /* the receiver clears a slot after the last, so that an old word never looks new */
     TUTTI_GPU_HEADER_WORDS = 8,
+    TUTTI_GPU_HANDOFFS = 256, /* of a channel's collectives */
+    TUTTI_GPU_MESSAGE_HANDOFFS = 16, /* of the messages to or from a peer */
 };
 
 /* Frames are counted from 0. No flag is 0. */
 #define TUTTI_GPU_FLAG(frame) ((uint32_t)((frame) / TUTTI_GPU_SLOTS % TUTTI_GPU_FLAGS) + 1)
-#define TUTTI_GPU_WANT_FLAG(frame) ((uint32_t)((frame) % TUTTI_GPU_FLAGS) + 1)
+
 #define TUTTI_GPU_WORD(data, flag) ((uint64_t)(flag) << 32 | (uint32_t)(data))
 
 /* A frame's header travels as LL words, the low half of each member first. */
 struct tutti_gpu_header {
     uint64_t signature[2];
     uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as an element */
-    uint64_t detail; /* where zero-copy data is, or else 0. Between a kernel and the proxy, the frame's size. */
+    uint64_t detail; /* where zero-copy data is, or else 0.  */
 };
 
 struct tutti_gpu_slot {
     uint64_t header[TUTTI_GPU_HEADER_WORDS], unused[8];
-    uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* LL words, or plain bytes if the connection is proxied */
+    uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* LL words */
 };
 
 /* One end of a channel. The other end writes it, so that all polling is local. */
@@ -43,10 +48,16 @@ struct tutti_gpu_channel {
     uint64_t key;          /* in the first channel: the connection's, once the other end has cleared all channels */
     uint64_t acknowledged; /* this end's frames that the other is done with */
     uint64_t withdrawn;    /* the other end gave up, and its zero-copy data may have changed */
-    uint64_t excused;      /* from the proxy: messages up to this many frames need not wait until they are sent */
-    uint64_t unused[4];
-    uint64_t wanted[TUTTI_GPU_HEADER_WORDS]; /* tells the proxy which frame to receive next */
+    uint64_t unused[13];
     struct tutti_gpu_slot slots[TUTTI_GPU_SLOTS];
+};
+
+/* The proxy stores a frame's address in `place`: that of data which has arrived, or of room for data to send. The
+ * kernel replaces it with one of these when it is done. */
+enum { TUTTI_GPU_TAKEN = 1, TUTTI_GPU_FILLED };
+struct tutti_gpu_handoff {
+    uint64_t place;
+    uint64_t scalar; /* as in a header. Whoever has the data writes it, before `place`. */
 };
 
 enum tutti_gpu_trouble { TUTTI_GPU_FINE, TUTTI_GPU_WAITING, TUTTI_GPU_MISMATCH, TUTTI_GPU_WITHDRAWN };
@@ -70,9 +81,9 @@ struct tutti_gpu_connection_info {
     tutti_gpu_address own_channels, peer_channels;
     tutti_gpu_address own_data, peer_data; /* by channel, then by slot */
     tutti_gpu_address watches;             /* by channel, then received (0) or sent (1) */
-    tutti_gpu_address handed_over; /* the state's counters, if this is a proxied connection of collectives; or 0 */
+    
     uint64_t key;                  /* random, so that no junk passes for it; 0 if the channels began as zeros */
-    uint32_t slot_bytes, proxied;
+    uint64_t slot_bytes;
     struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_CHANNELS][2];
 };
 
@@ -82,7 +93,7 @@ struct tutti_gpu_status {
     uint64_t finished; /* the ticket of the last launch whose work is done */
     uint64_t gave_up;  /* a kernel's work was not done */
     uint64_t release;  /* the program knows of the failure, so such a kernel may let its stream go on */
-    uint64_t relayed[TUTTI_GPU_MAX_CHANNELS]; /* frames of collectives that the proxy has sent */
+    uint64_t job; /* a kernel names its job here, and the proxy clears that when the kernel may end */
 };
 
 /* A rank's state on the GPU. */
@@ -90,8 +101,9 @@ struct tutti_gpu_state {
     uint64_t broken; /* a kernel gave up, so later ones must not start */
     uint64_t arrivals, generation;
     uint64_t finished_blocks;
+    uint64_t job, job_blocks; /* the launch that has the network, and how many of its blocks have finished */
     uint64_t locks[TUTTI_GPU_MAX_CHANNELS];       /* held by a launch that runs collectives on the channel */
-    uint64_t handed_over[TUTTI_GPU_MAX_CHANNELS]; /* frames of collectives that the proxy has been given */
+    
 };
 
 /* A setup fills device memory with zeros, and then writes the given words at its start. An extra launch does this

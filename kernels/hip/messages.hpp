@@ -12,6 +12,7 @@ struct Strand {
     Stage stage = DONE;
     Connection conn = {};
     tutti_gpu_address next_message = 0;
+    bool on_network = false;
     uint32_t messages_left = 0;
     // These describe the current message.
     tutti_gpu_header header = {};
@@ -24,6 +25,7 @@ struct Strand {
         conn = {record->info, record->channel, record->sends != 0};
         next_message = block.program + record->first_message;
         messages_left = record->message_count;
+        on_network = record->on_network;
         stage = LOCKING;
     }
 
@@ -41,20 +43,25 @@ struct Strand {
             bytes = message->bytes;
             slice = message->slice;
             channels = message->channels;
-            offset = conn.channel < channels ? (uint64_t)conn.channel * slice : bytes;
+            // Over the network, a queue's frames take the channels in turn, whose number is a power of two.
+            const uint32_t frame = on_network ? (conn.channel - (uint32_t)header.signature[0]) & (channels - 1) : conn.channel;
+            offset = frame < channels ? (uint64_t)frame * slice : bytes;
+            conn.frame = on_network ? header.signature[0] + frame : conn.frame;
         }
         stage = offset < bytes ? MOVING : RETURNING;
-        if (stage == MOVING && !conn.sends)
-            conn.want(header, frame_bytes());
+        if (on_network) {
+            conn.handoff = conn.info + conn.frame % TUTTI_GPU_MESSAGE_HANDOFFS * sizeof(tutti_gpu_handoff);
+            conn.place = remote_address;
+        }
     }
 
     DEVICE bool try_to_begin(Job &job) {
         if (conn.sends) {
-            if (!conn.has_room())
+            if (!conn.has_room(frame_bytes()))
                 return false;
             job.from = address + offset;
             job.from_flag = 0;
-            conn.aim(job, header, frame_bytes(), remote_address ? remote_address + offset : 0);
+            conn.aim(job, header, frame_bytes(), remote_address && !on_network ? remote_address + offset : 0);
         } else {
             if (!conn.try_receive(block, job, header, frame_bytes()))
                 return false;
@@ -71,24 +78,24 @@ struct Strand {
         job.bytes = 0;
         if (block.gave_up)
             return false;
-        if (stage == LOCKING && try_lock(lock)) {
-            conn.open();
+        if (stage == LOCKING && (on_network || try_lock(lock))) {
+            if (!on_network)
+                conn.open();
             find_frame();
         }
         const bool begins = stage == MOVING && try_to_begin(job);
-        // Once the stream has gone on, a zero-copy buffer may change; or the process may end, and its proxy with it.
-        const bool lingers = conn.sends && (conn.zero_copy || conn.proxied);
-        const bool ends = stage == RETURNING && (!lingers || conn.is_acknowledged(conn.frame) || conn.is_excused());
+        // Once the stream has gone on, a zero-copy buffer may change.
+        const bool ends = stage == RETURNING && (!conn.sends || !conn.zero_copy || conn.is_acknowledged(conn.frame));
         if (begins || ends)
             conn.settle(block);
         else if (stage == LOCKING)
             block.persists(conn.polls);
         else
             conn.persists(block, header);
-        if (ends) {
+        if (ends && !on_network)
             unlock(lock);
+        if (ends)
             stage = DONE;
-        }
         return begins;
     }
 
@@ -98,6 +105,7 @@ struct Strand {
         else
             conn.acknowledge(block, header);
         offset += (uint64_t)channels * slice;
+        conn.frame += on_network ? channels : 0;
         find_frame();
     }
 };

@@ -91,6 +91,13 @@ DEVICE uint64_t fetch_add(tutti_gpu_address address, uint64_t value) {
     return __hip_atomic_fetch_add(at<uint64_t>(address), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+// Returns what the word held.
+DEVICE uint64_t compare_and_swap(tutti_gpu_address address, uint64_t expected, uint64_t value) {
+    __hip_atomic_compare_exchange_strong(at<uint64_t>(address), &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                         __HIP_MEMORY_SCOPE_AGENT);
+    return expected;
+}
+
 DEVICE void doze() {
     __builtin_amdgcn_s_sleep(1);
 }
@@ -170,6 +177,10 @@ DEVICE void post(tutti_gpu_address address, uint32_t word, uint64_t value) {
 
 DEVICE uint64_t fetch_add(tutti_gpu_address address, uint64_t value) {
     return atomicAdd(at<unsigned long long>(address), value);
+}
+
+DEVICE uint64_t compare_and_swap(tutti_gpu_address address, uint64_t expected, uint64_t value) {
+    return atomicCAS(at<unsigned long long>(address), expected, value);
 }
 
 DEVICE void doze() {

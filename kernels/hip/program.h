@@ -36,9 +36,11 @@ struct TUTTI_GPU_RECORD tutti_gpu_work {
     uint64_t workspace_stride; /* from channel to channel */
     uint32_t collective_count, channels;
     uint32_t strand_count, largest_frame;
-    uint64_t ticket;    /* 0 in a graph */
-    uint32_t blocks;    /* in all of the rank's work records */
-    uint32_t networked; /* its collectives may hand frames to the proxy */
+    uint64_t ticket; /* 0 in a graph */
+    uint64_t job;    /* the proxy's part in the launch, or 0 */
+    tutti_gpu_address handoffs;    /* by channel */
+    tutti_gpu_address first_sends; /* where the sends go that need not wait for a handoff */
+    uint32_t blocks; /* in all of the rank's work records */
 };
 
 /* ---- Collectives: a plan's rounds. Channel k of K takes the slices k, k + K, and so on. ---- */
@@ -65,7 +67,8 @@ struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint32_t slice, slice_count; /* in elements; and in the longest range */
     uint32_t largest_frame;
     uint32_t divisor; /* of an average, or 0 */
-    uint32_t max_lag;
+    uint32_t max_lag, scratch_copies;
+    uint32_t first_handoff, handoff_count; /* the second in each pass */
     uint8_t channels, element, fold, type_log2, partial_log2;
     uint8_t is_signed;
     uint8_t counts_vary;    /* each frame's signature has its own range's count */
@@ -79,15 +82,17 @@ struct TUTTI_GPU_RECORD tutti_gpu_round {
     uint32_t first_result; /* among the operands */
 };
 
-enum tutti_gpu_place { TUTTI_GPU_IN_BUFFER, TUTTI_GPU_IN_SCRATCH, TUTTI_GPU_ON_CONNECTION };
+enum tutti_gpu_place { TUTTI_GPU_IN_BUFFER, TUTTI_GPU_IN_SCRATCH, TUTTI_GPU_ON_CONNECTION, TUTTI_GPU_ON_NETWORK };
 
 /* A reduction is a result followed by its terms. A job first copies any term that is not aligned plain data. */
 enum tutti_gpu_role { TUTTI_GPU_TO, TUTTI_GPU_FROM, TUTTI_GPU_RESULT, TUTTI_GPU_BIASED_RESULT, TUTTI_GPU_TERM };
 
 struct TUTTI_GPU_RECORD tutti_gpu_operand {
-    tutti_gpu_address address; /* of the range or the connection; for scratch, an offset in the workspace */
+    tutti_gpu_address address; /* of the range or the connection; an offset in the workspace; or a handoff's number */
     uint64_t count;
-    uint64_t detail; /* a send's range as the receiver sees it, or 0; a term's place in the workspace */
+    /* For a term, this is its place in the workspace. For a send it is 0, or else the range as the receiver sees it, or
+     * over the network one more than its offset in `first_sends`. */
+    uint64_t detail;
     uint16_t lag;
     uint8_t place, role, partial, job, term_count, partial_terms;
 };
@@ -95,14 +100,14 @@ struct TUTTI_GPU_RECORD tutti_gpu_operand {
 /* ---- Messages. A strand is one channel's share of the messages to or from a peer. Strands advance together. ---- */
 
 struct TUTTI_GPU_RECORD tutti_gpu_strand {
-    tutti_gpu_address info;
+    tutti_gpu_address info; /* over the network, the handoffs */
     uint32_t first_message, message_count;
-    uint32_t channel, sends;
+    uint32_t channel, sends, on_network;
 };
 
 struct TUTTI_GPU_RECORD tutti_gpu_message {
-    uint64_t signature[2];
-    tutti_gpu_address address, remote_address;
+    uint64_t signature[2]; /* over the network, the first is the number of frames before this message */
+    tutti_gpu_address address, remote_address; /* over the network, the second is a place that needs no handoff, or 0 */
     uint64_t bytes;
     uint32_t slice, channels; /* the first in bytes */
 };

@@ -13,6 +13,7 @@ struct Reduction {
     uint32_t term_count, count, fold, divisor;
     uint32_t partial_terms; // the first ones
     bool result_is_partial;
+    bool partials_are_wide; // otherwise they are elements, which have been scaled already
 };
 
 DEVICE void store_vector(tutti_gpu_address to, Vector vector, uint32_t bytes) {
@@ -80,6 +81,8 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
     // Folds the terms that are float32 partial results, and returns their number.
     DEVICE uint32_t take_wide_partials(const uint32_t (&indices)[VECTORS]) {
         if constexpr (Element::has_wide_partials) {
+            if (!job.partials_are_wide)
+                return 0;
             ROLLED
             for (uint32_t term = 0; term < job.partial_terms; term++) {
                 const auto partial = at<Vector>(address_of(job.result + 1 + term));
@@ -116,7 +119,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
     DEVICE void store(const Wide (&values)[LANES], uint32_t index) const {
         Vector vectors[(LANES + 3) / 4] = {};
         if constexpr (Element::has_wide_partials) {
-            if (job.result_is_partial) {
+            if (job.result_is_partial && job.partials_are_wide) {
                 UNROLLED
                 for (int i = 0; i < LANES; i++)
                     set_lane(vectors[i / 4], i % 4, bit_cast<uint32_t>(values[i]));
@@ -161,12 +164,12 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
     // Returns false if it has stored the results itself.
     DEVICE bool divide(uint32_t first, uint32_t threads) {
         Wide divisor = (Wide)job.divisor;
-        if constexpr (Element::scales_averages) {
+        if (job.fold == TUTTI_FOLD_SCALED_SUM) {
+            divisor *= average_scale();
+        } else if constexpr (Element::scales_averages) {
             Wide zero_or_nan = 0;
             for_each_lane([&](int v, int i) { zero_or_nan += totals[v][i] * 0; });
-            if (job.fold == TUTTI_FOLD_SCALED_SUM) {
-                divisor *= average_scale();
-            } else if (__builtin_isnan(zero_or_nan)) {
+            if (__builtin_isnan(zero_or_nan)) {
                 average_again(first, threads);
                 return false;
             }

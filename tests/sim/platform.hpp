@@ -71,6 +71,11 @@ inline uint64_t fetch_add(uint64_t address, uint64_t value) {
     return __atomic_fetch_add(at<uint64_t>(address), value, __ATOMIC_RELAXED);
 }
 
+inline uint64_t compare_and_swap(uint64_t address, uint64_t expected, uint64_t value) {
+    __atomic_compare_exchange_n(at<uint64_t>(address), &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return expected;
+}
+
 inline void doze() {
     sim_doze();
 }

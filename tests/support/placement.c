@@ -26,3 +26,15 @@ struct tutti_hosts place_ranks(int nranks, int per_host, uint64_t seed) {
     }
     return hosts;
 }
+
+struct tutti_hosts shuffle_places(const struct tutti_hosts *hosts) {
+    static struct tutti_hosts shuffled;
+    tutti_hosts_free(&shuffled);
+    assert_true(tutti_hosts_copy(&shuffled, hosts));
+    for (int rank = 0; rank < hosts->first[hosts->count]; rank++) {
+        int host = hosts->host_of[rank], size = tutti_host_size(hosts, host);
+        shuffled.local_index[rank] = (size - 1 - hosts->local_index[rank] + host) % size;
+        shuffled.ranks[hosts->first[host] + shuffled.local_index[rank]] = rank;
+    }
+    return shuffled;
+}

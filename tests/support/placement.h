@@ -8,4 +8,7 @@
  * many hosts, which then differ in size. With `per_host` 0, each rank is alone. The next call may free the tables. */
 struct tutti_hosts place_ranks(int nranks, int per_host, uint64_t seed);
 
+/* Returns the same hosts, each with its ranks in another order. The tables last until the next call. */
+struct tutti_hosts shuffle_places(const struct tutti_hosts *hosts);
+
 #endif

@@ -6,10 +6,17 @@
 #include <stdlib.h>
 
 /* An element on its way, and the send that it belongs to. An empty send puts one blank element through. */
-struct connection {
-    const struct tutti_step *send; /* null if the connection is empty */
+struct element {
+    const struct tutti_step *send;
     size_t count;
     struct symbol symbol;
+    bool is_last;
+};
+
+/* It holds one element, unless it buffers the slices of a pipelined plan. */
+struct connection {
+    struct element *elements;
+    uint32_t first, end, capacity, slices;
 };
 
 struct progress {
@@ -19,8 +26,8 @@ struct progress {
 
 struct player {
     const struct plan_member *member;
-    int rank, round;
-    size_t pass;
+    int rank;
+    struct tutti_plan_cursor at;
     bool in_round;
     struct symbol *memory;
     struct progress *steps; /* of the round */
@@ -56,22 +63,51 @@ static const char *check_read(struct symbol symbol, const struct tutti_range *ra
     return range->partial == (symbol.kind == SYMBOL_PARTIAL) ? NULL : "an element is read in the wrong type";
 }
 
+static bool is_empty(const struct connection *connection) {
+    return connection->first == connection->end;
+}
+
+static bool is_buffered(const struct simulation *sim, const struct player *player, int peer) {
+    return player->member->plan.depth && sim->team->host_of[peer] != sim->team->host_of[player->rank];
+}
+
+static int peer_of(const struct tutti_plan *plan, const struct tutti_step *step) {
+    return step->action == TUTTI_SEND ? step->peer : plan->sources[step->first_source + step->source_count - 1].peer;
+}
+
+/* The transfers with one peer go in the order of their steps. Such a step has that peer as its last source. */
+static bool awaits_its_turn(const struct player *player, const struct tutti_step *step, const struct progress *at) {
+    const struct tutti_plan *plan = &player->member->plan;
+    const bool sends = step->action == TUTTI_SEND;
+    for (const struct tutti_step *earlier = step; at > player->steps;) {
+        at--, earlier--;
+        if (at->total && (earlier->action == TUTTI_SEND) == sends && peer_of(plan, earlier) != TUTTI_LOCAL)
+            return at->done < at->total && peer_of(plan, earlier) == peer_of(plan, step);
+    }
+    return false;
+}
+
 static const char *advance_send(struct simulation *sim, const struct player *player, const struct tutti_step *step,
                                 struct progress *at) {
     struct connection *connection = connection_between(sim, player->rank, step->peer);
-    if (connection->send)
+    const struct symbol symbol = *cell_at(player, &step->range, at);
+    if (is_buffered(sim, player, step->peer) ? connection->slices == TUTTI_BUFFERED_SLICES : !is_empty(connection))
         return NULL;
-    *connection = (struct connection){step, at->slice.count, *cell_at(player, &step->range, at)};
-    at->done++;
+    if (is_empty(connection))
+        connection->first = connection->end = 0;
+    if (connection->end == connection->capacity &&
+        !(connection->elements = realloc(connection->elements, (connection->capacity += connection->capacity + 1) * sizeof *connection->elements)))
+        abort();
+    connection->elements[connection->end++] = (struct element){step, at->slice.count, symbol, ++at->done == at->total};
+    connection->slices += at->done == at->total;
     sim->moved = true;
-    return at->slice.count ? check_read(connection->symbol, &step->range) : NULL;
+    return at->slice.count ? check_read(symbol, &step->range) : NULL;
 }
 
-static const char *receive(struct connection *connection, const struct tutti_step *step,
+static const char *receive(const struct element *element, const struct tutti_step *step,
                            const struct tutti_source *source, size_t count) {
-    const struct tutti_step *send = connection->send;
-    connection->send = NULL;
-    if (connection->count != count)
+    const struct tutti_step *send = element->send;
+    if (element->count != count)
         return "a send and its receive differ in count";
     if (send->range.partial != source->range.partial)
         return "a send and its receive differ in type";
@@ -94,8 +130,10 @@ static const char *take_source(struct simulation *sim, const struct player *play
     const struct tutti_source *source = &player->member->plan.sources[step->first_source + index];
     if (source->peer != TUTTI_LOCAL) {
         struct connection *connection = connection_between(sim, source->peer, player->rank);
-        const char *fault = receive(connection, step, source, at->slice.count);
-        return fault || !at->slice.count ? fault : combine(step, index, source->peer, connection->symbol, total);
+        const struct element *element = &connection->elements[connection->first++];
+        connection->slices -= element->is_last;
+        const char *fault = receive(element, step, source, at->slice.count);
+        return fault || !at->slice.count ? fault : combine(step, index, source->peer, element->symbol, total);
     }
     if (!at->slice.count)
         return NULL;
@@ -108,7 +146,7 @@ static const char *advance_write(struct simulation *sim, const struct player *pl
                                  struct progress *at) {
     const struct tutti_source *sources = &player->member->plan.sources[step->first_source];
     for (int i = 0; i < step->source_count; i++)
-        if (sources[i].peer != TUTTI_LOCAL && !connection_between(sim, sources[i].peer, player->rank)->send)
+        if (sources[i].peer != TUTTI_LOCAL && is_empty(connection_between(sim, sources[i].peer, player->rank)))
             return NULL;
     struct symbol total = {0};
     for (int i = 0; i < step->source_count; i++) {
@@ -129,21 +167,18 @@ static const char *begin_round(const struct simulation *sim, struct player *play
     const struct tutti_plan *plan = &player->member->plan;
     for (int i = 0; i < round->step_count; i++) {
         struct progress *at = &player->steps[i];
-        bool runs = tutti_plan_slice(plan, &plan->steps[round->first_step + i], player->pass, &at->slice);
+        bool runs = tutti_plan_slice(plan, &plan->steps[round->first_step + i], &player->at, &at->slice);
         at->done = 0;
         at->total = runs ? tutti_max(at->slice.count, 1) : 0;
     }
     player->in_round = true;
-    return plan_round_fault(sim->team, player->rank, round, player->pass);
+    return plan_round_fault(sim->team, player->rank, round, &player->at);
 }
 
 static void end_round(struct simulation *sim, struct player *player) {
     player->in_round = false;
     sim->moved = true;
-    if (++player->round == player->member->plan.round_count) {
-        player->round = 0;
-        player->pass++;
-    }
+    tutti_plan_next(&player->member->plan, &player->at);
 }
 
 /* How many elements the steps that write may have done. */
@@ -160,16 +195,18 @@ static size_t write_limit(const struct player *player, const struct tutti_round 
 /* Moves each step of the rank's round on by at most one element. */
 static const char *take_turn(struct simulation *sim, struct player *player) {
     const struct tutti_plan *plan = &player->member->plan;
-    const struct tutti_round *round = &plan->rounds[player->round];
+    const struct tutti_round *round = &plan->rounds[player->at.round];
     const char *fault = player->in_round ? NULL : begin_round(sim, player, round);
     size_t limit = write_limit(player, round);
     bool waits = false;
     for (int i = 0; !fault && i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct progress *at = &player->steps[i];
-        if (step->action == TUTTI_SEND && at->total) {
+        if (at->done < at->total && awaits_its_turn(player, step, at)) {
+            waits = true;
+        } else if (step->action == TUTTI_SEND && at->total) {
             fault = at->done < at->total ? advance_send(sim, player, step, at) : NULL;
-            waits |= !round->overwrites_sends && connection_between(sim, player->rank, step->peer)->send;
+            waits |= !round->overwrites_sends && !is_buffered(sim, player, step->peer) && !is_empty(connection_between(sim, player->rank, step->peer));
         } else if (at->done < tutti_min(at->total, limit)) {
             fault = advance_write(sim, player, step, at);
         }
@@ -181,7 +218,7 @@ static const char *take_turn(struct simulation *sim, struct player *player) {
 }
 
 static const char *blame(const struct player *player, const char *fault) {
-    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", player->rank, player->pass, player->round,
+    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", player->rank, player->at.pass, player->at.round,
              fault);
     return verdict;
 }
@@ -192,7 +229,7 @@ static const char *run_to_end(struct simulation *sim) {
         unfinished = NULL;
         sim->moved = false;
         for (struct player *player = sim->runners; player < sim->runners + sim->team->spec.nranks; player++) {
-            if (player->pass == player->member->plan.passes)
+            if (player->at.pass == player->member->plan.passes)
                 continue;
             const char *fault = take_turn(sim, player);
             if (fault)
@@ -209,7 +246,7 @@ static const struct symbol *first_result(const struct simulation *sim) {
 
 static const char *check_outcome(const struct simulation *sim, const struct player *player) {
     for (int peer = 0; peer < sim->team->spec.nranks; peer++)
-        if (connection_between(sim, player->rank, peer)->send)
+        if (!is_empty(connection_between(sim, player->rank, peer)))
             return blame(player, "a send is never received");
     struct extent output = player->member->buffers[TUTTI_OUTPUT];
     for (size_t element = 0; element < output.length; element++) {
@@ -246,7 +283,7 @@ static struct player make_runner(const struct plan_member *member, int rank) {
 const char *check_plans(const struct plan_team *team) {
     const int nranks = team->spec.nranks;
     for (int rank = 0; rank < nranks; rank++)
-        if (team->members[rank].plan.slice != team->members[0].plan.slice)
+        if (team->members[rank].plan.slice != team->members[0].plan.slice || team->members[rank].plan.depth != team->members[0].plan.depth)
             return "the ranks' slices differ";
     struct simulation sim = {.team = team,
                              .connections = allocate((size_t)nranks * (size_t)nranks, sizeof *sim.connections)};
@@ -259,6 +296,9 @@ const char *check_plans(const struct plan_team *team) {
         free(sim.runners[rank].memory);
         free(sim.runners[rank].steps);
     }
+    for (int i = 0; i < nranks * nranks; i++)
+        if (sim.connections[i].capacity)
+            free(sim.connections[i].elements);
     free(sim.connections);
     return fault;
 }

@@ -12,17 +12,20 @@ struct access {
 
 struct review {
     const struct plan_member *member;
-    int rank, nranks;
+    const int *host_of;
+    int rank, nranks, last_peers[2];
     uint64_t sent_to[SYMBOL_MAX_RANKS / 64], received_from[SYMBOL_MAX_RANKS / 64];
     struct access *accesses;
     int access_count;
 };
 
-static const char *note_peer(const struct review *review, uint64_t *seen, int peer) {
+static const char *note_peer(struct review *review, uint64_t *seen, int peer) {
     if (peer < 0 || peer >= review->nranks || peer == review->rank)
         return "a peer is not another rank";
-    if (seen[peer / 64] >> peer % 64 & 1)
+    int *last = &review->last_peers[seen == review->sent_to];
+    if (seen[peer / 64] >> peer % 64 & 1 && (review->host_of[peer] == review->host_of[review->rank] || peer != *last))
         return "a round uses a connection twice";
+    *last = peer;
     seen[peer / 64] |= (uint64_t)1 << peer % 64;
     return NULL;
 }
@@ -105,16 +108,16 @@ static const char *find_any_clash(const struct review *review, const struct tutt
     return fault;
 }
 
-const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round, size_t pass) {
+const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round, const struct tutti_plan_cursor *at) {
     struct access accesses[MAX_ACCESSES];
     struct review review = {
-        .member = &team->members[rank], .rank = rank, .nranks = team->spec.nranks, .accesses = accesses};
+        .member = &team->members[rank], .host_of = team->host_of, .last_peers = {-1, -1}, .rank = rank, .nranks = team->spec.nranks, .accesses = accesses};
     const struct tutti_plan *plan = &review.member->plan;
     int width = round->step_count;
     for (int i = 0; i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct tutti_slice slice;
-        const char *fault = tutti_plan_slice(plan, step, pass, &slice) ? note_step(&review, step, &slice) : NULL;
+        const char *fault = tutti_plan_slice(plan, step, at, &slice) ? note_step(&review, step, &slice) : NULL;
         if (fault)
             return fault;
         width += step->source_count;

@@ -8,9 +8,14 @@ static bool is_in_place(const struct plan_case *spec, int rank) {
 }
 
 struct tutti_topology plan_topology(const struct plan_case *spec) {
+    const struct tutti_hosts hosts = place_ranks(spec->nranks, spec->node_size, spec->placement);
     return (struct tutti_topology){.nranks = spec->nranks,
-                                   .hosts = place_ranks(spec->nranks, spec->node_size, spec->placement),
-                                   .batch_invariant = spec->batch_invariant};
+                                   .hosts = hosts,
+                                   .rails.hosts = spec->rails_are_shuffled ? shuffle_places(&hosts) : hosts,
+                                   .sizes = {spec->slice_bytes, .window = spec->way ? TUTTI_FULL_WINDOW : 1},
+                                   .on_gpu = spec->way == ON_GPU,
+                                   .batch_invariant = spec->batch_invariant,
+                                   .narrow_partials = spec->narrow_partials};
 }
 
 /* A rank that works in place receives as much from a peer as it sends to it. */
@@ -78,6 +83,7 @@ bool plan_team_build(struct plan_team *team, const struct plan_case *spec) {
     bool has_shares = spec->call.collective == TUTTI_ALL_TO_ALL_V;
     const struct tutti_topology topology = plan_topology(spec);
     team->spec = *spec;
+    team->host_of = topology.hosts.host_of;
     team->everyone = 0;
     if (has_shares)
         draw_share_counts(team, &random);

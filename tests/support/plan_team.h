@@ -13,6 +13,9 @@ struct plan_case {
     bool batch_invariant; /* all elements must then be folded in the same order */
     uint64_t in_place;    /* a bit per rank, modulo 64, since ranks may differ in this */
     size_t slice_bytes;
+    enum { UNPIPELINED, PIPELINED, ON_GPU } way; /* in the last two, slice_bytes is the network's piece */
+    bool narrow_partials;
+    bool rails_are_shuffled; /* a rank's place on its host is not its local index */
     uint64_t seed;
 };
 
@@ -35,6 +38,7 @@ struct plan_member {
 /* Start from zeros. Building again reuses the plans' memory. */
 struct plan_team {
     struct plan_case spec;
+    const int *host_of;
     uint64_t everyone; /* the sum of the ranks' weights */
     struct plan_member members[SYMBOL_MAX_RANKS];
 };

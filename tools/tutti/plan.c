@@ -24,10 +24,11 @@ static const char help[] =
     "  -d, --type NAME     as in `tutti perf` (float)\n"
     "  -r, --rank N        whose rounds to show (0)\n"
     "  -g, --gpu           for GPU buffers\n"
+    "  -b, --gbits N       each rank's speed on an RDMA network, in Gbit/s (without it, sockets)\n"
     "  -h, --help          show this text";
 
 struct request {
-    int collective, type, nranks, per_node, rank;
+    int collective, type, nranks, per_node, rank, gigabits;
     size_t size;
     bool on_gpu;
 };
@@ -87,7 +88,7 @@ static void print_traffic(const char *verb, const char *preposition, const struc
         printf(" and %d more", traffic->count - PEERS_SHOWN);
 }
 
-static void print_round(const struct tutti_plan *plan, int number, ncclDataType_t type) {
+static void print_round(const struct tutti_plan *plan, int number) {
     const struct tutti_round *round = &plan->rounds[number];
     struct traffic sent = {0}, received = {0};
     bool reduces = false;
@@ -96,11 +97,11 @@ static void print_round(const struct tutti_plan *plan, int number, ncclDataType_
         const struct tutti_source *sources = &plan->sources[step->first_source];
         reduces |= step->action == TUTTI_REDUCE_SOURCES;
         if (step->action == TUTTI_SEND)
-            add_traffic(&sent, step->peer, step->count << tutti_range_log2(&step->range, type));
+            add_traffic(&sent, step->peer, step->count << tutti_range_log2(plan, &step->range));
         for (int source = 0; source < step->source_count; source++)
             if (sources[source].peer != TUTTI_LOCAL)
                 add_traffic(&received, sources[source].peer,
-                            step->count << tutti_range_log2(&sources[source].range, type));
+                            step->count << tutti_range_log2(plan, &sources[source].range));
     }
     printf("%6d", number + 1);
     print_traffic("sends", "to", &sent);
@@ -118,7 +119,7 @@ static int print_rounds(const struct tutti_call *call, const struct tutti_topolo
     else
         complain("out of memory for the plan");
     for (int round = 0; built && round < plan.round_count && round < ROUNDS_SHOWN; round++)
-        print_round(&plan, round, call->type);
+        print_round(&plan, round);
     if (built && plan.round_count > ROUNDS_SHOWN)
         printf("and %d more\n", plan.round_count - ROUNDS_SHOWN);
     tutti_plan_free(&plan);
@@ -136,16 +137,14 @@ static int describe(const struct request *request, const struct tutti_settings *
     call.count = tutti_max(1, (request->size >> tutti_type_log2(call.type)) / blocks);
     struct tutti_policy policy = {.deterministic = settings->deterministic};
     memcpy(policy.allowed, settings->algorithms, sizeof policy.allowed);
-    struct tutti_topology topology = {.nranks = request->nranks,
-                                      .shared_memory = tutti_link_figures_from(&settings->shm_link),
-                                      .network = tutti_link_figures_from(&settings->net_link),
-                                      .networked = request->per_node < request->nranks,
-                                      .on_gpu = request->on_gpu,
-                                      .batch_invariant = tutti_policy_pins_trees(&policy)};
+    struct tutti_topology topology = {.nranks = request->nranks, .networked = request->per_node < request->nranks, .keeps_to_rails = !settings->cross_nic, .on_gpu = request->on_gpu};
     if (!tutti_hosts_build(&topology.hosts, request->nranks, node_of, request)) {
         complain("out of memory for the table of hosts");
         return EXIT_FAILURE;
     }
+    topology.rails.hosts = topology.hosts;
+    tutti_topology_price(&topology, settings, request->gigabits * 1e3, 0);
+    tutti_policy_apply(&policy, &topology);
     unsigned candidates = tutti_plan_candidates(&call, &topology, &policy);
     enum tutti_algorithm chosen = tutti_plan_choose(&call, &topology, &policy);
     printf("%s of %zu B of %s on %d ranks, %d on each node.\n\n%-18s %16s\n", tutti_collective_names[call.collective],
@@ -167,7 +166,7 @@ int plan_command(int argc, char **argv) {
         {"ranks", required_argument, NULL, 'n'}, {"per-node", required_argument, NULL, 'p'},
         {"size", required_argument, NULL, 's'},  {"type", required_argument, NULL, 'd'},
         {"rank", required_argument, NULL, 'r'},  {"gpu", no_argument, NULL, 'g'},
-        {"help", no_argument, NULL, 'h'},        {0}};
+        {"gbits", required_argument, NULL, 'b'}, {"help", no_argument, NULL, 'h'},        {0}};
     struct request request = {.collective = -1, .type = ncclFloat32, .per_node = 8, .size = 1 << 20};
     struct tutti_settings settings;
     for (int option; (option = next_option(argc, argv, options)) != OPTION_END;) {

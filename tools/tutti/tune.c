@@ -94,6 +94,7 @@ static int fit_and_report(struct tuning *tuning, struct tutti_topology topology,
 static int tune(struct tuning *tuning, const char *path) {
     ncclComm_t comm = tuning->comm;
     struct tutti_topology topology = comm->host->plans.topology;
+    topology.prices_the_wire = false; /* the fitted figures are those of whole calls */
     if (comm->nranks < 2)
         return usage_error("it needs at least two ranks: start it with `tutti run -n N --`");
     if (!(tuning->input = malloc(2 * tuning->largest))) {

@@ -1,19 +1,34 @@
 #include "core/transport/net/connector.h"
 
-#include "core/transport/setup.h"
+#include "core/transport/net/engine.h"
+#include "core/transport/net/routes.h"
 #include "core/util/backoff.h"
 
 #define STUCK_TIME (250 * TUTTI_MILLISECOND)
 #define STOP_TIME (400 * TUTTI_MILLISECOND)
 
+/* In a failover, the other lanes get this long once one works. A probe gets this long in all. */
+#define PATIENCE_FOR_STRAGGLERS (2 * TUTTI_SECOND)
+#define PATIENCE_FOR_PROBE (5 * TUTTI_SECOND)
+
+struct lane {
+    enum { LISTENING, CONNECTING, PINGING, WORKING, FAILED } state;
+    int device;
+    void *listener, *comm, *mhandle, *request;
+    bool is_registered;
+};
+
 struct job {
-    TAILQ_ENTRY(job) node;
+    TAILQ_ENTRY(job) node, in_all;
     struct tutti_connection *conn; /* only under the lock, and not once `stopping` is set */
-    bool sends;
-    int devices[TUTTI_MAX_NICS_PER_CONNECTION];
-    struct tutti_net_details details;
-    void *listeners[TUTTI_MAX_NICS_PER_CONNECTION];
-    struct tutti_net_comms net_comms;
+    bool sends, has_answered;
+    struct tutti_note note;
+    struct lane lanes[TUTTI_MAX_LANES];
+    ncclResult_t error; /* the first, whose cause is in the note */
+    int64_t deadline;
+    bool is_decided; /* these three are under the lock: which lanes a receiver needs, and where the old ones end */
+    uint32_t needed;
+    uint64_t count;
 };
 
 struct queue {
@@ -27,6 +42,7 @@ struct tutti_connector {
     _Atomic int64_t accepting_since; /* 0 outside accept */
     pthread_mutex_t lock;            /* of all that follows */
     pthread_cond_t changed;
+    TAILQ_HEAD(, job) all; /* also those that a thread is working on */
     struct queue queues[2]; /* receiving, then sending */
     pthread_t threads[2];
     int started, running;
@@ -43,11 +59,20 @@ static struct job *pop(struct queue *queue) {
     return TUTTI_POP(&queue->jobs, node);
 }
 
+static void end_ping(const struct tutti_plugin *plugin, struct lane *lane) {
+    if (lane->is_registered)
+        plugin->deregMr(lane->comm, lane->mhandle);
+    lane->is_registered = false;
+}
+
 static void drop(const struct tutti_plugin *plugin, struct job *job) {
-    tutti_net_comms_close(&job->net_comms, plugin, job->sends);
-    for (int nic = 0; nic < TUTTI_MAX_NICS_PER_CONNECTION; nic++)
-        if (job->listeners[nic])
-            plugin->closeListen(job->listeners[nic]);
+    for (struct lane *lane = job->lanes; lane < job->lanes + TUTTI_MAX_LANES; lane++) {
+        end_ping(plugin, lane);
+        if (lane->comm)
+            tutti_plugin_close(plugin, lane->comm, job->sends);
+        if (lane->listener)
+            plugin->closeListen(lane->listener);
+    }
     free(job);
 }
 
@@ -60,84 +85,147 @@ static void destroy(struct tutti_connector *connector) {
     free(connector);
 }
 
-static ncclResult_t listen_on_all(const struct tutti_connector *connector, struct job *job) {
+/* A comm may connect although its link is down, so an empty message must cross it. */
+static ncclResult_t ping(const struct tutti_plugin *plugin, struct lane *lane, bool sends) {
+    static uint64_t nothing;
     ncclResult_t result = ncclSuccess;
-    for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
-        result = connector->network.plugin.listen(&connector->network.plugin, job->devices[nic],
-                                                  job->details.handles[nic], &job->listeners[nic]);
-        if (!result && !job->listeners[nic])
-            result = ncclInternalError;
+    int done = 0;
+    if (!lane->is_registered)
+        lane->is_registered = !(result = plugin->regMr(plugin, lane->comm, &nothing, sizeof nothing, NCCL_PTR_HOST, &lane->mhandle));
+    if (!result && !lane->request)
+        result = sends ? plugin->isend(plugin, lane->comm, &nothing, 0, 0, lane->mhandle, &lane->request)
+                       : plugin->irecv(plugin, lane->comm, 1, &(void *){&nothing}, &(size_t){sizeof nothing}, &(int){0},
+                                       &lane->mhandle, &lane->request);
+    if (!result && lane->request)
+        result = plugin->test(lane->request, &done, &(int){0});
+    if (!result && done) {
+        end_ping(plugin, lane);
+        lane->state = WORKING;
     }
     return result;
 }
 
-static ncclResult_t try_all(struct tutti_connector *connector, struct job *job, bool *done) {
+static ncclResult_t advance_lane(struct tutti_connector *connector, struct job *job, uint32_t index) {
     const struct tutti_plugin *plugin = &connector->network.plugin;
+    struct lane *lane = &job->lanes[index];
     ncclResult_t result = ncclSuccess;
-    *done = true;
-    for (int nic = 0; nic < job->net_comms.count && !result; nic++) {
-        void *comm = job->net_comms.comms[nic];
-        if (!comm && job->sends) {
-            result = plugin->connect(plugin, job->devices[nic], job->details.handles[nic], &comm);
-        } else if (!comm) {
-            connector->accepting_since = tutti_now();
-            result = plugin->accept(plugin, job->listeners[nic], &comm);
-            connector->accepting_since = 0;
-        }
-        job->net_comms.comms[nic] = result ? NULL : comm;
-        *done &= comm != NULL;
+    void *made = NULL;
+    if (lane->state == PINGING)
+        return ping(plugin, lane, job->sends);
+    if (lane->state == LISTENING) {
+        result = plugin->listen(plugin, lane->device, job->note.handles[index], &made);
+        lane->listener = result ? NULL : made;
+        lane->state = CONNECTING;
+        return result || made ? result : ncclInternalError;
+    }
+    if (job->sends) {
+        result = plugin->connect(plugin, lane->device, job->note.handles[index], &made);
+    } else {
+        connector->accepting_since = tutti_now();
+        result = plugin->accept(plugin, lane->listener, &made);
+        connector->accepting_since = 0;
+    }
+    if (!result && made) {
+        lane->comm = made;
+        lane->state = job->note.attempt ? PINGING : WORKING;
     }
     return result;
+}
+
+static uint32_t lanes_in(const struct job *job, unsigned state) {
+    uint32_t mask = 0;
+    for (uint32_t i = 0; i < job->note.lane_count; i++)
+        mask |= (uint32_t)(job->lanes[i].state == state) << i;
+    return mask;
+}
+
+static void advance_job(struct tutti_connector *connector, struct job *job) {
+    tutti_network_hold_warnings(&connector->network, true);
+    for (uint32_t i = 0; i < job->note.lane_count; i++) {
+        ncclResult_t result = job->lanes[i].state < WORKING ? advance_lane(connector, job, i) : ncclSuccess;
+        const char *cause = result ? tutti_network_take_warning(result) : NULL;
+        if (result)
+            job->lanes[i].state = FAILED;
+        if (result && !job->error) {
+            job->error = result;
+            snprintf(job->note.cause, sizeof job->note.cause, "%.*s", (int)sizeof job->note.cause - 1, cause);
+        }
+    }
+    tutti_network_hold_warnings(&connector->network, false);
+}
+
+/* Hands the lanes in `mask` to the connection's engine. */
+static void conclude(struct job *job, uint32_t mask) {
+    job->note.kind = TUTTI_NOTE_CONNECTED;
+    job->note.mask = job->error ? job->error : ncclRemoteError;
+    job->note.count = job->count;
+    if (!*job->note.cause)
+        strcpy(job->note.cause, "no other network device reaches it");
+    for (uint32_t i = 0; i < job->note.lane_count; i++) {
+        job->note.comms[i] = mask >> i & 1 ? job->lanes[i].comm : NULL;
+        job->lanes[i].comm = mask >> i & 1 ? NULL : job->lanes[i].comm;
+    }
+    tutti_engine_post(job->conn, &job->note);
 }
 
 /* A sender reports its own failure, since it can wait to hear whether the peer's came first. */
-static void conclude(const struct tutti_peers *peers, struct job *job, ncclResult_t result) {
-    struct tutti_connection *conn = job->conn;
-    const char *problem = result ? tutti_network_take_warning(result) : NULL;
-    if (problem && job->sends)
-        conn->problem = strdup(problem);
-    if (problem && !conn->problem) {
-        tutti_health_fail(peers->oob->health, result == ncclRemoteError ? result : ncclSystemError,
+static bool judge_sender(struct job *job) {
+    const uint32_t working = lanes_in(job, WORKING), all = (1u << job->note.lane_count) - 1;
+    if (working && job->note.attempt && !job->note.is_probe)
+        job->deadline = tutti_earlier(job->deadline, tutti_now() + PATIENCE_FOR_STRAGGLERS);
+    bool is_over = (working | lanes_in(job, FAILED)) == all || tutti_now() >= job->deadline;
+    if (is_over)
+        conclude(job, working);
+    return is_over;
+}
+
+/* In a first attempt all lanes must work. The sender does not say which did, since it may be gone before it could. */
+static bool judge_receiver(struct job *job) {
+    const struct tutti_peers *peers = job->conn->peer->peers;
+    const uint32_t failed = lanes_in(job, FAILED);
+    if (!job->note.attempt && !job->is_decided) {
+        job->is_decided = true;
+        job->needed = (1u << job->note.lane_count) - 1;
+    }
+    if (failed & job->needed && (job->has_answered || __builtin_popcount(tutti_common_rails(job->conn)) < 2)) {
+        tutti_health_fail(peers->oob->health, job->error == ncclRemoteError ? job->error : ncclSystemError,
                           "cannot make a connection with %s on the network %s: %s",
-                          tutti_oob_name(peers->oob, conn->peer->rank).text, peers->network->name, problem);
-        return;
+                          tutti_oob_name(peers->oob, job->conn->peer->rank).text, peers->network->name, job->note.cause);
+        return true;
     }
-    if (!problem) {
-        conn->net_comms = job->net_comms;
-        job->net_comms.count = 0;
+    if (!job->has_answered) {
+        job->note.kind = TUTTI_NOTE_ANSWER;
+        job->note.mask = failed;
+        tutti_note_send(job->conn, &job->note);
+        job->has_answered = true;
+        return failed & job->needed;
     }
-    tutti_connection_set_ready(conn, TUTTI_VIA_NET);
+    bool is_over = job->is_decided && (lanes_in(job, WORKING) & job->needed) == job->needed;
+    if (is_over && job->needed)
+        conclude(job, job->needed);
+    return is_over;
 }
 
 static bool is_pointless(const struct job *job) {
-    const struct tutti_peer *peer = job->conn->peer;
-    return tutti_health_result(peer->peers->oob->health) ||
-           (peer->has_left && !peer->counts.transfers[job->conn->conn_index][!job->sends]);
-}
-
-static void send_handles(const struct job *job) {
-    struct tutti_setup answer = {.works = true};
-    memcpy(answer.details, &job->details, sizeof job->details);
-    tutti_setup_send(job->conn, TUTTI_VIA_NET, &answer);
+    const struct tutti_connection *conn = job->conn;
+    return tutti_health_result(conn->peer->peers->oob->health) || conn->attempts[job->note.is_bulk] != job->note.attempt + 1 ||
+           (conn->peer->has_left && (job->note.attempt || !conn->peer->counts.transfers[conn->conn_index][!job->sends]));
 }
 
 /* The caller holds the lock, which is released around the plugin's calls. Returns true if the job got further. */
 static bool work_on(struct tutti_connector *connector, struct job *job) {
-    bool listens = !job->sends && !job->listeners[0], done = is_pointless(job);
+    bool listens = !job->sends && !job->has_answered, done = is_pointless(job);
     if (!done) {
         pthread_mutex_unlock(&connector->lock);
-        ncclResult_t result = listens ? listen_on_all(connector, job) : try_all(connector, job, &done);
+        advance_job(connector, job);
         pthread_mutex_lock(&connector->lock);
-        done |= result || connector->stopping;
-        if (done && !connector->stopping)
-            conclude(connector->peers, job, result);
-        else if (!done && listens)
-            send_handles(job);
+        done = connector->stopping || (job->sends ? judge_sender : judge_receiver)(job);
     }
     if (!done) {
         push(&connector->queues[job->sends], job);
         return listens;
     }
+    TAILQ_REMOVE(&connector->all, job, in_all);
     pthread_mutex_unlock(&connector->lock);
     drop(&connector->network.plugin, job);
     pthread_mutex_lock(&connector->lock);
@@ -190,6 +278,7 @@ struct tutti_connector *tutti_connector_create(struct tutti_peers *peers) {
     if (connector)
         *connector = (struct tutti_connector){.peers = peers,
                                               .network = *peers->network,
+.all = TAILQ_HEAD_INITIALIZER(connector->all),
                                               .queues = {{.jobs = TAILQ_HEAD_INITIALIZER(connector->queues[0].jobs)},
                                                          {.jobs = TAILQ_HEAD_INITIALIZER(connector->queues[1].jobs)}},
                                               .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -197,48 +286,42 @@ struct tutti_connector *tutti_connector_create(struct tutti_peers *peers) {
     return connector;
 }
 
-static bool is_among(int device, const struct tutti_device_list *list) {
-    for (int i = 0; i < list->count; i++)
-        if (list->devices[i] == device)
-            return true;
-    return false;
-}
-
-/* A back end's connection keeps to the device that was chosen for it, unless that is a socket that does not lead to the
- * peer. */
-static int choose_device(const struct tutti_connection *conn, const struct tutti_net_details *details,
-                         const struct tutti_device_list *devices, int nic) {
-    const struct tutti_peers *peers = conn->peer->peers;
-    int own = peers->oob->rank, other = conn->peer->rank, count = (int)details->device_count;
-    bool is_backends = peers->options[conn->conn_index].unbuffered_above;
-    int nearest = is_backends ? peers->options[conn->conn_index].device : -1;
-    int first = is_backends ? (int)conn->conn_index
-                            : tutti_hosts_first_device(peers->hosts, conn->sends ? own : other,
-                                                       conn->sends ? other : own, count);
-    int turn = (first + nic) % count;
-    if (conn->sends)
-        return tutti_routes_device_towards(peers->network, details->handles[nic],
-                                           nearest >= 0 ? nearest : peers->network->usable[turn]);
-    return nearest >= 0 && (!peers->network->addresses->family || is_among(nearest, devices)) ? nearest
-                                                                                              : devices->devices[turn];
-}
-
-void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
-                         const struct tutti_net_details *details, const struct tutti_device_list *devices) {
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn, const struct tutti_note *note) {
+    const struct tutti_peers *peers = connector->peers;
     struct job *job = malloc(sizeof *job);
     if (!job) {
         tutti_health_fail(connector->peers->oob->health, ncclSystemError, "out of memory for a connection");
         return;
     }
-    *job = (struct job){
-        .conn = conn, .sends = conn->sends, .details = *details, .net_comms.count = (int)details->nic_count};
-    for (int nic = 0; nic < job->net_comms.count; nic++)
-        job->devices[nic] = choose_device(conn, details, devices, nic);
+    *job = (struct job){.conn = conn, .sends = conn->sends, .note = *note, .deadline = TUTTI_NEVER};
+    if (note->attempt)
+        job->deadline = note->is_probe ? tutti_now() + PATIENCE_FOR_PROBE : tutti_deadline(peers->oob->loop.host_timeout);
+    /* An answer's mask has the lanes on which the receiver could not listen. They spoil a first attempt. */
+    for (uint32_t i = 0; i < note->lane_count; i++) {
+        bool is_spoilt = conn->sends && (note->attempt ? note->mask >> i & 1 : note->mask);
+        job->lanes[i] = (struct lane){.state = is_spoilt ? FAILED : conn->sends ? CONNECTING : LISTENING,
+                                      .device = conn->sends ? tutti_routes_device_towards(peers->network, note, i)
+                                                            : peers->network->device_on[note->rails[i].receiver]};
+    }
     pthread_mutex_lock(&connector->lock);
+    TAILQ_INSERT_TAIL(&connector->all, job, in_all);
     push(&connector->queues[job->sends], job);
     if (!connector->started)
         start_thread(connector);
     pthread_cond_broadcast(&connector->changed);
+    pthread_mutex_unlock(&connector->lock);
+}
+
+void tutti_connector_conclude(struct tutti_connector *connector, const struct tutti_connection *conn,
+                              const struct tutti_note *note) {
+    pthread_mutex_lock(&connector->lock);
+    TUTTI_FOR_EACH (job, &connector->all, in_all) {
+        if (job->conn != conn || job->note.is_bulk != note->is_bulk || job->note.attempt != note->attempt || job->is_decided)
+            continue;
+        job->is_decided = true;
+        job->needed = note->mask & ((1u << job->note.lane_count) - 1);
+        job->count = note->count;
+    }
     pthread_mutex_unlock(&connector->lock);
 }
 

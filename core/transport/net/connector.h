@@ -5,7 +5,7 @@
 #ifndef TUTTI_TRANSPORT_NET_CONNECTOR_H
 #define TUTTI_TRANSPORT_NET_CONNECTOR_H
 
-#include "core/transport/net/routes.h"
+#include "core/transport/net/note.h"
 
 /* Returns null if memory ran out. No thread starts until there is work. */
 struct tutti_connector *tutti_connector_create(struct tutti_peers *peers);
@@ -15,11 +15,12 @@ void tutti_connector_stop(struct tutti_connector *connector);
  * peers->network, and closes it when that thread has returned. */
 void tutti_connector_release(struct tutti_connector *connector);
 
-/* For a receiver, this listens on some of `devices` and sends the handles. For a sender, `devices` is null, and this
- * connects to the handles in `details`. Unless the peer leaves, the connection becomes ready or the communicator
- * fails. */
-void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
-                         const struct tutti_net_details *details, const struct tutti_device_list *devices);
+/* For a receiver, this listens on the lanes of an offer, and answers. For a sender, it connects to those of an answer.
+ * The connection's engine then gets a CONNECTED note, unless the peer leaves or a later attempt begins. */
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn, const struct tutti_note *note);
+/* Tells a receiver's attempt which of its lanes a SWITCH note has chosen. */
+void tutti_connector_conclude(struct tutti_connector *connector, const struct tutti_connection *conn,
+                              const struct tutti_note *note);
 /* A thread that waits for a sending connection calls this, to start the second thread if the first is stuck. */
 void tutti_connector_check(struct tutti_connector *connector);
 

@@ -1,53 +1,65 @@
-/* The net transport carries a connection's transfers over a network plugin. It owns one plugin comm for each NIC.
+/* The net transport carries a connection's transfers over a network plugin, on two streams (stream.h).
  *
- * A transfer's first message is a header, which includes small data (eager). Larger data follows in pieces without
- * headers, striped over the NICs. Pieces use bounce buffers, since the ABI cannot cancel a request. Zero-copy needs
- * both memory that is registered (or need not be) and a plugin whose close ends its requests. */
+ * The *eager* stream has receives posted at all times. It carries records, each of which is a header with the data of a
+ * small transfer. Such a send is buffered: it ends once it is posted.
+ *
+ * The *bulk* stream opens with the first large transfer, and carries bare pieces. A call's header goes ahead of them on
+ * the eager stream, and no piece is used before it has been checked. Both ends know the pieces' sizes, so the receiver
+ * posts them as soon as it knows of the transfer. Pieces go through slots of a pool, since the ABI cannot cancel a
+ * request. They use the program's own memory if that is registered, or need not be, and if the plugin promises that
+ * closing ends its requests.
+ *
+ * Unless a function says otherwise, only the thread that runs a back end's transfers calls it. */
 #ifndef TUTTI_TRANSPORT_NET_NET_H
 #define TUTTI_TRANSPORT_NET_NET_H
 
-#include "core/bootstrap/protocol.h"
-#include "core/mem/registry.h"
-#include "core/transport/plugin/plugin.h"
-#include "core/transport/transport.h"
+#include "core/transport/peers.h"
 
-enum { TUTTI_MAX_NICS_PER_CONNECTION = 8 };
+enum { TUTTI_EAGER_SLOTS = 8 };
 
-/* These are the details of an offer or an answer. An offer has no handles, and carries addresses in their place. */
-struct tutti_net_details {
-    uint32_t device_count, nic_count; /* what the sender could use, and in the answer what both ends will */
-    char handles[TUTTI_MAX_NICS_PER_CONNECTION][NCCL_NET_HANDLE_MAXSIZE];
-};
+struct tutti_net_memory;
 
-struct tutti_net_comms {
-    int count;
-    void *comms[TUTTI_MAX_NICS_PER_CONNECTION];
-};
+/* Returns null if memory ran out. The topology must be built before the first connection. */
+struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct tutti_topology *topology, bool is_for_gpu);
+/* Closes all connections, so that nothing touches the program's buffers any more. It may be called again. */
+void tutti_engine_close(struct tutti_engine *engine);
+/* Call it once the control thread and the connector have stopped. */
+void tutti_engine_free(struct tutti_engine *engine);
 
-/* Closes the comms that are not null, and sets the count to 0. */
-void tutti_net_comms_close(struct tutti_net_comms *net_comms, const struct tutti_plugin *plugin, bool sends);
+/* Works on the busy streams, and returns whether anything moved. */
+bool tutti_engine_sweep(struct tutti_engine *engine);
 
-/* Takes over the comms in `net_comms`. Every header carries `secret`, which is the receiver's. Returns null on failure,
- * with the cause in *problem.
- *
- * Unless `unbuffered_above` is 0, the transport has one NIC, and no bounce buffers for transfers above that size. Such
- * a transfer is one piece, in the memory given to tutti_net_transport_set_memory. */
-struct tutti_transport *tutti_net_transport_open(const struct tutti_plugin *plugin, struct tutti_registry *registry,
-                                                 struct tutti_net_comms *net_comms, bool sends, size_t unbuffered_above,
-                                                 const struct tutti_secret *secret, const char **problem);
-struct tutti_net_memory {
-    void *start;
-    size_t size;
-    bool on_device;
-    int dma_buf;     /* or -1 */
-    uint64_t offset; /* in the dma-buf */
-};
+static inline bool tutti_engine_has_work(const struct tutti_engine *engine) {
+    return atomic_load_explicit((const atomic_bool *)engine, memory_order_relaxed);
+}
 
-/* Registers the memory for unbuffered transfers, in place of any earlier. Returns null, or why the plugin refused. */
-const char *tutti_net_transport_set_memory(struct tutti_transport *transport, const struct tutti_net_memory *memory);
+/* Any thread may wait with this until all buffered sends have arrived. Returns false if one is lost, or at the deadline. */
+bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline);
+/* Returns a connection with that index whose sends a call must still wait for (see `settles`), or null. */
+struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine, uint32_t conn_index);
+/* Returns, each in turn, the receiving connections whose senders are stuck with more pieces than have been announced. */
+struct tutti_connection *tutti_engine_next_stuck(struct tutti_engine *engine);
+/* The proxy sleeps with the first until a note comes, or any thread calls the second. */
+void tutti_engine_sleep(struct tutti_engine *engine, int64_t duration);
+void tutti_engine_wake(struct tutti_engine *engine);
 
-/* Puts a later transfer into the message of `carrier`, a send that has not started. Returns whether it fitted. */
-bool tutti_net_transport_add_coalesced(struct tutti_transport *transport, const struct tutti_transfer *carrier,
-                                       const struct tutti_envelope *envelope, const void *data, size_t size);
+/* Makes conn->transport. */
+enum tutti_progress tutti_net_open(struct tutti_connection *conn);
+/* The link check says with this that a receive on the connection gets nothing, although its data has been sent. */
+void tutti_net_report_stall(struct tutti_connection *conn);
+
+/* The rest is for open connections over the network. */
+
+/* Announces a receive, after all earlier ones on its connection. It has not been advanced, and may be a copy of the one
+ * that will be. Returns false if that must be tried again later. */
+bool tutti_net_expect(struct tutti_transfer *transfer);
+/* Puts a later transfer into the message of a send that has finished with `more` set. Returns whether it fitted. */
+bool tutti_net_add_coalesced(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
+                             size_t size);
+void tutti_net_flush(struct tutti_connection *conn);
+/* Returns ncclInProgress until the stream is open, and then whether its devices take the memory, which may be null. The
+ * cause of a refusal is the plugin's last warning. Any thread may call it. */
+ncclResult_t tutti_net_register(struct tutti_connection *conn, bool is_bulk, struct tutti_net_memory *memory);
+
 
 #endif

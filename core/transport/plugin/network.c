@@ -1,5 +1,6 @@
 #include "core/transport/plugin/network.h"
 
+#include "core/topo/cpus.h"
 #include "core/util/system.h"
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
@@ -14,7 +15,7 @@
 #include <sys/auxv.h>
 
 static _Thread_local char complaint[TUTTI_MESSAGE_BYTES];
-static _Thread_local bool complaint_is_new;
+static _Thread_local bool complaint_is_new, holds_warnings;
 /* This is set while the thread starts a plugin, whose warnings are then logged as information. */
 static _Thread_local const struct tutti_settings *starting_with;
 
@@ -27,7 +28,7 @@ static void log_for_plugin(ncclDebugLogLevel level, unsigned long flags, const c
         memcpy(complaint, text, sizeof complaint);
         complaint_is_new = true;
     }
-    tutti_log(level == NCCL_LOG_WARN && starting_with ? NCCL_LOG_INFO : level, "%s", text);
+    tutti_log(level == NCCL_LOG_WARN && (starting_with || holds_warnings) ? NCCL_LOG_INFO : level, "%s", text);
 }
 
 const char *tutti_network_take_warning(ncclResult_t result) {
@@ -35,6 +36,19 @@ const char *tutti_network_take_warning(ncclResult_t result) {
         snprintf(complaint, sizeof complaint, "the plugin returned error %d and gave no reason", (int)result);
     complaint_is_new = false;
     return complaint;
+}
+
+void tutti_network_hold_warnings(const struct tutti_network *network, bool holds) {
+    if (network->usable_count < 2 || holds == holds_warnings)
+        return;
+    if (!holds && complaint_is_new)
+        tutti_log(NCCL_LOG_WARN, "%s", complaint);
+    holds_warnings = holds;
+    complaint_is_new = false;
+}
+
+void tutti_network_keep_warning(void) {
+    holds_warnings = false;
 }
 
 static const char *find_setting(const char *name) {
@@ -45,6 +59,19 @@ static const char *find_setting(const char *name) {
 static bool is_usable(const ncclNetProperties_v12_t *device) {
     return device->netDeviceType == NCCL_NET_DEVICE_HOST && (device->ptrSupport & NCCL_PTR_HOST) &&
            (!device->maxP2pBytes || device->maxP2pBytes >= TUTTI_NET_LONG_PIECE_BYTES);
+}
+
+/* The plugin's numbers count if they tell all devices apart. Otherwise a device's place in the list is its rail. */
+static void number_rails(struct tutti_network *network) {
+    uint32_t given = 0;
+    for (const struct tutti_nic *nic = network->nics; nic < network->nics + network->usable_count; nic++)
+        given |= nic->rail >= 0 && nic->rail < TUTTI_MAX_NET_DEVICES ? 1u << nic->rail : 0;
+    for (int i = 0; i < network->usable_count; i++) {
+        if (__builtin_popcount(given) < network->usable_count)
+            network->nics[i].rail = i;
+        network->rails |= 1u << network->nics[i].rail;
+        network->device_on[network->nics[i].rail] = network->usable[i];
+    }
 }
 
 /* Returns null, or what is wrong. So does start. */
@@ -64,8 +91,12 @@ static const char *list_devices(struct tutti_network *network) {
             continue;
         network->nics[network->usable_count] = (struct tutti_nic){properties.pciPath, properties.railId};
         network->pointer_kinds[network->usable_count] = properties.ptrSupport;
+        if (!network->usable_count || properties.speed < network->megabits_per_second)
+            network->megabits_per_second = properties.speed > 0 ? properties.speed : 0;
+        network->latency_us = properties.latency > network->latency_us ? properties.latency : network->latency_us;
         network->usable[network->usable_count++] = device;
     }
+    number_rails(network);
     if (!result && network->usable_count)
         return NULL;
     if (!result && network->device_count > 0)
@@ -75,6 +106,18 @@ static const char *list_devices(struct tutti_network *network) {
 
 bool tutti_network_is_sockets(const struct tutti_network *network) {
     return strcmp(network->name, tutti_net_socket.name) == 0;
+}
+
+void tutti_network_describe(const struct tutti_network *network, const struct tutti_settings *settings,
+                            struct tutti_peer_info *info) {
+    const float longest_us = 1e6f;
+    info->nics.all = network->rails;
+    info->nics.megabits_per_second = tutti_network_is_sockets(network) ? 0 : (uint32_t)network->megabits_per_second;
+    info->nics.latency_us = (uint32_t)(network->latency_us < longest_us ? network->latency_us + 0.5f : longest_us);
+    info->nics.most_devices = (uint16_t)settings->net_devices;
+    info->nics.keeps_to_rails = !settings->cross_nic;
+    if (network->usable_count > 1)
+        info->nics.near[false] = tutti_cpus_near_rails(network->nics, network->usable_count, info);
 }
 
 /* The ABI gives a device's name, but not its address. */
@@ -278,12 +321,13 @@ static long read_number(const struct tutti_settings *settings, const char *name,
     return found ? strtol(found->value, NULL, 10) : fallback;
 }
 
-/* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. */
+/* Sites raise NCCL_IB_TIMEOUT to ride out flaps, which the default must not undo. With several devices, the default
+ * also leaves a vendor's plugin the time to report a failed one. */
 int tutti_network_host_timeout(const struct tutti_network *network, const struct tutti_settings *settings) {
     enum { LONGEST = 3600 };
     if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(network->name, "Socket") == 0)
         return settings->host_timeout;
-    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(network->name, "IB") == 0 ? 20 : 1);
+    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(network->name, "IB") == 0 || network->usable_count > 1 ? 20 : 1);
     long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
     int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
     return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));

@@ -2,6 +2,7 @@
 #ifndef TUTTI_TRANSPORT_PLUGIN_NETWORK_H
 #define TUTTI_TRANSPORT_PLUGIN_NETWORK_H
 
+#include "core/bootstrap/protocol.h"
 #include "core/topo/nics.h"
 #include "core/transport/plugin/plugin.h"
 #include "core/util/log.h"
@@ -19,8 +20,12 @@ struct tutti_network {
     const char *name;
     int device_count;
     int usable_count, usable[TUTTI_MAX_NET_DEVICES]; /* the devices that the host drives */
-    struct tutti_nic nics[TUTTI_MAX_NET_DEVICES];    /* where those devices are */
+    struct tutti_nic nics[TUTTI_MAX_NET_DEVICES];    /* where those devices are. Their rails are distinct. */
     int pointer_kinds[TUTTI_MAX_NET_DEVICES];        /* the memory that they take, as NCCL_PTR_* bits */
+    uint32_t rails;                       /* a bit for each device's */
+    int device_on[TUTTI_MAX_NET_DEVICES]; /* by rail */
+    int megabits_per_second;              /* of the slowest device, or 0 */
+    float latency_us;
     char origin[256];                                /* the file, "built in" or "the program" */
     /* These are the usable devices' addresses, if they are sockets on interfaces that the user did not name, or 0. */
     struct tutti_address addresses[TUTTI_MAX_INTERFACES];
@@ -43,6 +48,9 @@ ncclResult_t tutti_network_try(const struct tutti_network_request *request, cons
                                struct tutti_network *network, char reason[TUTTI_MESSAGE_BYTES]);
 void tutti_network_close(struct tutti_network *network);
 
+/* Adds the devices to a peer info that has the rank's CPUs. */
+void tutti_network_describe(const struct tutti_network *network, const struct tutti_settings *settings,
+                            struct tutti_peer_info *info);
 bool tutti_network_is_sockets(const struct tutti_network *network);
 /* Returns TUTTI_HOST_TIMEOUT in seconds. Its default is raised to outlast the network's own retries. */
 int tutti_network_host_timeout(const struct tutti_network *network, const struct tutti_settings *settings);
@@ -52,6 +60,11 @@ bool tutti_network_next_item(const char **list, char item[PATH_MAX]);
 
 /* Returns and clears the last warning that a plugin logged on this thread, or else a text that names `result`. */
 const char *tutti_network_take_warning(ncclResult_t result);
+
+/* With several devices, a failure that a plugin warns of may be mended. While a thread holds warnings back, they are
+ * logged as information. When it stops, it prints the last one, unless that has been taken or is to be kept. */
+void tutti_network_hold_warnings(const struct tutti_network *network, bool holds);
+void tutti_network_keep_warning(void);
 
 struct tutti_plugin_file {
     struct tutti_plugin plugin; /* its table is null if it did not load */

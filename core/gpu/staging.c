@@ -1,0 +1,118 @@
+#include "core/gpu/gpu.h"
+
+#include "core/transport/net/engine.h"
+
+#include <unistd.h>
+
+enum { SMALLEST_RING = 1 << 20, MOST_SHARED_BYTES = 32 << 20 };
+/* Each takes a descriptor for as long as its buffer is registered. */
+enum { MOST_DMA_BUFS = 64 };
+
+static void describe_for_network(const struct tutti_gpu *gpu, struct tutti_net_memory *memory, bool may_export) {
+    const size_t page = (size_t)getpagesize(), skew = (uintptr_t)memory->region.start % page;
+    memory->on_device = true;
+    if (may_export && gpu->gpudirect.has_dma_buf &&
+        tutti_runtime.vendor->export_dma_buf(memory->region.start - skew, (skew + memory->region.size + page - 1) / page * page, &memory->dma_buf, &memory->offset))
+        memory->offset += skew;
+    else
+        memory->dma_buf = -1;
+}
+
+/* Returns an array of `count` equal parts of one allocation, or null. */
+static struct tutti_staging *allocate(struct tutti_gpu *gpu, bool on_device, size_t bytes, size_t count) {
+    struct tutti_gpu_memory *memory = on_device ? tutti_resources_try_coherent(gpu->resources, count * bytes) : NULL;
+    struct tutti_net_memory whole;
+    if (on_device ? !memory : tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, count * bytes, &memory))
+        return NULL;
+    struct tutti_staging *parts = calloc(count, sizeof *parts);
+    if (!parts)
+        return NULL;
+    tutti_net_memory_init(&whole, memory->pointer, count * bytes);
+    if (on_device)
+        describe_for_network(gpu, &whole, true);
+    for (size_t i = 0; i < count; i++) {
+        struct tutti_net_memory *part = &parts[i].slab.memory;
+        tutti_net_memory_init(part, whole.region.start + i * bytes, bytes);
+        part->on_device = on_device;
+        part->dma_buf = whole.dma_buf;
+        part->offset = whole.offset + i * bytes;
+        parts[i].address = memory->address + i * bytes;
+    }
+    parts->older = gpu->staging.newest;
+    return gpu->staging.newest = parts;
+}
+
+bool tutti_staging_grow_ring(struct tutti_gpu *gpu, bool on_device, bool sends, size_t bytes) {
+    struct tutti_staging **ring = &gpu->staging.rings[on_device][sends], *larger;
+    size_t size = SMALLEST_RING;
+    if (*ring && (*ring)->slab.memory.region.size >= bytes)
+        return true;
+    while (size < bytes)
+        size *= 2;
+    if ((larger = allocate(gpu, on_device, size, 1)))
+        *ring = larger;
+    return larger;
+}
+
+static ncclResult_t grow_pool(struct tutti_gpu *gpu, bool on_device) {
+    struct tutti_stagings *all = &gpu->staging;
+    struct tutti_pool *pool = &all->pools[on_device];
+    const struct tutti_slot_budget *wanted = &all->wanted[on_device];
+    const size_t slot_bytes = gpu->backend.plans.topology.sizes.message_piece;
+    const size_t slots = wanted->queues + wanted->spare + wanted->early;
+    const size_t slabs = slots > pool->slot_count ? (slots - pool->slot_count - 1) / TUTTI_SLAB_SLOTS + 1 : 0;
+    struct tutti_staging *parts = slabs ? allocate(gpu, on_device, TUTTI_SLAB_SLOTS * slot_bytes, slabs) : NULL;
+    if (slabs && !parts)
+        return TUTTI_FAIL(ncclSystemError, "cannot get %zu bytes of %s memory for sends and receives over the network",
+                          slabs * TUTTI_SLAB_SLOTS * slot_bytes, on_device ? "GPU" : "pinned");
+    pthread_mutex_lock(&all->lock);
+    if (!pool->slot_bytes)
+        tutti_pool_init(pool, slot_bytes, false);
+    for (size_t i = 0; i < slabs; i++)
+        tutti_pool_add(pool, &parts[i].slab);
+    all->granted[on_device] = *wanted;
+    pthread_mutex_unlock(&all->lock);
+    return ncclSuccess;
+}
+
+static size_t shared_slots(const struct tutti_gpu *gpu, size_t slots) {
+    return tutti_min(slots, MOST_SHARED_BYTES / gpu->backend.plans.topology.sizes.message_piece);
+}
+
+ncclResult_t tutti_staging_add_queues(struct tutti_gpu *gpu, bool on_device, size_t queues) {
+    struct tutti_slot_budget *wanted = &gpu->staging.wanted[on_device];
+    if (queues <= wanted->queues)
+        return ncclSuccess;
+    wanted->queues = queues;
+    wanted->spare = shared_slots(gpu, queues * (TUTTI_QUEUE_SLOTS - 1));
+    return grow_pool(gpu, on_device);
+}
+
+ncclResult_t tutti_staging_add_peer(struct tutti_gpu *gpu, bool on_device) {
+    struct tutti_slot_budget *wanted = &gpu->staging.wanted[on_device];
+    wanted->early = shared_slots(gpu, wanted->early + tutti_early_pieces(gpu));
+    return grow_pool(gpu, on_device);
+}
+
+struct tutti_net_memory *tutti_staging_find_buffer(struct tutti_gpu *gpu, tutti_gpu_address start, size_t bytes) {
+    bool is_new = false;
+    struct tutti_net_memory *memory = /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared */
+        tutti_net_memory_find(gpu->peers->registry, &gpu->peers->engines[true]->buffers, (void *)start, bytes, &is_new);
+    if (memory && is_new) {
+        struct tutti_pointer found = tutti_runtime.vendor->describe_pointer(memory->region.start);
+        if (found.kind == TUTTI_DEVICE_MEMORY && found.device == gpu->device.index)
+            describe_for_network(gpu, memory, gpu->staging.dma_bufs++ < MOST_DMA_BUFS);
+    }
+    if (!memory || memory->on_device)
+        return memory;
+    tutti_net_memory_release(gpu->peers->registry, memory);
+    return NULL;
+}
+
+void tutti_staging_free(struct tutti_stagings *all) {
+    for (struct tutti_staging *parts; (parts = all->newest); free(parts)) {
+        all->newest = parts->older;
+        if (parts->slab.memory.dma_buf >= 0)
+            close(parts->slab.memory.dma_buf);
+    }
+}

@@ -1,0 +1,251 @@
+/* Opens a stream, moves it to other devices when one fails, and moves it back. note.h has the protocol. */
+#include "core/transport/net/engine.h"
+
+#include <stdio.h>
+
+/* A sender that has left its usual devices probes them after this long, and then at doubling intervals. */
+#define FIRST_PROBE TUTTI_SECOND
+#define RAREST_PROBE (32 * TUTTI_SECOND)
+
+static const struct tutti_peers *peers_of(const struct tutti_stream *stream) {
+    return stream->conn->peer->peers;
+}
+
+
+
+static const char *cause_of(const struct tutti_stream *stream) {
+    return stream->cause ? stream->cause : "out of memory";
+}
+
+static void tell(const struct tutti_stream *stream, struct tutti_note note) {
+    note.is_bulk = stream->is_bulk;
+    if (note.kind >= TUTTI_NOTE_BROKEN)
+        snprintf(note.cause, sizeof note.cause, "%s", cause_of(stream));
+    tutti_note_send(stream->conn, &note);
+}
+
+static void drop_next(struct tutti_stream *stream) {
+    if (stream->next)
+        tutti_note_close_comms(stream->next, &peers_of(stream)->network->plugin, stream->conn->sends);
+    free(stream->next);
+    stream->next = NULL;
+}
+
+static void fail(struct tutti_stream *stream, ncclResult_t error, const char *cause) {
+    tutti_stream_note_error(stream, error, cause);
+    stream->has_failed = true;
+    stream->idle_since = tutti_now();
+}
+
+static void offer(struct tutti_stream *stream, bool is_probe) {
+    struct tutti_note note = {TUTTI_NOTE_OFFER, .is_probe = is_probe, .attempt = stream->attempts++,
+                              .mask = stream->avoided};
+    memcpy(note.addresses, peers_of(stream)->network->addresses, sizeof note.addresses);
+    drop_next(stream);
+    stream->is_asking = true;
+    stream->is_probing = is_probe;
+    stream->probe_at = 0;
+    stream->conn->attempts[stream->is_bulk] = stream->attempts;
+    tell(stream, note);
+}
+
+void tutti_stream_open(struct tutti_stream *stream) {
+    if (!stream->attempts)
+        offer(stream, false);
+}
+
+/* Another device cures no misuse, and does not bring a peer back. */
+static bool may_fail_over(const struct tutti_stream *stream) {
+    uint32_t devices = (uint32_t)__builtin_popcount(tutti_common_rails(stream->conn));
+    return devices > 1 && stream->fruitless <= devices && stream->error != ncclInvalidArgument &&
+           stream->error != ncclInvalidUsage && !stream->conn->peer->has_left;
+}
+
+static void leave_rails(struct tutti_stream *stream, uint32_t rails) {
+    stream->is_broken = true;
+    stream->fruitless++;
+    stream->avoided |= rails;
+    if (!may_fail_over(stream))
+        fail(stream, stream->error, "");
+    else if (stream->conn->sends)
+        offer(stream, false);
+    else
+        tell(stream, (struct tutti_note){TUTTI_NOTE_BROKEN, .attempt = stream->lanes_attempt, .mask = rails});
+}
+
+static bool uses_any(const struct tutti_stream *stream, uint32_t rails) {
+    for (uint32_t i = 0; i < stream->lane_count; i++)
+        if (stream->lanes[i].rails & rails)
+            return true;
+    return false;
+}
+
+static bool is_settled(const struct tutti_stream *stream) {
+    return !stream->is_broken && !stream->awaits_resume && !stream->has_failed;
+}
+
+/* A sender's other stream leaves the device too, rather than wait for its own timeout. */
+void tutti_stream_break(struct tutti_stream *stream, uint32_t rails) {
+    struct tutti_stream *other = &stream->conn->net->streams[!stream->is_bulk];
+    if (!is_settled(stream))
+        return;
+    leave_rails(stream, rails);
+    if (stream->has_failed || !stream->conn->sends || !is_settled(other) || !uses_any(other, rails))
+        return;
+    tutti_stream_note_error(other, stream->error, cause_of(stream));
+    leave_rails(other, rails);
+    tutti_engine_watch(other);
+}
+
+/* Moves to the lanes that the note has comms for. */
+static void move_to(struct tutti_stream *stream, struct tutti_note *note) {
+    tutti_stream_close_lanes(stream);
+    for (uint32_t i = 0; i < note->lane_count; i++)
+        if (note->comms[i])
+            tutti_lane_open(&stream->lanes[stream->lane_count++], &peers_of(stream)->network->plugin, note->comms[i],
+                            1u << note->rails[i].sender | 1u << note->rails[i].receiver);
+    note->lane_count = 0;
+    stream->lanes_attempt = note->attempt;
+    stream->is_broken = stream->awaits_resume = false;
+    stream->error = ncclSuccess;
+    drop_next(stream);
+}
+
+static uint32_t working_lanes(const struct tutti_note *note) {
+    uint32_t mask = 0;
+    for (uint32_t i = 0; i < note->lane_count; i++)
+        mask |= (uint32_t)(note->comms[i] != NULL) << i;
+    return mask;
+}
+
+static void plan_probe(struct tutti_stream *stream, int64_t pause) {
+    stream->probe_pause = tutti_earlier(pause, RAREST_PROBE);
+    stream->probe_at = tutti_now() + stream->probe_pause;
+}
+
+static void steer_sender(struct tutti_stream *stream) {
+    if (stream->conn->peer->has_left) {
+        if (stream->is_broken || stream->next || !stream->lane_count)
+            fail(stream, ncclRemoteError, "it has left");
+    } else if (stream->next && !stream->awaits_resume && (stream->is_broken || stream->completed == stream->posted)) {
+        stream->awaits_resume = true;
+        tell(stream, (struct tutti_note){TUTTI_NOTE_SWITCH, .attempt = stream->next->attempt,
+                                         .mask = working_lanes(stream->next), .count = stream->completed});
+    } else if (stream->probe_at && !stream->is_broken && tutti_now() >= stream->probe_at) {
+        offer(stream, true);
+    }
+}
+
+/* What has arrived by the sender's account may still have to be read from the old lanes. */
+static void steer_receiver(struct tutti_stream *stream) {
+    bool is_stuck = stream->completed < stream->queued && tutti_stream_message(stream, stream->completed)->state == TUTTI_LOST;
+    if (stream->next && stream->completed >= stream->next->count) {
+        move_to(stream, stream->next);
+        tutti_stream_post(stream);
+        tell(stream, (struct tutti_note){TUTTI_NOTE_RESUME, .attempt = stream->lanes_attempt, .count = stream->completed});
+    } else if (is_stuck && (stream->next || stream->conn->peer->has_left)) {
+        fail(stream, ncclRemoteError, "");
+    }
+}
+
+void tutti_stream_steer(struct tutti_stream *stream) {
+    if (!stream->has_failed)
+        (stream->conn->sends ? steer_sender : steer_receiver)(stream);
+}
+
+static void keep_as_next(struct tutti_stream *stream, struct tutti_note *note) {
+    drop_next(stream);
+    if (!(stream->next = malloc(sizeof *note))) {
+        fail(stream, ncclSystemError, "out of memory for a connection");
+        return;
+    }
+    *stream->next = *note;
+    note->lane_count = 0;
+}
+
+/* A failover tries more lanes than the stream needs, since it does not know which devices work. */
+static void close_spare_lanes(const struct tutti_stream *stream, struct tutti_note *note) {
+    int wanted = stream->is_bulk ? peers_of(stream)->settings->net_devices : 1;
+    for (uint32_t i = 0; i < note->lane_count; i++) {
+        if (!note->comms[i] || wanted-- > 0)
+            continue;
+        tutti_plugin_close(&peers_of(stream)->network->plugin, note->comms[i], true);
+        note->comms[i] = NULL;
+    }
+}
+
+static void on_sender_connected(struct tutti_stream *stream, struct tutti_note *note) {
+    const uint32_t working = (uint32_t)__builtin_popcount(working_lanes(note));
+    uint32_t failed_rails = 0;
+    for (uint32_t i = 0; i < note->lane_count; i++)
+        failed_rails |= note->comms[i] ? 0 : 1u << note->rails[i].sender | 1u << note->rails[i].receiver;
+    stream->is_asking = false;
+    if (!note->attempt && working && !failed_rails) {
+        move_to(stream, note);
+    } else if (!note->attempt) {
+        tutti_stream_note_error(stream, (ncclResult_t)note->mask, note->cause);
+        leave_rails(stream, failed_rails);
+    } else if (working && (!stream->is_probing || !failed_rails || working > stream->lane_count)) {
+        stream->avoided = (stream->is_probing ? 0 : stream->avoided) | failed_rails;
+        close_spare_lanes(stream, note);
+        keep_as_next(stream, note);
+    } else if (stream->is_probing) {
+        tell(stream, (struct tutti_note){TUTTI_NOTE_SWITCH, .attempt = note->attempt});
+        plan_probe(stream, 2 * stream->probe_pause);
+    } else if (stream->avoided && tutti_common_rails(stream->conn) & ~stream->avoided) { /* those that failed earlier may be back */
+        stream->avoided = 0;
+        offer(stream, false);
+    } else {
+        tell(stream, (struct tutti_note){TUTTI_NOTE_SWITCH, .attempt = note->attempt});
+        fail(stream, ncclRemoteError, note->cause);
+    }
+}
+
+static void on_resume(struct tutti_stream *stream, const struct tutti_note *note) {
+    if (note->count < stream->completed || note->count > stream->posted) {
+        fail(stream, ncclInternalError, "it asks for a message that was never sent");
+        return;
+    }
+    if (stream->is_probing)
+        tutti_log(NCCL_LOG_INFO, "rank %d's connection to rank %d is back on its own network devices",
+                  peers_of(stream)->oob->rank, stream->conn->peer->rank);
+    else
+        tell(stream, (struct tutti_note){TUTTI_NOTE_DETOUR, .mask = stream->avoided, .count = (uint64_t)stream->conn->peer->rank});
+    for (stream->completed = note->count; stream->retired < stream->completed;)
+        tutti_stream_retire(stream);
+    move_to(stream, stream->next);
+    if (!stream->is_probing || stream->avoided)
+        plan_probe(stream, FIRST_PROBE);
+}
+
+/* Unless the plugin has given a request up, only its promise says that the request will not land after its repetition. */
+static void on_stall(struct tutti_stream *stream) {
+    if (stream->completed == stream->posted || !may_fail_over(stream) ||
+        !peers_of(stream)->network->plugin.close_ends_requests)
+        return;
+    tutti_stream_note_error(stream, ncclRemoteError, "what was sent does not arrive");
+    stream->is_broken = false; /* the sender may have been told of an earlier stall, and found no other device then */
+    tutti_stream_break(stream, tutti_stream_lane(stream, stream->completed)->rails);
+}
+
+void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note) {
+    const bool is_current = note->attempt + 1 == stream->attempts;
+    if (stream->has_failed)
+        return;
+    if (note->kind == TUTTI_NOTE_CONNECTED && stream->conn->sends) {
+        if (is_current && stream->is_asking)
+            on_sender_connected(stream, note);
+    } else if (note->kind == TUTTI_NOTE_CONNECTED && note->attempt >= stream->attempts) {
+        stream->attempts = note->attempt + 1;
+        (note->attempt ? keep_as_next : move_to)(stream, note);
+    } else if (note->kind == TUTTI_NOTE_RESUME && is_current && stream->awaits_resume) {
+        on_resume(stream, note);
+    } else if (note->kind == TUTTI_NOTE_BROKEN && note->attempt == stream->lanes_attempt && stream->lane_count) {
+        tutti_stream_note_error(stream, ncclRemoteError, note->cause);
+        tutti_stream_break(stream, note->mask);
+    } else if (note->kind == TUTTI_NOTE_STALLED) {
+        on_stall(stream);
+    } else if (note->kind == TUTTI_NOTE_NUDGE) {
+        stream->nudged = note->count;
+    }
+}

@@ -1,0 +1,85 @@
+/* A stream carries messages in order from one rank to another, and outlives a network device. It deals the messages out
+ * to its lanes in turn. A message stays queued until the plugin says that it has arrived. If a lane fails, both ends
+ * move to new lanes (failover.c), and the sender repeats what the receiver lacks.
+ *
+ * The caller of each function holds the lock of the connection's engine. */
+#ifndef TUTTI_TRANSPORT_NET_STREAM_H
+#define TUTTI_TRANSPORT_NET_STREAM_H
+
+#include "core/transport/net/memory.h"
+#include "core/transport/net/note.h"
+
+enum { TUTTI_STREAM_DEPTH = 16, TUTTI_SIZE_UNKNOWN = -1 /* some plugins never say */ };
+
+struct tutti_message {
+    char *data;
+    size_t size; /* of a receive, its room */
+    struct tutti_net_memory *memory; /* null if the plugin needs no registration */
+    bool is_pooled;                  /* `data` is a slot, which goes back to its pool with the message */
+    enum { TUTTI_UNDER_WAY, TUTTI_FLUSHING, TUTTI_ARRIVED, TUTTI_LOST } state;
+    int arrived_size;
+    void *request, *mhandle;
+};
+
+/* Messages are numbered from 0, and each counter gives the first that has not got that far. A sender retires a message
+ * when it has arrived, and a receiver when it has been read. */
+struct tutti_stream {
+    struct tutti_connection *conn;
+    bool is_bulk;
+    uint64_t queued, posted, completed, retired;
+    struct tutti_message messages[TUTTI_STREAM_DEPTH];
+    uint32_t lane_count; /* 0 until it is open */
+    struct tutti_lane lanes[TUTTI_MAX_LANES];
+    enum { TUTTI_HANDLES_UNKNOWN, TUTTI_HANDLES_NULL, TUTTI_HANDLES_REAL } handles; /* of its first registration */
+
+    uint64_t nudged;    /* the count in the last NUDGE */
+    int64_t idle_since; /* of a sender with messages under way; also when it failed */
+    ncclResult_t error; /* the first on these lanes */
+    char *cause;
+    bool has_failed; /* for good */
+    TAILQ_ENTRY(tutti_stream) node; /* among the engine's busy streams */
+    bool is_busy;
+
+    /* The rest is for failover.c. */
+    uint32_t attempts, lanes_attempt; /* how many have begun, and which one made the lanes */
+    bool is_broken, is_asking, is_probing, awaits_resume;
+    struct tutti_note *next; /* the lanes to move to */
+    uint32_t avoided;        /* rails */
+    uint32_t fruitless;      /* failovers since a message last arrived */
+    int64_t probe_at, probe_pause;
+};
+
+static inline struct tutti_message *tutti_stream_message(struct tutti_stream *stream, uint64_t number) {
+    return &stream->messages[number % TUTTI_STREAM_DEPTH];
+}
+
+static inline struct tutti_lane *tutti_stream_lane(struct tutti_stream *stream, uint64_t number) {
+    return &stream->lanes[stream->lane_count > 1 ? number % stream->lane_count : 0];
+}
+
+/* There must be room: fewer than TUTTI_STREAM_DEPTH messages that are not retired. */
+void tutti_stream_queue(struct tutti_stream *stream, struct tutti_message message);
+/* The first only posts messages, and the second also tests them. Both return whether anything moved. */
+bool tutti_stream_post(struct tutti_stream *stream);
+bool tutti_stream_drive(struct tutti_stream *stream);
+void tutti_stream_retire(struct tutti_stream *stream);
+/* Registers the memory with all lanes. The cause of a failure is the plugin's last warning. */
+ncclResult_t tutti_stream_register(struct tutti_stream *stream, struct tutti_net_memory *memory);
+/* Keeps the first error on these lanes. */
+void tutti_stream_note_error(struct tutti_stream *stream, ncclResult_t error, const char *cause);
+/* Closes the lanes. The messages that have not arrived may then be posted again. */
+void tutti_stream_close_lanes(struct tutti_stream *stream);
+void tutti_stream_close(struct tutti_stream *stream);
+
+/* ---- failover.c ---- */
+
+/* A sender asks for its first lanes, unless it has. */
+void tutti_stream_open(struct tutti_stream *stream);
+/* The lane on these rails has failed. The stream moves to others, or else fails for good. */
+void tutti_stream_break(struct tutti_stream *stream, uint32_t rails);
+/* Takes the next step of a failover or of the way back, if one is due. */
+void tutti_stream_steer(struct tutti_stream *stream);
+/* Acts on a note. It takes the comms that it uses out of a CONNECTED note. */
+void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note);
+
+#endif
