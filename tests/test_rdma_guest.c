@@ -39,6 +39,7 @@ static void data_crosses_the_wire(void **state) {
     run_ranks(2, send_from_remapped_memory, .before = take_own_device);
     assert_true(read_number(counter) - bytes > 4L * MIB && packets_received(1) - packets >= 4 * MIB / PACKET_BYTES);
     setenv("NCCL_IB_QPS_PER_CONNECTION", "2", 1);
+    setenv("NCCL_IB_ADAPTIVE_ROUTING", "1", 1);
     assert_string_equal(run_ranks(3, try_calls, .before = take_own_device), "");
     run_ranks(2, disagree_on_the_count, .before = take_own_device);
     run_ranks(2, lose_a_peer, .before = take_own_device);
@@ -134,26 +135,31 @@ struct pair {
     const ncclNet_v12_t *plugin;
     void *library, *context, *listener, *sender, *receiver;
     char handle[NCCL_NET_HANDLE_MAXSIZE];
+    int sending_device;
 };
 
 static int retries;
+static atomic_int ports_gone_down;
 
-static void count_retries(ncclDebugLogLevel level, unsigned long flags, const char *file, int line, const char *format,
-                          ...) {
-    retries += strstr(format, " yet: ") != NULL;
+static void count_messages(ncclDebugLogLevel level, unsigned long flags, const char *file, int line, const char *format,
+                           ...) {
+    if (strstr(format, " yet: "))
+        retries++;
+    ports_gone_down += level == NCCL_LOG_WARN && strcmp(format, "%s port %d has gone down") == 0;
 }
 
 static struct pair begin_pair(int traffic_class) {
-    struct pair pair = {.library = dlopen(built_path("lib/tutti/librccl-net-ib.so"), RTLD_NOW)};
+    struct pair pair = {.library = dlopen(built_path("lib/tutti/librccl-net-ib.so"), RTLD_NOW), .sending_device = 1};
     pair.plugin = dlsym(pair.library, "ncclNetPlugin_v12");
     assert_int_equal(
-        pair.plugin->init(&pair.context, 0, &(ncclNetCommConfig_v12_t){traffic_class}, count_retries, NULL), 0);
+        pair.plugin->init(&pair.context, 0, &(ncclNetCommConfig_v12_t){traffic_class}, count_messages, NULL), 0);
     assert_int_equal(pair.plugin->listen(pair.context, 0, pair.handle, &pair.listener), 0);
     return pair;
 }
 
 static void advance_pair(struct pair *pair) {
-    assert_true(pair->sender || !pair->plugin->connect(pair->context, 1, pair->handle, &pair->sender, NULL));
+    assert_true(pair->sender ||
+                !pair->plugin->connect(pair->context, pair->sending_device, pair->handle, &pair->sender, NULL));
     assert_true(pair->receiver || !pair->plugin->accept(pair->listener, &pair->receiver, NULL));
 }
 
@@ -297,6 +303,51 @@ static void a_port_that_cannot_be_reached_is_tried_again_until_its_rank_has_gone
     run_child(connect_through_a_flap, NULL);
 }
 
+/* Returns the first error of either end. */
+static ncclResult_t pass_empty_message(const struct pair *pair) {
+    void *receive, *send = NULL;
+    int received = 0, sent = 0;
+    ncclResult_t result = pair->plugin->irecv(pair->receiver, 1, (void *[]){NULL}, (size_t[]){0}, (int[]){0},
+                                              (void *[]){NULL}, NULL, &receive);
+    while (!result && !(sent && received)) {
+        if (!sent)
+            result = send ? pair->plugin->test(send, &sent, NULL)
+                          : pair->plugin->isend(pair->sender, NULL, 0, 0, NULL, NULL, &send);
+        if (!result && !received)
+            result = pair->plugin->test(receive, &received, NULL);
+    }
+    return result;
+}
+
+static void take_a_port_down(void *argument) {
+    setenv("NCCL_IB_RETRY_CNT", "1", 1);
+    setenv("NCCL_IB_TIMEOUT", "15", 1);
+    struct pair across = connect_to_self(-1), within = begin_pair(-1);
+    within.sending_device = 0;
+    within = finish_pair(within);
+    assert_ptr_equal(((struct ib_connection *)across.receiver)->inbox->cq,
+                     ((struct ib_connection *)within.receiver)->inbox->cq);
+    assert_int_equal(pass_empty_message(&across), ncclSuccess);
+    assert_succeeded(run_shell("ip link set rail1 down"));
+    while (!ports_gone_down)
+        usleep(1000);
+    assert_int_equal(across.plugin->listen(across.context, 1, across.handle, &across.listener), ncclSystemError);
+    assert_int_equal(pass_empty_message(&across), ncclRemoteError);
+    assert_int_equal(pass_empty_message(&within), ncclSuccess);
+    disconnect(&across);
+    assert_succeeded(run_shell("ip link set rail1 up && cd /sys/class/infiniband/rxe1/ports/1 && "
+                               "until grep -q ACTIVE state && grep -qs ffff:0a4d gids/[0-3]; do sleep 0.01; done"));
+    across = connect_to_self(-1);
+    assert_int_equal(pass_empty_message(&across), ncclSuccess);
+    assert_int_equal(ports_gone_down, 1);
+    disconnect(&across);
+    disconnect(&within);
+}
+
+static void a_port_that_goes_down_is_logged_spares_other_connections_and_comes_back(void **state) {
+    run_child(take_a_port_down, NULL);
+}
+
 /* The files in which the runner looks for them vanish with the guest. */
 static bool shows_sanitizer_reports(void) {
     return getenv("TEST_REPORTS") && system("cat \"$TEST_REPORTS\".* >&2 2>/dev/null") == 0;
@@ -317,6 +368,7 @@ int main(int argc, char **argv) {
         TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
         TEST(gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent),
         TEST(a_port_that_cannot_be_reached_is_tried_again_until_its_rank_has_gone),
+        TEST(a_port_that_goes_down_is_logged_spares_other_connections_and_comes_back),
     };
     enter_rdma_guest(argc, argv);
     int failures = RUN_TESTS(with_threads, argc, argv);

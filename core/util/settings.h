@@ -17,8 +17,8 @@ struct tutti_link_settings {
 /* A text field is null if its setting is unset. A number is -1 if its setting is unset and has no default. */
 struct tutti_settings {
     const char *conf_file, *debug_file, *net_plugin, *net, *socket_ifname, *comm_id, *host_id, *job_key, *unique_id;
-    const char *gdr_level, *trace, *tuning_file;
-    const char *for_ib[14]; /* only the plugin reads and checks these, since another vendor's may accept more */
+    const char *gdr_level, *topo_file, *trace, *tuning_file;
+    const char *for_ib[20]; /* only the plugin reads and checks these, since another vendor's may accept more */
     int debug;              /* ncclDebugLogLevel */
     int socket_family;      /* see tutti_settings_family */
     int shm_disable, p2p_disable, shm_pull, shm_map, net_devices, net_abi, cross_nic;

@@ -2,7 +2,6 @@
 
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
-#include "plugins/net-ib/gid.h"
 #include "plugins/net-ib/memory.h"
 
 #include <errno.h>
@@ -20,7 +19,7 @@ enum {
     HOP_LIMIT = 255,
     PACKET_NUMBER_MASK = 0xffffff,
 };
-_Static_assert(sizeof(struct ib_endpoint) == 128, "the endpoint has padding");
+_Static_assert(sizeof(struct ib_endpoint) == 136, "the endpoint has padding");
 
 ncclResult_t ib_connection_fail(struct ib_connection *connection, ncclResult_t result, const char *format, ...) {
     const struct ib_endpoint *peer = &connection->peer;
@@ -77,8 +76,7 @@ ncclResult_t ib_connection_close(void *comm) {
         ibv_destroy_qp(connection->queue_pairs[pair]);
     if (connection->flush_pair)
         ibv_destroy_qp(connection->flush_pair);
-    if (connection->completions)
-        ibv_destroy_cq(connection->completions);
+    ib_inbox_close(connection->device, connection->inbox);
     if (connection->mailbox_mr)
         ibv_dereg_mr(connection->mailbox_mr);
     munmap(connection->mailbox, sizeof *connection->mailbox);
@@ -90,12 +88,13 @@ ncclResult_t ib_connection_close(void *comm) {
 int ib_expect_advert(struct ib_connection *connection, uint64_t number) {
     struct ibv_sge place = {(uintptr_t)&connection->mailbox->adverts[number % IB_ADVERTS], sizeof(struct ib_advert),
                             connection->mailbox_mr->lkey};
-    struct ibv_recv_wr work = {.wr_id = IB_ADVERT_CAME, .sg_list = &place, .num_sge = 1}, *refused;
+    struct ibv_recv_wr work = {.wr_id = connection->inbox->first_id + IB_ADVERT_CAME, .sg_list = &place, .num_sge = 1},
+                       *refused;
     return ibv_post_recv(connection->queue_pairs[0], &work, &refused);
 }
 
 int ib_expect_chunk(struct ib_connection *connection, unsigned pair) {
-    struct ibv_recv_wr work = {.wr_id = IB_CHUNK_CAME + pair}, *refused;
+    struct ibv_recv_wr work = {.wr_id = connection->inbox->first_id + IB_CHUNK_CAME + pair}, *refused;
     return ibv_post_recv(connection->queue_pairs[pair], &work, &refused);
 }
 
@@ -109,16 +108,20 @@ static ncclResult_t describe_own_end(struct ib_connection *connection) {
     const struct ib_endpoint *leader = &connection->peer;
     struct ib_endpoint *own = &connection->own;
     struct ibv_port_attr port;
-    struct ibv_gid_entry entry;
-    int error = ibv_query_port(device->context, device->port, &port);
-    if (error)
-        return fail_to(connection, "query the port", error);
-    ncclResult_t result = ib_gid_choose(device, port.gid_tbl_len, settings->gid_index, &entry);
+    struct ib_gid_choice gid;
+    ncclResult_t result = ib_device_check_port(device, &port);
     if (result)
         return result;
+    /* A port loses its GIDs with its link, and gets the link-local ones back first. That is no mistake in a setting. */
+    if (ib_gid_choose(device->context, device->port, &port, &settings->gid, &gid))
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "%s", gid.problem);
+    if (device->was_routable && !gid.is_routable && settings->gid.index < 0)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "%s port %d has lost its IP address", device->name, device->port);
+    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "%s port %d uses GID %u, %s (%s)", device->name, device->port, gid.entry.gid_index,
+                     ib_gid_format(&gid.entry.gid).text, gid.kind);
     bool is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET;
     *own = (struct ib_endpoint){
-        .gid = entry.gid,
+        .gid = gid.entry.gid,
         .lid = port.lid,
         .queue_pairs = connection->sends ? (uint8_t)settings->queue_pairs : leader->queue_pairs,
         .mtu = port.active_mtu,
@@ -129,11 +132,13 @@ static ncclResult_t describe_own_end(struct ib_connection *connection) {
                              : leader->service_level,
         .traffic_class = connection->sends
                              ? first_set(settings->traffic_class, is_roce ? settings->comm_traffic_class : -1)
-                             : leader->traffic_class,
+                             : first_set(is_roce ? settings->advert_traffic_class : -1, leader->traffic_class),
         .port = device->port,
     };
     memcpy(own->device, device->name, sizeof own->device - 1);
-    connection->gid_index = entry.gid_index;
+    connection->gid_index = gid.entry.gid_index;
+    bool is_adaptive = settings->adaptive_routing < 0 ? !is_roce : settings->adaptive_routing;
+    connection->split_above = is_adaptive ? (size_t)settings->adaptive_threshold : SIZE_MAX;
     /* So that a late packet for an earlier queue pair of the same number is not taken. Any value will do. */
     if (getentropy(&own->first_packet, sizeof own->first_packet) != 0)
         own->first_packet = 0;
@@ -143,11 +148,10 @@ static ncclResult_t describe_own_end(struct ib_connection *connection) {
 
 static ncclResult_t create_pair(struct ib_connection *connection, uint32_t sends, uint32_t receives,
                                 struct ibv_qp **pair) {
-    struct ibv_qp_init_attr wanted = {.send_cq = connection->completions,
-                                      .recv_cq = connection->completions,
+    struct ibv_qp_init_attr wanted = {.send_cq = connection->inbox->cq,
+                                      .recv_cq = connection->inbox->cq,
                                       .cap = {sends, receives, 1, 1, INLINE_BYTES},
-                                      .qp_type = IBV_QPT_RC,
-                                      .sq_sig_all = 1};
+                                      .qp_type = IBV_QPT_RC};
     struct ibv_qp_init_attr granted = wanted;
     /* No call tells how much a card can send inline. */
     while (!(*pair = ibv_create_qp(connection->device->domain, &granted)) && wanted.cap.max_inline_data) {
@@ -168,6 +172,22 @@ static ncclResult_t create_pair(struct ib_connection *connection, uint32_t sends
     return error ? fail_to(connection, "initialise a queue pair", error) : ncclSuccess;
 }
 
+/* Enhanced connection establishment (ECE) lets two cards agree on a vendor's options, such as selective repeat. The
+ * sender offers what a new queue pair has, the receiver's card keeps what it can do too, and the sender takes that. */
+static void describe_options(struct ib_connection *connection) {
+    struct ibv_ece ece = {0};
+    if (connection->settings.ece && ibv_query_ece(connection->queue_pairs[0], &ece) == 0) {
+        connection->own.ece_vendor = ece.vendor_id;
+        connection->own.ece_options = ece.options;
+    }
+}
+
+/* A card refuses another vendor's options, and then the ends do without. */
+static bool take_peers_options(const struct ib_connection *connection, struct ibv_qp *pair) {
+    struct ibv_ece ece = {.vendor_id = connection->peer.ece_vendor, .options = connection->peer.ece_options};
+    return connection->settings.ece && ece.vendor_id && ibv_set_ece(pair, &ece) == 0;
+}
+
 /* The queues hold all that the requests can cause, so a peer always finds a receive posted. */
 ncclResult_t ib_connection_prepare(struct ib_connection *connection) {
     struct ib_device *device = connection->device;
@@ -180,14 +200,16 @@ ncclResult_t ib_connection_prepare(struct ib_connection *connection) {
     if (!connection->mailbox_mr)
         return ib_connection_fail(connection, ncclSystemError, "cannot register %zu bytes for adverts: %s%s",
                                   sizeof *connection->mailbox, tutti_errno_text(errno), ib_memlock_hint(errno).text);
-    connection->completions =
-        ibv_create_cq(device->context, (pairs + 1) * IB_REQUESTS + IB_ADVERTS_IN_FLIGHT, NULL, NULL, 0);
-    if (!connection->completions)
+    /* Chunks take all queue pairs in one direction, and adverts the first in the other. */
+    bool sends = connection->sends;
+    uint32_t chunks = sends ? IB_WRITES_PER_CHUNK * IB_SENDS_IN_FLIGHT : IB_REQUESTS,
+             adverts = sends ? IB_ADVERTS : IB_ADVERTS_IN_FLIGHT;
+    connection->inbox = ib_inbox_open(device, (unsigned)pairs * chunks + adverts + (sends ? 0 : IB_FLUSHES));
+    if (!connection->inbox)
         return fail_to(connection, "make a completion queue", errno);
-    for (int pair = 0; pair < pairs; pair++) {
-        result = connection->sends
-                     ? create_pair(connection, IB_REQUESTS, IB_ADVERTS, &connection->queue_pairs[pair])
-                     : create_pair(connection, IB_ADVERTS_IN_FLIGHT, IB_REQUESTS, &connection->queue_pairs[pair]);
+    for (int pair = 0; pair < pairs; pair++, adverts = 1) {
+        result =
+            create_pair(connection, sends ? chunks : adverts, sends ? adverts : chunks, &connection->queue_pairs[pair]);
         if (result)
             return result;
         connection->own.queue_pair_numbers[pair] = connection->queue_pairs[pair]->qp_num;
@@ -196,6 +218,8 @@ ncclResult_t ib_connection_prepare(struct ib_connection *connection) {
     }
     for (int i = 0; i < IB_ADVERTS && connection->sends && !error; i++)
         error = ib_expect_advert(connection, (uint64_t)i);
+    if (sends)
+        describe_options(connection);
     return error ? fail_to(connection, "post receives", error) : ncclSuccess;
 }
 
@@ -268,9 +292,14 @@ bool ib_connection_join(struct ib_connection *connection) {
                            "the peer gave up during set-up, while its port could not be reached");
     if (connection->failure || !tutti_retry_is_due(&connection->join_retry) || check_ends_match(connection))
         return false;
+    struct ibv_port_attr port;
+    if (connection->join_retry.failures && (connection->failure = ib_device_check_port(connection->device, &port)))
+        return false;
     int error = 0;
+    bool has_options = false;
     while (!error && connection->pairs_joined < connection->own.queue_pairs) {
         int pair = connection->pairs_joined;
+        has_options = take_peers_options(connection, connection->queue_pairs[pair]);
         error = join_pair(connection, connection->queue_pairs[pair], &connection->peer,
                           connection->peer.queue_pair_numbers[pair]);
         connection->pairs_joined += !error;
@@ -280,11 +309,13 @@ bool ib_connection_join(struct ib_connection *connection) {
                          ib_gid_format(&connection->peer.gid).text, tutti_errno_text(error));
     else if (error)
         fail_to_join(connection, error);
+    else if (has_options && !connection->sends)
+        describe_options(connection);
     return !error;
 }
 
 ncclResult_t ib_connection_add_flush_pair(struct ib_connection *connection) {
-    ncclResult_t result = create_pair(connection, IB_REQUESTS, 1, &connection->flush_pair);
+    ncclResult_t result = create_pair(connection, IB_FLUSHES, 1, &connection->flush_pair);
     int error =
         result ? 0 : join_pair(connection, connection->flush_pair, &connection->own, connection->flush_pair->qp_num);
     return error ? fail_to_join(connection, error) : result;

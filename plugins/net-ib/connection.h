@@ -1,5 +1,5 @@
-/* One end of an IB connection. It owns reliable (RC) queue pairs on one completion queue, and the TCP socket over which
- * they were set up. The socket stays open to show when the peer has gone.
+/* One end of an IB connection. It owns reliable (RC) queue pairs, an inbox on a shared completion queue, and, only
+ * while it is being set up, a TCP socket. So it notices a lost peer only if it has something to send.
  *
  * For each irecv, the receiver sends an advert of its buffers (NCCL's clear-to-send). The sender RDMA-writes a message
  * into one of them, in a chunk per queue pair if it is large. Each chunk's immediate data names the request, the buffer
@@ -8,32 +8,26 @@
 #define TUTTI_NET_IB_CONNECTION_H
 
 #include "plugins/common/handshake.h"
-#include "plugins/common/retry.h"
-#include "plugins/net-ib/device.h"
+#include "plugins/net-ib/completions.h"
 
 enum {
-    IB_MAX_QUEUE_PAIRS = 16,
     IB_ADVERTS = NCCL_NET_MAX_REQUESTS,
     IB_REQUESTS = IB_ADVERTS * IB_MAX_RECEIVES,
     IB_ADVERTS_IN_FLIGHT = 2 * IB_ADVERTS, /* their acknowledgements may trail the data that they called for */
+    IB_SENDS_IN_FLIGHT = 64,               /* not yet acknowledged; isend takes no more until some are */
+    IB_WRITES_PER_CHUNK = 2,               /* at most: one without immediate data, and one with */
+    IB_FLUSHES = 2 * IB_ADVERTS,
 };
 
-/* A work request's id is the index of its request, or one of these. The last is followed by one per queue pair. */
-enum { IB_ADVERT_SENT = IB_REQUESTS, IB_ADVERT_CAME, IB_CHUNK_CAME };
-
-struct ib_settings {
-    int gid_index, service_level, traffic_class; /* -1 if not set */
-    int timeout, retry_count, queue_pairs, relaxed_ordering, partition;
-    int strict_gpu_receives, flush_disabled;
-    int comm_traffic_class; /* the communicator's: a service level on InfiniBand, a traffic class on RoCE */
-    struct tutti_retry_policy join_retries;
-};
+/* A completion's `work` is the index of its request, or one of these. The last is followed by one per queue pair. */
+enum { IB_UNSIGNALLED = IB_REQUESTS, IB_ADVERTS_SENT, IB_ADVERT_CAME, IB_CHUNK_CAME };
 
 /* The ends exchange this struct. The receiver follows the sender in the number of queue pairs and the classes. */
 struct ib_endpoint {
     union ibv_gid gid;
     uint32_t queue_pair_numbers[IB_MAX_QUEUE_PAIRS];
     uint32_t first_packet;
+    uint32_t ece_vendor, ece_options; /* what the sender offers, or the receiver has accepted; vendor 0 for none */
     uint16_t lid;
     uint8_t queue_pairs, mtu, is_roce, needs_routing, service_level, traffic_class, port;
     char device[35];
@@ -64,13 +58,14 @@ struct ib_connection {
     struct tutti_line line;
     struct ib_endpoint own, peer;
     uint32_t gid_index, max_inline;
-    struct ibv_cq *completions;
+    size_t split_above; /* a larger message is sent so that it can be routed adaptively */
+    struct ib_inbox *inbox;
     struct ibv_qp *queue_pairs[IB_MAX_QUEUE_PAIRS], *flush_pair;
     int pairs_joined;
     struct tutti_retry join_retry;
     ncclResult_t failure;
-    int64_t next_line_check;
-    bool line_closed;
+    struct ib_completion first_error; /* this and the next become the failure when a call has to fail for them */
+    bool has_lost_queue;
 
     struct ib_mailbox {
         struct ib_advert adverts[IB_ADVERTS];
@@ -79,7 +74,8 @@ struct ib_connection {
     struct ibv_mr *mailbox_mr;
     uint64_t adverts_come, adverts_used; /* a sender's */
     unsigned buffers_filled;             /* a bit for each of the oldest advert's */
-    int adverts_in_flight;               /* a receiver's */
+    int sends_in_flight;
+    uint64_t adverts_sent, adverts_acknowledged; /* a receiver's */
     unsigned next_request, next_pair;
     struct ib_request requests[IB_REQUESTS];
 };

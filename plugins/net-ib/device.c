@@ -1,8 +1,10 @@
 #include "plugins/net-ib/device.h"
 
+#include "plugins/common/array.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
-#include "plugins/net-ib/hca_filter.h"
+#include "plugins/net-ib/events.h"
+#include "plugins/net-ib/ports.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -10,19 +12,18 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_DEVICES = 32 };
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int users, device_count;
-static struct ib_device devices[MAX_DEVICES];
+static struct ib_device devices[IB_MAX_DEVICES];
 
-/* Both fields have one bit set. */
-static int speed_in_mbps(const struct ibv_port_attr *port) {
-    static const int lanes[] = {1, 4, 8, 12, 2},
-                     lane_speeds[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
-    int width = ffs(port->active_width), speed = ffs(port->active_speed);
-    return width && width <= 5 && speed ? lanes[width - 1] * lane_speeds[speed - 1] : 0;
-}
+struct search {
+    const char *filter;
+    const struct ib_gid_request *gid;
+    struct ib_port *ports;
+    size_t count, capacity;
+    char passed_over[768];
+    bool blames_setting;
+};
 
 /* Where the GPU drivers show that they let RDMA cards pin their memory. */
 static bool has_peer_memory(void) {
@@ -40,112 +41,160 @@ static bool has_dma_buf(struct ibv_pd *domain) {
     return !ibv_reg_dmabuf_mr(domain, 0, 0, 0, -1, 0) && errno != EOPNOTSUPP && errno != EPROTONOSUPPORT;
 }
 
-static void describe(struct ib_device *device, const struct ibv_device_attr *card, const struct ibv_port_attr *port,
-                     struct ib_placement placement) {
-    char path[IBV_SYSFS_PATH_MAX + sizeof "/device"];
-    snprintf(path, sizeof path, "%s/device", device->context->device->ibdev_path);
+static void describe(struct ib_device *device, const struct ibv_device_attr *card, const struct ib_port *port) {
+    device->max_completions = (unsigned)card->max_cqe;
     device->properties = (ncclNetProperties_v12_t){
         .name = device->name,
-        .pciPath = realpath(path, NULL),
+        .pciPath = ib_card_pci_path(port->card),
         .guid = card->sys_image_guid,
         .ptrSupport = NCCL_PTR_HOST | (has_peer_memory() ? NCCL_PTR_CUDA : 0) |
                       (has_dma_buf(device->domain) ? NCCL_PTR_DMABUF : 0),
         .regIsGlobal = 1,
-        .speed = speed_in_mbps(port),
+        .speed = port->speed,
         .port = device->port,
         .maxComms = card->max_qp,
         .maxRecvs = IB_MAX_RECEIVES,
         .netDeviceType = NCCL_NET_DEVICE_HOST,
         .vProps = {.ndevs = 1, .devs = {device_count}},
-        .maxP2pBytes = port->max_msg_sz < IB_MAX_MESSAGE ? port->max_msg_sz : IB_MAX_MESSAGE,
+        .maxP2pBytes = port->max_message < IB_MAX_MESSAGE ? port->max_message : IB_MAX_MESSAGE,
         .maxCollBytes = IB_MAX_MESSAGE,
         .maxMultiRequestSize = 1,
-        .railId = placement.rail,
-        .planeId = placement.plane,
+        .railId = port->placement.rail,
+        .planeId = port->placement.plane,
     };
 }
 
+/* Port 0 means the whole card. */
+static void pass_over(struct search *search, struct ibv_device *card, int port, const char *problem) {
+    char name[IBV_SYSFS_NAME_MAX + sizeof " port -2147483648"];
+    size_t used = strlen(search->passed_over);
+    snprintf(name, sizeof name, port ? "%s port %d" : "%s", ibv_get_device_name(card), port);
+    snprintf(search->passed_over + used, sizeof search->passed_over - used, " [%s: %s]", name, problem);
+    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "%s is not used: %s", name, problem);
+}
+
 /* Returns null, or why the port is of no use. */
-static const char *add_port(struct ibv_device *card, const struct ibv_device_attr *attributes, uint8_t number,
-                            const char *filter) {
+static const char *open_device(const struct ib_port *port, const struct ib_gid_request *request) {
     struct ib_device *device = &devices[device_count];
-    struct ib_placement placement;
-    struct ibv_port_attr port;
-    *device = (struct ib_device){.port = number, .regions_lock = PTHREAD_MUTEX_INITIALIZER};
-    snprintf(device->name, sizeof device->name, "%s", ibv_get_device_name(card));
-    if (!ib_hca_filter_accepts(filter, device->name, number, &placement))
-        return "left out by NCCL_IB_HCA";
-    device->context = ibv_open_device(card);
+    struct ibv_device_attr card;
+    *device = (struct ib_device){.port = port->number,
+                                 .was_routable = port->is_routable,
+                                 .context = ibv_open_device(port->card),
+                                 .regions_lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .queues_lock = PTHREAD_MUTEX_INITIALIZER};
     if (!device->context)
         return tutti_errno_text(errno);
-    int error = ibv_query_port(device->context, number, &port);
-    const char *problem = error ? tutti_errno_text(error) : port.state != IBV_PORT_ACTIVE ? "not active" : NULL;
-    if (!problem && !(device->domain = ibv_alloc_pd(device->context)))
-        problem = tutti_errno_text(errno);
-    if (problem) {
+    snprintf(device->name, sizeof device->name, "%s", ibv_get_device_name(port->card));
+    int error = ibv_query_device(device->context, &card);
+    if (error || !(device->domain = ibv_alloc_pd(device->context))) {
+        const char *problem = tutti_errno_text(error ? error : errno);
         ibv_close_device(device->context);
         return problem;
     }
-    describe(device, attributes, &port, placement);
-    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "IB device %d is %s port %d (%s)", device_count++, device->name, number,
-                     port.link_layer == IBV_LINK_LAYER_ETHERNET ? "RoCE" : "InfiniBand");
+    describe(device, &card, port);
+    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "IB device %d is %s port %d (%s, %d Mbit/s)", device_count++, device->name,
+                     device->port, port->is_roce ? "RoCE" : "InfiniBand", port->speed);
+    if (port->is_roce && request->index < 0 && request->has_range && !ib_subnet_contains(&request->range, &port->gid))
+        ib_keep_warning("%s port %d has no address in NCCL_IB_ADDR_RANGE, and uses %s", device->name, device->port,
+                        ib_gid_format(&port->gid).text);
     return NULL;
 }
 
-static void add_card(struct ibv_device *card, const char *filter, FILE *passed_over) {
+static void close_devices(void) {
+    while (device_count) {
+        struct ib_device *device = &devices[--device_count];
+        free(device->properties.pciPath);
+        ibv_dealloc_pd(device->domain);
+        ibv_close_device(device->context);
+    }
+}
+
+/* Returns null, or why the port is of no use, which may be text in `gid`. */
+static const char *add_port(struct search *search, struct ibv_context *context, uint8_t number,
+                            struct ib_gid_choice *gid) {
+    struct ib_port port = {.card = context->device, .number = number};
+    struct ibv_port_attr attributes;
+    if (!ib_hca_filter_accepts(search->filter, ibv_get_device_name(port.card), number, &port.placement))
+        return "left out by NCCL_IB_HCA";
+    int error = ib_port_query(context, number, &attributes, &port.speed);
+    if (error || !ib_port_is_up(&attributes))
+        return error ? tutti_errno_text(error) : "not active";
+    ncclResult_t result = ib_gid_choose(context, number, &attributes, search->gid, gid);
+    search->blames_setting |= result == ncclInvalidUsage;
+    if (result)
+        return gid->problem;
+    if (!TUTTI_RESERVE(search->ports, search->capacity, search->count + 1))
+        return tutti_errno_text(ENOMEM);
+    port.is_roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+    port.is_confined = ib_subnet_confining(&gid->entry, &port.subnet);
+    port.gid = gid->entry.gid;
+    port.is_routable = gid->is_routable;
+    port.pci_address = ib_card_pci_address(port.card);
+    port.max_message = attributes.max_msg_sz;
+    search->ports[search->count++] = port;
+    return NULL;
+}
+
+static void add_card(struct search *search, struct ibv_device *card) {
     struct ibv_device_attr attributes = {0};
     struct ibv_context *context = ibv_open_device(card);
     int error = context ? ibv_query_device(context, &attributes) : errno;
+    /* iWARP cannot be connected by hand, and EFA has no reliable connections. */
+    bool is_usable = context && !error && card->transport_type == IBV_TRANSPORT_IB;
+    if (!is_usable)
+        pass_over(search, card, 0, error ? tutti_errno_text(error) : "neither InfiniBand nor RoCE");
+    for (int port = 1; is_usable && port <= attributes.phys_port_cnt; port++) {
+        struct ib_gid_choice gid;
+        const char *problem = add_port(search, context, (uint8_t)port, &gid);
+        if (problem)
+            pass_over(search, card, port, problem);
+    }
     if (context)
         ibv_close_device(context);
-    /* iWARP cannot be connected by hand, and EFA has no reliable connections. */
-    if (error || card->transport_type != IBV_TRANSPORT_IB) {
-        fprintf(passed_over, " [%s: %s]", ibv_get_device_name(card),
-                error ? tutti_errno_text(error) : "neither InfiniBand nor RoCE");
-        return;
-    }
-    for (int port = 1; port <= attributes.phys_port_cnt && device_count < MAX_DEVICES; port++) {
-        const char *problem = add_port(card, &attributes, (uint8_t)port, filter);
+}
+
+static void open_best_ports(struct search *search) {
+    if (!search->filter)
+        search->count = ib_ports_keep_fastest(search->ports, search->count);
+    ib_ports_sort(search->ports, search->count);
+    for (size_t i = 0; i < search->count; i++) {
+        const struct ib_port *port = &search->ports[i];
+        const char *problem = device_count < IB_MAX_DEVICES ? open_device(port, search->gid) : "too many ports";
         if (problem)
-            fprintf(passed_over, " [%s port %d: %s]", ibv_get_device_name(card), port, problem);
+            pass_over(search, port->card, port->number, problem);
     }
 }
 
-static int compare_cards(const void *a, const void *b) {
-    return strverscmp(ibv_get_device_name(*(struct ibv_device *const *)a),
-                      ibv_get_device_name(*(struct ibv_device *const *)b));
-}
-
-/* In the order of their names, so that like hosts number them alike. */
-static ncclResult_t find_devices(void) {
-    char reasons[768] = "";
-    const char *filter = tutti_plugin_setting("NCCL_IB_HCA");
+static ncclResult_t find_devices(const struct ib_settings *settings) {
+    struct search search = {.filter = tutti_plugin_setting("NCCL_IB_HCA"), .gid = &settings->gid};
     int count = 0;
-    if (!ib_hca_filter_is_valid(filter))
+    if (!ib_hca_filter_is_valid(search.filter))
         return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "NCCL_IB_HCA=%s is not [^][=]NAME[:PORT[:RAIL[:PLANE]]],...",
-                                 filter);
+                                 search.filter);
     /* Before Linux 5.12, a fork would otherwise take registered pages away from the parent. */
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
         ibv_fork_init();
     struct ibv_device **cards = ibv_get_device_list(&count);
-    FILE *passed_over = cards && count ? fmemopen(reasons, sizeof reasons - 1, "w") : NULL;
-    if (passed_over) {
-        qsort(cards, (size_t)count, sizeof(struct ibv_device *), compare_cards);
-        for (int i = 0; i < count; i++)
-            add_card(cards[i], filter, passed_over);
-        fclose(passed_over);
-    }
+    for (int i = 0; cards && i < count; i++)
+        add_card(&search, cards[i]);
+    open_best_ports(&search);
+    free(search.ports);
     if (cards)
         ibv_free_device_list(cards);
-    if (device_count)
-        return ncclSuccess;
-    return TUTTI_PLUGIN_FAIL(*reasons && filter ? ncclInvalidUsage : ncclSystemError, "%s%s",
-                             *reasons ? "no RDMA port can be used:" : "libibverbs finds no RDMA card", reasons);
+    if (!device_count && !*search.passed_over)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "libibverbs finds no RDMA card");
+    if (!device_count)
+        return TUTTI_PLUGIN_FAIL(search.filter || search.blames_setting ? ncclInvalidUsage : ncclSystemError,
+                                 "no RDMA port can be used:%s", search.passed_over);
+    ncclResult_t result = ib_events_start(devices, device_count);
+    if (result)
+        close_devices();
+    return result;
 }
 
-ncclResult_t ib_devices_acquire(void) {
+ncclResult_t ib_devices_acquire(const struct ib_settings *settings) {
     pthread_mutex_lock(&lock);
-    ncclResult_t result = users ? ncclSuccess : find_devices();
+    ncclResult_t result = users ? ncclSuccess : find_devices(settings);
     users += result == ncclSuccess;
     pthread_mutex_unlock(&lock);
     return result;
@@ -153,11 +202,9 @@ ncclResult_t ib_devices_acquire(void) {
 
 void ib_devices_release(void) {
     pthread_mutex_lock(&lock);
-    for (users--; !users && device_count;) {
-        struct ib_device *device = &devices[--device_count];
-        free(device->properties.pciPath);
-        ibv_dealloc_pd(device->domain);
-        ibv_close_device(device->context);
+    if (!--users) {
+        ib_events_stop();
+        close_devices();
     }
     pthread_mutex_unlock(&lock);
 }
@@ -171,4 +218,13 @@ ncclResult_t ib_device_get(int index, struct ib_device **device) {
         return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "there is no device %d among %d", index, device_count);
     *device = &devices[index];
     return ncclSuccess;
+}
+
+ncclResult_t ib_device_check_port(const struct ib_device *device, struct ibv_port_attr *port) {
+    int error = ibv_query_port(device->context, device->port, port);
+    if (device->has_failed || error)
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "%s port %d cannot be used: %s", device->name, device->port,
+                                 error ? tutti_errno_text(error) : "the card has failed");
+    return ib_port_is_up(port) ? ncclSuccess
+                               : TUTTI_PLUGIN_FAIL(ncclSystemError, "%s port %d is down", device->name, device->port);
 }

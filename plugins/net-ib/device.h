@@ -1,30 +1,39 @@
-/* Lists the active ports of the host's RDMA NICs, each of which is a device of the plugin. The ABI numbers devices per
+/* Opens the chosen ports of the host's RDMA NICs, each of which is a device of the plugin. The ABI numbers devices per
  * process, so they are found by the first init and kept until the last finalize. */
 #ifndef TUTTI_NET_IB_DEVICE_H
 #define TUTTI_NET_IB_DEVICE_H
 
-#include <infiniband/verbs.h>
-#include <pthread.h>
-#include <stdbool.h>
-#include <tutti/net.h>
+#include "plugins/net-ib/settings.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum { IB_MAX_DEVICES = 32 };
 enum { IB_MAX_RECEIVES = 8 }; /* buffers in one irecv */
 #define IB_MAX_MESSAGE ((size_t)1 << 30)
 
 struct ib_device {
     char name[IBV_SYSFS_NAME_MAX];
     uint8_t port;
+    bool was_routable; /* at init */
     struct ibv_context *context;
     struct ibv_pd *domain;
     ncclNetProperties_v12_t properties;
     pthread_mutex_t regions_lock;
-    void *regions; /* a tsearch tree of those that can be shared */
+    void *regions; /* a tsearch tree of all registrations */
+    pthread_mutex_t queues_lock;
+    struct ib_completion_queue *queues;
+    unsigned max_completions; /* in one queue */
+    atomic_bool has_failed;   /* the card has reported a fatal error */
+    bool was_down;            /* as the events' thread last logged it */
 };
 
-/* Succeeds only if there is at least one device. */
-ncclResult_t ib_devices_acquire(void);
+/* Succeeds only if there is at least one device. The first caller's settings choose the ports. */
+ncclResult_t ib_devices_acquire(const struct ib_settings *settings);
 void ib_devices_release(void);
 int ib_device_count(void);
 ncclResult_t ib_device_get(int index, struct ib_device **device);
+/* Asks the card about the port, and fails unless it is up. */
+ncclResult_t ib_device_check_port(const struct ib_device *device, struct ibv_port_attr *port);
 
 #endif

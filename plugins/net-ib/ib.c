@@ -1,4 +1,4 @@
-/* The plugin for InfiniBand and RoCE, on libibverbs. It runs no thread. */
+/* The plugin for InfiniBand and RoCE, on libibverbs. Its only thread logs the cards' events. */
 #include "plugins/net-ib/connection.h"
 #include "plugins/net-ib/memory.h"
 #include "plugins/net-ib/setup.h"

@@ -41,6 +41,8 @@ static int compare_regions(const void *first, const void *second) {
         return (uintptr_t)a->start < (uintptr_t)b->start ? -1 : 1;
     if (a->size != b->size)
         return a->size < b->size ? -1 : 1;
+    if (a->is_dma_buf != b->is_dma_buf)
+        return a->is_dma_buf - b->is_dma_buf;
     return a->type != b->type ? a->type - b->type : a->access - b->access;
 }
 
@@ -70,7 +72,7 @@ static ncclResult_t add_region(const struct ib_connection *connection, struct ib
                                                                 : "GPU memory",
                                  device->name, tutti_errno_text(error), ib_memlock_hint(error).text);
     }
-    region->shared = fd < 0 && tsearch(region, &device->regions, compare_regions);
+    region->shared = tsearch(region, &device->regions, compare_regions) != NULL;
     *added = region;
     return ncclSuccess;
 }
@@ -79,10 +81,10 @@ ncclResult_t ib_register_dma_buf(void *comm, void *data, size_t size, int type, 
                                  void **mhandle) {
     const struct ib_connection *connection = comm;
     struct ib_device *device = connection->device;
-    struct ib_region wanted = {.start = data, .size = size, .type = type, .access = choose_access(connection, type)};
+    struct ib_region wanted = {
+        .start = data, .size = size, .type = type, .access = choose_access(connection, type), .is_dma_buf = fd >= 0};
     pthread_mutex_lock(&device->regions_lock);
-    struct ib_region *const *found =
-        fd < 0 ? (struct ib_region *const *)tfind(&wanted, &device->regions, compare_regions) : NULL;
+    struct ib_region *const *found = (struct ib_region *const *)tfind(&wanted, &device->regions, compare_regions);
     struct ib_region *region = found ? *found : NULL;
     ncclResult_t result = region ? ncclSuccess : add_region(connection, wanted, offset, fd, &region);
     if (!result) {

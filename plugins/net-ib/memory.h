@@ -1,5 +1,6 @@
 /* Registers memory with a device. Connections that register the same range with the same rights share the registration,
- * so that it counts once against the memlock limit. No registration outlives its last deregMr, so none can go stale. */
+ * so that it counts once against the memlock limit. A dma-buf is known by its range too, since each export of a range
+ * is another file. No registration outlives its last deregMr, so none can go stale. */
 #ifndef TUTTI_NET_IB_MEMORY_H
 #define TUTTI_NET_IB_MEMORY_H
 
@@ -9,7 +10,7 @@ struct ib_region {
     char *start;
     size_t size;
     int type, access, users; /* access is what was asked for */
-    bool shared;
+    bool is_dma_buf, shared;
     struct ibv_mr *mr; /* null for an empty range */
 };
 

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PROTOCOL "TuttiI1"
+#define PROTOCOL "TuttiI2"
 
 enum step { PREPARE, TELL, HEAR, JOIN, TELL_READY, HEAR_READY, DONE };
 static const enum step senders_steps[] = {PREPARE, TELL, HEAR, JOIN, TELL_READY, DONE};
@@ -37,55 +37,14 @@ struct listener {
     struct attempt attempt;
 };
 
-static ncclResult_t read_settings(const ncclNetCommConfig_v12_t *config, struct ib_settings *settings) {
-    int disabled = 0;
-    *settings =
-        (struct ib_settings){.gid_index = -1,
-                             .service_level = -1,
-                             .traffic_class = -1,
-                             .timeout = 20,
-                             .retry_count = 7,
-                             .queue_pairs = 1,
-                             .relaxed_ordering = 1,
-                             .strict_gpu_receives = 1,
-                             .join_retries = TUTTI_DEFAULT_RETRY_POLICY,
-                             .comm_traffic_class = config ? config->trafficClass : NCCL_NET_TRAFFIC_CLASS_UNDEF};
-    const struct {
-        const char *name;
-        int least, most, *value;
-    } numbers[] = {
-        {"NCCL_IB_DISABLE", 0, 1, &disabled},
-        {"NCCL_IB_GID_INDEX", -1, 255, &settings->gid_index},
-        {"NCCL_IB_TIMEOUT", 0, 31, &settings->timeout},
-        {"NCCL_IB_RETRY_CNT", 0, 7, &settings->retry_count},
-        {"NCCL_IB_PKEY", 0, UINT16_MAX, &settings->partition},
-        {"NCCL_IB_SL", -1, 15, &settings->service_level},
-        {"NCCL_IB_TC", -1, 255, &settings->traffic_class},
-        {"NCCL_IB_QPS_PER_CONNECTION", 1, IB_MAX_QUEUE_PAIRS, &settings->queue_pairs},
-        {"NCCL_IB_PCI_RELAXED_ORDERING", 0, 2, &settings->relaxed_ordering},
-        {"RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", 0, 1, &settings->strict_gpu_receives},
-        {"NCCL_GDR_FLUSH_DISABLE", 0, 1, &settings->flush_disabled},
-        {"NCCL_IB_MQP_RETRY_CNT", 0, INT_MAX, &settings->join_retries.count},
-        {"NCCL_IB_MQP_RETRY_SLEEP_MSEC", 0, INT_MAX, &settings->join_retries.pause_ms},
-    };
-    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
-        ncclResult_t result = tutti_plugin_number(numbers[i].name, numbers[i].least, numbers[i].most, numbers[i].value);
-        if (result)
-            return result;
-        if (disabled)
-            return TUTTI_PLUGIN_FAIL(ncclSystemError, "NCCL_IB_DISABLE is 1");
-    }
-    return ncclSuccess;
-}
-
 ncclResult_t ib_init(void **opaque, uint64_t comm_id, ncclNetCommConfig_v12_t *config, ncclDebugLogger_t logger,
                      ncclProfilerCallback_t profiler) {
     struct ib_settings settings;
     struct tutti_interfaces interfaces;
     tutti_plugin_set_logger(logger);
-    ncclResult_t result = read_settings(config, &settings);
+    ncclResult_t result = ib_settings_read(config, &settings);
     if (!result)
-        result = ib_devices_acquire();
+        result = ib_devices_acquire(&settings);
     if (result)
         return result;
     result = tutti_plugin_interfaces(&interfaces);
@@ -152,19 +111,29 @@ static ncclResult_t advance(struct attempt *attempt, void **made) {
     for (; *attempt->step != DONE && take_step(attempt); attempt->step++)
         attempt->moved = 0;
     ncclResult_t result = attempt->connection->failure;
-    if (result)
+    if (result) {
         ib_connection_close(attempt->connection);
-    else if (*attempt->step == DONE)
+    } else if (*attempt->step == DONE) {
+        tutti_fd_close(attempt->connection->line.fd);
+        attempt->connection->line.fd = -1;
         *made = attempt->connection;
+    }
     if (result || *made)
         attempt->connection = NULL;
     return result;
 }
 
+static ncclResult_t find_working_device(int index, struct ib_device **device) {
+    struct ibv_port_attr port;
+    ib_give_kept_warnings();
+    ncclResult_t result = ib_device_get(index, device);
+    return result ? result : ib_device_check_port(*device, &port);
+}
+
 static ncclResult_t begin_attempt(struct context *context, int index, const void *handle, struct attempt **begun) {
     struct ib_device *device = NULL;
     struct tutti_line line;
-    ncclResult_t result = ib_device_get(index, &device);
+    ncclResult_t result = find_working_device(index, &device);
     if (!result)
         result = tutti_dialer_connect(context->dialer, &context->interface, handle, &line);
     if (result || line.fd < 0)
@@ -207,7 +176,7 @@ ncclResult_t ib_listen(void *opaque, int device, void *handle, void **opened) {
     if (!listener)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a listener");
     *listener = (struct listener){.settings = context->settings};
-    ncclResult_t result = ib_device_get(device, &listener->device);
+    ncclResult_t result = find_working_device(device, &listener->device);
     if (!result)
         result = tutti_listener_open(PROTOCOL, &context->interface, handle, &listener->tcp);
     if (result)

@@ -1,5 +1,6 @@
 /* Makes a communicator's context, and sets up connections without blocking. The ends exchange what their queue pairs
- * need over TCP, and the sender then says that it is ready for adverts. These functions have the ABI's signatures. */
+ * need over TCP, and the sender then says that it is ready for adverts. Both then close the socket. These functions
+ * have the ABI's signatures. */
 #ifndef TUTTI_NET_IB_SETUP_H
 #define TUTTI_NET_IB_SETUP_H
 

@@ -7,84 +7,80 @@
 
 #include <errno.h>
 #include <string.h>
-#include <time.h>
 
-enum { POLL_BATCH = 16, SMALLEST_CHUNK = 16 * 1024, CHUNK_ALIGNMENT = 128, LINE_CHECK_MS = 100 };
+enum { SMALLEST_CHUNK = 16 * 1024, CHUNK_ALIGNMENT = 128, BULK_UNIT = 4096 };
+/* Nothing waits for an advert's completion, but a send queue frees its entries only up to one that is signalled. */
+enum { ADVERTS_PER_SIGNAL = 16 };
+_Static_assert(IB_ADVERTS + ADVERTS_PER_SIGNAL <= IB_ADVERTS_IN_FLIGHT, "unsignalled adverts could hold up a receive");
 
 /* A chunk's immediate data. No chunks means that the message was too large, and is not coming. */
 union notice {
     uint32_t word;
     struct {
-        uint8_t request, buffer, chunks;
+        uint32_t request : 5, buffer : 3, chunks : 5;
+        uint32_t bulk : 19; /* how many BULK_UNITs of the chunk came just before, in a write without immediate data */
     };
 };
+_Static_assert(IB_ADVERTS == 1 << 5 && IB_MAX_RECEIVES == 1 << 3 && IB_MAX_QUEUE_PAIRS < 1 << 5 &&
+                   IB_MAX_MESSAGE / BULK_UNIT < 1 << 19,
+               "a notice's fields do not fit");
 
 static ncclResult_t fail_to_post(struct ib_connection *connection, int error) {
     return ib_connection_fail(connection, ncclSystemError, "cannot post a work request: %s", tutti_errno_text(error));
 }
 
-static void take_chunk(struct ib_connection *connection, const struct ibv_wc *completion) {
-    union notice notice = {completion->imm_data};
+static void take_chunk(struct ib_connection *connection, const struct ib_completion *completion) {
+    union notice notice = {completion->immediate};
     struct ib_request *request = &connection->requests[notice.request];
-    int error = ib_expect_chunk(connection, (unsigned)(completion->wr_id - IB_CHUNK_CAME));
+    int error = ib_expect_chunk(connection, (unsigned)(completion->work - IB_CHUNK_CAME));
     if (error)
         fail_to_post(connection, error);
-    if (notice.request >= IB_ADVERTS || !request->connection || !request->awaited || notice.buffer >= request->count) {
+    if (!request->connection || !request->awaited || notice.buffer >= request->count) {
         ib_connection_fail(connection, ncclInternalError, "the peer wrote to a buffer that was not on offer");
     } else if (!notice.chunks) {
         ib_connection_fail(connection, ncclInvalidUsage, "a message does not fit its receive of %u bytes",
                            connection->mailbox->adverts[notice.request].buffers[notice.buffer].size);
     } else {
-        request->sizes[notice.buffer] += (int)completion->byte_len;
+        request->sizes[notice.buffer] += notice.bulk * BULK_UNIT + (int)completion->size;
         request->awaited -= ++request->chunks[notice.buffer] == notice.chunks;
     }
 }
 
-static void take_completion(struct ib_connection *connection, const struct ibv_wc *completion) {
-    enum ibv_wc_status status = completion->status;
-    if (status != IBV_WC_SUCCESS)
-        ib_connection_fail(
-            connection,
-            status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_REM_ACCESS_ERR ? ncclRemoteError : ncclSystemError,
-            "a work request ended with status %d, %s (vendor error %#x)%s", (int)status, ibv_wc_status_str(status),
-            completion->vendor_err,
-            status == IBV_WC_RETRY_EXC_ERR ? ". The peer or the link is down, or needs longer than NCCL_IB_TIMEOUT"
-                                           : "");
-    else if (completion->wr_id >= IB_CHUNK_CAME)
+static void take_completion(struct ib_connection *connection, const struct ib_completion *completion) {
+    if (completion->status != IBV_WC_SUCCESS)
+        connection->first_error = connection->first_error.status ? connection->first_error : *completion;
+    else if (completion->work >= IB_CHUNK_CAME)
         take_chunk(connection, completion);
-    else if (completion->wr_id == IB_ADVERT_CAME)
+    else if (completion->work == IB_ADVERT_CAME)
         connection->adverts_come++;
-    else if (completion->wr_id == IB_ADVERT_SENT)
-        connection->adverts_in_flight--;
-    else
-        connection->requests[completion->wr_id].awaited--;
+    else if (completion->work == IB_ADVERTS_SENT)
+        connection->adverts_acknowledged += ADVERTS_PER_SIGNAL;
+    else if (completion->work != IB_UNSIGNALLED && !--connection->requests[completion->work].awaited)
+        connection->sends_in_flight -= connection->sends;
 }
 
 static void poll_completions(struct ib_connection *connection) {
-    struct ibv_wc completions[POLL_BATCH];
-    for (int count = POLL_BATCH; count == POLL_BATCH;) {
-        count = ibv_poll_cq(connection->completions, POLL_BATCH, completions);
-        if (count < 0)
-            ib_connection_fail(connection, ncclSystemError, "cannot poll the completion queue");
-        for (int i = 0; i < count; i++)
-            take_completion(connection, &completions[i]);
-    }
+    bool works = ib_inbox_fill(connection->inbox) && !connection->device->has_failed;
+    for (struct ib_completion completion; ib_inbox_take(connection->inbox, &completion);)
+        take_completion(connection, &completion);
+    connection->has_lost_queue = !works;
 }
 
-/* For a caller that has to wait. A queue pair with nothing to send never learns that its peer is gone, but the socket
- * does. What was on its way by then has until the next check. */
-static ncclResult_t check_line(struct ib_connection *connection) {
-    struct timespec time;
-    char byte;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-    int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
-    if (now < connection->next_line_check)
+/* The library takes a failure's cause from what the failing call has logged on its thread. So an error that a poll has
+ * found is logged here, by the call that returns it. */
+static ncclResult_t check_health(struct ib_connection *connection) {
+    enum ibv_wc_status status = connection->first_error.status;
+    if (connection->failure || (status == IBV_WC_SUCCESS && !connection->has_lost_queue))
         return connection->failure;
-    connection->next_line_check = now + LINE_CHECK_MS;
-    if (connection->line_closed)
-        return ib_connection_fail(connection, ncclRemoteError, "the peer closed the connection");
-    connection->line_closed = recv(connection->line.fd, &byte, 1, 0) >= 0 || !tutti_should_retry(errno);
-    return connection->failure;
+    if (status == IBV_WC_SUCCESS)
+        return ib_connection_fail(connection, ncclSystemError, "the %s has failed",
+                                  connection->device->has_failed ? "card" : "completion queue");
+    return ib_connection_fail(
+        connection,
+        status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_REM_ACCESS_ERR ? ncclRemoteError : ncclSystemError,
+        "a work request ended with status %d, %s (vendor error %#x)%s", (int)status, ibv_wc_status_str(status),
+        connection->first_error.vendor_error,
+        status == IBV_WC_RETRY_EXC_ERR ? ". The peer or the link is down, or needs longer than NCCL_IB_TIMEOUT" : "");
 }
 
 /* Null if those from `first` up to `end` are all taken. */
@@ -109,7 +105,7 @@ static ncclResult_t check_buffer(const struct ib_region *region, const char *dat
 
 /* The buffer of the oldest advert that waits for this tag, or -1. */
 static int find_buffer(struct ib_connection *connection, int tag) {
-    if (connection->adverts_used == connection->adverts_come)
+    if (connection->adverts_used == connection->adverts_come || connection->sends_in_flight == IB_SENDS_IN_FLIGHT)
         poll_completions(connection);
     const struct ib_advert *advert = &connection->mailbox->adverts[connection->adverts_used % IB_ADVERTS];
     for (uint32_t i = 0;
@@ -130,8 +126,8 @@ static struct target take_buffer(struct ib_connection *connection, int index) {
     const struct ib_advert *advert = &connection->mailbox->adverts[connection->adverts_used % IB_ADVERTS];
     struct target target = {
         advert->buffers[index].address, advert->buffers[index].key, advert->buffers[index].size, {0}};
-    target.notice.request = (uint8_t)advert->request;
-    target.notice.buffer = (uint8_t)index;
+    target.notice.request = advert->request % IB_ADVERTS;
+    target.notice.buffer = (unsigned)index % IB_MAX_RECEIVES;
     connection->buffers_filled |= 1u << index;
     if ((uint32_t)__builtin_popcount(connection->buffers_filled) == advert->count) {
         connection->buffers_filled = 0;
@@ -142,35 +138,53 @@ static struct target take_buffer(struct ib_connection *connection, int index) {
     return target;
 }
 
+/* Only a write without immediate data may be routed adaptively, so a large message's bulk goes ahead in such a write.
+ *
+ * The write with immediate data is always signalled. It may be the connection's last, and a later write that asked for
+ * its acknowledgement would cost a round trip, and fail if the receiver had closed by then. */
 static void write_chunk(struct ib_connection *connection, struct ib_request *request, const struct target *target,
                         const struct ib_region *region, const char *data, size_t offset, size_t size) {
-    struct ibv_sge source = {(uintptr_t)data + offset, (uint32_t)size, size ? region->mr->lkey : 0};
-    struct ibv_send_wr work = {
-        .wr_id = (uint64_t)(request - connection->requests),
-        .sg_list = &source,
-        .num_sge = size != 0,
+    union notice notice = target->notice;
+    notice.bulk = (size_t)*request->sizes > connection->split_above ? size / BULK_UNIT & ((1 << 19) - 1) : 0;
+    uint32_t bulk = (uint32_t)notice.bulk * BULK_UNIT, rest = (uint32_t)size - bulk, key = size ? region->mr->lkey : 0;
+    bool is_inline = rest && rest <= connection->max_inline && region->type == NCCL_PTR_HOST;
+    struct ibv_send_wr last = {
+        .wr_id = connection->inbox->first_id + (uint64_t)(request - connection->requests),
+        .sg_list = &(struct ibv_sge){(uintptr_t)data + offset + bulk, rest, key},
+        .num_sge = rest != 0,
         .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
-        .send_flags = size && size <= connection->max_inline && region->type == NCCL_PTR_HOST ? IBV_SEND_INLINE : 0,
-        .imm_data = target->notice.word,
+        .send_flags = IBV_SEND_SIGNALED | (is_inline ? IBV_SEND_INLINE : 0),
+        .imm_data = notice.word,
+        .wr.rdma = {target->address + offset + (rest ? bulk : 0), target->key},
+    };
+    struct ibv_send_wr first = {
+        .wr_id = connection->inbox->first_id + IB_UNSIGNALLED,
+        .next = &last,
+        .sg_list = &(struct ibv_sge){(uintptr_t)data + offset, bulk, key},
+        .num_sge = 1,
+        .opcode = IBV_WR_RDMA_WRITE,
         .wr.rdma = {target->address + offset, target->key},
     };
     struct ibv_send_wr *refused;
-    int error =
-        ibv_post_send(connection->queue_pairs[connection->next_pair++ % connection->own.queue_pairs], &work, &refused);
+    int error = ibv_post_send(connection->queue_pairs[connection->next_pair++ % connection->own.queue_pairs],
+                              bulk ? &first : &last, &refused);
     if (error)
         fail_to_post(connection, error);
 }
 
 ncclResult_t ib_send(void *comm, void *data, size_t size, int tag, void *mhandle, void *profile, void **handle) {
     struct ib_connection *connection = comm;
-    ncclResult_t result = connection->failure ? connection->failure : check_buffer(mhandle, data, size);
+    ncclResult_t result = check_health(connection) ? connection->failure : check_buffer(mhandle, data, size);
     *handle = NULL;
     if (result)
         return result;
     int buffer = find_buffer(connection, tag);
-    struct ib_request *request = buffer < 0 ? NULL : find_request(connection, 0, IB_REQUESTS);
-    if (!request)
-        return check_line(connection);
+    struct ib_request *request = buffer < 0 || connection->sends_in_flight == IB_SENDS_IN_FLIGHT
+                                     ? NULL
+                                     : find_request(connection, 0, IB_REQUESTS);
+    if (check_health(connection) || !request)
+        return connection->failure;
+    connection->sends_in_flight++;
     struct target target = take_buffer(connection, buffer);
     size_t chunks = size / SMALLEST_CHUNK;
     chunks = !chunks ? 1 : chunks < connection->own.queue_pairs ? chunks : connection->own.queue_pairs;
@@ -180,7 +194,7 @@ ncclResult_t ib_send(void *comm, void *data, size_t size, int tag, void *mhandle
         return ib_connection_fail(connection, ncclInvalidUsage,
                                   "a message of %zu bytes does not fit its receive of %u bytes", size, target.size);
     }
-    target.notice.chunks = (uint8_t)chunks;
+    target.notice.chunks = chunks & 0x1f;
     size_t stride = size / chunks / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
     for (size_t i = 0; i < chunks; i++)
         write_chunk(connection, request, &target, mhandle, data, i * stride,
@@ -193,27 +207,32 @@ static ncclResult_t post_control(struct ib_connection *connection, struct ibv_qp
                                  const void *memory, size_t size) {
     struct ibv_sge place = {(uintptr_t)memory, (uint32_t)size, connection->mailbox_mr->lkey};
     struct ibv_send_wr *refused;
+    work.wr_id += connection->inbox->first_id;
     work.sg_list = &place;
     work.num_sge = 1;
     int error = ibv_post_send(pair, &work, &refused);
     return error ? fail_to_post(connection, error) : ncclSuccess;
 }
 
+static bool can_advertise(const struct ib_connection *connection) {
+    return connection->adverts_sent - connection->adverts_acknowledged < IB_ADVERTS_IN_FLIGHT;
+}
+
 ncclResult_t ib_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **mhandles, void **profiles,
                         void **handle) {
     struct ib_connection *connection = comm;
-    ncclResult_t result = connection->failure;
+    ncclResult_t result = check_health(connection);
     *handle = NULL;
     if (count < 1 || count > IB_MAX_RECEIVES)
         return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a receive takes 1 to %d buffers, not %d", IB_MAX_RECEIVES,
                                  count);
     for (int i = 0; i < count && !result; i++)
         result = check_buffer(mhandles[i], data[i], sizes[i]);
-    if (!result && connection->adverts_in_flight == IB_ADVERTS_IN_FLIGHT)
+    if (!result && !can_advertise(connection)) {
         poll_completions(connection);
-    struct ib_request *request = result || connection->adverts_in_flight == IB_ADVERTS_IN_FLIGHT
-                                     ? NULL
-                                     : find_request(connection, 0, IB_ADVERTS);
+        result = check_health(connection);
+    }
+    struct ib_request *request = result || !can_advertise(connection) ? NULL : find_request(connection, 0, IB_ADVERTS);
     if (!request)
         return result;
     struct ib_advert *advert = &connection->mailbox->adverts[request - connection->requests];
@@ -226,13 +245,15 @@ ncclResult_t ib_receive(void *comm, int count, void **data, size_t *sizes, int *
         advert->buffers[i].tag = tags[i];
     }
     size_t size = offsetof(struct ib_advert, buffers) + (size_t)count * sizeof *advert->buffers;
-    struct ibv_send_wr work = {.wr_id = IB_ADVERT_SENT,
+    bool is_signalled = (connection->adverts_sent + 1) % ADVERTS_PER_SIGNAL == 0;
+    struct ibv_send_wr work = {.wr_id = is_signalled ? IB_ADVERTS_SENT : IB_UNSIGNALLED,
                                .opcode = IBV_WR_SEND,
-                               .send_flags = size <= connection->max_inline ? IBV_SEND_INLINE : 0};
+                               .send_flags = (is_signalled ? IBV_SEND_SIGNALED : 0) |
+                                             (size <= connection->max_inline ? IBV_SEND_INLINE : 0)};
     result = post_control(connection, connection->queue_pairs[0], work, advert, size);
     if (result)
         return result;
-    connection->adverts_in_flight++;
+    connection->adverts_sent++;
     *request = (struct ib_request){.connection = connection, .awaited = count, .count = count};
     *handle = request;
     return ncclSuccess;
@@ -248,12 +269,13 @@ ncclResult_t ib_flush(void *comm, int count, void **data, int *sizes, void **mha
     if (!count || connection->settings.flush_disabled || connection->failure ||
         (!connection->flush_pair && ib_connection_add_flush_pair(connection)))
         return connection->failure;
-    struct ib_request *request = find_request(connection, IB_ADVERTS, IB_REQUESTS);
+    struct ib_request *request = find_request(connection, IB_ADVERTS, IB_ADVERTS + IB_FLUSHES);
     if (!request)
-        return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "more than %d flushes are in flight", IB_REQUESTS - IB_ADVERTS);
+        return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "more than %d flushes are in flight", IB_FLUSHES);
     struct ibv_send_wr work = {
         .wr_id = (uint64_t)(request - connection->requests),
         .opcode = IBV_WR_RDMA_READ,
+        .send_flags = IBV_SEND_SIGNALED,
         .wr.rdma = {(uintptr_t)data[count - 1], ((struct ib_region *)mhandles[count - 1])->mr->rkey}};
     ncclResult_t result = post_control(connection, connection->flush_pair, work, &connection->mailbox->flushed, 1);
     if (!result) {
@@ -270,7 +292,7 @@ ncclResult_t ib_test(void *handle, int *done, int *sizes) {
         poll_completions(connection);
     *done = !request->awaited;
     if (!*done)
-        return check_line(connection);
+        return check_health(connection);
     if (sizes)
         memcpy(sizes, request->sizes, (size_t)request->count * sizeof *sizes);
     request->connection = NULL;

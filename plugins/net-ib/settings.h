@@ -1,0 +1,29 @@
+/* Reads the NCCL_IB_* settings, which each communicator's context and each connection keep a copy of. */
+#ifndef TUTTI_NET_IB_SETTINGS_H
+#define TUTTI_NET_IB_SETTINGS_H
+
+#include "plugins/common/retry.h"
+#include "plugins/net-ib/gid.h"
+
+enum { IB_MAX_QUEUE_PAIRS = 16 };
+
+struct ib_settings {
+    struct ib_gid_request gid;
+    int service_level, traffic_class, advert_traffic_class; /* -1 if not set */
+    int timeout, retry_count, queue_pairs, relaxed_ordering, partition;
+    int strict_gpu_receives, flush_disabled, ece;
+    int adaptive_routing; /* negative if not set */
+    int adaptive_threshold;
+    int comm_traffic_class; /* the communicator's: a service level on InfiniBand, a traffic class on RoCE */
+    struct tutti_retry_policy join_retries;
+};
+
+/* Call it from init only. */
+ncclResult_t ib_settings_read(const ncclNetCommConfig_v12_t *config, struct ib_settings *settings);
+
+/* Tutti shows what a plugin warns of in init only if init fails. So a warning about a setting that init could do
+ * without is kept until a connection begins. A process gives each such warning once. */
+__attribute__((format(printf, 1, 2))) void ib_keep_warning(const char *format, ...);
+void ib_give_kept_warnings(void);
+
+#endif
