@@ -69,6 +69,11 @@ static ncclResult_t meet_peer(struct ofi_connection *connection, const struct of
     return result;
 }
 
+static ncclResult_t register_own(struct ofi_endpoint *endpoint, void *start, size_t size, uint64_t access,
+                                 struct ofi_region **region) {
+    return ofi_region_get(endpoint, (struct ofi_memory){.start = start, .size = size, .access = access}, region);
+}
+
 static ncclResult_t prepare(struct ofi_connection *connection, const struct ofi_greeting *handle) {
     struct ofi_endpoint *endpoint = connection->endpoint;
     connection->own =
@@ -77,11 +82,11 @@ static ncclResult_t prepare(struct ofi_connection *connection, const struct ofi_
         return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "the peer's handle is not from this version of this plugin");
     if (!handle && getentropy(&connection->own.ticket, sizeof connection->own.ticket) != 0)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot get random bytes");
-    ncclResult_t result = ofi_endpoint_register(endpoint, &connection->own, sizeof connection->own, NCCL_PTR_HOST,
-                                                FI_SEND, &connection->own_region);
+    ncclResult_t result =
+        register_own(endpoint, &connection->own, sizeof connection->own, FI_SEND, &connection->own_region);
     if (!result)
-        result = ofi_endpoint_register(endpoint, &connection->heard, sizeof connection->heard, NCCL_PTR_HOST, FI_RECV,
-                                       &connection->heard_region);
+        result =
+            register_own(endpoint, &connection->heard, sizeof connection->heard, FI_RECV, &connection->heard_region);
     return result || !handle ? result : meet_peer(connection, handle);
 }
 
@@ -131,16 +136,22 @@ ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open)
     return result;
 }
 
-ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **mhandle) {
+ncclResult_t ofi_register_dma_buf(void *comm, void *data, size_t size, int type, uint64_t offset, int fd,
+                                  void **mhandle) {
     struct ofi_connection *connection = comm;
     struct ofi_region *region;
-    bool is_flushed = type != NCCL_PTR_HOST && connection->endpoint->device->flushes;
+    bool on_gpu = type != NCCL_PTR_HOST, is_flushed = on_gpu && connection->endpoint->device->flushes;
     uint64_t access = connection->sends ? FI_SEND : FI_RECV | (is_flushed ? FI_REMOTE_READ : 0);
     pthread_mutex_lock(&connection->endpoint->lock);
-    ncclResult_t result = ofi_endpoint_register(connection->endpoint, data, size, type, access, &region);
+    ncclResult_t result = ofi_region_get(connection->endpoint,
+                                         (struct ofi_memory){data, size, access, on_gpu, fd >= 0, fd, offset}, &region);
     pthread_mutex_unlock(&connection->endpoint->lock);
     *mhandle = region;
     return result;
+}
+
+ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **mhandle) {
+    return ofi_register_dma_buf(comm, data, size, type, 0, -1, mhandle);
 }
 
 static bool is_in_use(const struct ofi_connection *connection, const struct ofi_region *region) {
@@ -153,12 +164,12 @@ static bool is_in_use(const struct ofi_connection *connection, const struct ofi_
 ncclResult_t ofi_deregister(void *comm, void *mhandle) {
     struct ofi_connection *connection = comm;
     struct ofi_endpoint *endpoint = connection->endpoint;
-    ncclResult_t result = ncclSuccess;
     pthread_mutex_lock(&endpoint->lock);
-    if (mhandle && is_in_use(connection, mhandle) && connection->doomed_count < OFI_REQUESTS)
+    if (mhandle && is_in_use(connection, mhandle) && connection->doomed_count < OFI_REQUESTS) {
         connection->doomed[connection->doomed_count++] = mhandle;
-    else
-        result = ofi_endpoint_deregister(endpoint, mhandle);
+        ofi_region_hold(mhandle);
+    }
+    ncclResult_t result = ofi_region_put(endpoint, mhandle);
     pthread_mutex_unlock(&endpoint->lock);
     return result;
 }
@@ -210,8 +221,8 @@ static ncclResult_t prepare_to_flush(struct ofi_connection *connection) {
     struct ofi_endpoint *endpoint = connection->endpoint;
     ncclResult_t result = ofi_endpoint_resolve(endpoint, &endpoint->name, &connection->own_address);
     if (!result)
-        result = ofi_endpoint_register(endpoint, &connection->flushed, sizeof connection->flushed, NCCL_PTR_HOST,
-                                       FI_READ, &connection->flushed_region);
+        result = register_own(endpoint, &connection->flushed, sizeof connection->flushed, FI_READ,
+                              &connection->flushed_region);
     connection->can_flush = !result;
     return result;
 }
@@ -231,7 +242,7 @@ static ncclResult_t begin_flush(struct ofi_connection *connection, const char *d
     *request = (struct ofi_request){.connection = connection,
                                     .state = OFI_DEFERRED,
                                     .region = region,
-                                    .address = by_address ? (uintptr_t)data : (uint64_t)(data - region->start),
+                                    .address = by_address ? (uintptr_t)data : (uint64_t)(data - region->memory.start),
                                     .key = fi_mr_key(region->mr)};
     result = post_flush(request);
     if (result)
@@ -247,7 +258,7 @@ ncclResult_t ofi_flush(void *comm, int count, void **data, int *sizes, void **mh
     struct ofi_connection *connection = comm;
     struct ofi_region *region = count > 0 && *sizes > 0 ? *mhandles : NULL;
     *handle = NULL;
-    if (!region || !region->on_gpu || !connection->endpoint->device->flushes)
+    if (!region || !region->memory.on_gpu || !connection->endpoint->device->flushes)
         return ncclSuccess;
     pthread_mutex_lock(&connection->endpoint->lock);
     ncclResult_t result = begin_flush(connection, *data, region, handle);
@@ -303,9 +314,9 @@ ncclResult_t ofi_connection_close(void *comm) {
         ofi_endpoint_poll(endpoint);
     }
     bool stuck = endpoint->stuck;
-    pthread_mutex_unlock(&endpoint->lock);
     while (connection->doomed_count)
-        ofi_deregister(connection, connection->doomed[--connection->doomed_count]);
+        ofi_region_drop_hold(endpoint, connection->doomed[--connection->doomed_count]);
+    pthread_mutex_unlock(&endpoint->lock);
     ofi_deregister(connection, connection->own_region);
     ofi_deregister(connection, connection->heard_region);
     ofi_deregister(connection, connection->flushed_region);

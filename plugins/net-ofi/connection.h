@@ -5,7 +5,7 @@
 #ifndef TUTTI_NET_OFI_CONNECTION_H
 #define TUTTI_NET_OFI_CONNECTION_H
 
-#include "plugins/net-ofi/endpoint.h"
+#include "plugins/net-ofi/memory.h"
 
 /* A greeting describes the receiver in a handle, and the sender in a hello. */
 struct ofi_greeting {
@@ -30,7 +30,7 @@ struct ofi_connection {
     fi_addr_t own_address;
     char flushed; /* where flushes put what they read */
     struct ofi_request telling, hearing, requests[OFI_REQUESTS];
-    struct ofi_region *doomed[OFI_REQUESTS]; /* deregistered while in use, on the way to closing */
+    struct ofi_region *doomed[OFI_REQUESTS]; /* held, since they were deregistered while in use */
     int doomed_count;
 };
 
@@ -41,6 +41,8 @@ ncclResult_t ofi_connection_create(struct ofi_endpoint *endpoint, const struct o
 ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open);
 
 /* These have the ABI's signatures. */
+ncclResult_t ofi_register_dma_buf(void *comm, void *data, size_t size, int type, uint64_t offset, int fd,
+                                  void **mhandle);
 ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **mhandle);
 ncclResult_t ofi_deregister(void *comm, void *mhandle);
 ncclResult_t ofi_send(void *comm, void *data, size_t size, int tag, void *mhandle, void *profile, void **handle);

@@ -2,15 +2,18 @@
 
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
+#include "plugins/common/name_filter.h"
 #include "plugins/common/rdma_cards.h"
+#include "plugins/net-ofi/endpoint.h"
+#include "plugins/net-ofi/gpu.h"
+#include "plugins/net-ofi/newer_api.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 
-#define API_VERSION FI_VERSION(1, 11)
 #define FOR_FLUSHES (FI_RMA | FI_READ | FI_REMOTE_READ)
 #define MAX_MESSAGE ((size_t)1 << 30)
 enum { UNKNOWN_SPEED_MBPS = 10000 };
@@ -21,14 +24,24 @@ static atomic_bool has_fallen_back;
 static struct fi_info *offers;
 static struct ofi_device devices[OFI_MAX_DEVICES];
 
-/* A process that has loaded no GPU runtime has no GPU memory to send. CUDA's is left out: a provider may copy it with a
- * call that waits for the very kernel that waits for the data. */
-static enum fi_hmem_iface find_gpu_kind(void) {
-    return dlopen("libhsa-runtime64.so.1", RTLD_LAZY | RTLD_NOLOAD) ? FI_HMEM_ROCR : FI_HMEM_SYSTEM;
+static bool kernel_is_at_least(const char *release) {
+    struct utsname system;
+    return uname(&system) == 0 && strverscmp(system.release, release) >= 0;
+}
+
+/* Before Linux 5.13 the efa provider aborts a process that forks, unless it is told to prepare for that. Preparing
+ * costs it its huge pages, and it aborts if those were asked for too. */
+static void let_efa_fork(void) {
+    if (!kernel_is_at_least("5.13") && !tutti_plugin_setting("FI_EFA_USE_HUGE_PAGE"))
+        setenv(libfabric.version() >= FI_VERSION(1, 13) ? "FI_EFA_FORK_SAFE" : "RDMAV_FORK_SAFE", "1", 0);
+}
+
+bool ofi_provider_only_copies(const struct fi_info *info) {
+    return tutti_name_filter_accepts("tcp,net,udp,sockets,shm,sm2", info->fabric_attr->prov_name);
 }
 
 /* The modes are all those that the plugin can honour; a provider keeps the ones that it needs. */
-static int ask_for_offers(uint64_t capabilities) {
+static int ask_for_offers(uint32_t version, uint64_t capabilities, struct fi_info **found) {
     struct fi_info *hints = libfabric.dupinfo(NULL);
     if (!hints)
         return -FI_ENOMEM;
@@ -42,9 +55,36 @@ static int ask_for_offers(uint64_t capabilities) {
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode =
         FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
-    int error = libfabric.getinfo(API_VERSION, NULL, NULL, 0, hints, &offers);
+    int error = libfabric.getinfo(version, NULL, NULL, 0, hints, found);
     libfabric.freeinfo(hints);
     return error;
+}
+
+/* The version changes what providers do: below 1.18, older EFA cards leave RDMA reads off. */
+static int ask_in_newest_version(uint64_t capabilities, uint32_t *version) {
+    static const uint32_t versions[] = {OFI_WITH_DMA_BUF, OFI_WITH_CUDA_OPTION, FI_VERSION(1, 11)};
+    int error = -FI_ENOSYS;
+    for (size_t i = 0; error && i < sizeof versions / sizeof *versions; i++)
+        if ((*version = versions[i]) <= libfabric.version())
+            error = ask_for_offers(*version, capabilities, &offers);
+    return error;
+}
+
+/* Replaces the offers if their provider also takes GPU memory, and returns its kind. Another provider that takes it
+ * would be a slower one. CUDA's memory is safe only where the provider promises to make no CUDA calls. */
+static enum fi_hmem_iface ask_for_gpu_memory(uint32_t version, uint64_t capabilities) {
+    enum fi_hmem_iface kind = ofi_gpu_kind();
+    struct fi_info *found = NULL;
+    if (kind == FI_HMEM_SYSTEM ||
+        (kind == FI_HMEM_CUDA && (version < OFI_WITH_CUDA_OPTION || ofi_provider_only_copies(offers))) ||
+        ask_for_offers(version, capabilities | FI_HMEM | (flush_disabled ? 0 : FOR_FLUSHES), &found) != 0)
+        return FI_HMEM_SYSTEM;
+    bool is_fit = strcmp(found->fabric_attr->prov_name, offers->fabric_attr->prov_name) == 0 &&
+                  (kind != FI_HMEM_CUDA || ofi_endpoint_probe(&(struct ofi_device){.info = found, .gpu_kind = kind}));
+    libfabric.freeinfo(is_fit ? offers : found);
+    if (is_fit)
+        offers = found;
+    return is_fit ? kind : FI_HMEM_SYSTEM;
 }
 
 /* Providers over IP offer every address of every interface. */
@@ -79,7 +119,10 @@ static char *find_pci_path(const struct fid_nic *nic) {
     return realpath(path, NULL);
 }
 
-static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind) {
+static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind, uint32_t version) {
+    /* RDMA drivers can import a dma-buf from Linux 5.12. */
+    bool takes_dma_buf = gpu_kind != FI_HMEM_SYSTEM && version >= OFI_WITH_DMA_BUF &&
+                         !ofi_provider_only_copies(offer) && kernel_is_at_least("5.12");
     size_t bits_per_second = offer->nic && offer->nic->link_attr ? offer->nic->link_attr->speed : 0;
     size_t largest = offer->ep_attr->max_msg_size < MAX_MESSAGE ? offer->ep_attr->max_msg_size : MAX_MESSAGE;
     devices[device_count] = (struct ofi_device){
@@ -89,7 +132,8 @@ static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind) {
         .properties = {.name = offer->domain_attr->name,
                        .pciPath = find_pci_path(offer->nic),
                        .guid = (uint64_t)device_count,
-                       .ptrSupport = NCCL_PTR_HOST | (gpu_kind == FI_HMEM_SYSTEM ? 0 : NCCL_PTR_CUDA),
+                       .ptrSupport = NCCL_PTR_HOST | (gpu_kind == FI_HMEM_SYSTEM ? 0 : NCCL_PTR_CUDA) |
+                                     (takes_dma_buf ? NCCL_PTR_DMABUF : 0),
                        .speed = bits_per_second ? (int)(bits_per_second / 1000000) : UNKNOWN_SPEED_MBPS,
                        .port = 1,
                        .maxComms = 65536,
@@ -102,12 +146,13 @@ static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind) {
                        .railId = NCCL_NET_ID_UNDEF,
                        .planeId = NCCL_NET_ID_UNDEF},
     };
-    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "OFI device %d is %s of the provider %s, in libfabric %u.%u, with %s progress%s%s",
+    TUTTI_PLUGIN_LOG(NCCL_LOG_INFO,
+                     "OFI device %d is %s of the provider %s, in libfabric %u.%u (API %u.%u), with %s progress%s%s%s",
                      device_count++, offer->domain_attr->name, offer->fabric_attr->prov_name,
-                     FI_MAJOR(libfabric.version()), FI_MINOR(libfabric.version()),
+                     FI_MAJOR(libfabric.version()), FI_MINOR(libfabric.version()), FI_MAJOR(version), FI_MINOR(version),
                      offer->domain_attr->data_progress == FI_PROGRESS_MANUAL ? "manual" : "automatic",
                      offer->domain_attr->mr_mode & FI_MR_LOCAL ? ", registered buffers" : "",
-                     gpu_kind == FI_HMEM_SYSTEM ? "" : ", GPU memory");
+                     gpu_kind == FI_HMEM_SYSTEM ? "" : ", GPU memory", takes_dma_buf ? ", dma-buf" : "");
 }
 
 /* libfabric lists the best provider first. One that stays within a host is taken only by name. */
@@ -123,17 +168,17 @@ static ncclResult_t find_devices(void) {
         result = tutti_plugin_interfaces(&interfaces);
     if (result)
         return result;
-    enum fi_hmem_iface gpu_kind = find_gpu_kind();
-    if (gpu_kind != FI_HMEM_SYSTEM && ask_for_offers(reach | FI_HMEM | (flush_disabled ? 0 : FOR_FLUSHES)) != 0)
-        gpu_kind = FI_HMEM_SYSTEM;
-    int error = gpu_kind == FI_HMEM_SYSTEM ? ask_for_offers(reach) : 0;
+    uint32_t version;
+    let_efa_fork();
+    int error = ask_in_newest_version(reach, &version);
     if (error)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "libfabric has no provider of reliable tagged endpoints%s%s: %s",
                                  provider ? " under FI_PROVIDER=" : "", provider ? provider : "",
                                  libfabric.strerror(-error));
+    enum fi_hmem_iface gpu_kind = ask_for_gpu_memory(version, reach);
     for (struct fi_info *offer = offers; offer && device_count < OFI_MAX_DEVICES; offer = offer->next)
         if (is_on_chosen_interface(offer, &interfaces) && is_another_device(offer))
-            add_device(offer, gpu_kind);
+            add_device(offer, gpu_kind, version);
     has_fallen_back =
         device_count && !provider && if_nametoindex(devices->info->domain_attr->name) && tutti_host_has_rdma_card();
     if (device_count)

@@ -1,20 +1,19 @@
 #include "plugins/net-ofi/endpoint.h"
 
 #include "plugins/common/host.h"
-#include "plugins/common/name_filter.h"
+#include "plugins/net-ofi/memory.h"
+#include "plugins/net-ofi/newer_api.h"
+#include "plugins/net-ofi/poller.h"
 
 #include <errno.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
-#include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { POLL_BATCH = 16, LAST_POLLS = 20, LAST_POLL_MICROSECONDS = 50, IDLE_POLL_NANOSECONDS = 2000000 };
+enum { POLL_BATCH = 16, LAST_POLLS = 20, LAST_POLL_MICROSECONDS = 50 };
 
 struct ofi_peer {
     struct ofi_peer *next;
@@ -45,11 +44,12 @@ void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
             if (entries[i].flags & FI_RECV)
                 request->size = entries[i].len;
         }
-        struct fi_cq_err_entry failure = {0};
-        if (count == -FI_EAVAIL && fi_cq_readerr(endpoint->completions, &failure, 0) <= 0)
+        struct ofi_cq_err_entry entry = {0};
+        struct fi_cq_err_entry *failure = &entry.known;
+        if (count == -FI_EAVAIL && fi_cq_readerr(endpoint->completions, failure, 0) <= 0)
             break;
-        if (failure.op_context)
-            end_request(failure.op_context, failure.err ? abs(failure.err) : FI_EOTHER, failure.prov_errno);
+        if (failure->op_context)
+            end_request(failure->op_context, failure->err ? abs(failure->err) : FI_EOTHER, failure->prov_errno);
         if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL && count != -FI_EINTR) {
             ofi_fail(endpoint, ncclSystemError, "read its completions", count);
             ofi_endpoint_break_off(endpoint);
@@ -57,53 +57,14 @@ void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
     }
 }
 
-/* Returns libfabric's error. */
-static int close_region(struct ofi_region *region) {
-    int error = region->mr ? fi_close(&region->mr->fid) : 0;
-    if (region->link && (*region->link = region->next))
-        region->next->link = region->link;
-    region->mr = NULL;
-    region->link = NULL;
-    return error;
-}
-
-/* An endpoint refuses to close while a registration is bound to it. */
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint) {
-    while (endpoint->bound)
-        close_region(endpoint->bound);
+    ofi_regions_unbind(endpoint);
     int error = endpoint->ep ? fi_close(&endpoint->ep->fid) : 0;
     endpoint->ep = NULL;
     if (error) {
         endpoint->stuck = true;
         ofi_fail(endpoint, ncclSystemError, "close an endpoint, which is left behind", error);
     }
-}
-
-static void *poll_when_idle(void *argument) {
-    struct ofi_endpoint *endpoint = argument;
-    pthread_mutex_lock(&endpoint->lock);
-    while (!endpoint->stopping) {
-        if (!endpoint->polled)
-            ofi_endpoint_poll(endpoint);
-        endpoint->polled = false;
-        struct timespec time;
-        clock_gettime(CLOCK_MONOTONIC, &time);
-        long nanoseconds = time.tv_nsec + IDLE_POLL_NANOSECONDS;
-        time = (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-        pthread_cond_clockwait(&endpoint->stop, &endpoint->lock, CLOCK_MONOTONIC, &time);
-    }
-    pthread_mutex_unlock(&endpoint->lock);
-    return NULL;
-}
-
-static int start_poller(struct ofi_endpoint *endpoint) {
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(&endpoint->poller, NULL, poll_when_idle, endpoint);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    endpoint->has_poller = !error;
-    return -error;
 }
 
 /* A later endpoint may get this one's address, and then the messages that were on their way here. And whoever knows a
@@ -117,6 +78,14 @@ static int draw_first_numbers(struct ofi_endpoint *endpoint) {
     /* Half of the keys are left for counting up. */
     endpoint->last_key = !key_bytes ? 0 : drawn[1] >> (key_bytes < sizeof *drawn ? 65 - 8 * key_bytes : 1);
     return 0;
+}
+
+/* A provider could otherwise copy with a CUDA call that waits for the very kernel that waits for the data. */
+static int forbid_cuda_calls(const struct ofi_device *device, struct fid_ep *ep) {
+    const bool permitted = false;
+    return device->gpu_kind == FI_HMEM_CUDA
+               ? fi_setopt(&ep->fid, FI_OPT_ENDPOINT, OFI_OPT_CUDA_API_PERMITTED, &permitted, sizeof permitted)
+               : 0;
 }
 
 /* Returns the step that failed, or null. */
@@ -139,23 +108,40 @@ static const char *build(struct ofi_endpoint *endpoint, int *error) {
     /* libfabric 1.17 crashes in closing an endpoint that was never enabled, so such a one is left. */
     if ((*error = fi_endpoint(endpoint->domain, info, &ep, NULL)) ||
         (*error = fi_ep_bind(ep, &endpoint->addresses->fid, 0)) ||
-        (*error = fi_ep_bind(ep, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV)) || (*error = fi_enable(ep)))
+        (*error = fi_ep_bind(ep, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV)))
         return "open an endpoint";
+    int refusal = forbid_cuda_calls(endpoint->device, ep);
+    if ((*error = fi_enable(ep)))
+        return "enable an endpoint";
     endpoint->ep = ep;
+    if ((*error = refusal))
+        return "reach CUDA memory without calling CUDA";
     if ((*error = fi_getname(&ep->fid, endpoint->name.bytes, &name_size)))
         return "fit its address into a handle";
     endpoint->name.size = (uint16_t)name_size;
     bool is_manual = info->domain_attr->data_progress == FI_PROGRESS_MANUAL ||
                      info->domain_attr->control_progress == FI_PROGRESS_MANUAL;
-    return is_manual && (*error = start_poller(endpoint)) ? "start a thread" : NULL;
+    return is_manual && (*error = ofi_poller_add(endpoint)) ? "start a thread" : NULL;
+}
+
+static struct ofi_endpoint *allocate(const struct ofi_device *device) {
+    struct ofi_endpoint *endpoint = malloc(sizeof *endpoint);
+    if (endpoint)
+        *endpoint = (struct ofi_endpoint){.device = device, .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+    return endpoint;
+}
+
+bool ofi_endpoint_probe(const struct ofi_device *device) {
+    struct ofi_endpoint *endpoint = allocate(device);
+    bool opens = endpoint && !build(endpoint, &(int){0});
+    ofi_endpoint_release(endpoint);
+    return opens;
 }
 
 ncclResult_t ofi_endpoint_open(const struct ofi_device *device, struct ofi_endpoint **opened) {
-    struct ofi_endpoint *endpoint = malloc(sizeof *endpoint);
+    struct ofi_endpoint *endpoint = allocate(device);
     if (!endpoint)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for an endpoint");
-    *endpoint = (struct ofi_endpoint){
-        .device = device, .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER, .stop = PTHREAD_COND_INITIALIZER};
     int error = 0;
     const char *failed_step = build(endpoint, &error);
     if (!failed_step) {
@@ -170,12 +156,7 @@ ncclResult_t ofi_endpoint_open(const struct ofi_device *device, struct ofi_endpo
 void ofi_endpoint_release(struct ofi_endpoint *endpoint) {
     if (!endpoint || --endpoint->references)
         return;
-    pthread_mutex_lock(&endpoint->lock);
-    endpoint->stopping = true;
-    pthread_cond_signal(&endpoint->stop);
-    pthread_mutex_unlock(&endpoint->lock);
-    if (endpoint->has_poller)
-        pthread_join(endpoint->poller, NULL);
+    ofi_poller_remove(endpoint);
     /* Lets the last acknowledgements go and come. ofi_rxm has also been known to crash on a completion that it finds
      * in closing, such as a peer's credit. */
     for (int polls = 0; endpoint->ep && polls < LAST_POLLS; polls++) {
@@ -224,58 +205,4 @@ ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct of
     }
     *address = peer->address;
     return ncclSuccess;
-}
-
-/* Given memory that is not registered, these copy it or have the kernel do so. Any other provider may register it and
- * cache that, which goes stale if the program frees the memory and the cache is not told. */
-static bool never_pins(const struct fi_info *info) {
-    return tutti_name_filter_accepts("tcp,net,udp,sockets,shm,sm2", info->fabric_attr->prov_name);
-}
-
-static int open_region(struct ofi_endpoint *endpoint, const struct fi_mr_attr *wanted, struct ofi_region *region) {
-    struct fid_mr *mr = NULL;
-    int error = endpoint->ep ? fi_mr_regattr(endpoint->domain, wanted, 0, &mr) : -FI_ESHUTDOWN;
-    region->mr = error ? NULL : mr;
-    if (error || !(endpoint->device->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
-        return error;
-    if ((region->next = endpoint->bound))
-        region->next->link = &region->next;
-    region->link = &endpoint->bound;
-    endpoint->bound = region;
-    error = fi_mr_bind(mr, &endpoint->ep->fid, 0);
-    return error ? error : fi_mr_enable(mr);
-}
-
-ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, uint64_t access,
-                                   struct ofi_region **registered) {
-    const struct fi_info *info = endpoint->device->info;
-    bool on_gpu = type != NCCL_PTR_HOST;
-    struct fi_mr_attr wanted = {.mr_iov = &(struct iovec){data, size},
-                                .iov_count = 1,
-                                .access = access,
-                                .requested_key = ++endpoint->last_key,
-                                .iface = on_gpu ? endpoint->device->gpu_kind : FI_HMEM_SYSTEM};
-    *registered = NULL;
-    if (on_gpu && wanted.iface == FI_HMEM_SYSTEM)
-        return ofi_fail(endpoint, ncclInvalidArgument, "register GPU memory", FI_EOPNOTSUPP);
-    if (!size || (!on_gpu && !(info->domain_attr->mr_mode & FI_MR_LOCAL) && never_pins(info)))
-        return ncclSuccess;
-    struct ofi_region *region = malloc(sizeof *region);
-    if (region)
-        *region = (struct ofi_region){.start = data, .on_gpu = on_gpu};
-    int error = region ? open_region(endpoint, &wanted, region) : -FI_ENOMEM;
-    if (!error) {
-        *registered = region;
-        return ncclSuccess;
-    }
-    char action[64];
-    ofi_endpoint_deregister(endpoint, region);
-    snprintf(action, sizeof action, "register %zu bytes of %s memory", size, on_gpu ? "GPU" : "host");
-    return ofi_fail(endpoint, ncclSystemError, action, error);
-}
-
-ncclResult_t ofi_endpoint_deregister(struct ofi_endpoint *endpoint, struct ofi_region *region) {
-    int error = region ? close_region(region) : 0;
-    free(region);
-    return error ? ofi_fail(endpoint, ncclSystemError, "deregister memory", error) : ncclSuccess;
 }

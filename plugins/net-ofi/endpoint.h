@@ -1,8 +1,6 @@
 /* A reliable tagged endpoint, with a domain of its own. A communicator's connections on a device share one, since an
- * endpoint can cost many megabytes. Its lock guards it, those connections and their requests.
- *
- * If the provider needs manual progress, a thread polls the endpoint whenever nobody else does: a peer may be waiting
- * for an acknowledgement of something that this rank is done with. */
+ * endpoint can cost many megabytes. Its lock guards it, those connections and their requests. Sharing no more
+ * than that keeps communicators from waiting for each other's locks, and from ending each other's connections. */
 #ifndef TUTTI_NET_OFI_ENDPOINT_H
 #define TUTTI_NET_OFI_ENDPOINT_H
 
@@ -15,13 +13,6 @@
 struct ofi_name {
     uint16_t size;
     char bytes[102]; /* what a handle has room for */
-};
-
-struct ofi_region {
-    struct ofi_region *next, **link; /* among those that are bound to the endpoint; link is null for any other */
-    struct fid_mr *mr;               /* null once breaking off has closed it */
-    char *start;
-    bool on_gpu;
 };
 
 struct ofi_request {
@@ -44,27 +35,24 @@ struct ofi_endpoint {
     struct fid_cq *completions;
     struct fid_ep *ep; /* null once it has been broken off */
     bool stuck;        /* the provider would not close it, and may still use its requests */
+    void *regions;     /* a tsearch tree of those that have users */
     struct ofi_region *bound;
     struct ofi_name name;
     struct ofi_peer *peers;
     uint64_t last_id, last_key;
 
-    pthread_t poller;
-    pthread_cond_t stop;
-    bool has_poller, stopping;
+    struct ofi_endpoint *next_polled;
     atomic_bool polled; /* since the poller last looked */
 };
 
 ncclResult_t ofi_endpoint_open(const struct ofi_device *device, struct ofi_endpoint **opened);
 void ofi_endpoint_release(struct ofi_endpoint *endpoint);
+/* Opens and closes an endpoint, and logs nothing. Returns false if it does not open. */
+bool ofi_endpoint_probe(const struct ofi_device *device);
 
 /* The caller of the remaining functions holds the lock. */
 void ofi_endpoint_poll(struct ofi_endpoint *endpoint);
 ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct ofi_name *name, fi_addr_t *address);
-/* `access` is libfabric's. *registered is null where the provider needs none. */
-ncclResult_t ofi_endpoint_register(struct ofi_endpoint *endpoint, void *data, size_t size, int type, uint64_t access,
-                                   struct ofi_region **registered);
-ncclResult_t ofi_endpoint_deregister(struct ofi_endpoint *endpoint, struct ofi_region *region);
 /* Closes the endpoint, which ends all its connections. Nothing else cancels a send, or a receive that has begun. */
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint);
 

@@ -1,6 +1,7 @@
 /* The plugin for libfabric: a communicator's context, making connections, and the function table. */
 #include "plugins/common/host.h"
 #include "plugins/net-ofi/connection.h"
+#include "plugins/net-ofi/link.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -70,6 +71,8 @@ static ncclResult_t create_connection(struct context *context, int index, const 
     ncclResult_t result = ofi_device_get(index, &device);
     if (result)
         return result;
+    if (ofi_link_is_down(device->info))
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "the link of %s is down", device->properties.name);
     struct ofi_endpoint **endpoint = &context->endpoints[index];
     if (*endpoint && is_broken_off(*endpoint)) {
         ofi_endpoint_release(*endpoint);
@@ -151,6 +154,7 @@ const ncclNet_v12_t tutti_net_ofi = {
     .connect = connect_from,
     .accept = accept_on,
     .regMr = ofi_register,
+    .regMrDmaBuf = ofi_register_dma_buf,
     .deregMr = ofi_deregister,
     .isend = ofi_send,
     .irecv = ofi_receive,
