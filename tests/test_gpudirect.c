@@ -72,6 +72,21 @@ static void a_card_beyond_the_switches_is_given_no_gpu_memory_and_staging_is_exp
     run_in_machine(move_the_card);
 }
 
+static void describe_a_flat_tree(void *argument) {
+    enter_machine();
+    assert_succeeded(run_shell("cd /sys && mkdir -p flat devices/pci0101:00/0101:00:00.0 && "
+                               "ln -s /sys/devices/pci0101:00/0101:00:00.0 flat/card0"));
+    setenv("DIRECT_PCI", "/sys/flat", 1);
+    setenv("NCCL_TOPO_FILE", scratch_path("topo.xml"), 1);
+    write_file(scratch_path("topo.xml"), "<system><cpu numaid='0'><pci busid='ffff:ff:01.0'><pci busid='0000:c0:00.0'/>"
+                                         "<pci busid='0101:00:00.0'/></pci></cpu></system>");
+    assert_goes(DIRECT, NULL);
+}
+
+static void a_topology_file_shows_the_switch_that_a_virtual_machine_hides(void **state) {
+    run_in_machine(describe_a_flat_tree);
+}
+
 static void offer_dma_buf_on_amd(void *argument) {
     enter_machine();
     assert_lacks(assert_goes(DIRECT, NULL), "registers a dma-buf");
@@ -106,6 +121,7 @@ static void the_kernels_risky_options_get_a_warning_only_with_gpudirect(void **s
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_card_beyond_the_switches_is_given_no_gpu_memory_and_staging_is_explained),
+        TEST(a_topology_file_shows_the_switch_that_a_virtual_machine_hides),
         TEST(on_amd_dma_buf_needs_the_setting_and_a_kernel_for_it),
         TEST(the_kernels_risky_options_get_a_warning_only_with_gpudirect),
     };

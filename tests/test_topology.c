@@ -2,7 +2,8 @@
 #include "core/topo/cpus.h"
 #include "core/topo/nics.h"
 #include "core/topo/topology.h"
-#include "tests/support/harness.h"
+#include "tests/support/command.h"
+#include "tests/support/forked.h"
 #include "tests/support/placement.h"
 
 #include <stdlib.h>
@@ -127,7 +128,7 @@ static const char *add_under_switch(int place, int places, int port) {
 }
 
 static struct tutti_nic_affinity nearest(const char *gpu_path, int gpu, const struct tutti_nic *nics, int count) {
-    return tutti_nics_nearest(sysfs(), strrchr(gpu_path, '/') + 1, gpu, nics, count);
+    return tutti_nics_nearest(sysfs(), getenv("NCCL_TOPO_FILE"), strrchr(gpu_path, '/') + 1, gpu, nics, count);
 }
 
 /* The plugin lists the cards in another order than the runtime does the GPUs, as it often does. */
@@ -183,6 +184,97 @@ static void without_a_switch_a_gpu_gets_the_cards_of_its_socket(void **state) {
     assert_int_equal(nearest(gpus[0], 0, nics, 1).level, TUTTI_SYS);
     assert_int_equal(nearest("/0000:ff:00.0", 0, nics + 2, 1).level, TUTTI_SYS);
     assert_int_equal(nearest(gpus[0], 0, nics, 0).rail, -1);
+}
+
+/* As in a virtual machine, each device has a PCI domain to itself, and no NUMA node. */
+static const char *add_flat(const char *bus_id) {
+    return add_device(-1, format_text("pci%.7s/%s", bus_id, bus_id));
+}
+
+static void use_topo_file(const char *text) {
+    write_file(scratch_path("topo.xml"), text);
+    setenv("NCCL_TOPO_FILE", scratch_path("topo.xml"), 1);
+}
+
+static const char *levels_from(const char *bus_id, const struct tutti_nic *nics, int count) {
+    const char *levels = "";
+    for (int i = 0; i < count; i++)
+        levels =
+            format_text("%s%s ", levels,
+                        tutti_pci_level_names[tutti_nic_level(sysfs(), getenv("NCCL_TOPO_FILE"), bus_id, &nics[i])]);
+    return levels;
+}
+
+static void the_nesting_in_a_topology_file_replaces_a_flat_tree(void **state) {
+    const char *gpu = add_flat("0001:00:00.0");
+    const struct tutti_nic nics[] = {
+        {add_flat("0104:00:00.0"), -1},
+        {add_flat("0103:00:00.0"), -1},
+        {add_flat("0102:00:00.0"), -1},
+        {add_flat("010a:00:00.1"), -1},                                            /* the file has its first function */
+        {add_device(-1, "pci0200:00/0200:01:00.0/0200:02:01.0/0200:03:00.0"), -1}, /* the file has its switch */
+        {add_device(0, "pci0300:00/0300:00:00.0"), -1}, /* the file lacks this and the next */
+        {add_flat("0301:00:00.0"), -1},
+        {NULL, -1}};
+    assert_string_equal(levels_from("0001:00:00.0", nics, 8), "SYS SYS SYS SYS SYS SYS SYS SYS ");
+    use_topo_file("\xef\xbb\xbf<?xml version=\"1.0\"?>\r\n<!DOCTYPE system>\n<system version=\"1\">\n"
+                  "<!-- <cpu numaid=\"9\"><pci busid=\"0001:00:00.0\"/> -->\n"
+                  "<cpu affinity=\"ff\" numaid=\"0\">\n"
+                  "  <pci busid=\"ffff:ff:01.0\" link_speed=\"16 GT/s\" note=\"a > b\">\n"
+                  "    <pci busid=\"00000001:00:00.0\"><gpu dev=\"0\"><nvlink target=\"0104:00:00.0\"/></gpu></pci>\n"
+                  "    <pci class='0x020700' busid = '010A:00:00.0' />\n"
+                  "    <pci busid=\"ffff:ff:02.0\"><pci busid=\"0102:00:00.0\"/></pci>\n"
+                  "    <pci busid=\"0200:01:00.0\"/>\n"
+                  "  </pci >\n"
+                  "  <pci busid=\"0103:00:00.0\"/><nic><net name=\"eth0\"/></nic>\n"
+                  "</cpu>\n"
+                  "<cpu numaid=\"1\"><pci busid=\"0104:00:00.0\"/><pci busid=\"0002:00:00.0\"/></cpu></system>");
+    assert_string_equal(levels_from("0001:00:00.0", nics, 8), "SYS PHB PXB PIX PXB PHB SYS SYS ");
+    assert_string_equal(levels_from("0002:00:00.0", nics, 4), "PHB SYS SYS SYS ");
+    struct tutti_nic_affinity found = nearest(gpu, 0, nics, 4);
+    assert_true(found.count == 1 && found.nics[0] == 3);
+    assert_int_equal(found.level, TUTTI_PIX);
+}
+
+static void find_card_twice(void *nic) {
+    for (int i = 0; i < 2; i++)
+        assert_string_equal(levels_from("0000:13:00.0", nic, 1), "PIX ");
+}
+
+static void a_bad_topology_file_gives_one_warning_and_sysfs(void **state) {
+#define APART "<cpu numaid='0'><pci busid='0000:13:00.0'/></cpu><cpu numaid='1'><pci busid='0000:14:00.0'/></cpu>"
+    const char *deep = "<system>";
+    for (int i = 0; i < 40; i++)
+        deep = format_text("%s<a>", deep);
+    const char *const cases[][2] = {
+        {"", "it has no <pci> element inside a <cpu>"},
+        {"<system>" APART, "line 1: <system> is not closed"},
+        {"<system>\n" APART "\n</cpu>", "line 3: </cpu> closes nothing that is open"},
+        {APART "<!-- ", "line 1: a comment or declaration is not closed"},
+        {APART "<cpu numaid=1/>", "line 1: a tag is malformed"},
+        {APART "<cpu numaid='1", "line 1: a tag is malformed"},
+        {APART "<cpu numaid='one'/>", "line 1: a numaid is not a number"},
+        {APART "<cpu><pci busid='13:00.0'/></cpu>", "line 1: a <pci> has no busid like 0000:c1:00.0"},
+        {APART "<pci busid='0000:15:00.0'/>", "line 1: a <pci> is outside every <cpu>"},
+        {deep, "line 1: elements are nested too deeply"},
+        {"<cpu><pci busid='0000:14:00.0'/></cpu>", "does not list the GPU 0000:13:00.0"},
+        {"/nonexistent", "No such file or directory"},
+        {"/", "Is a directory"},
+        {"/dev/zero", "File too large"},
+    };
+    add_under_switch(0, GPUS, 0);
+    struct tutti_nic nic = {add_under_switch(0, GPUS, 1), -1};
+    use_topo_file(APART);
+    assert_string_equal(levels_from("0000:13:00.0", &nic, 1), "SYS ");
+    for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
+        if (*cases[i][0] == '/')
+            setenv("NCCL_TOPO_FILE", cases[i][0], 1);
+        else
+            use_topo_file(cases[i][0]);
+        const char *log = run_child(find_card_twice, &nic);
+        assert_contains(log, cases[i][1]);
+        assert_int_equal(count_occurrences(log, "WARN: NCCL_TOPO_FILE="), 1);
+    }
 }
 
 /* A letter for each rank's host. Ranks with a capital letter share no memory. */
@@ -252,6 +344,8 @@ int main(int argc, char **argv) {
         TEST(each_gpu_gets_the_card_on_its_own_switch),
         TEST(gpus_that_share_a_switch_start_with_different_cards),
         TEST(without_a_switch_a_gpu_gets_the_cards_of_its_socket),
+        TEST(the_nesting_in_a_topology_file_replaces_a_flat_tree),
+        TEST(a_bad_topology_file_gives_one_warning_and_sysfs),
         TEST(the_table_of_hosts_follows_any_placement),
         TEST(small_messages_are_spread_over_all_cards),
     };

@@ -95,8 +95,8 @@ void tutti_gpudirect_choose(struct tutti_gpu *gpu) {
     const struct tutti_network *network = gpu->peers->network;
     struct tutti_gpudirect *direct = &gpu->gpudirect;
     char why[TUTTI_MESSAGE_BYTES];
-    direct->nearest =
-        tutti_nics_nearest("/sys", gpu->device.bus_id.text, gpu->device.index, network->nics, network->usable_count);
+    direct->nearest = tutti_nics_nearest("/sys", gpu->peers->settings->topo_file, gpu->device.bus_id.text,
+                                         gpu->device.index, network->nics, network->usable_count);
     direct->support = ~0;
     for (int i = 0; i < direct->nearest.count; i++) {
         direct->support &= network->pointer_kinds[direct->nearest.nics[i]];

@@ -1,5 +1,6 @@
 /* NIC affinity: which network devices are nearest to a GPU in the PCI tree, and which rail they are on. A rail is the
- * set of devices, one on each host, that have the same rail number. `sysfs` is "/sys", or a made-up tree in a test. */
+ * set of devices, one on each host, that have the same rail number. `sysfs` is "/sys", or a made-up tree in a test.
+ * `topo_file` is NCCL_TOPO_FILE, or null. Each call reads both anew. */
 #ifndef TUTTI_TOPO_NICS_H
 #define TUTTI_TOPO_NICS_H
 
@@ -25,7 +26,9 @@ struct tutti_nic_affinity {
 
 /* `bus_id` is the GPU's, such as 0000:c1:00.0. The result is rotated by `gpu_index`, so that GPUs which are equally
  * near to several devices start with different ones. */
-struct tutti_nic_affinity tutti_nics_nearest(const char *sysfs, const char *bus_id, int gpu_index,
-                                             const struct tutti_nic *nics, int count);
+struct tutti_nic_affinity tutti_nics_nearest(const char *sysfs, const char *topo_file, const char *bus_id,
+                                             int gpu_index, const struct tutti_nic *nics, int count);
+enum tutti_pci_level tutti_nic_level(const char *sysfs, const char *topo_file, const char *bus_id,
+                                     const struct tutti_nic *nic);
 
 #endif
