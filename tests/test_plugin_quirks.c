@@ -187,6 +187,40 @@ static void ranks_with_unequal_devices_use_what_both_have(void **state) {
     assert_devices_used(log, "01");
 }
 
+static uint64_t channels_seen;
+
+/* This reads its last argument as AMD's plugin for Pollara does. */
+static ncclResult_t note_channel(void *listener, void **comm, ncclNetDeviceHandle_v12_t **last) {
+    uint64_t bits;
+    memcpy(&bits, last, sizeof bits);
+    assert_in_range(bits, 0, 63);
+    channels_seen |= (uint64_t)1 << bits;
+    return ncclSuccess;
+}
+
+static ncclResult_t connect_on_channel(void *context, int device, void *handle, void **comm,
+                                       ncclNetDeviceHandle_v12_t **last) {
+    return note_channel(NULL, comm, last);
+}
+
+static int count_channels_given_to(const char *name) {
+    const ncclNet_v12_t table = {.name = name, .connect = connect_on_channel, .accept = note_channel};
+    struct tutti_plugin plugin = {.version = 12, .table = &table};
+    tutti_plugin_adapt(&plugin, false);
+    channels_seen = 0;
+    for (int i = 0; i < 4; i++) {
+        plugin.connect(&plugin, 0, NULL, &(void *){NULL});
+        plugin.accept(&plugin, NULL, &(void *){NULL});
+    }
+    return __builtin_popcountll(channels_seen);
+}
+
+static void only_amds_plugin_gets_channel_numbers_in_place_of_a_null_device_handle(void **state) {
+    assert_int_equal(count_channels_given_to("RCCL-ANP"), 8);
+    assert_int_equal(count_channels_given_to("Libfabric"), 1);
+    assert_int_equal(channels_seen, 1);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(every_version_works_through_thousands_of_refusals),
@@ -198,6 +232,7 @@ int main(int argc, char **argv) {
         TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
         TEST(a_receive_that_outlives_its_connection_misses_the_programs_memory),
         TEST(tuttis_own_plugins_get_the_programs_buffers),
+        TEST(only_amds_plugin_gets_channel_numbers_in_place_of_a_null_device_handle),
         TEST(a_plugin_with_nothing_to_use_is_passed_over),
         TEST(large_transfers_are_striped_over_the_devices_that_the_host_drives),
         TEST(ranks_with_unequal_devices_use_what_both_have),

@@ -4,6 +4,7 @@
 #include "plugins/common/descriptor.h"
 
 #include <limits.h>
+#include <stdatomic.h>
 
 /* Gives the plugin's function the type that it has in a version. No adapter passes a profiler. */
 #define OWN(version, member) ((__typeof__(((ncclNet_v##version##_t *)0)->member))plugin->own.member)
@@ -15,21 +16,38 @@ static ncclResult_t listen_any(const struct tutti_plugin *plugin, int device, vo
                                  : OWN(6, listen)(device, handle, listener);
 }
 
+/* The last argument of connect and accept is where a plugin may find, or put, a pointer to a device handle. AMD's
+ * plugin for Pollara reads a channel number there instead, and gives alternate channels' queue pairs to the card's two
+ * DMA engines. Any other plugin could follow that number as a pointer, so only this one gets it. */
+union last_argument {
+    ncclNetDeviceHandle_v12_t *device_handle;
+    uint32_t channel;
+};
+
+static union last_argument make_last_argument(const struct tutti_plugin *plugin) {
+    enum { CHANNELS = 31 }; /* a prime, so that connections which are polled in turn do not keep getting one number */
+    static atomic_uint calls;
+    union last_argument last = {NULL};
+    if (strcmp(plugin->name, "RCCL-ANP") == 0)
+        last.channel = calls++ % CHANNELS;
+    return last;
+}
+
 static ncclResult_t connect_any(const struct tutti_plugin *plugin, int device, void *handle, void **comm) {
     ncclNetCommConfig_v12_t config = plugin->config;
-    ncclNetDeviceHandle_v12_t *unused = NULL;
+    union last_argument last = make_last_argument(plugin);
     tutti_fd_reserve_standard();
     *comm = NULL;
-    return plugin->version >= 11   ? OWN(11, connect)(plugin->context, device, handle, comm, &unused)
-           : plugin->version == 10 ? OWN(10, connect)(device, &config, handle, comm, &unused)
-           : plugin->version >= 7  ? OWN(7, connect)(device, handle, comm, &unused)
+    return plugin->version >= 11   ? OWN(11, connect)(plugin->context, device, handle, comm, &last.device_handle)
+           : plugin->version == 10 ? OWN(10, connect)(device, &config, handle, comm, &last.device_handle)
+           : plugin->version >= 7  ? OWN(7, connect)(device, handle, comm, &last.device_handle)
                                    : OWN(6, connect)(device, handle, comm);
 }
 
 static ncclResult_t accept_any(const struct tutti_plugin *plugin, void *listener, void **comm) {
-    ncclNetDeviceHandle_v12_t *unused = NULL;
+    union last_argument last = make_last_argument(plugin);
     *comm = NULL;
-    return plugin->version >= 7 ? OWN(7, accept)(listener, comm, &unused) : OWN(6, accept)(listener, comm);
+    return plugin->version >= 7 ? OWN(7, accept)(listener, comm, &last.device_handle) : OWN(6, accept)(listener, comm);
 }
 
 /* The data path has an adapter for each signature, named for the version that brought it. */
