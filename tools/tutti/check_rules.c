@@ -82,6 +82,20 @@ static void check_transfers_do_not_block(struct side *side) {
     close_link(&link);
 }
 
+/* The library keeps receives posted until it closes a connection, and goes on using its other connections. */
+static void close_with_receives_posted(struct side *side) {
+    enum { POSTED = 8 };
+    struct link lasting = open_link(side, side->sends, MEMORY), link = open_link(side, side->sends, MEMORY);
+    pass_message(&link);
+    for (size_t i = 0; i < POSTED && !side->sends; i++)
+        post(&link, &(struct piece){i * small.size, small.size, 0}, 1);
+    meet(side);
+    abandon_link(&link);
+    meet(side);
+    pass_message(&lasting);
+    close_link(&lasting);
+}
+
 static void check_closing(struct side *side) {
     struct link link = begin_link(side, side->sends);
     close_listener(&link);
@@ -99,6 +113,7 @@ static void check_closing(struct side *side) {
         abandon_link(&link);
         meet(side);
     }
+    close_with_receives_posted(side);
     check_connecting(side);
 }
 
