@@ -255,6 +255,122 @@ static void each_end_may_have_a_thread_of_its_own(void **state) {
     run_child(pair_on_four_threads, NULL);
 }
 
+/* Gives whether the sends finish with no more polls by the receiver, once that has read the first `read` of them. */
+static bool is_acknowledged_at_once(struct socket_link *way, const size_t *sizes, int count, int read) {
+    static char sent[LARGEST], received[LARGEST];
+    void *sends[NCCL_NET_MAX_REQUESTS];
+    bool is_done[NCCL_NET_MAX_REQUESTS] = {0}, is_prompt = true;
+    for (int i = 0; i < count; i++)
+        sends[i] = socket_link_send(way, sent, sizes[i]);
+    for (int i = 0; i < count; i++) {
+        for (void *receive = socket_link_receive(way, received, LARGEST); !is_done_within(receive, 1);)
+            is_done[count - 1] = is_done[count - 1] || is_done_within(sends[count - 1], 1);
+        if (i == read - 1)
+            is_prompt = is_done[count - 1] || (is_done[i] = is_done_within(sends[i], 20));
+    }
+    for (int i = 0; i < count; i++)
+        assert_true(is_done[i] || wait_for_request(sends[i], NULL) == ncclSuccess);
+    return is_prompt;
+}
+
+/* The kernel acknowledges a connection's first packets at once, whatever the receiver does. */
+static void leave_quick_start(struct duplex *duplex) {
+    for (int i = 0; i < 16; i++)
+        is_acknowledged_at_once(&duplex->ways[i % 2], (const size_t[]){LARGEST, LARGEST, 8, 8}, 4, 4);
+}
+
+static bool is_acknowledged_by_idle_receiver(struct socket_link *way) {
+    int number = 0;
+    void *send = socket_link_send(way, &(int){1}, sizeof number);
+    expect_number(way, 1);
+    void *receive = socket_link_receive(way, &number, sizeof number);
+    assert_false(is_done_within(receive, 100));
+    bool is_prompt = is_done_within(send, 20);
+    assert_true(is_prompt || wait_for_request(send, NULL) == ncclSuccess);
+    send = socket_link_send(way, &(int){2}, sizeof number);
+    assert_int_equal(wait_for_request(receive, NULL), ncclSuccess);
+    is_acknowledged_at_once(way, (const size_t[]){LARGEST, 8}, 2, 2);
+    assert_int_equal(wait_for_request(send, NULL), ncclSuccess);
+    return is_prompt;
+}
+
+enum shape { FULL_WINDOW, LARGE_THEN_TAIL, LARGE_BEFORE_UNREAD, IDLE_RECEIVER, SHAPES };
+
+static bool is_prompt_in(enum shape shape, struct socket_link *way) {
+    switch (shape) {
+    case FULL_WINDOW:
+        return is_acknowledged_at_once(way, (const size_t[]){8, 8, 8, 8, 8, 8, 8, 8}, 8, 8);
+    case LARGE_THEN_TAIL:
+        return is_acknowledged_at_once(way, &(size_t){140000}, 1, 1) &&
+               is_acknowledged_at_once(way, &(size_t){100}, 1, 1);
+    case LARGE_BEFORE_UNREAD:
+        return is_acknowledged_at_once(way, (const size_t[]){140000, 8}, 2, 1);
+    default:
+        return is_acknowledged_by_idle_receiver(way);
+    }
+}
+
+/* A stall only gives the kernel time to acknowledge. A few misses are allowed, since it may defer loopback's work. */
+static void count_late_acknowledgements(void *argument) {
+    enum { ROUNDS = 32, MOST_LATE = 2 };
+    enter_host_with_two_devices();
+    for (uint64_t pairs = 0; pairs < 2; pairs++)
+        for (enum shape shape = 0; shape < SHAPES; shape++) {
+            struct duplex duplex = open_duplex(pairs);
+            int late = 0;
+            leave_quick_start(&duplex);
+            for (int i = 0; i < ROUNDS; i++)
+                late += !is_prompt_in(shape, &duplex.ways[i % 2]);
+            if (late > MOST_LATE)
+                fail_msg("shape %d, with pairing %d: %d of %d were late", (int)shape, (int)pairs, late, ROUNDS);
+            close_duplex(&duplex);
+        }
+}
+
+static void with_several_devices_no_send_waits_for_a_delayed_acknowledgement(void **state) {
+    if (!isolation_available())
+        skip();
+    run_child(count_late_acknowledgements, NULL);
+}
+
+/* One socket is cut just before each step of pairing in turn. Whatever then completes must be readable. */
+static void cut_a_socket_while_pairing(void *turns) {
+    enter_host_with_two_devices();
+    for (int way = 0; way < 2; way++) {
+        struct duplex duplex = open_duplex(1);
+        struct socket_link *ways = duplex.ways;
+        for (int i = 0; i < *(int *)turns; i++) {
+            pass_number(&ways[!way], i);
+            pass_number(&ways[way], i);
+        }
+        pass_number(&ways[!way], 0);
+        drop_on_loopback(format_text("tcp dport %d", socket_link_port(&ways[way])));
+        void *send = socket_link_send(&ways[way], &way, sizeof way);
+        bool is_done = is_done_within(send, 200);
+        int number = -1;
+        if (is_done)
+            assert_true(is_done_within(socket_link_receive(&ways[way], &number, sizeof number), 200) && number == way);
+        pass_packets(NULL);
+        if (!is_done) {
+            expect_number(&ways[way], way);
+            assert_int_equal(wait_for_request(send, NULL), ncclSuccess);
+        }
+        close_sender(&ways[way]);
+        close_receiver(&ways[way]);
+        pass_number(&ways[!way], 1);
+        close_duplex(&duplex);
+    }
+}
+
+static void with_several_devices_a_send_that_is_done_can_be_read_at_any_step(void **state) {
+    require_packet_filter();
+    pid_t children[4 * TURNS_TO_PAIR];
+    for (int i = 0; i < 4 * TURNS_TO_PAIR; i++)
+        children[i] = start_child(cut_a_socket_while_pairing, &(int){i % TURNS_TO_PAIR});
+    for (int i = 0; i < 4 * TURNS_TO_PAIR; i++)
+        finish_child(children[i]);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(opposite_streams_pair_unless_communicators_share_the_context),
@@ -264,6 +380,8 @@ int main(int argc, char **argv) {
         TEST(closing_leaves_no_port_taken),
         TEST(a_last_message_outlives_its_closed_sender),
         TEST(each_end_may_have_a_thread_of_its_own),
+        TEST(with_several_devices_no_send_waits_for_a_delayed_acknowledgement),
+        TEST(with_several_devices_a_send_that_is_done_can_be_read_at_any_step),
     };
     return RUN_TESTS(tests, argc, argv);
 }

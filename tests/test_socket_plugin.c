@@ -135,6 +135,83 @@ static void a_closed_peer_is_an_error_and_no_signal(void **state) {
     socket_link_close(&link);
 }
 
+static void send_over_a_cut_link(void *has_two_devices) {
+    char byte = 0;
+    if (has_two_devices)
+        enter_host_with_two_devices();
+    else
+        assert_true(isolate_network());
+    struct socket_link link = socket_link_open();
+    drop_on_loopback("");
+    void *send = socket_link_send(&link, "x", 1);
+    assert_int_equal(is_done_within(send, 200), !has_two_devices);
+    pass_packets(NULL);
+    assert_true(!has_two_devices || wait_for_request(send, NULL) == ncclSuccess);
+    assert_int_equal(wait_for_request(socket_link_receive(&link, &byte, 1), NULL), ncclSuccess);
+    assert_int_equal(byte, 'x');
+    socket_link_close(&link);
+}
+
+static void only_with_several_devices_a_send_waits_for_its_acknowledgement(void **state) {
+    require_packet_filter();
+    run_child(send_over_a_cut_link, NULL);
+    run_child(send_over_a_cut_link, "two");
+}
+
+static void read_after_cut_and_close(void *cuts) {
+    enum { COUNT = 8, SIZE = 3000 };
+    char sent[COUNT + SIZE], received[SIZE];
+    void *sends[COUNT];
+    enter_host_with_two_devices();
+    pass_messages();
+    struct socket_link link = socket_link_open();
+    for (size_t i = 0; i < sizeof sent; i++)
+        sent[i] = (char)(i % 251);
+    for (int i = 0; i < COUNT; i++)
+        sends[i] = socket_link_send(&link, sent + i, SIZE);
+    for (int i = 0; i < COUNT; i++)
+        assert_int_equal(wait_for_request(sends[i], NULL), ncclSuccess);
+    if (cuts)
+        drop_on_loopback("");
+    socket_plugin->closeSend(link.sender);
+    link.sender = NULL;
+    for (int i = 0; i < COUNT; i++) {
+        assert_int_equal(wait_for_request(socket_link_receive(&link, received, SIZE), NULL), ncclSuccess);
+        assert_memory_equal(received, sent + i, SIZE);
+    }
+    socket_link_close(&link);
+}
+
+static void acknowledged_bytes_outlive_the_link_and_the_sender(void **state) {
+    require_packet_filter();
+    run_child(read_after_cut_and_close, NULL);
+    run_child(read_after_cut_and_close, "cut");
+}
+
+/* The acknowledgement that the read sends is lost, so the close must carry another. */
+static void receive_and_close(void *argument) {
+    char byte = 0;
+    enter_host_with_two_devices();
+    struct socket_link link = socket_link_open();
+    drop_on_loopback(format_text("tcp sport %d tcp flags == ack", socket_link_port(&link)));
+    void *send = socket_link_send(&link, "x", 1);
+    assert_int_equal(wait_for_request(socket_link_receive(&link, &byte, 1), NULL), ncclSuccess);
+    socket_plugin->closeRecv(link.receiver);
+    link.receiver = NULL;
+    assert_int_equal(wait_for_request(send, NULL), ncclSuccess);
+    pass_packets(NULL);
+    assert_int_equal(wait_for_request(socket_link_send(&link, "y", 1), NULL), ncclRemoteError);
+    socket_link_close(&link);
+    for (int i = 0; i < 4; i++)
+        pass_messages();
+    assert_string_equal(run_shell("ss -Htan").out, "");
+}
+
+static void a_receiver_that_closes_still_acknowledges_and_leaves_no_port_taken(void **state) {
+    require_packet_filter();
+    run_child(receive_and_close, NULL);
+}
+
 /* Calls the newest listener of this process, which has the highest descriptor. */
 static int call_own_listener(const char *words, size_t size) {
     struct sockaddr_in address = {0};
@@ -217,6 +294,9 @@ int main(int argc, char **argv) {
         TEST(a_send_is_not_done_while_a_slow_receiver_holds_it_up),
         TEST(only_bbr_gives_way_and_only_on_a_short_path),
         TEST(a_closed_peer_is_an_error_and_no_signal),
+        TEST(only_with_several_devices_a_send_waits_for_its_acknowledgement),
+        TEST(acknowledged_bytes_outlive_the_link_and_the_sender),
+        TEST(a_receiver_that_closes_still_acknowledges_and_leaves_no_port_taken),
         TEST(stray_callers_are_passed_over),
         TEST(real_interfaces_come_before_virtual_ones_and_a_typo_lists_them),
     };

@@ -176,9 +176,13 @@ static struct tcp_info describe(int fd) {
     return info;
 }
 
+int tutti_tcp_unacknowledged(int fd) {
+    int bytes = 0;
+    return ioctl(fd, SIOCOUTQ, &bytes) == 0 ? bytes : INT_MAX;
+}
+
 bool tutti_tcp_is_spent(int fd) {
-    int unacknowledged = 0;
-    return describe(fd).tcpi_state == TCP_CLOSE_WAIT && ioctl(fd, SIOCOUTQ, &unacknowledged) == 0 && !unacknowledged;
+    return describe(fd).tcpi_state == TCP_CLOSE_WAIT && !tutti_tcp_unacknowledged(fd);
 }
 
 void tutti_tcp_acknowledge(int fd) {

@@ -8,7 +8,7 @@
 struct tutti_socket {
     int fd;
     atomic_int users;
-    bool was_offered;
+    bool closes_gently;
 };
 
 bool tutti_end_open(struct tutti_end *end, struct tutti_directory *directory, struct tutti_parties parties, int fd,
@@ -31,7 +31,7 @@ bool tutti_end_open(struct tutti_end *end, struct tutti_directory *directory, st
 static void release(struct tutti_socket *socket) {
     if (!socket || --socket->users)
         return;
-    if (socket->was_offered) {
+    if (socket->closes_gently) {
         tutti_tcp_discard_input(socket->fd);
         if (tutti_tcp_is_spent(socket->fd))
             tutti_tcp_reset_on_close(socket->fd);
@@ -51,6 +51,11 @@ void tutti_end_close(struct tutti_end *end) {
     release(end->offered);
 }
 
+void tutti_end_close_gently(struct tutti_end *end) {
+    tutti_tcp_deliver_on_close(end->socket->fd);
+    end->socket->closes_gently = true;
+}
+
 /* Offers the carrier's socket to an end beside it that runs the other way to that peer. Number 0 is any. Gives the
  * guest's number, or 0 if there is none. */
 static uint64_t take_guest(struct tutti_end *carrier, uint64_t peer, uint64_t number) {
@@ -61,9 +66,8 @@ static uint64_t take_guest(struct tutti_end *carrier, uint64_t peer, uint64_t nu
         guest = guest->next;
     number = guest ? guest->guest : 0;
     if (guest) {
-        tutti_tcp_deliver_on_close(carrier->fd);
+        tutti_end_close_gently(carrier);
         carrier->is_paired = true;
-        carrier->socket->was_offered = true;
         carrier->socket->users++;
         guest->offered = carrier->socket;
     }

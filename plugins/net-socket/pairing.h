@@ -53,6 +53,8 @@ struct tutti_pairing_notice {
 bool tutti_end_open(struct tutti_end *end, struct tutti_directory *directory, struct tutti_parties parties, int fd,
                     bool sends);
 void tutti_end_close(struct tutti_end *end);
+/* Makes the end's socket close by a FIN. A reset would drop what has yet to be delivered, and acknowledges nothing. */
+void tutti_end_close_gently(struct tutti_end *end);
 
 /* Returns the control message that is due, if any. A sender with nothing unfinished calls it before a data message.
  * Once the sender has written the control message, it too must pass it to tutti_end_heed. */

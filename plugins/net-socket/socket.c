@@ -11,7 +11,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-#define PROTOCOL "TuttiS3"
+#define PROTOCOL "TuttiS4"
 enum { UNKNOWN_SPEED_MBPS = 10000, RENO_WITHIN_US = 20 };
 
 struct device {
@@ -55,6 +55,7 @@ static ncclResult_t find_devices(void) {
         result = tutti_plugin_interfaces(&interfaces);
     if (result)
         return result;
+    tutti_stream_confirms_sends = interfaces.count > 1;
     for (int i = 0; i < interfaces.count; i++) {
         const struct tutti_interface *interface = &interfaces.list[i];
         devices[i] = describe(interface->name);

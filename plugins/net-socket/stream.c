@@ -1,5 +1,6 @@
 /* On the wire a message is its size as 32 bits, then its bytes. A receive takes one buffer, so tags select nothing
- * and are not sent. In place of a size, NOTICE comes before one of pairing's notices. */
+ * and are not sent. In place of a size, NOTICE comes before one of pairing's notices. A stream whose sends
+ * wait for their acknowledgements starts with CONFIRMED. */
 #include "plugins/net-socket/stream.h"
 
 #include "plugins/common/descriptor.h"
@@ -18,12 +19,18 @@ enum { READ_AHEAD_BYTES = 8192, SMALL_BYTES = 4096 };
  * packets is full, and when it has nothing else to do. */
 enum { READS_PER_ACKNOWLEDGEMENT = 8, IDLE_POLLS = 64 };
 
+/* The receiver of a confirmed stream does so even if it is paired. It also acknowledges at once what the sender may be
+ * waiting for: a large message, and the one after it, which may be the short end of a large transfer. */
+enum { LARGE_BYTES = 32 << 10 };
+
 /* A connection's first messages soon show how short its round trip can be. */
 enum { DISTANCE_CHECKS = 32 };
 
 #define NOTICE UINT32_MAX
+#define CONFIRMED (UINT32_MAX - 1)
 
 int tutti_stream_reno_within_us;
+bool tutti_stream_confirms_sends;
 
 struct request {
     struct stream *stream; /* null while the slot is free */
@@ -45,11 +52,19 @@ struct stream {
     size_t posted, finished;
     struct request *queue[NCCL_NET_MAX_REQUESTS];
     struct request slots[NCCL_NET_MAX_REQUESTS];
-    size_t queued, written, welcome; /* bytes of sends: posted, given to the kernel, and known to fit at the peer */
+    /* These count the bytes of sends: posted, given to the kernel, and safe, which is what completes a send. */
+    size_t queued, written, safe;
+    bool is_confirmed, follows_large;
+    int draining_fd; /* a confirmed sender's first socket after it has moved, until that is acknowledged; or -1 */
     int unacknowledged, idle_polls, distance_checks;
     size_t ahead_start, ahead_end;
     char ahead[];
 };
+
+static void confirm(struct stream *stream) {
+    stream->is_confirmed = true;
+    tutti_end_close_gently(&stream->end);
+}
 
 ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_directory *directory,
                                struct tutti_parties parties, bool sending, void **stream) {
@@ -60,6 +75,13 @@ ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_direc
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a connection");
     }
     opened->peer = line->peer;
+    opened->draining_fd = -1;
+    if (sending && tutti_stream_confirms_sends) {
+        confirm(opened);
+        /* A new socket has room for this. If it has failed already, the shutdown makes the first send say so. */
+        if (send(line->fd, &(uint32_t){CONFIRMED}, sizeof(uint32_t), MSG_NOSIGNAL) != sizeof(uint32_t))
+            shutdown(line->fd, SHUT_WR);
+    }
     *stream = opened;
     return ncclSuccess;
 }
@@ -107,11 +129,14 @@ static bool send_notice(struct stream *stream) {
     stream->notice_moved += moved_bytes(stream, sent) ? (size_t)sent : 0;
     if (stream->notice_moved < sizeof(uint32_t) + sizeof stream->notice)
         return false;
+    if (stream->is_confirmed && stream->notice.step == TUTTI_PAIRING_MOVE)
+        stream->draining_fd = stream->end.fd;
     tutti_end_heed(&stream->end, &stream->notice);
     stream->notice.step = TUTTI_PAIRING_NONE;
     stream->notice_moved = 0;
     stream->distance_checks = 0; /* the socket may be another */
-    stream->welcome = 0;
+    if (!stream->is_confirmed)
+        stream->safe = 0;
     return true;
 }
 
@@ -127,12 +152,28 @@ static bool advance_send(struct stream *stream, struct request *request) {
 }
 
 static void acknowledge_sparingly(struct stream *stream, bool has_read) {
-    if (stream->end.is_paired)
+    if (stream->end.is_paired && !stream->is_confirmed)
         return;
     stream->unacknowledged += has_read;
     stream->idle_polls = has_read || !stream->unacknowledged ? 0 : stream->idle_polls + 1;
     if (stream->unacknowledged < READS_PER_ACKNOWLEDGEMENT && stream->idle_polls < IDLE_POLLS)
         return;
+    stream->unacknowledged = 0;
+    tutti_tcp_acknowledge(stream->end.fd);
+}
+
+/* The kernel ignores the request while the socket holds unread bytes, unless they fill a packet, so this first takes
+ * those. An error shows again at the next read. */
+static void acknowledge_message(struct stream *stream, size_t size) {
+    bool is_awaited = size > LARGE_BYTES || stream->follows_large;
+    stream->follows_large = size > LARGE_BYTES;
+    if (!is_awaited)
+        return;
+    size_t kept = stream->ahead_end - stream->ahead_start;
+    memmove(stream->ahead, stream->ahead + stream->ahead_start, kept);
+    ssize_t got = recv(stream->end.fd, stream->ahead + kept, READ_AHEAD_BYTES - kept, 0);
+    stream->ahead_start = 0;
+    stream->ahead_end = kept + (got > 0 ? (size_t)got : 0);
     stream->unacknowledged = 0;
     tutti_tcp_acknowledge(stream->end.fd);
 }
@@ -173,6 +214,11 @@ static bool read_all(struct stream *stream, void *into, size_t start, size_t end
 /* Heeds the notices that come before it. */
 static bool read_prefix(struct stream *stream, struct request *request) {
     while (read_all(stream, &request->size, 0, sizeof request->size, &request->moved)) {
+        if (request->size == CONFIRMED && !stream->is_confirmed && !stream->end.is_paired) {
+            confirm(stream);
+            request->moved = 0;
+            continue;
+        }
         if (request->size != NOTICE)
             return true;
         if (!read_all(stream, &stream->notice, 0, sizeof stream->notice, &stream->notice_moved))
@@ -200,7 +246,11 @@ static bool advance_receive(struct stream *stream, struct request *request) {
                               request->size, tutti_address_format(&stream->peer).text, request->capacity);
         return false;
     }
-    return read_all(stream, request->data, prefix, prefix + request->size, &request->moved);
+    if (!read_all(stream, request->data, prefix, prefix + request->size, &request->moved))
+        return false;
+    if (stream->is_confirmed)
+        acknowledge_message(stream, request->size);
+    return true;
 }
 
 /* Stops at `last`: reading further would spend system calls on what the caller has not asked about yet. */
@@ -271,26 +321,43 @@ ncclResult_t tutti_stream_receive(void *comm, int count, void **data, size_t *si
     return ncclSuccess;
 }
 
-/* A send is not done while the kernel holds some of it back for a slow receiver: were the sender to exit, the kernel
- * would give up on that after some minutes. */
-static bool is_welcome(struct stream *stream, const struct request *request) {
-    if (stream->welcome < request->end) {
-        int64_t welcome = (int64_t)stream->written + tutti_tcp_room(stream->end.fd);
-        stream->welcome = welcome > 0 ? (size_t)welcome : 0;
+/* The receiver comes to the second socket only through the notice at the end of the first, so nothing on the second
+ * counts until the first is acknowledged. Unacknowledged notices make the count too low for a while, never too high. */
+static int64_t count_acknowledged(struct stream *stream) {
+    if (stream->draining_fd >= 0 && tutti_tcp_unacknowledged(stream->draining_fd))
+        return (int64_t)stream->safe;
+    stream->draining_fd = -1;
+    return (int64_t)stream->written - tutti_tcp_unacknowledged(stream->end.fd);
+}
+
+/* Even an unconfirmed send is not safe while the kernel holds some of it back for a slow receiver: were the sender to
+ * exit, the kernel would give up on that after some minutes. */
+static bool is_safe(struct stream *stream, const struct request *request) {
+    if (stream->safe < request->end) {
+        int64_t safe = stream->is_confirmed ? count_acknowledged(stream)
+                                            : (int64_t)stream->written + tutti_tcp_room(stream->end.fd);
+        stream->safe = safe > (int64_t)stream->safe ? (size_t)safe : stream->safe;
     }
-    if (stream->welcome >= request->end)
+    return stream->safe >= request->end;
+}
+
+/* Keeps later sends moving, and looks for an error. A peer that has closed may have acknowledged the request first. */
+static bool await_safety(struct stream *stream, const struct request *request) {
+    if (is_safe(stream, request))
         return true;
     if (stream->finished < stream->posted)
         advance(stream, stream->queue[(stream->posted - 1) % NCCL_NET_MAX_REQUESTS]);
-    else if (!stream->failure && send(stream->end.fd, "", 0, MSG_NOSIGNAL) < 0)
+    bool is_draining = stream->draining_fd >= 0;
+    if (!stream->failure && (is_draining || stream->finished == stream->posted) &&
+        send(is_draining ? stream->draining_fd : stream->end.fd, "", 0, MSG_NOSIGNAL) < 0)
         moved_bytes(stream, -1);
-    return false;
+    return stream->failure && stream->is_confirmed && is_safe(stream, request);
 }
 
 ncclResult_t tutti_stream_test(void *handle, int *done, int *size) {
     struct request *request = handle;
     advance(request->stream, request);
-    *done = request->done && is_welcome(request->stream, request);
+    *done = request->done && await_safety(request->stream, request);
     if (!*done)
         return request->stream->failure;
     if (size)

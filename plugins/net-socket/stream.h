@@ -12,6 +12,9 @@
 
 /* This holds TUTTI_SOCKET_RENO_US, and is set before any stream is opened. */
 extern int tutti_stream_reno_within_us;
+/* So is this, which makes a send complete only once the peer's kernel has acknowledged it. A caller that has several
+ * devices resends only unfinished sends when one fails, so a finished send must not depend on the link any more. */
+extern bool tutti_stream_confirms_sends;
 
 /* Takes over the TCP socket, and closes it on failure. */
 ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_directory *directory,

@@ -1,6 +1,8 @@
 #include "tests/support/socket_link.h"
 
+#include "plugins/common/handshake.h"
 #include "tests/support/harness.h"
+#include "tests/support/isolation.h"
 
 #include <dlfcn.h>
 #include <sched.h>
@@ -99,4 +101,29 @@ ncclResult_t wait_for_request(void *request, int *size) {
         if (result || done)
             return result;
     }
+}
+
+void enter_host_with_two_devices(void) {
+    assert_true(isolate_network());
+    configure_network("ip address add 192.0.2.1/32 dev lo label lo:second");
+}
+
+void drop_on_loopback(const char *condition) {
+    configure_network(
+        format_text("nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; };"
+                    "add rule inet cut in %s drop'",
+                    condition));
+}
+
+bool is_done_within(void *request, int polls) {
+    int done = 0;
+    for (int i = 0; i < polls && !done; i++, sched_yield())
+        assert_int_equal(socket_plugin->test(request, &done, NULL), ncclSuccess);
+    return done;
+}
+
+int socket_link_port(const struct socket_link *link) {
+    struct tutti_address address;
+    assert_true(tutti_handle_address(link->handle, "TuttiS", &address));
+    return address.port;
 }

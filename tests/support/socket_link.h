@@ -2,6 +2,7 @@
 #ifndef TUTTI_TESTS_SOCKET_LINK_H
 #define TUTTI_TESTS_SOCKET_LINK_H
 
+#include <stdbool.h>
 #include <tutti/net.h>
 
 #define SOCKET_PLUGIN_FILE "lib/tutti/librccl-net-socket.so"
@@ -34,5 +35,13 @@ void *socket_link_send(struct socket_link *link, const void *data, size_t size);
 void *socket_link_receive(struct socket_link *link, void *data, size_t size);
 /* Tests a request until it is done or fails. size may be null. */
 ncclResult_t wait_for_request(void *request, int *size);
+bool is_done_within(void *request, int polls);
+
+/* Moves a forked child into a namespace in which the plugin takes an alias of lo for a second device. */
+void enter_host_with_two_devices(void);
+/* In such a namespace, drops the packets that meet an nft condition, until pass_packets(NULL). */
+void drop_on_loopback(const char *condition);
+/* The port of the link's receiver. */
+int socket_link_port(const struct socket_link *link);
 
 #endif
