@@ -1,6 +1,7 @@
 /* Rounds of random traffic between two hosts, each with one mishap at a random moment. SOAK_ROUNDS sets how many. Ranks
  * that finish their traffic end in a random way, without waiting for each other. */
 #include "core/comm/comm.h"
+#include "tests/support/fabric.h"
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 #include "tests/support/isolation.h"
@@ -17,7 +18,7 @@
 #include <unistd.h>
 
 enum { MOST_RANKS = 6, LARGEST = 1 << 19, LARGEST_UNDER_LOSS = 1 << 14, REPLAYED = 64, FROZEN_TIMEOUT = 4 };
-enum mishap { NONE, KILL, TWO_KILLS, STOP, ABORT_PAST_A_STOP, FREEZE, LOSS, FLAP, CUT, MISHAPS };
+enum mishap { NONE, KILL, TWO_KILLS, STOP, ABORT_PAST_A_STOP, FREEZE, LOSS, FLAP, CUT, DEVICE_CUT, MISHAPS };
 enum transport { SOCKETS, LIBFABRIC, GPUS, TRANSPORTS };
 enum ending { DESTROY, ABORT, EXIT, VANISH, ENDINGS };
 
@@ -29,7 +30,8 @@ static const char *const mishap_names[] = {"clean endings",
                                            "frozen jobs",
                                            "with 2% of packets lost",
                                            "flaps",
-                                           "cuts"};
+                                           "cuts",
+                                           "model devices cut and restored"};
 
 /* Shared by all processes. */
 static struct round {
@@ -37,6 +39,8 @@ static struct round {
     enum mishap mishap;
     enum transport transport;
     int nranks, victim, second_victim, delay;
+    int devices, latency_us; /* of the model fabric */
+    bool awaits_probe;
     enum ending endings[MOST_RANKS];
     struct network_pair pair;
     _Atomic double struck_at, slowest;
@@ -63,12 +67,32 @@ static void begin_mishap(void) {
         kill(now->pids[now->victim], kills() ? SIGKILL : SIGSTOP);
 }
 
+/* The cut comes at once, or with the device's next message, which arrives or not. Some rounds go on until the first
+ * probe of the restored device is due. */
+static void cut_and_restore_device(void) {
+    uint64_t state = now->seed;
+    struct model_device *device = fabric_device(now->victim % 2, (int)random_below(&state, (uint64_t)now->devices));
+    device->cut_spares_message = (int64_t)random_below(&state, 2);
+    if (random_below(&state, 3))
+        device->cut_after = device->bytes + 1;
+    else
+        model_cut(device);
+    for (long calls = now->calls; now->calls < calls + 4L * now->nranks;)
+        usleep(1000);
+    usleep((unsigned)now->delay);
+    device->cut_after = 0;
+    model_restore(device);
+    usleep(now->awaits_probe ? 1500 * 1000 : (unsigned)now->delay);
+}
+
 /* A process of its own, outside the job. */
 static void strike(void *argument) {
     while (!now->ready)
         usleep(200);
     usleep((unsigned)now->delay);
     begin_mishap();
+    if (now->mishap == DEVICE_CUT)
+        cut_and_restore_device();
     if (now->mishap == STOP || now->mishap == FLAP)
         usleep((unsigned)now->delay * 5);
     if (now->mishap == FREEZE)
@@ -98,6 +122,10 @@ static void enter_host(struct rank *self) {
     setenv("TUTTI_HOST_TIMEOUT", now->mishap == LOSS ? "30" : "4", 1);
     if (now->mishap == FREEZE)
         setenv("TUTTI_TIMEOUT", format_text("%d", FROZEN_TIMEOUT), 1);
+    if (now->mishap == DEVICE_CUT) {
+        use_model_network(now->devices, now->latency_us);
+        setenv("NCCL_HOSTID", format_text("host%d", self->rank % 2), 1);
+    }
     if (now->transport == LIBFABRIC) {
         setenv("NCCL_NET", "OFI", 1);
         setenv("NCCL_NET_PLUGIN", "ofi", 1);
@@ -234,12 +262,12 @@ static void play(struct rank *self) {
 
 /* The first rounds have every mishap, and a GPU. Those that take seconds are rare. */
 static void draw_round(uint64_t *state, int number) {
-    static const enum mishap common[] = {KILL, NONE, TWO_KILLS, STOP, LOSS,      ABORT_PAST_A_STOP,
-                                         FLAP, KILL, NONE,      LOSS, TWO_KILLS, NONE};
+    static const enum mishap common[] = {KILL, NONE,       TWO_KILLS, STOP,      LOSS, ABORT_PAST_A_STOP, FLAP, KILL,
+                                         NONE, DEVICE_CUT, LOSS,      TWO_KILLS, NONE};
     uint64_t way = random_below(state, 8);
     *now = (struct round){.seed = random_bits(state), .pair = now->pair};
     now->mishap = number % 50 == 7 ? CUT : number % 50 == 8 ? FREEZE : common[number % TUTTI_LENGTH(common)];
-    now->transport = number == 0 ? GPUS : way == 0 ? LIBFABRIC : way < 3 ? GPUS : SOCKETS;
+    now->transport = number == 0 ? GPUS : way == 0 && now->mishap != DEVICE_CUT ? LIBFABRIC : way < 3 ? GPUS : SOCKETS;
     int fewest = now->mishap == TWO_KILLS ? 3 : 2;
     now->nranks =
         fewest + (int)random_below(state, now->transport == SOCKETS ? (uint64_t)(MOST_RANKS + 1 - fewest) : 2);
@@ -248,6 +276,12 @@ static void draw_round(uint64_t *state, int number) {
     now->delay = (int)random_below(state, 50000);
     for (int rank = 0; rank < now->nranks; rank++)
         now->endings[rank] = (enum ending)random_below(state, ENDINGS);
+    if (now->mishap != DEVICE_CUT)
+        return;
+    now->devices = 2 + (int)random_below(state, 3);
+    now->latency_us = random_below(state, 2) ? 0 : 200;
+    now->awaits_probe = number % 4 == 2;
+    create_fabric();
 }
 
 static void no_mishap_brings_a_hang_a_wrong_result_or_a_leak(void **state) {

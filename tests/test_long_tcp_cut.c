@@ -1,0 +1,85 @@
+/* A job outlives a real link under TCP. Two namespaces are joined by three veth pairs, each of which is a device. The
+ * control connections take the one that the kernel lists first, whatever its place in NCCL_SOCKET_IFNAME. */
+#include "tests/support/failover.h"
+#include "tests/support/isolation.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define VICTIM "eth1"
+
+static struct network_pair pair;
+
+static void join_hosts(void) {
+    require_packet_filter();
+    pair = network_pair_create();
+    for (int link = 1; link <= 2; link++) {
+        configure_network(format_text("%s ip link add eth%d index %d type veth peer name eth%d index %d "
+                                      "netns /proc/self/fd/3 3</proc/%d/fd/%d",
+                                      network_pair_prefix(&pair, 0), link, 10 * link, link, 10 * link + 1, pair.holder,
+                                      pair.sides[1]));
+        for (int side = 0; side < 2; side++)
+            configure_network(format_text("%s sh -c 'ip address add 10.0.%d.%d/24 dev eth%d && ip link set eth%d up'",
+                                          network_pair_prefix(&pair, side), link, side + 1, link, link));
+    }
+    for (int side = 0; side < 2; side++)
+        configure_network(format_text("while %s ip link show | grep -q 'NO-CARRIER\\|state DOWN'; do sleep .01; done",
+                                      network_pair_prefix(&pair, side)));
+    /* TCP reports nothing, so a connection is given up after a part of this. */
+    setenv("TUTTI_HOST_TIMEOUT", "8", 1);
+    setenv("TUTTI_TIMEOUT", "30", 1);
+}
+
+static void enter_host(struct rank *self) {
+    network_pair_enter_as_host(&pair, self->rank % 2);
+    setenv("NCCL_SOCKET_IFNAME", PAIR_INTERFACE "," VICTIM ",eth2", 1);
+}
+
+/* The functions of a link run on rank 0, so on side 0. */
+static long bytes_carried(void) {
+    const char *line = strstr(read_file("/proc/self/net/dev"), VICTIM ":");
+    assert_non_null(line);
+    return strtol(line + strlen(VICTIM ":"), NULL, 10);
+}
+
+/* The link lets a part of the next call through, and then drops everything in both directions. */
+static void drop_in_mid_call(void) {
+    configure_network("nft 'add table inet cut; add quota inet cut rest { over 500 kbytes; };"
+                      "add chain inet cut in { type filter hook input priority 0; };"
+                      "add chain inet cut out { type filter hook postrouting priority 0; };"
+                      "add rule inet cut in iifname " VICTIM " quota name rest drop;"
+                      "add rule inet cut out oifname " VICTIM " quota name rest drop'");
+}
+
+static void stop_dropping(void) {
+    pass_packets(NULL);
+}
+
+static void take_down(void) {
+    configure_network("ip link set " VICTIM " down");
+}
+
+static void bring_up(void) {
+    configure_network("ip link set " VICTIM " up");
+}
+
+static void assert_job_outlives(int nranks, void (*cut)(void), void (*restore)(void)) {
+    const struct real_link link = {cut, restore, bytes_carried, 12 * MIB};
+    join_hosts();
+    assert_warned_once_of_failover(run_ranks(nranks, lose_and_regain_link, .before = enter_host, .argument = &link));
+    network_pair_destroy(&pair);
+}
+
+static void a_link_that_goes_silent_in_mid_call_is_left_and_used_again(void **state) {
+    assert_job_outlives(2, drop_in_mid_call, stop_dropping);
+}
+
+static void an_interface_that_goes_down_is_left_and_used_again(void **state) {
+    assert_job_outlives(6, take_down, bring_up);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {TEST(a_link_that_goes_silent_in_mid_call_is_left_and_used_again),
+                                       TEST(an_interface_that_goes_down_is_left_and_used_again)};
+    return RUN_TESTS(tests, argc, argv);
+}
