@@ -6,7 +6,7 @@
 #include "tests/support/random.h"
 
 enum { ALL_ALGORITHMS = (1 << TUTTI_ALGORITHM_COUNT) - 1 };
-#define LINKS .shared_memory = {0.3, 0.05, 1e-4}, .network = {8, 3, 3e-4}
+#define LINKS .shared_memory = {0.3, 0.05, 1e-4}, .network = {8, 3, 3e-4}, .sizes = {1 << 18, 1 << 18, 1 << 17, 1}
 #define LARGE ((size_t)1 << 28)
 
 struct situation {
@@ -115,8 +115,8 @@ static const struct example {
     {NULL, TUTTI_ALL_REDUCE, 1024, 1 << 18, true, TUTTI_HALVING_DOUBLING, 0},
     {NULL, TUTTI_ALL_REDUCE, 100000, LARGE / 16, true, TUTTI_TREE, 0},
     {NULL, TUTTI_ALL_REDUCE, 100000, 2, true, TUTTI_TWO_LEVEL, 8},
-    {NULL, TUTTI_ALL_REDUCE, 100000, LARGE, true, TUTTI_TWO_LEVEL_TREE, 8},
-    {NULL, TUTTI_ALL_REDUCE, 1023, LARGE, true, TUTTI_TWO_LEVEL_TREE, 8},
+    {NULL, TUTTI_ALL_REDUCE, 100000, LARGE, true, TUTTI_TREE, 8},
+    {NULL, TUTTI_ALL_REDUCE, 1023, LARGE, true, TUTTI_RING, 8},
     {NULL, TUTTI_ALL_GATHER, 100000, 2, true, TUTTI_BRUCK, 8},
     {NULL, TUTTI_REDUCE_SCATTER, 1024, 2, true, TUTTI_BRUCK, 8},
     {NULL, TUTTI_REDUCE_SCATTER, 1024, 1 << 20, true, TUTTI_TWO_LEVEL, 8},
@@ -174,9 +174,9 @@ static void a_pinned_tree_gives_each_reduction_one_order(void **state) {
                 {"ring;allreduce:tree", 64, 8, {TUTTI_TREE, TUTTI_RING, TUTTI_RING}},
                 {"direct;allreduce:tree", 64, 8, {TUTTI_TREE, TUTTI_DIRECT, TUTTI_DIRECT}},
                 {"Tree,PAT", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
-                {"Tree,TwoLevelTree", 64, 8, {TUTTI_TWO_LEVEL_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
+                {"Tree,TwoLevelTree", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
                 {"TwoLevelTree", 63, 0, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
-                {"TwoLevelTree", 63, 8, {TUTTI_TWO_LEVEL_TREE, TUTTI_TREE, TUTTI_RING}},
+                {"TwoLevelTree", 63, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
                 {"TwoLevelTree", 8, 8, {TUTTI_DIRECT, TUTTI_DIRECT, TUTTI_DIRECT}}};
     for (size_t i = 0; i < TUTTI_LENGTH(pins); i++) {
         struct situation at = under(pins[i].nccl_algo, pins[i].nranks, pins[i].node_size);

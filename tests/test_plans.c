@@ -15,10 +15,12 @@ static void assert_right(const struct plan_case *spec) {
     const char *fault = check_plans(&team);
     if (fault)
         fail_msg("%s by %s, %d ranks, %d a node, placement %" PRIu64
-                 ", %zu of %s, %s, root %d, bias %d, in place %#" PRIx64 ", %zu bytes a slice, batch-invariant %d, way %d, shuffled %d: %s",
+                 ", %zu of %s, %s, root %d, bias %d, in place %#" PRIx64
+                 ", %zu bytes a slice, batch-invariant %d, way %d, shuffled %d: %s",
                  tutti_collective_names[call->collective], tutti_algorithm_names[spec->algorithm], spec->nranks,
                  spec->node_size, spec->placement, call->count, tutti_type_names[call->type], tutti_op_names[call->op],
-                 call->root, call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, spec->way, spec->rails_are_shuffled, fault);
+                 call->root, call->has_bias, spec->in_place, spec->slice_bytes, spec->batch_invariant, spec->way,
+                 spec->rails_are_shuffled, fault);
 }
 
 /* No rank in place, all, and some; with and without a bias. The type and the operator are left to chance. */
@@ -68,7 +70,7 @@ static void for_each_node_size(struct plan_case spec, void (*check)(struct plan_
 
 static bool has_batch_invariant_form(enum tutti_collective collective, enum tutti_algorithm algorithm) {
     if (collective == TUTTI_ALL_REDUCE)
-        return algorithm == TUTTI_TREE ;
+        return algorithm == TUTTI_TREE;
     return collective == TUTTI_REDUCE_SCATTER && (algorithm == TUTTI_RING || algorithm == TUTTI_TWO_LEVEL);
 }
 

@@ -284,7 +284,7 @@ static struct tutti_topology topology_of(const char *placement) {
     for (size_t rank = 0; placement[rank]; rank++)
         infos[rank] = (struct tutti_peer_info){
             .fd_socket = placement[rank] >= 'a', .domain = (uint64_t)(placement[rank] | 0x20), .cpus = {1}};
-    assert_true(tutti_topology_build(&topology, infos, (int)strlen(placement), &(struct tutti_settings){0}));
+    assert_true(tutti_topology_build(&topology, infos, (int)strlen(placement), &(struct tutti_settings){0}, false));
     return topology;
 }
 
@@ -311,29 +311,62 @@ static void the_table_of_hosts_follows_any_placement(void **state) {
         assert_string_equal(listing, cases[i].hosts);
         assert_true(hosts->smallest == cases[i].smallest && hosts->largest == cases[i].largest);
         assert_int_equal(topology.networked, i > 0);
-        tutti_hosts_free(&topology.hosts);
+        tutti_topology_free(&topology);
     }
 }
 
-/* The devices over which host 0's ranks send to the ranks of their own local index on the first `peers` other hosts. */
-static unsigned devices_in_use(int per_host, int peers) {
-    const struct tutti_hosts hosts = place_ranks(16 * per_host, per_host, 0);
-    unsigned used = 0;
-    for (int rank = 0; rank < per_host; rank++)
-        for (int host = 1; host <= peers; host++)
-            used |= 1u << tutti_hosts_first_device(&hosts, rank, host * per_host + rank, GPUS);
-    return used;
+/* `near` has a mask of devices for each rank. All ranks have eight devices of 400 Gbit/s. */
+static struct tutti_topology railed(const char *placement, const uint32_t *near, bool on_gpu) {
+    struct tutti_peer_info infos[32] = {0};
+    struct tutti_topology topology;
+    for (size_t rank = 0; placement[rank]; rank++) {
+        infos[rank] = (struct tutti_peer_info){.fd_socket = 1, .domain = (uint64_t)placement[rank], .cpus = {1}};
+        infos[rank].nics = (struct tutti_nic_info){.all = 0xff, .most_devices = 8, .megabits_per_second = 400000};
+        infos[rank].nics.near[on_gpu] = near[rank];
+    }
+    assert_true(tutti_topology_build(&topology, infos, (int)strlen(placement), &(struct tutti_settings){0}, on_gpu));
+    return topology;
 }
 
-static void small_messages_are_spread_over_all_cards(void **state) {
-    assert_int_equal(devices_in_use(GPUS, 1), 0xff);
-    assert_int_equal(devices_in_use(CORES, 1), 0xff);
-    assert_int_equal(devices_in_use(2, 8), 0xff);
-    assert_int_equal(devices_in_use(1, 8), 0xff);
-    const struct tutti_hosts hosts = place_ranks(4 * GPUS, GPUS, 0);
-    for (int sender = 0; sender < 4 * GPUS; sender++) /* each rank stays on its rail */
-        for (int receiver = 0; receiver < 4 * GPUS; receiver++)
-            assert_int_equal(tutti_hosts_first_device(&hosts, sender, receiver, GPUS), sender % GPUS);
+static void ranks_divide_the_cards_that_are_near_them(void **state) {
+    static const struct {
+        const char *placement;
+        uint32_t near[6], wanted[6];
+        double slowest;
+    } cases[] = {{"ab", {0}, {0xff, 0xff}, 8},
+                 {"aaab", {0}, {0x03, 0x1c, 0xe0, 0xff}, 2},
+                 {"abab", {0xf0, 0x0f, 0x0f, 0x0f}, {0xf0, 0x03, 0x0f, 0x0c}, 2},
+                 {"aaaab", {6, 6, 6, 6, 1}, {2, 2, 4, 4, 1}, 0.5}};
+    for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
+        struct tutti_topology topology = railed(cases[i].placement, cases[i].near, false);
+        assert_memory_equal(topology.rails.devices, cases[i].wanted, strlen(cases[i].placement) * sizeof(uint32_t));
+        assert_float_equal(topology.rails.slowest_rank, 400000 * cases[i].slowest, 1);
+        tutti_topology_free(&topology);
+    }
+}
+
+/* As after a shrink with new keys: the hosts' ranks have their GPUs in different orders, and one host has lost one. */
+static void ranks_in_the_same_place_share_a_rail(void **state) {
+    static const uint32_t near[] = {1, 8, 4, 2, 4, 1, 4, 2, 8, 8, 1};
+    struct tutti_topology topology = railed("abcabcabcab", near, true);
+    const struct tutti_hosts *hosts = &topology.rails.hosts;
+    for (int place = 0; place < 3; place++)
+        for (int host = 0; host < 2; host++)
+            assert_int_equal(near[tutti_rank_on_host(hosts, host, place)], near[tutti_rank_on_host(hosts, 2, place)]);
+    tutti_topology_free(&topology);
+}
+
+static void the_window_and_the_prices_follow_what_the_plugin_reports(void **state) {
+    static const double links[][2] = {{100e3, 2}, {400e3, 5}, {400e3, 15}, {800e3, 5}};
+    for (size_t i = 0; i < TUTTI_LENGTH(links); i++) {
+        struct tutti_topology topology = {.nranks = 16};
+        const double bytes_per_us = links[i][0] / 8, round_trip = 2 * links[i][1] * bytes_per_us;
+        tutti_topology_price(&topology, &(struct tutti_settings){0}, links[i][0], links[i][1]);
+        const size_t window = topology.sizes.piece * (size_t)topology.sizes.window;
+        assert_in_range(window, 2 * round_trip, 12 * round_trip);
+        assert_float_equal(topology.network.byte * bytes_per_us, 1, 1e-6);
+        assert_in_range(topology.network.round, links[i][1], links[i][1] + 3);
+    }
 }
 
 int main(int argc, char **argv) {
@@ -347,7 +380,9 @@ int main(int argc, char **argv) {
         TEST(the_nesting_in_a_topology_file_replaces_a_flat_tree),
         TEST(a_bad_topology_file_gives_one_warning_and_sysfs),
         TEST(the_table_of_hosts_follows_any_placement),
-        TEST(small_messages_are_spread_over_all_cards),
+        TEST(ranks_divide_the_cards_that_are_near_them),
+        TEST(ranks_in_the_same_place_share_a_rail),
+        TEST(the_window_and_the_prices_follow_what_the_plugin_reports),
     };
     return RUN_TESTS(tests, argc, argv);
 }

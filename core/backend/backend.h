@@ -33,7 +33,7 @@ struct tutti_backend_table {
     struct tutti_operation **(*find_queue)(struct tutti_operation *operation);
     /* Does some of the operation's work, and in the end sets `finished`. */
     enum tutti_progress (*advance)(struct tutti_operation *operation);
-    
+
     /* Adds the peers that the operation is waiting for. */
     void (*list_waits)(struct tutti_operation *operation, struct tutti_waits *waits);
     /* After a failure, drops the unfinished operations. It may be called several times. */

@@ -32,7 +32,7 @@ void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_setti
         .links_hash = tutti_hash(tutti_hash(0, &settings->shm_link, sizeof settings->shm_link), &settings->net_link,
                                  sizeof settings->net_link),
         .deterministic = (uint16_t)settings->deterministic,
-.fp8 = (uint16_t)settings->fp8,
+        .fp8 = (uint16_t)settings->fp8,
     };
     tutti_host_name(info->host, sizeof info->host);
     snprintf(info->network, sizeof info->network, "%s", network);

@@ -44,10 +44,10 @@ static void learn_topology(void *owner) {
     if (comm->gpu)
         tutti_plan_cache_init(&comm->gpu->plans, comm->rank, &comm->gpu_topology, &comm->settings);
     tutti_log(NCCL_LOG_INFO,
-              "rank %d is local rank %d on host %d of %d, with %d%s CPUs (NUMA node %d, cache %d, rails %#x)", comm->rank,
-              hosts->local_index[comm->rank], hosts->host_of[comm->rank], hosts->count, tutti_cpus_count(own),
-              comm->context.oversubscribed ? " oversubscribed" : "", own->numa_node, own->cache,
- (comm->gpu ? &comm->gpu_topology : &comm->topology)->rails.devices[comm->rank]);
+              "rank %d is local rank %d on host %d of %d, with %d%s CPUs (NUMA node %d, cache %d, rails %#x)",
+              comm->rank, hosts->local_index[comm->rank], hosts->host_of[comm->rank], hosts->count,
+              tutti_cpus_count(own), comm->context.oversubscribed ? " oversubscribed" : "", own->numa_node, own->cache,
+              (comm->gpu ? &comm->gpu_topology : &comm->topology)->rails.devices[comm->rank]);
 }
 
 static int64_t try_to_flush_trace(void *context) {
@@ -64,7 +64,7 @@ static ncclResult_t equip(ncclComm_t comm, int device) {
     static const struct tutti_service trace_service = {.advance = try_to_flush_trace, .on_leave = flush_trace};
     tutti_health_init(&comm->health);
     comm->peers = (struct tutti_peers){&comm->control.oob, &comm->settings,       &comm->network,
-                                       &comm->registry, &comm->topology.hosts, .first_dead = TUTTI_NO_RANK};
+                                       &comm->registry,    &comm->topology.hosts, .first_dead = TUTTI_NO_RANK};
     comm->context = (struct tutti_context){&comm->peers, &comm->health, &comm->settings, .control = &comm->control};
     tutti_host_queue_init(&comm->queue, &comm->context);
     tutti_control_add_service(&comm->control, &topology_service, comm);
@@ -122,7 +122,9 @@ static ncclResult_t start_control(ncclComm_t comm, const struct tutti_join_args 
     tutti_cpus_locate("/sys", &info);
     TUTTI_ON_GPU(comm, describe, &info);
     info.contact = control->oob.loop.contact;
-    ncclResult_t result = tutti_peers_open(&comm->peers, (const struct tutti_topology *[]){&comm->topology, comm->gpu ? &comm->gpu_topology : NULL}, &info);
+    ncclResult_t result = tutti_peers_open(
+        &comm->peers, (const struct tutti_topology *[]){&comm->topology, comm->gpu ? &comm->gpu_topology : NULL},
+        &info);
     if (!result && comm->settings.trace)
         result = tutti_trace_open(comm->settings.trace, &control->oob, comm->id, comm->options.comm_name,
                                   &comm->context.trace);

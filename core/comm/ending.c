@@ -22,7 +22,8 @@ ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
 /* Waits for the GPU's work, and for the sends that have been buffered. Returns false if some were lost. */
 static bool drain(ncclComm_t comm) {
     TUTTI_ON_GPU(comm, drain);
-    return !comm->control.joined || tutti_peers_drain(&comm->peers, tutti_deadline(comm->control.oob.loop.host_timeout));
+    return !comm->control.joined ||
+           tutti_peers_drain(&comm->peers, tutti_deadline(comm->control.oob.loop.host_timeout));
 }
 
 /* Another thread may abort the communicator to end the waits here. */

@@ -8,14 +8,11 @@
 
 enum { DEFAULT_CHANNELS = 32, LOCAL_SLOT_BYTES = 32 * 1024, LARGEST_SLOT_BYTES = 256 * 1024 };
 
-
-
 static const struct tutti_service service = {
     .handlers =
-        (const struct tutti_handler[]){
-                                       {TUTTI_GPU_IPC, false, sizeof(struct tutti_ipc_note), tutti_exports_on_message},
+        (const struct tutti_handler[]){{TUTTI_GPU_IPC, false, sizeof(struct tutti_ipc_note), tutti_exports_on_message},
                                        {0}},
-    
+
 };
 
 static ncclResult_t create(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created) {
@@ -239,7 +236,6 @@ static void drain(struct tutti_backend *backend) {
     while (!tutti_health_result(gpu->health) && (tutti_gpu_has_launches(gpu) || tutti_gpu_is_replaying(gpu)))
         tutti_backoff_wait(&backoff, true);
     collect_failure(backend);
-    
 }
 
 /* TUTTI_GPU is read once in each process, since loading the settings opens files. */

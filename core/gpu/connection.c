@@ -5,8 +5,6 @@
 #include "core/transport/setup.h"
 #include "plugins/common/descriptor.h"
 
-
-
 enum { PAGE_BYTES = 4096 };
 _Static_assert(sizeof(struct tutti_gpu_offer) <= sizeof((struct tutti_setup){0}.details), "an offer must fit");
 
@@ -209,8 +207,8 @@ static void warn_of_slower_transport(const struct tutti_gpu_connection *conn) {
 
 /* ---- Over the network ---- */
 
-/* Returns whether a direction's devices take GPU memory. A registration shows that, of a ring that will be needed anyway
- * by the first large collective. */
+/* Returns whether a direction's devices take GPU memory. A registration shows that, of a ring that will be needed
+ * anyway by the first large collective. */
 static bool goes_direct(const struct tutti_gpu_connection *conn, bool sends) {
     struct tutti_gpu *gpu = conn->gpu;
     const struct tutti_route route = tutti_routes_usual(connection_of(conn, sends));
@@ -220,9 +218,11 @@ static bool goes_direct(const struct tutti_gpu_connection *conn, bool sends) {
         tutti_warn_once("GPU data is staged in host memory, since the GPU gave none for the network's buffers");
         return false;
     }
-    ncclResult_t result = tutti_net_register(connection_of(conn, sends), false, &gpu->staging.rings[true][sends]->slab.memory);
+    ncclResult_t result =
+        tutti_net_register(connection_of(conn, sends), false, &gpu->staging.rings[true][sends]->slab.memory);
     if (result && result != ncclInProgress)
-        tutti_warn_once("the network does not take GPU memory after all, so data is staged: %s", tutti_network_take_warning(result));
+        tutti_warn_once("the network does not take GPU memory after all, so data is staged: %s",
+                        tutti_network_take_warning(result));
     return !result;
 }
 
@@ -278,10 +278,11 @@ static void fill_record(struct tutti_gpu_connection *conn) {
 
 static void announce(const struct tutti_gpu_connection *conn) {
     const struct tutti_gpu *gpu = conn->gpu;
-    const char *how = conn->transport == TUTTI_GPU_P2P             ? "through peer memory"
-                      : conn->transport == TUTTI_GPU_SHM           ? "through pinned host memory"
-                      : !conn->network->is_direct[true] && !conn->network->is_direct[false] ? "over the network, staged"
-                                                                   : "over the network, straight from GPU memory";
+    const char *how = conn->transport == TUTTI_GPU_P2P   ? "through peer memory"
+                      : conn->transport == TUTTI_GPU_SHM ? "through pinned host memory"
+                      : !conn->network->is_direct[true] && !conn->network->is_direct[false]
+                          ? "over the network, staged"
+                          : "over the network, straight from GPU memory";
     tutti_log(NCCL_LOG_INFO, "rank %d's GPU reaches rank %d %s, on %u channels", gpu->peers->oob->rank,
               conn->peer->rank, how, gpu->kernel.channels);
 }
@@ -298,7 +299,8 @@ _Static_assert(offsetof(struct tutti_gpu_connection_info, cursors) <= sizeof((st
 static ncclResult_t equip_within_host(struct tutti_gpu_connection *conn) {
     struct tutti_gpu *gpu = conn->gpu;
     struct tutti_gpu_memory *pinned = NULL, *info = NULL;
-    ncclResult_t result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
+    ncclResult_t result =
+        tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
     if (!result)
         result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, sizeof conn->record, &info);
     if (result)

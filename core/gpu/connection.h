@@ -27,7 +27,8 @@ struct tutti_early_piece {
     struct tutti_net_memory *slab;
 };
 
-/* A connection over the network has this in place of channels. The arrays are by direction: received (0) or sent (1). */
+/* A connection over the network has this in place of channels. The arrays are by direction: received (0) or sent (1).
+ */
 struct tutti_gpu_network {
     struct tutti_connection *conns[2];
     bool is_direct[2]; /* large transfers use GPU memory */
@@ -71,7 +72,7 @@ struct tutti_gpu_connection {
     struct tutti_gpu_offer peers_p2p; /* the peer's offer of GPU memory */
     struct tutti_refusal refusals[TUTTI_GPU_NET];
     uint32_t channels;
-    struct tutti_gpu_memory *own, *other; 
+    struct tutti_gpu_memory *own, *other;
     struct tutti_gpu_network *network; /* or null */
     struct tutti_gpu_connection_info record;
     tutti_gpu_address info; /* where the kernel has its copy of the record */
@@ -98,7 +99,6 @@ struct tutti_gpu_connections {
     struct tutti_gpu_connection_list opening;
     struct tutti_gpu_connection **open; /* for the proxy. The store of the count publishes each new one. */
     atomic_int open_count;
-    
 };
 
 ncclResult_t tutti_gpu_connections_init(struct tutti_gpu *gpu);

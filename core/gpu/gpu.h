@@ -73,7 +73,8 @@ static inline size_t tutti_small_message_bytes(const struct tutti_gpu *gpu) {
 }
 
 static inline size_t tutti_early_pieces(const struct tutti_gpu *gpu) {
-    return tutti_min(tutti_max(TUTTI_EARLY_BYTES / gpu->backend.plans.topology.sizes.message_piece, TUTTI_EAGER_SLOTS), TUTTI_GPU_MESSAGE_HANDOFFS);
+    return tutti_min(tutti_max(TUTTI_EARLY_BYTES / gpu->backend.plans.topology.sizes.message_piece, TUTTI_EAGER_SLOTS),
+                     TUTTI_GPU_MESSAGE_HANDOFFS);
 }
 
 /* These two load (acquire) and store (release) a word that a kernel and the host share. */

@@ -12,7 +12,7 @@ struct tutti_gpu;
 struct tutti_gpudirect {
     struct tutti_nic_affinity nearest;
     uint32_t rails; /* of the nearest devices */
-    int support; /* the kinds of memory that all the nearest devices take, as NCCL_PTR_* bits */
+    int support;    /* the kinds of memory that all the nearest devices take, as NCCL_PTR_* bits */
     bool is_allowed, has_dma_buf;
 };
 

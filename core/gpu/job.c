@@ -48,8 +48,8 @@ static ncclResult_t provide_rings(struct tutti_gpu *gpu, struct tutti_job *job) 
         const bool on_device = i / 2, sends = i % 2;
         const size_t bytes = 2 * job->ring_bytes[on_device][sends];
         if (job->collective_count && (bytes || !on_device) && !tutti_staging_grow_ring(gpu, on_device, sends, bytes))
-            return TUTTI_FAIL(ncclSystemError, "cannot get %zu bytes of %s memory for a collective over the network", bytes,
-                              on_device ? "GPU" : "pinned");
+            return TUTTI_FAIL(ncclSystemError, "cannot get %zu bytes of %s memory for a collective over the network",
+                              bytes, on_device ? "GPU" : "pinned");
         job->rings[on_device][sends] = gpu->staging.rings[on_device][sends];
     }
     return gpu->staging.handoffs || !job->collective_count
@@ -64,7 +64,8 @@ ncclResult_t tutti_job_submit(struct tutti_gpu *gpu, bool is_captured, bool is_i
     size_t queues[2] = {0};
     for (const struct tutti_run *run = job->runs; run < job->runs + job->run_count; run++) {
         bool has_slots = false;
-        for (struct tutti_flow *flow = &job->flows[run->first_flow]; flow < &job->flows[run->first_flow + run->flow_count]; flow++) {
+        for (struct tutti_flow *flow = &job->flows[run->first_flow];
+             flow < &job->flows[run->first_flow + run->flow_count]; flow++) {
             if (flow->address && tutti_flow_on_device(flow) && (is_isolated || !run->passes))
                 flow->memory = tutti_staging_find_buffer(gpu, flow->address, flow->bytes);
             queues[tutti_flow_on_device(flow)] += !run->passes && flow->is_bulk && !has_slots;

@@ -32,7 +32,7 @@ uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutt
         *TUTTI_RECORD_AT(struct tutti_gpu_work, encoder->program, offset) =
             (struct tutti_gpu_work){.state = gpu->kernel.state,
                                     .status = gpu->kernel.status_address,
-                                    
+
                                     .ticket = encoder->captured ? 0 : gpu->order.tickets + 1};
     return offset;
 }
@@ -138,25 +138,30 @@ static bool begin_run(struct writer *writer) {
 }
 
 /* Makes the operand a flow of the launch's job. The network may use a range in place if no step writes it later. */
-static void add_flow(struct writer *writer, const struct tutti_step *step, int peer, struct tutti_gpu_operand *operand) {
+static void add_flow(struct writer *writer, const struct tutti_step *step, int peer,
+                     struct tutti_gpu_operand *operand) {
     const struct tutti_gpu_collective *record = &writer->record;
     const unsigned size_log2 = operand->partial ? record->partial_log2 : record->type_log2;
     const size_t eager = writer->gpu->backend.plans.topology.sizes.eager;
     struct tutti_flow described = {connection_to(writer, peer), .bytes = step->count << size_log2,
                                    .frame_bytes = record->slice << size_log2, .lag = step->lag,
-                                   .sends = operand->role == TUTTI_GPU_TO}, *flow;
+                                   .sends = operand->role == TUTTI_GPU_TO},
+                      *flow;
     memcpy(&described.signature, record->signature, sizeof described.signature);
     described.signature.count |= record->counts_vary ? step->count : 0;
     described.is_bulk = described.bytes > eager;
     if (writer->may_work_in_place && step->range.buffer != TUTTI_SCRATCH &&
         (described.sends ? tutti_range_stays(writer->call, &step->range) : step->action == TUTTI_COPY))
         described.address = locate(writer, &step->range);
-    if (writer->encoder->result || !(writer->has_run || begin_run(writer)) || !(flow = tutti_job_add_flow(writer->gpu, described))) {
-        writer->encoder->result = writer->encoder->result ? writer->encoder->result : TUTTI_OUT_OF_MEMORY("a GPU's program");
+    if (writer->encoder->result || !(writer->has_run || begin_run(writer)) ||
+        !(flow = tutti_job_add_flow(writer->gpu, described))) {
+        writer->encoder->result =
+            writer->encoder->result ? writer->encoder->result : TUTTI_OUT_OF_MEMORY("a GPU's program");
         return;
     }
     struct tutti_job *job = writer->gpu->program.job;
-    const bool is_one_piece = flow->sends && !flow->is_bulk && !flow->lag && step->count <= (size_t)record->slice * writer->piece_channels;
+    const bool is_one_piece =
+        flow->sends && !flow->is_bulk && !flow->lag && step->count <= (size_t)record->slice * writer->piece_channels;
     operand->place = TUTTI_GPU_ON_NETWORK;
     operand->address = writer->record.handoff_count++;
     if (is_one_piece && writer->last_send == job->flow_count - 1 && writer->last_send && flow[-1].conn == flow->conn)
@@ -270,8 +275,10 @@ static void add_round(struct writer *writer, const struct tutti_plan *plan, cons
 static void begin_collective(struct writer *writer, struct tutti_framing cut, unsigned widest_log2) {
     struct tutti_encoder *encoder = writer->encoder;
     writer->start = tutti_encoder_add(encoder, encoder->program, sizeof writer->record);
-    writer->record = (struct tutti_gpu_collective){
-        .channels = (uint8_t)cut.channels, .largest_frame = cut.frame_bytes, .slice = cut.frame_bytes >> widest_log2, .scratch_copies = 1};
+    writer->record = (struct tutti_gpu_collective){.channels = (uint8_t)cut.channels,
+                                                   .largest_frame = cut.frame_bytes,
+                                                   .slice = cut.frame_bytes >> widest_log2,
+                                                   .scratch_copies = 1};
     writer->has_run = false;
     writer->longest = 0;
     memset(writer->touches, 0, sizeof writer->touches);
@@ -393,7 +400,8 @@ static void describe_arithmetic(struct writer *writer, const struct tutti_operat
     record->partial_log2 = (uint8_t)(has_partials ? writer->plan->widest_log2 : tutti_partial_log2(call->type));
     record->fold = (uint8_t)call->op;
     record->divisor = call->op == ncclAvg ? (uint32_t)writer->gpu->backend.plans.topology.nranks : 0;
-    record->scalar = record->divisor ? encode_average_scale(call->type, (int)record->divisor, record->partial_log2 == 1) : operation->scalar;
+    record->scalar = record->divisor ? encode_average_scale(call->type, (int)record->divisor, record->partial_log2 == 1)
+                                     : operation->scalar;
     record->scalar_at = (uintptr_t)operation->scalar_at;
     note_touch(&writer->touches[SCALAR_TOUCH], record->scalar_at, record->scalar_at ? 1u << record->type_log2 : 0,
                false);
@@ -405,16 +413,20 @@ static struct tutti_framing cut_collective(struct writer *writer) {
     const struct tutti_plan *plan = writer->plan;
     if (plan->depth) {
         const uint32_t depth = (uint32_t)tutti_min((size_t)plan->depth, kernel->channels);
-        struct tutti_framing piece = tutti_cut_into_frames(plan->slice << plan->widest_log2, kernel->channels / depth, kernel->slot_bytes);
-        while (piece.channels > 1 && (size_t)piece.channels * piece.frame_bytes > writer->gpu->backend.plans.topology.sizes.piece)
+        struct tutti_framing piece =
+            tutti_cut_into_frames(plan->slice << plan->widest_log2, kernel->channels / depth, kernel->slot_bytes);
+        while (piece.channels > 1 &&
+               (size_t)piece.channels * piece.frame_bytes > writer->gpu->backend.plans.topology.sizes.piece)
             piece.frame_bytes -= FRAME_GRAIN;
         writer->piece_channels = piece.channels;
         return (struct tutti_framing){depth * piece.channels, piece.frame_bytes};
     }
-    const struct tutti_framing cut = writer->call->collective == TUTTI_ALL_TO_ALL_V
+    const struct tutti_framing cut =
+        writer->call->collective == TUTTI_ALL_TO_ALL_V
             ? (struct tutti_framing){kernel->channels, kernel->slot_bytes / UNEVEN_SHARE}
             : tutti_cut_into_frames(plan->span << plan->widest_log2, kernel->channels, kernel->slot_bytes);
-    writer->piece_channels = (uint32_t)tutti_min(cut.channels, writer->gpu->backend.plans.topology.sizes.piece / cut.frame_bytes);
+    writer->piece_channels =
+        (uint32_t)tutti_min(cut.channels, writer->gpu->backend.plans.topology.sizes.piece / cut.frame_bytes);
     return cut;
 }
 

@@ -27,8 +27,9 @@ static size_t count_messages(const struct tutti_gpu *gpu, struct tutti_gpu_conne
 }
 
 /* Makes the message a flow of the launch's job. Each frame is a piece on the network. */
-static struct tutti_framing add_flow(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
-                                     const struct tutti_operation *operation, uint32_t channels, struct tutti_gpu_message *message) {
+static struct tutti_framing add_flow(struct tutti_encoder *encoder, struct tutti_gpu *gpu,
+                                     struct tutti_gpu_connection *conn, const struct tutti_operation *operation,
+                                     uint32_t channels, struct tutti_gpu_message *message) {
     struct tutti_queue *queue = &conn->queues[operation->sends];
     const size_t piece = gpu->backend.plans.topology.sizes.message_piece;
     const struct tutti_run *run = queue->filled || encoder->result ? NULL : tutti_job_add_run(gpu, queue->count);
@@ -37,8 +38,13 @@ static struct tutti_framing add_flow(struct tutti_encoder *encoder, struct tutti
     else if (!queue->filled && !encoder->result)
         encoder->result = TUTTI_OUT_OF_MEMORY("a GPU's program");
     const bool is_bulk = message->bytes > tutti_small_message_bytes(gpu);
-    const struct tutti_flow flow = {conn, tutti_operation_signature(operation), message->bytes, (uint32_t)piece,
-                                    .address = message->address, .sends = operation->sends, .is_bulk = is_bulk,
+    const struct tutti_flow flow = {conn,
+                                    tutti_operation_signature(operation),
+                                    message->bytes,
+                                    (uint32_t)piece,
+                                    .address = message->address,
+                                    .sends = operation->sends,
+                                    .is_bulk = is_bulk,
                                     .is_first = operation->sends && !is_bulk && !queue->filled};
     if (!encoder->result)
         gpu->program.job->flows[queue->first_flow + queue->filled] = flow;
@@ -47,7 +53,8 @@ static struct tutti_framing add_flow(struct tutti_encoder *encoder, struct tutti
     message->slice = flow.frame_bytes;
     message->channels = channels;
     queue->frames += (message->bytes - 1) / piece + 1;
-    return (struct tutti_framing){(uint32_t)tutti_min(channels, queue->frames), (uint32_t)tutti_min(piece, message->bytes)};
+    return (struct tutti_framing){(uint32_t)tutti_min(channels, queue->frames),
+                                  (uint32_t)tutti_min(piece, message->bytes)};
 }
 
 /* Returns the size of the message's largest frame. */
@@ -82,7 +89,13 @@ static void list_strands(struct tutti_encoder *encoder, const struct tutti_gpu_c
                 tutti_encoder_add(encoder, encoder->scratch, queue->channels * sizeof(struct tutti_gpu_strand));
             struct tutti_gpu_strand *strands = TUTTI_RECORD_AT(struct tutti_gpu_strand, encoder->scratch, offset);
             for (uint32_t channel = 0; channel < queue->channels && !encoder->result; channel++)
-                strands[channel] = (struct tutti_gpu_strand){conn->network ? conn->network->handoffs_address[sends] : conn->info, queue->first, queue->count, channel, sends, conn->network != NULL};
+                strands[channel] =
+                    (struct tutti_gpu_strand){conn->network ? conn->network->handoffs_address[sends] : conn->info,
+                                              queue->first,
+                                              queue->count,
+                                              channel,
+                                              sends,
+                                              conn->network != NULL};
             *queue = (struct tutti_queue){0};
         }
     }
@@ -92,12 +105,13 @@ void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu,
                            struct tutti_gpu_layout *layout) {
     struct tutti_gpu_connection_list conns = TAILQ_HEAD_INITIALIZER(conns);
     const size_t strands_each = tutti_max(NETWORK_STRANDS / 2 / count_messages(gpu, &conns), 1);
-    const uint32_t network_channels = (uint32_t)tutti_power_of_two_up_to((int)tutti_min(tutti_min(strands_each, NETWORK_CHANNELS), tutti_max(wanted, 1)));
+    const uint32_t network_channels = (uint32_t)tutti_power_of_two_up_to(
+        (int)tutti_min(tutti_min(strands_each, NETWORK_CHANNELS), tutti_max(wanted, 1)));
     uint32_t largest_frame = 0;
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend)
         if (connection_of(gpu, operation))
-            largest_frame = (uint32_t)tutti_max(largest_frame,
-                                                write_message(encoder, gpu, connection_of(gpu, operation), operation, network_channels));
+            largest_frame = (uint32_t)tutti_max(
+                largest_frame, write_message(encoder, gpu, connection_of(gpu, operation), operation, network_channels));
     list_strands(encoder, &conns);
     size_t count = encoder->scratch->size / sizeof(struct tutti_gpu_strand);
     if (!count || encoder->result)

@@ -35,7 +35,7 @@ struct tutti_proxy {
 
 static void begin_job(struct tutti_gpu *gpu, uint64_t name) {
     struct tutti_proxy *proxy = gpu->proxy;
-    pthread_mutex_lock(&proxy->lock); /* so that all of the job is seen */
+    pthread_mutex_lock(&proxy->lock);                                  /* so that all of the job is seen */
     struct tutti_job *job = proxy->running = (struct tutti_job *)name; /* NOLINT(performance-no-int-to-ptr) */
     pthread_mutex_unlock(&proxy->lock);
     proxy->is_released = false;
@@ -73,7 +73,8 @@ static bool settle(struct tutti_gpu *gpu, int64_t now) {
     struct tutti_transfer *wait = &gpu->proxy->settling;
     for (uint32_t index = TUTTI_CONN_KINDS; index < TUTTI_CONNS_PER_PEER;) {
         if (!wait->conn || wait->finished)
-            *wait = (struct tutti_transfer){tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, index) : NULL, .settles = true};
+            *wait = (struct tutti_transfer){
+                tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, index) : NULL, .settles = true};
         index += !wait->conn;
         if (!wait->conn)
             continue;
@@ -119,7 +120,9 @@ static bool sweep(struct tutti_gpu *gpu, int64_t now) {
         moved |= tutti_engine_sweep(engine);
     const struct tutti_connection *stuck = tutti_engine_next_stuck(engine);
     struct tutti_gpu_connection *conn = stuck ? connection_for(gpu, stuck) : NULL;
-    return (conn && conn->open && conn->network && conn->conn_index == TUTTI_SEND_RECV_CONN && tutti_relay_receive_early(gpu, conn)) || moved;
+    return (conn && conn->open && conn->network && conn->conn_index == TUTTI_SEND_RECV_CONN &&
+            tutti_relay_receive_early(gpu, conn)) ||
+           moved;
 }
 
 /* Returns when the process began to exit; or 0 if it has not, or if an exit handler has used the communicator since. */
@@ -132,7 +135,7 @@ static int64_t exiting_since(const struct tutti_proxy *proxy) {
  * failed. The grace period lets peers that are only a little late get their data. */
 static void read_reports(struct tutti_gpu *gpu, int64_t now) {
     int64_t waiting_since = tutti_gpu_read_reports(gpu), exit_time = exiting_since(gpu->proxy);
-    
+
     if (waiting_since != TUTTI_NEVER && !gpu->proxy->has_waited) {
         gpu->proxy->has_waited = true;
         tutti_exit_watch_anew();
@@ -197,7 +200,8 @@ static void *serve(void *argument) {
             rest(gpu, &backoff, now - moved_at);
         }
     }
-    if (tutti_health_result(gpu->health)) /* the network must let go of the program's buffers before the stream goes on */
+    if (tutti_health_result(
+            gpu->health)) /* the network must let go of the program's buffers before the stream goes on */
         tutti_engine_close(gpu->peers->engines[true]);
     tutti_gpu_store(&gpu->kernel.status->stop, 1);
     release_streams_at_exit(gpu);
@@ -234,7 +238,7 @@ void tutti_proxy_note_call(struct tutti_proxy *proxy) {
     tutti_exit_watch();
     if (tutti_exit_is_on_this_thread())
         proxy->exit_at_last_call = tutti_exit_time();
-    }
+}
 
 void tutti_proxy_stop(struct tutti_gpu *gpu) {
     if (!gpu->proxy)

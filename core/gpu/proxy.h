@@ -19,6 +19,4 @@ void tutti_proxy_stop(struct tutti_gpu *gpu);
  * longest wait began, or TUTTI_NEVER. */
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu);
 
-
-
 #endif

@@ -6,11 +6,13 @@
 
 enum { FEWEST_PIECES = 64 };
 
-struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job, const struct tutti_run *first,
-                                       size_t run_count) {
+struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job,
+                                       const struct tutti_run *first, size_t run_count) {
     const size_t handoffs = first->passes ? TUTTI_GPU_HANDOFFS : TUTTI_GPU_MESSAGE_HANDOFFS;
-    const size_t capacity = first->passes ? tutti_max(2 * job->widest_round, FEWEST_PIECES) : TUTTI_GPU_MESSAGE_HANDOFFS;
-    struct tutti_relay *relay = malloc(sizeof *relay + handoffs * sizeof *relay->busy + capacity * sizeof *relay->pieces);
+    const size_t capacity =
+        first->passes ? tutti_max(2 * job->widest_round, FEWEST_PIECES) : TUTTI_GPU_MESSAGE_HANDOFFS;
+    struct tutti_relay *relay =
+        malloc(sizeof *relay + handoffs * sizeof *relay->busy + capacity * sizeof *relay->pieces);
     if (!relay)
         return NULL;
     *relay = (struct tutti_relay){.gpu = gpu,
@@ -40,14 +42,19 @@ static bool find_piece(const struct tutti_relay *relay, struct tutti_piece *piec
     const struct tutti_run *run = relay->run;
     const struct tutti_flow *flow = &relay->job->flows[run->first_flow + relay->flow];
     const size_t frames = run->passes ? tutti_min(run->piece_channels, run->channels - relay->channel) : 1;
-    *offset = run->passes ? ((size_t)(relay->pass - flow->lag) * run->channels + relay->channel) * flow->frame_bytes : relay->offset;
+    *offset = run->passes ? ((size_t)(relay->pass - flow->lag) * run->channels + relay->channel) * flow->frame_bytes
+                          : relay->offset;
     if (relay->pass < flow->lag || (*offset && *offset >= flow->bytes))
         return false;
     const size_t bytes = tutti_min(frames * flow->frame_bytes, flow->bytes - *offset);
     *piece = (struct tutti_piece){
         flow,
-        {flow->conn->network->conns[flow->sends], {flow->signature, 0}, .size = bytes, .is_slice = flow->is_bulk,
-         .detaches = true, .more = flow->more},
+        {flow->conn->network->conns[flow->sends],
+         {flow->signature, 0},
+         .size = bytes,
+         .is_slice = flow->is_bulk,
+         .detaches = true,
+         .more = flow->more},
         .handoff = run->passes ? (run->first_handoff + relay->pass * run->flow_count + relay->flow) % TUTTI_GPU_HANDOFFS
                                : (uint32_t)(relay->admitted % TUTTI_GPU_MESSAGE_HANDOFFS),
         .first_channel = relay->channel,
@@ -80,7 +87,8 @@ static void step_forward(struct tutti_relay *relay) {
 
 /* ---- Memory for the pieces ---- */
 
-static void place_at(struct tutti_piece *piece, struct tutti_net_memory *memory, char *data, tutti_gpu_address address) {
+static void place_at(struct tutti_piece *piece, struct tutti_net_memory *memory, char *data,
+                     tutti_gpu_address address) {
     piece->transfer.data = data;
     piece->transfer.memory = piece->flow->is_bulk ? memory : NULL;
     piece->address = address;
@@ -102,11 +110,13 @@ static bool take_from_ring(struct tutti_relay *relay, struct tutti_piece *piece)
 }
 
 /* `user` is what the slot counts in, and it has to stay below `most`. */
-static bool take_slot(struct tutti_gpu *gpu, struct tutti_gpu_network *network, bool sends, size_t *user, const size_t *most,
-                      struct tutti_early_piece *slot) {
+static bool take_slot(struct tutti_gpu *gpu, struct tutti_gpu_network *network, bool sends, size_t *user,
+                      const size_t *most, struct tutti_early_piece *slot) {
     struct tutti_stagings *all = &gpu->staging;
     pthread_mutex_lock(&all->lock);
-    slot->data = *user < *most ? tutti_pool_take(&all->pools[network->is_direct[sends]], &network->pool_users[sends], true, &slot->slab) : NULL;
+    slot->data = *user < *most ? tutti_pool_take(&all->pools[network->is_direct[sends]], &network->pool_users[sends],
+                                                 true, &slot->slab)
+                               : NULL;
     *user += slot->data != NULL;
     pthread_mutex_unlock(&all->lock);
     return slot->data;
@@ -124,7 +134,8 @@ static bool take_from_pool(struct tutti_relay *relay, struct tutti_piece *piece)
     } else {
         piece->user = is_first ? &all->used[on_device].queues : &all->used[on_device].spare;
         if (relay->slots >= TUTTI_QUEUE_SLOTS ||
-            !take_slot(relay->gpu, network, sends, piece->user, is_first ? &all->granted[on_device].queues : &all->granted[on_device].spare, &slot))
+            !take_slot(relay->gpu, network, sends, piece->user,
+                       is_first ? &all->granted[on_device].queues : &all->granted[on_device].spare, &slot))
             return false;
     }
     place_at(piece, slot.slab, slot.data, tutti_staging_address(slot.slab, slot.data));
@@ -233,7 +244,8 @@ static uint64_t channels_of(const struct tutti_piece *piece) {
     return UINT64_MAX >> (64 - piece->channel_count) << piece->first_channel;
 }
 
-static struct tutti_gpu_handoff *handoff_of(const struct tutti_relay *relay, const struct tutti_piece *piece, uint32_t index) {
+static struct tutti_gpu_handoff *handoff_of(const struct tutti_relay *relay, const struct tutti_piece *piece,
+                                            uint32_t index) {
     if (is_message(piece))
         return &piece->flow->conn->network->handoffs[piece->flow->sends][piece->handoff];
     struct tutti_gpu_handoff *all = relay->gpu->staging.handoffs->pointer;
@@ -326,7 +338,8 @@ bool tutti_relay_advance(struct tutti_relay *relay, int64_t now) {
     }
     for (size_t number = relay->oldest; number < relay->admitted; number++)
         moved |= advance_piece(relay, piece_at(relay, number), number < relay->claimed, now);
-    for (; relay->oldest < relay->admitted && piece_at(relay, relay->oldest)->state == TUTTI_PIECE_DONE; relay->oldest++)
+    for (; relay->oldest < relay->admitted && piece_at(relay, relay->oldest)->state == TUTTI_PIECE_DONE;
+         relay->oldest++)
         give_back(relay, piece_at(relay, relay->oldest));
     return moved;
 }

@@ -10,11 +10,17 @@ struct tutti_piece {
     const struct tutti_flow *flow;
     struct tutti_transfer transfer;
     /* A send is handed to the kernel and then to the network, and a receive the other way round. */
-    enum { TUTTI_PIECE_NEW, TUTTI_PIECE_IN_KERNEL, TUTTI_PIECE_IN_NETWORK, TUTTI_PIECE_ARRIVED, TUTTI_PIECE_DONE } state;
+    enum {
+        TUTTI_PIECE_NEW,
+        TUTTI_PIECE_IN_KERNEL,
+        TUTTI_PIECE_IN_NETWORK,
+        TUTTI_PIECE_ARRIVED,
+        TUTTI_PIECE_DONE
+    } state;
     tutti_gpu_address address;
     uint32_t handoff, first_channel, channel_count;
-    size_t *user;                /* what it counts in, of the ring or the pool that it lies in; or null */
-    size_t space;                /* that it adds there */
+    size_t *user;                  /* what it counts in, of the ring or the pool that it lies in; or null */
+    size_t space;                  /* that it adds there */
     struct tutti_net_memory *slab; /* if it has a slot */
 };
 
@@ -38,8 +44,8 @@ struct tutti_relay {
 };
 
 /* Returns null if memory ran out. The caller frees the relay. */
-struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job, const struct tutti_run *first,
-                                       size_t run_count);
+struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job,
+                                       const struct tutti_run *first, size_t run_count);
 
 /* Returns whether anything moved. */
 bool tutti_relay_advance(struct tutti_relay *relay, int64_t now);

@@ -21,9 +21,10 @@ static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_wat
 }
 
 /* A peer says goodbye once its kernels have ended. A kernel that has kept polling since then will find nothing more. */
-static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutti_gpu_wait *wait, const struct tutti_gpu_watch *watch) {
+static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutti_gpu_wait *wait,
+                            const struct tutti_gpu_watch *watch) {
     enum { POLLS_TO_BE_SURE = 1024 };
-    if ( !conn->peer->has_left)
+    if (!conn->peer->has_left)
         return false;
     uint64_t polls = tutti_gpu_load(&watch->polls);
     if (!wait->polls_at_goodbye || polls < wait->polls_at_goodbye)
@@ -54,8 +55,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
     uint64_t frame = tutti_gpu_load(&watch->frame);
     struct tutti_signature call = read_signature(watch->own);
     /* A report may be read while it changes, so it counts only when it has stayed the same. */
-    if (!waiting || !wait->since || frame != wait->frame ||
-        !tutti_signatures_match(&call, &wait->call)) {
+    if (!waiting || !wait->since || frame != wait->frame || !tutti_signatures_match(&call, &wait->call)) {
         wait->call = call;
         wait->since = waiting ? tutti_now() : 0;
         wait->frame = frame;
@@ -63,8 +63,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
     } else if (has_peer_closed(conn, wait, watch)) {
         tutti_peer_fail_for_leaving(conn->peer, &call);
     } else if (tutti_now() - wait->since >= LONG_WAIT) {
-        add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(call), rank, index % 2},
-                 wait->since);
+        add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(call), rank, index % 2}, wait->since);
     }
 }
 
@@ -75,7 +74,8 @@ static void read_connection(struct tutti_gpu *gpu, struct tutti_gpu_connection *
     for (int sends = 0; sends < 2 && conn->network; sends++) {
         const struct tutti_gpu_wait *wait = &conn->network->waits[sends];
         if (wait->since && tutti_now() - wait->since >= LONG_WAIT)
-            add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(wait->call), conn->peer->rank, sends}, wait->since);
+            add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(wait->call), conn->peer->rank, sends},
+                     wait->since);
     }
 }
 

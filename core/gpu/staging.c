@@ -12,7 +12,9 @@ static void describe_for_network(const struct tutti_gpu *gpu, struct tutti_net_m
     const size_t page = (size_t)getpagesize(), skew = (uintptr_t)memory->region.start % page;
     memory->on_device = true;
     if (may_export && gpu->gpudirect.has_dma_buf &&
-        tutti_runtime.vendor->export_dma_buf(memory->region.start - skew, (skew + memory->region.size + page - 1) / page * page, &memory->dma_buf, &memory->offset))
+        tutti_runtime.vendor->export_dma_buf(memory->region.start - skew,
+                                             (skew + memory->region.size + page - 1) / page * page, &memory->dma_buf,
+                                             &memory->offset))
         memory->offset += skew;
     else
         memory->dma_buf = -1;

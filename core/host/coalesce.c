@@ -48,9 +48,8 @@ void tutti_add_coalesced_calls(const struct tutti_executor *executor, const stru
     const struct tutti_operation *coalesced = executor->operation;
     while (count--) {
         coalesced = coalesced->successor;
-        if (!tutti_net_add_coalesced(send->conn,
-                                               &(struct tutti_envelope){tutti_operation_signature(coalesced), 0},
-                                               coalesced->input, tutti_count_bytes(coalesced)))
+        if (!tutti_net_add_coalesced(send->conn, &(struct tutti_envelope){tutti_operation_signature(coalesced), 0},
+                                     coalesced->input, tutti_count_bytes(coalesced)))
             break;
         send->conn->sent_ahead++;
     }

@@ -38,11 +38,11 @@ static struct tutti_transfer describe(const struct tutti_executor *executor, int
                                       const struct tutti_range *range, size_t count, size_t range_count) {
     struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_peers_get(executor->peers, peer_rank);
     const struct tutti_plan_cache *plans = &executor->backend.plans;
-    struct tutti_transfer transfer = {
-        .conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
-        .envelope = executor->envelope,
-        .size = count << tutti_range_log2(executor->plan, range),
-        .is_slice = executor->plan->depth && peer && !tutti_hosts_share(&plans->topology.hosts, plans->rank, peer_rank)};
+    struct tutti_transfer transfer = {.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
+                                      .envelope = executor->envelope,
+                                      .size = count << tutti_range_log2(executor->plan, range),
+                                      .is_slice = executor->plan->depth && peer &&
+                                                  !tutti_hosts_share(&plans->topology.hosts, plans->rank, peer_rank)};
     if (executor->operation->call.collective == TUTTI_ALL_TO_ALL_V)
         transfer.envelope.signature.count = range_count;
     return transfer;
@@ -69,8 +69,6 @@ static enum tutti_sender_load judge_load(const struct tutti_executor *executor) 
         return round->receive_count ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_BOTTLENECK;
     return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
 }
-
-
 
 /* Over the network, a send need not hold its round up if its data stays, or is copied. */
 static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
@@ -107,8 +105,9 @@ static bool writes_past_caches(const struct tutti_executor *executor) {
            executor->at.round == executor->plan->round_count - 1;
 }
 
-struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor, const struct tutti_round *round,
-                                                      const struct tutti_step *step, const struct tutti_source *source,
+struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor,
+                                                      const struct tutti_round *round, const struct tutti_step *step,
+                                                      const struct tutti_source *source,
                                                       const struct tutti_slice *slice) {
     struct tutti_transfer receive = describe(executor, source->peer, false, &source->range, slice->count, step->count);
     receive.reduced = step->action != TUTTI_COPY;
@@ -129,7 +128,9 @@ static bool add_task(struct tutti_executor *executor, const struct tutti_step *s
     executor->tasks[executor->task_count++] =
         (struct tutti_task){.step = step, .sources = &executor->transfers[executor->transfer_count], .target = target};
     for (const struct tutti_source *source = sources; source < sources + step->source_count; source++) {
-        struct tutti_transfer *transfer = add_transfer(executor, tutti_executor_describe_receive(executor, &executor->plan->rounds[executor->at.round], step, source, slice));
+        struct tutti_transfer *transfer =
+            add_transfer(executor, tutti_executor_describe_receive(
+                                       executor, &executor->plan->rounds[executor->at.round], step, source, slice));
         transfer->uncached = copies && writes_past_caches(executor);
         if (source->peer == TUTTI_LOCAL) {
             transfer->view = locate(executor, &source->range, slice);
@@ -225,7 +226,8 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
 /* The call ends when the sends that outlived their rounds have settled, connection by connection. */
 static enum tutti_progress settle(struct tutti_executor *executor) {
     struct tutti_engine *engine = executor->peers->engines[0];
-    struct tutti_connection *conn = tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN) : NULL;
+    struct tutti_connection *conn =
+        tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN) : NULL;
     executor->is_settling = true;
     executor->task_count = 0;
     executor->transfer_count = conn != NULL;
@@ -240,7 +242,8 @@ static enum tutti_progress settle(struct tutti_executor *executor) {
 }
 
 static enum tutti_progress end_round(struct tutti_executor *executor) {
-    return !executor->is_settling && tutti_plan_next(executor->plan, &executor->at) ? start_round(executor) : settle(executor);
+    return !executor->is_settling && tutti_plan_next(executor->plan, &executor->at) ? start_round(executor)
+                                                                                    : settle(executor);
 }
 
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor) {

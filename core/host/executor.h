@@ -38,7 +38,7 @@ struct tutti_executor {
     struct tutti_task *tasks;
     int transfer_count, task_count;
     struct tutti_transfer *latest[2]; /* the last receive from a peer, and the last send */
-    const void **inputs; /* these two are a reduction's arguments */
+    const void **inputs;              /* these two are a reduction's arguments */
     uint64_t *scalars;
     size_t capacities[4]; /* of those four arrays */
     char *scratch;
@@ -59,10 +59,11 @@ enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
 /* Does a bounded amount of the task, and writes no element at or beyond the index `limit`. */
 enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit);
 
-
-/* Describes the receive for a step's source, in a round of the current plan. Its connection is null if memory ran out. */
-struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor, const struct tutti_round *round,
-                                                      const struct tutti_step *step, const struct tutti_source *source,
+/* Describes the receive for a step's source, in a round of the current plan. Its connection is null if memory ran out.
+ */
+struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor,
+                                                      const struct tutti_round *round, const struct tutti_step *step,
+                                                      const struct tutti_source *source,
                                                       const struct tutti_slice *slice);
 /* Announces a pipelined plan's receives to their connections, as far ahead as those take them (lookahead.c). */
 void tutti_look_ahead(struct tutti_executor *executor);

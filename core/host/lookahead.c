@@ -35,7 +35,8 @@ static bool announce_round(struct tutti_executor *executor) {
 }
 
 void tutti_look_ahead(struct tutti_executor *executor) {
-    for (int i = 0; i < ROUNDS_AT_A_TIME && executor->ahead.pass < executor->plan->passes && announce_round(executor); i++) {
+    for (int i = 0; i < ROUNDS_AT_A_TIME && executor->ahead.pass < executor->plan->passes && announce_round(executor);
+         i++) {
         executor->source_ahead = 0;
         tutti_plan_next(executor->plan, &executor->ahead);
     }
@@ -43,7 +44,8 @@ void tutti_look_ahead(struct tutti_executor *executor) {
 
 void tutti_look_ahead_of_message(struct tutti_operation *operation) {
     const struct tutti_batch *batch = operation->batch; /* a later one's buffers may still be in use */
-    for (int i = 0; operation && operation->batch == batch && i < TUTTI_BUFFERED_SLICES; i++, operation = operation->successor) {
+    for (int i = 0; operation && operation->batch == batch && i < TUTTI_BUFFERED_SLICES;
+         i++, operation = operation->successor) {
         tutti_describe_message(operation);
         if (!announce(&operation->transfer))
             return;

@@ -53,16 +53,23 @@ static uint64_t as_scalar(float value) {
 
 /* Partial results that are as narrow as the elements differ from inputs only in being scaled already. So this is a
  * scaled sum in which their factor is 1. An average's factor keeps a narrow sum finite, and the end divides by it. */
-static void reduce_with_narrow_partials(const struct tutti_executor *executor, struct tutti_reduction job, int partials) {
+static void reduce_with_narrow_partials(const struct tutti_executor *executor, struct tutti_reduction job,
+                                        int partials) {
     const bool is_average = job.fold == TUTTI_FOLD_AVERAGE, divides = is_average && !job.output_is_partial;
     const float scale = tutti_average_scale(job.ranks);
     float sums[PIECE_ELEMENTS];
-    struct tutti_reduction division = {.type = job.type, .fold = TUTTI_FOLD_AVERAGE, .output = job.output,
-                                       .inputs = (const void *[]){sums}, .input_count = 1, .ranks = job.ranks,
+    struct tutti_reduction division = {.type = job.type,
+                                       .fold = TUTTI_FOLD_AVERAGE,
+                                       .output = job.output,
+                                       .inputs = (const void *[]){sums},
+                                       .input_count = 1,
+                                       .ranks = job.ranks,
                                        .first_is_partial = true};
     for (int i = 0; i < job.input_count; i++)
-        if (i < partials || is_average) /* the kernels' average scales bfloat16 in the same way, and float16 not at all */
-            executor->scalars[i] = as_scalar((i < partials ? 1 : scale) / (divides && job.type == ncclFloat16 ? scale : 1));
+        if (i < partials ||
+            is_average) /* the kernels' average scales bfloat16 in the same way, and float16 not at all */
+            executor->scalars[i] =
+                as_scalar((i < partials ? 1 : scale) / (divides && job.type == ncclFloat16 ? scale : 1));
     job.fold = scales_inputs(job.fold) ? TUTTI_FOLD_SCALED_SUM : job.fold;
     job.first_is_partial = false;
     job.output_is_partial = divides;

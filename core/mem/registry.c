@@ -64,8 +64,6 @@ void *tutti_handle_add(struct tutti_handle_cache *cache, struct tutti_region *re
     return handle;
 }
 
-
-
 static void orphan(void *argument) {
     struct tutti_handle *handle = argument;
     TAILQ_REMOVE(&handle->region->handles, handle, node);

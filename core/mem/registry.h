@@ -27,7 +27,6 @@ struct tutti_handle {
     struct tutti_region *region;
     struct tutti_handle_cache *cache;
     TAILQ_ENTRY(tutti_handle) node;
-    
 };
 
 /* Set the first two members, and start the rest from zeros. */

@@ -9,7 +9,8 @@ struct tutti_block tutti_share_with(const struct tutti_builder *b, const struct 
 }
 
 void tutti_add_exchange(struct tutti_builder *b, int peer) {
-    struct tutti_block sent = tutti_share_with(b, &b->call->sent, peer), received = tutti_share_with(b, &b->call->received, peer);
+    struct tutti_block sent = tutti_share_with(b, &b->call->sent, peer),
+                       received = tutti_share_with(b, &b->call->received, peer);
     if (peer == b->rank) {
         tutti_add_copy(b, tutti_input(sent.offset), tutti_output(received.offset), sent.count);
         return;

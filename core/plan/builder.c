@@ -22,15 +22,13 @@ void tutti_mark_crossing(struct tutti_builder *b) {
         b->plan->rounds[b->plan->round_count - 1].ends_stage = true;
 }
 
-
-
 static void add_step(struct tutti_builder *b, struct tutti_step step) {
     struct tutti_plan *plan = b->plan;
     MAKE_ROOM(plan, step);
     if (plan->out_of_memory)
         return;
     step.lag = b->lag;
-    
+
     step.first_source = plan->source_count;
     plan->steps[plan->step_count++] = step;
     plan->rounds[plan->round_count - 1].step_count++;

@@ -9,7 +9,7 @@ struct tutti_builder {
     struct tutti_plan *plan;
     const struct tutti_call *call;
     int rank, nranks;
-    
+
     const struct tutti_hosts *hosts, *rails; /* null unless the algorithm has two levels; see hierarchy.h */
     int turns;                               /* from the slicing */
     bool batch_invariant;

@@ -79,9 +79,11 @@ static double price_repeated_reducing(const struct model *model) {
 static double price_fan(const struct model *model, double rounds, double size, double near, double bytes,
                         double sharers) {
     double far = size - 1 - near, messages = rounds * model->passes;
-    return price(model, true, (struct work){far ? rounds * model->waits : 0, far * messages, far * rounds * bytes, far, sharers}) +
+    return price(model, true,
+                 (struct work){far ? rounds * model->waits : 0, far * messages, far * rounds * bytes, far, sharers}) +
            price(model, false,
-                 (struct work){far || !near ? 0 : rounds * model->local_waits, near * messages, near * rounds * bytes, near, sharers});
+                 (struct work){far || !near ? 0 : rounds * model->local_waits, near * messages, near * rounds * bytes,
+                               near, sharers});
 }
 
 static double price_fan_to_all(const struct model *model, double rounds, double bytes, double sharers) {
@@ -170,10 +172,11 @@ static double price_all_reduce_on_rails(const struct model *model, enum tutti_al
         return price_in_host(model, 2 * hosts, share / hosts) +
                price_trips(model, 2 * hops, 2 * hops, (partial + share) * hops / hosts);
     if (algorithm == TUTTI_CHAIN)
-        return price_in_host(model, 2, share) + price_pipeline(model, 2 * hops, hosts > 2 ? 2 : 1, hosts > 2 ? partial + share : partial) +
+        return price_in_host(model, 2, share) +
+               price_pipeline(model, 2 * hops, hosts > 2 ? 2 : 1, hosts > 2 ? partial + share : partial) +
                price_trips(model, model->waits > 1 ? 2 * hops - 1 : 0, 0, 0);
-    struct work work =
-        algorithm == TUTTI_TREE ? count_double_tree(model, hosts, 1 / rails) : count_doubling(model, hosts, 1 / rails, false);
+    struct work work = algorithm == TUTTI_TREE ? count_double_tree(model, hosts, 1 / rails)
+                                               : count_doubling(model, hosts, 1 / rails, false);
     if (algorithm == TUTTI_TREE)
         work.rounds -= 2 * (model->passes - model->waits);
     else
@@ -185,11 +188,13 @@ static double price_all_reduce_on_rails(const struct model *model, enum tutti_al
 static double price_all_to_all_on_rails(const struct model *model, bool forwards) {
     const struct tutti_hosts *hosts = &model->topology->hosts;
     const double blocks = (double)(hosts->count - 1) * hosts->largest, turns = forwards ? hosts->count - 1 : blocks;
-    const double load = forwards ? (hosts->largest - 1) / hosts->smallest + 1 : 1; /* NOLINT(bugprone-integer-division) */
+    const double load =
+        forwards ? (hosts->largest - 1) / hosts->smallest + 1 : 1; /* NOLINT(bugprone-integer-division) */
     const double rounds = larger(turns / model->turns, 1);
     return price_in_host(model, forwards ? hosts->count * load : 1, model->bytes) +
            price(model, true,
-                 (struct work){rounds * model->waits, blocks * model->passes, blocks * model->bytes, .peers = model->turns});
+                 (struct work){rounds * model->waits, blocks * model->passes, blocks * model->bytes,
+                               .peers = model->turns});
 }
 
 static double price_on_rails(const struct model *model, enum tutti_algorithm algorithm) {
@@ -210,7 +215,8 @@ static double price_on_rails(const struct model *model, enum tutti_algorithm alg
     const double local = price_in_host(model, hosts->count, model->bytes), layers = hosts->largest / rails;
     if (algorithm == TUTTI_CHAIN || (collective == TUTTI_REDUCE_SCATTER && model->topology->batch_invariant))
         return local + price_trips(model, 2 * hops + 1, hops + 1, (hops + 1) * model->partial_bytes);
-    return layers * (local + price_trips(model, algorithm == TUTTI_RING ? hops : levels, hops, hops * model->partial_bytes));
+    return layers *
+           (local + price_trips(model, algorithm == TUTTI_RING ? hops : levels, hops, hops * model->partial_bytes));
 }
 
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,

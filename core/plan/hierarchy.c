@@ -1,8 +1,12 @@
 #include "core/plan/hierarchy.h"
 
 struct tutti_subgroup tutti_own_rail(const struct tutti_builder *b) {
-    return (struct tutti_subgroup){
-        0, 1, b->hosts ? b->hosts->count : b->nranks, tutti_own_host(b), b->hosts ? b->rails : NULL, tutti_own_place(b)};
+    return (struct tutti_subgroup){0,
+                                   1,
+                                   b->hosts ? b->hosts->count : b->nranks,
+                                   tutti_own_host(b),
+                                   b->hosts ? b->rails : NULL,
+                                   tutti_own_place(b)};
 }
 
 static bool is_split(const struct tutti_builder *b, int first) {

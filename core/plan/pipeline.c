@@ -26,7 +26,8 @@ static unsigned find_widest_log2(const struct tutti_call *call, const struct tut
 
 static int count_parts(const struct tutti_call *call, const struct tutti_topology *topology,
                        enum tutti_algorithm algorithm) {
-    bool all_reduces = call->collective == TUTTI_ALL_REDUCE, has_levels = tutti_plan_has_levels(call, topology, algorithm);
+    bool all_reduces = call->collective == TUTTI_ALL_REDUCE,
+         has_levels = tutti_plan_has_levels(call, topology, algorithm);
     if (algorithm == TUTTI_TWO_SHOT)
         return topology->nranks;
     int members = has_levels ? topology->hosts.count : topology->nranks;
@@ -75,7 +76,8 @@ static bool has_stages(const struct tutti_call *call, const struct tutti_topolog
 /* A round's sends together fill the window, in two slices or more where that leaves them large enough. All passes get
  * the same number of slices, since a last pass of one slice would wait at every hop. */
 static void fill_window(struct tutti_slicing *cut, const struct tutti_topology *topology, size_t window_bytes) {
-    const size_t piece = topology->sizes.piece, small = tutti_max(piece / 8, 1), share = window_bytes / (size_t)cut->fan;
+    const size_t piece = topology->sizes.piece, small = tutti_max(piece / 8, 1),
+                 share = window_bytes / (size_t)cut->fan;
     const size_t least = topology->on_gpu ? tutti_min(SMALLEST_SLICE_BYTES, small) : 2 * small;
     size_t depth = tutti_max(share / piece, share / 2 >= small ? 2 : 1);
     size_t slice = tutti_max(tutti_min(piece, tutti_max(share / depth, least)) >> cut->widest_log2, 1);
@@ -107,10 +109,9 @@ struct tutti_slicing tutti_plan_slicing(const struct tutti_call *call, const str
         const size_t repeats = (size_t)find_fan(&cut, call, topology, algorithm, window_bytes);
         struct tutti_slicing pipelined = cut;
         fill_window(&pipelined, topology, window_bytes);
-        if (topology->on_gpu ||
-            (sizes->window > 1 && has_stages(call, topology, algorithm) &&
-             cut.span > sizes->eager / repeats >> cut.widest_log2 &&
-             repeats * (size_t)pipelined.depth <= TUTTI_BUFFERED_SLICES))
+        if (topology->on_gpu || (sizes->window > 1 && has_stages(call, topology, algorithm) &&
+                                 cut.span > sizes->eager / repeats >> cut.widest_log2 &&
+                                 repeats * (size_t)pipelined.depth <= TUTTI_BUFFERED_SLICES))
             return pipelined;
         if (has_levels && cut.fan > TUTTI_BUFFERED_SLICES) /* each send has a slot of scratch */
             slice_bytes = slice_bytes * TUTTI_BUFFERED_SLICES / (size_t)cut.fan;
@@ -127,7 +128,8 @@ static void reverse_rounds(struct tutti_round *first, struct tutti_round *last) 
 }
 
 /* Moves the round's sends over the network to its front, in their order. Returns how many there are. */
-static int hoist_sends(struct tutti_plan *plan, const struct tutti_round *round, const struct tutti_hosts *hosts, int rank) {
+static int hoist_sends(struct tutti_plan *plan, const struct tutti_round *round, const struct tutti_hosts *hosts,
+                       int rank) {
     struct tutti_step *steps = &plan->steps[round->first_step];
     int hoisted = 0;
     for (int i = 0; i < round->step_count; i++) {

@@ -41,7 +41,9 @@ static const algorithm_table with_levels = {
                           [TUTTI_TREE] = tutti_all_reduce_rail_tree,
                           [TUTTI_TWO_LEVEL] = tutti_all_reduce_two_level,
                           [TUTTI_CHAIN] = tutti_all_reduce_chain},
-    [TUTTI_REDUCE] = {[TUTTI_RING] = tutti_reduce_on_rails, [TUTTI_TREE] = tutti_reduce_on_rails, [TUTTI_CHAIN] = tutti_reduce_chain},
+    [TUTTI_REDUCE] = {[TUTTI_RING] = tutti_reduce_on_rails,
+                      [TUTTI_TREE] = tutti_reduce_on_rails,
+                      [TUTTI_CHAIN] = tutti_reduce_chain},
     [TUTTI_REDUCE_SCATTER] = {[TUTTI_RING] = tutti_reduce_scatter_rail_ring,
                               [TUTTI_TWO_LEVEL] = tutti_reduce_scatter_two_level,
                               [TUTTI_CHAIN] = tutti_reduce_scatter_chain},
@@ -49,7 +51,8 @@ static const algorithm_table with_levels = {
     [TUTTI_BROADCAST] = {[TUTTI_RING] = tutti_broadcast_on_rails,
                          [TUTTI_TREE] = tutti_broadcast_on_rails,
                          [TUTTI_TWO_LEVEL] = tutti_broadcast_on_rails},
-    [TUTTI_ALL_TO_ALL] = {[TUTTI_RING] = tutti_all_to_all_between_hosts, [TUTTI_TWO_LEVEL] = tutti_all_to_all_between_hosts},
+    [TUTTI_ALL_TO_ALL] =
+        {[TUTTI_RING] = tutti_all_to_all_between_hosts, [TUTTI_TWO_LEVEL] = tutti_all_to_all_between_hosts},
     [TUTTI_ALL_TO_ALL_V] = {[TUTTI_RING] = tutti_all_to_all_between_hosts},
 };
 
@@ -72,7 +75,8 @@ bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology 
     if (!tutti_needs_whole_ranges(algorithm))
         return true;
     size_t blocks = algorithm == TUTTI_BRUCK ? (size_t)topology->nranks : 1;
-    unsigned widest_log2 = tutti_reduces(call->collective) ? tutti_partial_log2(call->type) : tutti_type_log2(call->type);
+    unsigned widest_log2 =
+        tutti_reduces(call->collective) ? tutti_partial_log2(call->type) : tutti_type_log2(call->type);
     return !topology->on_gpu && (call->collective == TUTTI_ALL_GATHER ||
                                  call->count <= ((size_t)TUTTI_LARGEST_UNSLICED_BYTES >> widest_log2) / blocks);
 }
@@ -137,13 +141,14 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
     void (*fill_in)(struct tutti_builder *) = (has_levels ? with_levels : flat)[call->collective][algorithm];
     if (!fill_in)
         return false;
-    if (topology->batch_invariant && call->collective == TUTTI_REDUCE_SCATTER && (has_levels || algorithm == TUTTI_RING))
+    if (topology->batch_invariant && call->collective == TUTTI_REDUCE_SCATTER &&
+        (has_levels || algorithm == TUTTI_RING))
         fill_in = tutti_reduce_scatter_chain;
     fill_in(&(struct tutti_builder){.plan = plan,
                                     .call = call,
                                     .rank = rank,
                                     .nranks = topology->nranks,
-                                    
+
                                     .hosts = has_levels ? &topology->hosts : NULL,
                                     .rails = &topology->rails.hosts,
                                     .turns = cut.turns,

@@ -1,12 +1,12 @@
 /* A plan is one rank's schedule for a collective. It is a pure function of the call, the rank and the topology.
  *
  * A plan is a list of rounds. The steps of a round advance together, and a round starts when the one before has ended.
- * In a round a rank sends to a peer of its host at most once, and receives from one at most once. Several transfers with a
- * peer on another host go in the order of their steps.
+ * In a round a rank sends to a peer of its host at most once, and receives from one at most once. Several transfers
+ * with a peer on another host go in the order of their steps.
  *
  * A plan's size does not depend on the count. An executor pipelines it in passes: in each pass, a step handles one
- * slice of its range (tutti_plan_slice), or several in turn (pipeline.h). So ranges that overlap must start at the same element, unless the plan is not
- * sliced. */
+ * slice of its range (tutti_plan_slice), or several in turn (pipeline.h). So ranges that overlap must start at the same
+ * element, unless the plan is not sliced. */
 #ifndef TUTTI_PLAN_PLAN_H
 #define TUTTI_PLAN_PLAN_H
 
@@ -37,8 +37,6 @@ struct tutti_range {
     bool partial; /* the elements are partial results, of the plan's widest size */
 };
 
-
-
 /* Returns whether a range that has been sent is certain not to be written again in the call. */
 static inline bool tutti_range_stays(const struct tutti_call *call, const struct tutti_range *range) {
     return range->buffer == TUTTI_INPUT ? !call->in_place : range->buffer == TUTTI_OUTPUT && !call->has_bias;
@@ -50,7 +48,6 @@ enum { TUTTI_LOCAL = -1 };
 struct tutti_source {
     int peer;
     struct tutti_range range;
-    
 };
 
 enum tutti_action {
@@ -70,7 +67,6 @@ struct tutti_step {
     int first_source, source_count;
     unsigned lag; /* passes by which the step trails, so that it can forward what the last pass brought */
     bool reduced; /* a send that the peer reduces rather than copies */
-    
 };
 
 struct tutti_round {
@@ -92,10 +88,10 @@ struct tutti_plan {
     bool out_of_memory;
 
     enum tutti_algorithm algorithm;
-    size_t slice;         /* elements, or TUTTI_UNSLICED; the same on every rank */
-    size_t span;          /* elements in a typical range; the same on every rank */
+    size_t slice;                    /* elements, or TUTTI_UNSLICED; the same on every rank */
+    size_t span;                     /* elements in a typical range; the same on every rank */
     unsigned type_log2, widest_log2; /* of the bytes in an element, and in a partial result if there are any */
-    int depth; /* the slices in a pass, or 0 if it is not pipelined; the same on every rank */
+    int depth;                       /* the slices in a pass, or 0 if it is not pipelined; the same on every rank */
     size_t passes;
     unsigned max_lag;
     size_t scratch_slots;
@@ -125,8 +121,6 @@ bool tutti_plan_exists(enum tutti_collective collective, enum tutti_algorithm al
 bool tutti_plan_fits(const struct tutti_call *call, const struct tutti_topology *topology,
                      enum tutti_algorithm algorithm);
 
-
-
 /* Builds a plan with an algorithm that fits. A slice has at most `slice_bytes`, unless the plan is pipelined. Returns
  * false if memory ran out. */
 bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, int rank,
@@ -140,7 +134,8 @@ struct tutti_slice {
     size_t first, count; /* elements, from the start of the step's ranges */
 };
 
-/* A cursor in a host plan starts as zeros. `turn` counts the slices of a pass, and `stage` is its stage's first round. */
+/* A cursor in a host plan starts as zeros. `turn` counts the slices of a pass, and `stage` is its stage's first round.
+ */
 struct tutti_plan_cursor {
     size_t pass;
     int round, stage, turn;

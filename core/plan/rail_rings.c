@@ -1,5 +1,5 @@
-/* Rings and chains along the rails. At each hop a host adds all its inputs at once, or hands the data round, so the work
- * within a host is spread over the whole call. */
+/* Rings and chains along the rails. At each hop a host adds all its inputs at once, or hands the data round, so the
+ * work within a host is spread over the whole call. */
 #include "core/plan/algorithms.h"
 #include "core/plan/hierarchy.h"
 

@@ -2,8 +2,6 @@
 #include "core/plan/algorithms.h"
 #include "core/plan/subgroup.h"
 
-
-
 /* Place p is member first + p * step. */
 struct tree {
     const struct tutti_subgroup *group;
@@ -161,8 +159,6 @@ void tutti_add_double_tree(struct tutti_builder *b, const struct tutti_subgroup 
     (b->batch_invariant ? add_parallel_trees : add_complementary_trees)(b, group, halves);
     b->lag = tutti_double_tree_lag(b, group->size);
 }
-
-
 
 void tutti_all_reduce_tree(struct tutti_builder *b) {
     struct tutti_subgroup all = tutti_everyone(b);

@@ -19,8 +19,8 @@ static bool sample_receives(const struct tutti_peer *peer, struct tutti_checked_
         const struct tutti_connection *conn = &peer->conns[conn_index][false];
         struct tutti_receive_check *seen = &check->by_index[conn_index];
         uint64_t moves = read_counter(&conn->moves), polls = read_counter(&conn->idle_polls);
-        seen->is_stuck =
-            moves == seen->moves && polls != seen->idle_polls && conn->is_ready && conn->via == TUTTI_VIA_NET && !conn->is_connecting;
+        seen->is_stuck = moves == seen->moves && polls != seen->idle_polls && conn->is_ready &&
+                         conn->via == TUTTI_VIA_NET && !conn->is_connecting;
         if (!seen->is_stuck)
             seen->overdue_since = 0;
         seen->moves = moves;

@@ -72,5 +72,3 @@ void tutti_hosts_free(struct tutti_hosts *hosts) {
     free(hosts->host_of);
     *hosts = (struct tutti_hosts){0};
 }
-
-

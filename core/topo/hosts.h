@@ -9,7 +9,7 @@
 
 struct tutti_hosts {
     int count, smallest, largest; /* the number of hosts, and the fewest and the most ranks on one */
-    bool are_consecutive; /* each host has a run of consecutive ranks */
+    bool are_consecutive;         /* each host has a run of consecutive ranks */
     int *host_of, *local_index;   /* by rank */
     int *ranks;                   /* host after host, each in rising order */
     int *first;                   /* by host, where its ranks start in `ranks`. A last entry marks the end. */

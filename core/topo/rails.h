@@ -9,7 +9,8 @@
 #include "core/topo/hosts.h"
 
 struct tutti_rails {
-    /* These are the same hosts, with their ranks reordered so that equal local indices share a device where they can. */
+    /* These are the same hosts, with their ranks reordered so that equal local indices share a device where they can.
+     */
     struct tutti_hosts hosts;
     uint32_t *devices; /* by rank */
     /* This is the bandwidth of the rank that has least, in Mbit/s. It is 0 if some rank's plugin reports none. */

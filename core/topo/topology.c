@@ -25,8 +25,8 @@ void tutti_topology_price(struct tutti_topology *topology, const struct tutti_se
     topology->shared_memory = tutti_link_figures_from(&settings->shm_link);
     *network = tutti_link_figures_from(&settings->net_link);
     sizes->piece = (size_t)256 * KIB;
-    sizes->window = (int)fit(TUTTI_FULL_WINDOW * network->round / network->byte / (double)sizes->piece, 1,
-                             TUTTI_FULL_WINDOW);
+    sizes->window =
+        (int)fit(TUTTI_FULL_WINDOW * network->round / network->byte / (double)sizes->piece, 1, TUTTI_FULL_WINDOW);
     if (megabits_per_second) {
         struct tutti_link_figures wire = {(latency_us ? latency_us : usual_latency) + round_overhead, message_overhead,
                                           8 / megabits_per_second};

@@ -17,7 +17,8 @@ static bool has_peer_closed(const struct tutti_connection *conn, bool settles) {
 /* A receiver may leave before its last acknowledgement is through, but its goodbye says what it got.  */
 static bool finish_if_delivered(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
-    if (!conn->sends || !conn->transport || conn->via != TUTTI_VIA_NET || !conn->peer->has_left || has_peer_closed(conn, transfer->settles))
+    if (!conn->sends || !conn->transport || conn->via != TUTTI_VIA_NET || !conn->peer->has_left ||
+        has_peer_closed(conn, transfer->settles))
         return false;
     transfer->done = transfer->size;
     transfer->finished = true;

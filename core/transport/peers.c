@@ -4,7 +4,8 @@
 #include "core/transport/net/net.h"
 #include "core/transport/setup.h"
 
-ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2], struct tutti_peer_info *info) {
+ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2],
+                              struct tutti_peer_info *info) {
     peers->by_rank = calloc((size_t)peers->oob->nranks, sizeof *peers->by_rank);
     if (!peers->by_rank)
         return TUTTI_OUT_OF_MEMORY("the list of peers");
@@ -55,7 +56,7 @@ static void close_own_transports(struct tutti_connection *conn) {
 static void close_connection(struct tutti_connection *conn) {
     tutti_transport_close(&conn->transport);
     tutti_transport_close(&conn->prepared);
-    
+
     for (int i = 0; i < TUTTI_HANDSHAKES; i++)
         free(conn->handshakes[i].incoming);
 }
@@ -69,8 +70,8 @@ bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline) {
     for (int i = 0; i < 2 && peers->engines[i]; i++) {
         if (tutti_engine_drain(peers->engines[i], deadline))
             continue;
-        tutti_health_fail(peers->oob->health, ncclSystemError, "left before the network %s had delivered what it had sent",
-                          peers->network->name);
+        tutti_health_fail(peers->oob->health, ncclSystemError,
+                          "left before the network %s had delivered what it had sent", peers->network->name);
         return false;
     }
     return true;
@@ -145,7 +146,7 @@ static void say_goodbye(void *owner, enum tutti_leave how) {
 const struct tutti_service tutti_peers_service = {
     .handlers = (const struct tutti_handler[]){{TUTTI_SETUP, false, sizeof(struct tutti_setup), tutti_setup_on_message},
                                                {TUTTI_GOODBYE, false, sizeof(struct tutti_transfer_counts), on_goodbye},
-{TUTTI_NOTE, false, sizeof(struct tutti_note), tutti_note_on_message},
+                                               {TUTTI_NOTE, false, sizeof(struct tutti_note), tutti_note_on_message},
                                                {0}},
     .on_peer_gone = on_peer_gone,
     .on_leave = say_goodbye,

@@ -14,10 +14,15 @@
 
 /* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
  * never queue behind each other. The GPU has the same two from TUTTI_CONN_KINDS on, which always use the network. */
-enum tutti_conn_index { TUTTI_COLLECTIVE_CONN, TUTTI_SEND_RECV_CONN, TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER = 2 * TUTTI_CONN_KINDS };
+enum tutti_conn_index {
+    TUTTI_COLLECTIVE_CONN,
+    TUTTI_SEND_RECV_CONN,
+    TUTTI_CONN_KINDS,
+    TUTTI_CONNS_PER_PEER = 2 * TUTTI_CONN_KINDS
+};
 
-/* The transports, in the order in which a sender tries them. The network is the last resort, and needs no handshake. The
- * GPU back end brings two more handshakes. */
+/* The transports, in the order in which a sender tries them. The network is the last resort, and needs no handshake.
+ * The GPU back end brings two more handshakes. */
 enum tutti_via { TUTTI_VIA_SHM, TUTTI_VIA_NET, TUTTI_VIA_BACKEND, TUTTI_HANDSHAKES = TUTTI_VIA_BACKEND + 2 };
 enum tutti_outcome { TUTTI_PENDING, TUTTI_ACCEPTED, TUTTI_REFUSED };
 
@@ -49,8 +54,8 @@ struct tutti_connection {
     struct tutti_net *net;            /* under its engine's lock. It may be there before the connection is open. */
     _Atomic uint32_t attempts[2];     /* at lanes for each of the net transport's streams */
     atomic_bool is_connecting;        /* the last wait was for a stream that has no lanes yet */
-    atomic_bool has_heard; /* the peer has sent an offer or an answer */
-    bool has_greeted;      /* a receiver has made sure of a control connection */
+    atomic_bool has_heard;            /* the peer has sent an offer or an answer */
+    bool has_greeted;                 /* a receiver has made sure of a control connection */
     struct tutti_handshake handshakes[TUTTI_HANDSHAKES];
 };
 
@@ -65,8 +70,8 @@ struct tutti_transfer_counts {
 
 enum {
     TUTTI_SETUP = TUTTI_MESSAGES_PER_LAYER, /* struct tutti_setup */
-    TUTTI_GOODBYE, /* struct tutti_transfer_counts */
-    TUTTI_NOTE, /* struct tutti_note */
+    TUTTI_GOODBYE,                          /* struct tutti_transfer_counts */
+    TUTTI_NOTE,                             /* struct tutti_note */
 };
 
 struct tutti_peer {
@@ -84,7 +89,7 @@ struct tutti_peers {
     struct tutti_network *network;
     struct tutti_registry *registry;
     const struct tutti_hosts *hosts;
-    
+
     struct tutti_fd_socket fd_socket;
     _Atomic(struct tutti_peer *) *by_rank; /* an entry is null until it is needed */
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
@@ -101,7 +106,8 @@ extern const struct tutti_service tutti_peers_service;
 
 /* The caller has set the first five members. This puts the descriptor socket's name and the network devices into the
  * peer info. The topologies, which are the host's and the GPU's or null, are built later. */
-ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2], struct tutti_peer_info *info);
+ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2],
+                              struct tutti_peer_info *info);
 /* Waits until the buffered sends have arrived. If they have not by the deadline, or a network fails, this fails the
  * communicator and returns false. A failure on another rank only ends the wait. */
 bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline);

@@ -45,7 +45,8 @@ bool tutti_setup_on_message(void *owner, struct tutti_oob_connection *from, cons
     struct tutti_peer *peer = tutti_peers_get(peers, from->rank);
     if (tutti_health_result(peers->oob->health))
         return true;
-    if (setup->conn_index >= TUTTI_CONNS_PER_PEER || setup->handshake >= TUTTI_HANDSHAKES || setup->handshake == TUTTI_VIA_NET)
+    if (setup->conn_index >= TUTTI_CONNS_PER_PEER || setup->handshake >= TUTTI_HANDSHAKES ||
+        setup->handshake == TUTTI_VIA_NET)
         return false;
     struct tutti_connection *conn = &peer->conns[setup->conn_index][setup->is_answer != 0];
     struct tutti_handshake *handshake = &conn->handshakes[setup->handshake];

@@ -4,8 +4,8 @@
 
 const char *const tutti_collective_names[] = {"AllReduce", "Reduce",  "ReduceScatter", "AllGather", "Broadcast",
                                               "Gather",    "Scatter", "AllToAll",      "AllToAllv", "SendRecv"};
-const char *const tutti_algorithm_names[] = {
-    "Direct", "TwoShot", "Ring", "Tree", "RecursiveDoubling", "HalvingDoubling", "Bruck", "TwoLevel", "Chain"};
+const char *const tutti_algorithm_names[] = {"Direct",          "TwoShot", "Ring",     "Tree", "RecursiveDoubling",
+                                             "HalvingDoubling", "Bruck",   "TwoLevel", "Chain"};
 const char *const tutti_type_names[] = {"int8", "uint8", "int32",  "uint32",   "int64",  "uint64",
                                         "half", "float", "double", "bfloat16", "f8e4m3", "f8e5m2"};
 const char *const tutti_op_names[] = {"sum", "prod", "max", "min", "avg", "mulsum"};

@@ -93,7 +93,8 @@ struct Round {
 
     DEVICE void find_handoff(const Part &part, Connection &conn) const {
         const tutti_gpu_collective &collective = block.shared.collective;
-        const uint32_t number = collective.first_handoff + pass * collective.handoff_count + (uint32_t)part.operand.address;
+        const uint32_t number =
+            collective.first_handoff + pass * collective.handoff_count + (uint32_t)part.operand.address;
         conn.handoff = block.shared.work.handoffs +
                        (channel * TUTTI_GPU_HANDOFFS + number % TUTTI_GPU_HANDOFFS) * sizeof(tutti_gpu_handoff);
         if (part.sends() && part.operand.detail)
@@ -147,8 +148,8 @@ struct Round {
                              biased && fold > TUTTI_FOLD_MIN ? (uint32_t)TUTTI_FOLD_SUM : fold,
                              biased || partial ? 0 : uniform(collective.divisor),
                              uniform(operands[result].partial_terms),
-partial,
-uniform(collective.partial_log2) > uniform(collective.type_log2)};
+                             partial,
+                             uniform(collective.partial_log2) > uniform(collective.type_log2)};
             if (job.fold == TUTTI_FOLD_AVERAGE && scales_first(job))
                 job.fold = TUTTI_FOLD_SCALED_SUM;
             reduce(block, job);

@@ -24,7 +24,7 @@ struct Connection {
         const auto record = at<tutti_gpu_connection_info>(info);
         own = record->own_channels + channel * sizeof(tutti_gpu_channel);
         peer = record->peer_channels + channel * sizeof(tutti_gpu_channel);
-        
+
         frame = at<tutti_gpu_cursor>(cursor())->frames;
     }
 
@@ -94,7 +94,8 @@ struct Connection {
         block.gave_up = true;
     }
 
-    // Call the first after each try that failed, and the second after the one that worked. The proxy knows its own waits.
+    // Call the first after each try that failed, and the second after the one that worked. The proxy knows its own
+    // waits.
     DEVICE bool persists(Block &block, const tutti_gpu_header &header) {
         if (!block.gave_up && block.persists(polls) && polls % POLLS_PER_CHECK == 0 && !handoff)
             report(TUTTI_GPU_WAITING, header);
@@ -142,7 +143,6 @@ struct Connection {
             release(); // the receiver must see the data before the header
         post_header(slot(), header, TUTTI_GPU_FLAG(frame));
         advance();
-        
     }
 
     DEVICE void withdraw() const {
@@ -151,8 +151,6 @@ struct Connection {
     }
 
     // ---- Receiving: try_receive, the job, and acknowledge ----
-
-    
 
     // Sets the job's source, and the header's scalar. A frame of another call fails the block; over the network, the
     // proxy has checked that, and the scalar stays in the handoff.

@@ -29,8 +29,9 @@ DEVICE bool begin_job(Block &block) {
         return true;
     if (thread_index() == 0) {
         uint64_t holder;
-        for (uint32_t polls = 0; (holder = compare_and_swap(ADDRESS_OF(work.state, tutti_gpu_state, job), 0, work.job)) &&
-                                 holder != work.job && block.persists(polls);) {
+        for (uint32_t polls = 0;
+             (holder = compare_and_swap(ADDRESS_OF(work.state, tutti_gpu_state, job), 0, work.job)) &&
+             holder != work.job && block.persists(polls);) {
         }
         if (!holder)
             post(work.status, WORD_OF(tutti_gpu_status, job), work.job);
@@ -95,10 +96,11 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
     const uint32_t work = uniform(assignment->work), channel = uniform(assignment->channel);
     block.keep(shared.work, work);
     const bool works =
-        !block.any(thread_index() == 0 && poll(shared.work.state, WORD_OF(tutti_gpu_state, broken))) && begin_job(block) &&
- (uniform(shared.work.strand_count)
-             ? run_messages(block, work + sizeof shared.work)
-             : run_collectives(block, work + sizeof shared.work, channel)) && end_job(block);
+        !block.any(thread_index() == 0 && poll(shared.work.state, WORD_OF(tutti_gpu_state, broken))) &&
+        begin_job(block) &&
+        (uniform(shared.work.strand_count) ? run_messages(block, work + sizeof shared.work)
+                                           : run_collectives(block, work + sizeof shared.work, channel)) &&
+        end_job(block);
     if (!works && thread_index() == 0)
         hold_stream(shared.work);
     if (works && thread_index() == 0 && shared.work.ticket)

@@ -5,7 +5,8 @@
  * changes with each lap of the slots, so that a word needs no fence. The data of a small frame is LL too. Larger data
  * is Simple (written before the header, with a fence between) or zero-copy (the header says where to read it).
  *
- * Over a network there are no slots. The proxy knows the launch's transfers, and hands each frame's place to its block. */
+ * Over a network there are no slots. The proxy knows the launch's transfers, and hands each frame's place to its block.
+ */
 #ifndef TUTTI_KERNELS_HIP_MEMORY_H
 #define TUTTI_KERNELS_HIP_MEMORY_H
 
@@ -22,7 +23,7 @@ enum {
     TUTTI_GPU_VECTOR_BYTES = 16,
     TUTTI_GPU_FLAGS = 256, /* the receiver clears a slot after the last, so that an old word never looks new */
     TUTTI_GPU_HEADER_WORDS = 8,
-    TUTTI_GPU_HANDOFFS = 256, /* of a channel's collectives */
+    TUTTI_GPU_HANDOFFS = 256,        /* of a channel's collectives */
     TUTTI_GPU_MESSAGE_HANDOFFS = 16, /* of the messages to or from a peer */
 };
 
@@ -81,8 +82,8 @@ struct tutti_gpu_connection_info {
     tutti_gpu_address own_channels, peer_channels;
     tutti_gpu_address own_data, peer_data; /* by channel, then by slot */
     tutti_gpu_address watches;             /* by channel, then received (0) or sent (1) */
-    
-    uint64_t key;                  /* random, so that no junk passes for it; 0 if the channels began as zeros */
+
+    uint64_t key; /* random, so that no junk passes for it; 0 if the channels began as zeros */
     uint64_t slot_bytes;
     struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_CHANNELS][2];
 };
@@ -93,7 +94,7 @@ struct tutti_gpu_status {
     uint64_t finished; /* the ticket of the last launch whose work is done */
     uint64_t gave_up;  /* a kernel's work was not done */
     uint64_t release;  /* the program knows of the failure, so such a kernel may let its stream go on */
-    uint64_t job; /* a kernel names its job here, and the proxy clears that when the kernel may end */
+    uint64_t job;      /* a kernel names its job here, and the proxy clears that when the kernel may end */
 };
 
 /* A rank's state on the GPU. */
@@ -102,8 +103,7 @@ struct tutti_gpu_state {
     uint64_t arrivals, generation;
     uint64_t finished_blocks;
     uint64_t job, job_blocks; /* the launch that has the network, and how many of its blocks have finished */
-    uint64_t locks[TUTTI_GPU_MAX_CHANNELS];       /* held by a launch that runs collectives on the channel */
-    
+    uint64_t locks[TUTTI_GPU_MAX_CHANNELS]; /* held by a launch that runs collectives on the channel */
 };
 
 /* A setup fills device memory with zeros, and then writes the given words at its start. An extra launch does this

@@ -44,7 +44,8 @@ struct Strand {
             slice = message->slice;
             channels = message->channels;
             // Over the network, a queue's frames take the channels in turn, whose number is a power of two.
-            const uint32_t frame = on_network ? (conn.channel - (uint32_t)header.signature[0]) & (channels - 1) : conn.channel;
+            const uint32_t frame =
+                on_network ? (conn.channel - (uint32_t)header.signature[0]) & (channels - 1) : conn.channel;
             offset = frame < channels ? (uint64_t)frame * slice : bytes;
             conn.frame = on_network ? header.signature[0] + frame : conn.frame;
         }

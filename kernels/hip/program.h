@@ -36,11 +36,11 @@ struct TUTTI_GPU_RECORD tutti_gpu_work {
     uint64_t workspace_stride; /* from channel to channel */
     uint32_t collective_count, channels;
     uint32_t strand_count, largest_frame;
-    uint64_t ticket; /* 0 in a graph */
-    uint64_t job;    /* the proxy's part in the launch, or 0 */
+    uint64_t ticket;               /* 0 in a graph */
+    uint64_t job;                  /* the proxy's part in the launch, or 0 */
     tutti_gpu_address handoffs;    /* by channel */
     tutti_gpu_address first_sends; /* where the sends go that need not wait for a handoff */
-    uint32_t blocks; /* in all of the rank's work records */
+    uint32_t blocks;               /* in all of the rank's work records */
 };
 
 /* ---- Collectives: a plan's rounds. Channel k of K takes the slices k, k + K, and so on. ---- */

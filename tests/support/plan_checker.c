@@ -96,7 +96,8 @@ static const char *advance_send(struct simulation *sim, const struct player *pla
     if (is_empty(connection))
         connection->first = connection->end = 0;
     if (connection->end == connection->capacity &&
-        !(connection->elements = realloc(connection->elements, (connection->capacity += connection->capacity + 1) * sizeof *connection->elements)))
+        !(connection->elements = realloc(connection->elements, (connection->capacity += connection->capacity + 1) *
+                                                                   sizeof *connection->elements)))
         abort();
     connection->elements[connection->end++] = (struct element){step, at->slice.count, symbol, ++at->done == at->total};
     connection->slices += at->done == at->total;
@@ -206,7 +207,8 @@ static const char *take_turn(struct simulation *sim, struct player *player) {
             waits = true;
         } else if (step->action == TUTTI_SEND && at->total) {
             fault = at->done < at->total ? advance_send(sim, player, step, at) : NULL;
-            waits |= !round->overwrites_sends && !is_buffered(sim, player, step->peer) && !is_empty(connection_between(sim, player->rank, step->peer));
+            waits |= !round->overwrites_sends && !is_buffered(sim, player, step->peer) &&
+                     !is_empty(connection_between(sim, player->rank, step->peer));
         } else if (at->done < tutti_min(at->total, limit)) {
             fault = advance_write(sim, player, step, at);
         }
@@ -218,8 +220,8 @@ static const char *take_turn(struct simulation *sim, struct player *player) {
 }
 
 static const char *blame(const struct player *player, const char *fault) {
-    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", player->rank, player->at.pass, player->at.round,
-             fault);
+    snprintf(verdict, sizeof verdict, "rank %d, pass %zu, round %d: %s", player->rank, player->at.pass,
+             player->at.round, fault);
     return verdict;
 }
 
@@ -283,7 +285,8 @@ static struct player make_runner(const struct plan_member *member, int rank) {
 const char *check_plans(const struct plan_team *team) {
     const int nranks = team->spec.nranks;
     for (int rank = 0; rank < nranks; rank++)
-        if (team->members[rank].plan.slice != team->members[0].plan.slice || team->members[rank].plan.depth != team->members[0].plan.depth)
+        if (team->members[rank].plan.slice != team->members[0].plan.slice ||
+            team->members[rank].plan.depth != team->members[0].plan.depth)
             return "the ranks' slices differ";
     struct simulation sim = {.team = team,
                              .connections = allocate((size_t)nranks * (size_t)nranks, sizeof *sim.connections)};

@@ -108,10 +108,15 @@ static const char *find_any_clash(const struct review *review, const struct tutt
     return fault;
 }
 
-const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round, const struct tutti_plan_cursor *at) {
+const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round,
+                             const struct tutti_plan_cursor *at) {
     struct access accesses[MAX_ACCESSES];
-    struct review review = {
-        .member = &team->members[rank], .host_of = team->host_of, .last_peers = {-1, -1}, .rank = rank, .nranks = team->spec.nranks, .accesses = accesses};
+    struct review review = {.member = &team->members[rank],
+                            .host_of = team->host_of,
+                            .last_peers = {-1, -1},
+                            .rank = rank,
+                            .nranks = team->spec.nranks,
+                            .accesses = accesses};
     const struct tutti_plan *plan = &review.member->plan;
     int width = round->step_count;
     for (int i = 0; i < round->step_count; i++) {

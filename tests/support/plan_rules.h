@@ -5,7 +5,8 @@
 #include "tests/support/plan_team.h"
 
 /* Null, or the rule that the round breaks in this pass. If null, all its windows lie within the member's buffers. */
-const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round, const struct tutti_plan_cursor *at);
+const char *plan_round_fault(const struct plan_team *team, int rank, const struct tutti_round *round,
+                             const struct tutti_plan_cursor *at);
 
 /* Where a range's slice starts in the member's memory. */
 static inline size_t plan_address(const struct plan_member *member, const struct tutti_range *range,

@@ -56,6 +56,8 @@ static bool take_option(int option, struct request *request) {
         return parse_size("--size", optarg, 1, &request->size);
     case 'd':
         return find_name("type", tutti_type_names, ncclNumTypes, optarg, &request->type);
+    case 'b':
+        return parse_number("--gbits", optarg, 1, 100000, &request->gigabits);
     case 'g':
         return request->on_gpu = true;
     case OPTION_WORD:
@@ -137,7 +139,10 @@ static int describe(const struct request *request, const struct tutti_settings *
     call.count = tutti_max(1, (request->size >> tutti_type_log2(call.type)) / blocks);
     struct tutti_policy policy = {.deterministic = settings->deterministic};
     memcpy(policy.allowed, settings->algorithms, sizeof policy.allowed);
-    struct tutti_topology topology = {.nranks = request->nranks, .networked = request->per_node < request->nranks, .keeps_to_rails = !settings->cross_nic, .on_gpu = request->on_gpu};
+    struct tutti_topology topology = {.nranks = request->nranks,
+                                      .networked = request->per_node < request->nranks,
+                                      .keeps_to_rails = !settings->cross_nic,
+                                      .on_gpu = request->on_gpu};
     if (!tutti_hosts_build(&topology.hosts, request->nranks, node_of, request)) {
         complain("out of memory for the table of hosts");
         return EXIT_FAILURE;
@@ -162,11 +167,15 @@ static int describe(const struct request *request, const struct tutti_settings *
 }
 
 int plan_command(int argc, char **argv) {
-    static const struct option options[] = {
-        {"ranks", required_argument, NULL, 'n'}, {"per-node", required_argument, NULL, 'p'},
-        {"size", required_argument, NULL, 's'},  {"type", required_argument, NULL, 'd'},
-        {"rank", required_argument, NULL, 'r'},  {"gpu", no_argument, NULL, 'g'},
-        {"gbits", required_argument, NULL, 'b'}, {"help", no_argument, NULL, 'h'},        {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"per-node", required_argument, NULL, 'p'},
+                                            {"size", required_argument, NULL, 's'},
+                                            {"type", required_argument, NULL, 'd'},
+                                            {"rank", required_argument, NULL, 'r'},
+                                            {"gpu", no_argument, NULL, 'g'},
+                                            {"gbits", required_argument, NULL, 'b'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
     struct request request = {.collective = -1, .type = ncclFloat32, .per_node = 8, .size = 1 << 20};
     struct tutti_settings settings;
     for (int option; (option = next_option(argc, argv, options)) != OPTION_END;) {

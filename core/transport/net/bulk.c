@@ -33,19 +33,19 @@ static size_t choose_piece(const struct tutti_net *net, const struct tutti_trans
     return tutti_min(share, (transfer->reduced ? usual_piece : tutti_bulk_slot_bytes)(net->engine, conn->conn_index));
 }
 
-static struct tutti_expected describe(const struct tutti_net *net, const struct tutti_transfer *transfer) {
-    return (struct tutti_expected){transfer->must_copy ? NULL : transfer->data,
-                                   transfer->size,
-                                   choose_piece(net, transfer),
-                                   transfer->memory,
-                                   .is_placed = transfer->memory != NULL,
-                                   .signature = transfer->envelope.signature};
+static struct tutti_pieces describe(const struct tutti_net *net, const struct tutti_transfer *transfer) {
+    return (struct tutti_pieces){transfer->must_copy ? NULL : transfer->data,
+                                 transfer->size,
+                                 choose_piece(net, transfer),
+                                 transfer->memory,
+                                 .is_placed = transfer->memory != NULL,
+                                 .signature = transfer->envelope.signature};
 }
 
 /* Decides whether the pieces use the transfer's own memory, and returns false until it can. If the plugin needed no
  * handle for the eager slots, it takes any memory. Otherwise only memory from ncclCommRegister is used, since the
  * program might free any other and get different pages at the same address. */
-static bool place(struct tutti_net *net, struct tutti_expected *pieces) {
+static bool place(struct tutti_net *net, struct tutti_pieces *pieces) {
     struct tutti_registry *registry = net->engine->peers->registry;
     const struct tutti_plugin *plugin = &net->engine->peers->network->plugin;
     if (pieces->is_placed || !net->streams[true].lane_count || !net->streams->handles)
@@ -55,7 +55,8 @@ static bool place(struct tutti_net *net, struct tutti_expected *pieces) {
         return true;
     struct tutti_net_memory *memory =
         tutti_net_memory_find(registry, &net->engine->buffers, pieces->data, pieces->left, &(bool){false});
-    ncclResult_t result = memory && plugin->close_ends_requests ? tutti_stream_register(&net->streams[true], memory) : ncclInvalidUsage;
+    ncclResult_t result =
+        memory && plugin->close_ends_requests ? tutti_stream_register(&net->streams[true], memory) : ncclInvalidUsage;
     if (memory && !plugin->close_ends_requests)
         tutti_warn_once("registered host buffers are copied, since the network %s does not promise to leave them "
                         "alone after a call has failed",
@@ -73,7 +74,7 @@ static bool place(struct tutti_net *net, struct tutti_expected *pieces) {
 }
 
 /* Queues the next piece. Returns its message, or null if there is no slot for it. */
-static struct tutti_message *queue_piece(struct tutti_net *net, struct tutti_expected *pieces, bool insists) {
+static struct tutti_message *queue_piece(struct tutti_net *net, struct tutti_pieces *pieces, bool insists) {
     struct tutti_stream *stream = &net->streams[true];
     const size_t bytes = tutti_min(pieces->piece, pieces->left);
     struct tutti_message message = {pieces->data, bytes, .memory = pieces->memory, .is_pooled = !pieces->data};
@@ -91,7 +92,7 @@ static struct tutti_message *queue_piece(struct tutti_net *net, struct tutti_exp
 }
 
 /* Returns how many pieces are worth having in memory. A socket's kernel has a buffer of its own. */
-static uint64_t useful_depth(const struct tutti_net *net, const struct tutti_expected *pieces) {
+static uint64_t useful_depth(const struct tutti_net *net, const struct tutti_pieces *pieces) {
     const size_t per_lane = (size_t)2 * net->streams[true].lane_count;
     return net->engine->is_sockets && !pieces->data ? per_lane : tutti_max(per_lane, TUTTI_FULL_WINDOW);
 }
@@ -100,7 +101,7 @@ static const char no_slot[] = "out of memory for a connection's buffers";
 
 enum tutti_progress tutti_bulk_send(struct tutti_net *net, struct tutti_transfer *transfer) {
     struct tutti_stream *stream = &net->streams[true];
-    struct tutti_expected *pieces = &net->current;
+    struct tutti_pieces *pieces = &net->current;
     if (!transfer->started) {
         *pieces = describe(net, transfer);
         tutti_net_memory_use(pieces->memory);
@@ -126,7 +127,7 @@ enum tutti_progress tutti_bulk_send(struct tutti_net *net, struct tutti_transfer
 bool tutti_bulk_expect(struct tutti_net *net, struct tutti_transfer *transfer) {
     if (net->expected_count - net->expected_done == TUTTI_STREAM_DEPTH)
         return false;
-    struct tutti_expected *pieces = &net->expected[net->expected_count++ % TUTTI_STREAM_DEPTH];
+    struct tutti_pieces *pieces = &net->expected[net->expected_count++ % TUTTI_STREAM_DEPTH];
     *pieces = describe(net, transfer);
     tutti_net_memory_use(pieces->memory);
     return transfer->is_expected = true;
@@ -134,7 +135,7 @@ bool tutti_bulk_expect(struct tutti_net *net, struct tutti_transfer *transfer) {
 
 /* Until the call's header has been checked, the sender may be in a call with larger pieces, which some networks do not
  * survive. A receive that has room for any piece need not wait for that. */
-static bool may_post(const struct tutti_net *net, const struct tutti_expected *pieces) {
+static bool may_post(const struct tutti_net *net, const struct tutti_pieces *pieces) {
     return !pieces->data || net->engine->is_sockets ||
            tutti_min(pieces->piece, pieces->left) == usual_piece(net->engine, net->streams->conn->conn_index) ||
            tutti_signatures_match(&pieces->signature, &net->last.signature);
@@ -144,7 +145,7 @@ bool tutti_bulk_refill(struct tutti_net *net) {
     struct tutti_stream *stream = &net->streams[true];
     bool works = true;
     while (net->expected_done < net->expected_count) {
-        struct tutti_expected *pieces = &net->expected[net->expected_done % TUTTI_STREAM_DEPTH];
+        struct tutti_pieces *pieces = &net->expected[net->expected_done % TUTTI_STREAM_DEPTH];
         const uint64_t held = stream->queued - stream->retired;
         if (!place(net, pieces) || !may_post(net, pieces) ||
             held >= (net->engine->is_for_gpu ? TUTTI_STREAM_DEPTH : useful_depth(net, pieces)))

@@ -42,7 +42,7 @@ struct tutti_connector {
     _Atomic int64_t accepting_since; /* 0 outside accept */
     pthread_mutex_t lock;            /* of all that follows */
     pthread_cond_t changed;
-    TAILQ_HEAD(, job) all; /* also those that a thread is working on */
+    TAILQ_HEAD(, job) all;  /* also those that a thread is working on */
     struct queue queues[2]; /* receiving, then sending */
     pthread_t threads[2];
     int started, running;
@@ -91,7 +91,8 @@ static ncclResult_t ping(const struct tutti_plugin *plugin, struct lane *lane, b
     ncclResult_t result = ncclSuccess;
     int done = 0;
     if (!lane->is_registered)
-        lane->is_registered = !(result = plugin->regMr(plugin, lane->comm, &nothing, sizeof nothing, NCCL_PTR_HOST, &lane->mhandle));
+        lane->is_registered =
+            !(result = plugin->regMr(plugin, lane->comm, &nothing, sizeof nothing, NCCL_PTR_HOST, &lane->mhandle));
     if (!result && !lane->request)
         result = sends ? plugin->isend(plugin, lane->comm, &nothing, 0, 0, lane->mhandle, &lane->request)
                        : plugin->irecv(plugin, lane->comm, 1, &(void *){&nothing}, &(size_t){sizeof nothing}, &(int){0},
@@ -190,7 +191,8 @@ static bool judge_receiver(struct job *job) {
     if (failed & job->needed && (job->has_answered || __builtin_popcount(tutti_common_rails(job->conn)) < 2)) {
         tutti_health_fail(peers->oob->health, job->error == ncclRemoteError ? job->error : ncclSystemError,
                           "cannot make a connection with %s on the network %s: %s",
-                          tutti_oob_name(peers->oob, job->conn->peer->rank).text, peers->network->name, job->note.cause);
+                          tutti_oob_name(peers->oob, job->conn->peer->rank).text, peers->network->name,
+                          job->note.cause);
         return true;
     }
     if (!job->has_answered) {
@@ -208,8 +210,10 @@ static bool judge_receiver(struct job *job) {
 
 static bool is_pointless(const struct job *job) {
     const struct tutti_connection *conn = job->conn;
-    return tutti_health_result(conn->peer->peers->oob->health) || conn->attempts[job->note.is_bulk] != job->note.attempt + 1 ||
-           (conn->peer->has_left && (job->note.attempt || !conn->peer->counts.transfers[conn->conn_index][!job->sends]));
+    return tutti_health_result(conn->peer->peers->oob->health) ||
+           conn->attempts[job->note.is_bulk] != job->note.attempt + 1 ||
+           (conn->peer->has_left &&
+            (job->note.attempt || !conn->peer->counts.transfers[conn->conn_index][!job->sends]));
 }
 
 /* The caller holds the lock, which is released around the plugin's calls. Returns true if the job got further. */
@@ -278,7 +282,7 @@ struct tutti_connector *tutti_connector_create(struct tutti_peers *peers) {
     if (connector)
         *connector = (struct tutti_connector){.peers = peers,
                                               .network = *peers->network,
-.all = TAILQ_HEAD_INITIALIZER(connector->all),
+                                              .all = TAILQ_HEAD_INITIALIZER(connector->all),
                                               .queues = {{.jobs = TAILQ_HEAD_INITIALIZER(connector->queues[0].jobs)},
                                                          {.jobs = TAILQ_HEAD_INITIALIZER(connector->queues[1].jobs)}},
                                               .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -286,7 +290,8 @@ struct tutti_connector *tutti_connector_create(struct tutti_peers *peers) {
     return connector;
 }
 
-void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn, const struct tutti_note *note) {
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
+                         const struct tutti_note *note) {
     const struct tutti_peers *peers = connector->peers;
     struct job *job = malloc(sizeof *job);
     if (!job) {
@@ -295,11 +300,14 @@ void tutti_connector_add(struct tutti_connector *connector, struct tutti_connect
     }
     *job = (struct job){.conn = conn, .sends = conn->sends, .note = *note, .deadline = TUTTI_NEVER};
     if (note->attempt)
-        job->deadline = note->is_probe ? tutti_now() + PATIENCE_FOR_PROBE : tutti_deadline(peers->oob->loop.host_timeout);
+        job->deadline =
+            note->is_probe ? tutti_now() + PATIENCE_FOR_PROBE : tutti_deadline(peers->oob->loop.host_timeout);
     /* An answer's mask has the lanes on which the receiver could not listen. They spoil a first attempt. */
     for (uint32_t i = 0; i < note->lane_count; i++) {
         bool is_spoilt = conn->sends && (note->attempt ? note->mask >> i & 1 : note->mask);
-        job->lanes[i] = (struct lane){.state = is_spoilt ? FAILED : conn->sends ? CONNECTING : LISTENING,
+        job->lanes[i] = (struct lane){.state = is_spoilt     ? FAILED
+                                               : conn->sends ? CONNECTING
+                                                             : LISTENING,
                                       .device = conn->sends ? tutti_routes_device_towards(peers->network, note, i)
                                                             : peers->network->device_on[note->rails[i].receiver]};
     }
@@ -316,7 +324,8 @@ void tutti_connector_conclude(struct tutti_connector *connector, const struct tu
                               const struct tutti_note *note) {
     pthread_mutex_lock(&connector->lock);
     TUTTI_FOR_EACH (job, &connector->all, in_all) {
-        if (job->conn != conn || job->note.is_bulk != note->is_bulk || job->note.attempt != note->attempt || job->is_decided)
+        if (job->conn != conn || job->note.is_bulk != note->is_bulk || job->note.attempt != note->attempt ||
+            job->is_decided)
             continue;
         job->is_decided = true;
         job->needed = note->mask & ((1u << job->note.lane_count) - 1);

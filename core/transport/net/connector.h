@@ -17,7 +17,8 @@ void tutti_connector_release(struct tutti_connector *connector);
 
 /* For a receiver, this listens on the lanes of an offer, and answers. For a sender, it connects to those of an answer.
  * The connection's engine then gets a CONNECTED note, unless the peer leaves or a later attempt begins. */
-void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn, const struct tutti_note *note);
+void tutti_connector_add(struct tutti_connector *connector, struct tutti_connection *conn,
+                         const struct tutti_note *note);
 /* Tells a receiver's attempt which of its lanes a SWITCH note has chosen. */
 void tutti_connector_conclude(struct tutti_connector *connector, const struct tutti_connection *conn,
                               const struct tutti_note *note);

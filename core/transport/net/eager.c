@@ -45,7 +45,8 @@ void tutti_eager_flush(struct tutti_net *net) {
     if (!net->slot)
         return;
     const struct record *last = (const struct record *)(net->slot + net->offset);
-    tutti_stream_queue(net->streams, (struct tutti_message){net->slot, net->offset + sizeof *last + last->bytes, .memory = &net->slots});
+    tutti_stream_queue(net->streams, (struct tutti_message){net->slot, net->offset + sizeof *last + last->bytes,
+                                                            .memory = &net->slots});
     net->slot = NULL;
 }
 
@@ -119,7 +120,8 @@ void tutti_eager_refill(struct tutti_net *net) {
     if (net->engine->is_sockets)
         end = tutti_min(end, tutti_max(stream->retired + 1, stream->nudged));
     while (stream->queued < end)
-        tutti_stream_queue(stream, (struct tutti_message){find_slot(net), tutti_eager_slot_bytes(net->engine), .memory = &net->slots});
+        tutti_stream_queue(
+            stream, (struct tutti_message){find_slot(net), tutti_eager_slot_bytes(net->engine), .memory = &net->slots});
     tutti_stream_post(stream);
     tutti_engine_watch(stream);
 }

@@ -17,7 +17,8 @@ struct tutti_mail {
     struct tutti_note note;
 };
 
-struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct tutti_topology *topology, bool is_for_gpu) {
+struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct tutti_topology *topology,
+                                         bool is_for_gpu) {
     struct tutti_engine *engine = malloc(sizeof *engine);
     bool is_sockets = tutti_network_is_sockets(peers->network);
     if (engine)
@@ -30,7 +31,7 @@ struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct
                                         .nets = TAILQ_HEAD_INITIALIZER(engine->nets),
                                         .busy = TAILQ_HEAD_INITIALIZER(engine->busy),
                                         .stuck = TAILQ_HEAD_INITIALIZER(engine->stuck),
-.mail_lock = PTHREAD_MUTEX_INITIALIZER,
+                                        .mail_lock = PTHREAD_MUTEX_INITIALIZER,
                                         .woken = PTHREAD_COND_INITIALIZER,
                                         .mail = TAILQ_HEAD_INITIALIZER(engine->mail)};
     return engine;
@@ -38,9 +39,11 @@ struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct
 
 static bool has_work(const struct tutti_stream *stream) {
     if (!stream->conn->sends)
-        return !stream->has_failed && (stream->next || (stream->lane_count && stream->completed < stream->queued &&
-                                                        (stream->posted < stream->queued || stream->completed < stream->nudged)));
-    return (stream->completed < stream->queued && !stream->conn->peer->has_left) || (stream->next && !stream->has_failed);
+        return !stream->has_failed &&
+               (stream->next || (stream->lane_count && stream->completed < stream->queued &&
+                                 (stream->posted < stream->queued || stream->completed < stream->nudged)));
+    return (stream->completed < stream->queued && !stream->conn->peer->has_left) ||
+           (stream->next && !stream->has_failed);
 }
 
 void tutti_engine_watch(struct tutti_stream *stream) {
@@ -68,7 +71,9 @@ static void drop_note(const struct tutti_connection *conn, struct tutti_note *no
 
 static void heed(struct tutti_connection *conn, struct tutti_note *note) {
     struct tutti_net *net = tutti_net_get(conn);
-    struct tutti_stream *stream = !net ? NULL : note->kind == TUTTI_NOTE_STALLED ? net->awaited : &net->streams[note->is_bulk];
+    struct tutti_stream *stream = !net                               ? NULL
+                                  : note->kind == TUTTI_NOTE_STALLED ? net->awaited
+                                                                     : &net->streams[note->is_bulk];
     if (stream) {
         tutti_stream_heed(stream, note);
         if (!conn->sends && !net->shown)
@@ -98,7 +103,8 @@ void tutti_engine_enter(struct tutti_engine *engine) {
 
 void tutti_engine_leave(struct tutti_engine *engine) {
     const struct tutti_stream *first = TAILQ_FIRST(&engine->busy);
-    bool wakes = first && !engine->is_awake && !engine->is_for_gpu && !(engine->completes_locally && first->conn->sends);
+    bool wakes =
+        first && !engine->is_awake && !engine->is_for_gpu && !(engine->completes_locally && first->conn->sends);
     if (engine->has_work != (first != NULL))
         engine->has_work = first != NULL;
     if (engine->has_mail) /* it came meanwhile, and the store above may have undone its poster's */
@@ -123,9 +129,11 @@ static void nudge_if_stuck(struct tutti_stream *stream, bool moved) {
 /* No call may be waiting for the send any more. If the peer has left, that is the cause, and others report it. */
 static void report_if_due(const struct tutti_stream *stream) {
     const struct tutti_peer *peer = stream->conn->peer;
-    if (stream->completed < stream->queued && !peer->has_left && tutti_now() - stream->idle_since > 2 * TUTTI_WAIT_FOR_CAUSE)
-        tutti_health_fail(peer->peers->oob->health, stream->error == ncclRemoteError ? ncclRemoteError : ncclSystemError,
-                          "cannot send to %s: %s", tutti_oob_name(peer->peers->oob, peer->rank).text,
+    if (stream->completed < stream->queued && !peer->has_left &&
+        tutti_now() - stream->idle_since > 2 * TUTTI_WAIT_FOR_CAUSE)
+        tutti_health_fail(peer->peers->oob->health,
+                          stream->error == ncclRemoteError ? ncclRemoteError : ncclSystemError, "cannot send to %s: %s",
+                          tutti_oob_name(peer->peers->oob, peer->rank).text,
                           stream->cause ? stream->cause : "out of memory");
 }
 

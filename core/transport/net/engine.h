@@ -10,7 +10,7 @@
 #include "core/transport/net/stream.h"
 
 /* These are the pieces of a transfer that have yet to be queued. */
-struct tutti_expected {
+struct tutti_pieces {
     char *data; /* of the next piece; null once it is known that the pieces land in slots */
     size_t left, piece;
     struct tutti_net_memory *memory;
@@ -31,12 +31,12 @@ struct tutti_net {
     struct tutti_net_memory slots; /* of the eager stream */
     char *slot;                    /* a sender's that is being filled */
     size_t offset; /* of the last record in that slot; or of the next in a receiver's oldest, and 0 at its start */
-    bool is_last_record;           /* a receiver has read its oldest slot to the end */
-    struct tutti_stream *shown;    /* the receive is viewing this stream's oldest message */
+    bool is_last_record;        /* a receiver has read its oldest slot to the end */
+    struct tutti_stream *shown; /* the receive is viewing this stream's oldest message */
 
     struct tutti_pool_user pool_user;
-    struct tutti_expected current; 
-    struct tutti_expected expected[TUTTI_STREAM_DEPTH];
+    struct tutti_pieces current;                      /* of the send in progress */
+    struct tutti_pieces expected[TUTTI_STREAM_DEPTH]; /* of the receives that have been announced */
     uint64_t expected_count, expected_done;
 };
 
@@ -45,10 +45,10 @@ struct tutti_engine {
     struct tutti_peers *peers;
     const struct tutti_topology *topology;
     bool is_for_gpu;
-    bool is_sockets;       /* the receiver's kernel buffers, so receives are not posted far ahead */
+    bool is_sockets;        /* the receiver's kernel buffers, so receives are not posted far ahead */
     bool completes_locally; /* a send needs no trip to complete, so the call waits for that */
 
-    pthread_mutex_t lock; /* of what follows, and of all its connections */
+    pthread_mutex_t lock;         /* of what follows, and of all its connections */
     TAILQ_HEAD(, tutti_net) nets; /* they stay until the engine is freed, even if it is closed */
     TAILQ_HEAD(, tutti_stream) busy;
     struct tutti_pool pools[TUTTI_CONN_KINDS][2];
@@ -91,9 +91,8 @@ void tutti_net_close(struct tutti_net *net);
 /* Drives a stream for a transfer that waits on it. */
 enum tutti_progress tutti_net_await(struct tutti_net *net, struct tutti_stream *stream);
 /* Hands data to a receive, which finishes if that was all. The stream's oldest message stays while it is viewed. */
-enum tutti_progress tutti_net_deliver(struct tutti_net *net, struct tutti_stream *stream, struct tutti_transfer *transfer,
-                                      const char *data, size_t bytes);
-
+enum tutti_progress tutti_net_deliver(struct tutti_net *net, struct tutti_stream *stream,
+                                      struct tutti_transfer *transfer, const char *data, size_t bytes);
 
 /* Returns how many bytes of data an eager slot takes, and how many it has in all. */
 size_t tutti_eager_payload(const struct tutti_engine *engine);

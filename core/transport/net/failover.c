@@ -11,8 +11,6 @@ static const struct tutti_peers *peers_of(const struct tutti_stream *stream) {
     return stream->conn->peer->peers;
 }
 
-
-
 static const char *cause_of(const struct tutti_stream *stream) {
     return stream->cause ? stream->cause : "out of memory";
 }
@@ -138,11 +136,13 @@ static void steer_sender(struct tutti_stream *stream) {
 
 /* What has arrived by the sender's account may still have to be read from the old lanes. */
 static void steer_receiver(struct tutti_stream *stream) {
-    bool is_stuck = stream->completed < stream->queued && tutti_stream_message(stream, stream->completed)->state == TUTTI_LOST;
+    bool is_stuck =
+        stream->completed < stream->queued && tutti_stream_message(stream, stream->completed)->state == TUTTI_LOST;
     if (stream->next && stream->completed >= stream->next->count) {
         move_to(stream, stream->next);
         tutti_stream_post(stream);
-        tell(stream, (struct tutti_note){TUTTI_NOTE_RESUME, .attempt = stream->lanes_attempt, .count = stream->completed});
+        tell(stream,
+             (struct tutti_note){TUTTI_NOTE_RESUME, .attempt = stream->lanes_attempt, .count = stream->completed});
     } else if (is_stuck && (stream->next || stream->conn->peer->has_left)) {
         fail(stream, ncclRemoteError, "");
     }
@@ -192,7 +192,8 @@ static void on_sender_connected(struct tutti_stream *stream, struct tutti_note *
     } else if (stream->is_probing) {
         tell(stream, (struct tutti_note){TUTTI_NOTE_SWITCH, .attempt = note->attempt});
         plan_probe(stream, 2 * stream->probe_pause);
-    } else if (stream->avoided && tutti_common_rails(stream->conn) & ~stream->avoided) { /* those that failed earlier may be back */
+    } else if (stream->avoided &&
+               tutti_common_rails(stream->conn) & ~stream->avoided) { /* those that failed earlier may be back */
         stream->avoided = 0;
         offer(stream, false);
     } else {
@@ -210,7 +211,8 @@ static void on_resume(struct tutti_stream *stream, const struct tutti_note *note
         tutti_log(NCCL_LOG_INFO, "rank %d's connection to rank %d is back on its own network devices",
                   peers_of(stream)->oob->rank, stream->conn->peer->rank);
     else
-        tell(stream, (struct tutti_note){TUTTI_NOTE_DETOUR, .mask = stream->avoided, .count = (uint64_t)stream->conn->peer->rank});
+        tell(stream, (struct tutti_note){TUTTI_NOTE_DETOUR, .mask = stream->avoided,
+                                         .count = (uint64_t)stream->conn->peer->rank});
     for (stream->completed = note->count; stream->retired < stream->completed;)
         tutti_stream_retire(stream);
     move_to(stream, stream->next);
@@ -218,7 +220,8 @@ static void on_resume(struct tutti_stream *stream, const struct tutti_note *note
         plan_probe(stream, FIRST_PROBE);
 }
 
-/* Unless the plugin has given a request up, only its promise says that the request will not land after its repetition. */
+/* Unless the plugin has given a request up, only its promise says that the request will not land after its repetition.
+ */
 static void on_stall(struct tutti_stream *stream) {
     if (stream->completed == stream->posted || !may_fail_over(stream) ||
         !peers_of(stream)->network->plugin.close_ends_requests)

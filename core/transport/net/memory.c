@@ -185,7 +185,7 @@ static struct tutti_slab *map_slab(struct tutti_pool *pool) {
 
 static struct tutti_slab *find_slab(struct tutti_pool *pool, bool insists) {
     struct tutti_slab *shared = NULL, *slab;
-    TAILQ_FOREACH (slab, &pool->slabs, node) {
+    TAILQ_FOREACH(slab, &pool->slabs, node) {
         if (!slab->taken)
             return slab;
         shared = slab->taken == FULL_SLAB ? shared : slab;

@@ -37,13 +37,15 @@ static bool is_settled(const struct tutti_net *net, const struct tutti_stream *s
 static bool has_settled(const struct tutti_net *net, const struct tutti_transfer *transfer) {
     if (transfer->detaches)
         return true;
-    return transfer->settles && transfer->ticket ? net->streams[true].completed >= transfer->ticket
-                                                 : is_settled(net, net->streams) && is_settled(net, &net->streams[true]);
+    return transfer->settles && transfer->ticket
+               ? net->streams[true].completed >= transfer->ticket
+               : is_settled(net, net->streams) && is_settled(net, &net->streams[true]);
 }
 
 static enum tutti_progress queue_eager(struct tutti_net *net, struct tutti_transfer *transfer) {
     const size_t left = transfer->size - transfer->done;
-    ssize_t taken = tutti_eager_write(net, &transfer->envelope, transfer->size, left ? transfer->data + transfer->done : NULL, left);
+    ssize_t taken = tutti_eager_write(net, &transfer->envelope, transfer->size,
+                                      left ? transfer->data + transfer->done : NULL, left);
     if (taken < 0)
         return TUTTI_IDLE;
     transfer->started = true;
@@ -97,8 +99,8 @@ static enum tutti_progress let_go(struct tutti_net *net, struct tutti_stream *st
     return TUTTI_MOVED;
 }
 
-enum tutti_progress tutti_net_deliver(struct tutti_net *net, struct tutti_stream *stream, struct tutti_transfer *transfer,
-                                      const char *data, size_t bytes) {
+enum tutti_progress tutti_net_deliver(struct tutti_net *net, struct tutti_stream *stream,
+                                      struct tutti_transfer *transfer, const char *data, size_t bytes) {
     if (data)
         tutti_transfer_deliver(transfer, data, bytes);
     else
@@ -141,7 +143,8 @@ struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine
     struct tutti_connection *found = NULL;
     pthread_mutex_lock(&engine->lock);
     TUTTI_FOR_EACH (stream, &engine->busy, node)
-        if (!found && stream->conn->sends && stream->conn->conn_index == conn_index && !is_settled(stream->conn->net, stream))
+        if (!found && stream->conn->sends && stream->conn->conn_index == conn_index &&
+            !is_settled(stream->conn->net, stream))
             found = stream->conn;
     pthread_mutex_unlock(&engine->lock);
     return found;
@@ -246,7 +249,6 @@ void tutti_net_close(struct tutti_net *net) {
     for (; net->expected_done < net->expected_count; net->expected_done++)
         tutti_net_memory_release(registry, net->expected[net->expected_done % TUTTI_STREAM_DEPTH].memory);
     tutti_net_memory_unmap(&net->slots, conn->sends);
-    
 }
 
 /* The warnings wait until the network is used. Most jobs on one host never use it, and lose nothing. */

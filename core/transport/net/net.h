@@ -20,7 +20,8 @@ enum { TUTTI_EAGER_SLOTS = 8 };
 struct tutti_net_memory;
 
 /* Returns null if memory ran out. The topology must be built before the first connection. */
-struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct tutti_topology *topology, bool is_for_gpu);
+struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct tutti_topology *topology,
+                                         bool is_for_gpu);
 /* Closes all connections, so that nothing touches the program's buffers any more. It may be called again. */
 void tutti_engine_close(struct tutti_engine *engine);
 /* Call it once the control thread and the connector have stopped. */
@@ -33,11 +34,13 @@ static inline bool tutti_engine_has_work(const struct tutti_engine *engine) {
     return atomic_load_explicit((const atomic_bool *)engine, memory_order_relaxed);
 }
 
-/* Any thread may wait with this until all buffered sends have arrived. Returns false if one is lost, or at the deadline. */
+/* Any thread may wait with this until all buffered sends have arrived. Returns false if one is lost, or at the
+ * deadline. */
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline);
 /* Returns a connection with that index whose sends a call must still wait for (see `settles`), or null. */
 struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine, uint32_t conn_index);
-/* Returns, each in turn, the receiving connections whose senders are stuck with more pieces than have been announced. */
+/* Returns, each in turn, the receiving connections whose senders are stuck with more pieces than have been announced.
+ */
 struct tutti_connection *tutti_engine_next_stuck(struct tutti_engine *engine);
 /* The proxy sleeps with the first until a note comes, or any thread calls the second. */
 void tutti_engine_sleep(struct tutti_engine *engine, int64_t duration);
@@ -60,6 +63,5 @@ void tutti_net_flush(struct tutti_connection *conn);
 /* Returns ncclInProgress until the stream is open, and then whether its devices take the memory, which may be null. The
  * cause of a refusal is the plugin's last warning. Any thread may call it. */
 ncclResult_t tutti_net_register(struct tutti_connection *conn, bool is_bulk, struct tutti_net_memory *memory);
-
 
 #endif

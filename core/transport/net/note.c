@@ -26,7 +26,8 @@ void tutti_note_send(const struct tutti_connection *conn, struct tutti_note *not
     if (note->kind == TUTTI_NOTE_DETOUR && (!peers->oob->rank || (first && first->has_left)))
         warn_of_detour(peers, peers->oob->rank, note);
     else
-        tutti_oob_post(peers->oob, note->kind == TUTTI_NOTE_DETOUR ? 0 : conn->peer->rank, TUTTI_NOTE, note, sizeof *note);
+        tutti_oob_post(peers->oob, note->kind == TUTTI_NOTE_DETOUR ? 0 : conn->peer->rank, TUTTI_NOTE, note,
+                       sizeof *note);
 }
 
 static bool on_offer(struct tutti_connection *conn, struct tutti_note *note) {
@@ -58,7 +59,8 @@ bool tutti_note_on_message(void *owner, struct tutti_oob_connection *from, const
     struct tutti_peer *peer = tutti_peers_get(peers, from->rank);
     struct tutti_note note = *(const struct tutti_note *)payload;
     if (note.kind > TUTTI_NOTE_DETOUR || note.conn_index >= TUTTI_CONNS_PER_PEER || note.is_bulk > 1 ||
-        note.lane_count > TUTTI_MAX_LANES || (note.kind == TUTTI_NOTE_DETOUR && note.count >= (uint64_t)peers->oob->nranks))
+        note.lane_count > TUTTI_MAX_LANES ||
+        (note.kind == TUTTI_NOTE_DETOUR && note.count >= (uint64_t)peers->oob->nranks))
         return false;
     if (tutti_health_result(peers->oob->health))
         return true;

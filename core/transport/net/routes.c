@@ -21,7 +21,8 @@ static int find_route(const struct tutti_network *network, const struct tutti_ad
     return remote->family && !tutti_address_towards(remote, &local) ? find_device(network, &local) : -1;
 }
 
-static void judge_devices(const struct tutti_peers *peers, const struct tutti_address *remotes, enum prospect prospects[ADDRESSES]) {
+static void judge_devices(const struct tutti_peers *peers, const struct tutti_address *remotes,
+                          enum prospect prospects[ADDRESSES]) {
     for (int i = 0; i < ADDRESSES; i++)
         prospects[i] = NO_ROUTE;
     for (int i = 0, device; i < ADDRESSES; i++)
@@ -95,7 +96,8 @@ void tutti_routes_choose(const struct tutti_connection *conn, struct tutti_note 
     if (routed) /* the sender goes by its own routes, and this is only for want of one */
         route.sender = narrow(theirs->all | !theirs->all, route.receiver);
     offer->lane_count = (uint32_t)tutti_max(1, tutti_min(most, (size_t)__builtin_popcount(route.receiver)));
-    offer->lane_count = (uint32_t)tutti_min(offer->lane_count, (size_t)__builtin_popcount(routed ? theirs->all | 1 : route.sender));
+    offer->lane_count =
+        (uint32_t)tutti_min(offer->lane_count, (size_t)__builtin_popcount(routed ? theirs->all | 1 : route.sender));
     if (!conn->is_ready && conn->conn_index < TUTTI_CONN_KINDS)
         tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %u of its devices", peers->oob->rank,
                   conn->peer->rank, peers->network->name, offer->lane_count);

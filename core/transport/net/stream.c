@@ -135,7 +135,8 @@ void tutti_stream_close_lanes(struct tutti_stream *stream) {
 }
 
 void tutti_stream_close(struct tutti_stream *stream) {
-    for (uint64_t number = stream->completed; number < stream->posted && !plugin_of(stream)->close_ends_requests; number++)
+    for (uint64_t number = stream->completed; number < stream->posted && !plugin_of(stream)->close_ends_requests;
+         number++)
         tutti_stream_message(stream, number)->memory->may_be_in_use = true;
     tutti_stream_close_lanes(stream);
     while (stream->retired < stream->queued)

@@ -13,7 +13,7 @@ enum { TUTTI_STREAM_DEPTH = 16, TUTTI_SIZE_UNKNOWN = -1 /* some plugins never sa
 
 struct tutti_message {
     char *data;
-    size_t size; /* of a receive, its room */
+    size_t size;                     /* of a receive, its room */
     struct tutti_net_memory *memory; /* null if the plugin needs no registration */
     bool is_pooled;                  /* `data` is a slot, which goes back to its pool with the message */
     enum { TUTTI_UNDER_WAY, TUTTI_FLUSHING, TUTTI_ARRIVED, TUTTI_LOST } state;
@@ -36,7 +36,7 @@ struct tutti_stream {
     int64_t idle_since; /* of a sender with messages under way; also when it failed */
     ncclResult_t error; /* the first on these lanes */
     char *cause;
-    bool has_failed; /* for good */
+    bool has_failed;                /* for good */
     TAILQ_ENTRY(tutti_stream) node; /* among the engine's busy streams */
     bool is_busy;
 

@@ -327,7 +327,8 @@ int tutti_network_host_timeout(const struct tutti_network *network, const struct
     enum { LONGEST = 3600 };
     if (tutti_settings_find(settings, "TUTTI_HOST_TIMEOUT") || strcmp(network->name, "Socket") == 0)
         return settings->host_timeout;
-    long exponent = read_number(settings, "NCCL_IB_TIMEOUT", strcmp(network->name, "IB") == 0 || network->usable_count > 1 ? 20 : 1);
+    long exponent = read_number(settings, "NCCL_IB_TIMEOUT",
+                                strcmp(network->name, "IB") == 0 || network->usable_count > 1 ? 20 : 1);
     long tries = 1 + (long)tutti_min((size_t)read_number(settings, "NCCL_IB_RETRY_CNT", 7), 7);
     int64_t outage = exponent < 1 || exponent > 31 ? LONGEST : (4096LL << exponent) * tries / TUTTI_SECOND;
     return (int)tutti_max((size_t)settings->host_timeout, tutti_min((size_t)outage * 5 / 4, LONGEST));

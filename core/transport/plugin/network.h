@@ -22,11 +22,11 @@ struct tutti_network {
     int usable_count, usable[TUTTI_MAX_NET_DEVICES]; /* the devices that the host drives */
     struct tutti_nic nics[TUTTI_MAX_NET_DEVICES];    /* where those devices are. Their rails are distinct. */
     int pointer_kinds[TUTTI_MAX_NET_DEVICES];        /* the memory that they take, as NCCL_PTR_* bits */
-    uint32_t rails;                       /* a bit for each device's */
-    int device_on[TUTTI_MAX_NET_DEVICES]; /* by rail */
-    int megabits_per_second;              /* of the slowest device, or 0 */
+    uint32_t rails;                                  /* a bit for each device's */
+    int device_on[TUTTI_MAX_NET_DEVICES];            /* by rail */
+    int megabits_per_second;                         /* of the slowest device, or 0 */
     float latency_us;
-    char origin[256];                                /* the file, "built in" or "the program" */
+    char origin[256]; /* the file, "built in" or "the program" */
     /* These are the usable devices' addresses, if they are sockets on interfaces that the user did not name, or 0. */
     struct tutti_address addresses[TUTTI_MAX_INTERFACES];
     /* This says why built-in sockets replace a faster network. It is empty if the user chose them or was warned. */
