@@ -49,13 +49,13 @@ static struct device describe(const char *interface) {
 }
 
 static ncclResult_t find_devices(void) {
-    tutti_stream_reno_within_us = RENO_WITHIN_US;
-    ncclResult_t result = tutti_plugin_number("TUTTI_SOCKET_RENO_US", 0, INT_MAX, &tutti_stream_reno_within_us);
+    tutti_socket_stream_reno_within_us = RENO_WITHIN_US;
+    ncclResult_t result = tutti_plugin_number("TUTTI_SOCKET_RENO_US", 0, INT_MAX, &tutti_socket_stream_reno_within_us);
     if (!result)
         result = tutti_plugin_interfaces(&interfaces);
     if (result)
         return result;
-    tutti_stream_confirms_sends = interfaces.count > 1;
+    tutti_socket_stream_confirms_sends = interfaces.count > 1;
     for (int i = 0; i < interfaces.count; i++) {
         const struct tutti_interface *interface = &interfaces.list[i];
         devices[i] = describe(interface->name);
@@ -174,7 +174,7 @@ static ncclResult_t connect_from(void *opaque, int device, void *handle, void **
     if (!result)
         result = tutti_dialer_connect(context->dialer, &interfaces.list[device], handle, &line);
     *stream = NULL;
-    return result || line.fd < 0 ? result : tutti_stream_open(&line, &context->directory, parties, true, stream);
+    return result || line.fd < 0 ? result : tutti_socket_stream_open(&line, &context->directory, parties, true, stream);
 }
 
 static ncclResult_t accept_on(void *opaque, void **stream, ncclNetDeviceHandle_v12_t **device_handle) {
@@ -183,8 +183,9 @@ static ncclResult_t accept_on(void *opaque, void **stream, ncclNetDeviceHandle_v
     struct tutti_parties parties = {.own = party_of(listener->context, listener->device)};
     ncclResult_t result = tutti_listener_accept(listener->inner, &line);
     *stream = NULL;
-    return result || line.fd < 0 ? result
-                                 : tutti_stream_open(&line, &listener->context->directory, parties, false, stream);
+    return result || line.fd < 0
+               ? result
+               : tutti_socket_stream_open(&line, &listener->context->directory, parties, false, stream);
 }
 
 static ncclResult_t close_listener(void *opaque) {
@@ -223,12 +224,12 @@ const ncclNet_v12_t tutti_net_socket = {
     .accept = accept_on,
     .regMr = register_memory,
     .deregMr = deregister_memory,
-    .isend = tutti_stream_send,
-    .irecv = tutti_stream_receive,
+    .isend = tutti_socket_stream_send,
+    .irecv = tutti_socket_stream_receive,
     .iflush = flush,
-    .test = tutti_stream_test,
-    .closeSend = tutti_stream_close,
-    .closeRecv = tutti_stream_close,
+    .test = tutti_socket_stream_test,
+    .closeSend = tutti_socket_stream_close,
+    .closeRecv = tutti_socket_stream_close,
     .closeListen = close_listener,
     .finalize = finalize,
 };

@@ -29,8 +29,8 @@ enum { DISTANCE_CHECKS = 32 };
 #define NOTICE UINT32_MAX
 #define CONFIRMED (UINT32_MAX - 1)
 
-int tutti_stream_reno_within_us;
-bool tutti_stream_confirms_sends;
+int tutti_socket_stream_reno_within_us;
+bool tutti_socket_stream_confirms_sends;
 
 struct request {
     struct stream *stream; /* null while the slot is free */
@@ -66,8 +66,8 @@ static void confirm(struct stream *stream) {
     tutti_end_close_gently(&stream->end);
 }
 
-ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_directory *directory,
-                               struct tutti_parties parties, bool sending, void **stream) {
+ncclResult_t tutti_socket_stream_open(const struct tutti_line *line, struct tutti_directory *directory,
+                                      struct tutti_parties parties, bool sending, void **stream) {
     struct stream *opened = calloc(1, sizeof *opened + (sending ? 0 : READ_AHEAD_BYTES));
     if (!opened || !tutti_end_open(&opened->end, directory, parties, line->fd, sending)) {
         free(opened);
@@ -76,7 +76,7 @@ ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_direc
     }
     opened->peer = line->peer;
     opened->draining_fd = -1;
-    if (sending && tutti_stream_confirms_sends) {
+    if (sending && tutti_socket_stream_confirms_sends) {
         confirm(opened);
         /* A new socket has room for this. If it has failed already, the shutdown makes the first send say so. */
         if (send(line->fd, &(uint32_t){CONFIRMED}, sizeof(uint32_t), MSG_NOSIGNAL) != sizeof(uint32_t))
@@ -86,7 +86,7 @@ ncclResult_t tutti_stream_open(const struct tutti_line *line, struct tutti_direc
     return ncclSuccess;
 }
 
-ncclResult_t tutti_stream_close(void *comm) {
+ncclResult_t tutti_socket_stream_close(void *comm) {
     struct stream *stream = comm;
     if (stream)
         tutti_end_close(&stream->end);
@@ -280,7 +280,7 @@ static void replace_bbr_if_near(struct stream *stream) {
     if (stream->distance_checks == DISTANCE_CHECKS)
         return;
     stream->distance_checks++;
-    if (tutti_tcp_shortest_round_trip_us(stream->end.fd) >= tutti_stream_reno_within_us)
+    if (tutti_tcp_shortest_round_trip_us(stream->end.fd) >= tutti_socket_stream_reno_within_us)
         return;
     stream->distance_checks = DISTANCE_CHECKS;
     if (tutti_tcp_replace_bbr(stream->end.fd))
@@ -288,8 +288,8 @@ static void replace_bbr_if_near(struct stream *stream) {
                          tutti_address_format(&stream->peer).text);
 }
 
-ncclResult_t tutti_stream_send(void *comm, void *data, size_t size, int tag, void *memory, void *profile,
-                               void **request) {
+ncclResult_t tutti_socket_stream_send(void *comm, void *data, size_t size, int tag, void *memory, void *profile,
+                                      void **request) {
     struct stream *stream = comm;
     if (size > TUTTI_STREAM_MAX_MESSAGE)
         return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a message of %zu bytes is over the limit of %zu", size,
@@ -310,8 +310,8 @@ ncclResult_t tutti_stream_send(void *comm, void *data, size_t size, int tag, voi
     return ncclSuccess;
 }
 
-ncclResult_t tutti_stream_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **memory,
-                                  void **profile, void **request) {
+ncclResult_t tutti_socket_stream_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **memory,
+                                         void **profile, void **request) {
     struct stream *stream = comm;
     if (count != 1)
         return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "a receive takes 1 buffer, not %d", count);
@@ -354,7 +354,7 @@ static bool await_safety(struct stream *stream, const struct request *request) {
     return stream->failure && stream->is_confirmed && is_safe(stream, request);
 }
 
-ncclResult_t tutti_stream_test(void *handle, int *done, int *size) {
+ncclResult_t tutti_socket_stream_test(void *handle, int *done, int *size) {
     struct request *request = handle;
     advance(request->stream, request);
     *done = request->done && await_safety(request->stream, request);

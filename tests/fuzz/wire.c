@@ -136,22 +136,22 @@ static void feed_stream(const uint8_t *data, size_t size) {
     has_logger = true;
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     struct tutti_line line = {ends[0], peer.address}, way_back = {dup(ends[0]), peer.address};
-    require(!tutti_stream_open(&line, &directory, (struct tutti_parties){.own = 1}, false, &stream) &&
-            !tutti_stream_open(&way_back, &directory, (struct tutti_parties){1, 2}, true, &guest));
+    require(!tutti_socket_stream_open(&line, &directory, (struct tutti_parties){.own = 1}, false, &stream) &&
+            !tutti_socket_stream_open(&way_back, &directory, (struct tutti_parties){1, 2}, true, &guest));
     send(ends[1], data, size, MSG_NOSIGNAL);
     close(ends[1]);
     for (size_t room = 1, failed = 0; !failed; room = room * 7 % 100) {
         void *buffer = malloc(room), *request = NULL;
         int done = 0, got = 0;
-        failed = tutti_stream_receive(stream, 1, &buffer, &(size_t){room}, &(int){0}, &(void *){NULL}, &(void *){NULL},
-                                      &request);
+        failed = tutti_socket_stream_receive(stream, 1, &buffer, &(size_t){room}, &(int){0}, &(void *){NULL},
+                                             &(void *){NULL}, &request);
         while (!failed && !done)
-            failed = tutti_stream_test(request, &done, &got);
+            failed = tutti_socket_stream_test(request, &done, &got);
         require(failed || (size_t)got <= room);
         free(buffer);
     }
-    tutti_stream_close(stream);
-    tutti_stream_close(guest);
+    tutti_socket_stream_close(stream);
+    tutti_socket_stream_close(guest);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
