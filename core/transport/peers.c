@@ -87,11 +87,12 @@ void tutti_peers_close(struct tutti_peers *peers) {
         return;
     if (peers->connector)
         tutti_connector_stop(peers->connector);
+    for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_connection);
     for (int i = 0; i < 2 && peers->engines[i]; i++) {
         tutti_engine_free(peers->engines[i]);
         peers->engines[i] = NULL;
     }
-    for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_connection);
+
     if (peers->connector)
         tutti_connector_release(peers->connector);
     for (int rank = 0; rank < peers->oob->nranks; rank++)
