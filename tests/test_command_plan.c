@@ -24,11 +24,13 @@ static void a_plan_shows_the_choice_the_rounds_and_modelled_times(void **state) 
     assert_contains(text,
                     "     1  sends 56 B to 10, 11, 12 and 4 more  receives 56 B from 8, 10, 11 and 4 more  reduces\n");
     assert_contains(text, "    15  sends 8 B to 65545  receives 8 B from 65545  reduces\n");
-    assert_chooses("all_reduce -n 131072 -s 1G", "TwoLevelTree");
+    assert_chooses("all_reduce -n 131072 -s 1G", "Tree");
+    assert_chooses("all_reduce -n 64 -s 1G --gpu --gbits 400", "Ring");
+    assert_chooses("all_gather -n 1024 -s 1M --gpu --gbits 400", "TwoLevel");
     assert_chooses("AllGather -n 100000 -s 1M", "Bruck");
     assert_lacks(plan("all_gather -n 100000 -s 1M --gpu"), "Bruck");
     setenv("NCCL_ALGO", "Ring", 1);
-    assert_contains(plan("all_reduce -n 131072"), "and 262094 more");
+    assert_contains(plan("all_reduce -n 131072"), "and 32720 more");
 }
 
 static void bad_requests_are_named(void **state) {

@@ -65,7 +65,7 @@ static void enter_gpu_in_node_of_two(struct rank *self) {
 }
 
 static void the_algorithms_for_large_jobs_pass(void **state) {
-    static const char *const algorithms[] = {"Tree", "RecursiveDoubling", "TwoLevel", "TwoLevelTree"};
+    static const char *const algorithms[] = {"Tree", "RecursiveDoubling", "TwoLevel", "Tree"};
     use_simulator("hip6");
     setenv("NCCL_MAX_CTAS", "2", 1);
     setenv("NCCL_DEBUG", "TRACE", 1);

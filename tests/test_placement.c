@@ -37,22 +37,24 @@ static void assert_two_levels(const char *algorithm, const char *placement, void
     setenv("NCCL_DEBUG", "TRACE", 1);
     setenv("NCCL_ALGO", algorithm, 1);
     const char *log = run_ranks((int)strlen(placement), body, .before = before, .argument = placement);
-    for (size_t i = 0; i < (strcmp(algorithm, "TwoLevel") == 0 ? TUTTI_LENGTH(two_level_collectives) : 1); i++)
+    for (size_t i = 0; i < (strcmp(algorithm, "Tree") ? TUTTI_LENGTH(two_level_collectives) : 1); i++)
         assert_contains(
             log, format_text("%s of 211 half as %s\n", tutti_collective_names[two_level_collectives[i]], algorithm));
 }
 
 static void two_level_plans_run_on_uneven_and_cyclic_hosts(void **state) {
+    static const char *const algorithms[] = {"TwoLevel", "Tree", "Ring"};
     static const char *const placements[] = {"abab", "aaabb", "abcaba", "abbbbb"};
-    for (size_t i = 0; i < 2 * TUTTI_LENGTH(placements); i++)
-        assert_two_levels(i % 2 ? "TwoLevelTree" : "TwoLevel", placements[i / 2], enter_host, try_two_levels_on_all);
+    for (size_t i = 0; i < 3 * TUTTI_LENGTH(placements); i++)
+        assert_two_levels(algorithms[i % 3], placements[i / 3], enter_host, try_two_levels_on_all);
 }
 
 static void two_level_plans_run_on_such_hosts_with_gpus(void **state) {
     use_simulator("hip6");
     setenv("NCCL_MAX_CTAS", "2", 1);
     assert_two_levels("TwoLevel", "ababa", enter_host_and_gpu, try_two_levels_on_all);
-    assert_two_levels("TwoLevelTree", "abbb", enter_host_and_gpu, try_two_levels_on_all);
+    assert_two_levels("Tree", "abbb", enter_host_and_gpu, try_two_levels_on_all);
+    assert_two_levels("Ring", "abcab", enter_host_and_gpu, try_two_levels_on_all);
 }
 
 static void try_two_levels_without_rank_1(struct rank *self) {

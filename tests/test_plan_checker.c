@@ -13,6 +13,7 @@ static struct tutti_plan *build(struct tutti_call call, enum tutti_algorithm alg
     assert_true(plan_team_build(&team, &(struct plan_case){.call = call,
                                                            .algorithm = algorithm,
                                                            .nranks = RANKS,
+                                                           .node_size = RANKS,
                                                            .in_place = call.in_place ? UINT64_MAX : 0,
                                                            .slice_bytes = 8}));
     assert_null(check_plans(&team));
@@ -161,8 +162,10 @@ static void send_before_receiving(struct tutti_plan *plan) {
 }
 
 static void a_deadlock_that_buffering_would_hide_is_found(void **state) {
-    const struct plan_case spec = {
-        .call = {.collective = TUTTI_ALL_GATHER, .count = 1}, .algorithm = TUTTI_DIRECT, .nranks = RANKS};
+    const struct plan_case spec = {.call = {.collective = TUTTI_ALL_GATHER, .count = 1},
+                                   .algorithm = TUTTI_DIRECT,
+                                   .nranks = RANKS,
+                                   .node_size = RANKS};
     assert_true(plan_team_build(&team, &spec));
     send_before_receiving(&team.members[0].plan);
     assert_null(check_plans(&team));

@@ -119,7 +119,7 @@ static const struct example {
     {NULL, TUTTI_ALL_REDUCE, 1023, LARGE, true, TUTTI_RING, 8},
     {NULL, TUTTI_ALL_GATHER, 100000, 2, true, TUTTI_BRUCK, 8},
     {NULL, TUTTI_REDUCE_SCATTER, 1024, 2, true, TUTTI_BRUCK, 8},
-    {NULL, TUTTI_REDUCE_SCATTER, 1024, 1 << 20, true, TUTTI_TWO_LEVEL, 8},
+    {NULL, TUTTI_REDUCE_SCATTER, 1024, 1 << 20, true, TUTTI_RING, 8},
     {NULL, TUTTI_ALL_TO_ALL, 1024, 2, true, TUTTI_BRUCK, 0},
     {NULL, TUTTI_BROADCAST, 1024, 2, true, TUTTI_TREE, 0},
     {"Ring", TUTTI_ALL_REDUCE, 4, 2, false, TUTTI_RING, 0},
@@ -175,12 +175,13 @@ static void a_pinned_tree_gives_each_reduction_one_order(void **state) {
                 {"direct;allreduce:tree", 64, 8, {TUTTI_TREE, TUTTI_DIRECT, TUTTI_DIRECT}},
                 {"Tree,PAT", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
                 {"Tree,TwoLevelTree", 64, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
-                {"TwoLevelTree", 63, 0, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
+                {"TwoLevelTree", 63, 0, {TUTTI_TREE, TUTTI_TREE, TUTTI_TWO_LEVEL}},
                 {"TwoLevelTree", 63, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_RING}},
-                {"TwoLevelTree", 8, 8, {TUTTI_DIRECT, TUTTI_DIRECT, TUTTI_DIRECT}}};
+                {"TwoLevelTree", 8, 8, {TUTTI_TREE, TUTTI_TREE, TUTTI_DIRECT}}};
     for (size_t i = 0; i < TUTTI_LENGTH(pins); i++) {
         struct situation at = under(pins[i].nccl_algo, pins[i].nranks, pins[i].node_size);
-        assert_true(at.topology.batch_invariant);
+        if (!at.topology.batch_invariant)
+            fail_msg("%s pins nothing", pins[i].nccl_algo);
         for (at.call.collective = 0; tutti_reduces(at.call.collective); at.call.collective++)
             assert_one_order_at_any_count(at, pins[i].wanted[at.call.collective]);
     }

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define QUIRKY built_path("tests/librccl-net-quirky.so")
 
@@ -83,20 +84,25 @@ static void what_init_puts_in_the_environment_holds_for_all_ranks(void **state) 
 }
 
 static void send_to_a_rank_that_leaves_at_once(struct rank *self) {
-    int value = 5;
+    static int values[1 << 18];
+    const size_t count = *(const size_t *)self->argument;
     if (self->rank) {
-        assert_ok(ncclRecv(&value, 1, ncclInt32, 0, self->comm, NULL));
+        assert_ok(ncclRecv(values, count, ncclInt32, 0, self->comm, NULL));
         return;
     }
-    assert_ok(ncclSend(&value, 1, ncclInt32, 1, self->comm, NULL));
-    assert_error(ncclSend(&value, 1, ncclInt32, 1, self->comm, NULL), ncclRemoteError, "destroyed its communicator");
+    assert_ok(ncclSend(values, count, ncclInt32, 1, self->comm, NULL));
+    while (!self->comm->peers.by_rank[1]->has_left)
+        usleep(1000);
+    assert_error(ncclSend(values, count, ncclInt32, 1, self->comm, NULL), ncclRemoteError,
+                 "destroyed its communicator");
 }
 
 static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
     use_quirks("loses-acks", 12);
-    run_ranks(2, send_to_a_rank_that_leaves_at_once);
+    run_ranks(2, send_to_a_rank_that_leaves_at_once, .argument = &(size_t){1});
+    run_ranks(2, send_to_a_rank_that_leaves_at_once, .argument = &(size_t){1 << 18});
     use_quirks("loses-acks then-fails", 12);
-    run_ranks(2, send_to_a_rank_that_leaves_at_once);
+    run_ranks(2, send_to_a_rank_that_leaves_at_once, .argument = &(size_t){1});
 }
 
 /* The later mappings would take the place of the connection's buffers, if those were unmapped. */

@@ -301,6 +301,7 @@ static void parse_algorithm_lists(void *unused) {
         {" AllReduce : ^ Direct , Ring ; Direct ; ", ALL & ~(DIRECT | RING), DIRECT},
         {"CollNet,Ring", RING, RING},
         {"Tree,pat", 1 << TUTTI_TREE | 1 << TUTTI_BRUCK, 1 << TUTTI_TREE | 1 << TUTTI_BRUCK},
+        {"TwoLevelTree", 1 << TUTTI_TREE, 1 << TUTTI_TREE},
         {"^NVLS", ALL, ALL},
         {"CollNet", ALL, ALL},
         {"Ring;AllReduce:CollNet", ALL, RING},
@@ -308,9 +309,13 @@ static void parse_algorithm_lists(void *unused) {
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
         uint16_t allowed[TUTTI_COLLECTIVE_COUNT];
         assert_true(tutti_algorithm_list_parse(cases[i].text, allowed));
-        for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+            bool has_pat = (collective == TUTTI_ALL_GATHER || collective == TUTTI_REDUCE_SCATTER) && cases[i].text &&
+                           strstr(cases[i].text, "pat");
             assert_int_equal(allowed[collective],
-                             collective == TUTTI_ALL_REDUCE ? cases[i].all_reduce : cases[i].others);
+                             (collective == TUTTI_ALL_REDUCE ? cases[i].all_reduce : cases[i].others) |
+                                 has_pat << TUTTI_TWO_LEVEL);
+        }
     }
 }
 

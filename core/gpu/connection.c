@@ -214,7 +214,7 @@ static bool goes_direct(const struct tutti_gpu_connection *conn, bool sends) {
     const struct tutti_route route = tutti_routes_usual(connection_of(conn, sends));
     if (!gpu->gpudirect.is_allowed || (sends ? route.sender : route.receiver) & ~gpu->gpudirect.rails)
         return false;
-    if (!tutti_staging_grow_ring(gpu, true, sends, 0)) {
+    if (tutti_staging_grow_ring(gpu, true, sends, 0)) {
         tutti_warn_once("GPU data is staged in host memory, since the GPU gave none for the network's buffers");
         return false;
     }
@@ -240,7 +240,7 @@ static ncclResult_t equip_for_network(struct tutti_gpu_connection *conn) {
         network->is_direct[sends] = goes_direct(conn, sends);
     }
     if (conn->conn_index == TUTTI_COLLECTIVE_CONN)
-        return ncclSuccess;
+        return tutti_staging_add_peer(gpu, network->is_direct[false]);
     ncclResult_t result = tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, 2 * half, &conn->own);
     for (size_t sends = 0; sends < 2 && !result; sends++) {
         network->handoffs[sends] = (struct tutti_gpu_handoff *)((char *)conn->own->pointer + sends * half);

@@ -47,9 +47,11 @@ static ncclResult_t provide_rings(struct tutti_gpu *gpu, struct tutti_job *job) 
     for (int i = 0; i < 4; i++) {
         const bool on_device = i / 2, sends = i % 2;
         const size_t bytes = 2 * job->ring_bytes[on_device][sends];
-        if (job->collective_count && (bytes || !on_device) && !tutti_staging_grow_ring(gpu, on_device, sends, bytes))
-            return TUTTI_FAIL(ncclSystemError, "cannot get %zu bytes of %s memory for a collective over the network",
-                              bytes, on_device ? "GPU" : "pinned");
+        ncclResult_t result = job->collective_count && (bytes || !on_device)
+                                  ? tutti_staging_grow_ring(gpu, on_device, sends, bytes)
+                                  : ncclSuccess;
+        if (result)
+            return on_device ? tutti_staging_lack_gpu_memory(bytes) : result;
         job->rings[on_device][sends] = gpu->staging.rings[on_device][sends];
     }
     return gpu->staging.handoffs || !job->collective_count

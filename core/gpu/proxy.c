@@ -112,6 +112,17 @@ static bool run_job(struct tutti_gpu *gpu, int64_t now) {
     return moved;
 }
 
+/* The running job must have announced all its own receives. A slot holds a collective's piece only up to some ranks. */
+static bool may_receive_early(const struct tutti_gpu *gpu, const struct tutti_gpu_connection *conn) {
+    const struct tutti_net_sizes *sizes = &gpu->backend.plans.topology.sizes;
+    const struct tutti_relay *first = TAILQ_FIRST(&gpu->proxy->relays);
+    if (!conn->open || !conn->network)
+        return false;
+    if (conn->conn_index == TUTTI_SEND_RECV_CONN)
+        return !conn->network->is_receiving;
+    return sizes->message_piece == sizes->piece && !(first && first->run < first->end && first->run->passes);
+}
+
 /* Only the connections that have work are touched. */
 static bool sweep(struct tutti_gpu *gpu, int64_t now) {
     struct tutti_engine *engine = gpu->peers->engines[true];
@@ -120,9 +131,7 @@ static bool sweep(struct tutti_gpu *gpu, int64_t now) {
         moved |= tutti_engine_sweep(engine);
     const struct tutti_connection *stuck = tutti_engine_next_stuck(engine);
     struct tutti_gpu_connection *conn = stuck ? connection_for(gpu, stuck) : NULL;
-    return (conn && conn->open && conn->network && conn->conn_index == TUTTI_SEND_RECV_CONN &&
-            tutti_relay_receive_early(gpu, conn)) ||
-           moved;
+    return (conn && may_receive_early(gpu, conn) && tutti_relay_receive_early(gpu, conn)) || moved;
 }
 
 /* Returns when the process began to exit; or 0 if it has not, or if an exit handler has used the communicator since. */

@@ -181,7 +181,7 @@ static bool place(struct tutti_relay *relay, struct tutti_piece *piece, size_t o
     ncclResult_t result = try_in_place(piece, offset);
     if (!result || result == ncclInProgress)
         return !result;
-    if (!is_message(piece))
+    if (!is_message(piece) && (sends || !piece->flow->is_bulk || network->early_taken == network->early_count))
         return take_from_ring(relay, piece);
     if (piece->flow->is_bulk)
         return take_from_pool(relay, piece);
@@ -224,7 +224,7 @@ bool tutti_relay_receive_early(struct tutti_gpu *gpu, struct tutti_gpu_connectio
     struct tutti_stagings *all = &gpu->staging;
     const bool on_device = network->is_direct[false];
     struct tutti_early_piece *slot = &network->early[network->early_count % TUTTI_LENGTH(network->early)];
-    if (network->is_receiving || network->early_count - network->early_taken >= tutti_early_pieces(gpu) ||
+    if (network->early_count - network->early_taken >= tutti_early_pieces(gpu) ||
         !take_slot(gpu, network, false, &all->used[on_device].early, &all->granted[on_device].early, slot))
         return false;
     struct tutti_transfer transfer = {network->conns[false], .data = slot->data, .is_slice = true, .memory = slot->slab,

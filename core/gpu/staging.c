@@ -20,15 +20,18 @@ static void describe_for_network(const struct tutti_gpu *gpu, struct tutti_net_m
         memory->dma_buf = -1;
 }
 
-/* Returns an array of `count` equal parts of one allocation, or null. */
-static struct tutti_staging *allocate(struct tutti_gpu *gpu, bool on_device, size_t bytes, size_t count) {
+/* Makes `newest` an array of `count` equal parts of one allocation. */
+static ncclResult_t allocate(struct tutti_gpu *gpu, bool on_device, size_t bytes, size_t count) {
     struct tutti_gpu_memory *memory = on_device ? tutti_resources_try_coherent(gpu->resources, count * bytes) : NULL;
     struct tutti_net_memory whole;
-    if (on_device ? !memory : tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, count * bytes, &memory))
-        return NULL;
+    ncclResult_t result = on_device
+                              ? memory ? ncclSuccess : ncclSystemError
+                              : tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, count * bytes, &memory);
+    if (result)
+        return result;
     struct tutti_staging *parts = calloc(count, sizeof *parts);
     if (!parts)
-        return NULL;
+        return TUTTI_OUT_OF_MEMORY("the network's buffers");
     tutti_net_memory_init(&whole, memory->pointer, count * bytes);
     if (on_device)
         describe_for_network(gpu, &whole, true);
@@ -41,19 +44,25 @@ static struct tutti_staging *allocate(struct tutti_gpu *gpu, bool on_device, siz
         parts[i].address = memory->address + i * bytes;
     }
     parts->older = gpu->staging.newest;
-    return gpu->staging.newest = parts;
+    gpu->staging.newest = parts;
+    return ncclSuccess;
 }
 
-bool tutti_staging_grow_ring(struct tutti_gpu *gpu, bool on_device, bool sends, size_t bytes) {
-    struct tutti_staging **ring = &gpu->staging.rings[on_device][sends], *larger;
+ncclResult_t tutti_staging_grow_ring(struct tutti_gpu *gpu, bool on_device, bool sends, size_t bytes) {
+    struct tutti_staging **ring = &gpu->staging.rings[on_device][sends];
     size_t size = SMALLEST_RING;
     if (*ring && (*ring)->slab.memory.region.size >= bytes)
-        return true;
+        return ncclSuccess;
     while (size < bytes)
         size *= 2;
-    if ((larger = allocate(gpu, on_device, size, 1)))
-        *ring = larger;
-    return larger;
+    ncclResult_t result = allocate(gpu, on_device, size, 1);
+    if (!result)
+        *ring = gpu->staging.newest;
+    return result;
+}
+
+ncclResult_t tutti_staging_lack_gpu_memory(size_t bytes) {
+    return TUTTI_FAIL(ncclSystemError, "cannot get %zu bytes of GPU memory for the network's buffers", bytes);
 }
 
 static ncclResult_t grow_pool(struct tutti_gpu *gpu, bool on_device) {
@@ -63,15 +72,14 @@ static ncclResult_t grow_pool(struct tutti_gpu *gpu, bool on_device) {
     const size_t slot_bytes = gpu->backend.plans.topology.sizes.message_piece;
     const size_t slots = wanted->queues + wanted->spare + wanted->early;
     const size_t slabs = slots > pool->slot_count ? (slots - pool->slot_count - 1) / TUTTI_SLAB_SLOTS + 1 : 0;
-    struct tutti_staging *parts = slabs ? allocate(gpu, on_device, TUTTI_SLAB_SLOTS * slot_bytes, slabs) : NULL;
-    if (slabs && !parts)
-        return TUTTI_FAIL(ncclSystemError, "cannot get %zu bytes of %s memory for sends and receives over the network",
-                          slabs * TUTTI_SLAB_SLOTS * slot_bytes, on_device ? "GPU" : "pinned");
+    ncclResult_t result = slabs ? allocate(gpu, on_device, TUTTI_SLAB_SLOTS * slot_bytes, slabs) : ncclSuccess;
+    if (result)
+        return on_device ? tutti_staging_lack_gpu_memory(slabs * TUTTI_SLAB_SLOTS * slot_bytes) : result;
     pthread_mutex_lock(&all->lock);
     if (!pool->slot_bytes)
         tutti_pool_init(pool, slot_bytes, false);
     for (size_t i = 0; i < slabs; i++)
-        tutti_pool_add(pool, &parts[i].slab);
+        tutti_pool_add(pool, &all->newest[i].slab);
     all->granted[on_device] = *wanted;
     pthread_mutex_unlock(&all->lock);
     return ncclSuccess;

@@ -37,8 +37,9 @@ struct tutti_stagings {
     struct tutti_slot_budget granted[2], used[2];
 };
 
-/* Makes the ring hold at least `bytes`. Returns false if there is no memory of that kind for it. */
-bool tutti_staging_grow_ring(struct tutti_gpu *gpu, bool on_device, bool sends, size_t bytes);
+/* Makes the ring hold at least `bytes`. A lack of GPU memory is for the caller to report, with the next function. */
+ncclResult_t tutti_staging_grow_ring(struct tutti_gpu *gpu, bool on_device, bool sends, size_t bytes);
+ncclResult_t tutti_staging_lack_gpu_memory(size_t bytes);
 /* These enlarge a pool: for a launch with that many queues of large messages, and for a new peer. */
 ncclResult_t tutti_staging_add_queues(struct tutti_gpu *gpu, bool on_device, size_t queues);
 ncclResult_t tutti_staging_add_peer(struct tutti_gpu *gpu, bool on_device);

@@ -277,11 +277,21 @@ void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology
     topology->narrow_partials = topology->hosts.count > 1 && topology->nranks > FEW_RANKS && !policy->deterministic;
 }
 
+/* A flat algorithm would send a host's data over the network once for each of its ranks. */
+static bool must_spare_the_wire(const struct tutti_call *call, const struct tutti_topology *topology) {
+    const bool has_blocks = call->collective == TUTTI_REDUCE_SCATTER || call->collective == TUTTI_ALL_GATHER;
+    const size_t window = topology->sizes.piece * TUTTI_FULL_WINDOW >> tutti_type_log2(call->type);
+    return topology->prices_the_wire && topology->hosts.count > 1 && call->collective < TUTTI_ALL_TO_ALL &&
+           call->count >= window / (has_blocks ? (size_t)topology->nranks : 1);
+}
+
 /* Returns the algorithms that the topology calls for, if the policy leaves any of them. */
 static unsigned find_preferred(const struct tutti_call *call, const struct tutti_topology *topology) {
     bool reduces = tutti_reduces(call->collective), has_neighbours = topology->hosts.largest > 1;
     if (reduces && topology->nranks <= FEW_RANKS)
         return TUTTI_IN_RANK_ORDER;
+    if (has_neighbours && must_spare_the_wire(call, topology) && !(reduces && topology->batch_invariant))
+        return RINGS | TREES | 1 << TUTTI_CHAIN;
     if (reduces && topology->narrow_partials && tutti_type_log2(call->type) == 1 && has_neighbours)
         return ~(unsigned)FLAT_WITH_PARTIALS; /* their partial sums would cross in float32 */
     if (call->collective == TUTTI_ALL_TO_ALL && topology->keeps_to_rails && has_neighbours)

@@ -9,9 +9,14 @@ enum { ALL_ALGORITHMS = (1 << TUTTI_ALGORITHM_COUNT) - 1 };
 
 /* Job scripts written for NCCL name these, and must keep working. */
 static const char *const nccl_only[] = {"CollNet", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"};
-/* NCCL's PAT is its logarithmic all-gather and reduce-scatter. Between hosts, Tree has two levels. */
-static const char *const other_names[] = {"PAT", "TwoLevelTree"};
-static const unsigned other_meanings[] = {1 << TUTTI_BRUCK | 1 << TUTTI_TWO_LEVEL, 1 << TUTTI_TREE};
+/* Between hosts, Tree has two levels. NCCL's PAT is its logarithmic all-gather and reduce-scatter. */
+static const char *const other_names[] = {"TwoLevelTree", "PAT"};
+static const unsigned other_meanings[2][2] = {{1 << TUTTI_TREE, 1 << TUTTI_TREE},
+                                              {1 << TUTTI_BRUCK, 1 << TUTTI_BRUCK | 1 << TUTTI_TWO_LEVEL}};
+
+static bool has_pat(int collective) {
+    return collective == TUTTI_ALL_GATHER || collective == TUTTI_REDUCE_SCATTER;
+}
 
 struct word {
     const char *start;
@@ -36,15 +41,17 @@ static bool skip(const char **text, char wanted) {
     return found;
 }
 
-static bool parse_names(const char **text, uint16_t *mask) {
+/* The second mask is for the collectives that have PAT. */
+static bool parse_names(const char **text, uint16_t masks[2]) {
     bool exclude = skip(text, '^');
-    unsigned named = 0;
+    unsigned named[2] = {0};
     do {
         struct word word = next_word(text);
         int algorithm = tutti_find_name(tutti_algorithm_names, TUTTI_ALGORITHM_COUNT, word.start, word.length);
         int other = tutti_find_name(other_names, TUTTI_LENGTH(other_names), word.start, word.length);
         if (algorithm >= 0 || other >= 0)
-            named |= algorithm >= 0 ? 1u << algorithm : other_meanings[other];
+            for (int i = 0; i < 2; i++)
+                named[i] |= algorithm >= 0 ? 1u << algorithm : other_meanings[other][i];
         else if (tutti_find_name(nccl_only, TUTTI_LENGTH(nccl_only), word.start, word.length) < 0)
             return false;
         else if (!exclude)
@@ -52,31 +59,33 @@ static bool parse_names(const char **text, uint16_t *mask) {
                             word.start);
     } while (skip(text, ','));
     /* A list of only ignored names restricts nothing. */
-    *mask = (uint16_t)(exclude || !named ? ALL_ALGORITHMS & ~named : named);
+    for (int i = 0; i < 2; i++)
+        masks[i] = (uint16_t)(exclude || !named[i] ? ALL_ALGORITHMS & ~named[i] : named[i]);
     return true;
 }
 
 bool tutti_algorithm_list_parse(const char *text, uint16_t allowed[TUTTI_COLLECTIVE_COUNT]) {
-    uint16_t general = ALL_ALGORITHMS;
+    uint16_t general[2] = {ALL_ALGORITHMS, ALL_ALGORITHMS}, own[2];
     bool specific[TUTTI_COLLECTIVE_COUNT] = {false};
     while (text && *skip_blanks(text)) {
-        uint16_t *mask = &general;
+        int collective = -1;
         const char *after_prefix = text;
         struct word prefix = next_word(&after_prefix);
         if (skip(&after_prefix, ':')) {
-            int collective =
-                tutti_find_name(tutti_collective_names, TUTTI_COLLECTIVE_COUNT, prefix.start, prefix.length);
+            collective = tutti_find_name(tutti_collective_names, TUTTI_COLLECTIVE_COUNT, prefix.start, prefix.length);
             if (collective < 0)
                 return false;
             specific[collective] = true;
-            mask = &allowed[collective];
+
             text = after_prefix;
         }
-        if (!parse_names(&text, mask) || (!skip(&text, ';') && *text))
+        if (!parse_names(&text, collective < 0 ? general : own) || (!skip(&text, ';') && *text))
             return false;
+        if (collective >= 0)
+            allowed[collective] = own[has_pat(collective)];
     }
     for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (!specific[collective])
-            allowed[collective] = general;
+            allowed[collective] = general[has_pat(collective)];
     return true;
 }

@@ -1,5 +1,6 @@
 #include "tests/support/fabric_trials.h"
 
+#include "core/gpu/staging.h"
 #include "tests/support/gpu.h"
 
 #include <stdlib.h>
@@ -228,7 +229,8 @@ static void move_registered(struct rank *self) {
         sent += fabric->processes[i].watched_sent;
         received += fabric->processes[i].watched_received;
     }
-    if (sent <= least || received <= least)
+    /* A proxy stages what it takes before its own rank has made the call. */
+    if (sent <= least || received + TUTTI_EARLY_BYTES <= least)
         fail_msg("%s: of %ld bytes, %ld left the registered buffers and %ld arrived in them", call_names[*kind],
                  traffic.bytes, sent, received);
 }

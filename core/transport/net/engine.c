@@ -5,8 +5,9 @@
 
 #include <time.h>
 
-/* A sender of messages nudges its receiver after waiting this long. */
+/* A sender nudges its receiver after waiting this long. In a collective, the receiver is most likely just late. */
 #define NUDGE_AFTER (200 * TUTTI_MICROSECOND)
+#define NUDGE_COLLECTIVE_AFTER (50 * TUTTI_MILLISECOND)
 /* The engine's thread sweeps at this interval. It goes on for a while with no work, so that calls need not wake it. */
 #define TICK TUTTI_MILLISECOND
 enum { IDLE_TICKS = 100 };
@@ -117,11 +118,11 @@ void tutti_engine_leave(struct tutti_engine *engine) {
 }
 
 /* Ranks may all send messages before they receive. The receiver then takes what fits without its program's help. */
-static void nudge_if_stuck(struct tutti_stream *stream, bool moved) {
+static void nudge_if_stuck(struct tutti_stream *stream, bool moved, int64_t patience) {
     int64_t now = moved || stream->nudged >= stream->queued || !stream->lane_count ? 0 : tutti_now();
     if (!now || !stream->idle_since)
         stream->idle_since = now;
-    else if (now - stream->idle_since >= NUDGE_AFTER)
+    else if (now - stream->idle_since >= patience)
         tutti_note_send(stream->conn, &(struct tutti_note){TUTTI_NOTE_NUDGE, .is_bulk = stream->is_bulk,
                                                            .count = stream->nudged = stream->queued});
 }
@@ -147,8 +148,8 @@ static bool sweep(struct tutti_engine *engine, bool drains) {
         bool is_message = conn->conn_index % TUTTI_CONN_KINDS == TUTTI_SEND_RECV_CONN;
         if (conn->sends && stream->has_failed)
             report_if_due(stream);
-        else if (conn->sends && (stream->is_bulk ? is_message && engine->is_for_gpu : is_message || drains))
-            nudge_if_stuck(stream, moved);
+        else if (conn->sends && (!stream->is_bulk || engine->is_for_gpu))
+            nudge_if_stuck(stream, moved, is_message || drains ? NUDGE_AFTER : NUDGE_COLLECTIVE_AFTER);
         if (conn->sends && !stream->lane_count)
             tutti_connector_check(engine->peers->connector);
         tutti_engine_watch(stream);

@@ -3,6 +3,8 @@
 #include "core/transport/net/connector.h"
 #include "core/transport/net/engine.h"
 
+enum { SOCKET_TAKES_AT_ONCE = 32 << 10 };
+
 static bool is_bulk(const struct tutti_net *net, const struct tutti_transfer *transfer) {
     return transfer->size > (transfer->is_slice ? 0 : net->engine->topology->sizes.eager);
 }
@@ -29,12 +31,21 @@ enum tutti_progress tutti_net_await(struct tutti_net *net, struct tutti_stream *
 
 /* ---- Sends ---- */
 
-/* The process may end once its call has. A small message that is posted is then as good as there. */
-static bool is_settled(const struct tutti_net *net, const struct tutti_stream *stream) {
-    return (stream->is_bulk || net->engine->completes_locally ? stream->completed : stream->posted) == stream->queued;
+/* The process may end once its call has. A small message that is posted is then as good as there if a device carries
+ * it, which is why the memory needs a registration. A socket's kernel takes a little at once, and has the rest when the
+ * send completes. */
+static bool is_settled(const struct tutti_net *net, struct tutti_stream *stream) {
+    size_t bytes = 0;
+    if (stream->completed == stream->queued || stream->posted < stream->queued || stream->is_bulk)
+        return stream->completed == stream->queued;
+    if (!net->engine->is_sockets || net->engine->completes_locally)
+        return stream->handles == TUTTI_HANDLES_REAL;
+    for (uint64_t number = stream->completed; number < stream->queued; number++)
+        bytes += tutti_stream_message(stream, number)->size;
+    return bytes <= SOCKET_TAKES_AT_ONCE;
 }
 
-static bool has_settled(const struct tutti_net *net, const struct tutti_transfer *transfer) {
+static bool has_settled(struct tutti_net *net, const struct tutti_transfer *transfer) {
     if (transfer->detaches)
         return true;
     return transfer->settles && transfer->ticket

@@ -91,7 +91,7 @@ void tutti_routes_choose(const struct tutti_connection *conn, struct tutti_note 
         route.sender = route.receiver = narrow(spare, ~offer->mask);
         most = TUTTI_MAX_LANES;
     } else if (routed) {
-        route.receiver = narrow(routed, route.receiver);
+        route.receiver = narrow(routed, tutti_engine_of(conn)->topology->rails.devices[peers->oob->rank]);
     }
     if (routed) /* the sender goes by its own routes, and this is only for want of one */
         route.sender = narrow(theirs->all | !theirs->all, route.receiver);
