@@ -25,6 +25,7 @@ static void a_plan_shows_the_choice_the_rounds_and_modelled_times(void **state) 
                     "     1  sends 56 B to 10, 11, 12 and 4 more  receives 56 B from 8, 10, 11 and 4 more  reduces\n");
     assert_contains(text, "    15  sends 8 B to 65545  receives 8 B from 65545  reduces\n");
     assert_chooses("all_reduce -n 131072 -s 1G", "Tree");
+    assert_chooses("all_reduce -n 8 -p 4 -s 8M --gpu --gbits 400", "Chain");
     assert_chooses("all_reduce -n 64 -s 1G --gpu --gbits 400", "Ring");
     assert_chooses("all_gather -n 1024 -s 1M --gpu --gbits 400", "TwoLevel");
     assert_chooses("AllGather -n 100000 -s 1M", "Bruck");

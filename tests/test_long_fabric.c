@@ -38,18 +38,19 @@ static void on_gpus_a_large_all_reduce_is_one_message_for_each_slice(void **stat
 static void each_device_sends_the_least_with_ranks_in_any_order(void **state) {
     assert_devices_send_the_least(HOST_BUFFERS, "012012012012", 4);
     assert_devices_send_the_least(HOST_BUFFERS, "210021102", 3);
-    assert_devices_send_the_least(HOST_BUFFERS, "0123443210", 2);
 }
 
 static void rings_send_the_least(void **state) {
     setenv("NCCL_ALGO", "Ring", 1);
     assert_devices_send_the_least(HOST_BUFFERS, "000011112222", 4);
     assert_devices_send_the_least(HOST_BUFFERS, "012012012", 3);
+    assert_devices_send_the_least(HOST_BUFFERS, "0123443210", 2);
 }
 
+/* Up to 8 ranks, reductions keep rank order at the price of more bytes. */
 static void on_gpus_each_device_sends_the_least(void **state) {
-    assert_devices_send_the_least(GPU_BUFFERS, "001122", 2);
-    assert_devices_send_the_least(GPU_BUFFERS, "102210", 2);
+
+    assert_devices_send_the_least(GPU_BUFFERS, "210021102", 3);
 }
 
 static void on_gpus_rings_send_the_least(void **state) {
@@ -132,9 +133,9 @@ static void the_benchmark_labels_its_figures_as_modelled(void **state) {
 static void an_all_to_all_on_1024_ranks_extrapolates_to_512_mib_or_less(void **state) {
     use_simulator("hip6");
     struct outcome outcome =
-        run_shell("tools/fabric --build '%s' --memory --ranks 16,24 --block 262144", built_path("."));
+        run_shell("tools/fabric --build '%s' --memory sends --ranks 20,32 --block 524288", built_path("."));
     assert_contains(outcome.out, "1024 ranks, extrapolated: ");
-    assert_contains(outcome.out, "4 of 4 rows hold");
+    assert_contains(outcome.out, "2 of 2 rows hold");
     assert_succeeded(outcome);
 }
 

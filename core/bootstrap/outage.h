@@ -5,9 +5,14 @@
 
 #include "core/bootstrap/event_loop.h"
 
-/* These return how long a host may be silent, and how often that is checked. Their sum is within the host timeout. */
+/* Returns how long a host may be silent. With the interval at which that is checked, it is within the host timeout. */
 static inline int64_t tutti_outage_limit(const struct tutti_event_loop *loop) {
     return loop->host_timeout * TUTTI_SECOND * 17 / 20;
+}
+
+/* A connection that gets nowhere for this long tries the other network devices. */
+static inline int64_t tutti_outage_failover_time(const struct tutti_event_loop *loop) {
+    return tutti_outage_limit(loop) / 4;
 }
 
 static inline int64_t tutti_outage_check_interval(const struct tutti_event_loop *loop) {

@@ -198,7 +198,7 @@ static bool announce(struct tutti_relay *relay, struct tutti_piece *piece) {
     if (piece->flow->sends)
         return true;
     whole.size = piece->slab ? relay->gpu->backend.plans.topology.sizes.message_piece : whole.size;
-    return tutti_net_expect(&whole);
+    return tutti_net_expect(&whole, false);
 }
 
 static bool admit(struct tutti_relay *relay) {
@@ -229,7 +229,7 @@ bool tutti_relay_receive_early(struct tutti_gpu *gpu, struct tutti_gpu_connectio
         return false;
     struct tutti_transfer transfer = {network->conns[false], .data = slot->data, .is_slice = true, .memory = slot->slab,
                                       .size = gpu->backend.plans.topology.sizes.message_piece};
-    if (tutti_net_expect(&transfer))
+    if (tutti_net_expect(&transfer, false))
         return ++network->early_count;
     pthread_mutex_lock(&all->lock);
     tutti_pool_give(slot->slab, slot->data);

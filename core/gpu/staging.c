@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-enum { SMALLEST_RING = 1 << 20, MOST_SHARED_BYTES = 32 << 20 };
+enum { SMALLEST_RING = 1 << 20, MOST_SPARE_SLOTS = 64, MOST_EARLY_BYTES = 32 << 20 };
 /* Each takes a descriptor for as long as its buffer is registered. */
 enum { MOST_DMA_BUFS = 64 };
 
@@ -85,22 +85,19 @@ static ncclResult_t grow_pool(struct tutti_gpu *gpu, bool on_device) {
     return ncclSuccess;
 }
 
-static size_t shared_slots(const struct tutti_gpu *gpu, size_t slots) {
-    return tutti_min(slots, MOST_SHARED_BYTES / gpu->backend.plans.topology.sizes.message_piece);
-}
-
 ncclResult_t tutti_staging_add_queues(struct tutti_gpu *gpu, bool on_device, size_t queues) {
     struct tutti_slot_budget *wanted = &gpu->staging.wanted[on_device];
     if (queues <= wanted->queues)
         return ncclSuccess;
     wanted->queues = queues;
-    wanted->spare = shared_slots(gpu, queues * (TUTTI_QUEUE_SLOTS - 1));
+    wanted->spare = tutti_min(queues * (TUTTI_QUEUE_SLOTS - 1), MOST_SPARE_SLOTS);
     return grow_pool(gpu, on_device);
 }
 
 ncclResult_t tutti_staging_add_peer(struct tutti_gpu *gpu, bool on_device) {
     struct tutti_slot_budget *wanted = &gpu->staging.wanted[on_device];
-    wanted->early = shared_slots(gpu, wanted->early + tutti_early_pieces(gpu));
+    wanted->early = tutti_min(wanted->early + tutti_early_pieces(gpu),
+                              MOST_EARLY_BYTES / gpu->backend.plans.topology.sizes.message_piece);
     return grow_pool(gpu, on_device);
 }
 

@@ -6,8 +6,8 @@
 /* Receives are announced at most this many rounds ahead, which bounds the work in a plan with many idle rounds. */
 enum { ROUNDS_AT_A_TIME = 64 };
 
-static bool announce(struct tutti_transfer *transfer) {
-    return transfer->conn && transfer->conn->transport && tutti_net_expect(transfer);
+static bool announce(struct tutti_transfer *transfer, bool can_wait) {
+    return transfer->conn && transfer->conn->transport && tutti_net_expect(transfer, can_wait);
 }
 
 /* Returns false if a connection is not open yet, or has no room. */
@@ -15,6 +15,8 @@ static bool announce_round(struct tutti_executor *executor) {
     const struct tutti_plan *plan = executor->plan;
     const struct tutti_plan_cache *plans = &executor->backend.plans;
     const struct tutti_round *round = &plan->rounds[executor->ahead.round];
+    const bool is_current = executor->ahead.pass == executor->at.pass && executor->ahead.round == executor->at.round &&
+                            executor->ahead.turn == executor->at.turn;
     for (int i = 0; i < round->step_count && round->receive_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct tutti_slice slice;
@@ -26,7 +28,7 @@ static bool announce_round(struct tutti_executor *executor) {
                 tutti_hosts_share(&plans->topology.hosts, plans->rank, source->peer))
                 continue;
             struct tutti_transfer transfer = tutti_executor_describe_receive(executor, round, step, source, &slice);
-            if (!announce(&transfer))
+            if (!announce(&transfer, !is_current))
                 return false;
             executor->source_ahead = index + 1;
         }
@@ -47,7 +49,7 @@ void tutti_look_ahead_of_message(struct tutti_operation *operation) {
     for (int i = 0; operation && operation->batch == batch && i < TUTTI_BUFFERED_SLICES;
          i++, operation = operation->successor) {
         tutti_describe_message(operation);
-        if (!announce(&operation->transfer))
+        if (!announce(&operation->transfer, true))
             return;
     }
 }

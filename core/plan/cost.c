@@ -32,6 +32,7 @@ struct model {
     double waits;                /* how often a round waits for the network. Slices that overlap wait only once. */
     double local_waits;          /* the same within a host, where only a GPU overlaps them */
     int turns;
+    enum { ALL_BYTES, WIRE_BYTES, OTHER_BYTES } counts; /* those that are priced */
 };
 
 static double larger(double a, double b) {
@@ -53,8 +54,15 @@ static double price(const struct model *model, bool over_network, struct work wo
     bool takes_turns = link == &topology->shared_memory && topology->ranks_per_cpu > 1;
     double slowdown = takes_turns ? SLOWDOWN_BY_SWITCHES : 1, turns = takes_turns ? topology->ranks_per_cpu : 1;
     double copying = over_network && topology->prices_the_wire && !topology->on_gpu ? topology->shared_memory.byte : 0;
-    return work.rounds * link->round * slowdown * turns +
-           (work.messages * link->message * slowdown + work.bytes * (link->byte * congestion + copying)) * contention;
+    double moving = link->byte * congestion;
+    double byte = model->counts == ALL_BYTES    ? moving + copying
+                  : model->counts == WIRE_BYTES ? moving * over_network
+                  : over_network                ? copying
+                                                : moving;
+    double waiting =
+        over_network && topology->prices_the_wire ? congestion : slowdown * turns; /* for the slowest peer */
+    return work.rounds * link->round * waiting +
+           (work.messages * link->message * slowdown + work.bytes * byte) * contention;
 }
 
 /* Prices an algorithm that ignores which host a rank is on. */
@@ -219,6 +227,37 @@ static double price_on_rails(const struct model *model, enum tutti_algorithm alg
            (local + price_trips(model, algorithm == TUTTI_RING ? hops : levels, hops, hops * model->partial_bytes));
 }
 
+static double price_call(const struct model *model, enum tutti_algorithm algorithm) {
+    const struct tutti_call *call = model->call;
+    const struct tutti_topology *topology = model->topology;
+    int size = topology->nranks;
+    bool rooted = tutti_has_root(call->collective);
+    if (call->collective == TUTTI_SEND_RECV)
+        return price_flat(model, (struct work){1, 1, model->bytes, .peers = 1});
+    if (tutti_plan_has_levels(call, topology, algorithm))
+        return price_on_rails(model, algorithm);
+    switch (size == 1 ? TUTTI_DIRECT : algorithm) {
+    case TUTTI_DIRECT:
+        return price_fan_to_all(model, 1, model->bytes, rooted ? size : 1) + price_repeated_reducing(model);
+    case TUTTI_TWO_SHOT:
+        return price_fan_to_all(model, 2, model->bytes / size, rooted ? 2 : 1);
+    case TUTTI_RING:
+        return price_flat(model, count_ring(model, size));
+    case TUTTI_TREE:
+        return price_flat(model, rooted ? count_tree(model, size, model->partial_bytes, 1)
+                                        : count_double_tree(model, size, 1));
+    case TUTTI_RECURSIVE_DOUBLING:
+    case TUTTI_HALVING_DOUBLING:
+        return price_flat(model, count_doubling(model, size, 1, algorithm == TUTTI_HALVING_DOUBLING));
+    case TUTTI_BRUCK:
+    case TUTTI_TWO_LEVEL:
+    case TUTTI_CHAIN:
+    case TUTTI_ALGORITHM_COUNT: /* with no default, the compiler warns of an algorithm that has no price */
+        break;
+    }
+    return price_bruck(model);
+}
+
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,
                        enum tutti_algorithm algorithm) {
     /* Ranks differ in the size of an all-to-all-v, and must not differ in their choice. */
@@ -228,7 +267,7 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     size_t passes = cut.span ? (cut.span - 1) / cut.slice + 1 : 1, depth = tutti_max((size_t)cut.depth, 1);
     if (call->collective == TUTTI_ALL_TO_ALL_V && topology->hosts.count > 1)
         common.count = cut.span;
-    struct model model = {call,
+    struct model whole = {call,
                           topology,
                           .bytes = (double)(common.count << tutti_type_log2(call->type)),
                           .partial_bytes = (double)(common.count << cut.widest_log2),
@@ -236,32 +275,15 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
                           .waits = depth > 1 ? 1 : (double)passes,
                           .local_waits = (double)(topology->on_gpu ? (passes - 1) / depth + 1 : passes),
                           .turns = cut.turns};
-    int size = topology->nranks;
-    bool rooted = tutti_has_root(call->collective);
-    if (call->collective == TUTTI_SEND_RECV)
-        return price_flat(&model, (struct work){1, 1, model.bytes, .peers = 1});
-    if (tutti_plan_has_levels(call, topology, algorithm))
-        return price_on_rails(&model, algorithm);
-    switch (size == 1 ? TUTTI_DIRECT : algorithm) {
-    case TUTTI_DIRECT:
-        return price_fan_to_all(&model, 1, model.bytes, rooted ? size : 1) + price_repeated_reducing(&model);
-    case TUTTI_TWO_SHOT:
-        return price_fan_to_all(&model, 2, model.bytes / size, rooted ? 2 : 1);
-    case TUTTI_RING:
-        return price_flat(&model, count_ring(&model, size));
-    case TUTTI_TREE:
-        return price_flat(&model, rooted ? count_tree(&model, size, model.partial_bytes, 1)
-                                         : count_double_tree(&model, size, 1));
-    case TUTTI_RECURSIVE_DOUBLING:
-    case TUTTI_HALVING_DOUBLING:
-        return price_flat(&model, count_doubling(&model, size, 1, algorithm == TUTTI_HALVING_DOUBLING));
-    case TUTTI_BRUCK:
-    case TUTTI_TWO_LEVEL:
-    case TUTTI_CHAIN:
-    case TUTTI_ALGORITHM_COUNT: /* with no default, the compiler warns of an algorithm that has no price */
-        break;
-    }
-    return price_bruck(&model);
+    const double in_turn = price_call(&whole, algorithm);
+    if (depth == 1 || !(topology->prices_the_wire || topology->on_gpu))
+        return in_turn;
+    /* The network moves some slices while the rank works on others. */
+    struct model wire = whole, other = whole;
+    wire.counts = WIRE_BYTES;
+    other.counts = OTHER_BYTES;
+    const double at_once = larger(price_call(&wire, algorithm), price_call(&other, algorithm));
+    return at_once + (in_turn - at_once) / whole.passes;
 }
 
 bool tutti_policy_pins_trees(const struct tutti_policy *policy) {

@@ -5,8 +5,6 @@
 
 /* An answer that is later than this many checks does not show what happened in between. */
 enum { MOST_MISSED_CHECKS = 4 };
-/* A connection tries the other devices each time that this share of the limit has passed. */
-enum { FAILOVER_SHARE = 4 };
 
 static uint64_t read_counter(const _Atomic uint64_t *counter) {
     return atomic_load_explicit(counter, memory_order_relaxed);
@@ -69,7 +67,7 @@ static void judge(struct tutti_peer *peer, struct tutti_checked_peer *check, con
                 "what %s has sent over the network %s has not arrived for TUTTI_HOST_TIMEOUT (%d s), so a "
                 "link between the two is down",
                 tutti_oob_name(oob, peer->rank).text, peer->peers->network->name, oob->loop.host_timeout);
-        if (seen->overdue_since && now - seen->reported_at >= tutti_outage_limit(&oob->loop) / FAILOVER_SHARE) {
+        if (seen->overdue_since && now - seen->reported_at >= tutti_outage_failover_time(&oob->loop)) {
             seen->reported_at = now;
             tutti_net_report_stall(conn);
         }

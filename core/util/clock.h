@@ -17,6 +17,10 @@
 int64_t tutti_now(void);
 /* Returns the deadline that lies this far ahead, or TUTTI_NEVER for a timeout of 0. */
 int64_t tutti_deadline(int timeout_seconds);
+static inline int64_t tutti_later(int64_t one, int64_t other) {
+    return one > other ? one : other;
+}
+
 static inline int64_t tutti_earlier(int64_t one, int64_t other) {
     return one < other ? one : other;
 }

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <strings.h>
 #include <sys/random.h>
+#include <time.h>
 
 enum { TICKET_BYTES = 16, MAX_CALLERS = 16 };
 
@@ -22,11 +23,14 @@ struct handle {
 };
 _Static_assert(sizeof(struct handle) == TUTTI_HANDSHAKE_HANDLE_BYTES, "the handle has changed size");
 
+enum { ABANDONED_SECONDS = 10 };
+
 struct attempt {
     struct attempt *next;
     struct handle handle;
     int fd; /* -1 between tries */
     size_t sent;
+    time_t polled_at;
     struct tutti_retry retry;
 };
 
@@ -73,7 +77,8 @@ void tutti_dialer_destroy(struct tutti_dialer *dialer) {
     free(dialer);
 }
 
-/* Returns an errno value: 0 once the ticket is sent, and EAGAIN until then. A failure leaves no socket. */
+/* Returns an errno value: 0 once the peer's kernel has the ticket, and EAGAIN until then. So a connection that has been
+ * made here can be accepted there, whatever becomes of the link. A failure leaves no socket. */
 static int send_ticket(struct attempt *attempt) {
     if (attempt->fd < 0) {
         attempt->sent = 0;
@@ -84,7 +89,7 @@ static int send_ticket(struct attempt *attempt) {
                                           TICKET_BYTES - attempt->sent, MSG_NOSIGNAL);
     if (sent >= 0) {
         attempt->sent += (size_t)sent;
-        return attempt->sent < TICKET_BYTES ? EAGAIN : 0;
+        return attempt->sent < TICKET_BYTES || tutti_tcp_unacknowledged(attempt->fd) ? EAGAIN : 0;
     }
     if (tutti_should_retry(errno))
         return EAGAIN;
@@ -93,8 +98,24 @@ static int send_ticket(struct attempt *attempt) {
     return errno;
 }
 
+/* A caller that probes a dead link gives many attempts up. One that has sent nothing can begin again if it is wanted.
+ */
+static void drop_abandoned(struct tutti_dialer *dialer, time_t now) {
+    for (struct attempt **place = &dialer->attempts, *attempt; (attempt = *place);) {
+        if (attempt->sent || now - attempt->polled_at < ABANDONED_SECONDS) {
+            place = &attempt->next;
+            continue;
+        }
+        *place = attempt->next;
+        tutti_fd_close(attempt->fd);
+        free(attempt);
+    }
+}
+
 /* The same, with retries. On success *fd is the caller's. */
 static int advance_attempt(struct tutti_dialer *dialer, const struct handle *handle, int *fd) {
+    const time_t now = time(NULL);
+    drop_abandoned(dialer, now);
     struct attempt **place = &dialer->attempts;
     while (*place && memcmp((*place)->handle.ticket, handle->ticket, TICKET_BYTES) != 0)
         place = &(*place)->next;
@@ -105,6 +126,7 @@ static int advance_attempt(struct tutti_dialer *dialer, const struct handle *han
         **place = (struct attempt){.handle = *handle, .fd = -1};
     }
     struct attempt *attempt = *place;
+    attempt->polled_at = now;
     int error = tutti_retry_is_due(&attempt->retry) ? send_ticket(attempt) : EAGAIN;
     if (error == EAGAIN)
         return EAGAIN;

@@ -79,8 +79,8 @@ def most_held(outcome: Outcome) -> tuple[int, int]:
     return max(rank.connections for rank in outcome.processes), max(rank.registered for rank in outcome.processes)
 
 
-def describe_held(connections: float, registered: float) -> str:
-    return f"{connections:.0f} connections and {registered / MIB:.0f} MiB a rank"
+def describe_held(connections: float, memory: float) -> str:
+    return f"{connections:.0f} connections and {memory / MIB:.0f} MiB a rank"
 
 
 def time_row(machine: Machine, row: Row) -> tuple[bool, str]:
@@ -105,22 +105,23 @@ def time_row(machine: Machine, row: Row) -> tuple[bool, str]:
 
 
 def measure_memory(machine: Machine, way: str, counts: list[int], block: int) -> tuple[bool, str]:
-    """Continues the line through the two largest jobs. Gives whether a rank of LARGE_JOB stays within the limit."""
-    command = [str(machine.build / EXCHANGE), way, str(block)]
+    """Gives whether a rank of LARGE_JOB stays within the limit.
+
+    The jobs run with that job's buffer sizes, and the line through the two largest is continued.
+    """
+    command = [str(machine.build / EXCHANGE), way, str(block), str(LARGE_JOB)]
     settings = {"MODEL_NET_DEVICES": str(RANKS_ON_A_HOST), "MODEL_NET_LATENCY_US": "0"}
-    held = [
-        most_held(machine.run(command, [divmod(rank, RANKS_ON_A_HOST) for rank in range(count)], settings))
-        for count in counts
-    ]
+    jobs = [machine.run(command, [divmod(rank, RANKS_ON_A_HOST) for rank in range(count)], settings) for count in counts]
+    held = [(most_held(job)[0], max(map(int, job.output.split()))) for job in jobs]
     steps = (LARGE_JOB - counts[-1]) / (counts[-1] - counts[-2])
-    connections, registered = (
+    connections, memory = (
         last + max(last - before, 0) * steps for before, last in zip(held[-2], held[-1], strict=True)
     )
     lines = [f"{count:6} ranks, measured:     {describe_held(*one)}" for count, one in zip(counts, held, strict=True)]
     lines.append(
-        f"{LARGE_JOB:6} ranks, extrapolated: {describe_held(connections, registered)} (asked {MEMORY_LIMIT // MIB} MiB)"
+        f"{LARGE_JOB:6} ranks, extrapolated: {describe_held(connections, memory)} (asked {MEMORY_LIMIT // MIB} MiB)"
     )
-    return registered <= MEMORY_LIMIT, "".join(f"\n{line}" for line in lines)
+    return memory <= MEMORY_LIMIT, "".join(f"\n{line}" for line in lines)
 
 
 def report(machine: Machine, arguments: argparse.Namespace) -> Iterator[bool]:
@@ -152,7 +153,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("tools/fabric", description=__doc__)
     parser.add_argument("words", nargs="*", help="such as gpu: or small; only rows whose names hold them all are run")
     parser.add_argument("--memory", action="store_true", help="measure what an all-to-all holds, in place of times")
-    parser.add_argument("--ranks", type=rank_counts, default=[8, 16, 32], help="the jobs of --memory (8,16,32)")
+    parser.add_argument("--ranks", type=rank_counts, default=[32, 64], help="the jobs of --memory (32,64)")
     parser.add_argument("--block", type=int, default=MIB, help="the bytes for each peer with --memory (1048576)")
     parser.add_argument("--limit", type=int, default=90, help="the seconds that one job may take (90)")
     parser.add_argument("--build", type=Path, help="an output folder with the tests built, which is used as it is")
@@ -162,7 +163,7 @@ def main() -> int:
         targets = [f"build/{target}" for target in ("bin/tutti", PLUGIN, EXCHANGE, SIMULATOR)]
         if subprocess.run(["scons", "-s", *targets], stdout=sys.stderr, check=False).returncode:
             return 1
-    print("Modelled, not measured on a network: 400 Gbit/s and 5 us. GPUs are simulated. MiB are registered memory.")
+    print("Modelled, not measured on a network: 400 Gbit/s and 5 us. GPUs are simulated.")
     machines = [Machine(build, on_gpu, arguments.limit) for on_gpu in (False, True)]
     verdicts = [holds for machine in machines for holds in report(machine, arguments)]
     print(f"{sum(verdicts)} of {len(verdicts)} rows hold")

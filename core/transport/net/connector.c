@@ -1,5 +1,6 @@
 #include "core/transport/net/connector.h"
 
+#include "core/bootstrap/outage.h"
 #include "core/transport/net/engine.h"
 #include "core/transport/net/routes.h"
 #include "core/util/backoff.h"
@@ -25,7 +26,7 @@ struct job {
     struct tutti_note note;
     struct lane lanes[TUTTI_MAX_LANES];
     ncclResult_t error; /* the first, whose cause is in the note */
-    int64_t deadline;
+    int64_t began_at, deadline;
     bool is_decided; /* these three are under the lock: which lanes a receiver needs, and where the old ones end */
     uint32_t needed;
     uint64_t count;
@@ -45,6 +46,7 @@ struct tutti_connector {
     TAILQ_HEAD(, job) all;  /* also those that a thread is working on */
     struct queue queues[2]; /* receiving, then sending */
     pthread_t threads[2];
+    int64_t connected_at; /* when a sender last made a first connection */
     int started, running;
     bool stopping, abandoned, released;
 };
@@ -161,7 +163,7 @@ static void conclude(struct job *job, uint32_t mask) {
     job->note.mask = job->error ? job->error : ncclRemoteError;
     job->note.count = job->count;
     if (!*job->note.cause)
-        strcpy(job->note.cause, "no other network device reaches it");
+        strcpy(job->note.cause, job->note.attempt ? "no other network device reaches it" : "connecting gets no answer");
     for (uint32_t i = 0; i < job->note.lane_count; i++) {
         job->note.comms[i] = mask >> i & 1 ? job->lanes[i].comm : NULL;
         job->lanes[i].comm = mask >> i & 1 ? NULL : job->lanes[i].comm;
@@ -169,14 +171,21 @@ static void conclude(struct job *job, uint32_t mask) {
     tutti_engine_post(job->conn, &job->note);
 }
 
-/* A sender reports its own failure, since it can wait to hear whether the peer's came first. */
-static bool judge_sender(struct job *job) {
+/* A sender reports its own failure, since it can wait to hear whether the peer's came first. If there are other
+ * devices, its first attempt ends when no connection has been made for a while: a large job takes long over all of
+ * them. */
+static bool judge_sender(struct tutti_connector *connector, struct job *job) {
     const uint32_t working = lanes_in(job, WORKING), all = (1u << job->note.lane_count) - 1;
+    const struct tutti_event_loop *loop = &connector->peers->oob->loop;
+    if (!job->note.attempt && loop->host_timeout && __builtin_popcount(tutti_common_rails(job->conn)) > 1)
+        job->deadline = tutti_later(job->began_at, connector->connected_at) + tutti_outage_failover_time(loop);
     if (working && job->note.attempt && !job->note.is_probe)
         job->deadline = tutti_earlier(job->deadline, tutti_now() + PATIENCE_FOR_STRAGGLERS);
     bool is_over = (working | lanes_in(job, FAILED)) == all || tutti_now() >= job->deadline;
     if (is_over)
         conclude(job, working);
+    if (working == all && !job->note.attempt)
+        connector->connected_at = tutti_now();
     return is_over;
 }
 
@@ -223,7 +232,7 @@ static bool work_on(struct tutti_connector *connector, struct job *job) {
         pthread_mutex_unlock(&connector->lock);
         advance_job(connector, job);
         pthread_mutex_lock(&connector->lock);
-        done = connector->stopping || (job->sends ? judge_sender : judge_receiver)(job);
+        done = connector->stopping || (job->sends ? judge_sender(connector, job) : judge_receiver(job));
     }
     if (!done) {
         push(&connector->queues[job->sends], job);
@@ -298,7 +307,8 @@ void tutti_connector_add(struct tutti_connector *connector, struct tutti_connect
         tutti_health_fail(connector->peers->oob->health, ncclSystemError, "out of memory for a connection");
         return;
     }
-    *job = (struct job){.conn = conn, .sends = conn->sends, .note = *note, .deadline = TUTTI_NEVER};
+    *job = (struct job){
+        .conn = conn, .sends = conn->sends, .note = *note, .began_at = tutti_now(), .deadline = TUTTI_NEVER};
     if (note->attempt)
         job->deadline =
             note->is_probe ? tutti_now() + PATIENCE_FOR_PROBE : tutti_deadline(peers->oob->loop.host_timeout);

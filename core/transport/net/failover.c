@@ -47,9 +47,22 @@ static void offer(struct tutti_stream *stream, bool is_probe) {
     tell(stream, note);
 }
 
+/* If another stream to the peer has left its devices, a new one starts with a failover rather than with a timeout. */
 void tutti_stream_open(struct tutti_stream *stream) {
-    if (!stream->attempts)
-        offer(stream, false);
+    const struct tutti_connection *conn = stream->conn;
+    const uint32_t first = conn->conn_index - conn->conn_index % TUTTI_CONN_KINDS;
+    if (stream->attempts)
+        return;
+    for (uint32_t i = 0; i < 2 * TUTTI_CONN_KINDS; i++) {
+        const struct tutti_net *net = conn->peer->conns[first + i / 2][true].net;
+        const struct tutti_stream *other = net ? &net->streams[i % 2] : NULL;
+        if (other && other->avoided && !other->has_failed) {
+            stream->avoided |= other->avoided;
+            tutti_stream_note_error(stream, ncclRemoteError, cause_of(other));
+        }
+    }
+    stream->attempts = stream->is_broken = stream->avoided;
+    offer(stream, false);
 }
 
 /* Another device cures no misuse, and does not bring a peer back. */

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { LARGE_POOL_BYTES = 32 << 20, FULL_SLAB = (1 << TUTTI_SLAB_SLOTS) - 1 };
+enum { FULL_SLAB = (1 << TUTTI_SLAB_SLOTS) - 1 };
 
 void tutti_net_memory_init(struct tutti_net_memory *memory, void *start, size_t size) {
     *memory = (struct tutti_net_memory){
@@ -159,11 +159,12 @@ ncclResult_t tutti_lane_register(struct tutti_lane *lane, struct tutti_registry 
 /* ---- Pools ---- */
 
 void tutti_pool_init(struct tutti_pool *pool, size_t slot_bytes, bool maps_its_own) {
-    *pool = (struct tutti_pool){TAILQ_HEAD_INITIALIZER(pool->slabs), slot_bytes, 0, maps_its_own};
+    *pool = (struct tutti_pool){TAILQ_HEAD_INITIALIZER(pool->slabs), slot_bytes, .maps_its_own = maps_its_own};
 }
 
 void tutti_pool_add(struct tutti_pool *pool, struct tutti_slab *slab) {
     slab->taken = 0;
+    slab->pool = pool;
     TAILQ_INSERT_TAIL(&pool->slabs, slab, node);
     pool->slot_count += TUTTI_SLAB_SLOTS;
 }
@@ -190,7 +191,7 @@ static struct tutti_slab *find_slab(struct tutti_pool *pool, bool insists) {
             return slab;
         shared = slab->taken == FULL_SLAB ? shared : slab;
     }
-    if (pool->slot_count * pool->slot_bytes < LARGE_POOL_BYTES && (slab = map_slab(pool)))
+    if (pool->slot_count < TUTTI_LARGE_POOL_SLOTS && (slab = map_slab(pool)))
         return slab;
     return !insists ? NULL : shared ? shared : map_slab(pool);
 }
@@ -200,17 +201,22 @@ char *tutti_pool_take(struct tutti_pool *pool, struct tutti_pool_user *user, boo
     struct tutti_slab *slab = NULL;
     for (size_t i = 0; i < tutti_min(user->count, TUTTI_FAMILIAR_SLABS) && !slab; i++)
         slab = user->familiar[i]->taken == FULL_SLAB ? NULL : user->familiar[i];
+    if (!insists && tutti_pool_is_busy(pool))
+        return NULL;
     if (!slab && (slab = find_slab(pool, insists)))
         user->familiar[user->count++ % TUTTI_FAMILIAR_SLABS] = slab;
     if (!slab)
         return NULL;
     int slot = __builtin_ctz(~slab->taken);
     slab->taken |= 1u << slot;
+    pool->taken_count++;
     *memory = &slab->memory;
     return slab->memory.region.start + (size_t)slot * pool->slot_bytes;
 }
 
 void tutti_pool_give(struct tutti_net_memory *memory, const char *slot) {
     size_t slot_bytes = memory->region.size / TUTTI_SLAB_SLOTS;
-    ((struct tutti_slab *)memory)->taken &= ~(1u << (size_t)(slot - memory->region.start) / slot_bytes);
+    struct tutti_slab *slab = (struct tutti_slab *)memory;
+    slab->taken &= ~(1u << (size_t)(slot - memory->region.start) / slot_bytes);
+    slab->pool->taken_count--;
 }

@@ -50,16 +50,20 @@ ncclResult_t tutti_lane_register(struct tutti_lane *lane, struct tutti_registry 
                                  struct tutti_net_memory *memory, void **mhandle);
 
 enum { TUTTI_SLAB_SLOTS = 4, TUTTI_FAMILIAR_SLABS = 4 };
+/* These slots make four full windows. A pool grows beyond them only for connections that would otherwise stand still.
+ */
+enum { TUTTI_LARGE_POOL_SLOTS = 32 };
 
 struct tutti_slab {
     struct tutti_net_memory memory; /* first, so that a message's memory leads to its slab */
     TAILQ_ENTRY(tutti_slab) node;
+    struct tutti_pool *pool;
     unsigned taken; /* a bit for each slot */
 };
 
 struct tutti_pool {
     TAILQ_HEAD(, tutti_slab) slabs;
-    size_t slot_bytes, slot_count;
+    size_t slot_bytes, slot_count, taken_count;
     bool maps_its_own; /* otherwise its owner adds the slabs */
 };
 
@@ -69,11 +73,15 @@ struct tutti_pool_user {
     unsigned count;
 };
 
+static inline bool tutti_pool_is_busy(const struct tutti_pool *pool) {
+    return pool->taken_count >= TUTTI_LARGE_POOL_SLOTS;
+}
+
 void tutti_pool_init(struct tutti_pool *pool, size_t slot_bytes, bool maps_its_own);
 /* The first is for a pool whose owner has the slabs, and the second for one that maps its own. */
 void tutti_pool_add(struct tutti_pool *pool, struct tutti_slab *slab);
 void tutti_pool_free(struct tutti_pool *pool, bool is_sent);
-/* Returns a slot, or null. Unless the user `insists`, it gets none that would make a large pool grow. */
+/* Returns a slot, or null. Unless the user `insists`, it gets none from a busy pool. */
 char *tutti_pool_take(struct tutti_pool *pool, struct tutti_pool_user *user, bool insists,
                       struct tutti_net_memory **memory);
 void tutti_pool_give(struct tutti_net_memory *memory, const char *slot);

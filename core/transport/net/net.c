@@ -161,12 +161,13 @@ struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine
     return found;
 }
 
-bool tutti_net_expect(struct tutti_transfer *transfer) {
+bool tutti_net_expect(struct tutti_transfer *transfer, bool can_wait) {
     struct tutti_net *net = (struct tutti_net *)transfer->conn->transport;
     if (!is_bulk(net, transfer) || transfer->is_expected)
         return true;
     tutti_engine_enter(net->engine);
-    bool is_taken = tutti_bulk_expect(net, transfer);
+    const struct tutti_pool *pool = &net->engine->pools[transfer->conn->conn_index % TUTTI_CONN_KINDS][false];
+    bool is_taken = !(can_wait && tutti_pool_is_busy(pool)) && tutti_bulk_expect(net, transfer);
     tutti_bulk_refill(net);
     tutti_engine_leave(net->engine);
     return is_taken;

@@ -54,8 +54,8 @@ void tutti_net_report_stall(struct tutti_connection *conn);
 /* The rest is for open connections over the network. */
 
 /* Announces a receive, after all earlier ones on its connection. It has not been advanced, and may be a copy of the one
- * that will be. Returns false if that must be tried again later. */
-bool tutti_net_expect(struct tutti_transfer *transfer);
+ * that will be. Returns false if that must be tried again later, as one that `can_wait` must while memory is short. */
+bool tutti_net_expect(struct tutti_transfer *transfer, bool can_wait);
 /* Puts a later transfer into the message of a send that has finished with `more` set. Returns whether it fitted. */
 bool tutti_net_add_coalesced(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
                              size_t size);
