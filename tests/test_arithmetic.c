@@ -1,6 +1,7 @@
-/* What holds of floats whatever the order of folding: batch invariance under a pinned tree, and finite averages. Each
- * call runs on host buffers and on the simulated GPU. */
+/* What holds of floats whatever the order of folding: batch invariance under a pinned tree, finite averages, and the
+ * error of 16-bit sums. Each call runs on host buffers and on the simulated GPU. */
 #include "tests/support/gpu.h"
+#include "tests/support/random.h"
 #include "tests/support/reference.h"
 #include "tests/support/trial.h"
 
@@ -194,12 +195,74 @@ static void gpus_give_the_same_averages(void **state) {
     }
 }
 
+enum { HOSTS = 4, HOST_SIZE = 3 };
+
+static void enter_gpu_on_one_of_four_hosts(struct rank *self) {
+    setenv("NCCL_HOSTID", format_text("node%d", self->rank / HOST_SIZE), 1);
+    enter_gpu(self);
+}
+
+/* In the first element, a host's sum is exact in float32 and is lost in steps of 16 bits. The second is the largest. */
+static double narrow_input(struct call call, int rank, int element) {
+    uint64_t row[ROW], state = (uint64_t)rank * ROW + (uint64_t)element;
+    if (element == 0)
+        return rank >= HOST_SIZE ? 0 : rank ? 1 : call.type == ncclFloat16 ? 2048 : 256;
+    if (element == 1)
+        return call.op == ncclAvg ? reference_largest(call.type, false) : 0;
+    reference_encode(call.type, false, (double)random_below(&state, 20001) / 1000 - 7, row);
+    return reference_decode(call.type, false, row);
+}
+
+static void assert_within_bound(const struct rank *self, struct call call, const uint16_t *result, int roundings) {
+    const double unit = ldexp(1, call.type == ncclFloat16 ? -11 : -8), divisor = call.op == ncclAvg ? self->nranks : 1;
+    for (int i = 0; i < ROW; i++) {
+        double sum = 0, magnitude = 0, found = reference_decode(call.type, false, &result[i]);
+        for (int rank = 0; rank < self->nranks; rank++) {
+            sum += narrow_input(call, rank, i) / divisor;
+            magnitude += fabs(narrow_input(call, rank, i)) / divisor;
+        }
+        double bound = roundings == 1 ? unit * fabs(sum) + 1e-6 * magnitude : roundings * unit * magnitude;
+        if (!(fabs(found - sum) <= (i || call.op == ncclAvg ? bound : 0)))
+            fail_msg("%s of %s: element %d is %g, not %g", tutti_collective_names[call.collective],
+                     tutti_type_names[call.type], i, found, sum);
+    }
+}
+
+static void reduce_narrow_floats(struct rank *self) {
+    for (int i = 0; i < 12; i++) {
+        const struct call call = {i / 4, i & 1 ? ncclFloat16 : ncclBfloat16, i & 2 ? ncclAvg : ncclSum, .rows = 1};
+        uint16_t row[ROW];
+        for (int element = 0; element < ROW; element++)
+            reference_encode(call.type, false, narrow_input(call, self->rank, element), &row[element]);
+        char *on_host = reduce_rows(self, call, row, false), *on_device = reduce_rows(self, call, row, true);
+        if (has_result(self, call)) {
+            assert_within_bound(self, call, (const uint16_t *)on_host, *(const int *)self->argument);
+            assert_memory_equal(on_device, on_host, sizeof row);
+        }
+        free(on_host);
+        free(on_device);
+    }
+}
+
+static void between_hosts_16_bit_floats_round_once_for_each_host_unless_deterministic(void **state) {
+    static const char *const lists[] = {"Ring", "Tree;ReduceScatter:Ring", "TwoLevel;Reduce:Tree", "Chain"};
+    use_few_blocks();
+    for (size_t i = 0; i < TUTTI_LENGTH(lists); i++) {
+        setenv("NCCL_ALGO", lists[i], 1);
+        run_ranks(HOSTS * HOST_SIZE, reduce_narrow_floats, .before = enter_gpu_on_one_of_four_hosts,
+                  .argument = &(int){HOSTS});
+    }
+    setenv("TUTTI_DETERMINISTIC", "1", 1);
+    run_ranks(HOSTS * HOST_SIZE, reduce_narrow_floats, .before = enter_gpu_on_one_of_four_hosts, .argument = &(int){1});
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(under_a_pinned_tree_a_rows_bits_do_not_depend_on_its_batch),
         TEST(nor_on_whether_a_gpu_reduces_it),
         TEST(averages_of_the_largest_floats_are_finite_by_every_algorithm),
         TEST(gpus_give_the_same_averages),
+        TEST(between_hosts_16_bit_floats_round_once_for_each_host_unless_deterministic),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -25,6 +25,10 @@ static void each_device_sends_the_least(void **state) {
     assert_devices_send_the_least(HOST_BUFFERS, "000111222", 3);
 }
 
+static void two_hosts_send_the_least_in_rank_order(void **state) {
+    assert_all_reduce_sends_the_least(HOST_BUFFERS, "00001111", 4);
+}
+
 static void rings_send_the_least_with_ranks_in_any_order(void **state) {
     setenv("NCCL_ALGO", "Ring", 1);
     assert_devices_send_the_least(HOST_BUFFERS, "102210", 2);
@@ -89,6 +93,7 @@ int main(int argc, char **argv) {
         TEST(on_gpus_a_small_all_reduce_is_one_message),
         TEST(a_large_all_reduce_is_one_message_for_each_slice),
         TEST(each_device_sends_the_least),
+        TEST(two_hosts_send_the_least_in_rank_order),
         TEST(rings_send_the_least_with_ranks_in_any_order),
         TEST(trees_use_every_device),
         TEST(past_8_ranks_bfloat16_sends_half_of_float32),

@@ -1,8 +1,13 @@
 /* Sharing memory between simulated GPUs keeps the runtime's rules, and says once why it cannot be done. */
 #include "tests/support/command.h"
 #include "tests/support/gpu.h"
+#include "tests/support/network_trials.h"
 
+#include <glob.h>
+#include <libgen.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { COUNT = 4000 };
@@ -119,6 +124,38 @@ static void partitions_with_one_bus_id_are_different_gpus(void **state) {
     assert_contains(run_on_gpus(2, open_connections, .threads = true), "with 4 blocks");
 }
 
+static bool is_proxy_asleep(void) {
+    glob_t names;
+    bool is_asleep = false;
+    assert_int_equal(glob("/proc/self/task/*/comm", 0, NULL, &names), 0);
+    for (char **name = names.gl_pathv; *name; name++)
+        if (access(*name, F_OK) == 0 && strcmp(read_file(*name), "tutti-proxy\n") == 0)
+            is_asleep = strtol(read_file(format_text("%s/syscall", dirname(*name))), NULL, 10) == SYS_futex;
+    globfree(&names);
+    return is_asleep;
+}
+
+/* A replay makes no call that could wake the proxy. It may be found waiting for a lock now and then. */
+static void watch_the_proxy(struct rank *self) {
+    enum { LOOKS = 100 };
+    int *ints = sum_ones(self), asleep = 0;
+    while (!is_proxy_asleep())
+        usleep(1000);
+    void *graph = capture_sums(gpu_stream, self->comm, ints, COUNT, 1);
+    hip(hipGraphLaunch, graph, gpu_stream);
+    assert_gpu_ints(ints, COUNT, self->nranks * self->nranks);
+    for (int i = 0; i < LOOKS; i++, usleep(1000))
+        asleep += is_proxy_asleep();
+    assert_in_range(asleep, 0, LOOKS / 2);
+    hip(hipGraphDestroy, graph);
+}
+
+static void the_proxy_sleeps_only_while_no_kernel_can_need_it(void **state) {
+    use_small_gpus("hip6");
+    use_network("socket", "Socket");
+    run_on_gpus(2, watch_the_proxy);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_slower_transport_gets_one_warning_with_the_reason),
@@ -126,6 +163,7 @@ int main(int argc, char **argv) {
         TEST(a_registered_buffer_that_is_copied_gets_one_warning),
         TEST(another_process_needs_no_peer_access_and_unmaps_before_the_free),
         TEST(partitions_with_one_bus_id_are_different_gpus),
+        TEST(the_proxy_sleeps_only_while_no_kernel_can_need_it),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -50,12 +50,26 @@ static void rings_send_the_least(void **state) {
 /* Up to 8 ranks, reductions keep rank order at the price of more bytes. */
 static void on_gpus_each_device_sends_the_least(void **state) {
 
+    assert_all_reduce_sends_the_least(GPU_BUFFERS, "0011", 2);
     assert_devices_send_the_least(GPU_BUFFERS, "210021102", 3);
 }
 
 static void on_gpus_rings_send_the_least(void **state) {
     setenv("NCCL_ALGO", "Ring", 1);
     assert_devices_send_the_least(GPU_BUFFERS, "012012", 2);
+}
+
+static void count_partners(struct rank *self) {
+    for (enum call_kind kind = CALL_ALL_GATHER; kind <= CALL_REDUCE_SCATTER; kind++) {
+        struct traffic traffic = measure_calls(self, (struct pattern_call){kind, .bytes = 8 * KIB}, 1);
+        assert_int_equal(traffic.connections, 3 * self->nranks);
+        assert_int_equal(traffic.messages, 3 * self->nranks);
+    }
+}
+
+static void gpus_on_8_hosts_gather_and_scatter_in_3_steps(void **state) {
+    setenv("NCCL_ALGO", "PAT", 1);
+    run_on_fabric("01234567", 1, .buffers = GPU_BUFFERS, .body = count_partners);
 }
 
 static void trees_use_every_device(void **state) {
@@ -148,6 +162,7 @@ int main(int argc, char **argv) {
         TEST(rings_send_the_least),
         TEST(on_gpus_each_device_sends_the_least),
         TEST(on_gpus_rings_send_the_least),
+        TEST(gpus_on_8_hosts_gather_and_scatter_in_3_steps),
         TEST(trees_use_every_device),
         TEST(past_8_gpus_bfloat16_sends_half_of_float32),
         TEST(nothing_crosses_rails_on_uneven_hosts),

@@ -1,10 +1,13 @@
 /* A job outlives a real link under TCP. Two namespaces are joined by three veth pairs, each of which is a device. The
  * control connections take the one that the kernel lists first, whatever its place in NCCL_SOCKET_IFNAME. */
 #include "tests/support/failover.h"
+#include "tests/support/forked.h"
 #include "tests/support/isolation.h"
+#include "tests/support/socket_link.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define VICTIM "eth1"
 
@@ -78,8 +81,34 @@ static void an_interface_that_goes_down_is_left_and_used_again(void **state) {
     assert_job_outlives(6, take_down, bring_up);
 }
 
+/* Each probe of a dead link leaves such an attempt behind, since the ABI cannot cancel it. */
+static void abandon_an_attempt(void *argument) {
+    struct socket_link dead = {0};
+    assert_true(isolate_network());
+    assert_int_equal(init_socket_plugin(&dead.context), ncclSuccess);
+    socket_link_listen(&dead);
+    drop_on_loopback("meta l4proto tcp");
+    char other[NCCL_NET_HANDLE_MAXSIZE];
+    void *listener;
+    assert_int_equal(socket_plugin->listen(dead.context, 0, other, &listener), ncclSuccess);
+    assert_int_equal(socket_plugin->connect(dead.context, 0, other, &dead.sender, NULL), ncclSuccess);
+    assert_int_equal(socket_plugin->connect(dead.context, 0, dead.handle, &dead.sender, NULL), ncclSuccess);
+    for (int descriptors = count_descriptors(); count_descriptors() == descriptors; usleep(100 * 1000))
+        assert_int_equal(socket_plugin->connect(dead.context, 0, dead.handle, &dead.sender, NULL), ncclSuccess);
+    pass_packets(NULL);
+    socket_link_connect(&dead);
+    socket_plugin->closeListen(listener);
+    socket_link_close(&dead);
+}
+
+static void an_abandoned_attempt_to_connect_gives_its_socket_back(void **state) {
+    require_packet_filter();
+    run_child(abandon_an_attempt, NULL);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {TEST(a_link_that_goes_silent_in_mid_call_is_left_and_used_again),
-                                       TEST(an_interface_that_goes_down_is_left_and_used_again)};
+                                       TEST(an_interface_that_goes_down_is_left_and_used_again),
+                                       TEST(an_abandoned_attempt_to_connect_gives_its_socket_back)};
     return RUN_TESTS(tests, argc, argv);
 }

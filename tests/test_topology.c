@@ -6,6 +6,7 @@
 #include "tests/support/forked.h"
 #include "tests/support/placement.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -369,6 +370,30 @@ static void the_window_and_the_prices_follow_what_the_plugin_reports(void **stat
     }
 }
 
+static void move_near_a_card(void *argument) {
+    struct tutti_peer_info info = {0};
+    cpu_set_t allowed;
+    int last = CPU_SETSIZE;
+    assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    while (!CPU_ISSET(--last, &allowed)) {
+    }
+    const struct tutti_nic nics[] = {{scratch_path("far"), 0}, {scratch_path("near"), 2}};
+    assert_succeeded(
+        run_shell("mkdir '%1$s' '%2$s' && echo %3$d >'%1$s/local_cpulist' && echo %4$d >'%2$s/local_cpulist'",
+                  nics[0].pci_path, nics[1].pci_path, last + 1, last));
+    tutti_cpus_parse(format_text("%d", last), info.cpus);
+    assert_int_equal(tutti_cpus_near_rails(nics, 2, &info), 1 << 2);
+    for (int i = 0, count = CPU_COUNT(&allowed); i < 2; i++) {
+        tutti_cpus_move_near(&nics[i]);
+        assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+        assert_true(CPU_ISSET(last, &allowed) && CPU_COUNT(&allowed) == (i ? 1 : count));
+    }
+}
+
+static void a_thread_moves_near_a_card_only_within_its_own_cpus(void **state) {
+    run_child(move_near_a_card, NULL);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_mask_is_placed_in_the_cache_and_the_numa_node_that_hold_it),
@@ -382,6 +407,7 @@ int main(int argc, char **argv) {
         TEST(the_table_of_hosts_follows_any_placement),
         TEST(ranks_divide_the_cards_that_are_near_them),
         TEST(ranks_in_the_same_place_share_a_rail),
+        TEST(a_thread_moves_near_a_card_only_within_its_own_cpus),
         TEST(the_window_and_the_prices_follow_what_the_plugin_reports),
     };
     return RUN_TESTS(tests, argc, argv);

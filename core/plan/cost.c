@@ -303,22 +303,31 @@ void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology
 static bool must_spare_the_wire(const struct tutti_call *call, const struct tutti_topology *topology) {
     const bool has_blocks = call->collective == TUTTI_REDUCE_SCATTER || call->collective == TUTTI_ALL_GATHER;
     const size_t window = topology->sizes.piece * TUTTI_FULL_WINDOW >> tutti_type_log2(call->type);
-    return topology->prices_the_wire && topology->hosts.count > 1 && call->collective < TUTTI_ALL_TO_ALL &&
+    return topology->knows_speed && topology->hosts.count > 1 && call->collective < TUTTI_ALL_TO_ALL &&
            call->count >= window / (has_blocks ? (size_t)topology->nranks : 1);
 }
 
-/* Returns the algorithms that the topology calls for, if the policy leaves any of them. */
-static unsigned find_preferred(const struct tutti_call *call, const struct tutti_topology *topology) {
-    bool reduces = tutti_reduces(call->collective), has_neighbours = topology->hosts.largest > 1;
-    if (reduces && topology->nranks <= FEW_RANKS)
-        return TUTTI_IN_RANK_ORDER;
-    if (has_neighbours && must_spare_the_wire(call, topology) && !(reduces && topology->batch_invariant))
-        return RINGS | TREES | 1 << TUTTI_CHAIN;
+static unsigned prefer(unsigned candidates, unsigned wanted) {
+    return candidates & wanted ? candidates & wanted : candidates;
+}
+
+/* Keeps the algorithms that the topology calls for, if the policy has left any of them. */
+static unsigned suit_topology(unsigned candidates, const struct tutti_call *call,
+                              const struct tutti_topology *topology) {
+    const bool reduces = tutti_reduces(call->collective), has_neighbours = topology->hosts.largest > 1;
+    const bool spares_wire =
+        has_neighbours && must_spare_the_wire(call, topology) && !(reduces && topology->batch_invariant);
+    const int widening = 1 << (tutti_partial_log2(call->type) - tutti_type_log2(call->type));
+    if (reduces && topology->nranks <= FEW_RANKS) /* a chain's partial sums are wide, but there is one for a host */
+        return prefer(prefer(candidates, TUTTI_IN_RANK_ORDER),
+                      spares_wire && topology->hosts.smallest > widening ? 1 << TUTTI_CHAIN : 0);
+    if (spares_wire)
+        return prefer(candidates, RINGS | TREES | 1 << TUTTI_CHAIN);
     if (reduces && topology->narrow_partials && tutti_type_log2(call->type) == 1 && has_neighbours)
-        return ~(unsigned)FLAT_WITH_PARTIALS; /* their partial sums would cross in float32 */
+        return prefer(candidates, ~(unsigned)FLAT_WITH_PARTIALS); /* their partial sums would cross in float32 */
     if (call->collective == TUTTI_ALL_TO_ALL && topology->keeps_to_rails && has_neighbours)
-        return 1 << TUTTI_TWO_LEVEL;
-    return ~0u;
+        return prefer(candidates, 1 << TUTTI_TWO_LEVEL);
+    return candidates;
 }
 
 /* The count must not choose between algorithms that give different bits. The last one scales best. */
@@ -340,10 +349,7 @@ unsigned tutti_plan_candidates(const struct tutti_call *call, const struct tutti
         candidates &= ~(1u << TUTTI_CHAIN);
     if (invariant)
         candidates &= TUTTI_IN_RANK_ORDER | RINGS | TREES;
-    if (candidates & policy->allowed[call->collective])
-        candidates &= policy->allowed[call->collective];
-    if (candidates & find_preferred(call, topology))
-        candidates &= find_preferred(call, topology);
+    candidates = suit_topology(prefer(candidates, policy->allowed[call->collective]), call, topology);
     return invariant ? keep_one_order(candidates) : candidates;
 }
 

@@ -30,6 +30,7 @@ struct tutti_topology {
     struct tutti_link_figures shared_memory, network;
     struct tutti_net_sizes sizes;
     bool networked;       /* there is more than one host */
+    bool knows_speed;     /* the plugin reports it, and is not the sockets */
     bool prices_the_wire; /* the network's figures leave out the copies that a host rank makes at each end */
     bool keeps_to_rails;  /* NCCL_CROSS_NIC=0 */
     bool on_gpu;

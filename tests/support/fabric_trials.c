@@ -86,6 +86,14 @@ void assert_devices_send_the_least(enum buffers buffers, const char *hosts, int 
     run_on_fabric(hosts, devices, .buffers = buffers, .body = count_bytes);
 }
 
+static void count_bytes_of_all_reduce(struct rank *self) {
+    assert_string_equal(find_excess(self, CALL_ALL_REDUCE), "");
+}
+
+void assert_all_reduce_sends_the_least(enum buffers buffers, const char *hosts, int devices) {
+    run_on_fabric(hosts, devices, .buffers = buffers, .body = count_bytes_of_all_reduce);
+}
+
 static void compare_devices(struct rank *self) {
     int devices = fabric_job.devices;
     struct traffic traffic =

@@ -10,6 +10,7 @@ void assert_small_all_reduce_is_one_message(enum buffers buffers, const char *ho
 void assert_large_all_reduce_is_a_message_per_slice(enum buffers buffers);
 /* For the six collectives that have a bound. Each host has as many ranks as devices. */
 void assert_devices_send_the_least(enum buffers buffers, const char *hosts, int devices);
+void assert_all_reduce_sends_the_least(enum buffers buffers, const char *hosts, int devices);
 void assert_trees_use_every_device(enum buffers buffers, const char *hosts, int devices);
 void assert_bfloat16_sends_half(enum buffers buffers);
 void assert_nothing_crosses_rails(enum buffers buffers, const char *hosts, int devices);
