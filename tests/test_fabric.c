@@ -3,6 +3,7 @@
 #include "tests/support/failover.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 static void receives_are_posted_ahead(void **state) {
     assert_receives_are_posted_ahead(HOST_BUFFERS);
@@ -70,6 +71,46 @@ static void a_large_call_outlives_a_device(void **state) {
     assert_survives_cut((struct cut){.call = {CALL_ALL_REDUCE, .bytes = 4 * MIB, .in_place = true}, .latency_us = 500});
 }
 
+static void cut_behind_a_header(struct rank *self) {
+    check_pattern(self, CALL_BROADCAST, 4 * MIB);
+    meet(self);
+    fabric->small_delay = 300 * 1000 * 1000;
+    for (int device = 0; device < 2 && !self->rank; device++)
+        if (fabric_device(0, device)->small_messages)
+            fabric_device(0, device)->cut_after = fabric_device(0, device)->bytes + MIB;
+    meet(self);
+    check_pattern(self, CALL_BROADCAST, 4 * MIB);
+    check_pattern(self, CALL_ALL_REDUCE, 4 * MIB);
+    await_failover_warning(self);
+}
+
+/* The model does not promise that closing ends its requests, so such a send might land after its repetition. */
+static void a_failover_waits_until_the_plugin_has_given_its_sends_up(void **state) {
+    assert_warned_once_of_failover(run_on_fabric("01", 2, .body = cut_behind_a_header));
+    assert_int_equal(fabric->abandoned_sends, 0);
+}
+
+static void leave_without_receiving(struct rank *self) {
+    check_pattern(self, CALL_BROADCAST, MIB);
+    meet(self);
+    if (!self->rank) {
+        assert_error(try_pattern(self, (struct pattern_call){CALL_BROADCAST, .bytes = MIB}), ncclRemoteError,
+                     "rank 2 (");
+    } else if (self->rank == 1) {
+        while (fabric->processes[0].connections && fabric->processes[1].connections && fabric->processes[2].connections)
+            usleep(1000);
+        usleep(50 * 1000);
+        try_pattern(self, (struct pattern_call){CALL_BROADCAST, .bytes = MIB});
+    } else {
+        usleep(50 * 1000);
+    }
+}
+
+static void a_root_learns_that_a_receiver_left_while_it_waited_for_another(void **state) {
+    setenv("NCCL_ALGO", "Direct", 1);
+    run_on_fabric("012", 1, .body = leave_without_receiving);
+}
+
 static void a_device_may_fail_before_the_first_connection(void **state) {
     assert_survives_cut_before_connecting(HOST_BUFFERS);
 }
@@ -103,6 +144,8 @@ int main(int argc, char **argv) {
         TEST(registered_gpu_buffers_are_sent_and_received_in_place),
         TEST(a_small_call_outlives_a_device),
         TEST(a_large_call_outlives_a_device),
+        TEST(a_failover_waits_until_the_plugin_has_given_its_sends_up),
+        TEST(a_root_learns_that_a_receiver_left_while_it_waited_for_another),
         TEST(a_device_may_fail_before_the_first_connection),
         TEST(a_restored_device_is_used_again),
         TEST(losing_the_only_device_is_an_error_on_all_ranks),

@@ -108,6 +108,20 @@ static void sends_that_fit_the_slots_do_not_wait_for_their_receives(void **state
     run_on_gpus(2, all_send_many_first, .argument = &(int){9});
 }
 
+static void pass_much(struct rank *self) {
+    enum { MANY = 50000 };
+    int *ints = gpu_ints(MANY, self->rank);
+    assert_ok(pass(self, true, ints, MANY));
+    assert_gpu_ints(ints, MANY, 1);
+}
+
+static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
+    use_small_gpus();
+    use_network(built_path("tests/librccl-net-quirky.so"), "Quirky");
+    setenv("QUIRKS", "loses-acks", 1);
+    run_on_gpus(2, pass_much);
+}
+
 static void await_departure(struct rank *self) {
     while (!self->comm->peers.by_rank[!self->rank]->has_left)
         usleep(1000);
@@ -294,6 +308,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_stream_goes_on_only_when_its_data_has_been_sent),
         TEST(sends_that_fit_the_slots_do_not_wait_for_their_receives),
+        TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
         TEST(a_send_to_a_rank_that_has_left_fails),
         TEST(a_replay_notices_that_a_rank_has_left),
         TEST(a_kernel_notices_a_rank_that_left_in_mid_frame),

@@ -196,6 +196,32 @@ static void graphs_replay_between_other_calls(void **state) {
     run_on_gpus(2, capture_and_replay);
 }
 
+/* Nothing comes between the replays, so each has the signature of the one before. */
+static void replay_with_new_factors(struct rank *self) {
+    enum { MANY = 1 << 17 };
+    int *ones = gpu_ints(MANY, 1), *sums = gpu_ints(MANY, 0), *factor = gpu_ints(1, 1);
+    void *graph;
+    ncclRedOp_t scaled;
+    assert_ok(ncclRedOpCreatePreMulSum(&scaled, factor, ncclInt32, ncclScalarDevice, self->comm));
+    hip(hipStreamBeginCapture, gpu_stream, 0);
+    assert_ok(ncclAllReduce(ones, sums, MANY, ncclInt32, scaled, self->comm, gpu_stream));
+    hip(hipStreamEndCapture, gpu_stream, &graph);
+    for (int turn = 1; turn <= 3; turn++) {
+        gpu_copy(factor, &turn, sizeof turn);
+        hip(hipGraphLaunch, graph, gpu_stream);
+        assert_gpu_ints(sums, MANY, 2 * turn);
+    }
+    hip(hipGraphDestroy, graph);
+}
+
+static void each_replay_sends_its_own_factor_over_the_network(void **state) {
+    use_simulator("hip6");
+    use_network("socket", "Socket");
+    setenv("NCCL_ALGO", "Direct", 1);
+    setenv("NCCL_MAX_CTAS", "2", 1);
+    run_on_gpus(2, replay_with_new_factors);
+}
+
 /* Rank 0's first kernel is still waiting when its stream begins a capture. */
 static void call_beside_a_capture(struct rank *self) {
     int *ints = gpu_ints(COUNT, 1);
@@ -426,6 +452,7 @@ int main(int argc, char **argv) {
         TEST(messages_match_whatever_their_order),
         TEST(uneven_overlapping_and_empty_calls_work),
         TEST(graphs_replay_between_other_calls),
+        TEST(each_replay_sends_its_own_factor_over_the_network),
         TEST(a_capture_on_the_last_stream_is_left_alone),
         TEST(one_thread_drives_several_gpus_and_several_ranks_on_each),
         TEST(threads_share_a_gpu_that_has_one_queue),

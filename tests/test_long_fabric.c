@@ -4,6 +4,7 @@
 #include "tests/support/gpu.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 /* Every kind of call, small and large. The bits of `way` vary the rest. */
 static void cut_every_kind(enum buffers buffers, int ways) {
@@ -137,6 +138,39 @@ static void on_gpus_losing_the_last_device_is_an_error_on_all_ranks(void **state
     assert_last_device_is_an_error(GPU_BUFFERS, 2);
 }
 
+static void come_late(struct rank *self) {
+    if (self->rank == 1)
+        sleep(6);
+    check_pattern(self, CALL_ALL_REDUCE, 4 * MIB);
+}
+
+static void a_late_rank_does_not_make_another_ranks_link_look_dead(void **state) {
+    setenv("NCCL_ALGO", "TwoShot", 1);
+    setenv("TUTTI_HOST_TIMEOUT", "4", 1);
+    assert_lacks(run_on_fabric("012", 1, .body = come_late), "WARN");
+}
+
+static void await_a_sender_that_never_comes(struct rank *self) {
+    int *ints = gpu_ints(MIB, 0);
+    void *handle;
+    check_pattern(self, CALL_SENDS, 8);
+    if (self->rank) {
+        assert_ok(ncclCommRegister(self->comm, ints, MIB * sizeof *ints, &handle));
+        assert_ok(ncclRecv(ints, MIB, ncclInt32, 0, self->comm, gpu_stream));
+        assert_error(await_gpu(self->comm), ncclTimeout, "receive from rank 0");
+    }
+    meet(self);
+}
+
+static void shorten_timeout(void) {
+    setenv("TUTTI_TIMEOUT", "3", 1);
+}
+
+static void the_first_receive_into_a_registered_gpu_buffer_can_time_out(void **state) {
+    run_on_fabric("01", 1, .buffers = GPU_BUFFERS_DIRECT, .body = await_a_sender_that_never_comes,
+                  .prepare = shorten_timeout);
+}
+
 static void the_benchmark_labels_its_figures_as_modelled(void **state) {
     struct outcome outcome = run_shell("tools/fabric --build '%s' host: small 1+1", built_path("."));
     assert_contains(outcome.out, "Modelled");
@@ -177,6 +211,8 @@ int main(int argc, char **argv) {
         TEST(on_gpus_a_restored_device_is_used_again),
         TEST(on_gpus_losing_the_only_device_is_an_error_on_all_ranks),
         TEST(on_gpus_losing_the_last_device_is_an_error_on_all_ranks),
+        TEST(a_late_rank_does_not_make_another_ranks_link_look_dead),
+        TEST(the_first_receive_into_a_registered_gpu_buffer_can_time_out),
         TEST(the_benchmark_labels_its_figures_as_modelled),
         TEST(an_all_to_all_on_1024_ranks_extrapolates_to_512_mib_or_less),
     };

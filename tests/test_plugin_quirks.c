@@ -1,9 +1,11 @@
 /* The core copes with every ABI version, with vendors' habits, and with several devices. */
 #include "core/comm/comm.h"
 #include "tests/support/command.h"
+#include "tests/support/forked.h"
 #include "tests/support/network_trials.h"
 #include "tests/support/trial.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -103,6 +105,28 @@ static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
     run_ranks(2, send_to_a_rank_that_leaves_at_once, .argument = &(size_t){1 << 18});
     use_quirks("loses-acks then-fails", 12);
     run_ranks(2, send_to_a_rank_that_leaves_at_once, .argument = &(size_t){1});
+}
+
+static void exit_now(int number) {
+    overlook_leaks();
+    exit(0); /* NOLINT(bugprone-signal-handler,cert-sig30-c): programs do */
+}
+
+static void exit_inside_the_plugin(struct rank *self) {
+    static int values[1 << 20];
+    if (self->rank) {
+        assert_error(ncclRecv(values, TUTTI_LENGTH(values), ncclInt32, 0, self->comm, NULL), ncclRemoteError,
+                     "rank 0 (");
+        return;
+    }
+    signal(SIGTERM, exit_now);
+    ncclSend(values, TUTTI_LENGTH(values), ncclInt32, 1, self->comm, NULL);
+    fail_msg("the signal did not come");
+}
+
+static void a_signal_handler_may_exit_in_the_middle_of_a_call(void **state) {
+    use_quirks("is-signalled", 12);
+    run_ranks(2, exit_inside_the_plugin);
 }
 
 /* The later mappings would take the place of the connection's buffers, if those were unmapped. */
@@ -236,6 +260,7 @@ int main(int argc, char **argv) {
         TEST(abort_does_not_wait_for_an_accept_that_hangs),
         TEST(what_init_puts_in_the_environment_holds_for_all_ranks),
         TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
+        TEST(a_signal_handler_may_exit_in_the_middle_of_a_call),
         TEST(a_receive_that_outlives_its_connection_misses_the_programs_memory),
         TEST(tuttis_own_plugins_get_the_programs_buffers),
         TEST(only_amds_plugin_gets_channel_numbers_in_place_of_a_null_device_handle),

@@ -137,6 +137,7 @@ static void stop(struct tutti_backend *backend) {
 
 static void close_backend(struct tutti_backend *backend) {
     const struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
+    tutti_staging_note_requests(&gpu->staging);
     if (gpu->ipc_thread)
         tutti_ipc_thread_dismiss(gpu->ipc_thread);
 }

@@ -40,6 +40,7 @@ struct tutti_gpu_network {
     /* The rest belongs to the proxy. */
     struct tutti_gpu_wait waits[2];
     bool is_held_up[2][2]; /* in this sweep, an earlier piece has yet to be queued, or to arrive */
+    uint64_t launches[2];  /* the last one that had a piece */
     bool is_receiving;     /* the running job has receives of messages that are not posted yet */
     struct tutti_pool_user pool_users[2];
     struct tutti_early_piece early[TUTTI_GPU_MESSAGE_HANDOFFS]; /* posted before a job had asked for them */

@@ -20,7 +20,7 @@ struct tutti_flow *tutti_job_add_flow(struct tutti_gpu *gpu, struct tutti_flow f
     const bool is_one_way = tutti_has_root(flow.signature.collective) && flow.signature.algorithm == TUTTI_DIRECT;
     if (!TUTTI_RESERVE(job->flows, job->flow_capacity, job->flow_count + 1))
         return NULL;
-    if (!is_one_way || run->flow_count < WIDEST_ONE_WAY_ROUND) {
+    if (!is_one_way || run->counted_flows[tutti_flow_on_device(&flow)]++ < WIDEST_ONE_WAY_ROUND) {
         job->round_bytes[tutti_flow_on_device(&flow)][flow.sends] +=
             tutti_ring_space(tutti_min(flow.bytes, (size_t)flow.frame_bytes * run->channels));
         job->round_pieces += (run->channels - 1) / run->piece_channels + 1;

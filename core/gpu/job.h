@@ -27,6 +27,7 @@ struct tutti_flow {
 /* A run is the flows of one collective, or of the messages to or from one peer. */
 struct tutti_run {
     uint32_t first_flow, flow_count;
+    uint32_t counted_flows[2]; /* for the encoder: those that are staged on the host, and on the GPU */
     uint32_t passes, channels, piece_channels, first_handoff; /* of a collective. `passes` is 0 for messages. */
 };
 

@@ -28,6 +28,7 @@ struct tutti_proxy {
 
     /* A job is released when its kernel may end. It is over when the kernel has read what it received too. */
     struct tutti_job *running;
+    uint64_t launches;
     TAILQ_HEAD(, tutti_relay) relays;
     struct tutti_transfer settling;
     bool is_released;
@@ -39,9 +40,10 @@ static void begin_job(struct tutti_gpu *gpu, uint64_t name) {
     struct tutti_job *job = proxy->running = (struct tutti_job *)name; /* NOLINT(performance-no-int-to-ptr) */
     pthread_mutex_unlock(&proxy->lock);
     proxy->is_released = false;
+    proxy->launches++;
     for (size_t first = 0, count; first < job->run_count; first += count) {
         count = first ? 1 : tutti_max(job->collective_count, 1);
-        struct tutti_relay *relay = tutti_relay_create(gpu, job, &job->runs[first], count);
+        struct tutti_relay *relay = tutti_relay_create(gpu, job, proxy->launches, &job->runs[first], count);
         if (!relay) {
             tutti_health_fail(gpu->health, ncclSystemError, "out of memory for the proxy");
             return;
@@ -209,9 +211,9 @@ static void *serve(void *argument) {
             rest(gpu, &backoff, now - moved_at);
         }
     }
-    if (tutti_health_result(
-            gpu->health)) /* the network must let go of the program's buffers before the stream goes on */
+    if (tutti_health_result(gpu->health))
         tutti_engine_close(gpu->peers->engines[true]);
+    tutti_gpu_store(&gpu->kernel.status->let_go, 1);
     tutti_gpu_store(&gpu->kernel.status->stop, 1);
     release_streams_at_exit(gpu);
     return NULL;

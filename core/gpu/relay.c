@@ -6,7 +6,7 @@
 
 enum { FEWEST_PIECES = 64 };
 
-struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job,
+struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job, uint64_t launch,
                                        const struct tutti_run *first, size_t run_count) {
     const size_t handoffs = first->passes ? TUTTI_GPU_HANDOFFS : TUTTI_GPU_MESSAGE_HANDOFFS;
     const size_t capacity =
@@ -17,6 +17,7 @@ struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti
         return NULL;
     *relay = (struct tutti_relay){.gpu = gpu,
                                   .job = job,
+                                  .launch = launch,
                                   .run = first,
                                   .end = first + run_count,
                                   .pieces = (struct tutti_piece *)(relay->busy + handoffs),
@@ -159,18 +160,21 @@ static void give_back(struct tutti_relay *relay, const struct tutti_piece *piece
 /* Returns ncclSuccess if the network takes the piece in place, and ncclInProgress while that is not known. */
 static ncclResult_t try_in_place(struct tutti_piece *piece, size_t offset) {
     const struct tutti_flow *flow = piece->flow;
-    const struct tutti_gpu_network *network = flow->conn->network;
+    struct tutti_gpu_network *network = flow->conn->network;
     if (!flow->memory || flow->memory->was_refused || (!flow->sends && network->early_taken < network->early_count))
         return ncclInvalidUsage;
     ncclResult_t result = tutti_net_register(piece->transfer.conn, true, flow->memory);
     if (!result) { /* NOLINTNEXTLINE(performance-no-int-to-ptr): only the network device follows it */
         place_at(piece, flow->memory, (char *)(flow->address + offset), flow->address + offset);
+        network->waits[flow->sends].since = 0;
     } else if (result != ncclInProgress) {
         flow->memory->was_refused = true;
         tutti_warn_once("a registered GPU buffer is copied after all, since the network does not take it: %s",
                         tutti_network_take_warning(result));
     } else if (flow->conn->peer->has_left) { /* the transfer will say what follows from that */
         return ncclRemoteError;
+    } else if (!network->waits[flow->sends].since) {
+        network->waits[flow->sends] = (struct tutti_gpu_wait){flow->signature, .since = tutti_now()};
     }
     return result;
 }
@@ -211,6 +215,9 @@ static bool admit(struct tutti_relay *relay) {
         relay->is_placed = relay->is_placed || place(relay, piece, offset);
         if (!relay->is_placed || !announce(relay, piece))
             break;
+        uint64_t *last_launch = &piece->flow->conn->network->launches[piece->flow->sends];
+        piece->transfer.needs_header = *last_launch != relay->launch;
+        *last_launch = relay->launch;
         piece->state = piece->flow->sends ? TUTTI_PIECE_NEW : TUTTI_PIECE_IN_NETWORK;
         relay->is_placed = false;
         relay->admitted++;

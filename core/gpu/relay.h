@@ -30,6 +30,7 @@ struct tutti_relay {
     TAILQ_ENTRY(tutti_relay) node;
     struct tutti_gpu *gpu;
     const struct tutti_job *job;
+    uint64_t launch;                   /* counts the times that jobs have run, from 1 */
     const struct tutti_run *run, *end; /* the next piece's, and the one after the relay's last */
     struct tutti_piece *pieces;
     size_t capacity, oldest, claimed, admitted;
@@ -44,7 +45,7 @@ struct tutti_relay {
 };
 
 /* Returns null if memory ran out. The caller frees the relay. */
-struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job,
+struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job, uint64_t launch,
                                        const struct tutti_run *first, size_t run_count);
 
 /* Returns whether anything moved. */

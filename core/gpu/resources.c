@@ -64,7 +64,8 @@ static void free_memory(const struct tutti_gpu_memory *memory) {
     else if (memory->kind != TUTTI_PINNED_RESOURCE)
         TUTTI_GPU_TRY(free, memory->pointer);
     else if (TUTTI_GPU_TRY(unpin, memory->pointer))
-        munmap(memory->pointer, memory->size);
+        (void)(memory->may_be_in_use ? madvise(memory->pointer, memory->size, MADV_DONTNEED)
+                                     : munmap(memory->pointer, memory->size));
     tutti_device_leave(&guard);
 }
 

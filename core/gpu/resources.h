@@ -23,8 +23,9 @@ struct tutti_gpu_memory {
     tutti_gpu_address address;
     size_t size;
     uint64_t id;
-    int references;    /* under TUTTI_LOCK_MEMORY */
-    uint64_t importer; /* the name of the resources in another process that may have it mapped; or 0 */
+    int references;     /* under TUTTI_LOCK_MEMORY */
+    bool may_be_in_use; /* by a plugin, so if it is pinned, its addresses stay reserved */
+    uint64_t importer;  /* the name of the resources in another process that may have it mapped; or 0 */
 };
 
 /* Memory must not be freed while another process has it mapped, and the control connections end before the resources.

@@ -43,6 +43,8 @@ static ncclResult_t allocate(struct tutti_gpu *gpu, bool on_device, size_t bytes
         part->offset = whole.offset + i * bytes;
         parts[i].address = memory->address + i * bytes;
     }
+    parts->whole = memory;
+    parts->part_count = count;
     parts->older = gpu->staging.newest;
     gpu->staging.newest = parts;
     return ncclSuccess;
@@ -108,12 +110,19 @@ struct tutti_net_memory *tutti_staging_find_buffer(struct tutti_gpu *gpu, tutti_
     if (memory && is_new) {
         struct tutti_pointer found = tutti_runtime.vendor->describe_pointer(memory->region.start);
         if (found.kind == TUTTI_DEVICE_MEMORY && found.device == gpu->device.index)
-            describe_for_network(gpu, memory, gpu->staging.dma_bufs++ < MOST_DMA_BUFS);
+            describe_for_network(gpu, memory, tutti_buffer_dma_bufs < MOST_DMA_BUFS);
+        tutti_buffer_dma_bufs += memory->dma_buf >= 0;
     }
     if (!memory || memory->on_device)
         return memory;
     tutti_net_memory_release(gpu->peers->registry, memory);
     return NULL;
+}
+
+void tutti_staging_note_requests(const struct tutti_stagings *all) {
+    for (const struct tutti_staging *parts = all->newest; parts; parts = parts->older)
+        for (size_t i = 0; i < parts->part_count; i++)
+            parts->whole->may_be_in_use |= parts[i].slab.memory.may_be_in_use;
 }
 
 void tutti_staging_free(struct tutti_stagings *all) {

@@ -14,7 +14,10 @@ struct tutti_gpu;
 struct tutti_staging {
     struct tutti_slab slab; /* first, so that a message's memory leads here */
     tutti_gpu_address address;
-    struct tutti_staging *older; /* the first part of the allocation before */
+    /* The rest is set only in an allocation's first part. */
+    struct tutti_gpu_memory *whole;
+    size_t part_count;
+    struct tutti_staging *older;
 };
 
 /* A peer's sends may be taken this far ahead of their receives. A queue of messages has this many slots at most. */
@@ -30,7 +33,6 @@ struct tutti_stagings {
     struct tutti_staging *newest, *rings[2][2];
     struct tutti_gpu_memory *handoffs; /* of the collectives */
     struct tutti_slot_budget wanted[2];
-    int dma_bufs; /* of registered buffers */
 
     pthread_mutex_t lock; /* of the rest, which the proxy uses too */
     struct tutti_pool pools[2];
@@ -45,6 +47,8 @@ ncclResult_t tutti_staging_add_queues(struct tutti_gpu *gpu, bool on_device, siz
 ncclResult_t tutti_staging_add_peer(struct tutti_gpu *gpu, bool on_device);
 /* Returns the memory of the registered GPU buffer that holds the range, with one more user; or null. */
 struct tutti_net_memory *tutti_staging_find_buffer(struct tutti_gpu *gpu, tutti_gpu_address start, size_t bytes);
+/* Call it once the connections are closed, and before the resources are freed. */
+void tutti_staging_note_requests(const struct tutti_stagings *all);
 void tutti_staging_free(struct tutti_stagings *all);
 
 static inline tutti_gpu_address tutti_staging_address(const struct tutti_net_memory *memory, const char *data) {

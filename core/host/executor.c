@@ -12,7 +12,8 @@ static bool make_room(struct tutti_executor *executor, const struct tutti_plan *
     if (!TUTTI_RESERVE(executor->transfers, capacities[0], width) ||
         !TUTTI_RESERVE(executor->tasks, capacities[1], width) ||
         !TUTTI_RESERVE(executor->inputs, capacities[2], width) ||
-        !TUTTI_RESERVE(executor->scalars, capacities[3], width))
+        !TUTTI_RESERVE(executor->scalars, capacities[3], width) ||
+        !TUTTI_RESERVE(executor->is_announced, capacities[4], width))
         return false;
     if (scratch <= executor->scratch_size)
         return true;
@@ -214,7 +215,8 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
     executor->plan = plan;
     executor->coalesced_calls = operation->successor ? -1 : 0;
     executor->at = executor->ahead = (struct tutti_plan_cursor){0};
-    executor->source_ahead = 0;
+    if (plan->depth)
+        memset(executor->is_announced, 0, (size_t)plan->widest_round);
     executor->is_settling = false;
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;

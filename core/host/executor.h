@@ -29,8 +29,8 @@ struct tutti_executor {
     int coalesced_calls; /* see coalesce.c; -1 until they have been counted */
     size_t *input_copy;  /* for `copies_input`: the new offsets, and then the data */
     struct tutti_plan_cursor at;
-    struct tutti_plan_cursor ahead; /* lookahead.c has announced the receives before this round and source */
-    int source_ahead;
+    struct tutti_plan_cursor ahead; /* lookahead.c has announced the receives before this round */
+    bool *is_announced;             /* and those of its sources that are set here */
     bool is_settling; /* the plan has ended, and the only transfer waits for sends that outlived their rounds */
 
     /* These describe the round. A local source is a transfer that has no connection, and shows all its data at once. */
@@ -40,7 +40,7 @@ struct tutti_executor {
     struct tutti_transfer *latest[2]; /* the last receive from a peer, and the last send */
     const void **inputs;              /* these two are a reduction's arguments */
     uint64_t *scalars;
-    size_t capacities[4]; /* of those four arrays */
+    size_t capacities[5]; /* of those four arrays, and of `is_announced` */
     char *scratch;
     size_t scratch_size;
 };

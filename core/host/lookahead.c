@@ -7,39 +7,43 @@
 enum { ROUNDS_AT_A_TIME = 64 };
 
 static bool announce(struct tutti_transfer *transfer, bool can_wait) {
-    return transfer->conn && transfer->conn->transport && tutti_net_expect(transfer, can_wait);
+    return transfer->conn->transport && tutti_net_expect(transfer, can_wait);
 }
 
-/* Returns false if a connection is not open yet, or has no room. */
+/* Returns false if a connection is not open yet, or has no room. That holds up only its own later sources. */
 static bool announce_round(struct tutti_executor *executor) {
     const struct tutti_plan *plan = executor->plan;
     const struct tutti_plan_cache *plans = &executor->backend.plans;
     const struct tutti_round *round = &plan->rounds[executor->ahead.round];
     const bool is_current = executor->ahead.pass == executor->at.pass && executor->ahead.round == executor->at.round &&
                             executor->ahead.turn == executor->at.turn;
-    for (int i = 0; i < round->step_count && round->receive_count; i++) {
+    const struct tutti_connection *blocked = NULL;
+    for (int i = 0, before = 0; i < round->step_count && round->receive_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
+        bool *is_announced = executor->is_announced + before;
         struct tutti_slice slice;
+        before += step->source_count;
         if (!tutti_plan_slice(plan, step, &executor->ahead, &slice) || !slice.count)
             continue;
-        for (int index = step->first_source; index < step->first_source + step->source_count; index++) {
-            const struct tutti_source *source = &plan->sources[index];
-            if (index < executor->source_ahead || source->peer == TUTTI_LOCAL ||
+        for (int index = 0; index < step->source_count; index++) {
+            const struct tutti_source *source = &plan->sources[step->first_source + index];
+            if (is_announced[index] || source->peer == TUTTI_LOCAL ||
                 tutti_hosts_share(&plans->topology.hosts, plans->rank, source->peer))
                 continue;
             struct tutti_transfer transfer = tutti_executor_describe_receive(executor, round, step, source, &slice);
-            if (!announce(&transfer, !is_current))
+            if (!transfer.conn)
                 return false;
-            executor->source_ahead = index + 1;
+            is_announced[index] = transfer.conn != blocked && announce(&transfer, !is_current);
+            blocked = is_announced[index] ? blocked : transfer.conn;
         }
     }
-    return true;
+    return !blocked;
 }
 
 void tutti_look_ahead(struct tutti_executor *executor) {
     for (int i = 0; i < ROUNDS_AT_A_TIME && executor->ahead.pass < executor->plan->passes && announce_round(executor);
          i++) {
-        executor->source_ahead = 0;
+        memset(executor->is_announced, 0, (size_t)executor->plan->widest_round);
         tutti_plan_next(executor->plan, &executor->ahead);
     }
 }

@@ -278,12 +278,13 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
     const double in_turn = price_call(&whole, algorithm);
     if (depth == 1 || !(topology->prices_the_wire || topology->on_gpu))
         return in_turn;
-    /* The network moves some slices while the rank works on others. */
+    /* The network moves some slices while the rank works on others. A third of the lesser time still shows, since the
+     * two compete for memory. */
     struct model wire = whole, other = whole;
     wire.counts = WIRE_BYTES;
     other.counts = OTHER_BYTES;
     const double at_once = larger(price_call(&wire, algorithm), price_call(&other, algorithm));
-    return at_once + (in_turn - at_once) / whole.passes;
+    return at_once + (in_turn - at_once) * (2 / whole.passes + 1) / 3;
 }
 
 bool tutti_policy_pins_trees(const struct tutti_policy *policy) {

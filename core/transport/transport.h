@@ -38,7 +38,8 @@ struct tutti_transfer {
         is_slice; /* it is one piece, of a pipelined plan or a GPU. Its receive must be announced (tutti_net_expect). */
     bool detaches; /* a send that ends once it is queued. Unless it must be copied, its data stays until it settles. */
     bool settles;  /* no transfer, but a wait for the detached sends: up to `ticket`, or all of them if that is 0 */
-    bool more;     /* a send that waits for the connection's next one, so that the two can share a message */
+    bool needs_header; /* at both ends: its signature may be that of the last call, which a graph repeats */
+    bool more;         /* a send that waits for the connection's next one, so that the two can share a message */
     struct tutti_net_memory *memory;      /* that holds a GPU's slice, which the network then uses in place */
     const struct tutti_transfer *after;   /* for the caller: the connection's previous transfer, which must end first */
     uint64_t ticket;                      /* the transport sets it for a large send */

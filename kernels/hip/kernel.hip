@@ -14,11 +14,13 @@ DEVICE void count_finished(const tutti_gpu_work &work) {
 }
 
 // Later work on the stream would take a failed kernel's output for a result, so the kernel holds the stream until the
-// program has seen the error.
+// program has seen the error, and the network has let go of its buffers.
 DEVICE void hold_stream(const tutti_gpu_work &work) {
     post(work.state, WORD_OF(tutti_gpu_state, broken), 1);
     post(work.status, WORD_OF(tutti_gpu_status, gave_up), 1);
     for (uint32_t polls = 0; polls++ % POLLS_PER_CHECK || !poll(work.status, WORD_OF(tutti_gpu_status, release));)
+        doze();
+    while (work.job && !poll(work.status, WORD_OF(tutti_gpu_status, let_go)))
         doze();
 }
 

@@ -94,6 +94,7 @@ struct tutti_gpu_status {
     uint64_t finished; /* the ticket of the last launch whose work is done */
     uint64_t gave_up;  /* a kernel's work was not done */
     uint64_t release;  /* the program knows of the failure, so such a kernel may let its stream go on */
+    uint64_t let_go;   /* after a failure, the network no longer touches the program's buffers */
     uint64_t job;      /* a kernel names its job here, and the proxy clears that when the kernel may end */
 };
 

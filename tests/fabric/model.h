@@ -78,6 +78,8 @@ struct model_fabric {
     atomic_int process_count, connection_count;
     atomic_bool has_read_cut; /* MODEL_NET_CUT */
     struct model_connection connections[MODEL_CONNECTIONS];
+    _Atomic int64_t small_delay;     /* nanoseconds more until a small send completes or fails */
+    _Atomic int64_t abandoned_sends; /* on a cut device, whose connection was closed before it had failed */
 };
 _Static_assert(offsetof(struct model_fabric, processes) == 53248 && sizeof(struct model_process) == 64,
                "tools/race/fabric_job.py reads the processes");

@@ -154,6 +154,10 @@ static ncclResult_t accept_on(void *listener, void **comm, ncclNetDeviceHandle_v
 }
 
 static ncclResult_t close_end(void *comm) {
+    const struct model_end *end = comm;
+    for (int i = 0; i < NCCL_NET_MAX_REQUESTS && end->sends && !end->has_failed; i++)
+        model.fabric->abandoned_sends +=
+            end->requests[i].end && model_is_cut(end->connection, end->requests[i].sent_at, model_now());
     model.process->connections--;
     free(comm);
     return ncclSuccess;

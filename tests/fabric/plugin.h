@@ -28,7 +28,7 @@ struct model_request {
 
 struct model_end {
     struct model_connection *connection;
-    bool sends;
+    bool sends, has_failed;
     int unfinished;
     struct model_request requests[NCCL_NET_MAX_REQUESTS];
 };

@@ -30,7 +30,9 @@ static uint64_t settle(struct model_connection *connection, int64_t now) {
     }
 }
 
-static ncclResult_t break_connection(struct model_connection *connection, int64_t now) {
+static ncclResult_t break_connection(struct model_end *end, int64_t now) {
+    struct model_connection *connection = end->connection;
+    end->has_failed = true;
     settle(connection, now);
     connection->arrived |= MODEL_BROKEN;
     return MODEL_FAIL(ncclRemoteError, "transport retry counter exceeded on model%d", connection->from % MODEL_DEVICES);
@@ -83,7 +85,7 @@ ncclResult_t model_send(void *comm, void *data, size_t size, int tag, void *hand
     void *source;
     *out = NULL;
     if (connection->arrived & MODEL_BROKEN || model_is_cut(connection, start, start))
-        return break_connection(connection, start);
+        return break_connection(end, start);
     if (request->end || connection->is_closed || connection->advertised == connection->sent ||
         slot->advertised_at + model.latency > start)
         return ncclSuccess;
@@ -104,6 +106,7 @@ ncclResult_t model_send(void *comm, void *data, size_t size, int tag, void *hand
     slot->arrives_at = arrives_at;
     slot->size = size;
     *request = (struct model_request){end, connection->sent, start, arrives_at + model.latency, data, size};
+    request->done_at += size <= MODEL_SMALL_BYTES ? model.fabric->small_delay : 0;
     connection->sent++;
     *out = request;
     return ncclSuccess;
@@ -143,7 +146,7 @@ ncclResult_t model_test(void *pending, int *done, int *size) {
     if (end->sends ? request->done_at > now : !has_arrived)
         return ncclSuccess;
     if (end->sends && (!has_arrived || model_is_cut(connection, request->sent_at, request->done_at)))
-        return break_connection(connection, now);
+        return break_connection(end, now);
     if (!end->sends) {
         request->size = connection->slots[request->number % DEPTH].size;
         model.process->watched_received += count_watched(request->data, request->size);

@@ -197,7 +197,14 @@ static bool judge_receiver(struct job *job) {
         job->is_decided = true;
         job->needed = (1u << job->note.lane_count) - 1;
     }
-    if (failed & job->needed && (job->has_answered || __builtin_popcount(tutti_common_rails(job->conn)) < 2)) {
+    const bool has_other_rails = __builtin_popcount(tutti_common_rails(job->conn)) > 1;
+    if (failed & job->needed && job->has_answered && has_other_rails && job->error != ncclInvalidUsage) {
+        job->note.kind = TUTTI_NOTE_BROKEN;
+        job->note.mask = tutti_note_rails(&job->note, failed & job->needed);
+        tutti_note_send(job->conn, &job->note);
+        return true;
+    }
+    if (failed & job->needed && (job->has_answered || !has_other_rails)) {
         tutti_health_fail(peers->oob->health, job->error == ncclRemoteError ? job->error : ncclSystemError,
                           "cannot make a connection with %s on the network %s: %s",
                           tutti_oob_name(peers->oob, job->conn->peer->rank).text, peers->network->name,
@@ -217,10 +224,13 @@ static bool judge_receiver(struct job *job) {
     return is_over;
 }
 
+static bool is_superseded(const struct job *job) {
+    return job->conn->attempts[job->note.is_bulk] != job->note.attempt + 1;
+}
+
 static bool is_pointless(const struct job *job) {
     const struct tutti_connection *conn = job->conn;
-    return tutti_health_result(conn->peer->peers->oob->health) ||
-           conn->attempts[job->note.is_bulk] != job->note.attempt + 1 ||
+    return tutti_health_result(conn->peer->peers->oob->health) || is_superseded(job) ||
            (conn->peer->has_left &&
             (job->note.attempt || !conn->peer->counts.transfers[conn->conn_index][!job->sends]));
 }
@@ -232,7 +242,8 @@ static bool work_on(struct tutti_connector *connector, struct job *job) {
         pthread_mutex_unlock(&connector->lock);
         advance_job(connector, job);
         pthread_mutex_lock(&connector->lock);
-        done = connector->stopping || (job->sends ? judge_sender(connector, job) : judge_receiver(job));
+        done = connector->stopping || is_superseded(job) ||
+               (job->sends ? judge_sender(connector, job) : judge_receiver(job));
     }
     if (!done) {
         push(&connector->queues[job->sends], job);

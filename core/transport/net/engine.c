@@ -28,7 +28,7 @@ struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct
                                         .is_for_gpu = is_for_gpu,
                                         .is_sockets = is_sockets,
                                         .completes_locally = is_sockets && peers->network->device_count == 1,
-                                        .lock = PTHREAD_MUTEX_INITIALIZER,
+                                        .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
                                         .nets = TAILQ_HEAD_INITIALIZER(engine->nets),
                                         .busy = TAILQ_HEAD_INITIALIZER(engine->busy),
                                         .stuck = TAILQ_HEAD_INITIALIZER(engine->stuck),
@@ -43,7 +43,7 @@ static bool has_work(const struct tutti_stream *stream) {
         return !stream->has_failed &&
                (stream->next || (stream->lane_count && stream->completed < stream->queued &&
                                  (stream->posted < stream->queued || stream->completed < stream->nudged)));
-    return (stream->completed < stream->queued && !stream->conn->peer->has_left) ||
+    return (stream->completed < stream->queued && !tutti_stream_is_forsaken(stream)) ||
            (stream->next && !stream->has_failed);
 }
 
@@ -168,10 +168,12 @@ bool tutti_engine_sweep(struct tutti_engine *engine) {
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline) {
     for (struct tutti_backoff backoff = {0};; tutti_backoff_wait(&backoff, true)) {
         bool is_sending = false, has_lost = false;
-        tutti_engine_enter(engine);
+        if (pthread_mutex_lock(&engine->lock)) /* a signal handler has called exit in the middle of a call */
+            return true;
+        settle_in(engine);
         sweep(engine, true);
         TUTTI_FOR_EACH (stream, &engine->busy, node) {
-            is_sending |= stream->conn->sends && stream->completed < stream->queued;
+            is_sending |= stream->conn->sends && stream->completed < stream->queued && !stream->conn->peer->has_left;
             has_lost |= stream->has_failed;
         }
         tutti_engine_leave(engine);

@@ -35,6 +35,7 @@ struct tutti_net {
     struct tutti_stream *shown; /* the receive is viewing this stream's oldest message */
 
     struct tutti_pool_user pool_user;
+    uint64_t through_bulk;                            /* the number of transfers up to and with the last large send */
     struct tutti_pieces current;                      /* of the send in progress */
     struct tutti_pieces expected[TUTTI_STREAM_DEPTH]; /* of the receives that have been announced */
     uint64_t expected_count, expected_done;
@@ -73,6 +74,13 @@ static inline struct tutti_engine *tutti_engine_of(const struct tutti_connection
 static inline uint32_t tutti_common_rails(const struct tutti_connection *conn) {
     const struct tutti_peers *peers = conn->peer->peers;
     return peers->network->rails & peers->oob->peer_infos[conn->peer->rank].nics.all;
+}
+
+/* A sender gives up on a receiver that has left, unless a call must still learn that its large send was not taken. */
+static inline bool tutti_stream_is_forsaken(const struct tutti_stream *stream) {
+    const struct tutti_connection *conn = stream->conn;
+    return conn->peer->has_left &&
+           (!stream->is_bulk || conn->peer->counts.transfers[conn->conn_index][false] >= conn->net->through_bulk);
 }
 
 /* Entering takes the lock, and heeds the notes that have come. */

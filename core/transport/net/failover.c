@@ -6,9 +6,17 @@
 /* A sender that has left its usual devices probes them after this long, and then at doubling intervals. */
 #define FIRST_PROBE TUTTI_SECOND
 #define RAREST_PROBE (32 * TUTTI_SECOND)
+/* Unless the plugin promises that closing ends its requests, a write on an old lane could land after its repetition, in
+ * memory that has been reused. So the sender waits until the plugin has given its dead lanes up, and the receiver gives
+ * the writes on the live ones this long. */
+#define LANDING_TIME (100 * TUTTI_MILLISECOND)
 
 static const struct tutti_peers *peers_of(const struct tutti_stream *stream) {
     return stream->conn->peer->peers;
+}
+
+static bool close_ends_requests(const struct tutti_stream *stream) {
+    return peers_of(stream)->network->plugin.close_ends_requests;
 }
 
 static const char *cause_of(const struct tutti_stream *stream) {
@@ -114,11 +122,12 @@ static void move_to(struct tutti_stream *stream, struct tutti_note *note) {
     for (uint32_t i = 0; i < note->lane_count; i++)
         if (note->comms[i])
             tutti_lane_open(&stream->lanes[stream->lane_count++], &peers_of(stream)->network->plugin, note->comms[i],
-                            1u << note->rails[i].sender | 1u << note->rails[i].receiver);
+                            tutti_note_rails(note, 1u << i));
     note->lane_count = 0;
     stream->lanes_attempt = note->attempt;
     stream->is_broken = stream->awaits_resume = false;
     stream->error = ncclSuccess;
+    stream->refused = 0;
     drop_next(stream);
 }
 
@@ -134,11 +143,17 @@ static void plan_probe(struct tutti_stream *stream, int64_t pause) {
     stream->probe_at = tutti_now() + stream->probe_pause;
 }
 
+static bool may_switch(struct tutti_stream *stream) {
+    if (!stream->is_broken)
+        return stream->completed == stream->posted;
+    return close_ends_requests(stream) || !tutti_stream_may_still_write(stream, stream->avoided & ~stream->refused);
+}
+
 static void steer_sender(struct tutti_stream *stream) {
     if (stream->conn->peer->has_left) {
         if (stream->is_broken || stream->next || !stream->lane_count)
             fail(stream, ncclRemoteError, "it has left");
-    } else if (stream->next && !stream->awaits_resume && (stream->is_broken || stream->completed == stream->posted)) {
+    } else if (stream->next && !stream->awaits_resume && may_switch(stream)) {
         stream->awaits_resume = true;
         tell(stream, (struct tutti_note){TUTTI_NOTE_SWITCH, .attempt = stream->next->attempt,
                                          .mask = working_lanes(stream->next), .count = stream->completed});
@@ -152,12 +167,14 @@ static void steer_receiver(struct tutti_stream *stream) {
     bool is_stuck =
         stream->completed < stream->queued && tutti_stream_message(stream, stream->completed)->state == TUTTI_LOST;
     if (stream->next && stream->completed >= stream->next->count) {
+        if (tutti_now() < stream->move_at)
+            return;
         move_to(stream, stream->next);
         tutti_stream_post(stream);
         tell(stream,
              (struct tutti_note){TUTTI_NOTE_RESUME, .attempt = stream->lanes_attempt, .count = stream->completed});
-    } else if (is_stuck && (stream->next || stream->conn->peer->has_left)) {
-        fail(stream, ncclRemoteError, "");
+    } else if ((is_stuck && (stream->next || stream->conn->peer->has_left)) || (stream->next && !stream->lane_count)) {
+        fail(stream, ncclRemoteError, "a connection failed with data that it had taken");
     }
 }
 
@@ -174,6 +191,8 @@ static void keep_as_next(struct tutti_stream *stream, struct tutti_note *note) {
     }
     *stream->next = *note;
     note->lane_count = 0;
+    stream->move_at =
+        close_ends_requests(stream) || note->is_probe || stream->lane_count < 2 ? 0 : tutti_now() + LANDING_TIME;
 }
 
 /* A failover tries more lanes than the stream needs, since it does not know which devices work. */
@@ -189,9 +208,7 @@ static void close_spare_lanes(const struct tutti_stream *stream, struct tutti_no
 
 static void on_sender_connected(struct tutti_stream *stream, struct tutti_note *note) {
     const uint32_t working = (uint32_t)__builtin_popcount(working_lanes(note));
-    uint32_t failed_rails = 0;
-    for (uint32_t i = 0; i < note->lane_count; i++)
-        failed_rails |= note->comms[i] ? 0 : 1u << note->rails[i].sender | 1u << note->rails[i].receiver;
+    const uint32_t failed_rails = tutti_note_rails(note, ~working_lanes(note));
     stream->is_asking = false;
     if (!note->attempt && working && !failed_rails) {
         move_to(stream, note);
@@ -229,19 +246,31 @@ static void on_resume(struct tutti_stream *stream, const struct tutti_note *note
     for (stream->completed = note->count; stream->retired < stream->completed;)
         tutti_stream_retire(stream);
     move_to(stream, stream->next);
+    if (stream->completed == stream->queued)
+        stream->fruitless = 0;
     if (!stream->is_probing || stream->avoided)
         plan_probe(stream, FIRST_PROBE);
 }
 
-/* Unless the plugin has given a request up, only its promise says that the request will not land after its repetition.
- */
+/* The plugin has given no request up, so this needs its promise. */
 static void on_stall(struct tutti_stream *stream) {
-    if (stream->completed == stream->posted || !may_fail_over(stream) ||
-        !peers_of(stream)->network->plugin.close_ends_requests)
+    if (stream->completed == stream->posted || !may_fail_over(stream) || !close_ends_requests(stream))
         return;
     tutti_stream_note_error(stream, ncclRemoteError, "what was sent does not arrive");
     stream->is_broken = false; /* the sender may have been told of an earlier stall, and found no other device then */
     tutti_stream_break(stream, tutti_stream_lane(stream, stream->completed)->rails);
+}
+
+/* The receiver could not set up the lanes of the attempt that is under way. */
+static void on_refusal(struct tutti_stream *stream, const struct tutti_note *note) {
+    stream->is_asking = stream->awaits_resume = false;
+    drop_next(stream);
+    if (stream->is_probing && !stream->is_broken) {
+        plan_probe(stream, 2 * stream->probe_pause);
+        return;
+    }
+    tutti_stream_note_error(stream, ncclRemoteError, note->cause);
+    leave_rails(stream, note->mask);
 }
 
 void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note) {
@@ -258,7 +287,10 @@ void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note) {
         on_resume(stream, note);
     } else if (note->kind == TUTTI_NOTE_BROKEN && note->attempt == stream->lanes_attempt && stream->lane_count) {
         tutti_stream_note_error(stream, ncclRemoteError, note->cause);
+        stream->refused |= note->mask;
         tutti_stream_break(stream, note->mask);
+    } else if (note->kind == TUTTI_NOTE_BROKEN && is_current) {
+        on_refusal(stream, note);
     } else if (note->kind == TUTTI_NOTE_STALLED) {
         on_stall(stream);
     } else if (note->kind == TUTTI_NOTE_NUDGE) {

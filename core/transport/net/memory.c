@@ -33,6 +33,8 @@ void tutti_net_memory_unmap(const struct tutti_net_memory *memory, bool is_sent)
 
 /* ---- Registered buffers. The region's handle is one user, and each message in it is another. ---- */
 
+atomic_int tutti_buffer_dma_bufs;
+
 struct buffer_handle {
     struct tutti_handle handle;
     struct tutti_net_memory *memory;
@@ -42,8 +44,10 @@ static void drop_user(struct tutti_net_memory *memory) {
     if (--memory->users)
         return;
     tutti_region_release_handles(&memory->region);
-    if (memory->dma_buf >= 0)
+    if (memory->dma_buf >= 0) {
         close(memory->dma_buf);
+        tutti_buffer_dma_bufs--;
+    }
     free(memory);
 }
 

@@ -39,6 +39,8 @@ void tutti_net_memory_unmap(const struct tutti_net_memory *memory, bool is_sent)
  * no comm has seen it yet, so that the caller may still describe it. `cache` must start as zeros. */
 struct tutti_net_memory *tutti_net_memory_find(struct tutti_registry *registry, struct tutti_handle_cache *cache,
                                                const void *start, size_t size, bool *is_new);
+/* Whoever gives such memory a dma-buf counts it here, for the whole process. */
+extern atomic_int tutti_buffer_dma_bufs;
 /* These two do nothing for null, or for memory that outlives the connections. Only a user may add another. */
 void tutti_net_memory_use(struct tutti_net_memory *memory);
 void tutti_net_memory_release(struct tutti_registry *registry, struct tutti_net_memory *memory);

@@ -11,7 +11,7 @@ static bool is_bulk(const struct tutti_net *net, const struct tutti_transfer *tr
 
 /* Only a call's first transfer needs a header of its own. */
 static bool needs_header(const struct tutti_net *net, const struct tutti_transfer *transfer) {
-    return !tutti_signatures_match(&transfer->envelope.signature, &net->last.signature);
+    return transfer->needs_header || !tutti_signatures_match(&transfer->envelope.signature, &net->last.signature);
 }
 
 static enum tutti_progress check(struct tutti_net *net, const struct tutti_stream *stream, bool moved) {
@@ -71,6 +71,8 @@ static enum tutti_progress queue_bulk(struct tutti_net *net, struct tutti_transf
     tutti_stream_open(&net->streams[true]);
     if (needs_header(net, transfer) && tutti_eager_write(net, &transfer->envelope, transfer->size, NULL, 0) < 0)
         return TUTTI_IDLE;
+    transfer->needs_header = false;
+    net->through_bulk = transfer->conn->finished + 1;
     tutti_eager_flush(net);
     tutti_stream_post(net->streams);
     enum tutti_progress progress = tutti_bulk_send(net, transfer);
@@ -137,6 +139,7 @@ static enum tutti_progress receive_some(struct tutti_net *net, struct tutti_tran
         return progress;
     size_t bytes = has_pieces ? 0 : transfer->size - transfer->done;
     const char *data = tutti_eager_read(net, transfer, &bytes);
+    transfer->needs_header = false;
     return data ? tutti_net_deliver(net, eager, transfer, bytes ? data : NULL, bytes) : TUTTI_FAILED;
 }
 
@@ -155,7 +158,7 @@ struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine
     pthread_mutex_lock(&engine->lock);
     TUTTI_FOR_EACH (stream, &engine->busy, node)
         if (!found && stream->conn->sends && stream->conn->conn_index == conn_index &&
-            !is_settled(stream->conn->net, stream))
+            !is_settled(stream->conn->net, stream) && !tutti_stream_is_forsaken(stream))
             found = stream->conn;
     pthread_mutex_unlock(&engine->lock);
     return found;
@@ -163,7 +166,7 @@ struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine
 
 bool tutti_net_expect(struct tutti_transfer *transfer, bool can_wait) {
     struct tutti_net *net = (struct tutti_net *)transfer->conn->transport;
-    if (!is_bulk(net, transfer) || transfer->is_expected)
+    if (transfer->conn->via != TUTTI_VIA_NET || !is_bulk(net, transfer) || transfer->is_expected)
         return true;
     tutti_engine_enter(net->engine);
     const struct tutti_pool *pool = &net->engine->pools[transfer->conn->conn_index % TUTTI_CONN_KINDS][false];

@@ -22,7 +22,7 @@ enum tutti_note_kind {
     TUTTI_NOTE_NUDGE,  /* the sender is stuck with `count` messages, which the receiver should take in advance */
     TUTTI_NOTE_ANSWER, /* from here on, notes go to the sender */
     TUTTI_NOTE_RESUME,
-    TUTTI_NOTE_BROKEN, /* the lane on the rails in `mask` has failed */
+    TUTTI_NOTE_BROKEN, /* the lanes on the rails in `mask` have failed, or could not be accepted */
     TUTTI_NOTE_DETOUR, /* to rank 0, which prints one warning for the whole job */
     /* These two do not leave their rank. */
     TUTTI_NOTE_CONNECTED, /* from the connector; `count` is that of the SWITCH */
@@ -43,6 +43,14 @@ struct tutti_note {
     };
     char cause[256];
 };
+
+/* Returns the rails at both ends of the lanes in the mask. */
+static inline uint32_t tutti_note_rails(const struct tutti_note *note, uint32_t lanes) {
+    uint32_t rails = 0;
+    for (uint32_t i = 0; i < note->lane_count; i++)
+        rails |= lanes >> i & 1 ? 1u << note->rails[i].sender | 1u << note->rails[i].receiver : 0;
+    return rails;
+}
 
 void tutti_note_send(const struct tutti_connection *conn, struct tutti_note *note);
 void tutti_note_close_comms(struct tutti_note *note, const struct tutti_plugin *plugin, bool sends);

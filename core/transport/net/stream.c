@@ -59,8 +59,10 @@ static ncclResult_t post(struct tutti_stream *stream, struct tutti_lane *lane, s
 
 bool tutti_stream_post(struct tutti_stream *stream) {
     const uint64_t before = stream->posted;
-    const uint64_t end =
+    uint64_t end =
         tutti_min(stream->queued, stream->completed + tutti_max(MOST_POSTED, (size_t)2 * stream->lane_count));
+    if (!stream->conn->sends && stream->next) /* the rest will come on the new lanes */
+        end = tutti_min(end, stream->next->count);
     bool may_post = stream->lane_count && !(stream->conn->sends && (stream->is_broken || stream->next));
     for (; may_post && stream->posted < end; stream->posted++) {
         struct tutti_message *message = tutti_stream_message(stream, stream->posted);
@@ -126,18 +128,34 @@ bool tutti_stream_drive(struct tutti_stream *stream) {
     return moved;
 }
 
+bool tutti_stream_may_still_write(struct tutti_stream *stream, uint32_t rails) {
+    uint32_t pending = 0, given_up = 0;
+    for (uint64_t number = stream->completed; number < stream->queued && stream->lane_count; number++) {
+        struct tutti_message *message = tutti_stream_message(stream, number);
+        const struct tutti_lane *lane = tutti_stream_lane(stream, number);
+        const uint32_t bit = lane->rails & rails ? 1u << (lane - stream->lanes) : 0;
+        if (number < stream->posted && message->state < TUTTI_ARRIVED && bit & ~(pending | given_up))
+            test(stream, lane, message);
+        pending |= number < stream->posted && message->state < TUTTI_ARRIVED ? bit : 0;
+        given_up |= message->state == TUTTI_LOST ? bit : 0;
+    }
+    return pending & ~given_up;
+}
+
 void tutti_stream_close_lanes(struct tutti_stream *stream) {
+    for (uint64_t number = stream->completed; number < stream->posted && !plugin_of(stream)->close_ends_requests;
+         number++)
+        tutti_stream_message(stream, number)->memory->may_be_in_use = true;
     for (; stream->lane_count; stream->lane_count--)
         tutti_lane_close(&stream->lanes[stream->lane_count - 1], registry_of(stream), stream->conn->sends);
-    for (uint64_t number = stream->completed; number < stream->queued; number++)
+    for (uint64_t number = stream->completed; number < stream->queued; number++) {
         tutti_stream_message(stream, number)->state = TUTTI_UNDER_WAY;
+        tutti_stream_message(stream, number)->request = NULL;
+    }
     stream->posted = stream->completed;
 }
 
 void tutti_stream_close(struct tutti_stream *stream) {
-    for (uint64_t number = stream->completed; number < stream->posted && !plugin_of(stream)->close_ends_requests;
-         number++)
-        tutti_stream_message(stream, number)->memory->may_be_in_use = true;
     tutti_stream_close_lanes(stream);
     while (stream->retired < stream->queued)
         tutti_stream_retire(stream);

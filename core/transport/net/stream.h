@@ -43,10 +43,10 @@ struct tutti_stream {
     /* The rest is for failover.c. */
     uint32_t attempts, lanes_attempt; /* how many have begun, and which one made the lanes */
     bool is_broken, is_asking, is_probing, awaits_resume;
-    struct tutti_note *next; /* the lanes to move to */
-    uint32_t avoided;        /* rails */
-    uint32_t fruitless;      /* failovers since a message last arrived */
-    int64_t probe_at, probe_pause;
+    struct tutti_note *next;   /* the lanes to move to */
+    uint32_t avoided, refused; /* rails: all that have failed, and those on which the receiver's plugin has given up */
+    uint32_t fruitless;        /* failovers since a message last arrived */
+    int64_t probe_at, probe_pause, move_at;
 };
 
 static inline struct tutti_message *tutti_stream_message(struct tutti_stream *stream, uint64_t number) {
@@ -67,6 +67,8 @@ void tutti_stream_retire(struct tutti_stream *stream);
 ncclResult_t tutti_stream_register(struct tutti_stream *stream, struct tutti_net_memory *memory);
 /* Keeps the first error on these lanes. */
 void tutti_stream_note_error(struct tutti_stream *stream, ncclResult_t error, const char *cause);
+/* Returns whether a lane on these rails has a send under way, and has not reported a failure. */
+bool tutti_stream_may_still_write(struct tutti_stream *stream, uint32_t rails);
 /* Closes the lanes. The messages that have not arrived may then be posted again. */
 void tutti_stream_close_lanes(struct tutti_stream *stream);
 void tutti_stream_close(struct tutti_stream *stream);
