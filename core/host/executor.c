@@ -35,31 +35,32 @@ static char *locate(const struct tutti_executor *executor, const struct tutti_ra
 }
 
 /* The transfer's connection is null for a local source, or if memory ran out. */
-static struct tutti_transfer describe(const struct tutti_executor *executor, int peer_rank, bool sends,
-                                      const struct tutti_range *range, size_t count, size_t range_count) {
+static inline void describe(struct tutti_transfer *transfer, const struct tutti_executor *executor, int peer_rank,
+                            bool sends, size_t size, size_t range_count) {
     struct tutti_peer *peer = peer_rank == TUTTI_LOCAL ? NULL : tutti_peers_get(executor->peers, peer_rank);
     const struct tutti_plan_cache *plans = &executor->backend.plans;
-    struct tutti_transfer transfer = {.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL,
-                                      .envelope = executor->envelope,
-                                      .size = count << tutti_range_log2(executor->plan, range),
-                                      .is_slice = executor->plan->depth && peer &&
-                                                  !tutti_hosts_share(&plans->topology.hosts, plans->rank, peer_rank)};
+    static const struct tutti_transfer blank; /* copying it is faster than the string instruction that would clear it */
+    *transfer = blank;
+    transfer->conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL;
+    transfer->envelope = executor->envelope;
+    transfer->size = size;
+    transfer->is_slice =
+        executor->plan->depth && peer && !tutti_hosts_share(&plans->topology.hosts, plans->rank, peer_rank);
     if (executor->operation->call.collective == TUTTI_ALL_TO_ALL_V)
-        transfer.envelope.signature.count = range_count;
-    return transfer;
+        transfer->envelope.signature.count = range_count;
 }
 
-static struct tutti_transfer *add_transfer(struct tutti_executor *executor, struct tutti_transfer described) {
+/* Takes the next transfer, which has been described, into the round. */
+static inline void add_transfer(struct tutti_executor *executor) {
     struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count++];
-    *transfer = described;
     if (!transfer->conn)
-        return transfer;
+        return;
     struct tutti_transfer **latest = &executor->latest[transfer->conn->sends];
     if (*latest && (*latest)->conn == transfer->conn) {
         (*latest)->more = true;
         transfer->after = *latest;
     }
-    return *latest = transfer;
+    *latest = transfer;
 }
 
 static enum tutti_sender_load judge_load(const struct tutti_executor *executor) {
@@ -74,25 +75,27 @@ static enum tutti_sender_load judge_load(const struct tutti_executor *executor) 
 /* Over the network, a send need not hold its round up if its data stays, or is copied. */
 static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
                      bool gated) {
-    struct tutti_transfer send = describe(executor, step->peer, true, &step->range, slice->count, step->count);
-    struct tutti_connection *conn = send.conn;
+    struct tutti_transfer *send = &executor->transfers[executor->transfer_count];
+    describe(send, executor, step->peer, true, slice->count << tutti_range_log2(executor->plan, &step->range),
+             step->count);
+    struct tutti_connection *conn = send->conn;
     if (conn && conn->sent_ahead) {
         conn->sent_ahead--;
         tutti_connection_count_transfer(conn);
         return true;
     }
     const bool is_stable = tutti_range_stays(&executor->operation->call, &step->range);
-    send.data = locate(executor, &step->range, slice);
-    send.must_copy = gated || (send.is_slice && !is_stable);
-    send.detaches = is_stable || send.must_copy || send.size <= executor->backend.plans.topology.sizes.eager;
-    send.reduced = step->reduced;
-    send.load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
+    send->data = locate(executor, &step->range, slice);
+    send->must_copy = gated || (send->is_slice && !is_stable);
+    send->detaches = is_stable || send->must_copy || send->size <= executor->backend.plans.topology.sizes.eager;
+    send->reduced = step->reduced;
+    send->load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
     if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
         if (executor->coalesced_calls < 0)
             executor->coalesced_calls = tutti_count_coalesced_calls(executor);
-        send.more = executor->coalesced_calls > 0;
+        send->more = executor->coalesced_calls > 0;
     }
-    add_transfer(executor, send);
+    add_transfer(executor);
     return conn != NULL;
 }
 
@@ -106,17 +109,16 @@ static bool writes_past_caches(const struct tutti_executor *executor) {
            executor->at.round == executor->plan->round_count - 1;
 }
 
-struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor,
-                                                      const struct tutti_round *round, const struct tutti_step *step,
-                                                      const struct tutti_source *source,
-                                                      const struct tutti_slice *slice) {
-    struct tutti_transfer receive = describe(executor, source->peer, false, &source->range, slice->count, step->count);
-    receive.reduced = step->action != TUTTI_COPY;
-    if (receive.conn && !receive.reduced && !round->overwrites_sends)
-        receive.data = locate(executor, &step->range, slice);
+void tutti_executor_describe_receive(struct tutti_transfer *receive, const struct tutti_executor *executor,
+                                     const struct tutti_round *round, const struct tutti_step *step,
+                                     const struct tutti_source *source, const struct tutti_slice *slice) {
+    describe(receive, executor, source->peer, false, slice->count << tutti_range_log2(executor->plan, &source->range),
+             step->count);
+    receive->reduced = step->action != TUTTI_COPY;
+    if (receive->conn && !receive->reduced && !round->overwrites_sends)
+        receive->data = locate(executor, &step->range, slice);
     /* A slice may arrive long before its turn, when its slot of scratch is still in use. */
-    receive.must_copy = receive.is_slice && step->range.buffer == TUTTI_SCRATCH;
-    return receive;
+    receive->must_copy = receive->is_slice && step->range.buffer == TUTTI_SCRATCH;
 }
 
 static bool add_task(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
@@ -129,9 +131,10 @@ static bool add_task(struct tutti_executor *executor, const struct tutti_step *s
     executor->tasks[executor->task_count++] =
         (struct tutti_task){.step = step, .sources = &executor->transfers[executor->transfer_count], .target = target};
     for (const struct tutti_source *source = sources; source < sources + step->source_count; source++) {
-        struct tutti_transfer *transfer =
-            add_transfer(executor, tutti_executor_describe_receive(
-                                       executor, &executor->plan->rounds[executor->at.round], step, source, slice));
+        struct tutti_transfer *transfer = &executor->transfers[executor->transfer_count];
+        tutti_executor_describe_receive(transfer, executor, &executor->plan->rounds[executor->at.round], step, source,
+                                        slice);
+        add_transfer(executor);
         transfer->uncached = copies && writes_past_caches(executor);
         if (source->peer == TUTTI_LOCAL) {
             transfer->view = locate(executor, &source->range, slice);

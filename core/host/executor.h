@@ -61,10 +61,9 @@ enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct t
 
 /* Describes the receive for a step's source, in a round of the current plan. Its connection is null if memory ran out.
  */
-struct tutti_transfer tutti_executor_describe_receive(const struct tutti_executor *executor,
-                                                      const struct tutti_round *round, const struct tutti_step *step,
-                                                      const struct tutti_source *source,
-                                                      const struct tutti_slice *slice);
+void tutti_executor_describe_receive(struct tutti_transfer *receive, const struct tutti_executor *executor,
+                                     const struct tutti_round *round, const struct tutti_step *step,
+                                     const struct tutti_source *source, const struct tutti_slice *slice);
 /* Announces a pipelined plan's receives to their connections, as far ahead as those take them (lookahead.c). */
 void tutti_look_ahead(struct tutti_executor *executor);
 /* Does the same for the receives of messages that wait behind this one. */

@@ -30,7 +30,8 @@ static bool announce_round(struct tutti_executor *executor) {
             if (is_announced[index] || source->peer == TUTTI_LOCAL ||
                 tutti_hosts_share(&plans->topology.hosts, plans->rank, source->peer))
                 continue;
-            struct tutti_transfer transfer = tutti_executor_describe_receive(executor, round, step, source, &slice);
+            struct tutti_transfer transfer;
+            tutti_executor_describe_receive(&transfer, executor, round, step, source, &slice);
             if (!transfer.conn)
                 return false;
             is_announced[index] = transfer.conn != blocked && announce(&transfer, !is_current);

@@ -5,6 +5,13 @@
 #include "kernels/arithmetic.h"
 #include "kernels/cpu/vector.h"
 
+/* Inlined, the conversions would be half of a set that is compiled for size. */
+#ifdef __OPTIMIZE_SIZE__
+#define CONVERSION static __attribute__((noinline))
+#else
+#define CONVERSION INLINE
+#endif
+
 INLINE vec power_of_two(uint32_t biased_exponent) {
     return splat(biased_exponent << F32_MANTISSA_BITS);
 }
@@ -14,7 +21,7 @@ INLINE vec above(vec value, uint32_t limit) {
     return (vec)((vec_i32)value > (int32_t)limit);
 }
 
-INLINE vec decode_small_float(struct small_float format, vec code) {
+CONVERSION vec decode_small_float(struct small_float format, vec code) {
     uint32_t sign_bit = 1u << (format.bits - 1);
     uint32_t rebias = F32_BIAS - format.bias;
     vec magnitude = code & (sign_bit - 1);
@@ -32,7 +39,7 @@ INLINE vec round_off(vec bits, uint32_t shift) {
     return (bits + ((1u << (shift - 1)) - 1) + (bits >> shift & 1)) >> shift;
 }
 
-INLINE vec encode_small_float(struct small_float format, vec value) {
+CONVERSION vec encode_small_float(struct small_float format, vec value) {
     uint32_t shift = F32_MANTISSA_BITS - format.mantissa_bits;
     uint32_t rebias = F32_BIAS - format.bias;
     vec absolute = value & ~F32_SIGN;

@@ -92,9 +92,9 @@ static struct tutti_message *queue_piece(struct tutti_net *net, struct tutti_pie
 }
 
 /* Returns how many pieces are worth having in memory. A socket's kernel has a buffer of its own. */
-static uint64_t useful_depth(const struct tutti_net *net, const struct tutti_pieces *pieces) {
+static uint64_t useful_depth(const struct tutti_net *net) {
     const size_t per_lane = (size_t)2 * net->streams[true].lane_count;
-    return net->engine->is_sockets && !pieces->data ? per_lane : tutti_max(per_lane, TUTTI_FULL_WINDOW);
+    return net->engine->is_sockets ? per_lane : tutti_max(per_lane, TUTTI_FULL_WINDOW);
 }
 
 static const char no_slot[] = "out of memory for a connection's buffers";
@@ -108,7 +108,7 @@ enum tutti_progress tutti_bulk_send(struct tutti_net *net, struct tutti_transfer
         transfer->started = true;
     }
     const uint64_t held = stream->queued - stream->retired;
-    if (!place(net, pieces) || held >= (transfer->is_slice ? TUTTI_STREAM_DEPTH : useful_depth(net, pieces)))
+    if (!place(net, pieces) || held >= (transfer->is_slice ? TUTTI_STREAM_DEPTH : useful_depth(net)))
         return TUTTI_IDLE;
     const size_t offset = transfer->size - pieces->left;
     const bool insists = transfer->is_slice || !held;
@@ -148,7 +148,7 @@ bool tutti_bulk_refill(struct tutti_net *net) {
         struct tutti_pieces *pieces = &net->expected[net->expected_done % TUTTI_STREAM_DEPTH];
         const uint64_t held = stream->queued - stream->retired;
         if (!place(net, pieces) || !may_post(net, pieces) ||
-            held >= (net->engine->is_for_gpu ? TUTTI_STREAM_DEPTH : useful_depth(net, pieces)))
+            held >= (net->engine->is_for_gpu ? TUTTI_STREAM_DEPTH : useful_depth(net)))
             break;
         if (!queue_piece(net, pieces, !held)) {
             works = held;

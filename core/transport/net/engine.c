@@ -12,6 +12,8 @@
 #define TICK TUTTI_MILLISECOND
 enum { IDLE_TICKS = 100 };
 
+static _Thread_local const struct tutti_engine *entered;
+
 struct tutti_mail {
     TAILQ_ENTRY(tutti_mail) node;
     struct tutti_connection *conn;
@@ -28,7 +30,7 @@ struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct
                                         .is_for_gpu = is_for_gpu,
                                         .is_sockets = is_sockets,
                                         .completes_locally = is_sockets && peers->network->device_count == 1,
-                                        .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
+                                        .lock = PTHREAD_MUTEX_INITIALIZER,
                                         .nets = TAILQ_HEAD_INITIALIZER(engine->nets),
                                         .busy = TAILQ_HEAD_INITIALIZER(engine->busy),
                                         .stuck = TAILQ_HEAD_INITIALIZER(engine->stuck),
@@ -90,14 +92,21 @@ static void heed(struct tutti_connection *conn, struct tutti_note *note) {
     drop_note(conn, note);
 }
 
-/* A plugin warns of a failure that a failover may yet mend, so its warnings are held back. */
-static void settle_in(struct tutti_engine *engine) {
-    tutti_network_hold_warnings(engine->peers->network, true);
-    for (struct tutti_mail *mail; engine->has_mail && (mail = take_mail(engine)); free(mail))
+static void heed_mail(struct tutti_engine *engine) {
+    for (struct tutti_mail *mail; (mail = take_mail(engine)); free(mail))
         heed(mail->conn, &mail->note);
 }
 
+/* A plugin warns of a failure that a failover may yet mend, so its warnings are held back. */
+static inline void settle_in(struct tutti_engine *engine) {
+    if (!engine->completes_locally)
+        tutti_network_hold_warnings(engine->peers->network, true);
+    if (engine->has_mail)
+        heed_mail(engine);
+}
+
 void tutti_engine_enter(struct tutti_engine *engine) {
+    entered = engine;
     pthread_mutex_lock(&engine->lock);
     settle_in(engine);
 }
@@ -111,8 +120,10 @@ void tutti_engine_leave(struct tutti_engine *engine) {
     if (engine->has_mail) /* it came meanwhile, and the store above may have undone its poster's */
         engine->has_work = true;
     engine->is_awake |= wakes;
-    tutti_network_hold_warnings(engine->peers->network, false);
+    if (!engine->completes_locally)
+        tutti_network_hold_warnings(engine->peers->network, false);
     pthread_mutex_unlock(&engine->lock);
+    entered = NULL;
     if (wakes)
         tutti_engine_wake(engine);
 }
@@ -166,11 +177,11 @@ bool tutti_engine_sweep(struct tutti_engine *engine) {
 }
 
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline) {
+    if (entered == engine) /* a signal handler has called exit in the middle of a call */
+        return true;
     for (struct tutti_backoff backoff = {0};; tutti_backoff_wait(&backoff, true)) {
         bool is_sending = false, has_lost = false;
-        if (pthread_mutex_lock(&engine->lock)) /* a signal handler has called exit in the middle of a call */
-            return true;
-        settle_in(engine);
+        tutti_engine_enter(engine);
         sweep(engine, true);
         TUTTI_FOR_EACH (stream, &engine->busy, node) {
             is_sending |= stream->conn->sends && stream->completed < stream->queued && !stream->conn->peer->has_left;

@@ -57,7 +57,7 @@ static ncclResult_t post(struct tutti_stream *stream, struct tutti_lane *lane, s
                          &message->mhandle, &message->request);
 }
 
-bool tutti_stream_post(struct tutti_stream *stream) {
+bool tutti_stream_post_queued(struct tutti_stream *stream) {
     const uint64_t before = stream->posted;
     uint64_t end =
         tutti_min(stream->queued, stream->completed + tutti_max(MOST_POSTED, (size_t)2 * stream->lane_count));

@@ -59,8 +59,13 @@ static inline struct tutti_lane *tutti_stream_lane(struct tutti_stream *stream, 
 
 /* There must be room: fewer than TUTTI_STREAM_DEPTH messages that are not retired. */
 void tutti_stream_queue(struct tutti_stream *stream, struct tutti_message message);
+bool tutti_stream_post_queued(struct tutti_stream *stream);
+
 /* The first only posts messages, and the second also tests them. Both return whether anything moved. */
-bool tutti_stream_post(struct tutti_stream *stream);
+static inline bool tutti_stream_post(struct tutti_stream *stream) {
+    return stream->posted < stream->queued && tutti_stream_post_queued(stream);
+}
+
 bool tutti_stream_drive(struct tutti_stream *stream);
 void tutti_stream_retire(struct tutti_stream *stream);
 /* Registers the memory with all lanes. The cause of a failure is the plugin's last warning. */
