@@ -203,21 +203,38 @@ struct pair {
     struct ofi_connection *sender, *receiver;
 };
 
-static struct pair connect_to_self(void) {
-    assert_non_null(dlopen(scratch_path("runtime.so"), RTLD_NOW));
+static struct pair start_plugin(ncclDebugLogger_t logger) {
     struct pair pair = {.plugin =
                             dlsym(dlopen(built_path("lib/tutti/librccl-net-ofi.so"), RTLD_NOW), "ncclNetPlugin_v12")};
+    assert_int_equal(pair.plugin->init(&pair.context, 0, NULL, logger, NULL), 0);
+    return pair;
+}
+
+/* Gives the pair a new connection on device 0. */
+static ncclResult_t try_to_connect(struct pair *pair) {
     char handle[NCCL_NET_HANDLE_MAXSIZE];
     void *listener, *sender = NULL, *receiver = NULL;
-    assert_int_equal(pair.plugin->init(&pair.context, 0, NULL, NULL, NULL), 0);
-    assert_int_equal(pair.plugin->listen(pair.context, 0, handle, &listener), 0);
-    while (!sender || !receiver) {
-        assert_true(sender || !pair.plugin->connect(pair.context, 0, handle, &sender, NULL));
-        assert_true(receiver || !pair.plugin->accept(listener, &receiver, NULL));
+    ncclResult_t result = ncclSuccess;
+    assert_int_equal(pair->plugin->listen(pair->context, 0, handle, &listener), 0);
+    while (!result && (!sender || !receiver)) {
+        result = sender ? ncclSuccess : pair->plugin->connect(pair->context, 0, handle, &sender, NULL);
+        if (!result && !receiver)
+            result = pair->plugin->accept(listener, &receiver, NULL);
     }
-    pair.plugin->closeListen(listener);
-    pair.sender = sender;
-    pair.receiver = receiver;
+    pair->plugin->closeListen(listener);
+    pair->sender = sender;
+    pair->receiver = receiver;
+    return result;
+}
+
+static struct pair connect_again(struct pair pair) {
+    assert_int_equal(try_to_connect(&pair), 0);
+    return pair;
+}
+
+static struct pair connect_to_self(void) {
+    assert_non_null(dlopen(scratch_path("runtime.so"), RTLD_NOW));
+    struct pair pair = connect_again(start_plugin(NULL));
     struct fid_domain *domain = pair.sender->endpoint->domain;
     shim.domain_mr = shim.real_domain_mr = *domain->mr;
     shim.domain_mr.regattr = register_as_host;
@@ -329,6 +346,87 @@ static void host_memory_is_registered_unless_the_provider_only_copies_it(void **
     run_child(register_under_two_names, NULL);
 }
 
+/* Gives the request, or null for "not yet". The providers here need no registration. */
+static void *try_receive(const struct pair *pair, void *data, size_t size) {
+    void *request;
+    assert_int_equal(pair->plugin->irecv(pair->receiver, 1, &data, &size, &(int){0}, &(void *){NULL}, NULL, &request),
+                     0);
+    return request;
+}
+
+static void *post_send(const struct pair *pair, const void *data, size_t size) {
+    void *request = NULL;
+    while (!request)
+        assert_int_equal(pair->plugin->isend(pair->sender, (void *)data, size, 0, NULL, NULL, &request), 0);
+    return request;
+}
+
+static void await(const struct pair *pair, void *request) {
+    assert_non_null(request);
+    for (int done = 0; !done;)
+        assert_int_equal(pair->plugin->test(request, &done, NULL), 0);
+}
+
+static void post_idle_receives(void *argument) {
+    enum { CONNECTIONS = 2 * 1023, IDLE = 8 };
+    static struct pair pairs[CONNECTIONS];
+    char slot[8];
+    struct pair first = start_plugin(NULL);
+    for (int i = 0; i < CONNECTIONS; i++)
+        pairs[i] = connect_again(first);
+    for (int i = 0; i < CONNECTIONS * IDLE; i++)
+        assert_non_null(try_receive(&pairs[i / IDLE], slot, sizeof slot));
+    first = connect_again(first);
+    static char piece[1 << 17];
+    for (int i = 0; i < IDLE; i++)
+        assert_non_null(try_receive(&first, piece, sizeof piece));
+    for (int i = 0; i < CONNECTIONS; i++) {
+        first.plugin->closeRecv(pairs[i].receiver);
+        first.plugin->closeSend(pairs[i].sender);
+    }
+    disconnect(&first);
+}
+
+static void the_receive_queue_holds_the_idle_receives_of_1024_ranks(void **state) {
+    use_provider("tcp;ofi_rxm");
+    run_child(post_idle_receives, NULL);
+}
+
+static void print_warning(ncclDebugLogLevel level, unsigned long flags, const char *file, int line, const char *format,
+                          ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    if (level == NCCL_LOG_WARN)
+        vfprintf(stderr, format, arguments);
+    va_end(arguments);
+}
+
+/* Of the 64 entries, four connections take 8 each, and the others one. A connection is made with 2 to spare. */
+static void fill_the_receive_queue(void *argument) {
+    struct pair pair = start_plugin(print_warning);
+    char slot[8];
+    int connections = 0;
+    ncclResult_t result;
+    overlook_leaks(); /* of the connections */
+    for (; !(result = try_to_connect(&pair)); connections++) {
+        void *oldest = try_receive(&pair, slot, sizeof slot);
+        await(&pair, post_send(&pair, "message", sizeof slot));
+        await(&pair, oldest);
+        for (int i = 0; i < 8; i++)
+            assert_int_equal(try_receive(&pair, slot, sizeof slot) != NULL, !i || connections < 4);
+    }
+    assert_int_equal(result, ncclInvalidUsage);
+    assert_in_range(connections, 4 + 30, 4 + 32);
+}
+
+static void a_short_receive_queue_is_rationed_and_a_full_one_is_an_error(void **state) {
+    use_provider("tcp;ofi_rxm");
+    setenv("FI_OFI_RXM_RX_SIZE", "64", 1);
+    const char *log = run_child(fill_the_receive_queue, NULL);
+    unsetenv("FI_OFI_RXM_RX_SIZE");
+    assert_contains(log, "receive queue of 64 entries. Raise FI_OFI_RXM_RX_SIZE");
+}
+
 #define OFI_TEST(function) cmocka_unit_test_setup_teardown(function, begin_test, end_ofi_test)
 
 int main(int argc, char **argv) {
@@ -343,6 +441,8 @@ int main(int argc, char **argv) {
         OFI_TEST(a_pending_send_ends_although_its_memory_is_bound_to_the_endpoint),
         OFI_TEST(a_new_endpoint_does_not_take_an_old_ones_tags),
         OFI_TEST(host_memory_is_registered_unless_the_provider_only_copies_it),
+        OFI_TEST(the_receive_queue_holds_the_idle_receives_of_1024_ranks),
+        OFI_TEST(a_short_receive_queue_is_rationed_and_a_full_one_is_an_error),
     };
     /* libfabric 2 has a small leak of its own. */
     const struct CMUnitTest for_plain_builds[] = {OFI_TEST(with_libfabric_2), OFI_TEST(under_older_versions)};

@@ -12,6 +12,7 @@
 
 #define PROTOCOL "TuttiO1"
 enum kind { GREETING, DATA };
+enum { SMALLEST_PIECE = 64 * 1024 }; /* of a large transfer, whose receives are not left idle */
 enum { CLOSING_POLLS = 500, CLOSING_POLL_MICROSECONDS = 200 };
 
 #define ID_MASK (((uint64_t)1 << 39) - 1) /* with the kind, a tag has the 40 bits that cxi has at least */
@@ -20,23 +21,51 @@ static void *descriptor_of(const struct ofi_region *region) {
     return region && region->mr ? fi_mr_desc(region->mr) : NULL;
 }
 
+static bool has_posted_transfer(const struct ofi_connection *connection) {
+    for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++)
+        if (connection->requests[i].state == OFI_POSTED)
+            return true;
+    return false;
+}
+
+/* All connections share the endpoint's receive queue, and an idle one never gives its entries back. One posted receive
+ * keeps a connection moving, so further ones may take only a part of the queue. */
+static bool must_leave_room(const struct ofi_connection *connection, size_t size) {
+    const struct ofi_endpoint *endpoint = connection->endpoint;
+    size_t entries = endpoint->device->info->rx_attr->size;
+    return entries && endpoint->receives >= entries / 4 * (size < SMALLEST_PIECE ? 2 : 3) &&
+           has_posted_transfer(connection);
+}
+
+/* Some providers take more receives than they say, so only a refusal shows that the queue is full. */
+static ncclResult_t judge_refused_receive(const struct ofi_connection *connection) {
+    const struct fi_info *info = connection->endpoint->device->info;
+    if (!info->rx_attr->size || connection->endpoint->receives < info->rx_attr->size || has_posted_transfer(connection))
+        return ncclSuccess;
+    return TUTTI_PLUGIN_FAIL(
+        ncclInvalidUsage, "%s on %s has too many connections for its receive queue of %zu entries. Raise %s",
+        info->fabric_attr->prov_name, info->domain_attr->name, info->rx_attr->size, ofi_receive_queue_setting(info));
+}
+
 /* A message goes to the id of the end that receives it. */
 static ncclResult_t post(struct ofi_connection *connection, struct ofi_request *request, bool sends, enum kind kind,
                          void *data, size_t size, struct ofi_region *region) {
     struct ofi_endpoint *endpoint = connection->endpoint;
     void *descriptor = descriptor_of(region);
     uint64_t tag = (sends ? connection->peer.id : connection->own.id) << 1 | kind;
-    *request = (struct ofi_request){.connection = connection, .state = OFI_POSTED, .size = size, .region = region};
+    *request = (struct ofi_request){
+        .connection = connection, .state = OFI_POSTED, .is_receive = !sends, .size = size, .region = region};
     ssize_t error = !endpoint->ep ? -FI_ESHUTDOWN
                     : sends ? fi_tsend(endpoint->ep, data, size, descriptor, connection->peer_address, tag, request)
                             : fi_trecv(endpoint->ep, data, size, descriptor, FI_ADDR_UNSPEC, tag, 0, request);
+    endpoint->receives += !error && !sends;
     if (!error)
         return ncclSuccess;
     request->state = OFI_FREE;
     if (error != -FI_EAGAIN)
         return ofi_fail(endpoint, ncclSystemError, sends ? "post a send" : "post a receive", error);
     ofi_endpoint_poll(endpoint);
-    return ncclSuccess;
+    return sends ? ncclSuccess : judge_refused_receive(connection);
 }
 
 static bool is_flush(const struct ofi_request *request) {
@@ -185,7 +214,8 @@ static struct ofi_request *find_request(struct ofi_request *half) {
 static ncclResult_t post_data(struct ofi_connection *connection, void *data, size_t size, void *mhandle,
                               void **handle) {
     pthread_mutex_lock(&connection->endpoint->lock);
-    struct ofi_request *request = find_request(connection->requests);
+    struct ofi_request *request =
+        !connection->sends && must_leave_room(connection, size) ? NULL : find_request(connection->requests);
     ncclResult_t result =
         request ? post(connection, request, connection->sends, DATA, data, size, mhandle) : ncclSuccess;
     *handle = request && request->state != OFI_FREE ? request : NULL;

@@ -17,6 +17,8 @@
 #define FOR_FLUSHES (FI_RMA | FI_READ | FI_REMOTE_READ)
 #define MAX_MESSAGE ((size_t)1 << 30)
 enum { UNKNOWN_SPEED_MBPS = 10000 };
+/* Half of these are for idle connections, of which 1,024 ranks have 2 for each peer, with 8 receives each. */
+enum { WANTED_RECEIVES = 32768 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int users, device_count, flush_disabled;
@@ -41,7 +43,7 @@ bool ofi_provider_only_copies(const struct fi_info *info) {
 }
 
 /* The modes are all those that the plugin can honour; a provider keeps the ones that it needs. */
-static int ask_for_offers(uint32_t version, uint64_t capabilities, struct fi_info **found) {
+static int ask(uint32_t version, uint64_t capabilities, char *provider, size_t receives, struct fi_info **found) {
     struct fi_info *hints = libfabric.dupinfo(NULL);
     if (!hints)
         return -FI_ENOMEM;
@@ -55,9 +57,42 @@ static int ask_for_offers(uint32_t version, uint64_t capabilities, struct fi_inf
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode =
         FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
+    hints->rx_attr->size = receives;
+    hints->fabric_attr->prov_name = provider;
     int error = libfabric.getinfo(version, NULL, NULL, 0, hints, found);
+    hints->fabric_attr->prov_name = NULL; /* which freeinfo would free */
     libfabric.freeinfo(hints);
     return error;
+}
+
+/* The provider is chosen first, since asking for a long receive queue would pass over one that has a shorter limit. */
+static int ask_for_offers(uint32_t version, uint64_t capabilities, struct fi_info **found) {
+    int error = ask(version, capabilities, NULL, 0, found);
+    for (size_t receives = WANTED_RECEIVES; !error && receives > (*found)->rx_attr->size; receives /= 2) {
+        char *provider = (*found)->fabric_attr->prov_name;
+        struct fi_info *longer = NULL;
+        if (ask(version, capabilities, provider, receives, &longer) != 0)
+            continue;
+        bool is_same = strcmp(longer->fabric_attr->prov_name, provider) == 0;
+        libfabric.freeinfo(is_same ? *found : longer);
+        if (is_same) {
+            *found = longer;
+            break;
+        }
+    }
+    return error;
+}
+
+const char *ofi_receive_queue_setting(const struct fi_info *info) {
+    static const char *const settings[][2] = {{"ofi_rxm", "FI_OFI_RXM_RX_SIZE"},
+                                              {"cxi", "FI_CXI_DEFAULT_RX_SIZE"},
+                                              {"efa", "FI_EFA_RX_SIZE"},
+                                              {"shm", "FI_SHM_RX_SIZE"},
+                                              {"tcp", "FI_TCP_RX_SIZE"}};
+    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+        if (strstr(info->fabric_attr->prov_name, settings[i][0]))
+            return settings[i][1];
+    return "the provider's receive queue size (`fi_info -e` lists its settings)";
 }
 
 /* The version changes what providers do: below 1.18, older EFA cards leave RDMA reads off. */

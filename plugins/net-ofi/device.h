@@ -26,6 +26,7 @@ void ofi_devices_warn_if_slow(void);
 /* Given memory that is not registered, such a provider copies it or has the kernel do so. Any other may register it and
  * cache that, which goes stale if the program frees the memory and the cache is not told. */
 bool ofi_provider_only_copies(const struct fi_info *info);
+const char *ofi_receive_queue_setting(const struct fi_info *info);
 int ofi_device_count(void);
 ncclResult_t ofi_device_get(int index, const struct ofi_device **device);
 

@@ -27,7 +27,8 @@ ncclResult_t ofi_fail(const struct ofi_endpoint *endpoint, ncclResult_t result, 
                              action, libfabric.strerror((int)labs(error)));
 }
 
-static void end_request(struct ofi_request *request, int error, int provider_error) {
+static void end_request(struct ofi_endpoint *endpoint, struct ofi_request *request, int error, int provider_error) {
+    endpoint->receives -= request->is_receive && request->state == OFI_POSTED;
     request->state = OFI_ENDED;
     request->error = error;
     request->provider_error = provider_error;
@@ -40,7 +41,7 @@ void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
         count = fi_cq_read(endpoint->completions, entries, POLL_BATCH);
         for (ssize_t i = 0; i < count; i++) {
             struct ofi_request *request = entries[i].op_context;
-            end_request(request, 0, 0);
+            end_request(endpoint, request, 0, 0);
             if (entries[i].flags & FI_RECV)
                 request->size = entries[i].len;
         }
@@ -49,7 +50,8 @@ void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
         if (count == -FI_EAVAIL && fi_cq_readerr(endpoint->completions, failure, 0) <= 0)
             break;
         if (failure->op_context)
-            end_request(failure->op_context, failure->err ? abs(failure->err) : FI_EOTHER, failure->prov_errno);
+            end_request(endpoint, failure->op_context, failure->err ? abs(failure->err) : FI_EOTHER,
+                        failure->prov_errno);
         if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL && count != -FI_EINTR) {
             ofi_fail(endpoint, ncclSystemError, "read its completions", count);
             ofi_endpoint_break_off(endpoint);

@@ -20,6 +20,7 @@ struct ofi_request {
     struct ofi_connection *connection;
     enum { OFI_FREE, OFI_DEFERRED, OFI_POSTED, OFI_ENDED } state; /* only a flush is deferred */
     int error, provider_error;                                    /* a positive fi_errno value, or 0 */
+    bool is_receive;
     size_t size;
     struct ofi_region *region;
     uint64_t address, key; /* of what a flush reads */
@@ -40,6 +41,7 @@ struct ofi_endpoint {
     struct ofi_name name;
     struct ofi_peer *peers;
     uint64_t last_id, last_key;
+    size_t receives; /* that are posted */
 
     struct ofi_endpoint *next_polled;
     atomic_bool polled; /* since the poller last looked */
