@@ -3,6 +3,7 @@
 #include "tests/support/failover.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
+#include "tests/support/network_trials.h"
 #include "tests/support/socket_link.h"
 
 #include <stdlib.h>
@@ -81,6 +82,23 @@ static void an_interface_that_goes_down_is_left_and_used_again(void **state) {
     assert_job_outlives(6, take_down, bring_up);
 }
 
+static void use_ofi(const char *provider) {
+    if (access(built_path("lib/tutti/librccl-net-ofi.so"), F_OK) != 0)
+        skip();
+    use_network("ofi", "OFI");
+    setenv("FI_PROVIDER", provider, 1);
+}
+
+static void ofi_leaves_a_link_that_goes_silent_in_mid_call_and_uses_it_again(void **state) {
+    use_ofi("tcp");
+    assert_job_outlives(2, drop_in_mid_call, stop_dropping);
+}
+
+static void ofi_leaves_an_interface_that_goes_down_and_uses_it_again(void **state) {
+    use_ofi("tcp");
+    assert_job_outlives(6, take_down, bring_up);
+}
+
 /* Each probe of a dead link leaves such an attempt behind, since the ABI cannot cancel it. */
 static void abandon_an_attempt(void *argument) {
     struct socket_link dead = {0};
@@ -109,6 +127,8 @@ static void an_abandoned_attempt_to_connect_gives_its_socket_back(void **state) 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {TEST(a_link_that_goes_silent_in_mid_call_is_left_and_used_again),
                                        TEST(an_interface_that_goes_down_is_left_and_used_again),
+                                       TEST(ofi_leaves_a_link_that_goes_silent_in_mid_call_and_uses_it_again),
+                                       TEST(ofi_leaves_an_interface_that_goes_down_and_uses_it_again),
                                        TEST(an_abandoned_attempt_to_connect_gives_its_socket_back)};
     return RUN_TESTS(tests, argc, argv);
 }

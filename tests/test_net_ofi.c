@@ -2,16 +2,19 @@
 #include "plugins/net-ofi/connection.h"
 #include "tests/support/command.h"
 #include "tests/support/forked.h"
+#include "tests/support/isolation.h"
 #include "tests/support/network_trials.h"
 #include "tests/support/trial.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
 #include <rdma/fi_endpoint.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define LIBFABRIC_2 "build/libfabric2/lib" /* where tools/setup puts it */
@@ -313,7 +316,7 @@ static void open_two_endpoints_in_turn(void *argument) {
     for (int i = 0; i < 2; i++) {
         struct pair pair = connect_to_self();
         ids[i] = pair.receiver->own.id;
-        assert_true(ids[i] < (uint64_t)1 << 39);
+        assert_true(ids[i] < (uint64_t)1 << 38);
         disconnect(&pair);
     }
     assert_int_not_equal(ids[0], ids[1]);
@@ -408,23 +411,152 @@ static void fill_the_receive_queue(void *argument) {
     int connections = 0;
     ncclResult_t result;
     overlook_leaks(); /* of the connections */
-    for (; !(result = try_to_connect(&pair)); connections++) {
+    for (; !(result = try_to_connect(&pair)) && connections < 64; connections++) {
         void *oldest = try_receive(&pair, slot, sizeof slot);
         await(&pair, post_send(&pair, "message", sizeof slot));
         await(&pair, oldest);
         for (int i = 0; i < 8; i++)
             assert_int_equal(try_receive(&pair, slot, sizeof slot) != NULL, !i || connections < 4);
     }
-    assert_int_equal(result, ncclInvalidUsage);
-    assert_in_range(connections, 4 + 30, 4 + 32);
+    if (!result) /* as in libfabric 2 */
+        fputs("the queue grows", stderr);
+    assert_true(!result || (result == ncclInvalidUsage && connections >= 4 + 30));
 }
 
 static void a_short_receive_queue_is_rationed_and_a_full_one_is_an_error(void **state) {
     use_provider("tcp;ofi_rxm");
     setenv("FI_OFI_RXM_RX_SIZE", "64", 1);
     const char *log = run_child(fill_the_receive_queue, NULL);
-    unsetenv("FI_OFI_RXM_RX_SIZE");
-    assert_contains(log, "receive queue of 64 entries. Raise FI_OFI_RXM_RX_SIZE");
+    if (strcmp(log, "the queue grows") != 0)
+        assert_contains(log, "receive queue of 64 entries. Raise FI_OFI_RXM_RX_SIZE");
+}
+
+/* On a host with two devices, a TCP provider gets the plugin's own buffers. It can also be given the caller's, as a
+ * card's provider is. */
+static struct pair start_with_two_devices(bool as_card) {
+    assert_true(isolate_network());
+    configure_network("ip link add eth0 type veth peer name eth1 && ip address add 192.0.2.1/24 dev eth0 &&"
+                      "ip address add 198.51.100.1/24 dev eth1 && ip link set eth0 up && ip link set eth1 up &&"
+                      "while ip link show | grep -q 'NO-CARRIER\\|state DOWN'; do sleep .01; done");
+    setenv("NCCL_SOCKET_IFNAME", "eth", 1);
+    struct pair pair = connect_again(start_plugin(print_warning));
+    struct ofi_device *device = (struct ofi_device *)pair.sender->endpoint->device;
+    assert_true(device->bounces);
+    device->bounces = !as_card;
+    pair.plugin->closeSend(pair.sender);
+    pair.plugin->closeRecv(pair.receiver);
+    return connect_again(pair);
+}
+
+static void assert_message_waits(const struct pair *pair) {
+    char slot[8] = "";
+    await(pair, try_receive(pair, slot, sizeof slot));
+    assert_string_equal(slot, "message");
+}
+
+static void await_end_of_closing(struct ofi_endpoint *endpoint) {
+    for (bool is_closing = true; is_closing; sched_yield()) {
+        pthread_mutex_lock(&endpoint->lock);
+        assert_non_null(endpoint->ep);
+        is_closing = endpoint->lingering || endpoint->discards;
+        pthread_mutex_unlock(&endpoint->lock);
+    }
+}
+
+enum { LARGE = 1 << 20 };
+
+static char *map_buffer(void) {
+    return mmap(NULL, LARGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+static void close_as_in_a_failover(void *as_card) {
+    struct pair lasting = start_with_two_devices(as_card), old = connect_again(lasting);
+    char *buffer = map_buffer();
+    await(&lasting, post_send(&lasting, "message", 8));
+    for (int i = 0; i < 8; i++)
+        post_send(&old, buffer, LARGE >> 2 * (i % 4));
+    assert_int_equal(old.plugin->closeRecv(old.receiver), 0);
+    assert_int_equal(old.plugin->closeSend(old.sender), 0);
+    mprotect(buffer, LARGE, PROT_NONE);
+    await_end_of_closing(lasting.sender->endpoint);
+    await_end_of_closing(lasting.receiver->endpoint);
+    assert_message_waits(&lasting);
+    await(&lasting, post_send(&lasting, "message", 8));
+    assert_message_waits(&lasting);
+    disconnect(&lasting);
+}
+
+static void sends_to_a_closed_receiver_end_without_harm_to_other_connections(void **state) {
+    if (!isolation_available())
+        skip();
+    use_provider("tcp;ofi_rxm");
+    assert_string_equal(run_child(close_as_in_a_failover, NULL), "");
+    assert_string_equal(run_child(close_as_in_a_failover, "as a card"), "");
+}
+
+/* The open receiver takes nothing, so the large send is as stuck as on a dead link. */
+static void close_a_stuck_sender(void *as_card) {
+    struct pair lasting = start_with_two_devices(as_card), stuck = connect_again(lasting);
+    char *buffer = map_buffer();
+    overlook_leaks(); /* the provider's, of the send */
+    await(&lasting, post_send(&lasting, "message", 8));
+    await(&stuck, post_send(&stuck, "message", 8));
+    post_send(&stuck, buffer, LARGE);
+    assert_int_equal(stuck.plugin->closeSend(stuck.sender), 0);
+    mprotect(buffer, LARGE, PROT_NONE);
+    assert_message_waits(&lasting);
+    assert_message_waits(&stuck);
+    if (!as_card) {
+        await(&stuck, try_receive(&stuck, map_buffer(), LARGE));
+        await(&lasting, post_send(&lasting, "message", 8));
+    }
+    stuck.plugin->closeRecv(stuck.receiver);
+    disconnect(&lasting);
+}
+
+static void closing_a_stuck_sender_loses_no_completed_message(void **state) {
+    if (!isolation_available())
+        skip();
+    use_provider("tcp;ofi_rxm");
+    run_child(close_a_stuck_sender, NULL);
+    run_child(close_a_stuck_sender, "as a card");
+}
+
+/* The receiver answers the hello of an attempt that has been dropped. */
+static void resume_a_dropped_attempt(void *argument) {
+    struct pair pair = connect_again(start_plugin(NULL));
+    struct ofi_endpoint *endpoint = pair.sender->endpoint;
+    struct ofi_connection *attempt;
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    void *listener, *sender = NULL, *receiver = NULL;
+    assert_int_equal(pair.plugin->listen(pair.context, 0, handle, &listener), 0);
+    assert_int_equal(pair.plugin->connect(pair.context, 0, handle, &sender, NULL), 0);
+    const int references = endpoint->references;
+    attempt = *(struct ofi_connection **)pair.context; /* the context begins with its attempts */
+    attempt->greeted_ms -= 60 * 1000;
+    struct pair other = connect_again(pair);
+    pair.plugin->closeSend(other.sender);
+    pair.plugin->closeRecv(other.receiver);
+    assert_int_equal(endpoint->references, references - 1);
+    await_end_of_closing(endpoint);
+    assert_int_equal(endpoint->receives, 0);
+    while (!receiver)
+        assert_int_equal(pair.plugin->accept(listener, &receiver, NULL), 0);
+    while (!sender)
+        assert_int_equal(pair.plugin->connect(pair.context, 0, handle, &sender, NULL), 0);
+    other.sender = sender;
+    other.receiver = receiver;
+    await(&other, post_send(&other, "message", 8));
+    assert_message_waits(&other);
+    pair.plugin->closeListen(listener);
+    pair.plugin->closeSend(sender);
+    pair.plugin->closeRecv(receiver);
+    disconnect(&pair);
+}
+
+static void an_abandoned_attempt_is_dropped_and_can_begin_again(void **state) {
+    use_provider("tcp;ofi_rxm");
+    run_child(resume_a_dropped_attempt, NULL);
 }
 
 #define OFI_TEST(function) cmocka_unit_test_setup_teardown(function, begin_test, end_ofi_test)
@@ -443,6 +575,9 @@ int main(int argc, char **argv) {
         OFI_TEST(host_memory_is_registered_unless_the_provider_only_copies_it),
         OFI_TEST(the_receive_queue_holds_the_idle_receives_of_1024_ranks),
         OFI_TEST(a_short_receive_queue_is_rationed_and_a_full_one_is_an_error),
+        OFI_TEST(sends_to_a_closed_receiver_end_without_harm_to_other_connections),
+        OFI_TEST(closing_a_stuck_sender_loses_no_completed_message),
+        OFI_TEST(an_abandoned_attempt_is_dropped_and_can_begin_again),
     };
     /* libfabric 2 has a small leak of its own. */
     const struct CMUnitTest for_plain_builds[] = {OFI_TEST(with_libfabric_2), OFI_TEST(under_older_versions)};

@@ -1,21 +1,15 @@
 #include "plugins/common/retry.h"
 
+#include "plugins/common/clock.h"
 #include "plugins/common/tcp.h"
 
-#include <time.h>
-
-static double now_ms(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec * 1e3 + (double)time.tv_nsec / 1e6;
-}
-
 bool tutti_retry_is_due(const struct tutti_retry *retry) {
-    return !retry->failures || now_ms() >= retry->next_try_ms;
+    return !retry->failures || tutti_plugin_now_ms() >= retry->next_try_ms;
 }
 
 bool tutti_retry_after(struct tutti_retry *retry, struct tutti_retry_policy policy, int error) {
-    double now = now_ms(), pause = policy.pause_ms, all_pauses = pause * policy.count * (policy.count + 1.0) / 2;
+    double now = tutti_plugin_now_ms(), pause = policy.pause_ms,
+           all_pauses = pause * policy.count * (policy.count + 1.0) / 2;
     if (!retry->failures)
         retry->first_failure_ms = now;
     if (!tutti_error_is_silence(error) || retry->failures == policy.count ||

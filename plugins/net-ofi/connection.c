@@ -1,25 +1,18 @@
 #include "plugins/net-ofi/connection.h"
 
+#include "plugins/common/clock.h"
 #include "plugins/common/host.h"
+#include "plugins/net-ofi/closing.h"
 
 #include <rdma/fi_rma.h>
-#include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-#define PROTOCOL "TuttiO1"
-enum kind { GREETING, DATA };
+#define PROTOCOL "TuttiO2"
 enum { SMALLEST_PIECE = 64 * 1024 }; /* of a large transfer, whose receives are not left idle */
-enum { CLOSING_POLLS = 500, CLOSING_POLL_MICROSECONDS = 200 };
-
-#define ID_MASK (((uint64_t)1 << 39) - 1) /* with the kind, a tag has the 40 bits that cxi has at least */
-
-static void *descriptor_of(const struct ofi_region *region) {
-    return region && region->mr ? fi_mr_desc(region->mr) : NULL;
-}
 
 static bool has_posted_transfer(const struct ofi_connection *connection) {
     for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++)
@@ -47,25 +40,30 @@ static ncclResult_t judge_refused_receive(const struct ofi_connection *connectio
         info->fabric_attr->prov_name, info->domain_attr->name, info->rx_attr->size, ofi_receive_queue_setting(info));
 }
 
-/* A message goes to the id of the end that receives it. */
-static ncclResult_t post(struct ofi_connection *connection, struct ofi_request *request, bool sends, enum kind kind,
-                         void *data, size_t size, struct ofi_region *region) {
+/* The request has its size and region. It stays free if the provider is busy. */
+static ncclResult_t post(struct ofi_connection *connection, struct ofi_request *request, bool sends, enum ofi_kind kind,
+                         void *data) {
     struct ofi_endpoint *endpoint = connection->endpoint;
-    void *descriptor = descriptor_of(region);
-    uint64_t tag = (sends ? connection->peer.id : connection->own.id) << 1 | kind;
-    *request = (struct ofi_request){
-        .connection = connection, .state = OFI_POSTED, .is_receive = !sends, .size = size, .region = region};
-    ssize_t error = !endpoint->ep ? -FI_ESHUTDOWN
-                    : sends ? fi_tsend(endpoint->ep, data, size, descriptor, connection->peer_address, tag, request)
-                            : fi_trecv(endpoint->ep, data, size, descriptor, FI_ADDR_UNSPEC, tag, 0, request);
-    endpoint->receives += !error && !sends;
+    request->connection = connection;
+    ssize_t error =
+        sends ? ofi_endpoint_send(endpoint, request, data, connection->peer_address, ofi_tag(connection->peer.id, kind))
+              : ofi_endpoint_receive(endpoint, request, data, ofi_tag(connection->own.id, kind), 0);
+    if (!error && sends && request->size > connection->farewell.largest)
+        connection->farewell.largest = request->size;
     if (!error)
         return ncclSuccess;
-    request->state = OFI_FREE;
     if (error != -FI_EAGAIN)
         return ofi_fail(endpoint, ncclSystemError, sends ? "post a send" : "post a receive", error);
     ofi_endpoint_poll(endpoint);
     return sends ? ncclSuccess : judge_refused_receive(connection);
+}
+
+static ncclResult_t post_greeting(struct ofi_connection *connection, bool tells) {
+    struct ofi_request *request = tells ? &connection->telling : &connection->hearing;
+    *request = (struct ofi_request){.size = sizeof(struct ofi_greeting),
+                                    .region = tells ? connection->own_region : connection->heard_region};
+    return post(connection, request, tells, tells == connection->sends ? OFI_HELLO : OFI_WELCOME,
+                tells ? &connection->own : &connection->heard);
 }
 
 static bool is_flush(const struct ofi_request *request) {
@@ -105,18 +103,19 @@ static ncclResult_t register_own(struct ofi_endpoint *endpoint, void *start, siz
 
 static ncclResult_t prepare(struct ofi_connection *connection, const struct ofi_greeting *handle) {
     struct ofi_endpoint *endpoint = connection->endpoint;
-    connection->own =
-        (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, ++endpoint->last_id & ID_MASK, endpoint->name};
+    /* A sender's id follows from the handle, so that the welcome for a withdrawn connection reaches its successor. */
+    uint64_t id = (handle ? handle->ticket : ++endpoint->last_id) & OFI_ID_MASK;
+    connection->own = (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, id, endpoint->name};
     if (handle && memcmp(handle->protocol, PROTOCOL, sizeof handle->protocol) != 0)
         return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "the peer's handle is not from this version of this plugin");
     if (!handle && getentropy(&connection->own.ticket, sizeof connection->own.ticket) != 0)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "cannot get random bytes");
-    ncclResult_t result =
-        register_own(endpoint, &connection->own, sizeof connection->own, FI_SEND, &connection->own_region);
+    ncclResult_t result = register_own(endpoint, &connection->own, sizeof connection->own + sizeof connection->farewell,
+                                       FI_SEND, &connection->own_region);
     if (!result)
         result =
             register_own(endpoint, &connection->heard, sizeof connection->heard, FI_RECV, &connection->heard_region);
-    return result || !handle ? result : meet_peer(connection, handle);
+    return result ? result : handle ? meet_peer(connection, handle) : ofi_closing_prepare(endpoint);
 }
 
 ncclResult_t ofi_connection_create(struct ofi_endpoint *endpoint, const struct ofi_greeting *handle,
@@ -128,6 +127,8 @@ ncclResult_t ofi_connection_create(struct ofi_endpoint *endpoint, const struct o
     connection->sends = handle != NULL;
     endpoint->references++;
     pthread_mutex_lock(&endpoint->lock);
+    if (!connection->sends)
+        LIST_INSERT_HEAD(&endpoint->receivers, connection, among_receivers);
     ncclResult_t result = prepare(connection, handle);
     pthread_mutex_unlock(&endpoint->lock);
     if (result)
@@ -141,28 +142,40 @@ static ncclResult_t greet(struct ofi_connection *connection) {
     struct ofi_request *hearing = &connection->hearing, *telling = &connection->telling;
     ncclResult_t result = ncclSuccess;
     ofi_endpoint_poll(connection->endpoint);
-    /* A stranger is passed over. */
-    if (hearing->state == OFI_ENDED &&
-        (hearing->error == FI_ETRUNC || (!hearing->error && connection->heard.ticket != connection->own.ticket)))
+    /* A stranger is passed over, and a withdrawn connection goes on. */
+    if (hearing->state == OFI_ENDED && (hearing->error == FI_ETRUNC || hearing->error == FI_ECANCELED ||
+                                        (!hearing->error && connection->heard.ticket != connection->own.ticket)))
         hearing->state = OFI_FREE;
     if (hearing->state == OFI_FREE)
-        result = post(connection, hearing, false, GREETING, &connection->heard, sizeof connection->heard,
-                      connection->heard_region);
+        result = post_greeting(connection, false);
     else if (!(result = judge(hearing, false)) && hearing->state == OFI_ENDED && !connection->knows_peer)
         result = meet_peer(connection, &connection->heard);
     if (result || !connection->knows_peer)
         return result;
-    return telling->state == OFI_FREE ? post(connection, telling, true, GREETING, &connection->own,
-                                             sizeof connection->own, connection->own_region)
-                                      : judge(telling, true);
+    return telling->state == OFI_FREE ? post_greeting(connection, true) : judge(telling, true);
 }
 
 ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open) {
+    const struct ofi_request *hearing = &connection->hearing, *telling = &connection->telling;
     pthread_mutex_lock(&connection->endpoint->lock);
     ncclResult_t result = greet(connection);
-    *open = !result && connection->hearing.state == OFI_ENDED && connection->telling.state == OFI_ENDED;
+    *open = connection->is_open = !result && hearing->state == OFI_ENDED && telling->state == OFI_ENDED;
+    connection->greeted_ms = tutti_plugin_now_ms();
     pthread_mutex_unlock(&connection->endpoint->lock);
     return result;
+}
+
+bool ofi_connection_withdraw(struct ofi_connection *connection) {
+    struct ofi_endpoint *endpoint = connection->endpoint;
+    struct ofi_request *hearing = &connection->hearing;
+    pthread_mutex_lock(&endpoint->lock);
+    if (hearing->state == OFI_POSTED) {
+        ofi_endpoint_cancel(endpoint, hearing);
+        ofi_endpoint_poll(endpoint);
+    }
+    bool is_withdrawn = !endpoint->ep || hearing->state == OFI_FREE || hearing->error;
+    pthread_mutex_unlock(&endpoint->lock);
+    return is_withdrawn;
 }
 
 ncclResult_t ofi_register_dma_buf(void *comm, void *data, size_t size, int type, uint64_t offset, int fd,
@@ -183,7 +196,7 @@ ncclResult_t ofi_register(void *comm, void *data, size_t size, int type, void **
     return ofi_register_dma_buf(comm, data, size, type, 0, -1, mhandle);
 }
 
-static bool is_in_use(const struct ofi_connection *connection, const struct ofi_region *region) {
+bool ofi_connection_uses(const struct ofi_connection *connection, const struct ofi_region *region) {
     for (int i = 0; i < OFI_REQUESTS && connection->endpoint->ep; i++)
         if (connection->requests[i].state == OFI_POSTED && connection->requests[i].region == region)
             return true;
@@ -194,7 +207,7 @@ ncclResult_t ofi_deregister(void *comm, void *mhandle) {
     struct ofi_connection *connection = comm;
     struct ofi_endpoint *endpoint = connection->endpoint;
     pthread_mutex_lock(&endpoint->lock);
-    if (mhandle && is_in_use(connection, mhandle) && connection->doomed_count < OFI_REQUESTS) {
+    if (mhandle && ofi_connection_uses(connection, mhandle) && connection->doomed_count < OFI_REQUESTS) {
         connection->doomed[connection->doomed_count++] = mhandle;
         ofi_region_hold(mhandle);
     }
@@ -211,13 +224,31 @@ static struct ofi_request *find_request(struct ofi_request *half) {
     return NULL;
 }
 
+static void free_bounce(struct ofi_request *request) {
+    free(request->bounce);
+    request->bounce = NULL;
+}
+
+static ncclResult_t begin_transfer(struct ofi_connection *connection, struct ofi_request *request, void *data,
+                                   size_t size, struct ofi_region *region) {
+    *request = (struct ofi_request){.size = size, .region = region, .data = data};
+    if (size && !region && connection->endpoint->device->bounces && !(request->bounce = malloc(size)))
+        return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a message of %zu bytes", size);
+    if (request->bounce && connection->sends)
+        memcpy(request->bounce, data, size);
+    ncclResult_t result =
+        post(connection, request, connection->sends, OFI_DATA, request->bounce ? request->bounce : data);
+    if (request->state == OFI_FREE)
+        free_bounce(request);
+    return result;
+}
+
 static ncclResult_t post_data(struct ofi_connection *connection, void *data, size_t size, void *mhandle,
                               void **handle) {
     pthread_mutex_lock(&connection->endpoint->lock);
     struct ofi_request *request =
         !connection->sends && must_leave_room(connection, size) ? NULL : find_request(connection->requests);
-    ncclResult_t result =
-        request ? post(connection, request, connection->sends, DATA, data, size, mhandle) : ncclSuccess;
+    ncclResult_t result = request ? begin_transfer(connection, request, data, size, mhandle) : ncclSuccess;
     *handle = request && request->state != OFI_FREE ? request : NULL;
     pthread_mutex_unlock(&connection->endpoint->lock);
     return result;
@@ -240,7 +271,7 @@ static ncclResult_t post_flush(struct ofi_request *request) {
     struct ofi_endpoint *endpoint = connection->endpoint;
     ssize_t error = !endpoint->ep ? -FI_ESHUTDOWN
                                   : fi_read(endpoint->ep, &connection->flushed, sizeof connection->flushed,
-                                            descriptor_of(connection->flushed_region), connection->own_address,
+                                            ofi_region_descriptor(connection->flushed_region), connection->own_address,
                                             request->address, request->key, request);
     if (!error)
         request->state = OFI_POSTED;
@@ -271,6 +302,7 @@ static ncclResult_t begin_flush(struct ofi_connection *connection, const char *d
     bool by_address = endpoint->device->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
     *request = (struct ofi_request){.connection = connection,
                                     .state = OFI_DEFERRED,
+                                    .size = sizeof connection->flushed,
                                     .region = region,
                                     .address = by_address ? (uintptr_t)data : (uint64_t)(data - region->memory.start),
                                     .key = fi_mr_key(region->mr)};
@@ -307,52 +339,13 @@ ncclResult_t ofi_test(void *handle, int *done, int *size) {
         result = judge(request, request->connection->sends);
     *done = !result && request->state == OFI_ENDED;
     if (*done && size)
-        *size = (int)request->size;
-    if (*done)
+        *size = is_flush(request) ? 0 : (int)request->size;
+    if (*done && request->bounce && request->is_receive)
+        memcpy(request->data, request->bounce, request->size);
+    if (*done) {
+        free_bounce(request);
         request->state = OFI_FREE;
+    }
     pthread_mutex_unlock(&endpoint->lock);
     return result;
-}
-
-static bool has_posted(const struct ofi_connection *connection) {
-    bool posted = connection->telling.state == OFI_POSTED || connection->hearing.state == OFI_POSTED;
-    for (int i = 0; i < OFI_REQUESTS; i++)
-        posted |= connection->requests[i].state == OFI_POSTED;
-    return posted && connection->endpoint->ep;
-}
-
-static void cancel(const struct ofi_endpoint *endpoint, struct ofi_request *request) {
-    if (request->state == OFI_POSTED && endpoint->ep)
-        fi_cancel(&endpoint->ep->fid, request);
-}
-
-/* The provider must be done with the caller's buffers, and with the requests, before this returns. */
-ncclResult_t ofi_connection_close(void *comm) {
-    struct ofi_connection *connection = comm;
-    if (!connection)
-        return ncclSuccess;
-    struct ofi_endpoint *endpoint = connection->endpoint;
-    pthread_mutex_lock(&endpoint->lock);
-    cancel(endpoint, &connection->hearing);
-    for (int i = 0; i < NCCL_NET_MAX_REQUESTS && !connection->sends; i++)
-        cancel(endpoint, &connection->requests[i]);
-    for (int polls = 0; has_posted(connection); polls++) {
-        if (polls)
-            usleep(CLOSING_POLL_MICROSECONDS);
-        if (polls == CLOSING_POLLS)
-            ofi_endpoint_break_off(endpoint);
-        ofi_endpoint_poll(endpoint);
-    }
-    bool stuck = endpoint->stuck;
-    while (connection->doomed_count)
-        ofi_region_drop_hold(endpoint, connection->doomed[--connection->doomed_count]);
-    pthread_mutex_unlock(&endpoint->lock);
-    ofi_deregister(connection, connection->own_region);
-    ofi_deregister(connection, connection->heard_region);
-    ofi_deregister(connection, connection->flushed_region);
-    ofi_endpoint_release(endpoint);
-    if (stuck)
-        return ncclSystemError;
-    free(connection);
-    return ncclSuccess;
 }

@@ -214,6 +214,11 @@ static ncclResult_t find_devices(void) {
     for (struct fi_info *offer = offers; offer && device_count < OFI_MAX_DEVICES; offer = offer->next)
         if (is_on_chosen_interface(offer, &interfaces) && is_another_device(offer))
             add_device(offer, gpu_kind, version);
+    for (struct ofi_device *device = devices; device < devices + device_count; device++) {
+        device->may_fail_over = device_count > 1;
+        device->bounces = device->may_fail_over && ofi_provider_only_copies(device->info) &&
+                          !(device->info->domain_attr->mr_mode & FI_MR_LOCAL);
+    }
     has_fallen_back =
         device_count && !provider && if_nametoindex(devices->info->domain_attr->name) && tutti_host_has_rdma_card();
     if (device_count)

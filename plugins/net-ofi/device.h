@@ -14,6 +14,8 @@ struct ofi_device {
     struct fi_info *info;
     enum fi_hmem_iface gpu_kind; /* FI_HMEM_SYSTEM if it takes no GPU memory */
     bool flushes;                /* after receives into GPU memory */
+    bool may_fail_over; /* there are other devices, so a connection may close in mid-transfer while others go on */
+    bool bounces;       /* host data goes through the plugin's own buffers, which the provider may keep after a close */
     ncclNetProperties_v12_t properties;
 };
 

@@ -1,19 +1,20 @@
 #include "plugins/net-ofi/endpoint.h"
 
 #include "plugins/common/host.h"
-#include "plugins/net-ofi/memory.h"
+#include "plugins/net-ofi/closing.h"
 #include "plugins/net-ofi/newer_api.h"
 #include "plugins/net-ofi/poller.h"
 
 #include <errno.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_tagged.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { POLL_BATCH = 16, LAST_POLLS = 20, LAST_POLL_MICROSECONDS = 50 };
+enum { POLL_BATCH = 16, LAST_POLLS = 20, LAST_POLL_MICROSECONDS = 50, POLLS_PER_ADVANCE = 256 };
 
 struct ofi_peer {
     struct ofi_peer *next;
@@ -27,14 +28,41 @@ ncclResult_t ofi_fail(const struct ofi_endpoint *endpoint, ncclResult_t result, 
                              action, libfabric.strerror((int)labs(error)));
 }
 
+ssize_t ofi_endpoint_send(struct ofi_endpoint *endpoint, struct ofi_request *request, const void *data, fi_addr_t to,
+                          uint64_t tag) {
+    ssize_t error = endpoint->ep ? fi_tsend(endpoint->ep, data, request->size, ofi_region_descriptor(request->region),
+                                            to, tag, request)
+                                 : -FI_ESHUTDOWN;
+    request->state = error ? OFI_FREE : OFI_POSTED;
+    return error;
+}
+
+ssize_t ofi_endpoint_receive(struct ofi_endpoint *endpoint, struct ofi_request *request, void *data, uint64_t tag,
+                             uint64_t ignored_bits) {
+    ssize_t error = endpoint->ep ? fi_trecv(endpoint->ep, data, request->size, ofi_region_descriptor(request->region),
+                                            FI_ADDR_UNSPEC, tag, ignored_bits, request)
+                                 : -FI_ESHUTDOWN;
+    request->state = error ? OFI_FREE : OFI_POSTED;
+    request->is_receive = true;
+    endpoint->receives += !error;
+    return error;
+}
+
+void ofi_endpoint_cancel(const struct ofi_endpoint *endpoint, struct ofi_request *request) {
+    if (request->state == OFI_POSTED && endpoint->ep)
+        fi_cancel(&endpoint->ep->fid, request);
+}
+
 static void end_request(struct ofi_endpoint *endpoint, struct ofi_request *request, int error, int provider_error) {
     endpoint->receives -= request->is_receive && request->state == OFI_POSTED;
+    if (!request->connection)
+        endpoint->polls = POLLS_PER_ADVANCE;
     request->state = OFI_ENDED;
     request->error = error;
     request->provider_error = provider_error;
 }
 
-void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
+static void read_completions(struct ofi_endpoint *endpoint) {
     struct fi_cq_tagged_entry entries[POLL_BATCH];
     atomic_store_explicit(&endpoint->polled, true, memory_order_relaxed);
     for (ssize_t count = POLL_BATCH; endpoint->ep && (count == POLL_BATCH || count == -FI_EAVAIL);) {
@@ -57,6 +85,14 @@ void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
             ofi_endpoint_break_off(endpoint);
         }
     }
+}
+
+void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
+    read_completions(endpoint);
+    if (++endpoint->polls < POLLS_PER_ADVANCE)
+        return;
+    endpoint->polls = 0;
+    ofi_closing_advance(endpoint);
 }
 
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint) {
@@ -123,7 +159,8 @@ static const char *build(struct ofi_endpoint *endpoint, int *error) {
     endpoint->name.size = (uint16_t)name_size;
     bool is_manual = info->domain_attr->data_progress == FI_PROGRESS_MANUAL ||
                      info->domain_attr->control_progress == FI_PROGRESS_MANUAL;
-    return is_manual && (*error = ofi_poller_add(endpoint)) ? "start a thread" : NULL;
+    return (is_manual || endpoint->device->may_fail_over) && (*error = ofi_poller_add(endpoint)) ? "start a thread"
+                                                                                                 : NULL;
 }
 
 static struct ofi_endpoint *allocate(const struct ofi_device *device) {
@@ -163,9 +200,10 @@ void ofi_endpoint_release(struct ofi_endpoint *endpoint) {
      * in closing, such as a peer's credit. */
     for (int polls = 0; endpoint->ep && polls < LAST_POLLS; polls++) {
         usleep(LAST_POLL_MICROSECONDS);
-        ofi_endpoint_poll(endpoint);
+        read_completions(endpoint);
     }
     ofi_endpoint_break_off(endpoint);
+    ofi_closing_advance(endpoint);
     if (endpoint->stuck)
         return;
     if (endpoint->completions)

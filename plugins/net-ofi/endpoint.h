@@ -1,5 +1,5 @@
-/* A reliable tagged endpoint, with a domain of its own. A communicator's connections on a device share one, since an
- * endpoint can cost many megabytes. Its lock guards it, those connections and their requests. Sharing no more
+/* A reliable tagged endpoint, with a domain of its own. A communicator's connections on a device share one or two,
+ * since an endpoint can cost many megabytes. Its lock guards it, those connections and their requests. Sharing no more
  * than that keeps communicators from waiting for each other's locks, and from ending each other's connections. */
 #ifndef TUTTI_NET_OFI_ENDPOINT_H
 #define TUTTI_NET_OFI_ENDPOINT_H
@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <sys/queue.h>
 
 struct ofi_name {
     uint16_t size;
@@ -16,13 +17,14 @@ struct ofi_name {
 };
 
 struct ofi_request {
-    struct fi_context2 context; /* the provider's, and first, so that a completion leads back here */
-    struct ofi_connection *connection;
+    struct fi_context2 context;        /* the provider's, and first, so that a completion leads back here */
+    struct ofi_connection *connection; /* null if the request is for a farewell or a discard */
     enum { OFI_FREE, OFI_DEFERRED, OFI_POSTED, OFI_ENDED } state; /* only a flush is deferred */
     int error, provider_error;                                    /* a positive fi_errno value, or 0 */
     bool is_receive;
     size_t size;
     struct ofi_region *region;
+    void *bounce, *data;   /* the plugin's buffer, if the provider has that in place of the caller's `data` */
     uint64_t address, key; /* of what a flush reads */
 };
 
@@ -42,6 +44,13 @@ struct ofi_endpoint {
     struct ofi_peer *peers;
     uint64_t last_id, last_key;
     size_t receives; /* that are posted */
+    unsigned polls;  /* since the last that advanced closing */
+
+    /* These are for closing.c. */
+    LIST_HEAD(, ofi_connection) receivers; /* that are open */
+    struct ofi_connection *lingering;
+    struct ofi_farewell_receive *farewell_receive;
+    struct ofi_discard *discards;
 
     struct ofi_endpoint *next_polled;
     atomic_bool polled; /* since the poller last looked */
@@ -54,6 +63,13 @@ bool ofi_endpoint_probe(const struct ofi_device *device);
 
 /* The caller of the remaining functions holds the lock. */
 void ofi_endpoint_poll(struct ofi_endpoint *endpoint);
+/* These two post a request that has its size and region, and return libfabric's error. */
+ssize_t ofi_endpoint_send(struct ofi_endpoint *endpoint, struct ofi_request *request, const void *data, fi_addr_t to,
+                          uint64_t tag);
+ssize_t ofi_endpoint_receive(struct ofi_endpoint *endpoint, struct ofi_request *request, void *data, uint64_t tag,
+                             uint64_t ignored_bits);
+/* A receive that has not begun then ends with FI_ECANCELED. */
+void ofi_endpoint_cancel(const struct ofi_endpoint *endpoint, struct ofi_request *request);
 ncclResult_t ofi_endpoint_resolve(struct ofi_endpoint *endpoint, const struct ofi_name *name, fi_addr_t *address);
 /* Closes the endpoint, which ends all its connections. Nothing else cancels a send, or a receive that has begun. */
 void ofi_endpoint_break_off(struct ofi_endpoint *endpoint);

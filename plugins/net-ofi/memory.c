@@ -114,6 +114,10 @@ ncclResult_t ofi_region_put(struct ofi_endpoint *endpoint, struct ofi_region *re
     return close_if_unused(endpoint, region);
 }
 
+void *ofi_region_descriptor(const struct ofi_region *region) {
+    return region && region->mr ? fi_mr_desc(region->mr) : NULL;
+}
+
 void ofi_region_hold(struct ofi_region *region) {
     region->holds++;
 }

@@ -25,6 +25,7 @@ struct ofi_region {
 ncclResult_t ofi_region_get(struct ofi_endpoint *endpoint, struct ofi_memory memory, struct ofi_region **registered);
 /* The region may be null. */
 ncclResult_t ofi_region_put(struct ofi_endpoint *endpoint, struct ofi_region *region);
+void *ofi_region_descriptor(const struct ofi_region *region);
 /* A hold keeps a region open, after its last user has gone, for requests that are still posted. */
 void ofi_region_hold(struct ofi_region *region);
 void ofi_region_drop_hold(struct ofi_endpoint *endpoint, struct ofi_region *region);

@@ -1,15 +1,18 @@
 /* The plugin for libfabric: a communicator's context, making connections, and the function table. */
+#include "plugins/common/clock.h"
 #include "plugins/common/host.h"
-#include "plugins/net-ofi/connection.h"
+#include "plugins/net-ofi/closing.h"
 #include "plugins/net-ofi/link.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+enum { ABANDONED_MS = 10000 };
+
 struct context {
+    struct ofi_connection *attempts; /* of senders */
     pthread_mutex_t lock;
-    struct ofi_endpoint *endpoints[OFI_MAX_DEVICES]; /* opened at first use */
-    struct ofi_connection *attempts;                 /* of senders. The ABI cannot cancel them, so finalize does. */
+    struct ofi_endpoint *endpoints[2 * OFI_MAX_DEVICES]; /* opened at first use */
 };
 
 struct listener {
@@ -37,8 +40,8 @@ static ncclResult_t finalize(void *opaque) {
         next = context->attempts->next;
         ofi_connection_close(context->attempts);
     }
-    for (int device = 0; device < OFI_MAX_DEVICES; device++)
-        ofi_endpoint_release(context->endpoints[device]);
+    for (int i = 0; i < 2 * OFI_MAX_DEVICES; i++)
+        ofi_endpoint_release(context->endpoints[i]);
     free(context);
     ofi_devices_release();
     return ncclSuccess;
@@ -73,7 +76,9 @@ static ncclResult_t create_connection(struct context *context, int index, const 
         return result;
     if (ofi_link_is_down(device->info))
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "the link of %s is down", device->properties.name);
-    struct ofi_endpoint **endpoint = &context->endpoints[index];
+    /* Breaking an endpoint off for a send that is stuck must not lose the messages that have arrived. */
+    bool is_apart = handle && device->may_fail_over && !device->bounces;
+    struct ofi_endpoint **endpoint = &context->endpoints[2 * index + is_apart];
     if (*endpoint && is_broken_off(*endpoint)) {
         ofi_endpoint_release(*endpoint);
         *endpoint = NULL;
@@ -102,6 +107,20 @@ static ncclResult_t listen_on(void *opaque, int device, void *handle, void **ope
     return ncclSuccess;
 }
 
+/* The ABI cannot cancel an attempt, and a caller that probes a dead link gives many up. One that is wanted after all
+ * begins again. */
+static void drop_abandoned(struct context *context) {
+    const double now = tutti_plugin_now_ms();
+    for (struct ofi_connection **link = &context->attempts, *attempt; (attempt = *link);) {
+        if (now - attempt->greeted_ms < ABANDONED_MS || !ofi_connection_withdraw(attempt)) {
+            link = &attempt->next;
+            continue;
+        }
+        *link = attempt->next;
+        ofi_connection_close(attempt);
+    }
+}
+
 static ncclResult_t connect_from(void *opaque, int device, void *handle, void **connection,
                                  ncclNetDeviceHandle_v12_t **device_handle) {
     struct context *context = opaque;
@@ -118,6 +137,7 @@ static ncclResult_t connect_from(void *opaque, int device, void *handle, void **
         result = ofi_connection_greet(attempt, &open);
     if (attempt && (result || open))
         *link = attempt->next;
+    drop_abandoned(context);
     pthread_mutex_unlock(&context->lock);
     if (result)
         ofi_connection_close(attempt);

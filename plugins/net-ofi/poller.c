@@ -1,6 +1,7 @@
 #include "plugins/net-ofi/poller.h"
 
 #include "plugins/common/thread.h"
+#include "plugins/net-ofi/closing.h"
 
 #include <time.h>
 
@@ -31,6 +32,7 @@ static void prepare(void) {
 static void poll_if_idle(struct ofi_endpoint *endpoint) {
     if (!endpoint->polled && pthread_mutex_trylock(&endpoint->lock) == 0) {
         ofi_endpoint_poll(endpoint);
+        ofi_closing_advance(endpoint);
         pthread_mutex_unlock(&endpoint->lock);
     }
     endpoint->polled = false;
