@@ -1,4 +1,5 @@
 /* The IB plugin's connections, on a mock libibverbs that has what Soft-RoCE lacks or does not show. */
+#include "plugins/common/clock.h"
 #include "plugins/net-ib/connection.h"
 #include "tests/fixtures/mock_verbs.h"
 #include "tests/support/command.h"
@@ -273,6 +274,144 @@ static void a_failed_link_fails_only_its_own_connections_and_works_again_later(v
     stop();
 }
 
+/* The next advert fails, and with it the receiver's first queue pair. */
+static void break_first_pair(struct link *link) {
+    cards[1]->is_cut_off = true;
+    post_receive(link);
+    cards[1]->is_cut_off = false;
+}
+
+static struct link *late_link;
+static void *late_send;
+
+static void send_late(void) {
+    late_send = post_send(late_link, 2);
+}
+
+/* The second message takes the second queue pair, either just before the receiver stops that or afterwards. */
+static void a_receive_fails_only_if_its_send_fails_too(void **state) {
+    for (int is_in_time = 0; is_in_time < 2; is_in_time++) {
+        start_roce("NCCL_IB_QPS_PER_CONNECTION=2");
+        struct link link = open_link(0, 1);
+        pass_message(&link, 1);
+        void *receive = post_receive(&link);
+        break_first_pair(&link);
+        late_link = &link;
+        mock_before_stop = is_in_time ? send_late : NULL;
+        assert_int_equal(await(receive), is_in_time ? 2 : -ncclRemoteError);
+        if (!is_in_time)
+            send_late();
+        assert_int_equal(await(late_send), is_in_time ? 2 : -ncclRemoteError);
+        close_link(&link);
+        stop();
+    }
+}
+
+static void a_flush_fails_only_for_its_own_queue_pair(void **state) {
+    start_roce("");
+    struct link link = open_link(0, 1);
+    void *handle, *flush, *data = link.target, *lost = post_receive(&link);
+    int done;
+    assert_int_equal(ib->regMr(link.receiver, data, BYTES, NCCL_PTR_CUDA, &handle), 0);
+    break_first_pair(&link);
+    assert_int_equal(await(lost), -ncclRemoteError);
+    cards[1]->holds_reads = true;
+    assert_int_equal(ib->iflush(link.receiver, 1, &data, &(int){1}, &handle, &flush), 0);
+    assert_int_equal(ib->test(flush, &done, NULL), 0);
+    assert_false(done);
+    mock_end_read();
+    assert_int_equal(ib->test(flush, &done, NULL), 0);
+    assert_true(done);
+    cards[1]->is_cut_off = true;
+    assert_int_equal(ib->iflush(link.receiver, 1, &data, &(int){1}, &handle, &flush), 0);
+    assert_int_not_equal(ib->test(flush, &done, NULL), 0);
+    assert_int_not_equal(ib->iflush(link.receiver, 1, &data, &(int){1}, &handle, &flush), 0);
+    assert_int_equal(ib->deregMr(link.receiver, handle), 0);
+    close_link(&link);
+    stop();
+}
+
+struct attempt {
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    void *listener, *sender, *receiver;
+};
+
+/* Goes as far as the sender can alone, which is to make its queue pair. */
+static struct attempt begin_attempt(int from, int to) {
+    struct attempt attempt = {0};
+    assert_int_equal(ib->listen(context, to, attempt.handle, &attempt.listener), 0);
+    for (int before = mock_counts.queue_pairs; mock_counts.queue_pairs <= before;)
+        assert_int_equal(ib->connect(context, from, attempt.handle, &attempt.sender, NULL), 0);
+    return attempt;
+}
+
+static void finish_attempt(struct attempt *attempt, int from) {
+    while (!attempt->sender || !attempt->receiver) {
+        assert_true(attempt->sender || !ib->connect(context, from, attempt->handle, &attempt->sender, NULL));
+        assert_true(attempt->receiver || !ib->accept(attempt->listener, &attempt->receiver, NULL));
+    }
+    ib->closeListen(attempt->listener);
+    ib->closeSend(attempt->sender);
+    ib->closeRecv(attempt->receiver);
+}
+
+static void an_abandoned_attempt_is_dropped_once_its_peer_has_hung_up(void **state) {
+    start_roce("");
+    int descriptors = count_descriptors();
+    struct attempt slow = begin_attempt(0, 1), abandoned = begin_attempt(0, 1), polled = begin_attempt(0, 1);
+    ib->closeListen(abandoned.listener);
+    for (; mock_counts.queue_pairs == 3; usleep(10 * 1000))
+        assert_int_equal(ib->connect(context, 0, polled.handle, &polled.sender, NULL), 0);
+    assert_int_equal(mock_counts.queue_pairs, 2);
+    finish_attempt(&slow, 0);
+    finish_attempt(&polled, 0);
+    assert_int_equal(mock_counts.queues + mock_counts.queue_pairs + mock_counts.regions, 0);
+    assert_int_equal(count_descriptors(), descriptors);
+    stop();
+}
+
+/* Card 1 accepts from card 0, which is cut off. It may block for a fifth of the time, after its first try. */
+static void tries_on_a_dead_path_are_paced_and_hold_up_no_other_peer(void **state) {
+    enum { ATTEMPTS = 8, LOOKUP_MS = 30 };
+    struct attempt attempts[ATTEMPTS];
+    start_roce("NCCL_IB_MQP_RETRY_SLEEP_MSEC=1 NCCL_IB_MQP_RETRY_CNT=1000");
+    for (int i = 0; i < ATTEMPTS; i++)
+        attempts[i] = begin_attempt(0, 1);
+    cards[0]->is_cut_off = true;
+    cards[0]->lookup_us = LOOKUP_MS * 1000;
+    const double began_ms = tutti_plugin_now_ms();
+    for (int i = 0; mock_counts.failed_lookups < 3; i = (i + 1) % ATTEMPTS)
+        assert_int_equal(ib->accept(attempts[i].listener, &attempts[i].receiver, NULL), 0);
+    assert_true(tutti_plugin_now_ms() - began_ms >= (3 + 2 * 4) * LOOKUP_MS);
+    struct link healthy = open_link(2, 1);
+    assert_int_equal(healthy.receiver->join_retry.failures, 0);
+    close_link(&healthy);
+    cards[0]->is_cut_off = false;
+    for (int i = 0; i < ATTEMPTS; i++)
+        finish_attempt(&attempts[i], 0);
+    stop();
+}
+
+/* Card 1 is cut off itself, so each new peer would cost it a lookup. */
+static void a_device_that_reaches_nobody_pauses_for_new_peers_too(void **state) {
+    enum { LOOKUP_MS = 30 };
+    struct attempt attempts[CARDS];
+    start_roce("NCCL_IB_MQP_RETRY_SLEEP_MSEC=1 NCCL_IB_MQP_RETRY_CNT=1000");
+    for (int i = 0; i < CARDS; i++)
+        attempts[i] = begin_attempt(i, 1);
+    cards[1]->is_cut_off = true;
+    cards[1]->lookup_us = LOOKUP_MS * 1000;
+    const double began_ms = tutti_plugin_now_ms();
+    for (int i = 0; i < CARDS; i++)
+        while (mock_counts.failed_lookups == i)
+            assert_int_equal(ib->accept(attempts[i].listener, &attempts[i].receiver, NULL), 0);
+    assert_true(tutti_plugin_now_ms() - began_ms >= (CARDS + 3) * LOOKUP_MS);
+    cards[1]->is_cut_off = false;
+    for (int i = 0; i < CARDS; i++)
+        finish_attempt(&attempts[i], i);
+    stop();
+}
+
 /* Each round leaves the completions of 8 adverts and 8 messages behind, in all more than the queue holds. */
 static void what_a_closed_connection_leaves_in_the_queue_reaches_no_other(void **state) {
     start_roce("");
@@ -417,6 +556,11 @@ int main(int argc, char **argv) {
         TEST(both_ends_take_the_ece_options_that_both_cards_have),
         TEST(a_bad_tuning_value_warns_once_at_a_connection_and_takes_the_default),
         TEST(a_failed_link_fails_only_its_own_connections_and_works_again_later),
+        TEST(a_receive_fails_only_if_its_send_fails_too),
+        TEST(a_flush_fails_only_for_its_own_queue_pair),
+        TEST(an_abandoned_attempt_is_dropped_once_its_peer_has_hung_up),
+        TEST(tries_on_a_dead_path_are_paced_and_hold_up_no_other_peer),
+        TEST(a_device_that_reaches_nobody_pauses_for_new_peers_too),
         TEST(what_a_closed_connection_leaves_in_the_queue_reaches_no_other),
         TEST(a_port_that_is_down_is_refused_at_once_until_it_is_back),
         TEST(a_port_that_goes_down_is_one_warning_each_time),

@@ -185,6 +185,11 @@ bool tutti_tcp_is_spent(int fd) {
     return describe(fd).tcpi_state == TCP_CLOSE_WAIT && !tutti_tcp_unacknowledged(fd);
 }
 
+bool tutti_tcp_has_ended(int fd) {
+    int state = describe(fd).tcpi_state;
+    return state == TCP_CLOSE_WAIT || state == TCP_CLOSE;
+}
+
 void tutti_tcp_acknowledge(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 1);
     set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 0);

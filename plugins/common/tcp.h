@@ -42,6 +42,8 @@ void tutti_tcp_deliver_on_close(int fd);
 void tutti_tcp_discard_input(int fd);
 /* Returns whether the peer has closed its half, and acknowledged all that was written. */
 bool tutti_tcp_is_spent(int fd);
+/* Returns whether the peer has closed its half, or the connection has failed. It consumes no data and no error. */
+bool tutti_tcp_has_ended(int fd);
 
 /* After shutdown(SHUT_WR), returns whether the other host has yet to acknowledge something. */
 bool tutti_tcp_is_delivering(int fd);

@@ -1,5 +1,6 @@
 #include "plugins/net-ib/connection.h"
 
+#include "plugins/common/clock.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
 #include "plugins/net-ib/memory.h"
@@ -295,6 +296,12 @@ bool ib_connection_join(struct ib_connection *connection) {
     struct ibv_port_attr port;
     if (connection->join_retry.failures && (connection->failure = ib_device_check_port(connection->device, &port)))
         return false;
+    /* A turn that is skipped counts as a retry, so that the retries end in time. The last one is always a real try. */
+    struct ib_pacing *pacing = &connection->device->pacing;
+    if (!ib_pacing_allows(pacing, &connection->peer.gid) &&
+        tutti_retry_after(&connection->join_retry, connection->settings.join_retries, ETIMEDOUT))
+        return false;
+    const double began_ms = tutti_plugin_now_ms();
     int error = 0;
     bool has_options = false;
     while (!error && connection->pairs_joined < connection->own.queue_pairs) {
@@ -304,6 +311,8 @@ bool ib_connection_join(struct ib_connection *connection) {
                           connection->peer.queue_pair_numbers[pair]);
         connection->pairs_joined += !error;
     }
+    if (connection->own.is_roce)
+        ib_pacing_record(pacing, &connection->peer.gid, tutti_error_is_silence(error), began_ms);
     if (error && tutti_retry_after(&connection->join_retry, connection->settings.join_retries, error))
         TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "%s cannot connect to GID %s yet: %s", connection->device->name,
                          ib_gid_format(&connection->peer.gid).text, tutti_errno_text(error));
@@ -318,5 +327,6 @@ ncclResult_t ib_connection_add_flush_pair(struct ib_connection *connection) {
     ncclResult_t result = create_pair(connection, IB_FLUSHES, 1, &connection->flush_pair);
     int error =
         result ? 0 : join_pair(connection, connection->flush_pair, &connection->own, connection->flush_pair->qp_num);
+    connection->cannot_flush = result || error;
     return error ? fail_to_join(connection, error) : result;
 }

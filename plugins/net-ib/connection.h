@@ -66,6 +66,9 @@ struct ib_connection {
     ncclResult_t failure;
     struct ib_completion first_error; /* this and the next become the failure when a call has to fail for them */
     bool has_lost_queue;
+    bool is_stopped;        /* a receiver that has failed has put its queue pairs into the error state */
+    unsigned flushed_pairs; /* a bit for each queue pair that has given a receive back with an error */
+    bool cannot_flush;      /* the flush's queue pair has failed */
 
     struct ib_mailbox {
         struct ib_advert adverts[IB_ADVERTS];

@@ -81,7 +81,8 @@ static const char *open_device(const struct ib_port *port, const struct ib_gid_r
                                  .was_routable = port->is_routable,
                                  .context = ibv_open_device(port->card),
                                  .regions_lock = PTHREAD_MUTEX_INITIALIZER,
-                                 .queues_lock = PTHREAD_MUTEX_INITIALIZER};
+                                 .queues_lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .pacing.lock = PTHREAD_MUTEX_INITIALIZER};
     if (!device->context)
         return tutti_errno_text(errno);
     snprintf(device->name, sizeof device->name, "%s", ibv_get_device_name(port->card));

@@ -3,6 +3,7 @@
 #ifndef TUTTI_NET_IB_DEVICE_H
 #define TUTTI_NET_IB_DEVICE_H
 
+#include "plugins/net-ib/pacing.h"
 #include "plugins/net-ib/settings.h"
 
 #include <pthread.h>
@@ -23,6 +24,7 @@ struct ib_device {
     void *regions; /* a tsearch tree of all registrations */
     pthread_mutex_t queues_lock;
     struct ib_completion_queue *queues;
+    struct ib_pacing pacing;
     unsigned max_completions; /* in one queue */
     atomic_bool has_failed;   /* the card has reported a fatal error */
     bool was_down;            /* as the events' thread last logged it */

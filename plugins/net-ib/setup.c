@@ -1,5 +1,6 @@
 #include "plugins/net-ib/setup.h"
 
+#include "plugins/common/clock.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
 #include "plugins/net-ib/connection.h"
@@ -10,6 +11,8 @@
 
 #define PROTOCOL "TuttiI2"
 
+enum { ABANDONED_MS = 1000 };
+
 enum step { PREPARE, TELL, HEAR, JOIN, TELL_READY, HEAR_READY, DONE };
 static const enum step senders_steps[] = {PREPARE, TELL, HEAR, JOIN, TELL_READY, DONE};
 static const enum step receivers_steps[] = {HEAR, PREPARE, JOIN, TELL, HEAR_READY, DONE};
@@ -19,7 +22,8 @@ struct attempt {
     char handle[TUTTI_HANDSHAKE_HANDLE_BYTES];
     struct ib_connection *connection;
     const enum step *step;
-    size_t moved; /* bytes of the step */
+    size_t moved;      /* bytes of the step */
+    double checked_ms; /* when a sender was last polled, or found to have its peer still */
 };
 
 struct context {
@@ -150,6 +154,24 @@ static ncclResult_t begin_attempt(struct context *context, int index, const void
     return ncclSuccess;
 }
 
+/* The ABI cannot cancel an attempt, and a caller that probes a dead link gives many up. One whose peer has hung up
+ * could only fail, as it still does if it is wanted after all: the listener is gone. */
+static void drop_abandoned(struct context *context) {
+    const double now = tutti_plugin_now_ms();
+    for (struct attempt **link = &context->attempts, *attempt; (attempt = *link);) {
+        bool is_stale = now - attempt->checked_ms >= ABANDONED_MS;
+        if (is_stale && tutti_tcp_has_ended(attempt->connection->line.fd)) {
+            *link = attempt->next;
+            ib_connection_close(attempt->connection);
+            free(attempt);
+            continue;
+        }
+        if (is_stale)
+            attempt->checked_ms = now;
+        link = &attempt->next;
+    }
+}
+
 ncclResult_t ib_connect(void *opaque, int device, void *handle, void **connection,
                         ncclNetDeviceHandle_v12_t **device_handle) {
     struct context *context = opaque;
@@ -160,12 +182,15 @@ ncclResult_t ib_connect(void *opaque, int device, void *handle, void **connectio
         link = &(*link)->next;
     ncclResult_t result = *link ? ncclSuccess : begin_attempt(context, device, handle, link);
     struct attempt *attempt = *link;
-    if (attempt)
+    if (attempt) {
         result = advance(attempt, connection);
+        attempt->checked_ms = tutti_plugin_now_ms();
+    }
     if (attempt && !attempt->connection) {
         *link = attempt->next;
         free(attempt);
     }
+    drop_abandoned(context);
     pthread_mutex_unlock(&context->lock);
     return result;
 }

@@ -1,14 +1,17 @@
 #include "plugins/net-ib/transfer.h"
 
+#include "plugins/common/clock.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
 #include "plugins/net-ib/connection.h"
 #include "plugins/net-ib/memory.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <string.h>
 
 enum { SMALLEST_CHUNK = 16 * 1024, CHUNK_ALIGNMENT = 128, BULK_UNIT = 4096 };
+enum { DRAIN_MS = 1000 }; /* only a card that does not flush its queues takes this long */
 /* Nothing waits for an advert's completion, but a send queue frees its entries only up to one that is signalled. */
 enum { ADVERTS_PER_SIGNAL = 16 };
 _Static_assert(IB_ADVERTS + ADVERTS_PER_SIGNAL <= IB_ADVERTS_IN_FLIGHT, "unsignalled adverts could hold up a receive");
@@ -46,9 +49,21 @@ static void take_chunk(struct ib_connection *connection, const struct ib_complet
     }
 }
 
+static bool is_flush(const struct ib_connection *connection, ptrdiff_t request) {
+    return !connection->sends && request >= IB_ADVERTS && request < IB_ADVERTS + IB_FLUSHES;
+}
+
+static void take_error(struct ib_connection *connection, const struct ib_completion *completion) {
+    if (!connection->first_error.status)
+        connection->first_error = *completion;
+    if (completion->work >= IB_CHUNK_CAME)
+        connection->flushed_pairs |= 1u << (completion->work - IB_CHUNK_CAME);
+    connection->cannot_flush |= is_flush(connection, completion->work);
+}
+
 static void take_completion(struct ib_connection *connection, const struct ib_completion *completion) {
     if (completion->status != IBV_WC_SUCCESS)
-        connection->first_error = connection->first_error.status ? connection->first_error : *completion;
+        take_error(connection, completion);
     else if (completion->work >= IB_CHUNK_CAME)
         take_chunk(connection, completion);
     else if (completion->work == IB_ADVERT_CAME)
@@ -59,11 +74,36 @@ static void take_completion(struct ib_connection *connection, const struct ib_co
         connection->sends_in_flight -= connection->sends;
 }
 
-static void poll_completions(struct ib_connection *connection) {
+static void take_completions(struct ib_connection *connection) {
     bool works = ib_inbox_fill(connection->inbox) && !connection->device->has_failed;
     for (struct ib_completion completion; ib_inbox_take(connection->inbox, &completion);)
         take_completion(connection, &completion);
     connection->has_lost_queue = !works;
+}
+
+/* A message whose send completes must not be reported lost, and the other queue pairs would go on acknowledging chunks.
+ * So a receiver that has failed stops them all. Each has receives posted, which complete in order, so the first that
+ * comes back flushed follows all that arrived. */
+static void stop_receiving(struct ib_connection *connection) {
+    unsigned stopped = 0;
+    connection->is_stopped = true;
+    for (unsigned pair = 0; pair < connection->own.queue_pairs; pair++)
+        if (!ibv_modify_qp(connection->queue_pairs[pair], &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE))
+            stopped |= 1u << pair;
+    const double deadline = tutti_plugin_now_ms() + DRAIN_MS;
+    for (bool is_late = false; !is_late; sched_yield()) {
+        is_late = tutti_plugin_now_ms() > deadline;
+        take_completions(connection);
+        if (!(stopped & ~connection->flushed_pairs) || connection->has_lost_queue)
+            break;
+    }
+}
+
+static void poll_completions(struct ib_connection *connection) {
+    take_completions(connection);
+    if (!connection->sends && !connection->is_stopped &&
+        (connection->first_error.status || connection->failure || connection->has_lost_queue))
+        stop_receiving(connection);
 }
 
 /* The library takes a failure's cause from what the failing call has logged on its thread. So an error that a poll has
@@ -259,6 +299,11 @@ ncclResult_t ib_receive(void *comm, int count, void **data, size_t *sizes, int *
     return ncclSuccess;
 }
 
+/* The data has arrived, and a flush has a queue pair of its own, so the other queue pairs' errors do not concern it. */
+static bool can_flush(const struct ib_connection *connection) {
+    return !connection->cannot_flush && !connection->has_lost_queue;
+}
+
 /* A completion reaches host memory by another way than data reaches a GPU. A read of that data cannot overtake it,
  * as long as the memory is registered without relaxed ordering. */
 ncclResult_t ib_flush(void *comm, int count, void **data, int *sizes, void **mhandles, void **handle) {
@@ -266,9 +311,10 @@ ncclResult_t ib_flush(void *comm, int count, void **data, int *sizes, void **mha
     *handle = NULL;
     while (count && (sizes[count - 1] <= 0 || ((struct ib_region *)mhandles[count - 1])->type == NCCL_PTR_HOST))
         count--;
-    if (!count || connection->settings.flush_disabled || connection->failure ||
-        (!connection->flush_pair && ib_connection_add_flush_pair(connection)))
-        return connection->failure;
+    if (!count || connection->settings.flush_disabled)
+        return ncclSuccess;
+    if (!can_flush(connection) || (!connection->flush_pair && ib_connection_add_flush_pair(connection)))
+        return check_health(connection);
     struct ib_request *request = find_request(connection, IB_ADVERTS, IB_ADVERTS + IB_FLUSHES);
     if (!request)
         return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "more than %d flushes are in flight", IB_FLUSHES);
@@ -292,7 +338,8 @@ ncclResult_t ib_test(void *handle, int *done, int *sizes) {
         poll_completions(connection);
     *done = !request->awaited;
     if (!*done)
-        return check_health(connection);
+        return is_flush(connection, request - connection->requests) && can_flush(connection) ? ncclSuccess
+                                                                                             : check_health(connection);
     if (sizes)
         memcpy(sizes, request->sizes, (size_t)request->count * sizeof *sizes);
     request->connection = NULL;
