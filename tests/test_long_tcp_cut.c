@@ -124,11 +124,41 @@ static void an_abandoned_attempt_to_connect_gives_its_socket_back(void **state) 
     run_child(abandon_an_attempt, NULL);
 }
 
+/* The packet that carries the ticket is dropped, so the attempt is not done when its listener hangs up. */
+static void abandon_an_attempt_that_has_sent_its_ticket(void *argument) {
+    struct socket_link abandoned = {0};
+    assert_true(isolate_network());
+    assert_int_equal(init_socket_plugin(&abandoned.context), ncclSuccess);
+    struct socket_link polled = {.context = abandoned.context};
+    socket_link_listen(&abandoned);
+    socket_link_listen(&polled);
+    drop_on_loopback("tcp flags psh");
+    while (!*run_shell("ss -Htn state established | awk '$2 > 0'").out)
+        assert_int_equal(socket_plugin->connect(abandoned.context, 0, abandoned.handle, &abandoned.sender, NULL),
+                         ncclSuccess);
+    assert_null(abandoned.sender);
+    socket_plugin->closeListen(abandoned.listener);
+    pass_packets(NULL);
+    while (*run_shell("ss -Htn state established").out)
+        usleep(10 * 1000);
+    drop_on_loopback("meta l4proto tcp");
+    assert_int_equal(socket_plugin->connect(polled.context, 0, polled.handle, &polled.sender, NULL), ncclSuccess);
+    for (int descriptors = count_descriptors(); count_descriptors() == descriptors; usleep(100 * 1000))
+        assert_int_equal(socket_plugin->connect(polled.context, 0, polled.handle, &polled.sender, NULL), ncclSuccess);
+    socket_link_close(&polled);
+}
+
+static void an_abandoned_attempt_whose_connection_was_reset_gives_its_socket_back(void **state) {
+    require_packet_filter();
+    run_child(abandon_an_attempt_that_has_sent_its_ticket, NULL);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {TEST(a_link_that_goes_silent_in_mid_call_is_left_and_used_again),
                                        TEST(an_interface_that_goes_down_is_left_and_used_again),
                                        TEST(ofi_leaves_a_link_that_goes_silent_in_mid_call_and_uses_it_again),
                                        TEST(ofi_leaves_an_interface_that_goes_down_and_uses_it_again),
-                                       TEST(an_abandoned_attempt_to_connect_gives_its_socket_back)};
+                                       TEST(an_abandoned_attempt_to_connect_gives_its_socket_back),
+                                       TEST(an_abandoned_attempt_whose_connection_was_reset_gives_its_socket_back)};
     return RUN_TESTS(tests, argc, argv);
 }

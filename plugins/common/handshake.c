@@ -1,5 +1,6 @@
 #include "plugins/common/handshake.h"
 
+#include "plugins/common/clock.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
 #include "plugins/common/loopback.h"
@@ -12,7 +13,6 @@
 #include <string.h>
 #include <strings.h>
 #include <sys/random.h>
-#include <time.h>
 
 enum { TICKET_BYTES = 16, MAX_CALLERS = 16 };
 
@@ -23,14 +23,14 @@ struct handle {
 };
 _Static_assert(sizeof(struct handle) == TUTTI_HANDSHAKE_HANDLE_BYTES, "the handle has changed size");
 
-enum { ABANDONED_SECONDS = 10 };
+enum { ABANDONED_MS = 10000 };
 
 struct attempt {
     struct attempt *next;
     struct handle handle;
     int fd; /* -1 between tries */
     size_t sent;
-    time_t polled_at;
+    double checked_ms; /* when it was last polled, or found to have a live socket */
     struct tutti_retry retry;
 };
 
@@ -98,11 +98,15 @@ static int send_ticket(struct attempt *attempt) {
     return errno;
 }
 
-/* A caller that probes a dead link gives many attempts up. One that has sent nothing can begin again if it is wanted.
- */
-static void drop_abandoned(struct tutti_dialer *dialer, time_t now) {
+/* A caller that probes a dead link gives many attempts up. One can begin again if it is wanted after all, unless the
+ * listener may have taken its connection and be using it. */
+static void drop_abandoned(struct tutti_dialer *dialer) {
+    const double now = tutti_plugin_now_ms();
     for (struct attempt **place = &dialer->attempts, *attempt; (attempt = *place);) {
-        if (attempt->sent || now - attempt->polled_at < ABANDONED_SECONDS) {
+        bool is_stale = now - attempt->checked_ms >= ABANDONED_MS;
+        if (is_stale)
+            attempt->checked_ms = now;
+        if (!is_stale || (attempt->sent && attempt->fd >= 0 && !tutti_tcp_has_ended(attempt->fd))) {
             place = &attempt->next;
             continue;
         }
@@ -112,10 +116,8 @@ static void drop_abandoned(struct tutti_dialer *dialer, time_t now) {
     }
 }
 
-/* The same, with retries. On success *fd is the caller's. */
+/* Like send_ticket, with retries. On success *fd is the caller's. */
 static int advance_attempt(struct tutti_dialer *dialer, const struct handle *handle, int *fd) {
-    const time_t now = time(NULL);
-    drop_abandoned(dialer, now);
     struct attempt **place = &dialer->attempts;
     while (*place && memcmp((*place)->handle.ticket, handle->ticket, TICKET_BYTES) != 0)
         place = &(*place)->next;
@@ -126,7 +128,7 @@ static int advance_attempt(struct tutti_dialer *dialer, const struct handle *han
         **place = (struct attempt){.handle = *handle, .fd = -1};
     }
     struct attempt *attempt = *place;
-    attempt->polled_at = now;
+    attempt->checked_ms = tutti_plugin_now_ms();
     int error = tutti_retry_is_due(&attempt->retry) ? send_ticket(attempt) : EAGAIN;
     if (error == EAGAIN)
         return EAGAIN;
@@ -151,6 +153,7 @@ ncclResult_t tutti_dialer_connect(struct tutti_dialer *dialer, const struct tutt
     int fd = -1;
     pthread_mutex_lock(&dialer->lock);
     int error = advance_attempt(dialer, &handle, &fd);
+    drop_abandoned(dialer);
     pthread_mutex_unlock(&dialer->lock);
     if (error == EAGAIN)
         return ncclSuccess;
