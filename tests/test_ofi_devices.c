@@ -214,7 +214,19 @@ static const char *fork_setting_under(const char *release, uint32_t version, con
     return getenv(name) ? getenv(name) : "unset";
 }
 
+static void add_card(const char *name, const char *driver) {
+    assert_succeeded(run_shell("cd /sys/class && mkdir -p drivers/%s infiniband/%s/device && ln -s ../../../drivers/%s "
+                               "infiniband/%s/device/driver",
+                               driver, name, driver, name));
+}
+
 static void start_under_each_kernel(void *argument) {
+    assert_succeeded(run_with_tutti("mkdir class"));
+    assert_true(isolate_network() && isolate_folder("/sys/class", scratch_path("class")));
+    assert_string_equal(fork_setting_under("5.4.0-1", FI_VERSION(1, 20), "FI_EFA_FORK_SAFE"), "unset");
+    add_card("mlx5_0", "mlx5_core");
+    assert_string_equal(fork_setting_under("5.10.2", FI_VERSION(1, 12), "RDMAV_FORK_SAFE"), "unset");
+    add_card("rdmap0s6", "efa");
     assert_string_equal(fork_setting_under("5.13.0", FI_VERSION(1, 20), "FI_EFA_FORK_SAFE"), "unset");
     assert_string_equal(fork_setting_under("5.4.0-1", FI_VERSION(1, 20), "FI_EFA_FORK_SAFE"), "1");
     assert_string_equal(fork_setting_under("5.10.2", FI_VERSION(1, 12), "RDMAV_FORK_SAFE"), "1");
@@ -225,7 +237,9 @@ static void start_under_each_kernel(void *argument) {
     assert_string_equal(fork_setting_under("5.4.0-1", FI_VERSION(1, 20), "FI_EFA_FORK_SAFE"), "unset");
 }
 
-static void efa_is_told_of_forks_only_on_a_kernel_that_needs_it(void **state) {
+static void efa_is_told_of_forks_only_on_a_host_that_needs_it(void **state) {
+    if (!isolation_available())
+        skip();
     run_child(start_under_each_kernel, NULL);
 }
 
@@ -267,7 +281,7 @@ int main(int argc, char **argv) {
         TEST(amd_memory_is_registered_with_its_gpus_index),
         TEST(a_request_that_never_ends_keeps_its_memory_and_costs_only_its_device),
         TEST(one_thread_polls_all_endpoints_and_a_forked_child_gets_its_own),
-        TEST(efa_is_told_of_forks_only_on_a_kernel_that_needs_it),
+        TEST(efa_is_told_of_forks_only_on_a_host_that_needs_it),
         TEST(a_link_that_is_down_is_refused_at_once_until_it_is_back),
     };
     return RUN_TESTS(tests, argc, argv);

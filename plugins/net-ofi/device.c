@@ -8,6 +8,7 @@
 #include "plugins/net-ofi/gpu.h"
 #include "plugins/net-ofi/newer_api.h"
 
+#include <glob.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,10 +32,24 @@ static bool kernel_is_at_least(const char *release) {
     return uname(&system) == 0 && strverscmp(system.release, release) >= 0;
 }
 
+/* A card's name says nothing, since udev renames it. */
+static bool host_has_efa_card(void) {
+    glob_t drivers = {0};
+    bool has_card = false;
+    glob("/sys/class/infiniband/*/device/driver", 0, NULL, &drivers);
+    for (size_t i = 0; i < drivers.gl_pathc && !has_card; i++) {
+        char *driver = realpath(drivers.gl_pathv[i], NULL);
+        has_card = driver && strcmp(strrchr(driver, '/'), "/efa") == 0;
+        free(driver);
+    }
+    globfree(&drivers);
+    return has_card;
+}
+
 /* Before Linux 5.13 the efa provider aborts a process that forks, unless it is told to prepare for that. Preparing
  * costs it its huge pages, and it aborts if those were asked for too. */
 static void let_efa_fork(void) {
-    if (!kernel_is_at_least("5.13") && !tutti_plugin_setting("FI_EFA_USE_HUGE_PAGE"))
+    if (!kernel_is_at_least("5.13") && !tutti_plugin_setting("FI_EFA_USE_HUGE_PAGE") && host_has_efa_card())
         setenv(libfabric.version() >= FI_VERSION(1, 13) ? "FI_EFA_FORK_SAFE" : "RDMAV_FORK_SAFE", "1", 0);
 }
 
