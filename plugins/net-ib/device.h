@@ -15,8 +15,6 @@ enum { IB_MAX_RECEIVES = 8 }; /* buffers in one irecv */
 
 struct ib_device {
     char name[IBV_SYSFS_NAME_MAX];
-    uint8_t port;
-    bool was_routable; /* at init */
     struct ibv_context *context;
     struct ibv_pd *domain;
     ncclNetProperties_v12_t properties;
@@ -26,8 +24,10 @@ struct ib_device {
     struct ib_completion_queue *queues;
     struct ib_pacing pacing;
     unsigned max_completions; /* in one queue */
-    atomic_bool has_failed;   /* the card has reported a fatal error */
-    bool was_down;            /* as the events' thread last logged it */
+    uint8_t port;
+    bool was_routable;      /* at init */
+    atomic_bool has_failed; /* the card has reported a fatal error */
+    bool was_down;          /* as the events' thread last logged it */
 };
 
 /* Succeeds only if there is at least one device. The first caller's settings choose the ports. */
