@@ -105,8 +105,8 @@ static void a_completion_error_names_device_port_peer_and_status(void **state) {
     setenv("NCCL_IB_TIMEOUT", "15", 1);
     const char *log = run_ranks(2, cut_the_link, .before = take_own_device);
     assert_succeeded(run_shell("ip link set port1 master switch"));
-    assert_true(strstr(log, "rxe0 port 1, receiving from 127.0.0.1 (rxe1 port 1, GID 10.77.0.2") ||
-                strstr(log, "rxe1 port 1, receiving from 127.0.0.1 (rxe0 port 1, GID 10.77.0.1"));
+    assert_true(strstr(log, "rxe0 port 1, sending to 127.0.0.1 (rxe1 port 1, GID 10.77.0.2") ||
+                strstr(log, "rxe1 port 1, sending to 127.0.0.1 (rxe0 port 1, GID 10.77.0.1"));
 }
 
 static void a_failed_registration_names_the_bytes_and_the_limit(void **state) {
@@ -114,7 +114,7 @@ static void a_failed_registration_names_the_bytes_and_the_limit(void **state) {
     struct outcome outcome =
         run_with_tutti("ulimit -l 64 && setpriv --bounding-set -ipc_lock tutti run -n 2 -- tutti perf all_reduce");
     assert_status(outcome, 1);
-    assert_contains(outcome.err, "cannot register 1048576 bytes of host memory with rxe");
+    assert_contains(outcome.err, "cannot register 131584 bytes of host memory with rxe");
     assert_contains(outcome.err, "The memlock limit is 65536 bytes");
 }
 

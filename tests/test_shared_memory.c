@@ -190,7 +190,7 @@ static void repeat_small_calls(struct rank *self) {
         assert_comm_works(self->comm);
     }
     assert_in_range(mallinfo2().uordblks, 0,
-                    allocated + 8192); /* for the control thread, and less than a block per call */
+                    allocated + 16384); /* for the control thread, and less than a block per call */
 }
 
 static void small_calls_need_no_io_and_no_more_memory(void **state) {

@@ -39,7 +39,9 @@ struct tutti_range {
 
 /* Returns whether a range that has been sent is certain not to be written again in the call. */
 static inline bool tutti_range_stays(const struct tutti_call *call, const struct tutti_range *range) {
-    return range->buffer == TUTTI_INPUT ? !call->in_place : range->buffer == TUTTI_OUTPUT && !call->has_bias;
+    const bool overwrites_input =
+        call->in_place && (tutti_reduces(call->collective) || call->collective >= TUTTI_ALL_TO_ALL);
+    return range->buffer == TUTTI_INPUT ? !overwrites_input : range->buffer == TUTTI_OUTPUT && !call->has_bias;
 }
 
 enum { TUTTI_LOCAL = -1 };

@@ -94,7 +94,7 @@ static struct tutti_message *queue_piece(struct tutti_net *net, struct tutti_pie
 /* Returns how many pieces are worth having in memory. A socket's kernel has a buffer of its own. */
 static uint64_t useful_depth(const struct tutti_net *net) {
     const size_t per_lane = (size_t)2 * net->streams[true].lane_count;
-    return net->engine->is_sockets ? (net->streams->conn->sends ? 2 : 1) * per_lane : tutti_max(per_lane, TUTTI_FULL_WINDOW);
+    return net->engine->is_sockets ? per_lane : tutti_max(per_lane, TUTTI_FULL_WINDOW);
 }
 
 static const char no_slot[] = "out of memory for a connection's buffers";

@@ -69,12 +69,16 @@ static enum tutti_progress queue_eager(struct tutti_net *net, struct tutti_trans
 
 static enum tutti_progress queue_bulk(struct tutti_net *net, struct tutti_transfer *transfer) {
     tutti_stream_open(&net->streams[true]);
-    if (needs_header(net, transfer) && tutti_eager_write(net, &transfer->envelope, transfer->size, NULL, 0) < 0)
+    const bool begins = needs_header(net, transfer);
+    if (begins && tutti_eager_write(net, &transfer->envelope, transfer->size, NULL, 0) < 0)
         return TUTTI_IDLE;
     transfer->needs_header = false;
     net->through_bulk = transfer->conn->finished + 1;
     tutti_eager_flush(net);
     tutti_stream_post(net->streams);
+    /* A round's own copy of the data then runs one piece ahead, and leaves each in the cache for the socket. */
+    if (begins && net->engine->is_sockets && !transfer->reduced && transfer->size > TUTTI_NET_LONG_PIECE_BYTES)
+        return TUTTI_MOVED;
     enum tutti_progress progress = tutti_bulk_send(net, transfer);
     transfer->is_queued = transfer->ticket;
     return progress;
