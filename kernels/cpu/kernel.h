@@ -20,12 +20,7 @@ struct span {
 };
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): v is being declared */
-#ifdef __OPTIMIZE_SIZE__
-#define UNROLLED
-#else
-#define UNROLLED _Pragma("GCC unroll 4")
-#endif
-#define FOR_EACH_VECTOR(v, span) UNROLLED for (int v = 0; (v) < (span).vectors; (v)++)
+#define FOR_EACH_VECTOR(v, span) _Pragma("GCC unroll 4") for (int v = 0; (v) < (span).vectors; (v)++)
 
 INLINE size_t lanes_of(enum element element) {
     return VECTOR_BYTES / size_of(accumulator_of(element));

@@ -36,6 +36,9 @@ static void prepare(context *fiber, char *stack, void (*run)(void)) {
 }
 #endif
 
+/* Hundreds of blocks may wait at once, so they look less often as the wait goes on. */
+enum { LONGEST_SLEEP_US = 4000 };
+
 struct launch {
     struct launch *next;
     const struct work *work;
@@ -124,7 +127,7 @@ static void run_block(const struct work *work, unsigned block) {
         for (unsigned thread = 0; thread < work->threads && !counts[READY] && !counts[ENDED]; thread++)
             unit->states[thread] = READY;
         if (unit->dozed && ++unit->dozes > DOZES_BEFORE_SLEEP)
-            usleep(100);
+            usleep(unit->dozes < LONGEST_SLEEP_US / 4 ? 100 + 4 * unit->dozes : LONGEST_SLEEP_US);
         else if (unit->dozed)
             sched_yield();
     }
