@@ -74,7 +74,7 @@ static void a_large_call_outlives_a_device(void **state) {
 static void cut_behind_a_header(struct rank *self) {
     check_pattern(self, CALL_BROADCAST, 4 * MIB);
     meet(self);
-    fabric->small_delay = 300 * 1000 * 1000;
+    fabric->small_delay = 300L * 1000 * 1000;
     for (int device = 0; device < 2 && !self->rank; device++)
         if (fabric_device(0, device)->small_messages)
             fabric_device(0, device)->cut_after = fabric_device(0, device)->bytes + MIB;

@@ -53,7 +53,7 @@ static ncclResult_t pass_message(struct way *way, bool arrives) {
 }
 
 static void count(void *argument) {
-    struct way along, across;
+    struct way along = {0}, across = {0};
     void *request = NULL;
     overlook_leaks();
     start_plugin();

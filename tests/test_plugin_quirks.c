@@ -108,7 +108,6 @@ static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
 }
 
 static void exit_now(int number) {
-    overlook_leaks();
     exit(0); /* NOLINT(bugprone-signal-handler,cert-sig30-c): programs do */
 }
 
@@ -119,6 +118,7 @@ static void exit_inside_the_plugin(struct rank *self) {
                      "rank 0 (");
         return;
     }
+    overlook_leaks();
     signal(SIGTERM, exit_now);
     ncclSend(values, TUTTI_LENGTH(values), ncclInt32, 1, self->comm, NULL);
     fail_msg("the signal did not come");

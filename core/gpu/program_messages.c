@@ -104,7 +104,7 @@ static void list_strands(struct tutti_encoder *encoder, const struct tutti_gpu_c
 void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,
                            struct tutti_gpu_layout *layout) {
     struct tutti_gpu_connection_list conns = TAILQ_HEAD_INITIALIZER(conns);
-    const size_t strands_each = tutti_max(NETWORK_STRANDS / 2 / count_messages(gpu, &conns), 1);
+    const size_t strands_each = tutti_max(NETWORK_STRANDS / 2 / tutti_max(count_messages(gpu, &conns), 1), 1);
     const uint32_t network_channels = (uint32_t)tutti_power_of_two_up_to(
         (int)tutti_min(tutti_min(strands_each, NETWORK_CHANNELS), tutti_max(wanted, 1)));
     uint32_t largest_frame = 0;

@@ -85,7 +85,7 @@ static void fill_window(struct tutti_slicing *cut, const struct tutti_topology *
     slice = slice / grain * grain;
     size_t even = divide_up(span, divide_up(span, depth * slice) * depth);
     even = divide_up(tutti_max(even, small >> cut->widest_log2), grain) * grain;
-    cut->slice = tutti_min(tutti_min(slice, even), span);
+    cut->slice = tutti_max(tutti_min(tutti_min(slice, even), span), 1);
     cut->depth = (int)tutti_min(depth, divide_up(span, cut->slice));
 }
 

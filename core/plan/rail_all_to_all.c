@@ -94,7 +94,9 @@ static void add_arrivals(struct tutti_builder *b, const struct turn *turns, int 
         const struct origin origin = origin_of(b, *turn);
         for (int place = origin.first; place < origin.end; place++) {
             const int source = tutti_rank_in_place(b, origin.host, place);
-            const int via = forwards(b) ? tutti_rank_in_place(b, origin.host, tutti_own_place(b) % origin.end) : source;
+            const int via =
+                forwards(b) ? tutti_rank_in_place(b, origin.host, tutti_own_place(b) % tutti_ranks_on(b, origin.host))
+                            : source;
             const struct tutti_block block = tutti_share_with(b, &b->call->received, source);
             const struct tutti_range slot = slot_of(b, landed++, 1 + round % 2), output = tutti_output(block.offset);
             if (receives)

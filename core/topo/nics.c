@@ -29,13 +29,17 @@ static void locate_in_sysfs(const char *path, struct place *place) {
 
 /* Spells an element's nesting as a path like sysfs's, in which a switch takes two parts: a port in, and a port out. */
 static void append_nesting(const struct tutti_topo_file *file, int index, struct place *place) {
-    const struct tutti_topo_element *element = &file->elements[index];
-    if (element->parent < 0) {
-        *place = (struct place){.numa_node = element->numa_node};
-        tutti_append(place->path, sizeof place->path, "/devices/cpu%d", index);
-    } else {
-        append_nesting(file, element->parent, place);
-        tutti_append(place->path, sizeof place->path, "/port%d/%d", index, index);
+    for (int written = -1; written != index;) {
+        int next = index;
+        while (file->elements[next].parent != written)
+            next = file->elements[next].parent;
+        if (written < 0) {
+            *place = (struct place){.numa_node = file->elements[next].numa_node};
+            tutti_append(place->path, sizeof place->path, "/devices/cpu%d", next);
+        } else {
+            tutti_append(place->path, sizeof place->path, "/port%d/%d", next, next);
+        }
+        written = next;
     }
 }
 
@@ -44,7 +48,7 @@ static void append_nesting(const struct tutti_topo_file *file, int index, struct
 static bool locate_in_file(const struct tutti_topo_file *file, const char *path, struct place *place) {
     const char *below = NULL;
     int nearest = -1;
-    for (const char *part = path; *part;) {
+    for (const char *part = path; file->elements && *part;) {
         uint64_t address;
         size_t length = strcspn(part, "/");
         int index = tutti_pci_address_parse(part, length, &address) ? tutti_topo_file_find(file, address) : -1;

@@ -42,7 +42,7 @@ static int shown(struct span span) {
 }
 
 static bool equals(struct span span, const char *start, size_t length) {
-    return span.length == length && memcmp(span.start, start, length) == 0;
+    return span.length == length && (!length || memcmp(span.start, start, length) == 0);
 }
 
 static bool is(struct span span, const char *word) {

@@ -27,7 +27,8 @@ void tutti_topology_price(struct tutti_topology *topology, const struct tutti_se
     sizes->piece = (size_t)256 * KIB;
     sizes->window =
         (int)fit(TUTTI_FULL_WINDOW * network->round / network->byte / (double)sizes->piece, 1, TUTTI_FULL_WINDOW);
-    if ((topology->knows_speed = megabits_per_second)) {
+    topology->knows_speed = megabits_per_second > 0;
+    if (topology->knows_speed) {
         struct tutti_link_figures wire = {(latency_us ? latency_us : usual_latency) + round_overhead, message_overhead,
                                           8 / megabits_per_second};
         sizes->piece = fit(wire.round / wire.byte, (size_t)64 * KIB, MIB);

@@ -27,7 +27,7 @@ ncclResult_t ib_connection_fail(struct ib_connection *connection, ncclResult_t r
     char problem[512], peer_port[160] = "";
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(problem, sizeof problem, format, arguments);
+    vsnprintf(problem, sizeof problem, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized) */
     va_end(arguments);
     if (peer->queue_pairs)
         snprintf(peer_port, sizeof peer_port, " (%.*s port %d, GID %s, LID %d)", (int)sizeof peer->device, peer->device,

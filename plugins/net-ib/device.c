@@ -158,7 +158,7 @@ static void open_best_ports(struct search *search) {
     if (!search->filter)
         search->count = ib_ports_keep_fastest(search->ports, search->count);
     ib_ports_sort(search->ports, search->count);
-    for (size_t i = 0; i < search->count; i++) {
+    for (size_t i = 0; search->ports && i < search->count; i++) {
         const struct ib_port *port = &search->ports[i];
         const char *problem = device_count < IB_MAX_DEVICES ? open_device(port, search->gid) : "too many ports";
         if (problem)

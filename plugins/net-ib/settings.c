@@ -20,7 +20,7 @@ void ib_keep_warning(const char *format, ...) {
     char text[WARNING_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    vsnprintf(text, sizeof text, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized) */
     va_end(arguments);
     pthread_mutex_lock(&lock);
     int place = 0;

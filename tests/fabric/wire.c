@@ -55,7 +55,7 @@ static int64_t count_watched(const char *data, size_t size) {
 /* Gives whether this is the message that cuts the device. */
 static bool count_message(const struct model_connection *connection, const char *data, size_t size) {
     struct model_device *from = &model.fabric->devices[connection->from];
-    int64_t bytes = from->bytes += (int64_t)size, limit = from->cut_after;
+    int64_t bytes = atomic_fetch_add(&from->bytes, (int64_t)size) + (int64_t)size, limit = from->cut_after;
     from->messages++;
     from->small_messages += size <= MODEL_SMALL_BYTES;
     if (connection->from % MODEL_DEVICES != connection->to % MODEL_DEVICES)

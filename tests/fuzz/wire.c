@@ -108,7 +108,7 @@ static void feed_control(int mode, const uint8_t *data, size_t size) {
     comm->nranks = RANKS;
     tutti_peer_info_fill(&info, &comm->settings, comm->network.name);
     require(!tutti_control_open(control, &rendezvous.root, 0, RANKS, &comm->health));
-    require(!tutti_peers_open(&comm->peers, &info));
+    require(!tutti_peers_open(&comm->peers, (const struct tutti_topology *[]){&comm->topology, NULL}, &info));
     tutti_join_begin(&control->join, &control->oob, &info,
                      &(struct tutti_join_args){.nranks = RANKS, .rendezvous_list = &rendezvous, .rendezvous_count = 1},
                      0);

@@ -31,7 +31,8 @@ void use_model_network(int devices, int latency_us) {
     setenv("MODEL_NET_DEVICES", format_text("%d", devices), 1);
     setenv("MODEL_NET_LATENCY_US", format_text("%d", latency_us), 1);
     setenv("MODEL_NET_GPU", "0", 1);
-    setenv("MODEL_NET_RAILS", getenv("NCCL_CROSS_NIC") && *getenv("NCCL_CROSS_NIC") == '0' ? "1" : "0", 1);
+    const char *cross_nic = getenv("NCCL_CROSS_NIC");
+    setenv("MODEL_NET_RAILS", cross_nic && *cross_nic == '0' ? "1" : "0", 1);
     unsetenv("MODEL_NET_CUT");
 }
 

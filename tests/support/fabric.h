@@ -5,7 +5,9 @@
 #include "tests/fabric/model.h"
 #include "tests/support/pattern.h"
 
-enum { KIB = 1 << 10, MIB = 1 << 20, FABRIC_RANKS = 16 };
+#define KIB (1L << 10)
+#define MIB (1L << 20)
+enum { FABRIC_RANKS = 16 };
 enum buffers { HOST_BUFFERS, GPU_BUFFERS, GPU_BUFFERS_DIRECT /* the devices take GPU memory */ };
 
 /* Makes a new fabric, and maps it here. */

@@ -111,7 +111,9 @@ def measure_memory(machine: Machine, way: str, counts: list[int], block: int) ->
     """
     command = [str(machine.build / EXCHANGE), way, str(block), str(LARGE_JOB)]
     settings = {"MODEL_NET_DEVICES": str(RANKS_ON_A_HOST), "MODEL_NET_LATENCY_US": "0"}
-    jobs = [machine.run(command, [divmod(rank, RANKS_ON_A_HOST) for rank in range(count)], settings) for count in counts]
+    jobs = [
+        machine.run(command, [divmod(rank, RANKS_ON_A_HOST) for rank in range(count)], settings) for count in counts
+    ]
     held = [(most_held(job)[0], max(map(int, job.output.split()))) for job in jobs]
     steps = (LARGE_JOB - counts[-1]) / (counts[-1] - counts[-2])
     connections, memory = (

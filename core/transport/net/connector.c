@@ -163,7 +163,8 @@ static void conclude(struct job *job, uint32_t mask) {
     job->note.mask = job->error ? job->error : ncclRemoteError;
     job->note.count = job->count;
     if (!*job->note.cause)
-        strcpy(job->note.cause, job->note.attempt ? "no other network device reaches it" : "connecting gets no answer");
+        snprintf(job->note.cause, sizeof job->note.cause, "%s",
+                 job->note.attempt ? "no other network device reaches it" : "connecting gets no answer");
     for (uint32_t i = 0; i < job->note.lane_count; i++) {
         job->note.comms[i] = mask >> i & 1 ? job->lanes[i].comm : NULL;
         job->lanes[i].comm = mask >> i & 1 ? NULL : job->lanes[i].comm;

@@ -26,19 +26,19 @@ struct tutti_message {
 struct tutti_stream {
     struct tutti_connection *conn;
     bool is_bulk;
+    bool has_failed; /* for good */
+    bool is_busy;    /* it is on the engine's list, through `node` */
+    TAILQ_ENTRY(tutti_stream) node;
     uint64_t queued, posted, completed, retired;
     struct tutti_message messages[TUTTI_STREAM_DEPTH];
-    uint32_t lane_count; /* 0 until it is open */
     struct tutti_lane lanes[TUTTI_MAX_LANES];
+    uint32_t lane_count;                                                            /* 0 until it is open */
     enum { TUTTI_HANDLES_UNKNOWN, TUTTI_HANDLES_NULL, TUTTI_HANDLES_REAL } handles; /* of its first registration */
 
     uint64_t nudged;    /* the count in the last NUDGE */
     int64_t idle_since; /* of a sender with messages under way; also when it failed */
     ncclResult_t error; /* the first on these lanes */
     char *cause;
-    bool has_failed;                /* for good */
-    TAILQ_ENTRY(tutti_stream) node; /* among the engine's busy streams */
-    bool is_busy;
 
     /* The rest is for failover.c. */
     uint32_t attempts, lanes_attempt; /* how many have begun, and which one made the lanes */
