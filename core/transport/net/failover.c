@@ -133,7 +133,7 @@ static void move_to(struct tutti_stream *stream, struct tutti_note *note) {
 
 static uint32_t working_lanes(const struct tutti_note *note) {
     uint32_t mask = 0;
-    for (uint32_t i = 0; i < note->lane_count; i++)
+    for (uint32_t i = 0; i < note->lane_count && i < TUTTI_MAX_LANES; i++)
         mask |= (uint32_t)(note->comms[i] != NULL) << i;
     return mask;
 }
