@@ -255,6 +255,8 @@ static void play(struct rank *self) {
     if (aborts)
         note_time(seconds_now() - start);
     now->aborted += aborts;
+    while (now->mishap == ABORT_PAST_A_STOP && !now->over) /* a SIGCONT would hang the leak check's own stop */
+        usleep(1000);
     /* The roots end in their own time, and libfabric keeps some of its own. */
     while (now->transport != LIBFABRIC && count_descriptors() > descriptors)
         usleep(1000);
