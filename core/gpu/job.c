@@ -8,8 +8,8 @@ struct tutti_run *tutti_job_add_run(struct tutti_gpu *gpu, size_t flow_count) {
     if (!job || !TUTTI_RESERVE(job->runs, job->run_capacity, job->run_count + 1) ||
         !TUTTI_RESERVE(job->flows, job->flow_capacity, job->flow_count + flow_count + 1))
         return NULL;
-    for (size_t i = 0; i < flow_count; i++)
-        job->flows[job->flow_count + i] = (struct tutti_flow){0};
+    /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): room for at least one has been reserved */
+    memset(job->flows + job->flow_count, 0, flow_count * sizeof *job->flows);
     job->runs[job->run_count] = (struct tutti_run){(uint32_t)job->flow_count, .flow_count = (uint32_t)flow_count};
     job->flow_count += flow_count;
     return &job->runs[job->run_count++];
