@@ -50,7 +50,7 @@ class Machine:
         """`places` has each rank's host, and its position on that host."""
         with tempfile.NamedTemporaryFile(dir="/dev/shm") as fabric:
             environment = {
-                **os.environ,
+                **{name: value for name, value in os.environ.items() if not name.startswith("MODEL_NET_")},
                 "NCCL_SOCKET_IFNAME": "lo",
                 "NCCL_NET": "Model",
                 "NCCL_NET_PLUGIN": str(self.build / PLUGIN),
