@@ -6,8 +6,8 @@
  * The *bulk* stream opens with the first large transfer, and carries bare pieces. A call's header goes ahead of them on
  * the eager stream, and no piece is used before it has been checked. Both ends know the pieces' sizes, so the receiver
  * posts them as soon as it knows of the transfer. Pieces go through slots of a pool, since the ABI cannot cancel a
- * request. They use the program's own memory if that is registered, or need not be, and if the plugin promises that
- * closing ends its requests.
+ * request. They use the program's own host memory if that is registered, or need not be, and if the plugin promises
+ * that closing ends its requests.
  *
  * Unless a function says otherwise, only the thread that runs a back end's transfers calls it. */
 #ifndef TUTTI_TRANSPORT_NET_NET_H
