@@ -82,6 +82,29 @@ static void an_interface_that_goes_down_is_left_and_used_again(void **state) {
     assert_job_outlives(6, take_down, bring_up);
 }
 
+/* The data arrives, so the receiver has no reason to suspect the link. */
+static void send_without_acknowledgements(struct rank *self) {
+    static char message[3 * 64 * 1024];
+    for (int left = 20; left >= 0; left--) {
+        if (!self->rank && !left)
+            configure_network("nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; };"
+                              "add rule inet cut in iifname " VICTIM " drop'");
+        memset(message, self->rank ? 0 : left + 1, sizeof message);
+        assert_ok(self->rank ? ncclRecv(message, sizeof message, ncclInt8, 0, self->comm, NULL)
+                             : ncclSend(message, sizeof message, ncclInt8, 1, self->comm, NULL));
+        for (size_t i = 0; i < sizeof message; i++)
+            assert_int_equal(message[i], left + 1);
+        meet(self);
+    }
+    await_failover_warning(self);
+}
+
+static void a_sender_leaves_a_link_that_loses_only_its_last_acknowledgement(void **state) {
+    join_hosts();
+    assert_warned_once_of_failover(run_ranks(2, send_without_acknowledgements, .before = enter_host));
+    network_pair_destroy(&pair);
+}
+
 static void use_ofi(const char *provider) {
     if (access(built_path("lib/tutti/librccl-net-ofi.so"), F_OK) != 0)
         skip();
@@ -156,6 +179,7 @@ static void an_abandoned_attempt_whose_connection_was_reset_gives_its_socket_bac
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {TEST(a_link_that_goes_silent_in_mid_call_is_left_and_used_again),
                                        TEST(an_interface_that_goes_down_is_left_and_used_again),
+                                       TEST(a_sender_leaves_a_link_that_loses_only_its_last_acknowledgement),
                                        TEST(ofi_leaves_a_link_that_goes_silent_in_mid_call_and_uses_it_again),
                                        TEST(ofi_leaves_an_interface_that_goes_down_and_uses_it_again),
                                        TEST(an_abandoned_attempt_to_connect_gives_its_socket_back),

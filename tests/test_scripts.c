@@ -229,7 +229,7 @@ static void ci_adds_up_its_stages(void **state) {
     struct outcome outcome = run_ci("", "echo '5 passed, 0 failed'");
     assert_succeeded(outcome);
     assert_contains(outcome.out, "test: CI=true werror=1\n");
-    assert_contains(outcome.out, "test: CI=true sanitize=address -scripts -growth\n");
+    assert_contains(outcome.out, "test: CI=true sanitize=address -scripts\n");
     assert_contains(outcome.out, "test: CI=true sanitize=thread ");
     assert_string_equal(last_line(outcome.out), "149 passed, 0 failed\n");
 }

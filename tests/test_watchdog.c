@@ -74,6 +74,7 @@ static void wait_in_a_chain(struct rank *self) {
     assert_contains(ncclGetLastError(NULL), blame);
     assert_lacks(ncclGetLastError(NULL), "and by");
     kill(pid, SIGCONT);
+    meet(self); /* a late SIGCONT would hang the leak check's own stop */
 }
 
 static void a_stall_is_traced_to_the_rank_that_is_late(void **state) {

@@ -2,6 +2,7 @@
 
 #include "plugins/common/clock.h"
 #include "plugins/common/host.h"
+#include "plugins/net-ofi/receipts.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -209,6 +210,7 @@ ncclResult_t ofi_connection_close(void *comm) {
     ofi_endpoint_cancel(endpoint, &connection->hearing);
     if (!connection->sends) {
         LIST_REMOVE(connection, among_receivers);
+        ofi_receipts_drop(connection);
         for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++)
             ofi_endpoint_cancel(endpoint, &connection->requests[i]);
     }

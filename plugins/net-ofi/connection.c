@@ -3,6 +3,7 @@
 #include "plugins/common/clock.h"
 #include "plugins/common/host.h"
 #include "plugins/net-ofi/closing.h"
+#include "plugins/net-ofi/receipts.h"
 
 #include <rdma/fi_rma.h>
 #include <stdio.h>
@@ -105,7 +106,8 @@ static ncclResult_t prepare(struct ofi_connection *connection, const struct ofi_
     struct ofi_endpoint *endpoint = connection->endpoint;
     /* A sender's id follows from the handle, so that the welcome for a withdrawn connection reaches its successor. */
     uint64_t id = (handle ? handle->ticket : ++endpoint->last_id) & OFI_ID_MASK;
-    connection->own = (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, id, endpoint->name};
+    connection->own = (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, id, endpoint->name,
+                                            ofi_receipts_wanted_from(endpoint->device)};
     if (handle && memcmp(handle->protocol, PROTOCOL, sizeof handle->protocol) != 0)
         return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "the peer's handle is not from this version of this plugin");
     if (!handle && getentropy(&connection->own.ticket, sizeof connection->own.ticket) != 0)
@@ -231,7 +233,7 @@ static void free_bounce(struct ofi_request *request) {
 
 static ncclResult_t begin_transfer(struct ofi_connection *connection, struct ofi_request *request, void *data,
                                    size_t size, struct ofi_region *region) {
-    *request = (struct ofi_request){.size = size, .region = region, .data = data};
+    *request = (struct ofi_request){.size = size, .number = connection->messages + 1, .region = region, .data = data};
     if (size && !region && connection->endpoint->device->bounces && !(request->bounce = malloc(size)))
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a message of %zu bytes", size);
     if (request->bounce && connection->sends)
@@ -240,6 +242,8 @@ static ncclResult_t begin_transfer(struct ofi_connection *connection, struct ofi
         post(connection, request, connection->sends, OFI_DATA, request->bounce ? request->bounce : data);
     if (request->state == OFI_FREE)
         free_bounce(request);
+    else
+        connection->messages++;
     return result;
 }
 
@@ -337,7 +341,9 @@ ncclResult_t ofi_test(void *handle, int *done, int *size) {
         ofi_endpoint_poll(endpoint);
     if (!result)
         result = judge(request, request->connection->sends);
-    *done = !result && request->state == OFI_ENDED;
+    *done = 0;
+    if (!result && request->state == OFI_ENDED)
+        result = ofi_receipts_test(request, done);
     if (*done && size)
         *size = is_flush(request) ? 0 : (int)request->size;
     if (*done && request->bounce && request->is_receive)

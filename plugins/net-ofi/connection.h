@@ -12,10 +12,12 @@ struct ofi_greeting {
     char protocol[8];
     uint64_t ticket, id;
     struct ofi_name name;
+    uint16_t receipts_from; /* a sender's wish; see receipts.h */
 };
 _Static_assert(sizeof(struct ofi_greeting) == NCCL_NET_HANDLE_MAXSIZE, "the greeting has padding");
 
-/* A tag has the 40 bits that cxi has at least: a kind, and the id of the end that receives it. A farewell has no id. */
+/* A tag has the 40 bits that cxi has at least: a kind, and the id of the end that receives it. A farewell has no id.
+ * A receipt is data for the sender. */
 enum ofi_kind { OFI_HELLO, OFI_DATA, OFI_WELCOME, OFI_FAREWELL };
 #define OFI_ID_MASK (((uint64_t)1 << 38) - 1)
 
@@ -32,11 +34,12 @@ enum { OFI_REQUESTS = 2 * NCCL_NET_MAX_REQUESTS };
 
 struct ofi_connection {
     struct ofi_connection *next; /* among those that are being made, or that linger */
-    LIST_ENTRY(ofi_connection) among_receivers;
+    LIST_ENTRY(ofi_connection) among_receivers, among_owing;
     struct ofi_endpoint *endpoint;
     bool sends;
     bool knows_peer, is_open, owes_farewell;
     double greeted_ms, farewell_due_ms;
+    uint64_t messages, receipted, owed; /* how many have been posted, are covered by receipts, and should be */
     fi_addr_t peer_address;
     struct ofi_greeting peer, heard, own;
     struct ofi_farewell farewell; /* follows `own`, and is in its region */

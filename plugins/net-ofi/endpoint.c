@@ -4,6 +4,7 @@
 #include "plugins/net-ofi/closing.h"
 #include "plugins/net-ofi/newer_api.h"
 #include "plugins/net-ofi/poller.h"
+#include "plugins/net-ofi/receipts.h"
 
 #include <errno.h>
 #include <rdma/fi_cm.h>
@@ -60,6 +61,8 @@ static void end_request(struct ofi_endpoint *endpoint, struct ofi_request *reque
     request->state = OFI_ENDED;
     request->error = error;
     request->provider_error = provider_error;
+    if (request->is_receive && request->number)
+        ofi_receipts_note(request);
 }
 
 static void read_completions(struct ofi_endpoint *endpoint) {
@@ -69,9 +72,9 @@ static void read_completions(struct ofi_endpoint *endpoint) {
         count = fi_cq_read(endpoint->completions, entries, POLL_BATCH);
         for (ssize_t i = 0; i < count; i++) {
             struct ofi_request *request = entries[i].op_context;
-            end_request(endpoint, request, 0, 0);
             if (entries[i].flags & FI_RECV)
                 request->size = entries[i].len;
+            end_request(endpoint, request, 0, 0);
         }
         struct ofi_cq_err_entry entry = {0};
         struct fi_cq_err_entry *failure = &entry.known;
@@ -89,6 +92,7 @@ static void read_completions(struct ofi_endpoint *endpoint) {
 
 void ofi_endpoint_poll(struct ofi_endpoint *endpoint) {
     read_completions(endpoint);
+    ofi_receipts_send_due(endpoint);
     if (++endpoint->polls < POLLS_PER_ADVANCE)
         return;
     endpoint->polls = 0;

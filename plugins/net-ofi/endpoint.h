@@ -13,7 +13,7 @@
 
 struct ofi_name {
     uint16_t size;
-    char bytes[102]; /* what a handle has room for */
+    char bytes[100]; /* what a handle has room for */
 };
 
 struct ofi_request {
@@ -23,6 +23,7 @@ struct ofi_request {
     int error, provider_error;                                    /* a positive fi_errno value, or 0 */
     bool is_receive;
     size_t size;
+    uint64_t number; /* among the connection's messages, from 1; 0 if it is for none of them */
     struct ofi_region *region;
     void *bounce, *data;   /* the plugin's buffer, if the provider has that in place of the caller's `data` */
     uint64_t address, key; /* of what a flush reads */
@@ -45,6 +46,8 @@ struct ofi_endpoint {
     uint64_t last_id, last_key;
     size_t receives; /* that are posted */
     unsigned polls;  /* since the last that advanced closing */
+
+    LIST_HEAD(, ofi_connection) owing; /* receivers that have a receipt to send */
 
     /* These are for closing.c. */
     LIST_HEAD(, ofi_connection) receivers; /* that are open */

@@ -161,6 +161,8 @@ static bool sweep(struct tutti_engine *engine, bool drains) {
             report_if_due(stream);
         else if (conn->sends && (!stream->is_bulk || engine->is_for_gpu))
             nudge_if_stuck(stream, moved, is_message || drains ? NUDGE_AFTER : NUDGE_COLLECTIVE_AFTER);
+        if (conn->sends && !engine->completes_locally)
+            tutti_stream_watch_sends(stream);
         if (conn->sends && !stream->lane_count)
             tutti_connector_check(engine->peers->connector);
         tutti_engine_watch(stream);

@@ -1,4 +1,5 @@
 /* Opens a stream, moves it to other devices when one fails, and moves it back. note.h has the protocol. */
+#include "core/bootstrap/outage.h"
 #include "core/transport/net/engine.h"
 
 #include <stdio.h>
@@ -10,6 +11,8 @@
  * memory that has been reused. So the sender waits until the plugin has given its dead lanes up, and the receiver gives
  * the writes on the live ones this long. */
 #define LANDING_TIME (100 * TUTTI_MILLISECOND)
+
+static const char unacknowledged[] = "the link does not acknowledge what has arrived";
 
 static const struct tutti_peers *peers_of(const struct tutti_stream *stream) {
     return stream->conn->peer->peers;
@@ -261,6 +264,31 @@ static void on_stall(struct tutti_stream *stream) {
     tutti_stream_break(stream, tutti_stream_lane(stream, stream->completed)->rails);
 }
 
+void tutti_stream_watch_sends(struct tutti_stream *stream) {
+    const struct tutti_event_loop *loop = &peers_of(stream)->oob->loop;
+    if (stream->watched != stream->completed || stream->completed == stream->posted || !is_settled(stream)) {
+        stream->watched = stream->completed;
+        stream->watched_since = stream->overdue_looks = 0;
+        return;
+    }
+    const int64_t now = tutti_now(), interval = tutti_later(tutti_outage_failover_time(loop) / 2, TUTTI_SECOND);
+    if (!stream->watched_since)
+        stream->watched_since = now;
+    if (now - stream->watched_since < interval || !loop->host_timeout || stream->conn->peer->has_left)
+        return;
+    stream->watched_since = now;
+    if (stream->tally <= stream->completed) {
+        if (!stream->awaits_tally)
+            tell(stream, (struct tutti_note){.kind = TUTTI_NOTE_QUERY});
+        stream->awaits_tally = true;
+    } else if (may_fail_over(stream) && close_ends_requests(stream)) {
+        tutti_stream_note_error(stream, ncclRemoteError, unacknowledged);
+        tutti_stream_break(stream, tutti_stream_lane(stream, stream->completed)->rails);
+    } else if (++stream->overdue_looks * interval >= tutti_outage_limit(loop)) {
+        fail(stream, ncclSystemError, unacknowledged);
+    }
+}
+
 /* The receiver could not set up the lanes of the attempt that is under way. */
 static void on_refusal(struct tutti_stream *stream, const struct tutti_note *note) {
     stream->is_asking = stream->awaits_resume = false;
@@ -295,5 +323,10 @@ void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note) {
         on_stall(stream);
     } else if (note->kind == TUTTI_NOTE_NUDGE) {
         stream->nudged = note->count;
+    } else if (note->kind == TUTTI_NOTE_QUERY) {
+        tell(stream, (struct tutti_note){TUTTI_NOTE_TALLY, .count = stream->completed});
+    } else if (note->kind == TUTTI_NOTE_TALLY) {
+        stream->tally = note->count;
+        stream->awaits_tally = false;
     }
 }

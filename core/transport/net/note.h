@@ -20,7 +20,9 @@ enum tutti_note_kind {
     TUTTI_NOTE_OFFER,  /* `mask` has the rails to avoid, and `addresses` are those of the sender's sockets */
     TUTTI_NOTE_SWITCH, /* `mask` has the lanes to use, if any. `count` messages are known to have arrived. */
     TUTTI_NOTE_NUDGE,  /* the sender is stuck with `count` messages, which the receiver should take in advance */
+    TUTTI_NOTE_QUERY,  /* the sender's oldest send is taking long */
     TUTTI_NOTE_ANSWER, /* from here on, notes go to the sender */
+    TUTTI_NOTE_TALLY,  /* the reply to a QUERY: `count` messages have arrived */
     TUTTI_NOTE_RESUME,
     TUTTI_NOTE_BROKEN, /* the lanes on the rails in `mask` have failed, or could not be accepted */
     TUTTI_NOTE_DETOUR, /* to rank 0, which prints one warning for the whole job */

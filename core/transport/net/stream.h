@@ -47,6 +47,10 @@ struct tutti_stream {
     uint32_t avoided, refused; /* rails: all that have failed, and those on which the receiver's plugin has given up */
     uint32_t fruitless;        /* failovers since a message last arrived */
     int64_t probe_at, probe_pause, move_at;
+    uint64_t watched, tally; /* the oldest send at the last look, and the count in the last TALLY */
+    int64_t watched_since;
+    uint32_t overdue_looks;
+    bool awaits_tally;
 };
 
 static inline struct tutti_message *tutti_stream_message(struct tutti_stream *stream, uint64_t number) {
@@ -86,6 +90,8 @@ void tutti_stream_open(struct tutti_stream *stream);
 void tutti_stream_break(struct tutti_stream *stream, uint32_t rails);
 /* Takes the next step of a failover or of the way back, if one is due. */
 void tutti_stream_steer(struct tutti_stream *stream);
+/* Finds a link that has died between a message's arrival and its acknowledgement, which the receiver cannot notice. */
+void tutti_stream_watch_sends(struct tutti_stream *stream);
 /* Acts on a note. It takes the comms that it uses out of a CONNECTED note. */
 void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note);
 
