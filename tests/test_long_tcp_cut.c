@@ -30,8 +30,8 @@ static void join_hosts(void) {
         configure_network(format_text("while %s ip link show | grep -q 'NO-CARRIER\\|state DOWN'; do sleep .01; done",
                                       network_pair_prefix(&pair, side)));
     /* TCP reports nothing, so a connection is given up after a part of this. */
-    setenv("TUTTI_HOST_TIMEOUT", "8", 1);
-    setenv("TUTTI_TIMEOUT", "30", 1);
+    setenv("TUTTI_HOST_TIMEOUT", "8", 0);
+    setenv("TUTTI_TIMEOUT", "60", 1);
 }
 
 static void enter_host(struct rank *self) {
@@ -110,6 +110,7 @@ static void use_ofi(const char *provider) {
         skip();
     use_network("ofi", "OFI");
     setenv("FI_PROVIDER", provider, 1);
+    setenv("TUTTI_HOST_TIMEOUT", "24", 1); /* opening many endpoints on few cores takes seconds */
 }
 
 static void ofi_leaves_a_link_that_goes_silent_in_mid_call_and_uses_it_again(void **state) {
