@@ -21,6 +21,7 @@ static void ofi_works_over_verbs(void **state) {
     setenv("FI_PROVIDER", "verbs;ofi_rxm", 1);
     setenv("FI_UNIVERSE_SIZE", "16", 1);
     setenv("TUTTI_NET_DEVICES", "1", 1);
+    setenv("TUTTI_HOST_TIMEOUT", "300", 1); /* an emulated CPU takes long to open an endpoint, which is no failure */
     long before = packets_received(0) + packets_received(1);
     assert_conforms("ofi -r sizes -r order -r requests-in-flight -r closing");
     assert_matrix_passes(MIB / 4);

@@ -380,6 +380,7 @@ static void closing_a_stuck_sender_loses_no_completed_message(void **state) {
 
 /* ofi_rxm ends a large receive only after an exchange that follows the send's end, and that a cut link would stop. */
 static void finish_sends_of_each_size(void *as_card) {
+    enum { IN_ONE_PIECE = 16384 }; /* such a send must not wait for its receive to be posted */
     struct pair pair = start_with_two_devices(as_card), far = start_plugin(NULL);
     char handle[NCCL_NET_HANDLE_MAXSIZE], *from = map_buffer(), *to = map_buffer();
     void *listener, *sender = NULL, *receiver = NULL;
@@ -391,7 +392,9 @@ static void finish_sends_of_each_size(void *as_card) {
     far.plugin->closeListen(listener);
     far.sender = sender;
     far.receiver = receiver;
-    for (size_t size = LARGE; size; size /= 2) {
+    await(&far, post_send(&far, from, IN_ONE_PIECE));
+    await(&far, try_receive(&far, to, IN_ONE_PIECE));
+    for (size_t size = LARGE / 2 + 1; size > IN_ONE_PIECE; size = (size + 1) / 2) {
         struct ofi_request *receive = try_receive(&far, to, size);
         void *send = post_send(&far, from, size);
         bool has_arrived = false;
@@ -401,7 +404,7 @@ static void finish_sends_of_each_size(void *as_card) {
             has_arrived = receive->state == OFI_ENDED;
             pthread_mutex_unlock(&far.receiver->endpoint->lock);
         }
-        assert_true(has_arrived || size <= far.sender->endpoint->device->info->tx_attr->inject_size);
+        assert_true(has_arrived);
         await(&far, receive);
     }
     disconnect(&far);

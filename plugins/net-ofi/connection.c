@@ -107,7 +107,7 @@ static ncclResult_t prepare(struct ofi_connection *connection, const struct ofi_
     /* A sender's id follows from the handle, so that the welcome for a withdrawn connection reaches its successor. */
     uint64_t id = (handle ? handle->ticket : ++endpoint->last_id) & OFI_ID_MASK;
     connection->own = (struct ofi_greeting){PROTOCOL, handle ? handle->ticket : 0, id, endpoint->name,
-                                            ofi_receipts_wanted_from(endpoint->device)};
+                                            endpoint->device->receipts_from};
     if (handle && memcmp(handle->protocol, PROTOCOL, sizeof handle->protocol) != 0)
         return TUTTI_PLUGIN_FAIL(ncclInvalidUsage, "the peer's handle is not from this version of this plugin");
     if (!handle && getentropy(&connection->own.ticket, sizeof connection->own.ticket) != 0)

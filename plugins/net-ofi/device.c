@@ -7,6 +7,7 @@
 #include "plugins/net-ofi/endpoint.h"
 #include "plugins/net-ofi/gpu.h"
 #include "plugins/net-ofi/newer_api.h"
+#include "plugins/net-ofi/receipts.h"
 
 #include <glob.h>
 #include <pthread.h>
@@ -231,6 +232,7 @@ static ncclResult_t find_devices(void) {
             add_device(offer, gpu_kind, version);
     for (struct ofi_device *device = devices; device < devices + device_count; device++) {
         device->may_fail_over = device_count > 1;
+        device->receipts_from = device->may_fail_over ? ofi_receipts_wanted_from(device->info) : 0;
         device->bounces = device->may_fail_over && ofi_provider_only_copies(device->info) &&
                           !(device->info->domain_attr->mr_mode & FI_MR_LOCAL);
     }

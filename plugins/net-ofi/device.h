@@ -16,6 +16,8 @@ struct ofi_device {
     bool flushes;                /* after receives into GPU memory */
     bool may_fail_over; /* there are other devices, so a connection may close in mid-transfer while others go on */
     bool bounces;       /* host data goes through the plugin's own buffers, which the provider may keep after a close */
+
+    uint16_t receipts_from; /* see receipts.h */
     ncclNetProperties_v12_t properties;
 };
 

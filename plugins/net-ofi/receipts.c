@@ -1,13 +1,22 @@
 #include "plugins/net-ofi/receipts.h"
 
+#include "plugins/common/host.h"
+
 #include <rdma/fi_tagged.h>
+#include <stdlib.h>
 #include <string.h>
 
-/* A message that could be injected goes in one piece. */
-uint16_t ofi_receipts_wanted_from(const struct ofi_device *device) {
-    const size_t small = device->info->tx_attr->inject_size;
-    if (!device->may_fail_over || !strstr(device->info->fabric_attr->prov_name, "ofi_rxm"))
+enum { RXM_BUFFER_BYTES = 16384, RXM_MOST_SEGMENTS = 8 };
+
+/* Smaller messages need no posted receive, and must stay that way. They fit one of the provider's buffers, or go in
+ * segments, which it may not use over TCP. */
+uint16_t ofi_receipts_wanted_from(const struct fi_info *info) {
+    const char *buffer = tutti_plugin_setting("FI_OFI_RXM_BUFFER_SIZE");
+    size_t small = buffer ? strtoul(buffer, NULL, 0) : RXM_BUFFER_BYTES;
+    if (!strstr(info->fabric_attr->prov_name, "ofi_rxm"))
         return 0;
+    if (!ofi_provider_only_copies(info) && !tutti_plugin_setting("FI_OFI_RXM_SAR_LIMIT"))
+        small *= RXM_MOST_SEGMENTS;
     return small < UINT16_MAX ? (uint16_t)(small + 1) : UINT16_MAX;
 }
 

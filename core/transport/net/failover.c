@@ -328,5 +328,6 @@ void tutti_stream_heed(struct tutti_stream *stream, struct tutti_note *note) {
     } else if (note->kind == TUTTI_NOTE_TALLY) {
         stream->tally = note->count;
         stream->awaits_tally = false;
+        stream->watched_since = 0; /* the acknowledgement may be just behind */
     }
 }
