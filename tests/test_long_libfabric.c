@@ -1,4 +1,5 @@
 /* The OFI plugin with libfabric 2, and under older versions of the ABI. libfabric 2 has a small leak of its own. */
+#include "core/util/terms.h"
 #include "tests/support/command.h"
 #include "tests/support/network_trials.h"
 #include "tests/support/ofi.h"
@@ -15,7 +16,7 @@ static void with_libfabric_2(void **state) {
     if (!realpath(LIBFABRIC_2, folder))
         skip();
     setenv("LD_LIBRARY_PATH", folder, 1);
-    for (size_t i = 0; i < sizeof providers / sizeof *providers; i++) {
+    for (size_t i = 0; i < TUTTI_LENGTH(providers); i++) {
         use_provider(providers[i]);
         assert_contains(run_with_tutti("NCCL_DEBUG=INFO tutti info").err,
                         format_text("provider %s, in libfabric 2.", providers[i]));

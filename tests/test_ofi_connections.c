@@ -69,14 +69,14 @@ static struct pair start_plugin(ncclDebugLogger_t logger) {
     return pair;
 }
 
-/* Gives the pair a new connection on device 0. */
-static ncclResult_t try_to_connect(struct pair *pair) {
+/* Gives the pair a new connection on device 0, whose sender belongs to the context `from`. */
+static ncclResult_t try_to_connect(struct pair *pair, void *from) {
     char handle[NCCL_NET_HANDLE_MAXSIZE];
     void *listener, *sender = NULL, *receiver = NULL;
     ncclResult_t result = ncclSuccess;
     assert_int_equal(pair->plugin->listen(pair->context, 0, handle, &listener), 0);
     while (!result && (!sender || !receiver)) {
-        result = sender ? ncclSuccess : pair->plugin->connect(pair->context, 0, handle, &sender, NULL);
+        result = sender ? ncclSuccess : pair->plugin->connect(from, 0, handle, &sender, NULL);
         if (!result && !receiver)
             result = pair->plugin->accept(listener, &receiver, NULL);
     }
@@ -87,7 +87,7 @@ static ncclResult_t try_to_connect(struct pair *pair) {
 }
 
 static struct pair connect_again(struct pair pair) {
-    assert_int_equal(try_to_connect(&pair), 0);
+    assert_int_equal(try_to_connect(&pair, pair.context), 0);
     return pair;
 }
 
@@ -267,7 +267,7 @@ static void fill_the_receive_queue(void *argument) {
     int connections = 0;
     ncclResult_t result;
     overlook_leaks(); /* of the connections */
-    for (; !(result = try_to_connect(&pair)) && connections < 64; connections++) {
+    for (; !(result = try_to_connect(&pair, pair.context)) && connections < 64; connections++) {
         void *oldest = try_receive(&pair, slot, sizeof slot);
         await(&pair, post_send(&pair, "message", sizeof slot));
         await(&pair, oldest);
@@ -382,16 +382,8 @@ static void closing_a_stuck_sender_loses_no_completed_message(void **state) {
 static void finish_sends_of_each_size(void *as_card) {
     enum { IN_ONE_PIECE = 16384 }; /* such a send must not wait for its receive to be posted */
     struct pair pair = start_with_two_devices(as_card), far = start_plugin(NULL);
-    char handle[NCCL_NET_HANDLE_MAXSIZE], *from = map_buffer(), *to = map_buffer();
-    void *listener, *sender = NULL, *receiver = NULL;
-    assert_int_equal(far.plugin->listen(far.context, 0, handle, &listener), 0);
-    while (!sender || !receiver) {
-        assert_int_equal(sender ? 0 : pair.plugin->connect(pair.context, 0, handle, &sender, NULL), 0);
-        assert_int_equal(receiver ? 0 : far.plugin->accept(listener, &receiver, NULL), 0);
-    }
-    far.plugin->closeListen(listener);
-    far.sender = sender;
-    far.receiver = receiver;
+    char *from = map_buffer(), *to = map_buffer();
+    assert_int_equal(try_to_connect(&far, pair.context), 0);
     await(&far, post_send(&far, from, IN_ONE_PIECE));
     await(&far, try_receive(&far, to, IN_ONE_PIECE));
     for (size_t size = LARGE / 2 + 1; size > IN_ONE_PIECE; size = (size + 1) / 2) {
