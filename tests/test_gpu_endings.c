@@ -122,6 +122,37 @@ static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
     run_on_gpus(2, pass_much);
 }
 
+static void enter_gpu_behind_a_gate(struct rank *self) {
+    if (self->rank)
+        unsetenv("QUIRKS");
+    enter_gpu(self);
+}
+
+/* Rank 0's call cannot open its connection, and so returns only once rank 1 has sent and left. */
+static void receive_from_the_departed(struct rank *self) {
+    int *ints = gpu_ints(COUNT, self->rank);
+    assert_ok(pass(self, self->argument, ints, COUNT));
+    if (!self->rank)
+        assert_int_equal(unlink(getenv("QUIRKY_GATE")), 0);
+    assert_ok(await_gpu(self->comm));
+    assert_gpu_ints(ints, COUNT, 1);
+}
+
+static void a_sender_may_leave_while_its_receiver_is_still_connecting(void **state) {
+    static const char *const quirks[] = {"accepts-late", "connects-late", "accepts-late connects-late"};
+    use_small_gpus();
+    use_network(built_path("tests/librccl-net-quirky.so"), "Quirky");
+    setenv("NCCL_NET_GDR_LEVEL", "LOC", 1);
+    setenv("QUIRKY_GATE", scratch_path("gate"), 1);
+    for (size_t i = 0; i < 2 * TUTTI_LENGTH(quirks); i++) {
+        write_file(scratch_path("gate"), "");
+        setenv("QUIRKS", quirks[i / 2], 1);
+        assert_lacks(run_ranks(2, receive_from_the_departed, .before = enter_gpu_behind_a_gate,
+                               .argument = i % 2 ? "as a message" : NULL),
+                     "WARN");
+    }
+}
+
 static void await_departure(struct rank *self) {
     while (!self->comm->peers.by_rank[!self->rank]->has_left)
         usleep(1000);
@@ -309,6 +340,7 @@ int main(int argc, char **argv) {
         TEST(a_stream_goes_on_only_when_its_data_has_been_sent),
         TEST(sends_that_fit_the_slots_do_not_wait_for_their_receives),
         TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
+        TEST(a_sender_may_leave_while_its_receiver_is_still_connecting),
         TEST(a_send_to_a_rank_that_has_left_fails),
         TEST(a_replay_notices_that_a_rank_has_left),
         TEST(a_kernel_notices_a_rank_that_left_in_mid_frame),

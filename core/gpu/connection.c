@@ -251,14 +251,15 @@ static ncclResult_t equip_for_network(struct tutti_gpu_connection *conn) {
     return result ? result : tutti_staging_add_peer(gpu, network->is_direct[false]);
 }
 
-/* The eager streams open now, and so show that the peer is there. The bulk streams open when they are needed. */
-static enum tutti_outcome try_network(struct tutti_gpu_connection *conn) {
+/* The eager streams open now, and so show that the peer is there. The bulk streams open when they are needed. A peer's
+ * ends may open first, so that it can send and leave before these have. The transfers then say what follows. */
+static enum tutti_outcome try_network(struct tutti_gpu_connection *conn, bool had_left) {
     enum tutti_outcome outcome = TUTTI_ACCEPTED;
     for (int sends = 0; sends < 2; sends++) {
         struct tutti_connection *net_conn = connection_of(conn, sends);
         if (!net_conn->transport && tutti_connection_open(net_conn) == TUTTI_FAILED)
             return TUTTI_REFUSED;
-        if (!net_conn->transport || tutti_net_register(net_conn, false, NULL))
+        if (!net_conn->transport || (tutti_net_register(net_conn, false, NULL) && !had_left))
             outcome = TUTTI_PENDING;
     }
     return outcome;
@@ -339,7 +340,7 @@ static void take_step(struct tutti_gpu_connection *conn) {
     while (conn->transport < TUTTI_GPU_NET && (outcome = try_within_host(conn)) == TUTTI_REFUSED)
         conn->transport++;
     if (conn->transport == TUTTI_GPU_NET)
-        outcome = try_network(conn);
+        outcome = try_network(conn, had_left);
     if (outcome == TUTTI_ACCEPTED)
         finish(conn);
     else if (had_left)

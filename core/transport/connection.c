@@ -76,6 +76,12 @@ enum tutti_progress tutti_connection_break(struct tutti_connection *conn, const 
     return report_break(conn, NULL, problem);
 }
 
+void tutti_connection_break_if_peer_stays(struct tutti_connection *conn, const char *problem) {
+    tutti_peers_await_cause(conn->peer->peers, conn->peer->rank);
+    if (!conn->peer->has_left)
+        report_break(conn, NULL, problem);
+}
+
 enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
     if (conn->transport->problem) {

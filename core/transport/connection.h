@@ -8,6 +8,8 @@
 /* These fail the communicator and return TUTTI_FAILED, unless the second finds that its send did arrive. */
 __attribute__((cold)) enum tutti_progress tutti_connection_break(struct tutti_connection *conn, const char *problem);
 __attribute__((cold)) enum tutti_progress tutti_transfer_fail(struct tutti_transfer *transfer);
+/* This is for a stream that no transfer waits on. If its peer has left, none may ever need it. */
+__attribute__((cold)) void tutti_connection_break_if_peer_stays(struct tutti_connection *conn, const char *problem);
 
 /* Only the connection's owner writes its counters. */
 static inline void tutti_increment(_Atomic uint64_t *counter) {

@@ -212,7 +212,7 @@ ncclResult_t tutti_net_register(struct tutti_connection *conn, bool is_bulk_stre
         tutti_network_keep_warning();
     tutti_engine_leave(engine);
     if (has_failed)
-        tutti_connection_break(conn, net->transport.problem);
+        tutti_connection_break_if_peer_stays(conn, net->transport.problem);
     return result;
 }
 

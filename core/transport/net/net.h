@@ -61,7 +61,8 @@ bool tutti_net_add_coalesced(struct tutti_connection *conn, const struct tutti_e
                              size_t size);
 void tutti_net_flush(struct tutti_connection *conn);
 /* Returns ncclInProgress until the stream is open, and then whether its devices take the memory, which may be null. The
- * cause of a refusal is the plugin's last warning. Any thread may call it. */
+ * cause of a refusal is the plugin's last warning. A stream whose peer has left may never open. Any thread may call it.
+ */
 ncclResult_t tutti_net_register(struct tutti_connection *conn, bool is_bulk, struct tutti_net_memory *memory);
 
 #endif
