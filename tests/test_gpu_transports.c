@@ -1,4 +1,5 @@
 /* Sharing memory between simulated GPUs keeps the runtime's rules, and says once why it cannot be done. */
+#include "core/gpu/graph_watch.h"
 #include "tests/support/command.h"
 #include "tests/support/gpu.h"
 #include "tests/support/network_trials.h"
@@ -135,25 +136,84 @@ static bool is_proxy_asleep(void) {
     return is_asleep;
 }
 
-/* A replay makes no call that could wake the proxy. It may be found waiting for a lock now and then. */
-static void watch_the_proxy(struct rank *self) {
+/* The proxy may be found waiting for a lock now and then. */
+static bool is_proxy_mostly_asleep(void) {
     enum { LOOKS = 100 };
-    int *ints = sum_ones(self), asleep = 0;
-    while (!is_proxy_asleep())
-        usleep(1000);
-    void *graph = capture_sums(gpu_stream, self->comm, ints, COUNT, 1);
-    hip(hipGraphLaunch, graph, gpu_stream);
-    assert_gpu_ints(ints, COUNT, self->nranks * self->nranks);
+    int asleep = 0;
     for (int i = 0; i < LOOKS; i++, usleep(1000))
         asleep += is_proxy_asleep();
-    assert_in_range(asleep, 0, LOOKS / 2);
-    hip(hipGraphDestroy, graph);
+    return asleep > LOOKS / 2;
+}
+
+static void await_sleep(void) {
+    while (!is_proxy_mostly_asleep())
+        continue;
+}
+
+/* A replay makes no call that could wake the proxy. */
+static void replay_sum(struct rank *self, void *graph, int *ints, int value) {
+    hip(hipGraphLaunch, graph, gpu_stream);
+    assert_gpu_ints(ints, COUNT, value * self->nranks);
+    assert_false(is_proxy_mostly_asleep());
+}
+
+static void watch_the_proxy(struct rank *self) {
+    int *ints = sum_ones(self);
+    await_sleep();
+    void *graphs[] = {capture_sums(gpu_stream, self->comm, ints, COUNT, 2),
+                      capture_sums(gpu_stream, self->comm, ints, COUNT, 1)};
+    hip(hipGraphDestroy, graphs[0]);
+    replay_sum(self, graphs[1], ints, 2);
+    simulator(sim_release_user_objects)(graphs[1]);
+    await_sleep();
+    replay_sum(self, graphs[1], ints, 4);
+    hip(hipGraphDestroy, graphs[1]);
 }
 
 static void the_proxy_sleeps_only_while_no_kernel_can_need_it(void **state) {
-    use_small_gpus("hip6");
     use_network("socket", "Socket");
+    use_small_gpus("hip7");
     run_on_gpus(2, watch_the_proxy);
+    use_small_gpus("cuda");
+    run_on_gpus(2, watch_the_proxy);
+}
+
+/* The argument names a function that fails once, or is null for a runtime whose user objects end too early. */
+static void replay_an_unwatched_graph(struct rank *self) {
+    int *ints = sum_ones(self);
+    if (self->argument)
+        simulator(sim_fail)(self->argument, 0);
+    void *graph = capture_sums(gpu_stream, self->comm, ints, COUNT, 1);
+    assert_int_equal(simulator(sim_count)().failures, self->argument != NULL);
+    simulator(sim_release_user_objects)(graph);
+    assert_false(is_proxy_mostly_asleep());
+    replay_sum(self, graph, ints, 2);
+    hip(hipGraphDestroy, graph);
+}
+
+static void the_proxy_stays_awake_if_a_graphs_end_cannot_be_known(void **state) {
+    use_network("socket", "Socket");
+    use_small_gpus("hip6");
+    run_on_gpus(2, replay_an_unwatched_graph);
+    use_small_gpus("hip7");
+    run_on_gpus(2, replay_an_unwatched_graph, .argument = "hipUserObjectCreate");
+    run_on_gpus(2, replay_an_unwatched_graph, .argument = "hipGraphRetainUserObject");
+}
+
+static void outlive_the_communicator(struct rank *self) {
+    void *graph = capture_sums(gpu_stream, self->comm, sum_ones(self), COUNT, 1);
+    meet(self);
+    assert_ok(ncclCommDestroy(self->comm));
+    self->comm = NULL;
+    uint64_t ended = tutti_ended_graph_watches;
+    hip(hipGraphDestroy, graph);
+    assert_int_equal(tutti_ended_graph_watches, ended + 1);
+}
+
+static void a_graph_may_be_destroyed_after_its_communicator(void **state) {
+    use_network("socket", "Socket");
+    use_small_gpus("hip7");
+    run_on_gpus(2, outlive_the_communicator);
 }
 
 int main(int argc, char **argv) {
@@ -164,6 +224,8 @@ int main(int argc, char **argv) {
         TEST(another_process_needs_no_peer_access_and_unmaps_before_the_free),
         TEST(partitions_with_one_bus_id_are_different_gpus),
         TEST(the_proxy_sleeps_only_while_no_kernel_can_need_it),
+        TEST(the_proxy_stays_awake_if_a_graphs_end_cannot_be_known),
+        TEST(a_graph_may_be_destroyed_after_its_communicator),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -7,7 +7,9 @@
 #include "tests/support/network_trials.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <tutti/net.h>
+#include <unistd.h>
 
 #define GPU "devices/pci0000:c0/0000:c0:01.1/up/down0/gpu"
 #define DIRECT "straight from GPU memory"
@@ -118,12 +120,50 @@ static void the_kernels_risky_options_get_a_warning_only_with_gpudirect(void **s
     run_in_machine(set_risky_kernel_options);
 }
 
+static bool is_deregistered(size_t bytes) {
+    return strstr(read_file(scratch_path(format_text(".stderr-%d", getpid()))),
+                  format_text("deregisters %zu bytes", bytes));
+}
+
+static void replay_with_a_deregistered_buffer(struct rank *self) {
+    enum { COUNT = 100000, CAPTURE_GLOBAL = 0 };
+    int *ints = gpu_ints(COUNT, 0);
+    void *handle = NULL, *graph = NULL;
+    assert_ok(ncclCommRegister(self->comm, ints, COUNT * sizeof *ints, &handle));
+    hip(hipStreamBeginCapture, gpu_stream, CAPTURE_GLOBAL);
+    assert_ok(self->rank ? ncclSend(ints, COUNT, ncclInt32, 0, self->comm, gpu_stream)
+                         : ncclRecv(ints, COUNT, ncclInt32, 1, self->comm, gpu_stream));
+    hip(hipStreamEndCapture, gpu_stream, &graph);
+    assert_ok(ncclCommDeregister(self->comm, handle));
+    for (int value = 1; value <= 2; value++) {
+        gpu_copy(ints, gpu_ints(COUNT, self->rank * value), COUNT * sizeof *ints);
+        hip(hipGraphLaunch, graph, gpu_stream);
+        assert_gpu_ints(ints, COUNT, value);
+        assert_true(value == 2 || !is_deregistered(COUNT * sizeof *ints));
+        simulator(sim_release_user_objects)(graph);
+        while (self->rank && !is_deregistered(COUNT * sizeof *ints))
+            usleep(1000);
+    }
+    hip(hipGraphDestroy, graph);
+}
+
+static void capture_in_place(void *argument) {
+    use_simulator("hip7");
+    enter_machine();
+    run_on_gpus(2, replay_with_a_deregistered_buffer);
+}
+
+static void the_cards_keep_a_captured_buffer_until_its_graph_ends(void **state) {
+    run_in_machine(capture_in_place);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_card_beyond_the_switches_is_given_no_gpu_memory_and_staging_is_explained),
         TEST(a_topology_file_shows_the_switch_that_a_virtual_machine_hides),
         TEST(on_amd_dma_buf_needs_the_setting_and_a_kernel_for_it),
         TEST(the_kernels_risky_options_get_a_warning_only_with_gpudirect),
+        TEST(the_cards_keep_a_captured_buffer_until_its_graph_ends),
     };
     return RUN_TESTS(tests, argc, argv);
 }

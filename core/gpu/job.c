@@ -62,7 +62,7 @@ static ncclResult_t provide_rings(struct tutti_gpu *gpu, struct tutti_job *job) 
                                           &gpu->staging.handoffs);
 }
 
-ncclResult_t tutti_job_submit(struct tutti_gpu *gpu, bool is_captured, bool is_isolated) {
+ncclResult_t tutti_job_submit(struct tutti_gpu *gpu, hipGraph_t graph, bool is_isolated) {
     struct tutti_job *job = gpu->program.job;
     size_t queues[2] = {0};
     for (const struct tutti_run *run = job->runs; run < job->runs + job->run_count; run++) {
@@ -80,15 +80,25 @@ ncclResult_t tutti_job_submit(struct tutti_gpu *gpu, bool is_captured, bool is_i
         result = tutti_staging_add_queues(gpu, on_device, queues[on_device]);
     if (result)
         return result;
-    job->is_captured = is_captured;
+    job->is_captured = graph;
+    job->watch = graph ? tutti_graph_watch_create(graph) : NULL;
     gpu->program.job = NULL;
     tutti_proxy_add_job(gpu, job);
     return ncclSuccess;
 }
 
-void tutti_job_free(struct tutti_gpu *gpu, struct tutti_job *job) {
-    for (size_t i = 0; i < job->flow_count; i++)
+void tutti_job_retire(struct tutti_gpu *gpu, struct tutti_job *job) {
+    for (size_t i = 0; i < job->flow_count; i++) {
         tutti_net_memory_release(gpu->peers->registry, job->flows[i].memory);
+        job->flows[i].memory = NULL;
+    }
+    tutti_graph_watch_free(job->watch);
+    job->watch = NULL;
+    job->is_retired = true;
+}
+
+void tutti_job_free(struct tutti_gpu *gpu, struct tutti_job *job) {
+    tutti_job_retire(gpu, job);
     free(job->flows);
     free(job->runs);
     free(job);

@@ -7,6 +7,7 @@
 #define TUTTI_GPU_JOB_H
 
 #include "core/gpu/connection.h"
+#include "core/gpu/graph_watch.h"
 #include "core/gpu/staging.h"
 #include "core/plan/plan.h"
 
@@ -34,6 +35,8 @@ struct tutti_run {
 struct tutti_job {
     TAILQ_ENTRY(tutti_job) node;
     bool is_captured;
+    bool is_retired;                 /* its graph has ended, so that it keeps the proxy awake no more */
+    struct tutti_graph_watch *watch; /* of a captured job's graph, until that ends; or null */
     struct tutti_flow *flows;
     struct tutti_run *runs; /* the collectives, and then the queues of messages */
     size_t flow_count, run_count, flow_capacity, run_capacity;
@@ -63,8 +66,10 @@ struct tutti_flow *tutti_job_add_flow(struct tutti_gpu *gpu, struct tutti_flow f
 /* The encoder calls this after each round of a plan. */
 void tutti_job_end_round(struct tutti_job *job);
 /* Gets the memory that the job needs, and gives it to the proxy. Buffers are used in place only if `is_isolated`: no
- * collective of the launch touches another's memory. */
-ncclResult_t tutti_job_submit(struct tutti_gpu *gpu, bool is_captured, bool is_isolated);
+ * collective of the launch touches another's memory. `graph` is null outside a capture. */
+ncclResult_t tutti_job_submit(struct tutti_gpu *gpu, hipGraph_t graph, bool is_isolated);
+/* Lets go of the job's registered buffers and its watch. The job can still run, through staging memory. */
+void tutti_job_retire(struct tutti_gpu *gpu, struct tutti_job *job);
 void tutti_job_free(struct tutti_gpu *gpu, struct tutti_job *job);
 
 #endif

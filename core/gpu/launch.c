@@ -299,8 +299,10 @@ ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint) {
     struct tutti_encoder encoder = {
         .program = &first->program.bytes, .scratch = &first->program.scratch, .width = first->kernel.width};
     struct tutti_gpu_arguments arguments;
-    encoder.result = tutti_gpu_find_capture(launch.stream, &launch.capture);
-    encoder.captured = launch.capture;
+    struct capture capture;
+    encoder.result = inspect(launch.stream, &capture);
+    launch.capture = capture.number;
+    encoder.graph = capture.number ? capture.graph : NULL;
     if (launch.capture)
         FOR_EACH_RANK (gpu, &launch)
             tutti_exports_begin_capture(gpu);

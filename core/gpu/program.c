@@ -33,7 +33,7 @@ uint32_t tutti_encoder_add_work(struct tutti_encoder *encoder, const struct tutt
             (struct tutti_gpu_work){.state = gpu->kernel.state,
                                     .status = gpu->kernel.status_address,
 
-                                    .ticket = encoder->captured ? 0 : gpu->order.tickets + 1};
+                                    .ticket = encoder->graph ? 0 : gpu->order.tickets + 1};
     return offset;
 }
 
@@ -210,7 +210,7 @@ static void add_send(struct writer *writer, const struct tutti_step *step, bool 
     if (zero_copy && connection_to(writer, step->peer)->zero_copy && from->place == TUTTI_GPU_IN_BUFFER &&
         writer->record.largest_frame > TUTTI_GPU_SMALL_BYTES)
         to->detail = tutti_exports_find(connection_to(writer, step->peer), from->address,
-                                        step->count << writer->record.type_log2, writer->encoder->captured);
+                                        step->count << writer->record.type_log2, writer->encoder->graph);
 }
 
 static void add_copy(struct writer *writer, const struct tutti_step *step, const struct tutti_source *source) {
@@ -546,7 +546,7 @@ uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_li
             tutti_encode_messages(encoder, gpu, (uint32_t)tutti_min(gpu->kernel.channels, cus / 2 / members), layout);
         layout->job = (uintptr_t)gpu->program.job;
         if (layout->job && !encoder->result)
-            encoder->result = tutti_job_submit(gpu, encoder->captured, !layout->has_grid_barrier);
+            encoder->result = tutti_job_submit(gpu, encoder->graph, !layout->has_grid_barrier);
         blocks += layout->message_blocks + layout->channels;
         needed_at_once += layout->message_blocks + (layout->runs_at_once ? layout->channels : layout->channels > 0);
     }

@@ -33,7 +33,7 @@ struct tutti_gpu_program {
 /* After a failure, which has been reported, the functions that take an encoder do nothing. */
 struct tutti_encoder {
     struct tutti_gpu_bytes *program, *scratch;
-    bool captured;
+    hipGraph_t graph; /* that the launch is captured in, or null */
     uint32_t width;
     ncclResult_t result;
 };

@@ -68,7 +68,7 @@ static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *g
     memcpy(message.signature, &signature, sizeof signature);
     message.address = operation->sends ? (uintptr_t)operation->input : (uintptr_t)operation->output;
     if (operation->sends && conn->zero_copy && cut.frame_bytes > TUTTI_GPU_SMALL_BYTES)
-        message.remote_address = tutti_exports_find(conn, message.address, bytes, encoder->captured);
+        message.remote_address = tutti_exports_find(conn, message.address, bytes, encoder->graph);
     if (conn->network)
         cut = add_flow(encoder, gpu, conn, operation, network_channels, &message);
     if (!queue->filled)

@@ -23,8 +23,9 @@ struct tutti_proxy {
 
     pthread_mutex_t lock; /* of the jobs */
     TAILQ_HEAD(, tutti_job) jobs;
-    atomic_size_t job_count;
+    atomic_size_t job_count; /* of those that are not retired */
     _Atomic uint64_t jobs_added;
+    uint64_t ended_watches; /* as of the last search for jobs to retire */
 
     /* A job is released when its kernel may end. It is over when the kernel has read what it received too. */
     struct tutti_job *running;
@@ -39,7 +40,8 @@ static void begin_job(struct tutti_gpu *gpu, uint64_t name) {
     pthread_mutex_lock(&proxy->lock);                                  /* so that all of the job is seen */
     struct tutti_job *job = proxy->running = (struct tutti_job *)name; /* NOLINT(performance-no-int-to-ptr) */
     pthread_mutex_unlock(&proxy->lock);
-    proxy->is_released = false;
+    proxy->job_count += job->is_retired;
+    job->is_retired = proxy->is_released = false;
     proxy->launches++;
     for (size_t first = 0, count; first < job->run_count; first += count) {
         count = first ? 1 : tutti_max(job->collective_count, 1);
@@ -63,6 +65,29 @@ static void end_job(struct tutti_gpu *gpu) {
     pthread_mutex_unlock(&proxy->lock);
     proxy->job_count--;
     tutti_job_free(gpu, job);
+}
+
+/* A kernel may still name a job whose graph has ended (graph_watch.h), so the job is not freed. */
+static void retire_jobs(struct tutti_gpu *gpu) {
+    struct tutti_proxy *proxy = gpu->proxy;
+    const uint64_t ended = tutti_ended_graph_watches;
+    if (ended == proxy->ended_watches)
+        return;
+    bool is_complete = true;
+    pthread_mutex_lock(&proxy->lock);
+    TUTTI_FOR_EACH (job, &proxy->jobs, node) {
+        if (!job->watch || !tutti_graph_has_ended(job->watch))
+            continue;
+        if (job == proxy->running) {
+            is_complete = false;
+        } else {
+            tutti_job_retire(gpu, job);
+            proxy->job_count--;
+        }
+    }
+    pthread_mutex_unlock(&proxy->lock);
+    if (is_complete)
+        proxy->ended_watches = ended;
 }
 
 static struct tutti_gpu_connection *connection_for(const struct tutti_gpu *gpu, const struct tutti_connection *conn) {
@@ -201,6 +226,7 @@ static void *serve(void *argument) {
         const bool moved = sweep(gpu, now) || jobs_seen != proxy->jobs_added;
         if (now >= next_reading) {
             read_reports(gpu, now);
+            retire_jobs(gpu);
             next_reading = now + REPORT_INTERVAL;
         }
         if (moved) {

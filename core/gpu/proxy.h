@@ -8,7 +8,7 @@
 struct tutti_proxy;
 
 ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu);
-/* The proxy takes the job over, and stays awake until a kernel has run it, or for good if it is captured. */
+/* The proxy takes the job over, and stays awake until a kernel has run it, or until its graph has ended. */
 void tutti_proxy_add_job(struct tutti_gpu *gpu, struct tutti_job *job);
 /* Tells the proxy of a launch. A call from an exit handler is not cut short by the exit. */
 void tutti_proxy_note_call(struct tutti_proxy *proxy);

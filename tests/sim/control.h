@@ -42,6 +42,10 @@ void sim_add_gate(void *stream, const _Atomic int *gate);
 /* Kernels stop for good at their `count`th store from now of a word that others poll. */
 void sim_freeze_after_posts(int count);
 
+/* Ends a graph's user objects, and leaves it fit to launch. HIP does so to an instance that was updated from a graph,
+ * once that graph is destroyed. */
+void sim_release_user_objects(void *handle);
+
 /* Where a network device would find device memory. Null for any other memory. */
 void *sim_bus_address(const void *pointer);
 

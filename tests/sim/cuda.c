@@ -136,6 +136,13 @@ IN_CONTEXT(cuGraphInstantiateWithFlags, (CUgraphExec *instance, CUgraph graph, u
 IN_CONTEXT(cuGraphLaunch, (CUgraphExec instance, CUstream stream), hipGraphLaunch((hipGraphExec_t)instance, (hipStream_t)stream))
 IN_CONTEXT(cuGraphExecDestroy, (CUgraphExec instance), hipGraphExecDestroy((hipGraphExec_t)instance))
 IN_CONTEXT(cuGraphDestroy, (CUgraph graph), hipGraphDestroy((hipGraph_t)graph))
+ANYWHERE(cuUserObjectCreate, (CUuserObject *object, void *data, CUhostFn destroy, unsigned count, unsigned flags),
+         count != 1 || flags != CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+             ? hipErrorInvalidValue : user_object_create((struct hipUserObject **)object, data, destroy))
+ANYWHERE(cuUserObjectRelease, (CUuserObject object, unsigned count), user_object_release((struct hipUserObject *)object))
+ANYWHERE(cuGraphRetainUserObject, (CUgraph graph, CUuserObject object, unsigned count, unsigned flags),
+         count != 1 || flags != CU_GRAPH_USER_OBJECT_MOVE
+             ? hipErrorInvalidValue : graph_take_user_object((hipGraph_t)graph, (struct hipUserObject *)object))
 /* clang-format on */
 
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name, performance-no-int-to-ptr) */

@@ -3,6 +3,11 @@
 #include <hip/hip_runtime_api.h>
 hipError_t hipGetDevicePropertiesR0600(void *properties, int device);
 int hsa_amd_portable_export_dmabuf(const void *pointer, size_t size, int *fd, uint64_t *offset);
+struct hipUserObject;
+hipError_t hipUserObjectCreate(struct hipUserObject **object, void *data, hipHostFn_t destroy, unsigned count,
+                               unsigned flags);
+hipError_t hipUserObjectRelease(struct hipUserObject *object, unsigned count);
+hipError_t hipGraphRetainUserObject(hipGraph_t graph, struct hipUserObject *object, unsigned count, unsigned flags);
 #pragma GCC visibility pop
 
 #include "kernels/hip/program.h"
@@ -365,6 +370,20 @@ hipError_t hipGraphExecDestroy(hipGraphExec_t instance) {
 
 hipError_t hipGraphDestroy(hipGraph_t graph) {
     return SURE_CALL((graph_destroy(graph), hipSuccess));
+}
+
+/* Only one reference is imitated, which is moved to a graph. */
+hipError_t hipUserObjectCreate(struct hipUserObject **object, void *data, hipHostFn_t destroy, unsigned count,
+                               unsigned flags) {
+    return CALL(count != 1 || flags != 1 ? hipErrorInvalidValue : user_object_create(object, data, destroy));
+}
+
+hipError_t hipUserObjectRelease(struct hipUserObject *object, unsigned count) {
+    return SURE_CALL(count != 1 ? hipErrorInvalidValue : user_object_release(object));
+}
+
+hipError_t hipGraphRetainUserObject(hipGraph_t graph, struct hipUserObject *object, unsigned count, unsigned flags) {
+    return CALL(count != 1 || flags != 1 ? hipErrorInvalidValue : graph_take_user_object(graph, object));
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

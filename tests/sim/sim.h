@@ -98,6 +98,10 @@ hipError_t capture_check_unsafe_call(void);
 extern _Thread_local hipStreamCaptureMode capture_mode;
 hipError_t graph_launch(hipGraph_t graph, hipStream_t stream);
 void graph_destroy(hipGraph_t graph);
+struct hipUserObject;
+hipError_t user_object_create(struct hipUserObject **object, void *data, void (*destroy)(void *));
+hipError_t user_object_release(struct hipUserObject *object);
+hipError_t graph_take_user_object(hipGraph_t graph, struct hipUserObject *object);
 
 /* ---- blocks.c ---- */
 

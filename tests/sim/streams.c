@@ -37,8 +37,16 @@ struct queue {
     uint64_t added, done;
 };
 
+/* It has one reference. */
+struct hipUserObject {
+    struct hipUserObject *next; /* of its graph */
+    void (*destroy)(void *);
+    void *data;
+};
+
 struct ihipGraph {
     unsigned long long id;
+    struct hipUserObject *user_objects;
     bool spoilt;
     hipGraphNode_t newest;
 };
@@ -408,7 +416,34 @@ hipError_t graph_launch(hipGraph_t graph, hipStream_t stream) {
     }
 }
 
+hipError_t user_object_create(struct hipUserObject **object, void *data, void (*destroy)(void *)) {
+    *object = allocate(sizeof **object);
+    **object = (struct hipUserObject){.destroy = destroy, .data = data};
+    return hipSuccess;
+}
+
+hipError_t user_object_release(struct hipUserObject *object) {
+    object->destroy(object->data);
+    free(object);
+    return hipSuccess;
+}
+
+hipError_t graph_take_user_object(hipGraph_t graph, struct hipUserObject *object) {
+    pthread_mutex_lock(&sim_lock);
+    object->next = graph->user_objects;
+    graph->user_objects = object;
+    return unlock_with(hipSuccess);
+}
+
+void sim_release_user_objects(void *handle) {
+    hipGraph_t graph = handle;
+    for (struct hipUserObject *object; (object = graph->user_objects); user_object_release(object))
+        graph->user_objects = object->next;
+}
+
+/* Unlike a real runtime, it does not keep the user objects for the replays that are still running. */
 void graph_destroy(hipGraph_t graph) {
+    sim_release_user_objects(graph);
     for (hipGraphNode_t node; (node = graph->newest); free(node)) {
         graph->newest = node->older;
         free(node->work);

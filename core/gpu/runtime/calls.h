@@ -31,6 +31,7 @@ typedef struct {
 typedef struct hipDeviceProp_t hipDeviceProp_t;
 typedef struct tutti_hip_pointer hipPointerAttribute_t;
 #endif
+typedef struct hipUserObject *hipUserObject_t; /* HIP 5.2's header lacks it */
 
 /* HIP and CUDA have these calls with the same ABI. Each line has the table's member, both names, and the parameters. */
 #define TUTTI_GPU_CALLS(X)                                                                                             \
@@ -73,6 +74,14 @@ typedef struct tutti_hip_pointer hipPointerAttribute_t;
       (hipFunction_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, hipStream_t, void **,      \
        void **))
 
+/* These are the same too, but older versions of HIP lack them. */
+#define TUTTI_GPU_USER_OBJECT_CALLS(X)                                                                                 \
+    X(create_user_object, hipUserObjectCreate, cuUserObjectCreate,                                                     \
+      (hipUserObject_t *, void *, void (*)(void *), unsigned, unsigned))                                               \
+    X(give_user_object, hipGraphRetainUserObject, cuGraphRetainUserObject,                                             \
+      (hipGraph_t, hipUserObject_t, unsigned, unsigned))                                                               \
+    X(release_user_object, hipUserObjectRelease, cuUserObjectRelease, (hipUserObject_t, unsigned))
+
 /* Only one vendor has these calls. Each line has the result, the name and the parameters. */
 #define TUTTI_HIP_CALLS(X)                                                                                             \
     X(hipError_t, hipRuntimeGetVersion, (int *))                                                                       \
@@ -109,6 +118,8 @@ enum {
     TUTTI_GPU_CAPTURE_RELAXED = 2,
     TUTTI_GPU_ADD_NODES = 0,
     TUTTI_GPU_SET_NODES = 1,
+    TUTTI_GPU_USER_OBJECT_NO_SYNC = 1,
+    TUTTI_GPU_USER_OBJECT_MOVE = 1,
 };
 
 enum {

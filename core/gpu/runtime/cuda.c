@@ -28,6 +28,7 @@ static const char *start(void *library) {
     if (!error)
         error = cuda.cuDriverGetVersion(&version);
     tutti_runtime.version = version / VERSION_UNIT;
+    tutti_runtime.has_user_objects = true;
     tutti_runtime.import_flags = TUTTI_CUDA_IMPORT_FLAGS;
     return error ? take_error(error) : NULL;
 }

@@ -5,6 +5,8 @@
 #include <string.h>
 
 enum { VERSION_UNIT = 10000000 };
+/* In ROCm 6.0 and 6.1, a user object ends with its graph, although an instance still runs the graph's kernels. */
+enum { FIRST_WITH_USER_OBJECTS = 60200000 };
 
 static struct {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarations */
@@ -33,6 +35,7 @@ static const char *start(void *library) {
     tutti_runtime.version = version / VERSION_UNIT;
     if (tutti_runtime.version < 5 || tutti_runtime.version > 7)
         return "its version is not 5, 6 or 7";
+    tutti_runtime.has_user_objects = version >= FIRST_WITH_USER_OBJECTS;
     tutti_runtime.import_flags = is_hip5() ? TUTTI_HIP5_IMPORT_FLAGS : TUTTI_HIP6_IMPORT_FLAGS;
     return is_hip5() ? NULL : tutti_runtime_bind(library, &hip.hipGetDeviceProperties, &newer_properties, 1);
 }

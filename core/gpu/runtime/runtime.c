@@ -23,11 +23,17 @@ const char *tutti_runtime_bind(void *library, void *table, const char *const *na
 static const char *start(const struct tutti_vendor *vendor, void *library) {
 #define NAME(member, hip, cuda, parameters) vendor->is_cuda ? #cuda : #hip,
     const char *const names[] = {TUTTI_GPU_CALLS(NAME)};
+    const char *const user_object_names[] = {TUTTI_GPU_USER_OBJECT_CALLS(NAME)};
     memcpy(&tutti_runtime.names, names, sizeof names);
+    memcpy((char *)&tutti_runtime.names + sizeof names, user_object_names, sizeof user_object_names);
     const char *problem = tutti_runtime_bind(
         library, (char *)&tutti_runtime + offsetof(struct tutti_runtime, count_devices), names, TUTTI_LENGTH(names));
     if (!problem)
         problem = vendor->start(library);
+    if (!problem && tutti_runtime.has_user_objects)
+        problem =
+            tutti_runtime_bind(library, (char *)&tutti_runtime + offsetof(struct tutti_runtime, create_user_object),
+                               user_object_names, TUTTI_LENGTH(user_object_names));
     if (problem)
         return problem;
     int count = 0;

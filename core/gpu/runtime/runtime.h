@@ -47,12 +47,15 @@ struct tutti_runtime {
     int device_count;
     unsigned import_flags;
     unsigned fork_depth;
+    bool has_user_objects; /* and a graph's instances keep them. If not, their calls are null. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarations */
 #define TUTTI_DECLARE_CALL(member, hip, cuda, parameters) hipError_t(*member) parameters;
     TUTTI_GPU_CALLS(TUTTI_DECLARE_CALL)
+    TUTTI_GPU_USER_OBJECT_CALLS(TUTTI_DECLARE_CALL)
     struct {
 #define TUTTI_DECLARE_NAME(member, hip, cuda, parameters) const char *member;
         TUTTI_GPU_CALLS(TUTTI_DECLARE_NAME)
+        TUTTI_GPU_USER_OBJECT_CALLS(TUTTI_DECLARE_NAME)
     } names;
 };
 
