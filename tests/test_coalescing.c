@@ -51,6 +51,7 @@ static void count_packets(struct rank *self) {
     long before = count_packets_sent();
     make_calls(self, CALLS);
     assert_in_range(count_packets_sent() - before, 1, CALLS / 5);
+    meet(self); /* a socket that the peer closes takes its count with it */
 }
 
 static void a_group_takes_few_packets(void **state) {
