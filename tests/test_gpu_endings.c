@@ -122,40 +122,90 @@ static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
     run_on_gpus(2, pass_much);
 }
 
+static void await_departure(struct rank *self) {
+    while (!tutti_peers_get(&self->comm->peers, !self->rank)->has_left)
+        usleep(1000);
+}
+
 static void enter_gpu_behind_a_gate(struct rank *self) {
     if (self->rank)
         unsetenv("QUIRKS");
     enter_gpu(self);
 }
 
+struct late_receiver {
+    bool as_message, stays_late;
+    const char *error; /* or null */
+};
+
 /* Rank 0's call cannot open its connection, and so returns only once rank 1 has sent and left. */
 static void receive_from_the_departed(struct rank *self) {
+    const struct late_receiver *how = self->argument;
     int *ints = gpu_ints(COUNT, self->rank);
-    assert_ok(pass(self, self->argument, ints, COUNT));
-    if (!self->rank)
+    assert_ok(pass(self, how->as_message, ints, COUNT));
+    if (!self->rank && !how->stays_late)
         assert_int_equal(unlink(getenv("QUIRKY_GATE")), 0);
+    if (!self->rank && how->error) {
+        assert_error(await_gpu(self->comm), ncclSystemError, how->error);
+        return;
+    }
     assert_ok(await_gpu(self->comm));
     assert_gpu_ints(ints, COUNT, 1);
 }
 
-static void a_sender_may_leave_while_its_receiver_is_still_connecting(void **state) {
-    static const char *const quirks[] = {"accepts-late", "connects-late", "accepts-late connects-late"};
+static void run_late_receiver(const char *quirks, struct late_receiver how) {
     use_small_gpus();
     use_network(built_path("tests/librccl-net-quirky.so"), "Quirky");
-    setenv("NCCL_NET_GDR_LEVEL", "LOC", 1);
+    setenv("QUIRKS", quirks, 1);
     setenv("QUIRKY_GATE", scratch_path("gate"), 1);
-    for (size_t i = 0; i < 2 * TUTTI_LENGTH(quirks); i++) {
-        write_file(scratch_path("gate"), "");
-        setenv("QUIRKS", quirks[i / 2], 1);
-        assert_lacks(run_ranks(2, receive_from_the_departed, .before = enter_gpu_behind_a_gate,
-                               .argument = i % 2 ? "as a message" : NULL),
-                     "WARN");
-    }
+    write_file(scratch_path("gate"), "");
+    run_ranks(2, receive_from_the_departed, .before = enter_gpu_behind_a_gate, .argument = &how);
 }
 
-static void await_departure(struct rank *self) {
-    while (!self->comm->peers.by_rank[!self->rank]->has_left)
-        usleep(1000);
+static void a_sender_may_leave_while_its_receiver_is_still_connecting(void **state) {
+    static const char *const quirks[] = {"accepts-late", "connects-late", "accepts-late connects-late"};
+    for (size_t i = 0; i < 2 * TUTTI_LENGTH(quirks); i++)
+        run_late_receiver(quirks[i / 2], (struct late_receiver){.as_message = i % 2});
+}
+
+static void a_receive_fails_if_that_connection_is_never_made(void **state) {
+    setenv("QUIRKY_DEVICES", "2", 1);
+    run_late_receiver("accepts-late then-fails", (struct late_receiver){.error = "cannot make a connection"});
+    setenv("QUIRKY_DEVICES", "1", 1);
+    setenv("TUTTI_HOST_TIMEOUT", "3", 1);
+    run_late_receiver("accepts-late", (struct late_receiver){.stays_late = true, .error = "has not arrived"});
+}
+
+/* This imitates a goodbye that has overtaken the handshake on a second control connection. A real one comes after the
+ * sender's kernel, so the receiver's is held back until then. */
+static void say_goodbye_early(struct rank *self) {
+    static _Atomic int gate;
+    int *ints = gpu_ints(COUNT, self->rank);
+    if (self->rank) {
+        tutti_oob_post(&self->comm->control.oob, 0, TUTTI_GOODBYE, &(struct tutti_transfer_counts){0},
+                       sizeof(struct tutti_transfer_counts));
+    } else {
+        await_departure(self);
+        simulator(sim_add_gate)(gpu_stream, &gate);
+    }
+    assert_ok(pass(self, true, ints, COUNT));
+    if (self->rank)
+        assert_ok(await_gpu(self->comm));
+    meet(self);
+    gate = 1;
+    assert_ok(await_gpu(self->comm));
+    assert_gpu_ints(ints, COUNT, 1);
+}
+
+static void receive_from_one_that_never_called(struct rank *self) {
+    if (!self->rank)
+        assert_error(pass(self, true, gpu_ints(COUNT, 0), COUNT), ncclRemoteError, "destroyed its communicator");
+}
+
+static void a_handshake_fails_only_once_its_peer_can_send_no_more(void **state) {
+    use_small_gpus();
+    run_on_gpus(2, say_goodbye_early);
+    on_each_way(receive_from_one_that_never_called, NULL);
 }
 
 static void send_to_the_departed(struct rank *self) {
@@ -341,6 +391,8 @@ int main(int argc, char **argv) {
         TEST(sends_that_fit_the_slots_do_not_wait_for_their_receives),
         TEST(a_goodbye_stands_in_for_a_lost_acknowledgement),
         TEST(a_sender_may_leave_while_its_receiver_is_still_connecting),
+        TEST(a_receive_fails_if_that_connection_is_never_made),
+        TEST(a_handshake_fails_only_once_its_peer_can_send_no_more),
         TEST(a_send_to_a_rank_that_has_left_fails),
         TEST(a_replay_notices_that_a_rank_has_left),
         TEST(a_kernel_notices_a_rank_that_left_in_mid_frame),

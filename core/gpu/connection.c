@@ -333,9 +333,9 @@ static void finish(struct tutti_gpu_connection *conn) {
     warn_of_slower_transport(conn);
 }
 
-/* A peer that has left may have sent its whole handshake, so the connection gets one more step before it fails. */
+/* A peer that has hung up may have sent its whole handshake, so the connection gets one more step before it fails. */
 static void take_step(struct tutti_gpu_connection *conn) {
-    bool had_left = conn->peer->has_left;
+    const bool had_hung_up = conn->peer->has_hung_up, had_left = conn->peer->has_left;
     enum tutti_outcome outcome = TUTTI_REFUSED;
     while (conn->transport < TUTTI_GPU_NET && (outcome = try_within_host(conn)) == TUTTI_REFUSED)
         conn->transport++;
@@ -343,7 +343,7 @@ static void take_step(struct tutti_gpu_connection *conn) {
         outcome = try_network(conn, had_left);
     if (outcome == TUTTI_ACCEPTED)
         finish(conn);
-    else if (had_left)
+    else if (had_hung_up)
         tutti_peer_fail_for_leaving(conn->peer, NULL);
 }
 

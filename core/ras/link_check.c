@@ -10,7 +10,8 @@ static uint64_t read_counter(const _Atomic uint64_t *counter) {
     return atomic_load_explicit(counter, memory_order_relaxed);
 }
 
-/* Returns true if any receive from the peer has been polled since the last check, and has not moved. */
+/* Returns true if any receive from the peer has been polled since the last check, and has not moved. While a stream
+ * opens, its sender watches over it, unless that has left. */
 static bool sample_receives(const struct tutti_peer *peer, struct tutti_checked_peer *check) {
     bool is_any_stuck = false;
     for (int conn_index = 0; conn_index < TUTTI_CONNS_PER_PEER; conn_index++) {
@@ -18,7 +19,7 @@ static bool sample_receives(const struct tutti_peer *peer, struct tutti_checked_
         struct tutti_receive_check *seen = &check->by_index[conn_index];
         uint64_t moves = read_counter(&conn->moves), polls = read_counter(&conn->idle_polls);
         seen->is_stuck = moves == seen->moves && polls != seen->idle_polls && conn->is_ready &&
-                         conn->via == TUTTI_VIA_NET && !conn->is_connecting;
+                         conn->via == TUTTI_VIA_NET && (!conn->is_connecting || peer->has_left);
         if (!seen->is_stuck)
             seen->overdue_since = 0;
         seen->moves = moves;

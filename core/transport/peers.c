@@ -6,6 +6,7 @@
 
 ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2],
                               struct tutti_peer_info *info) {
+    TAILQ_INIT(&peers->leaving);
     peers->by_rank = calloc((size_t)peers->oob->nranks, sizeof *peers->by_rank);
     if (!peers->by_rank)
         return TUTTI_OUT_OF_MEMORY("the list of peers");
@@ -119,6 +120,18 @@ void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struc
     for (int conn_index = 0; !counts && conn_index < TUTTI_CONNS_PER_PEER; conn_index++)
         peer->counts.transfers[conn_index][true] = UINT64_MAX;
     atomic_store_explicit(&peer->has_left, true, memory_order_release);
+    TAILQ_INSERT_TAIL(&peers->leaving, peer, in_leaving);
+}
+
+static int64_t note_hang_ups(void *owner) {
+    struct tutti_peers *peers = owner;
+    TUTTI_FOR_EACH_SAFE (peer, &peers->leaving, in_leaving) {
+        if (tutti_oob_find(peers->oob, peer->rank))
+            continue;
+        peer->has_hung_up = true;
+        TAILQ_REMOVE(&peers->leaving, peer, in_leaving);
+    }
+    return TUTTI_NEVER;
 }
 
 static bool on_goodbye(void *peers, struct tutti_oob_connection *from, const void *counts, size_t size) {
@@ -149,6 +162,7 @@ const struct tutti_service tutti_peers_service = {
                                                {TUTTI_GOODBYE, false, sizeof(struct tutti_transfer_counts), on_goodbye},
                                                {TUTTI_NOTE, false, sizeof(struct tutti_note), tutti_note_on_message},
                                                {0}},
+    .advance = note_hang_ups,
     .on_peer_gone = on_peer_gone,
     .on_leave = say_goodbye,
     .at_exit = drain_at_exit,

@@ -81,6 +81,10 @@ struct tutti_peer {
     atomic_bool has_left; /* its release store publishes the next two */
     enum tutti_departure departure;
     struct tutti_transfer_counts counts; /* a dead rank counts as having received nothing, and sent everything */
+    /* It has left, and all its control messages have been read. Its goodbye alone does not show that, since two ranks
+     * that dial each other at once have two control connections. */
+    atomic_bool has_hung_up;
+    TAILQ_ENTRY(tutti_peer) in_leaving;
 };
 
 struct tutti_peers {
@@ -93,6 +97,7 @@ struct tutti_peers {
     struct tutti_fd_socket fd_socket;
     _Atomic(struct tutti_peer *) *by_rank; /* an entry is null until it is needed */
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
+    TAILQ_HEAD(, tutti_peer) leaving;      /* for the control thread: those that have left, but have not hung up */
     struct tutti_connector *connector;
     struct tutti_engine *engines[2]; /* of the host's network connections, and of the GPU's or null */
     _Atomic uint32_t failed_rails;   /* those that this rank has warned of */

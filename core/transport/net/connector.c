@@ -198,14 +198,15 @@ static bool judge_receiver(struct job *job) {
         job->is_decided = true;
         job->needed = (1u << job->note.lane_count) - 1;
     }
-    const bool has_other_rails = __builtin_popcount(tutti_common_rails(job->conn)) > 1;
-    if (failed & job->needed && job->has_answered && has_other_rails && job->error != ncclInvalidUsage) {
+    const bool has_said_goodbye = job->conn->peer->has_left && job->conn->peer->departure != TUTTI_DIED;
+    const bool may_fail_over = __builtin_popcount(tutti_common_rails(job->conn)) > 1 && !has_said_goodbye;
+    if (failed & job->needed && job->has_answered && may_fail_over && job->error != ncclInvalidUsage) {
         job->note.kind = TUTTI_NOTE_BROKEN;
         job->note.mask = tutti_note_rails(&job->note, failed & job->needed);
         tutti_note_send(job->conn, &job->note);
         return true;
     }
-    if (failed & job->needed && (job->has_answered || !has_other_rails)) {
+    if (failed & job->needed && (job->has_answered || !may_fail_over)) {
         tutti_health_fail(peers->oob->health, job->error == ncclRemoteError ? job->error : ncclSystemError,
                           "cannot make a connection with %s on the network %s: %s",
                           tutti_oob_name(peers->oob, job->conn->peer->rank).text, peers->network->name,
