@@ -144,7 +144,7 @@ static void receive_from_the_departed(struct rank *self) {
     int *ints = gpu_ints(COUNT, self->rank);
     assert_ok(pass(self, how->as_message, ints, COUNT));
     if (!self->rank && !how->stays_late)
-        assert_int_equal(unlink(getenv("QUIRKY_GATE")), 0);
+        assert_int_equal(unlink(scratch_path("gate")), 0);
     if (!self->rank && how->error) {
         assert_error(await_gpu(self->comm), ncclSystemError, how->error);
         return;

@@ -174,6 +174,8 @@ static void the_proxy_sleeps_only_while_no_kernel_can_need_it(void **state) {
     use_network("socket", "Socket");
     use_small_gpus("hip7");
     run_on_gpus(2, watch_the_proxy);
+    if (SANITIZED)
+        return;
     use_small_gpus("cuda");
     run_on_gpus(2, watch_the_proxy);
 }

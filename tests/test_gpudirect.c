@@ -125,21 +125,23 @@ static bool is_deregistered(size_t bytes) {
                   format_text("deregisters %zu bytes", bytes));
 }
 
+/* Rank 1 sends in place at the first replay, and through staging memory at the second. */
 static void replay_with_a_deregistered_buffer(struct rank *self) {
     enum { COUNT = 100000, CAPTURE_GLOBAL = 0 };
-    int *ints = gpu_ints(COUNT, 0);
+    int *ints = gpu_ints(COUNT, self->rank), *zeros = gpu_ints(COUNT, 0);
     void *handle = NULL, *graph = NULL;
-    assert_ok(ncclCommRegister(self->comm, ints, COUNT * sizeof *ints, &handle));
+    assert_ok(ncclCommRegister(self->comm, self->rank ? ints : zeros, COUNT * sizeof *ints, &handle));
     hip(hipStreamBeginCapture, gpu_stream, CAPTURE_GLOBAL);
     assert_ok(self->rank ? ncclSend(ints, COUNT, ncclInt32, 0, self->comm, gpu_stream)
                          : ncclRecv(ints, COUNT, ncclInt32, 1, self->comm, gpu_stream));
     hip(hipStreamEndCapture, gpu_stream, &graph);
     assert_ok(ncclCommDeregister(self->comm, handle));
-    for (int value = 1; value <= 2; value++) {
-        gpu_copy(ints, gpu_ints(COUNT, self->rank * value), COUNT * sizeof *ints);
+    for (int replay = 0; replay < 2; replay++) {
+        if (!self->rank)
+            gpu_copy(ints, zeros, COUNT * sizeof *ints);
         hip(hipGraphLaunch, graph, gpu_stream);
-        assert_gpu_ints(ints, COUNT, value);
-        assert_true(value == 2 || !is_deregistered(COUNT * sizeof *ints));
+        assert_gpu_ints(ints, COUNT, 1);
+        assert_true(replay || !is_deregistered(COUNT * sizeof *ints));
         simulator(sim_release_user_objects)(graph);
         while (self->rank && !is_deregistered(COUNT * sizeof *ints))
             usleep(1000);
