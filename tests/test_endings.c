@@ -22,11 +22,6 @@ static void end(struct rank *self, enum ending ending) {
     self->comm = NULL;
 }
 
-static void await_departure(ncclComm_t comm, int rank) {
-    while (!tutti_peers_get(&comm->peers, rank)->has_left)
-        usleep(1000);
-}
-
 static int *make_ints(int value) {
     static int on_host[COUNT];
     for (int i = 0; i < COUNT; i++)

@@ -122,11 +122,6 @@ static void a_goodbye_stands_in_for_a_lost_acknowledgement(void **state) {
     run_on_gpus(2, pass_much);
 }
 
-static void await_departure(struct rank *self) {
-    while (!tutti_peers_get(&self->comm->peers, !self->rank)->has_left)
-        usleep(1000);
-}
-
 static void enter_gpu_behind_a_gate(struct rank *self) {
     if (self->rank)
         unsetenv("QUIRKS");
@@ -185,7 +180,7 @@ static void say_goodbye_early(struct rank *self) {
         tutti_oob_post(&self->comm->control.oob, 0, TUTTI_GOODBYE, &(struct tutti_transfer_counts){0},
                        sizeof(struct tutti_transfer_counts));
     } else {
-        await_departure(self);
+        await_departure(self->comm, !self->rank);
         simulator(sim_add_gate)(gpu_stream, &gate);
     }
     assert_ok(pass(self, true, ints, COUNT));
@@ -212,7 +207,7 @@ static void send_to_the_departed(struct rank *self) {
     int *ints = open_connections(self);
     if (!self->rank)
         return;
-    await_departure(self);
+    await_departure(self->comm, !self->rank);
     assert_error(pass(self, self->argument, ints, 1), ncclRemoteError, "rank 0 (");
 }
 

@@ -1,6 +1,7 @@
 /* Sharing memory between simulated GPUs keeps the runtime's rules, and says once why it cannot be done. */
 #include "core/gpu/graph_watch.h"
 #include "tests/support/command.h"
+#include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 #include "tests/support/network_trials.h"
 
@@ -83,7 +84,7 @@ static void fail_to_export(struct rank *self) {
     meet(self);
     for (int i = 0; i < 3; i++)
         assert_ok(ncclBcast(ints, COUNT, ncclInt32, 1, self->comm, gpu_stream) ?: await_gpu(self->comm));
-    while (self->rank && !strstr(read_file(scratch_path(format_text(".stderr-%d", getpid()))), "WARN"))
+    while (self->rank && !strstr(read_own_stderr(), "WARN"))
         usleep(1000);
     meet(self);
 }

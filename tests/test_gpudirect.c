@@ -121,8 +121,7 @@ static void the_kernels_risky_options_get_a_warning_only_with_gpudirect(void **s
 }
 
 static bool is_deregistered(size_t bytes) {
-    return strstr(read_file(scratch_path(format_text(".stderr-%d", getpid()))),
-                  format_text("deregisters %zu bytes", bytes));
+    return strstr(read_own_stderr(), format_text("deregisters %zu bytes", bytes));
 }
 
 /* Rank 1 sends in place at the first replay, and through staging memory at the second. */

@@ -93,8 +93,7 @@ static void send_to_a_rank_that_leaves_at_once(struct rank *self) {
         return;
     }
     assert_ok(ncclSend(values, count, ncclInt32, 1, self->comm, NULL));
-    while (!self->comm->peers.by_rank[1]->has_left)
-        usleep(1000);
+    await_departure(self->comm, 1);
     assert_error(ncclSend(values, count, ncclInt32, 1, self->comm, NULL), ncclRemoteError,
                  "destroyed its communicator");
 }

@@ -1,6 +1,7 @@
 #include "tests/support/failover.h"
 
 #include "tests/support/command.h"
+#include "tests/support/forked.h"
 
 #include <unistd.h>
 
@@ -8,8 +9,7 @@
 enum { PATIENCE_SECONDS = 70 };
 
 void await_failover_warning(struct rank *self) {
-    const char *own_log = scratch_path(format_text(".stderr-%d", getpid()));
-    for (double start = seconds_now(); !self->rank && !strstr(read_file(own_log), WARNING); usleep(5000))
+    for (double start = seconds_now(); !self->rank && !strstr(read_own_stderr(), WARNING); usleep(5000))
         if (seconds_now() - start > PATIENCE_SECONDS / 2.0)
             fail_msg("rank 0 has not warned of the failover");
     meet(self);

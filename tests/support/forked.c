@@ -28,6 +28,10 @@ static char *stderr_path(pid_t child) {
     return scratch_path(format_text(".stderr-%d", child));
 }
 
+char *read_own_stderr(void) {
+    return read_file(stderr_path(getpid()));
+}
+
 pid_t start_child(void (*body)(void *), void *argument) {
     fflush(NULL);
     pid_t child = fork();

@@ -9,6 +9,8 @@ pid_t start_child(void (*body)(void *), void *argument);
 /* Waits, and fails the test unless the child's body returned. Gives what the child wrote to stderr. */
 char *finish_child(pid_t child);
 char *run_child(void (*body)(void *), void *argument);
+/* In a child, gives what it has written to stderr so far. */
+char *read_own_stderr(void);
 /* For a child in which another library is known to leak. */
 void overlook_leaks(void);
 

@@ -52,6 +52,8 @@ void check_result(ncclResult_t result, ncclResult_t wanted, const char *text, co
 
 /* Polls a communicator while it is in `state`, and gives its next one. */
 ncclResult_t await_change(ncclComm_t comm, ncclResult_t state);
+/* Waits until the communicator has heard that a rank has left. */
+void await_departure(ncclComm_t comm, int rank);
 /* Checks a small all-reduce. */
 void assert_comm_works(ncclComm_t comm);
 
