@@ -96,8 +96,13 @@ static bool look_up(struct tutti_gpu *gpu, int rank, tutti_gpu_address start, si
     return !import || import->answered;
 }
 
-void tutti_exports_begin_capture(struct tutti_gpu *gpu) {
+void tutti_exports_begin_capture(struct tutti_gpu *gpu, hipGraph_t graph, uint64_t capture) {
     gpu->exports.imports_due = tutti_now() + WAIT_IN_CAPTURE;
+}
+
+ncclResult_t tutti_exports_end_capture(struct tutti_gpu *gpu, uint32_t blocks, tutti_gpu_address *lease) {
+    *lease = 0;
+    return ncclSuccess;
 }
 
 tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,

@@ -27,7 +27,9 @@ struct tutti_exports {
 
 /* This is the back end's register_buffer. It ignores memory that is not this GPU's own. */
 ncclResult_t tutti_exports_add(struct tutti_backend *backend, struct tutti_region *region);
-void tutti_exports_begin_capture(struct tutti_gpu *gpu);
+/* These two surround the encoding of a captured launch, which has `blocks` blocks. *lease is 0 if it needs none. */
+void tutti_exports_begin_capture(struct tutti_gpu *gpu, hipGraph_t graph, uint64_t capture);
+ncclResult_t tutti_exports_end_capture(struct tutti_gpu *gpu, uint32_t blocks, tutti_gpu_address *lease);
 /* Returns the range's address at the connection's peer; or 0 if the range must be copied, as it must until the peer has
  * imported it. A mapping that a captured launch uses stays until the communicator ends. */
 tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,

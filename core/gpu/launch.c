@@ -305,7 +305,7 @@ ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint) {
     encoder.graph = capture.number ? capture.graph : NULL;
     if (launch.capture)
         FOR_EACH_RANK (gpu, &launch)
-            tutti_exports_begin_capture(gpu);
+            tutti_exports_begin_capture(gpu, capture.graph, capture.number);
     uint32_t blocks = tutti_encode_program(&encoder, joint);
     ncclResult_t result = encoder.result ? encoder.result : place_program(&launch, &arguments);
     if (result || (result = for_other_streams(&launch, follow_stream)) ||

@@ -506,6 +506,7 @@ static void assign(struct tutti_encoder *encoder, const struct tutti_gpu *gpu, u
     *--*next = (struct tutti_gpu_assignment){offset, channel};
     work->blocks = layout->message_blocks + layout->channels;
     work->job = layout->job;
+    work->lease = layout->lease;
     if (layout->job && gpu->staging.handoffs) {
         work->handoffs = gpu->staging.handoffs->address;
         work->first_sends = gpu->staging.rings[false][true]->address;
@@ -555,6 +556,9 @@ uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_li
                                      "the group needs %u blocks to run at once, but GPU %d has %u compute units. "
                                      "Split the group, or lower NCCL_MAX_CTAS",
                                      needed_at_once, device->index, cus);
+    TUTTI_FOR_EACH (gpu, joint, submission.in_launch)
+        if (encoder->graph && !encoder->result)
+            encoder->result = tutti_exports_end_capture(gpu, blocks, &gpu->program.layout.lease);
     assign_blocks(encoder, joint, blocks);
     return blocks;
 }

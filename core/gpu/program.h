@@ -20,6 +20,7 @@ struct tutti_gpu_layout {
     bool runs_at_once;     /* the channels wait for each other, at such a barrier or for their turn on the network */
     uint32_t messages, message_blocks, message_stride;
     uint64_t job; /* as the kernel names it, or 0 */
+    tutti_gpu_address lease;
 };
 
 /* A rank's memory for encoding. A joint launch uses the first rank's `bytes` and `scratch`. */

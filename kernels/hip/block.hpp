@@ -34,7 +34,7 @@ struct Block {
     tutti_gpu_address program;
     uint32_t program_bytes, threads;
     uint32_t cache_start = 0, cache_end = 0, ballot = 0;
-    bool gave_up = false;
+    bool gave_up = false, may_zero_copy = true;
 
     // This is a barrier that returns true if any thread passed true.
     DEVICE bool any(bool yes) {

@@ -114,7 +114,8 @@ struct Round {
             }
             conn.settle(block);
             conn.aim(block.shared.jobs[part.operand.job], header, part.bytes,
-                     part.operand.detail && !conn.handoff ? part.operand.detail + part.offset : 0);
+                     part.operand.detail && !conn.handoff && block.may_zero_copy ? part.operand.detail + part.offset
+                                                                                 : 0);
         }
     }
 

@@ -61,6 +61,12 @@ DEVICE bool end_job(Block &block) {
     return !block.has_failed();
 }
 
+DEVICE bool take_lease(tutti_gpu_address lease) {
+    post(lease + sizeof(tutti_gpu_lease), block_index(), 1);
+    release();
+    return !poll(lease, WORD_OF(tutti_gpu_lease, revoked));
+}
+
 // One block performs the setups, newest first. It stops at one that is done, since all older ones are too.
 DEVICE void set_up(tutti_gpu_address setup, uint32_t threads) {
     for (; setup && !uniform((uint32_t)poll(setup, WORD_OF(tutti_gpu_setup, done)));
@@ -97,6 +103,8 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
         block.fetch<tutti_gpu_assignment>(block.program_bytes - (block_index() + 1) * sizeof(tutti_gpu_assignment));
     const uint32_t work = uniform(assignment->work), channel = uniform(assignment->channel);
     block.keep(shared.work, work);
+    if (uniform_address(shared.work.lease))
+        block.may_zero_copy = block.any(thread_index() == 0 && take_lease(shared.work.lease));
     const bool works =
         !block.any(thread_index() == 0 && poll(shared.work.state, WORD_OF(tutti_gpu_state, broken))) &&
         begin_job(block) &&
@@ -105,6 +113,8 @@ DEVICE void run_block(Shared &shared, tutti_gpu_address arguments) {
         end_job(block);
     if (!works && thread_index() == 0)
         hold_stream(shared.work);
+    if (works && thread_index() == 0 && shared.work.lease)
+        post(shared.work.lease + sizeof(tutti_gpu_lease), block_index(), 0);
     if (works && thread_index() == 0 && shared.work.ticket)
         count_finished(shared.work);
 }

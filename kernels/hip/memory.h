@@ -98,6 +98,13 @@ struct tutti_gpu_status {
     uint64_t job;      /* a kernel names its job here, and the proxy clears that when the kernel may end */
 };
 
+/* A captured launch may run after its graph has ended, so it has a lease on the peers' mappings of its buffers. The
+ * lease is in pinned memory, and is followed by a word for each block of the launch. A block sets its word, and copies
+ * its data if it then finds the lease revoked. The host revokes it, and may unmap once it then finds all words 0. */
+struct tutti_gpu_lease {
+    uint64_t revoked;
+};
+
 /* A rank's state on the GPU. */
 struct tutti_gpu_state {
     uint64_t broken; /* a kernel gave up, so later ones must not start */

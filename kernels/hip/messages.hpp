@@ -62,7 +62,8 @@ struct Strand {
                 return false;
             job.from = address + offset;
             job.from_flag = 0;
-            conn.aim(job, header, frame_bytes(), remote_address && !on_network ? remote_address + offset : 0);
+            conn.aim(job, header, frame_bytes(),
+                     remote_address && !on_network && block.may_zero_copy ? remote_address + offset : 0);
         } else {
             if (!conn.try_receive(block, job, header, frame_bytes()))
                 return false;

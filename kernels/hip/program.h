@@ -40,6 +40,7 @@ struct TUTTI_GPU_RECORD tutti_gpu_work {
     uint64_t job;                  /* the proxy's part in the launch, or 0 */
     tutti_gpu_address handoffs;    /* by channel */
     tutti_gpu_address first_sends; /* where the sends go that need not wait for a handoff */
+    tutti_gpu_address lease;       /* or 0 */
     uint32_t blocks;               /* in all of the rank's work records */
 };
 
