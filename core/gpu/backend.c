@@ -28,6 +28,7 @@ static ncclResult_t create(struct tutti_context *context, int device, int max_ct
     gpu->peers = context->peers;
     gpu->health = context->health;
     gpu->device = found;
+    TAILQ_INIT(&gpu->programs.buffers);
     gpu->staging.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (context->settings->max_ctas > 0)
         max_ctas = context->settings->max_ctas;
@@ -73,6 +74,9 @@ static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
     while (topology->networked && gpu->kernel.slot_bytes < tutti_min(topology->sizes.piece, LARGEST_SLOT_BYTES) &&
            (size_t)gpu->kernel.slot_bytes * gpu->kernel.channels < topology->sizes.piece * TUTTI_FULL_WINDOW)
         gpu->kernel.slot_bytes *= 2;
+    if (tutti_shot_bytes(topology))
+        gpu->kernel.shot_buffer_bytes =
+            2 * tutti_gpu_spread((uint32_t)tutti_shot_bytes(topology), gpu->kernel.channels);
     return ncclSuccess;
 }
 
@@ -82,7 +86,7 @@ static ncclResult_t set_up_device(struct tutti_gpu *gpu) {
         struct tutti_gpu_setup setup;
     };
     struct tutti_gpu_memory *state = NULL, *status = NULL;
-    ncclResult_t result = tutti_device_load_kernel(&gpu->device, &gpu->kernel.function);
+    ncclResult_t result = tutti_device_load_kernels(&gpu->device, &gpu->kernel.loaded);
     if (!result)
         result = tutti_resources_create(gpu->device.index, &gpu->resources);
     if (!result && (result = tutti_ipc_thread_start(gpu->peers->oob, gpu->resources, &gpu->ipc_thread)))
@@ -100,7 +104,8 @@ static ncclResult_t set_up_device(struct tutti_gpu *gpu) {
     gpu->kernel.status = status->pointer;
     gpu->kernel.status_address = status->address;
     tutti_health_set_release(gpu->health, (_Atomic uint64_t *)&gpu->kernel.status->release);
-    tutti_launch_add_setup(gpu, status, offsetof(struct pinned, setup), state->address, state->size, NULL, 0);
+    tutti_launch_add_setup(gpu, status, offsetof(struct pinned, setup), state->address,
+                           offsetof(struct tutti_gpu_state, peers), NULL, 0);
     return ncclSuccess;
 }
 
@@ -145,6 +150,7 @@ static void close_backend(struct tutti_backend *backend) {
 static void free_backend(struct tutti_backend *backend) {
     struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
     tutti_launch_order_free(&gpu->order);
+    tutti_program_cache_free(&gpu->programs);
     tutti_gpu_connections_free(gpu);
     tutti_staging_free(&gpu->staging);
     tutti_plan_cache_free(&backend->plans);
@@ -186,7 +192,8 @@ static ncclResult_t place(struct tutti_backend *backend, const char *function, s
     for (struct buffer *buffer = buffers; buffer < buffers + TUTTI_LENGTH(buffers); buffer++) {
         if (!*buffer->pointer)
             continue;
-        buffer->memory = tutti_runtime.vendor->describe_pointer(*buffer->pointer);
+        const bool is_in_place = buffer > buffers && *buffer->pointer == operation->input;
+        buffer->memory = is_in_place ? buffers->memory : tutti_runtime.vendor->describe_pointer(*buffer->pointer);
         if (buffer->memory.kind == TUTTI_PLAIN_MEMORY)
             plain = plain ? plain : buffer;
         else if (buffer->pointer != &operation->scalar_at || buffer->memory.kind == TUTTI_DEVICE_MEMORY)
@@ -225,8 +232,7 @@ static void collect_failure(struct tutti_backend *backend) {
 
 static bool has_unfinished_work(const struct tutti_backend *backend) {
     const struct tutti_gpu *gpu = (const struct tutti_gpu *)backend;
-    return gpu->started &&
-           (tutti_gpu_has_launches(gpu) || tutti_gpu_is_replaying(gpu) || tutti_gpu_load(&gpu->kernel.status->gave_up));
+    return gpu->started && (tutti_gpu_is_busy(gpu) || tutti_gpu_load(&gpu->kernel.status->gave_up));
 }
 
 static void drain(struct tutti_backend *backend) {
@@ -234,7 +240,7 @@ static void drain(struct tutti_backend *backend) {
     struct tutti_backoff backoff = {0};
     if (!gpu->started)
         return;
-    while (!tutti_health_result(gpu->health) && (tutti_gpu_has_launches(gpu) || tutti_gpu_is_replaying(gpu)))
+    while (!tutti_health_result(gpu->health) && tutti_gpu_is_busy(gpu))
         tutti_backoff_wait(&backoff, true);
     collect_failure(backend);
 }

@@ -42,6 +42,7 @@ void tutti_gpu_connection_add(struct tutti_gpu *gpu, int rank, enum tutti_conn_i
     conn->conn_index = conn_index;
     conn->channels = gpu->kernel.channels;
     conn->record.slot_bytes = gpu->kernel.slot_bytes;
+    conn->record.shot_buffer_bytes = conn_index == TUTTI_COLLECTIVE_CONN ? gpu->kernel.shot_buffer_bytes : 0;
     TAILQ_INSERT_HEAD(&gpu->connections.opening, conn, node);
     gpu->connections.peers[rank].conns[conn_index] = conn;
 }
@@ -50,8 +51,13 @@ static size_t channels_bytes(const struct tutti_gpu_connection *conn) {
     return (conn->channels * sizeof(struct tutti_gpu_channel) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 }
 
+/* An end has the channels and then the shot buffers, which must begin as zeros, and then the slots' Simple data. */
+static size_t polled_bytes(const struct tutti_gpu_connection *conn) {
+    return channels_bytes(conn) + (size_t)conn->channels * 2 * conn->record.shot_buffer_bytes;
+}
+
 static size_t end_bytes(const struct tutti_gpu_connection *conn) {
-    return channels_bytes(conn) + (size_t)conn->channels * TUTTI_GPU_SIMPLE_SLOTS * conn->record.slot_bytes;
+    return polled_bytes(conn) + (size_t)conn->channels * TUTTI_GPU_SIMPLE_SLOTS * conn->record.slot_bytes;
 }
 
 /* Returns the host connection that carries the handshakes, and the data over the network. */
@@ -233,6 +239,7 @@ static ncclResult_t equip_for_network(struct tutti_gpu_connection *conn) {
     const size_t half = handoff_bytes + tutti_small_message_bytes(gpu);
     if (!network)
         return TUTTI_OUT_OF_MEMORY("a GPU's connection");
+    gpu->connections.has_network = true;
     tutti_gpudirect_warn(gpu);
     conn->channels = conn->zero_copy = 0;
     for (int sends = 0; sends < 2; sends++) {
@@ -273,8 +280,10 @@ static void fill_record(struct tutti_gpu_connection *conn) {
         record->key = conn->zero_copy = false;
     record->own_channels = conn->own->address;
     record->peer_channels = conn->other->address;
-    record->own_data = record->own_channels + channels_bytes(conn);
-    record->peer_data = record->peer_channels + channels_bytes(conn);
+    record->own_shots = record->own_channels + channels_bytes(conn);
+    record->peer_shots = record->peer_channels + channels_bytes(conn);
+    record->own_data = record->own_channels + polled_bytes(conn);
+    record->peer_data = record->peer_channels + polled_bytes(conn);
 }
 
 static void announce(const struct tutti_gpu_connection *conn) {
@@ -302,19 +311,22 @@ static ncclResult_t equip_within_host(struct tutti_gpu_connection *conn) {
     struct tutti_gpu_memory *pinned = NULL, *info = NULL;
     ncclResult_t result =
         tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
-    if (!result)
+    if (!result && !conn->record.shot_buffer_bytes)
         result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, sizeof conn->record, &info);
     if (result)
         return result;
+    conn->info = info ? info->address
+                      : gpu->kernel.state + offsetof(struct tutti_gpu_state, peers) +
+                            (size_t)conn->peer->rank * sizeof conn->record;
+    gpu->connections.shot_count += !info;
     fill_record(conn);
     conn->record.watches = pinned->address;
-    tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, info), info->address, sizeof conn->record,
-                           &conn->record, offsetof(struct tutti_gpu_connection_info, cursors));
+    tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, info), conn->info, sizeof conn->record, &conn->record,
+                           offsetof(struct tutti_gpu_connection_info, cursors));
     if (conn->transport == TUTTI_GPU_P2P)
         tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, peer_channels), conn->other->address,
-                               channels_bytes(conn), &conn->peers_p2p.key, sizeof conn->peers_p2p.key);
+                               polled_bytes(conn), &conn->peers_p2p.key, sizeof conn->peers_p2p.key);
     conn->watches = pinned->pointer;
-    conn->info = info->address;
     return ncclSuccess;
 }
 

@@ -18,7 +18,7 @@ enum tutti_gpu_transport { TUTTI_GPU_P2P, TUTTI_GPU_SHM, TUTTI_GPU_NET };
 /* This is a wait on one direction of a channel, for reports.c. */
 struct tutti_gpu_wait {
     struct tutti_signature call;
-    uint64_t frame, polls_at_goodbye;
+    uint64_t frame, reports_at_goodbye;
     int64_t since; /* 0 if there is none */
 };
 
@@ -100,6 +100,8 @@ struct tutti_gpu_connections {
     struct tutti_gpu_connection_list opening;
     struct tutti_gpu_connection **open; /* for the proxy. The store of the count publishes each new one. */
     atomic_int open_count;
+    int shot_count; /* of the open ones that have shot buffers */
+    bool has_network;
 };
 
 ncclResult_t tutti_gpu_connections_init(struct tutti_gpu *gpu);

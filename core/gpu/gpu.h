@@ -12,13 +12,15 @@
 #include "core/gpu/job.h"
 #include "core/gpu/launch.h"
 #include "core/gpu/program.h"
+#include "core/gpu/program_cache.h"
 #include "core/gpu/proxy.h"
 #include "core/transport/net/net.h"
 
-/* The kernel's launch configuration for this communicator. It is fixed once the back end has started. */
+/* The kernels' launch configuration for this communicator. It is fixed once the back end has started. */
 struct tutti_gpu_kernel {
-    hipFunction_t function;
-    uint32_t channels, slot_bytes; /* the same on all ranks */
+    struct tutti_kernels loaded;
+    /* These three are the same on all ranks. The last is 0 if there are no shots. */
+    uint32_t channels, slot_bytes, shot_buffer_bytes;
     uint32_t threads, width;
     tutti_gpu_address state, status_address;
     struct tutti_gpu_status *status; /* as the host sees it */
@@ -39,6 +41,7 @@ struct tutti_gpu {
     struct tutti_submission submission;
     struct tutti_colocated colocated;
     struct tutti_gpu_program program;
+    struct tutti_program_cache programs;
     struct tutti_stagings staging;
     struct tutti_launch_order order;
     struct tutti_exports exports;
@@ -86,12 +89,7 @@ static inline void tutti_gpu_store(uint64_t *word, uint64_t value) {
     atomic_store_explicit((_Atomic uint64_t *)word, value, memory_order_release);
 }
 
-/* Returns true if a launch outside a graph has not finished yet. */
-static inline bool tutti_gpu_has_launches(const struct tutti_gpu *gpu) {
-    return tutti_gpu_load(&gpu->kernel.status->finished) < gpu->order.tickets;
-}
-
-/* Loads the kernel and starts the threads, once the communicator has joined. */
+/* Loads the kernels and starts the threads, once the communicator has joined. */
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu);
 
 #endif

@@ -1,13 +1,11 @@
-/* HIP's events keep a pointer to their stream, which the program may since have destroyed or begun to capture. Also,
- * HIP loops for ever if captured streams wait for each other's events. So kernels report their own completion, and a
- * capture gets its dependencies as graph nodes. Replays are ordered by event nodes. Their event is never recorded on a
- * stream, and so has no such pointer. */
+/* An event that HIP records on a stream keeps a pointer to it, though the program may since have destroyed the stream
+ * or begun to capture it. So the events that outlast a call are set only by dispatches and by graph nodes, which leave
+ * no such pointer. Also, HIP loops for ever if captured streams wait for each other's events, so a capture gets its
+ * dependencies as graph nodes. */
 #include "core/gpu/gpu.h"
 
 #include "core/gpu/exit.h"
-#include "core/util/backoff.h"
-
-enum { SMALLEST_WORK_BUFFER = 64 * 1024 };
+#include "core/gpu/small_call.h"
 
 #define FOR_EACH_RANK(gpu, launch) TUTTI_FOR_EACH (gpu, (launch)->joint, submission.in_launch)
 
@@ -24,6 +22,8 @@ struct launch {
     struct tutti_gpu *first;
     hipStream_t stream;
     uint64_t capture;
+    bool is_on_device; /* the device is known to be current */
+    bool is_small;
 };
 
 struct capture {
@@ -36,7 +36,6 @@ struct capture {
 ncclResult_t tutti_launch_order_init(struct tutti_gpu *gpu) {
     struct tutti_launch_order *order = &gpu->order;
     TAILQ_INIT(&order->captures);
-    TAILQ_INIT(&order->work_buffers);
     ncclResult_t result = tutti_resources_create_event(gpu->resources, &order->joining);
     if (!result)
         result = tutti_resources_create_event(gpu->resources, &order->replayed);
@@ -44,7 +43,6 @@ ncclResult_t tutti_launch_order_init(struct tutti_gpu *gpu) {
 }
 
 void tutti_launch_order_free(struct tutti_launch_order *order) {
-    TUTTI_FREE_ALL(&order->work_buffers, node);
     TUTTI_FREE_ALL(&order->captures, in_order);
 }
 
@@ -76,58 +74,6 @@ ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number) {
     ncclResult_t result = inspect(stream, &capture);
     *number = capture.number;
     return result;
-}
-
-/* Outside a capture the newest work buffer is used, or else the oldest if it is free and large enough, or else a new
- * one. The memory of a work buffer that is too small stays in the resources. */
-static ncclResult_t find_work_buffer(const struct launch *launch, size_t size, struct tutti_work_buffer **found) {
-    struct tutti_gpu *gpu = launch->first;
-    struct tutti_work_buffers *all = &gpu->order.work_buffers;
-    struct tutti_work_buffer *buffer = *found =
-        launch->capture ? &gpu->order.captured_work_buffer : TAILQ_LAST(all, tutti_work_buffers);
-    if (buffer && buffer->memory && size <= buffer->memory->size - buffer->used)
-        return ncclSuccess;
-    if (!launch->capture) {
-        for (buffer = NULL; !buffer && !TAILQ_EMPTY(all) &&
-                            tutti_gpu_load(&gpu->kernel.status->finished) > TAILQ_FIRST(all)->last_ticket;) {
-            buffer = TUTTI_POP(all, node);
-            if (!buffer->memory || buffer->memory->size < size) {
-                free(buffer);
-                buffer = NULL;
-            }
-        }
-        if (!buffer && !(buffer = calloc(1, sizeof *buffer)))
-            return TUTTI_OUT_OF_MEMORY("a GPU's program");
-        TAILQ_INSERT_TAIL(all, buffer, node);
-    }
-    *found = buffer;
-    ncclResult_t result = buffer->memory && !launch->capture
-                              ? ncclSuccess
-                              : tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE,
-                                                         tutti_max(2 * size, SMALLEST_WORK_BUFFER), &buffer->memory);
-    if (!result)
-        buffer->used = 0;
-    return result;
-}
-
-static ncclResult_t place_program(const struct launch *launch, struct tutti_gpu_arguments *arguments) {
-    const struct tutti_gpu_bytes *program = &launch->first->program.bytes;
-    char *place = arguments->inline_program;
-    arguments->program = 0;
-    arguments->program_bytes = (uint32_t)program->size;
-    arguments->threads = launch->first->kernel.threads;
-    if (program->size > sizeof arguments->inline_program) {
-        struct tutti_work_buffer *work_buffer = NULL;
-        ncclResult_t result = find_work_buffer(launch, program->size, &work_buffer);
-        if (result)
-            return result;
-        place = (char *)work_buffer->memory->pointer + work_buffer->used;
-        arguments->program = work_buffer->memory->address + work_buffer->used;
-        work_buffer->used += program->size;
-        work_buffer->last_ticket = launch->first->order.tickets + 1;
-    }
-    memcpy(place, program->data, program->size);
-    return ncclSuccess;
 }
 
 /* Before ROCm 6.1, a duplicate dependency invalidates the capture. */
@@ -204,16 +150,24 @@ static ncclResult_t for_other_streams(const struct launch *launch, __typeof__(le
     return result;
 }
 
-bool tutti_gpu_is_replaying(const struct tutti_gpu *gpu) {
+static bool is_pending(const struct tutti_gpu *gpu, hipEvent_t event) {
     struct tutti_device_guard guard;
     bool runtime_may_be_gone = tutti_exit_time() && !tutti_exit_is_on_this_thread();
-    if (!gpu->order.has_replays || runtime_may_be_gone || tutti_device_enter(gpu->device.index, &guard))
+    if (runtime_may_be_gone || tutti_device_enter(gpu->device.index, &guard))
         return false;
-    hipError_t error = tutti_runtime.query_event(gpu->order.replayed);
+    hipError_t error = tutti_runtime.query_event(event);
     if (error)
         tutti_runtime.vendor->take_error(error);
     tutti_device_leave(&guard);
     return error == TUTTI_GPU_NOT_READY;
+}
+
+/* A small kernel does not report its end, which would keep it on the GPU for a trip over PCIe. */
+bool tutti_gpu_is_busy(const struct tutti_gpu *gpu) {
+    const struct tutti_launch_order *order = &gpu->order;
+    return (order->last_is_small && is_pending(gpu, order->done)) ||
+           tutti_gpu_load(&gpu->kernel.status->finished) < order->tickets ||
+           (order->has_replays && is_pending(gpu, order->replayed));
 }
 
 static bool orders_replays(const struct tutti_gpu *gpu) {
@@ -232,27 +186,39 @@ static ncclResult_t follow_in_capture(const struct launch *launch, struct tutti_
     return result ? result : append_event_node(launch->stream, gpu->order.replayed, false);
 }
 
-/* All per-thread streams have the same handle, so they never count as the same stream. The host waits instead of the
- * stream if the event cannot be waited for, as when its stream is being captured. */
+/* All per-thread streams have the same handle, so they never count as the same stream. */
 static ncclResult_t follow_last_launch(const struct launch *launch, struct tutti_gpu *gpu) {
     const struct tutti_launch_order *order = &gpu->order;
     if (launch->capture)
         return follow_in_capture(launch, gpu);
     bool same_stream = order->stream == launch->stream && (uintptr_t)order->stream != TUTTI_GPU_STREAM_PER_THREAD;
-    if (!same_stream && (order->joint || tutti_gpu_has_launches(gpu)) &&
-        !TUTTI_GPU_TRY(follow_event, launch->stream, order->done, 0)) {
-        struct tutti_backoff backoff = {0};
-        while (tutti_gpu_has_launches(gpu) && !tutti_health_result(gpu->health))
-            tutti_backoff_wait(&backoff, true);
-        if (tutti_gpu_has_launches(gpu))
-            return tutti_health_report(gpu->health);
-    }
-    return order->has_replays ? TUTTI_GPU_CALL(follow_event, launch->stream, order->replayed, 0) : ncclSuccess;
+    ncclResult_t result = order->has_launched && !same_stream
+                              ? TUTTI_GPU_CALL(follow_event, launch->stream, order->done, 0)
+                              : ncclSuccess;
+    return !result && order->has_replays ? TUTTI_GPU_CALL(follow_event, launch->stream, order->replayed, 0) : result;
 }
 
-static ncclResult_t start_kernel(const struct launch *launch, uint32_t blocks, struct tutti_gpu_arguments *arguments) {
-    return TUTTI_GPU_CALL(launch, launch->first->kernel.function, blocks, 1, 1, arguments->threads, 1, 1, 0,
-                          launch->stream, (void *[]){arguments}, NULL);
+/* Outside a capture, the kernel's end sets the rank's event. HIP 7 refuses a launch if another device is current.
+ * Finding that out once is cheaper than asking each time. */
+static ncclResult_t start_kernel(const struct launch *launch, struct tutti_gpu *gpu, struct tutti_dispatch dispatch) {
+    const char *call = tutti_runtime.names.launch;
+    dispatch.stream = launch->stream;
+    hipError_t error = launch->capture ? tutti_runtime_launch(&dispatch)
+                                       : tutti_runtime.vendor->launch_with_event(&dispatch, gpu->order.done, &call);
+    if (!error || launch->is_on_device)
+        return tutti_runtime_check(error, call);
+    tutti_runtime.vendor->take_error(error);
+    gpu->order.needs_device = true;
+    return TUTTI_ON_DEVICE(
+        gpu->device.index,
+        tutti_runtime_check(tutti_runtime.vendor->launch_with_event(&dispatch, gpu->order.done, &call), call));
+}
+
+static ncclResult_t start_setups(const struct launch *launch, struct tutti_gpu *gpu, tutti_gpu_address newest) {
+    struct tutti_gpu_setups arguments = {newest, gpu->kernel.threads};
+    return start_kernel(launch, gpu,
+                        (struct tutti_dispatch){gpu->kernel.loaded.functions[TUTTI_GPU_SET_UP], 1, arguments.threads,
+                                                .arguments = &arguments});
 }
 
 /* A graph may never be replayed, so what it sets up counts only for itself. */
@@ -262,19 +228,20 @@ static ncclResult_t launch_setups(const struct launch *launch, struct tutti_gpu 
     if (order->setups == order->launched_setups || order->setups == *launched)
         return ncclSuccess;
     *launched = order->setups;
-    return start_kernel(launch, 1,
-                        &(struct tutti_gpu_arguments){.program = order->setups, .threads = gpu->kernel.threads});
+    return start_setups(launch, gpu, order->setups);
 }
 
+/* A dispatch sets only one event, so each further rank of a joint launch gets an empty kernel. */
 static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *gpu) {
     struct tutti_launch_order *order = &gpu->order;
     struct capture capture;
     tutti_proxy_note_call(gpu->proxy);
     if (!launch->capture) {
-        gpu->order.tickets++;
+        order->tickets += !launch->is_small;
+        order->last_is_small = launch->is_small;
         order->stream = launch->stream;
-        order->joint = TAILQ_NEXT(launch->first, submission.in_launch) != NULL;
-        return TUTTI_GPU_CALL(record_event, order->done, launch->stream);
+        order->has_launched = true;
+        return gpu == launch->first ? ncclSuccess : start_setups(launch, gpu, 0);
     }
     order->has_replays = orders_replays(gpu);
     ncclResult_t result = order->has_replays ? append_event_node(launch->stream, order->replayed, true) : ncclSuccess;
@@ -293,24 +260,74 @@ static ncclResult_t for_each_rank(const struct launch *launch, __typeof__(note_l
     return result;
 }
 
+static ncclResult_t dispatch_in_order(const struct launch *launch, struct tutti_dispatch dispatch) {
+    ncclResult_t result;
+    if ((result = for_other_streams(launch, follow_stream)) || (result = for_each_rank(launch, follow_last_launch)) ||
+        (result = for_each_rank(launch, launch_setups)) || (result = start_kernel(launch, launch->first, dispatch)) ||
+        (result = for_each_rank(launch, note_launch)))
+        return result;
+    return for_other_streams(launch, lead_stream);
+}
+
+static ncclResult_t launch_interpreter(const struct launch *launch, hipGraph_t graph) {
+    struct tutti_gpu *first = launch->first;
+    struct tutti_gpu_arguments arguments = {.threads = first->kernel.threads};
+    struct tutti_encoder encoder = {&first->program.bytes, &first->program.scratch, &arguments, graph,
+                                    .width = first->kernel.width};
+    if (graph)
+        FOR_EACH_RANK (gpu, launch)
+            tutti_exports_begin_capture(gpu, graph, launch->capture);
+    uint32_t blocks = tutti_encode_program(&encoder, launch->joint);
+    if (encoder.result || !blocks)
+        return encoder.result;
+    ncclResult_t result = tutti_program_cache_place(first, blocks, graph, &arguments);
+    return result ? result
+                  : dispatch_in_order(launch,
+                                      (struct tutti_dispatch){first->kernel.loaded.functions[TUTTI_GPU_INTERPRETER],
+                                                              blocks, arguments.threads, .arguments = &arguments});
+}
+
+/* Returns null unless the launch has just one operation. */
+static const struct tutti_operation *find_only_operation(const struct launch *launch) {
+    const struct tutti_operation *operation = TAILQ_FIRST(&launch->first->submission.operations);
+    return TAILQ_NEXT(launch->first, submission.in_launch) || TAILQ_NEXT(operation, in_backend) ? NULL : operation;
+}
+
+static ncclResult_t launch_any(struct launch *launch, hipGraph_t graph) {
+    const struct tutti_operation *only = find_only_operation(launch);
+    struct tutti_gpu_small_call call;
+    struct tutti_dispatch dispatch;
+    launch->is_small = only && tutti_small_call_encode(launch->first, only, &call, &dispatch);
+    return launch->is_small ? dispatch_in_order(launch, dispatch) : launch_interpreter(launch, graph);
+}
+
+/* A lone call within a host makes no runtime call that a capture on another stream would forbid. */
+static ncclResult_t launch_on_stream(struct launch *launch) {
+    struct capture capture;
+    ncclResult_t result = inspect(launch->stream, &capture);
+    if (result)
+        return result;
+    launch->capture = capture.number;
+    if (!capture.number && find_only_operation(launch) && !launch->first->connections.has_network)
+        return launch_any(launch, NULL);
+    launch->is_on_device = true;
+    return TUTTI_ON_DEVICE(launch->first->device.index, launch_any(launch, capture.number ? capture.graph : NULL));
+}
+
+/* The null stream and the other special ones mean those of the current device. */
 ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint) {
     struct tutti_gpu *first = TAILQ_FIRST(joint);
     struct launch launch = {joint, first, .stream = TAILQ_FIRST(&first->submission.operations)->stream};
-    struct tutti_encoder encoder = {
-        .program = &first->program.bytes, .scratch = &first->program.scratch, .width = first->kernel.width};
-    struct tutti_gpu_arguments arguments;
-    struct capture capture;
-    encoder.result = inspect(launch.stream, &capture);
-    launch.capture = capture.number;
-    encoder.graph = capture.number ? capture.graph : NULL;
-    if (launch.capture)
-        FOR_EACH_RANK (gpu, &launch)
-            tutti_exports_begin_capture(gpu, capture.graph, capture.number);
-    uint32_t blocks = tutti_encode_program(&encoder, joint);
-    ncclResult_t result = encoder.result ? encoder.result : place_program(&launch, &arguments);
-    if (result || (result = for_other_streams(&launch, follow_stream)) ||
-        (result = for_each_rank(&launch, follow_last_launch)) || (result = for_each_rank(&launch, launch_setups)) ||
-        (result = start_kernel(&launch, blocks, &arguments)) || (result = for_each_rank(&launch, note_launch)))
+    const struct tutti_vendor *vendor = tutti_runtime.vendor;
+    int previous;
+    launch.is_on_device =
+        vendor->is_cuda || first->order.needs_device || (uintptr_t)launch.stream <= TUTTI_GPU_STREAM_PER_THREAD;
+    if (!launch.is_on_device)
+        return launch_on_stream(&launch);
+    ncclResult_t result = tutti_runtime_check(vendor->enter(first->device.index, &previous), "hipSetDevice");
+    if (result)
         return result;
-    return for_other_streams(&launch, lead_stream);
+    result = launch_on_stream(&launch);
+    vendor->leave(previous);
+    return result;
 }

@@ -1,5 +1,5 @@
-/* Encodes ranks' operations as the program that one launch of the kernel interprets (kernels/hip/program.h). The
- * operations' connections must be open, and the ranks' device must be current. */
+/* Encodes ranks' operations as the program that one launch of the interpreter runs (kernels/hip/program.h). The
+ * operations' connections must be open. In a capture or with a network, the ranks' device must be current. */
 #ifndef TUTTI_GPU_PROGRAM_H
 #define TUTTI_GPU_PROGRAM_H
 
@@ -34,15 +34,16 @@ struct tutti_gpu_program {
 /* After a failure, which has been reported, the functions that take an encoder do nothing. */
 struct tutti_encoder {
     struct tutti_gpu_bytes *program, *scratch;
-    hipGraph_t graph; /* that the launch is captured in, or null */
+    struct tutti_gpu_arguments *arguments; /* it fills in what the program's numbers are relative to */
+    hipGraph_t graph;                      /* that the launch is captured in, or null */
     uint32_t width;
     ncclResult_t result;
 };
 
-/* Encodes the whole program, and returns its number of blocks. */
+/* Encodes the whole program, and returns its number of blocks, which is 0 if there is nothing to do. */
 uint32_t tutti_encode_program(struct tutti_encoder *encoder, struct tutti_gpu_list *joint);
 
-/* ---- For program_messages.c ---- */
+/* ---- For the files that encode parts of a program ---- */
 
 /* Appends zeros, and returns their offset. A pointer from TUTTI_RECORD_AT is good until the next addition. */
 uint32_t tutti_encoder_add(struct tutti_encoder *encoder, struct tutti_gpu_bytes *list, size_t size);
@@ -56,6 +57,8 @@ struct tutti_framing {
 };
 struct tutti_framing tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes);
 
+/* Encodes a rank's collectives and its messages to itself. Returns whether the rank also has messages for peers. */
+bool tutti_encode_collectives(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_layout *layout);
 /* Encodes a rank's sends and receives. It takes more blocks than `wanted` only if the messages need them. */
 void tutti_encode_messages(struct tutti_encoder *encoder, struct tutti_gpu *gpu, uint32_t wanted,
                            struct tutti_gpu_layout *layout);

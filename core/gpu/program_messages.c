@@ -65,6 +65,7 @@ static uint32_t write_message(struct tutti_encoder *encoder, struct tutti_gpu *g
     size_t bytes = tutti_count_bytes(operation);
     struct tutti_framing cut = tutti_cut_into_frames(bytes, conn->channels, gpu->kernel.slot_bytes);
     struct tutti_gpu_message message = {.bytes = bytes, .slice = cut.frame_bytes, .channels = cut.channels};
+    signature.sequence -= encoder->arguments->message_sequence;
     memcpy(message.signature, &signature, sizeof signature);
     message.address = operation->sends ? (uintptr_t)operation->input : (uintptr_t)operation->output;
     if (operation->sends && conn->zero_copy && cut.frame_bytes > TUTTI_GPU_SMALL_BYTES)

@@ -116,8 +116,8 @@ static hipError_t pin(struct tutti_gpu_memory *memory) {
     return error;
 }
 
-ncclResult_t tutti_resources_allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
-                                      struct tutti_gpu_memory **memory) {
+static ncclResult_t allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
+                             struct tutti_gpu_memory **memory) {
     struct tutti_gpu_memory made = {.kind = kind, .size = size};
     bool pinned = kind == TUTTI_PINNED_RESOURCE;
     if (pinned)
@@ -133,6 +133,11 @@ ncclResult_t tutti_resources_allocate(struct tutti_resources *resources, enum tu
     if (kept)
         *memory = kept;
     return kept ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the list of GPU memory");
+}
+
+ncclResult_t tutti_resources_allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
+                                      struct tutti_gpu_memory **memory) {
+    return TUTTI_ON_DEVICE(resources->device, allocate(resources, kind, size, memory));
 }
 
 ncclResult_t tutti_resources_create_event(struct tutti_resources *resources, hipEvent_t *event) {

@@ -1,6 +1,6 @@
 /* Owns the memory and events that a communicator gets from the GPU runtime. Nothing is freed before the communicator
  * ends, since freeing waits for the device, and a captured launch may still use the memory. The functions that
- * allocate, pin or import need the device to be current. */
+ * create an event or only try need the device to be current. */
 #ifndef TUTTI_GPU_RESOURCES_H
 #define TUTTI_GPU_RESOURCES_H
 

@@ -79,7 +79,7 @@ static void launch_on_device(struct tutti_gpu *first, bool has_colocated) {
             TAILQ_INSERT_TAIL(&joint, gpu, submission.in_launch);
     if (has_colocated && !tutti_colocated_gather(&joint))
         return;
-    ncclResult_t result = TUTTI_ON_DEVICE(first->device.index, tutti_gpu_launch(&joint));
+    ncclResult_t result = tutti_gpu_launch(&joint);
     TUTTI_FOR_EACH (gpu, &joint, submission.in_launch) {
         if (result)
             tutti_health_escalate(gpu->health, result);

@@ -312,6 +312,26 @@ static unsigned prefer(unsigned candidates, unsigned wanted) {
     return candidates & wanted ? candidates & wanted : candidates;
 }
 
+/* LL words take twice the bytes, which beyond these sizes costs more than the fences and copies that they save. */
+size_t tutti_shot_bytes(const struct tutti_topology *topology) {
+    enum { LARGEST_CALL = 1 << 20, LARGEST_SHOT = 256 << 10, GRAIN = 256 };
+    const size_t ranks = (size_t)topology->nranks;
+    if (!topology->on_gpu || topology->networked || ranks < 2 || ranks > FEW_RANKS)
+        return 0;
+    return tutti_min((LARGEST_CALL / GRAIN + ranks - 1) / ranks * GRAIN, LARGEST_SHOT);
+}
+
+/* One shot puts (ranks - 2) / ranks of the data more on each link than two shots do, and saves a trip. */
+static unsigned suit_small_all_reduce(const struct tutti_call *call, const struct tutti_topology *topology) {
+    enum { BYTES_OF_A_TRIP = 24 << 10 };
+    const size_t bytes = call->count << tutti_type_log2(call->type), ranks = (size_t)topology->nranks;
+    if (call->collective != TUTTI_ALL_REDUCE || bytes > ranks * tutti_shot_bytes(topology) || !bytes)
+        return 0;
+    return 1u << (bytes <= tutti_shot_bytes(topology) && bytes * (ranks - 2) <= BYTES_OF_A_TRIP * ranks
+                      ? TUTTI_DIRECT
+                      : TUTTI_TWO_SHOT);
+}
+
 /* Keeps the algorithms that the topology calls for, if the policy has left any of them. */
 static unsigned suit_topology(unsigned candidates, const struct tutti_call *call,
                               const struct tutti_topology *topology) {
@@ -319,6 +339,7 @@ static unsigned suit_topology(unsigned candidates, const struct tutti_call *call
     const bool spares_wire =
         has_neighbours && must_spare_the_wire(call, topology) && !(reduces && topology->batch_invariant);
     const int widening = 1 << (tutti_partial_log2(call->type) - tutti_type_log2(call->type));
+    candidates = prefer(candidates, suit_small_all_reduce(call, topology));
     if (reduces && topology->nranks <= FEW_RANKS) /* a chain's partial sums are wide, but there is one for a host */
         return prefer(prefer(candidates, TUTTI_IN_RANK_ORDER),
                       spares_wire && topology->hosts.smallest > widening ? 1 << TUTTI_CHAIN : 0);

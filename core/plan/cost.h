@@ -18,6 +18,10 @@ bool tutti_policy_pins_trees(const struct tutti_policy *policy);
 /* Sets what the policy decides in a topology: batch invariance, and the width of partial sums. */
 void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology *topology);
 
+/* Returns the most that a small call on the GPUs of one host sends to a peer in one shot of LL words. Returns 0 if the
+ * topology has no such calls. */
+size_t tutti_shot_bytes(const struct tutti_topology *topology);
+
 /* Returns the modelled time in microseconds. It is linear in the links' figures, so `tutti tune` can fit them. */
 double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topology *topology,
                        enum tutti_algorithm algorithm);

@@ -3,17 +3,19 @@
 #pragma once
 
 #include "kernels/hip/block.hpp"
+#include "kernels/hip/ll.hpp"
 
 struct Connection {
     tutti_gpu_address info;
     uint32_t channel;
     bool sends;
+    uint32_t protocol = TUTTI_GPU_BY_SIZE, shot = 0;
 
     tutti_gpu_address handoff = 0, place = 0; // over the network
 
-    bool zero_copy = false;
+    bool zero_copy = false, cleared = false;
     tutti_gpu_address own = 0, peer = 0; // the channel's ends
-    uint64_t frame = 0;
+    uint64_t frame = 0, acknowledged = 0;
     uint32_t polls = 0;
 
     DEVICE tutti_gpu_address cursor() const {
@@ -21,11 +23,17 @@ struct Connection {
     }
 
     DEVICE void open() {
-        const auto record = at<tutti_gpu_connection_info>(info);
-        own = record->own_channels + channel * sizeof(tutti_gpu_channel);
-        peer = record->peer_channels + channel * sizeof(tutti_gpu_channel);
+        own = LOAD(info, tutti_gpu_connection_info, own_channels) + channel * sizeof(tutti_gpu_channel);
+        peer = LOAD(info, tutti_gpu_connection_info, peer_channels) + channel * sizeof(tutti_gpu_channel);
+        frame = LOAD(cursor(), tutti_gpu_cursor, frames);
+        acknowledged = sends ? LOAD(cursor(), tutti_gpu_cursor, acknowledged) : 0;
+        cleared = sends ? acknowledged : frame;
+    }
 
-        frame = at<tutti_gpu_cursor>(cursor())->frames;
+    DEVICE void advance() {
+        store(ADDRESS_OF(cursor(), tutti_gpu_cursor, frames), ++frame);
+        if (sends)
+            store(ADDRESS_OF(cursor(), tutti_gpu_cursor, acknowledged), acknowledged);
     }
 
     DEVICE tutti_gpu_address slot() const {
@@ -33,26 +41,38 @@ struct Connection {
                frame % TUTTI_GPU_SLOTS * sizeof(tutti_gpu_slot);
     }
 
+    DEVICE bool is_shot() const {
+        return protocol >= TUTTI_GPU_FIRST_SHOT && !handoff;
+    }
+
     // Returns the LL flag for data of this size, or 0 if the data is Simple.
     DEVICE uint32_t data_flag(uint32_t bytes) const {
-        return bytes <= TUTTI_GPU_SMALL_BYTES && !handoff ? TUTTI_GPU_FLAG(frame) : 0;
+        if (is_shot())
+            return TUTTI_GPU_SHOT_FLAG(shot);
+        return protocol == TUTTI_GPU_BY_SIZE && bytes <= TUTTI_GPU_SMALL_BYTES && !handoff ? TUTTI_GPU_FLAG(frame) : 0;
     }
 
     DEVICE tutti_gpu_address data(uint32_t bytes) const {
-        const auto record = at<tutti_gpu_connection_info>(info);
-        if (bytes <= TUTTI_GPU_SMALL_BYTES)
+        if (is_shot())
+            return load<tutti_gpu_address>(sends ? ADDRESS_OF(info, tutti_gpu_connection_info, peer_shots)
+                                                 : ADDRESS_OF(info, tutti_gpu_connection_info, own_shots)) +
+                   shot_buffer_offset(channel, shot, LOAD(info, tutti_gpu_connection_info, shot_buffer_bytes));
+        if (data_flag(bytes))
             return ADDRESS_OF(slot(), tutti_gpu_slot, small);
-        return (sends ? record->peer_data : record->own_data) +
-               ((uint64_t)channel * TUTTI_GPU_SIMPLE_SLOTS + frame % TUTTI_GPU_SIMPLE_SLOTS) * record->slot_bytes;
+        return load<tutti_gpu_address>(sends ? ADDRESS_OF(info, tutti_gpu_connection_info, peer_data)
+                                             : ADDRESS_OF(info, tutti_gpu_connection_info, own_data)) +
+               ((uint64_t)channel * TUTTI_GPU_SIMPLE_SLOTS + frame % TUTTI_GPU_SIMPLE_SLOTS) *
+                   LOAD(info, tutti_gpu_connection_info, slot_bytes);
     }
 
     // Returns true once the peer has cleared this end, which holds junk until then.
-    DEVICE bool is_cleared() const {
-        const auto record = at<tutti_gpu_connection_info>(info);
-        if (poll(record->own_channels, WORD_OF(tutti_gpu_channel, key)) != record->key)
-            return false;
-        acquire();
-        return true;
+    DEVICE bool is_cleared() {
+        if (!cleared && poll(LOAD(info, tutti_gpu_connection_info, own_channels), WORD_OF(tutti_gpu_channel, key)) ==
+                            LOAD(info, tutti_gpu_connection_info, key)) {
+            acquire();
+            cleared = true;
+        }
+        return cleared;
     }
 
     DEVICE bool is_handed_over() {
@@ -61,65 +81,54 @@ struct Connection {
         return place > TUTTI_GPU_FILLED;
     }
 
-    DEVICE void advance() {
-        at<tutti_gpu_cursor>(cursor())->frames = ++frame;
-    }
-
-    DEVICE static void post_header(tutti_gpu_address to, tutti_gpu_header header, uint32_t flag) {
-        const uint64_t members[] = {header.signature[0], header.signature[1], header.scalar, header.detail};
-        UNROLLED
-        for (uint32_t i = 0; i < TUTTI_GPU_HEADER_WORDS; i++)
-            post(to, i, TUTTI_GPU_WORD(members[i / 2] >> i % 2 * 32, flag));
-    }
-
     // ---- Telling the host ----
 
     DEVICE tutti_gpu_address watch() const {
-        return at<tutti_gpu_connection_info>(info)->watches + (2 * channel + sends) * sizeof(tutti_gpu_watch);
-    }
-
-    DEVICE void report(tutti_gpu_trouble trouble, const tutti_gpu_header &header) const {
-        post(watch(), WORD_OF(tutti_gpu_watch, frame), frame);
-        post(watch(), WORD_OF(tutti_gpu_watch, polls), polls);
-        post(watch(), WORD_OF(tutti_gpu_watch, own), header.signature[0]);
-        post(watch(), WORD_OF(tutti_gpu_watch, own) + 1, header.signature[1]);
-        release();
-        post(watch(), 0, trouble);
-    }
-
-    DEVICE void fail(Block &block, tutti_gpu_trouble trouble, const tutti_gpu_header &header) const {
-        report(trouble, header);
-        release();
-        post(block.shared.work.status, WORD_OF(tutti_gpu_status, stop), 1);
-        block.gave_up = true;
+        return LOAD(info, tutti_gpu_connection_info, watches) + (2 * channel + sends) * sizeof(tutti_gpu_watch);
     }
 
     // Call the first after each try that failed, and the second after the one that worked. The proxy knows its own
-    // waits.
-    DEVICE bool persists(Block &block, const tutti_gpu_header &header) {
-        if (!block.gave_up && block.persists(polls) && polls % POLLS_PER_CHECK == 0 && !handoff)
-            report(TUTTI_GPU_WAITING, header);
-        return !block.gave_up;
+    // waits. A wait for a shot is known by the shot's number, since it is reported for the data too.
+    DEVICE bool persists(Waiter &waiter, const uint64_t (&signature)[2]) {
+        if (!waiter.gave_up && waiter.persists(polls) && is_time_to_report(polls) && !handoff)
+            report_wait(watch(), signature, is_shot() ? shot : frame, polls);
+        return !waiter.gave_up;
     }
 
-    DEVICE void settle(const Block &block) {
-        if (polls >= POLLS_PER_CHECK && !block.gave_up && !handoff)
-            post(watch(), 0, TUTTI_GPU_FINE);
+    DEVICE void settle(const Waiter &waiter) {
+        if (polls >= POLLS_PER_CHECK && !waiter.gave_up && !handoff)
+            report_end_of_wait(watch());
         polls = 0;
+    }
+
+    // Call it when the header has arrived, and has another signature.
+    DEVICE void fail_for_mismatch(Waiter &waiter, const uint64_t (&signature)[2]) {
+        ROLLED
+        for (uint32_t i = 0; i < 4 && !waiter.gave_up; i++) {
+            uint64_t word;
+            while ((word = poll(slot(), i)) >> 32 != TUTTI_GPU_FLAG(frame) && waiter.persists(polls)) {
+            }
+            push(ADDRESS_OF(watch(), tutti_gpu_watch, heard) + 4ull * i, (uint32_t)word);
+        }
+        if (!waiter.gave_up)
+            waiter.fail(watch(), TUTTI_GPU_MISMATCH, signature);
     }
 
     // ---- Sending: has_room, aim, the job, and publish; for zero-copy, also is_acknowledged ----
 
-    DEVICE bool is_acknowledged(uint64_t frames) const {
-        const auto known = &at<tutti_gpu_cursor>(cursor())->acknowledged;
-        if (*known < frames && (*known || is_cleared()))
-            *known = poll(own, WORD_OF(tutti_gpu_channel, acknowledged));
-        return *known >= frames;
+    DEVICE bool is_acknowledged(uint64_t frames) {
+        if (acknowledged < frames && is_cleared()) {
+            const uint64_t told = poll(own, WORD_OF(tutti_gpu_channel, acknowledged));
+            acknowledged = told > acknowledged ? told : acknowledged; // a shot may have shown more
+        }
+        return acknowledged >= frames;
     }
 
     DEVICE bool has_room(uint32_t bytes) {
         const uint32_t slots = data_flag(bytes) ? TUTTI_GPU_SLOTS : TUTTI_GPU_SIMPLE_SLOTS;
-        return handoff ? is_handed_over() : frame < slots || is_acknowledged(frame - slots + 1);
+        if (handoff)
+            return is_handed_over();
+        return protocol == TUTTI_GPU_SECOND_SHOT || frame < slots || is_acknowledged(frame - slots + 1);
     }
 
     // `remote_address` is the data as the receiver sees it, or 0.
@@ -132,36 +141,53 @@ struct Connection {
         job.bytes = is_zero_copy ? 0 : bytes;
     }
 
+    // The receiver or the network device will read this data where it is. That needs a cache written back, unless the
+    // block has done so since the data was stored.
+    DEVICE void expose(tutti_gpu_address source, bool may_be_cached) const {
+        if (!handoff)
+            post(slot(), WORD_OF(tutti_gpu_slot, sample), load<uint64_t>(source));
+        if (may_be_cached)
+            release();
+    }
+
     DEVICE void publish(const tutti_gpu_header &header, uint32_t bytes) {
-        if (handoff) {
+        if (handoff)
             post(handoff, WORD_OF(tutti_gpu_handoff, scalar), header.scalar);
-            release(); // the proxy and the network device must see the data first
-            post(handoff, WORD_OF(tutti_gpu_handoff, place), TUTTI_GPU_FILLED);
-            return;
-        }
         if (!data_flag(bytes))
-            release(); // the receiver must see the data before the header
-        post_header(slot(), header, TUTTI_GPU_FLAG(frame));
+            release_posts(); // the receiver, or the proxy and the network device, must see the data first
+        if (handoff) {
+            post(handoff, WORD_OF(tutti_gpu_handoff, place), TUTTI_GPU_FILLED);
+        } else if (protocol != TUTTI_GPU_SECOND_SHOT) {
+            const uint64_t members[] = {header.signature[0], header.signature[1], header.scalar, header.detail};
+            UNROLLED
+            for (uint32_t i = 0; i < TUTTI_GPU_HEADER_WORDS; i++)
+                post(slot(), i, TUTTI_GPU_WORD(members[i / 2] >> i % 2 * 32, TUTTI_GPU_FLAG(frame)));
+            pad_slot(!is_shot() && data_flag(bytes) ? bytes : 0, 0, 1);
+            end_send();
+        }
+    }
+
+    DEVICE void pad_slot(uint32_t bytes, uint32_t lane, uint32_t lanes) const {
+        if (TUTTI_GPU_PADS(TUTTI_GPU_FLAG(frame)))
+            pad(ADDRESS_OF(slot(), tutti_gpu_slot, small), bytes, sizeof(tutti_gpu_slot::small), lane, lanes);
+    }
+
+    // The block sends nothing more until it has the peer's shot, which stands for an acknowledgement of earlier frames.
+    DEVICE void end_send() {
+        if (is_shot())
+            acknowledged = frame;
         advance();
     }
 
     DEVICE void withdraw() const {
-        if (zero_copy && sends)
-            post(peer, WORD_OF(tutti_gpu_channel, withdrawn), 1);
+        post(peer, WORD_OF(tutti_gpu_channel, withdrawn), 1);
     }
 
     // ---- Receiving: try_receive, the job, and acknowledge ----
 
-    // Sets the job's source, and the header's scalar. A frame of another call fails the block; over the network, the
-    // proxy has checked that, and the scalar stays in the handoff.
-    DEVICE bool try_receive(Block &block, Job &job, tutti_gpu_header &header, uint32_t bytes) {
-        if (handoff) {
-            const bool has_arrived = is_handed_over();
-            job.from = place;
-            job.from_flag = 0;
-            return has_arrived;
-        }
-        if (!frame && !is_cleared())
+    // Reads the header's scalar and detail. A frame of another call fails the block.
+    DEVICE bool has_header(Waiter &waiter, tutti_gpu_header &header) {
+        if (!is_cleared())
             return false;
         uint64_t members[TUTTI_GPU_HEADER_WORDS / 2] = {};
         bool arrived = true;
@@ -173,48 +199,62 @@ struct Connection {
         }
         if (!arrived)
             return false;
-        if (members[0] != header.signature[0] || members[1] != header.signature[1]) {
-            post(watch(), WORD_OF(tutti_gpu_watch, heard), members[0]);
-            post(watch(), WORD_OF(tutti_gpu_watch, heard) + 1, members[1]);
-            fail(block, TUTTI_GPU_MISMATCH, header);
-            return false;
-        }
-        if (data_flag(bytes))
-            job.watch = watch();
-        else
-            acquire();
         header.scalar = members[2];
-        zero_copy = members[3] != 0;
-        if (zero_copy && was_withdrawn()) { // it may have been freed
-            fail(block, TUTTI_GPU_WITHDRAWN, header);
-            return false;
+        header.detail = members[3];
+        if (members[0] != header.signature[0] || members[1] != header.signature[1])
+            fail_for_mismatch(waiter, header.signature);
+        return !waiter.gave_up;
+    }
+
+    DEVICE bool was_withdrawn() const {
+        return poll(own, WORD_OF(tutti_gpu_channel, withdrawn));
+    }
+
+    // A withdrawn buffer may have been freed. A sample differs if the sender has mapped other memory at the address.
+    DEVICE bool can_read_in_place(Waiter &waiter, const tutti_gpu_header &header) const {
+        const bool withdrawn = was_withdrawn();
+        if (withdrawn || load<uint64_t>(header.detail) != poll(slot(), WORD_OF(tutti_gpu_slot, sample)))
+            waiter.fail(watch(), withdrawn || was_withdrawn() ? TUTTI_GPU_WITHDRAWN : TUTTI_GPU_REMAPPED,
+                        header.signature);
+        return !waiter.gave_up;
+    }
+
+    // Sets the job's source, and the header's scalar. Over the network, the proxy has checked the signature, and the
+    // scalar stays in the handoff.
+    DEVICE bool try_receive(Waiter &waiter, Job &job, tutti_gpu_header &header, uint32_t bytes) {
+        if (handoff) {
+            const bool has_arrived = is_handed_over();
+            job.from = place;
+            job.from_flag = 0;
+            return has_arrived;
         }
-        job.from = zero_copy ? members[3] : data(bytes);
+        if (protocol != TUTTI_GPU_SECOND_SHOT && !has_header(waiter, header))
+            return false;
+        if (data_flag(bytes)) {
+            job.watch = watch();
+            job.signature[0] = header.signature[0];
+            job.signature[1] = header.signature[1];
+        } else {
+            acquire();
+        }
+        zero_copy = header.detail != 0;
+        if (zero_copy && !can_read_in_place(waiter, header))
+            return false;
+        job.from = zero_copy ? header.detail : data(bytes);
         job.from_flag = data_flag(bytes);
         return true;
     }
 
-    DEVICE bool was_withdrawn() const {
-        acquire(); // what has been read of the data comes before the flag
-        return poll(own, WORD_OF(tutti_gpu_channel, withdrawn));
-    }
-
-    // Call it once the whole block has read the data.
-    DEVICE void acknowledge(Block &block, const tutti_gpu_header &header) {
+    // Call it after a barrier that follows the block's last load of the data.
+    DEVICE void acknowledge(Waiter &waiter, const tutti_gpu_header &header) {
         if (handoff) {
             post(handoff, WORD_OF(tutti_gpu_handoff, place), TUTTI_GPU_TAKEN);
-            return;
+        } else if (zero_copy && was_withdrawn()) {
+            waiter.fail(watch(), TUTTI_GPU_WITHDRAWN, header.signature);
+        } else if (protocol != TUTTI_GPU_SECOND_SHOT) {
+            advance();
+            if (!is_shot())
+                post(peer, WORD_OF(tutti_gpu_channel, acknowledged), frame);
         }
-        if (zero_copy && was_withdrawn()) {
-            fail(block, TUTTI_GPU_WITHDRAWN, header);
-            return;
-        }
-        if (data_flag(0) == TUTTI_GPU_FLAGS) {
-            for (uint32_t i = 0; i < 2 * TUTTI_GPU_SMALL_BYTES / TUTTI_GPU_VECTOR_BYTES; i++)
-                at<Vector>(data(0))[i] = Vector{};
-            release(); // or the sender's next words could be cleared
-        }
-        advance();
-        post(peer, WORD_OF(tutti_gpu_channel, acknowledged), frame);
     }
 };

@@ -1,7 +1,7 @@
 // Defines how each element type is decoded, compared, divided and encoded. The results match the CPU's bit for bit.
 #pragma once
 
-#include "kernels/arithmetic.h"
+#include "kernels/hip/kernels.h"
 #include "kernels/hip/platform.hpp"
 
 DEVICE float power_of_two(uint32_t biased_exponent) {
@@ -176,5 +176,48 @@ template <class Code> DEVICE void set_lane(Vector &vector, int lane, Code code) 
         vector[2 * lane + 1] = (uint32_t)(code >> 32);
     } else {
         vector[lane * (int)sizeof(Code) / 4] |= (uint32_t)code << lane * sizeof(Code) % 4 * 8;
+    }
+}
+
+// Folds one more term into the totals. Scaled sums and averages fold as sums.
+template <class Element, class Wide, int LANES>
+DEVICE void fold_into(const Element &element, uint32_t fold, Wide (&totals)[LANES], const Wide (&next)[LANES]) {
+    const auto for_each_lane = [](auto action) {
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            action(i);
+    };
+    if (fold == TUTTI_FOLD_PRODUCT)
+        for_each_lane([&](int i) { totals[i] *= next[i]; });
+    else if (fold == TUTTI_FOLD_MAX)
+        for_each_lane(
+            [&](int i) { totals[i] = element.replaces(totals[i], totals[i], next[i]) ? next[i] : totals[i]; });
+    else if (fold == TUTTI_FOLD_MIN)
+        for_each_lane(
+            [&](int i) { totals[i] = element.replaces(totals[i], next[i], totals[i]) ? next[i] : totals[i]; });
+    else
+        for_each_lane([&](int i) { totals[i] += next[i]; });
+}
+
+// Calls `action` with the element of that kind.
+template <class Action>
+DEVICE void with_element(uint32_t kind, bool is_signed, const small_float &format, Action action) {
+    switch (kind) {
+    case TUTTI_GPU_INT8:
+        return action(Integer<uint8_t, uint32_t>(is_signed));
+    case TUTTI_GPU_INT32:
+        return action(Integer<uint32_t, uint32_t>(is_signed));
+    case TUTTI_GPU_INT64:
+        return action(Integer<uint64_t, uint64_t>(is_signed));
+    case TUTTI_GPU_FLOAT8:
+        return action(Float8(format));
+    case TUTTI_GPU_FLOAT16:
+        return action(Float16());
+    case TUTTI_GPU_BFLOAT16:
+        return action(Bfloat16());
+    case TUTTI_GPU_FLOAT32:
+        return action(Float32());
+    default:
+        return action(Float64());
     }
 }

@@ -5,6 +5,11 @@
  * changes with each lap of the slots, so that a word needs no fence. The data of a small frame is LL too. Larger data
  * is Simple (written before the header, with a fence between) or zero-copy (the header says where to read it).
  *
+ * A small collective within a host is one or two shots, in each of which every rank sends LL data to every other. That
+ * data goes into one of the channel's two shot buffers, in turn. No shot is acknowledged: a rank that has received a
+ * peer's shot knows that the peer is done with the shot before it, and with all earlier frames. A call's first shot has
+ * a frame's header, so a peer that makes another kind of call finds the mismatch where it always looks.
+ *
  * Over a network there are no slots. The proxy knows the launch's transfers, and hands each frame's place to its block.
  */
 #ifndef TUTTI_KERNELS_HIP_MEMORY_H
@@ -21,14 +26,19 @@ enum {
     TUTTI_GPU_SIMPLE_SLOTS = 4, /* for the data of Simple frames, of which fewer may be under way */
     TUTTI_GPU_SMALL_BYTES = 1024,
     TUTTI_GPU_VECTOR_BYTES = 16,
-    TUTTI_GPU_FLAGS = 256, /* the receiver clears a slot after the last, so that an old word never looks new */
+    TUTTI_GPU_UNIT_BYTES = 8, /* the data of two LL words, which are stored together */
+    TUTTI_GPU_FLAGS = 2048,
     TUTTI_GPU_HEADER_WORDS = 8,
+    TUTTI_GPU_SHOT_RANKS = 8,        /* at most */
     TUTTI_GPU_HANDOFFS = 256,        /* of a channel's collectives */
     TUTTI_GPU_MESSAGE_HANDOFFS = 16, /* of the messages to or from a peer */
 };
 
-/* Frames are counted from 0. No flag is 0. */
+/* Frames and shots are counted from 0. No flag is 0. Twice in each cycle of flags, a sender pads its LL data with zeros
+ * to the end of the slot or buffer, so that no word grows old enough to look new. */
 #define TUTTI_GPU_FLAG(frame) ((uint32_t)((frame) / TUTTI_GPU_SLOTS % TUTTI_GPU_FLAGS) + 1)
+#define TUTTI_GPU_SHOT_FLAG(shot) ((shot) / 2 % TUTTI_GPU_FLAGS + 1)
+#define TUTTI_GPU_PADS(flag) ((flag) % (TUTTI_GPU_FLAGS / 2) == 0)
 
 #define TUTTI_GPU_WORD(data, flag) ((uint64_t)(flag) << 32 | (uint32_t)(data))
 
@@ -36,11 +46,13 @@ enum {
 struct tutti_gpu_header {
     uint64_t signature[2];
     uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as an element */
-    uint64_t detail; /* where zero-copy data is, or else 0.  */
+    uint64_t detail; /* where zero-copy data is, or else 0 */
 };
 
 struct tutti_gpu_slot {
-    uint64_t header[TUTTI_GPU_HEADER_WORDS], unused[8];
+    uint64_t header[TUTTI_GPU_HEADER_WORDS];
+    uint64_t sample; /* the first word of zero-copy data, as the sender sees it */
+    uint64_t unused[7];
     uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* LL words */
 };
 
@@ -61,13 +73,15 @@ struct tutti_gpu_handoff {
     uint64_t scalar; /* as in a header. Whoever has the data writes it, before `place`. */
 };
 
-enum tutti_gpu_trouble { TUTTI_GPU_FINE, TUTTI_GPU_WAITING, TUTTI_GPU_MISMATCH, TUTTI_GPU_WITHDRAWN };
+enum tutti_gpu_failure { TUTTI_GPU_MISMATCH = 1, TUTTI_GPU_WITHDRAWN, TUTTI_GPU_REMAPPED };
 
-/* A kernel reports to its host on one direction of a channel. The release store of `trouble` publishes the rest. */
+/* A kernel reports to its host on one direction of a channel. A wait is reported again and again with no fence, so the
+ * host may read parts of two reports. A failure is published by the status's `stop`. */
 struct tutti_gpu_watch {
-    uint64_t trouble;
-    uint64_t frame, polls; /* of a wait */
+    uint64_t reports; /* of this wait so far, or 0 if there is none */
+    uint64_t frame;
     uint64_t own[2], heard[2];
+    uint64_t failure;
     uint64_t unused;
 };
 
@@ -80,11 +94,11 @@ struct tutti_gpu_cursor {
 
 struct tutti_gpu_connection_info {
     tutti_gpu_address own_channels, peer_channels;
-    tutti_gpu_address own_data, peer_data; /* by channel, then by slot */
-    tutti_gpu_address watches;             /* by channel, then received (0) or sent (1) */
-
+    tutti_gpu_address own_shots, peer_shots; /* by channel, then the two buffers */
+    tutti_gpu_address own_data, peer_data;   /* by channel, then by slot */
+    tutti_gpu_address watches;               /* by channel, then received (0) or sent (1) */
     uint64_t key; /* random, so that no junk passes for it; 0 if the channels began as zeros */
-    uint64_t slot_bytes;
+    uint32_t slot_bytes, shot_buffer_bytes;
     struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_CHANNELS][2];
 };
 
@@ -112,6 +126,9 @@ struct tutti_gpu_state {
     uint64_t finished_blocks;
     uint64_t job, job_blocks; /* the launch that has the network, and how many of its blocks have finished */
     uint64_t locks[TUTTI_GPU_MAX_CHANNELS]; /* held by a launch that runs collectives on the channel */
+    uint32_t shots[TUTTI_GPU_MAX_CHANNELS]; /* so far */
+    /* Where there can be shots, these are the connections for collectives, by rank. Each has a setup of its own. */
+    struct tutti_gpu_connection_info peers[TUTTI_GPU_SHOT_RANKS];
 };
 
 /* A setup fills device memory with zeros, and then writes the given words at its start. An extra launch does this
@@ -121,7 +138,7 @@ struct tutti_gpu_setup {
     uint64_t done;           /* so that a graph's replay does not do it again */
     tutti_gpu_address to;
     uint64_t word_count, given_count;
-    uint64_t given[8];
+    uint64_t given[9];
 };
 
 #endif

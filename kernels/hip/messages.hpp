@@ -20,12 +20,23 @@ struct Strand {
     uint64_t bytes = 0, offset = 0;
     uint32_t slice = 0, channels = 0;
 
+    // Reads a record of the program, as Block::fetch does.
+    template <class Record> DEVICE static Record read(tutti_gpu_address start) {
+        struct {
+            uint64_t words[sizeof(Record) / sizeof(uint64_t)];
+        } copy;
+        UNROLLED
+        for (uint32_t i = 0; i < sizeof(Record) / sizeof(uint64_t); i++)
+            copy.words[i] = poll(start, i);
+        return bit_cast<Record>(copy);
+    }
+
     DEVICE void take_up(tutti_gpu_address at_record) {
-        const auto record = at<tutti_gpu_strand>(at_record);
-        conn = {record->info, record->channel, record->sends != 0};
-        next_message = block.program + record->first_message;
-        messages_left = record->message_count;
-        on_network = record->on_network;
+        const auto record = read<tutti_gpu_strand>(at_record);
+        conn = {record.info, record.channel, record.sends != 0};
+        next_message = block.program + record.first_message;
+        messages_left = record.message_count;
+        on_network = record.on_network;
         stage = LOCKING;
     }
 
@@ -36,13 +47,13 @@ struct Strand {
     // Skips messages that are too short to use this channel.
     DEVICE void find_frame() {
         for (; offset >= bytes && messages_left; messages_left--, next_message += sizeof(tutti_gpu_message)) {
-            const auto message = at<tutti_gpu_message>(next_message);
-            header = {{message->signature[0], message->signature[1]}, 0, 0};
-            address = message->address;
-            remote_address = message->remote_address;
-            bytes = message->bytes;
-            slice = message->slice;
-            channels = message->channels;
+            const auto message = read<tutti_gpu_message>(next_message);
+            header = {{message.signature[0], add_to_sequence(message.signature[1], block.message_sequence)}, 0, 0};
+            address = message.address;
+            remote_address = message.remote_address;
+            bytes = message.bytes;
+            slice = message.slice;
+            channels = message.channels;
             // Over the network, a queue's frames take the channels in turn, whose number is a power of two.
             const uint32_t frame =
                 on_network ? (conn.channel - (uint32_t)header.signature[0]) & (channels - 1) : conn.channel;
@@ -93,7 +104,7 @@ struct Strand {
         else if (stage == LOCKING)
             block.persists(conn.polls);
         else
-            conn.persists(block, header);
+            conn.persists(block, header.signature);
         if (ends && !on_network)
             unlock(lock);
         if (ends)
@@ -101,7 +112,9 @@ struct Strand {
         return begins;
     }
 
-    DEVICE void finish_frame() {
+    DEVICE void finish_frame(const Job &job) {
+        if (conn.sends && (header.detail || job.to == job.from))
+            conn.expose(job.from, offset < (uint64_t)channels * slice);
         if (conn.sends)
             conn.publish(header, frame_bytes());
         else
@@ -122,11 +135,12 @@ DEVICE bool run_messages(Block &block, uint32_t offset) {
         if (block.any(ready))
             do_jobs(block, 0, count, uniform(block.shared.work.largest_frame));
         if (block.has_failed()) {
-            strand.conn.withdraw();
+            if (strand.conn.sends && strand.conn.zero_copy)
+                strand.conn.withdraw();
             return false;
         }
         if (ready)
-            strand.finish_frame();
+            strand.finish_frame(block.shared.jobs[thread_index()]);
     }
     return true;
 }

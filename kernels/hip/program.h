@@ -2,26 +2,18 @@
  *
  * A program ends with a table, last block first, that assigns each block a work record and a channel. A work
  * record belongs to one rank, and holds either its collectives or some of its messages. Records are named by their
- * offset in the program. */
+ * offset in the program. Tickets, jobs and sequence numbers are relative to those in the kernel's arguments, so that a
+ * repeated call has the same program. */
 #ifndef TUTTI_KERNELS_HIP_PROGRAM_H
 #define TUTTI_KERNELS_HIP_PROGRAM_H
 
-#include "kernels/arithmetic.h"
-#include "kernels/hip/memory.h"
+#include "kernels/hip/kernels.h"
 
-#define TUTTI_GPU_KERNEL_NAME "tutti_kernel"
 #define TUTTI_GPU_RECORD __attribute__((aligned(TUTTI_GPU_VECTOR_BYTES)))
 
 enum {
-    TUTTI_GPU_MAX_THREADS = 512,
     TUTTI_GPU_MAX_WIDTH = 128, /* operands in a round, or strands in a block: each needs a thread */
-    TUTTI_GPU_INLINE_BYTES = 2544,
-};
-
-struct TUTTI_GPU_RECORD tutti_gpu_arguments {
-    tutti_gpu_address program; /* 0 if it is inline. If program_bytes is 0, the newest tutti_gpu_setup. */
-    uint32_t program_bytes, threads;
-    char inline_program[TUTTI_GPU_INLINE_BYTES];
+    TUTTI_GPU_FRAME_GRAIN = 256,
 };
 
 struct tutti_gpu_assignment {
@@ -46,16 +38,14 @@ struct TUTTI_GPU_RECORD tutti_gpu_work {
 
 /* ---- Collectives: a plan's rounds. Channel k of K takes the slices k, k + K, and so on. ---- */
 
-enum tutti_gpu_element {
-    TUTTI_GPU_INT8,
-    TUTTI_GPU_INT32,
-    TUTTI_GPU_INT64,
-    TUTTI_GPU_FLOAT8,
-    TUTTI_GPU_FLOAT16,
-    TUTTI_GPU_BFLOAT16,
-    TUTTI_GPU_FLOAT32,
-    TUTTI_GPU_FLOAT64
-};
+/* Frames stay small enough for LL, which needs no fence, for as long as there are channels to spread them over. The
+ * range has at most `channels` frames of the largest size. */
+static inline TUTTI_GPU_ANYWHERE uint32_t tutti_gpu_spread(uint32_t bytes, uint32_t channels) {
+    const uint32_t frame = (bytes + channels - 1) / channels;
+    return frame <= TUTTI_GPU_SMALL_BYTES
+               ? (uint32_t)TUTTI_GPU_SMALL_BYTES
+               : (frame + TUTTI_GPU_FRAME_GRAIN - 1) / TUTTI_GPU_FRAME_GRAIN * TUTTI_GPU_FRAME_GRAIN;
+}
 
 /* A collective is followed by its rounds. */
 struct TUTTI_GPU_RECORD tutti_gpu_collective {
@@ -73,20 +63,44 @@ struct TUTTI_GPU_RECORD tutti_gpu_collective {
     uint8_t channels, element, fold, type_log2, partial_log2;
     uint8_t is_signed;
     uint8_t counts_vary;    /* each frame's signature has its own range's count */
+    uint8_t slices_vary;    /* a range that is too short to give each channel a slice is spread over them */
     uint8_t follows_hazard; /* it touches memory that other blocks may still be working on */
 };
 
+/* Returns the elements in a slice of a range. */
+static inline TUTTI_GPU_ANYWHERE uint32_t tutti_gpu_slice(const struct tutti_gpu_collective *collective,
+                                                          uint64_t count) {
+    if (!collective->slices_vary || count >= (uint64_t)collective->slice * collective->channels)
+        return collective->slice;
+    return tutti_gpu_spread((uint32_t)count << collective->type_log2, collective->channels) >> collective->type_log2;
+}
+
+/* A frame is LL or Simple by its size, unless the round says otherwise. */
+enum tutti_gpu_protocol { TUTTI_GPU_BY_SIZE, TUTTI_GPU_SIMPLE, TUTTI_GPU_FIRST_SHOT, TUTTI_GPU_SECOND_SHOT };
+
 /* A round is followed by its operands. A job is one copy. The sends are the first jobs, and precede every receive. */
 struct TUTTI_GPU_RECORD tutti_gpu_round {
-    uint32_t operand_count;
-    uint32_t send_count, job_count;
-    uint32_t first_result; /* among the operands */
+    uint8_t operand_count;
+    uint8_t send_count, job_count;
+    uint8_t first_result;  /* among the operands */
+    uint8_t forward_count; /* these are the last operands, and the round then has one result */
+    uint8_t protocol;
+    uint8_t awaits_readers; /* it ends only when the peers have read its zero-copy sends */
+    uint8_t sends_results;  /* its sends may read what this collective has written */
 };
 
 enum tutti_gpu_place { TUTTI_GPU_IN_BUFFER, TUTTI_GPU_IN_SCRATCH, TUTTI_GPU_ON_CONNECTION, TUTTI_GPU_ON_NETWORK };
 
-/* A reduction is a result followed by its terms. A job first copies any term that is not aligned plain data. */
-enum tutti_gpu_role { TUTTI_GPU_TO, TUTTI_GPU_FROM, TUTTI_GPU_RESULT, TUTTI_GPU_BIASED_RESULT, TUTTI_GPU_TERM };
+/* A reduction is a result followed by its terms. A job first copies any term that is not aligned plain data. A forward
+ * is a send of the result, which the reduction stores there from its registers. */
+enum tutti_gpu_role {
+    TUTTI_GPU_TO,
+    TUTTI_GPU_FROM,
+    TUTTI_GPU_RESULT,
+    TUTTI_GPU_BIASED_RESULT,
+    TUTTI_GPU_TERM,
+    TUTTI_GPU_FORWARD
+};
 
 struct TUTTI_GPU_RECORD tutti_gpu_operand {
     tutti_gpu_address address; /* of the range or the connection; an offset in the workspace; or a handoff's number */

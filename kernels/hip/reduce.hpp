@@ -12,13 +12,14 @@ struct Reduction {
     uint32_t result; // its operand. The terms are the next ones.
     uint32_t term_count, count, fold, divisor;
     uint32_t partial_terms; // the first ones
+    uint32_t forward_count; // these operands follow the terms, and get the result too
     bool result_is_partial;
     bool partials_are_wide; // otherwise they are elements, which have been scaled already
 };
 
 DEVICE void store_vector(tutti_gpu_address to, Vector vector, uint32_t bytes) {
     if (to % sizeof vector == 0 && bytes >= sizeof vector) {
-        *at<Vector>(to) = vector;
+        store(to, vector);
         return;
     }
     UNROLLED
@@ -36,46 +37,37 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
     const Shared &shared;
     const Element element;
     const Reduction job;
-    Wide totals[VECTORS][LANES];
+    Wide totals[VECTORS * LANES];
 
     template <class Action> DEVICE static void for_each_lane(Action action) {
         UNROLLED
-        for (int v = 0; v < VECTORS; v++) {
-            UNROLLED
-            for (int lane = 0; lane < LANES; lane++)
-                action(v, lane);
-        }
+        for (int i = 0; i < VECTORS * LANES; i++)
+            action(i);
     }
 
     DEVICE tutti_gpu_address address_of(uint32_t operand) const {
         return uniform_address(shared.addresses[operand]);
     }
 
+    DEVICE tutti_gpu_address forward(uint32_t index) const {
+        return address_of(job.result + 1 + job.term_count + index);
+    }
+
     DEVICE void take(uint32_t term, const Vector (&loaded)[VECTORS]) {
-        Wide next[VECTORS][LANES];
-        for_each_lane([&](int v, int i) { next[v][i] = element.decode(lane_of<Code>(loaded[v], i)); });
+        Wide next[VECTORS * LANES];
+        for_each_lane([&](int i) { next[i] = element.decode(lane_of<Code>(loaded[i / LANES], i % LANES)); });
         if (job.fold == TUTTI_FOLD_SCALED_SUM && term >= job.partial_terms) {
             const Wide factor = element.decode((Code)shared.scalars[job.result + 1 + term]);
-            for_each_lane([&](int v, int i) { next[v][i] *= factor; });
+            for_each_lane([&](int i) { next[i] *= factor; });
         }
         fold(term, next);
     }
 
-    DEVICE void fold(uint32_t term, const Wide (&next)[VECTORS][LANES]) {
+    DEVICE void fold(uint32_t term, const Wide (&next)[VECTORS * LANES]) {
         if (term == 0)
-            for_each_lane([&](int v, int i) { totals[v][i] = next[v][i]; });
-        else if (job.fold == TUTTI_FOLD_PRODUCT)
-            for_each_lane([&](int v, int i) { totals[v][i] *= next[v][i]; });
-        else if (job.fold == TUTTI_FOLD_MAX)
-            for_each_lane([&](int v, int i) {
-                totals[v][i] = element.replaces(totals[v][i], totals[v][i], next[v][i]) ? next[v][i] : totals[v][i];
-            });
-        else if (job.fold == TUTTI_FOLD_MIN)
-            for_each_lane([&](int v, int i) {
-                totals[v][i] = element.replaces(totals[v][i], next[v][i], totals[v][i]) ? next[v][i] : totals[v][i];
-            });
+            for_each_lane([&](int i) { totals[i] = next[i]; });
         else
-            for_each_lane([&](int v, int i) { totals[v][i] += next[v][i]; });
+            fold_into(element, job.fold, totals, next);
     }
 
     // Folds the terms that are float32 partial results, and returns their number.
@@ -85,10 +77,12 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
                 return 0;
             ROLLED
             for (uint32_t term = 0; term < job.partial_terms; term++) {
-                const auto partial = at<Vector>(address_of(job.result + 1 + term));
-                Wide next[VECTORS][LANES];
-                for_each_lane([&](int v, int i) {
-                    next[v][i] = bit_cast<float>(lane_of<uint32_t>(partial[indices[v] * (LANES / 4) + i / 4], i % 4));
+                const tutti_gpu_address partial = address_of(job.result + 1 + term);
+                Wide next[VECTORS * LANES];
+                for_each_lane([&](int i) {
+                    const uint32_t vector = indices[i / LANES] * (LANES / 4) + i % LANES / 4;
+                    next[i] =
+                        bit_cast<float>(lane_of<uint32_t>(load<Vector>(partial + vector * sizeof(Vector)), i % 4));
                 });
                 fold(term, next);
             }
@@ -107,7 +101,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
                 const tutti_gpu_address term = address_of(job.result + 1 + first + i);
                 UNROLLED
                 for (int v = 0; v < VECTORS; v++)
-                    loaded[i][v] = *at<Vector>(term + (uint32_t)(indices[v] * sizeof(Vector)));
+                    loaded[i][v] = load<Vector>(term + (uint32_t)(indices[v] * sizeof(Vector)));
             }
             UNROLLED
             for (uint32_t i = 0; i < TERMS_AT_ONCE; i++)
@@ -116,7 +110,8 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
         }
     }
 
-    DEVICE void store(const Wide (&values)[LANES], uint32_t index) const {
+    // A forward's slot has room for the whole of the last vector.
+    DEVICE void store_result(const Wide *values, uint32_t index) const {
         Vector vectors[(LANES + 3) / 4] = {};
         if constexpr (Element::has_wide_partials) {
             if (job.result_is_partial && job.partials_are_wide) {
@@ -125,13 +120,16 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
                     set_lane(vectors[i / 4], i % 4, bit_cast<uint32_t>(values[i]));
                 UNROLLED
                 for (int i = 0; i < LANES / 4; i++)
-                    at<Vector>(address_of(job.result))[index * (LANES / 4) + i] = vectors[i];
+                    store(address_of(job.result) + (index * (LANES / 4) + i) * sizeof(Vector), vectors[i]);
                 return;
             }
         }
         UNROLLED
         for (int i = 0; i < LANES; i++)
             set_lane(vectors[0], i, element.encode(values[i]));
+        ROLLED
+        for (uint32_t i = 0; i < job.forward_count; i++)
+            push_vector({forward(i), UINT32_MAX}, index * sizeof(Vector), vectors[0]);
         store_vector(address_of(job.result) + index * sizeof(Vector), vectors[0],
                      (job.count - index * LANES) * sizeof(Code));
     }
@@ -144,7 +142,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
         Wide total = -0.0f;
         ROLLED
         for (uint32_t term = 0; term < job.term_count; term++)
-            total += element.decode(at<Code>(address_of(job.result + 1 + term))[index]) * scale;
+            total += element.decode(load<Code>(address_of(job.result + 1 + term) + index * sizeof(Code))) * scale;
         return total;
     }
 
@@ -156,8 +154,11 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
             if (index >= job.count)
                 return;
             const Wide scale = __builtin_isnan(sum_element(index, 1) * 0) ? average_scale() : 1;
-            at<Code>(address_of(job.result))[index] =
-                element.encode(element.divide(sum_element(index, scale), (Wide)job.divisor * scale));
+            const Code code = element.encode(element.divide(sum_element(index, scale), (Wide)job.divisor * scale));
+            store(address_of(job.result) + index * sizeof(Code), code);
+            ROLLED
+            for (uint32_t other = 0; other < job.forward_count; other++)
+                push(forward(other) + index * sizeof(Code), code);
         }
     }
 
@@ -168,13 +169,13 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
             divisor *= average_scale();
         } else if constexpr (Element::scales_averages) {
             Wide zero_or_nan = 0;
-            for_each_lane([&](int v, int i) { zero_or_nan += totals[v][i] * 0; });
+            for_each_lane([&](int i) { zero_or_nan += totals[i] * 0; });
             if (__builtin_isnan(zero_or_nan)) {
                 average_again(first, threads);
                 return false;
             }
         }
-        for_each_lane([&](int v, int i) { totals[v][i] = element.divide(totals[v][i], divisor); });
+        for_each_lane([&](int i) { totals[i] = element.divide(totals[i], divisor); });
         return true;
     }
 
@@ -185,14 +186,14 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
             UNROLLED
             for (int v = 0; v < VECTORS; v++)
                 indices[v] = least(first + v * threads, vectors - 1);
-            for_each_lane([&](int v, int i) { totals[v][i] = 0; });
+            for_each_lane([&](int i) { totals[i] = 0; });
             take_terms(indices);
             if (job.divisor && !divide(first, threads))
                 continue;
             UNROLLED
             for (int v = 0; v < VECTORS; v++)
                 if (first + v * threads < vectors)
-                    store(totals[v], indices[v]);
+                    store_result(&totals[v * LANES], indices[v]);
         }
     }
 };
@@ -208,23 +209,6 @@ template <class Element> DEVICE void reduce_as(const Block &block, Element eleme
 
 DEVICE void reduce(const Block &block, const Reduction &job) {
     const tutti_gpu_collective &collective = block.shared.collective;
-    const bool is_signed = uniform(collective.is_signed);
-    switch (uniform(collective.element)) {
-    case TUTTI_GPU_INT8:
-        return reduce_as(block, Integer<uint8_t, uint32_t>(is_signed), job);
-    case TUTTI_GPU_INT32:
-        return reduce_as(block, Integer<uint32_t, uint32_t>(is_signed), job);
-    case TUTTI_GPU_INT64:
-        return reduce_as(block, Integer<uint64_t, uint64_t>(is_signed), job);
-    case TUTTI_GPU_FLOAT8:
-        return reduce_as(block, Float8(collective.format), job);
-    case TUTTI_GPU_FLOAT16:
-        return reduce_as(block, Float16(), job);
-    case TUTTI_GPU_BFLOAT16:
-        return reduce_as(block, Bfloat16(), job);
-    case TUTTI_GPU_FLOAT32:
-        return reduce_as(block, Float32(), job);
-    default:
-        return reduce_as(block, Float64(), job);
-    }
+    with_element(uniform(collective.element), uniform(collective.is_signed), collective.format,
+                 [&](auto element) { reduce_as(block, element, job); });
 }

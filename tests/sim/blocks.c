@@ -1,4 +1,5 @@
 /* Running kernels. A device has a thread for each compute unit, which takes the next block and runs it to its end. */
+#include "kernels/hip/kernels.h"
 #include "tests/sim/sim.h"
 
 #include <sched.h>
@@ -46,6 +47,7 @@ struct launch {
 };
 
 struct unit {
+    const struct work *work; /* whose value is the kernel's number */
     context scheduler, fibers[MAX_THREADS];
     enum { READY, AT_BARRIER, ENDED } states[MAX_THREADS];
     bool dozed;
@@ -89,7 +91,7 @@ void sim_note_post(void) {
 }
 
 static void run_thread(void) {
-    sim_kernel();
+    sim_kernel(unit->work->value, unit->work->payload);
     step_aside(ENDED);
 }
 
@@ -113,6 +115,7 @@ static void run_block(const struct work *work, unsigned block) {
                                  .arguments = (uintptr_t)work->payload,
                                  .arguments_size = work->payload_size,
                                  .shared = memset(unit->shared, 1, sizeof unit->shared)};
+    unit->work = work;
     for (unsigned thread = 0; thread < work->threads; thread++) {
         unit->states[thread] = READY;
         prepare(&unit->fibers[thread], unit->stacks[thread], run_thread);
@@ -167,6 +170,7 @@ void run_kernel(const struct work *work) {
         end = &(*end)->next;
     *end = &launch;
     machine.counts.launches += !work->sets_up;
+    machine.counts.small_launches += work->value >= TUTTI_GPU_ONE_SHOT;
     device->waiting_blocks += (int)work->blocks;
     for (; device->idle_units < device->waiting_blocks && device->units < machine.units;
          device->units++, device->idle_units++)

@@ -21,7 +21,9 @@
 #pragma GCC visibility push(default)
 
 struct sim_counts {
-    long launches;    /* other than those that set memory up */
+    long launches; /* other than those that set memory up */
+    long small_launches;
+    long calls;       /* of the runtime, by the thread that asks */
     long event_calls; /* that record or follow an event on a stream */
     long event_nodes;
     long peers_enabled;

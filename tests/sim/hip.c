@@ -8,9 +8,17 @@ hipError_t hipUserObjectCreate(struct hipUserObject **object, void *data, hipHos
                                unsigned flags);
 hipError_t hipUserObjectRelease(struct hipUserObject *object, unsigned count);
 hipError_t hipGraphRetainUserObject(hipGraph_t graph, struct hipUserObject *object, unsigned count, unsigned flags);
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t size, uint32_t size_y, uint32_t size_z,
+                                    uint32_t threads, uint32_t threads_y, uint32_t threads_z, size_t shared,
+                                    hipStream_t stream, void **arguments, void **extra, hipEvent_t start,
+                                    hipEvent_t stop, uint32_t flags)
+#if SIM_VERSION < 7
+    __asm__("_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j")
+#endif
+        ;
 #pragma GCC visibility pop
 
-#include "kernels/hip/program.h"
+#include "kernels/hip/kernels.h"
 #include "tests/sim/sim.h"
 
 #include <elf.h>
@@ -24,11 +32,25 @@ hipError_t hipGraphRetainUserObject(hipGraph_t graph, struct hipUserObject *obje
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
 
+struct ihipModuleSymbol_t {
+    int device, number;
+};
+
 struct ihipModule_t {
     int device;
     const char *image;
     size_t size;
+    struct ihipModuleSymbol_t functions[TUTTI_GPU_KERNEL_COUNT];
 };
+
+static const struct {
+    const char *name;
+    size_t argument_bytes;
+} kernels[] = {
+#define KERNEL(number, name, arguments) {#name, sizeof(struct arguments)},
+    TUTTI_GPU_KERNELS(KERNEL)};
+
+hipError_t event_bind(hipEvent_t event, hipStream_t stream);
 
 static _Thread_local hipError_t last_error;
 
@@ -246,8 +268,9 @@ static hipError_t load(hipModule_t *module, const void *image) {
     static const struct {
         const char *target;
         unsigned number;
-    } machines[] = {{"gfx908", 0x30},  {"gfx90a", 0x3f},  {"gfx942", 0x4c}, {"gfx950", 0x4f},
-                    {"gfx1030", 0x36}, {"gfx1100", 0x41}, {"gfx1201", 0x4e}};
+    } machines[] = {{"gfx906", 0x2f},  {"gfx908", 0x30},  {"gfx90a", 0x3f},  {"gfx942", 0x4c},  {"gfx950", 0x4f},
+                    {"gfx1030", 0x36}, {"gfx1100", 0x41}, {"gfx1101", 0x46}, {"gfx1102", 0x47}, {"gfx1150", 0x43},
+                    {"gfx1151", 0x4a}, {"gfx1200", 0x48}, {"gfx1201", 0x4e}};
     static struct ihipModule_t modules[MAX_DEVICES];
     const Elf64_Ehdr *header = image;
     bool fits = machine.poses_as_cuda && memcmp(image, "\x50\xed\x55\xba", 4) == 0;
@@ -255,7 +278,8 @@ static hipError_t load(hipModule_t *module, const void *image) {
         fits |= memcmp(image, ELFMAG, SELFMAG) == 0 && header->e_machine == EM_AMDGPU &&
                 (header->e_flags & 0xff) == machines[i].number &&
                 !strcmp(machine.targets[current_device], machines[i].target);
-    modules[current_device] = (struct ihipModule_t){current_device, image, machine.poses_as_cuda ? 0 : header->e_shoff};
+    modules[current_device] =
+        (struct ihipModule_t){current_device, image, .size = machine.poses_as_cuda ? 0 : header->e_shoff};
     return fits ? GIVE(module, &modules[current_device]) : hipErrorNoBinaryForGpu;
 }
 
@@ -263,24 +287,52 @@ hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {
     return CALL(UNSAFE(load(module, image)));
 }
 
+static hipError_t find_function(hipFunction_t *function, hipModule_t module, const char *name) {
+    if (module->size && !memmem(module->image, module->size, name, strlen(name) + 1))
+        return hipErrorNotFound;
+    for (int number = 0; number < TUTTI_GPU_KERNEL_COUNT; number++) {
+        if (strcmp(kernels[number].name, name) != 0)
+            continue;
+        module->functions[number] = (struct ihipModuleSymbol_t){module->device, number};
+        return GIVE(function, &module->functions[number]);
+    }
+    return hipErrorNotFound;
+}
+
 hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) {
-    return CALL(!module->size || memmem(module->image, module->size, name, strlen(name) + 1)
-                    ? GIVE(function, (hipFunction_t)module)
-                    : hipErrorNotFound);
+    return CALL(find_function(function, module, name));
+}
+
+/* Before HIP 7, a stream's device need not be current. */
+static hipError_t launch(hipFunction_t function, unsigned blocks, unsigned threads, hipStream_t stream,
+                         void **arguments) {
+    const struct work work = {run_kernel,
+                              function->device,
+                              .value = function->number,
+                              .blocks = blocks,
+                              .threads = threads,
+                              .sets_up = function->number == TUTTI_GPU_SET_UP,
+                              .payload_size = kernels[function->number].argument_bytes};
+    if ((SIM_VERSION >= 7 || machine.poses_as_cuda) && work.device != current_device)
+        return hipErrorInvalidHandle;
+    return !blocks || (int)threads > machine.threads ? hipErrorInvalidConfiguration
+                                                     : stream_add(stream, work, *arguments);
 }
 
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                                  unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
                                  hipStream_t stream, void **arguments, void **extra) {
-    struct work work = {run_kernel,
-                        ((hipModule_t)function)->device,
-                        .blocks = blocks,
-                        .threads = threads,
-                        .sets_up = !((struct tutti_gpu_arguments *)*arguments)->program_bytes,
-                        .payload_size = sizeof(struct tutti_gpu_arguments)};
-    return CALL(!blocks || (int)threads > machine.threads || work.device != current_device
-                    ? hipErrorInvalidConfiguration
-                    : stream_add(stream, work, *arguments));
+    return CALL(launch(function, blocks, threads, stream, arguments));
+}
+
+/* Its sizes count threads, and not blocks. */
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t size, uint32_t size_y, uint32_t size_z,
+                                    uint32_t threads, uint32_t threads_y, uint32_t threads_z, size_t shared,
+                                    hipStream_t stream, void **arguments, void **extra, hipEvent_t start,
+                                    hipEvent_t stop, uint32_t flags) {
+    return CALL(size % threads || start || !stop
+                    ? hipErrorInvalidValue
+                    : launch(function, size / threads, threads, stream, arguments) ?: event_bind(stop, stream));
 }
 
 /* ---- Streams, events and graphs ---- */

@@ -28,7 +28,7 @@ void sim_barrier(void);
 void sim_doze(void);
 /* After a store that others poll. */
 void sim_note_post(void);
-void sim_kernel(void);
+void sim_kernel(int number, const void *arguments);
 
 #ifdef __cplusplus
 }

@@ -25,6 +25,7 @@ static int read_number(const char *name, int fallback) {
 }
 
 static pid_t owner;
+static _Thread_local long calls;
 
 static void await_devices(void) {
     for (int device = 0; device < machine.count && getpid() == owner; device++)
@@ -61,6 +62,7 @@ static void start(void) {
 bool sim_begin_call(const char *function, bool can_fail) {
     static pthread_once_t started = PTHREAD_ONCE_INIT;
     pthread_once(&started, start);
+    calls++;
     pthread_mutex_lock(&sim_lock);
     bool fails =
         can_fail && fault.countdown && (!fault.function || strcmp(function, fault.function) == 0) && !--fault.countdown;
@@ -92,6 +94,7 @@ const char *sim_failed_call(void) {
 struct sim_counts sim_count(void) {
     pthread_mutex_lock(&sim_lock);
     struct sim_counts counts = machine.counts;
+    counts.calls = calls;
     counts.frozen = machine.posts_to_freeze < 0;
     pthread_mutex_unlock(&sim_lock);
     return counts;

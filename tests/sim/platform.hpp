@@ -9,17 +9,22 @@
     Type &name = *(Type *)sim_lane.shared // NOLINT(bugprone-macro-parentheses): a declaration
 #define UNROLLED
 #define ROLLED
-#define KERNEL(name, Arguments, threads) void sim_kernel()
-#define KERNEL_ARGUMENTS sim_lane.arguments
+#define KERNEL(name, Arguments, threads) static void name(const Arguments &arguments)
+
+// A poll can take milliseconds here.
+constexpr uint32_t POLLS_PER_CHECK = 128;
 
 struct alignas(16) Vector {
     uint32_t words[4];
     uint32_t &operator[](int index) {
         return words[index];
     }
+    uint32_t operator[](int index) const {
+        return words[index];
+    }
 };
 
-template <class T> T *at(uint64_t address) {
+template <class T> T *reach(uint64_t address) {
     if (address % alignof(T))
         __builtin_trap();
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -43,7 +48,94 @@ inline uint32_t uniform(uint32_t value) {
     return value;
 }
 
+inline void need_now(uint64_t &value) {
+}
+
+inline void converge() {
+}
+
+inline void doze() {
+    sim_doze();
+}
+
+// ---- Accesses ----
+
+template <class T> T load(uint64_t address) {
+    return *reach<T>(address);
+}
+
+template <class T> T load_constant(uint64_t address) {
+    return load<T>(address);
+}
+
+template <class T> void store(uint64_t address, T value) {
+    *reach<T>(address) = value;
+}
+
+template <class T> void push(uint64_t address, T value) {
+    store(address, value);
+}
+
+inline uint64_t poll(uint64_t address, uint32_t word = 0) {
+    return __atomic_load_n(reach<uint64_t>(address) + word, __ATOMIC_ACQUIRE);
+}
+
+inline void post(uint64_t address, uint32_t word, uint64_t value) {
+    __atomic_store_n(reach<uint64_t>(address) + word, value, __ATOMIC_RELEASE);
+    sim_note_post();
+}
+
+inline uint64_t fetch_add(uint64_t address, uint64_t value) {
+    return __atomic_fetch_add(reach<uint64_t>(address), value, __ATOMIC_RELAXED);
+}
+
+inline uint64_t compare_and_swap(uint64_t address, uint64_t expected, uint64_t value) {
+    __atomic_compare_exchange_n(reach<uint64_t>(address), &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return expected;
+}
+
+struct Window {
+    uint64_t start;
+    uint32_t bytes;
+
+    // A vector must be aligned, and wholly inside or outside.
+    bool holds(uint32_t offset) const {
+        if (offset < bytes && ((start + offset) % sizeof(Vector) || bytes - offset < sizeof(Vector)))
+            __builtin_trap();
+        return offset < bytes;
+    }
+};
+
+inline Vector load_vector(Window window, uint32_t offset) {
+    return window.holds(offset) ? load<Vector>(window.start + offset) : Vector{};
+}
+
+inline void push_vector(Window window, uint32_t offset, Vector value) {
+    if (window.holds(offset))
+        push(window.start + offset, value);
+}
+
+inline Vector poll_vector(Window window, uint32_t offset) {
+    if (!window.holds(offset))
+        return {};
+    const uint64_t low = poll(window.start + offset, 0), high = poll(window.start + offset, 1);
+    return {{(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
+}
+
+inline void post_vector(Window window, uint32_t offset, Vector value) {
+    if (!window.holds(offset))
+        return;
+    post(window.start + offset, 0, (uint64_t)value[1] << 32 | value[0]);
+    post(window.start + offset, 1, (uint64_t)value[3] << 32 | value[2]);
+}
+
+// ---- Fences ----
+
 inline void barrier() {
+    sim_barrier();
+}
+
+inline void shared_barrier() {
     sim_barrier();
 }
 
@@ -55,30 +147,15 @@ inline void release() {
     __atomic_thread_fence(__ATOMIC_RELEASE);
 }
 
-inline void converge() {
+inline void release_posts() {
+    __atomic_thread_fence(__ATOMIC_RELEASE);
 }
 
-inline uint64_t poll(uint64_t address, uint32_t word = 0) {
-    return __atomic_load_n(at<uint64_t>(address) + word, __ATOMIC_ACQUIRE);
+inline void full_fence() {
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
-inline void post(uint64_t address, uint32_t word, uint64_t value) {
-    __atomic_store_n(at<uint64_t>(address) + word, value, __ATOMIC_RELEASE);
-    sim_note_post();
-}
-
-inline uint64_t fetch_add(uint64_t address, uint64_t value) {
-    return __atomic_fetch_add(at<uint64_t>(address), value, __ATOMIC_RELAXED);
-}
-
-inline uint64_t compare_and_swap(uint64_t address, uint64_t expected, uint64_t value) {
-    __atomic_compare_exchange_n(at<uint64_t>(address), &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return expected;
-}
-
-inline void doze() {
-    sim_doze();
-}
+// ---- Arithmetic ----
 
 float half_to_float(uint32_t code);
 uint32_t float_to_half(float value);

@@ -290,6 +290,16 @@ hipError_t event_record(hipEvent_t event, hipStream_t stream) {
     return unlock_with(hipSuccess);
 }
 
+hipError_t event_bind(hipEvent_t event, hipStream_t stream);
+/* The event stands for the stream's last kernel. As in HIP, it does not come to point to the stream. */
+hipError_t event_bind(hipEvent_t event, hipStream_t stream) {
+    stream = lock_stream(stream);
+    if (stream->capture || event->device != stream->device)
+        return unlock_with(hipErrorInvalidHandle);
+    event->ticket = stream->last;
+    return unlock_with(hipSuccess);
+}
+
 hipError_t event_query(hipEvent_t event) {
     pthread_mutex_lock(&sim_lock);
     return unlock_with(is_done(event->ticket) ? hipSuccess : hipErrorNotReady);

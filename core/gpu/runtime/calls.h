@@ -95,6 +95,11 @@ typedef struct hipUserObject *hipUserObject_t; /* HIP 5.2's header lacks it */
     X(hipError_t, hipExtMallocWithFlags, (void **, size_t, unsigned))                                                  \
     X(hipError_t, hipPointerGetAttributes, (hipPointerAttribute_t *, const void *))
 
+/* Its sizes count threads. The events are those of the kernel's start and end. Before HIP 7 it is declared as C++. */
+typedef hipError_t tutti_hip_launch_with_events(hipFunction_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t,
+                                                uint32_t, size_t, hipStream_t, void **, void **, hipEvent_t, hipEvent_t,
+                                                uint32_t);
+
 #define TUTTI_CUDA_CALLS(X)                                                                                            \
     X(hipError_t, cuInit, (unsigned))                                                                                  \
     X(hipError_t, cuDriverGetVersion, (int *))                                                                         \

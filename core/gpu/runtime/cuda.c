@@ -107,6 +107,12 @@ static bool has_direct_link(int device, int other) {
     return false;
 }
 
+static hipError_t launch_with_event(const struct tutti_dispatch *dispatch, hipEvent_t event, const char **call) {
+    hipError_t error = tutti_runtime_launch(dispatch);
+    *call = error ? tutti_runtime.names.launch : tutti_runtime.names.record_event;
+    return error ? error : tutti_runtime.record_event(event, dispatch->stream);
+}
+
 const struct tutti_vendor tutti_cuda = {
     .name = "CUDA",
     .driver_file = "/dev/nvidiactl",
@@ -125,4 +131,5 @@ const struct tutti_vendor tutti_cuda = {
     .enable_peer = enable_peer,
     .export_dma_buf = export_dma_buf,
     .has_direct_link = has_direct_link,
+    .launch_with_event = launch_with_event,
 };

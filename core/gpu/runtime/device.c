@@ -1,7 +1,6 @@
 #include "core/gpu/runtime/device.h"
 
 #include "core/util/system.h"
-#include "kernels/hip/program.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -59,7 +58,8 @@ ncclResult_t tutti_device_describe(int index, struct tutti_device *device) {
         result = TUTTI_GPU_CALL(get_attribute, &device->cus, vendor->cu_count, index);
     if (!result)
         result = TUTTI_GPU_CALL(get_attribute, &device->max_threads, vendor->max_threads, index);
-    device->fnuz = !vendor->is_cuda && !is_among(device->target, (const char *const[]){"gfx950", "gfx1201", NULL});
+    device->fnuz =
+        !vendor->is_cuda && !is_among(device->target, (const char *const[]){"gfx950", "gfx1200", "gfx1201", NULL});
     device->coherent_bus =
         vendor->is_cuda || is_among(device->target, (const char *const[]){"gfx90a", "gfx942", "gfx950", NULL});
     device->image = find_image(device->target);
@@ -108,7 +108,7 @@ bool tutti_device_reach(const struct tutti_device *device, int other) {
 }
 
 static ncclResult_t refuse(const struct tutti_device *device) {
-    char built[128] = "";
+    char built[256] = "";
     for (const struct tutti_gpu_image *image = tutti_gpu_images; image->target; image++)
         tutti_append(built, sizeof built, "%s%s", *built ? ", " : "", image->target);
     return TUTTI_FAIL(ncclUnhandledCudaError,
@@ -116,22 +116,30 @@ static ncclResult_t refuse(const struct tutti_device *device) {
                       device->index, device->target, *built ? built : "none");
 }
 
+static ncclResult_t load(const struct tutti_device *device, hipModule_t *module, struct tutti_kernels *kernels) {
+#define NAME(number, name, arguments) #name,
+    static const char *const names[] = {TUTTI_GPU_KERNELS(NAME)};
+    hipModule_t loaded = *module;
+    ncclResult_t result = loaded ? ncclSuccess : TUTTI_GPU_CALL(load_module, &loaded, device->image->code);
+    if (!result)
+        *module = loaded;
+    for (size_t i = 0; i < TUTTI_LENGTH(names) && !result; i++) {
+        hipFunction_t function = kernels->functions[i];
+        if (!function && !(result = TUTTI_GPU_CALL(get_function, &function, loaded, names[i])))
+            kernels->functions[i] = function;
+    }
+    return result;
+}
+
 /* Loading can wait for running kernels, so it is done once. */
-ncclResult_t tutti_device_load_kernel(const struct tutti_device *device, hipFunction_t *kernel) {
-    static hipFunction_t kernels[TUTTI_MAX_GPUS];
+ncclResult_t tutti_device_load_kernels(const struct tutti_device *device, struct tutti_kernels *kernels) {
+    static struct tutti_kernels loaded[TUTTI_MAX_GPUS];
     static hipModule_t modules[TUTTI_MAX_GPUS];
     if (!device->image)
         return refuse(device);
     tutti_lock(TUTTI_LOCK_KERNELS);
-    hipModule_t module = modules[device->index];
-    *kernel = kernels[device->index];
-    ncclResult_t result = module ? ncclSuccess : TUTTI_GPU_CALL(load_module, &module, device->image->code);
-    if (!result)
-        modules[device->index] = module;
-    if (!result && !*kernel)
-        result = TUTTI_GPU_CALL(get_function, kernel, module, TUTTI_GPU_KERNEL_NAME);
-    if (!result)
-        kernels[device->index] = *kernel;
+    ncclResult_t result = load(device, &modules[device->index], &loaded[device->index]);
+    *kernels = loaded[device->index];
     tutti_unlock(TUTTI_LOCK_KERNELS);
     return result;
 }

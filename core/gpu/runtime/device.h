@@ -1,9 +1,10 @@
-/* Describes a GPU, makes it the current device, and loads the kernel onto it. The runtime must be open. */
+/* Describes a GPU, makes it the current device, and loads the kernels onto it. The runtime must be open. */
 #ifndef TUTTI_GPU_RUNTIME_DEVICE_H
 #define TUTTI_GPU_RUNTIME_DEVICE_H
 
 #include "core/gpu/runtime/runtime.h"
 #include "kernels/hip/images.h"
+#include "kernels/hip/kernels.h"
 
 struct tutti_bus_id {
     char text[16]; /* as sysfs has it, such as 0000:c1:00.0 */
@@ -45,8 +46,12 @@ void tutti_device_leave(struct tutti_device_guard *guard);
         outcome;                                                                                                       \
     })
 
+struct tutti_kernels {
+    hipFunction_t functions[TUTTI_GPU_KERNEL_COUNT];
+};
+
 /* These two need the device to be current. The first enables peer access to another GPU, and returns true if it can. */
 bool tutti_device_reach(const struct tutti_device *device, int other);
-ncclResult_t tutti_device_load_kernel(const struct tutti_device *device, hipFunction_t *kernel);
+ncclResult_t tutti_device_load_kernels(const struct tutti_device *device, struct tutti_kernels *kernels);
 
 #endif

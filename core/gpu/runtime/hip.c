@@ -14,6 +14,8 @@ static struct {
     TUTTI_HIP_CALLS(DECLARE)
 } hip;
 
+static tutti_hip_launch_with_events *launch_with_events;
+
 static bool is_hip5(void) {
     return tutti_runtime.version == 5;
 }
@@ -27,6 +29,9 @@ static const char *start(void *library) {
 #define NAME(result, name, parameters) #name,
     static const char *const names[] = {TUTTI_HIP_CALLS(NAME)};
     static const char *const newer_properties = "hipGetDevicePropertiesR0600";
+    static const char *const launches[] = {
+        "_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j",
+        "hipExtModuleLaunchKernel"};
     int version = 0;
     const char *problem = tutti_runtime_bind(library, &hip, names, TUTTI_LENGTH(names));
     hipError_t error = problem ? 0 : hip.hipRuntimeGetVersion(&version);
@@ -37,7 +42,9 @@ static const char *start(void *library) {
         return "its version is not 5, 6 or 7";
     tutti_runtime.has_user_objects = version >= FIRST_WITH_USER_OBJECTS;
     tutti_runtime.import_flags = is_hip5() ? TUTTI_HIP5_IMPORT_FLAGS : TUTTI_HIP6_IMPORT_FLAGS;
-    return is_hip5() ? NULL : tutti_runtime_bind(library, &hip.hipGetDeviceProperties, &newer_properties, 1);
+    problem = tutti_runtime_bind(library, &launch_with_events, &launches[tutti_runtime.version >= 7], 1);
+    return problem || is_hip5() ? problem
+                                : tutti_runtime_bind(library, &hip.hipGetDeviceProperties, &newer_properties, 1);
 }
 
 static hipError_t get_device(int *device) {
@@ -105,6 +112,13 @@ static bool has_direct_link(int device, int other) {
            type == TUTTI_HIP_LINK_XGMI;
 }
 
+/* hipEventRecord would add a packet with a cache flush, and leave the event with a pointer to the stream. */
+static hipError_t launch_with_event(const struct tutti_dispatch *dispatch, hipEvent_t event, const char **call) {
+    *call = "hipExtModuleLaunchKernel";
+    return launch_with_events(dispatch->function, dispatch->blocks * dispatch->threads, 1, 1, dispatch->threads, 1, 1,
+                              0, dispatch->stream, (void *[]){dispatch->arguments}, NULL, NULL, event, 0);
+}
+
 const struct tutti_vendor tutti_hip = {
     .name = "HIP",
     .driver_file = "/dev/kfd",
@@ -123,4 +137,5 @@ const struct tutti_vendor tutti_hip = {
     .enable_peer = enable_peer,
     .export_dma_buf = export_dma_buf,
     .has_direct_link = has_direct_link,
+    .launch_with_event = launch_with_event,
 };

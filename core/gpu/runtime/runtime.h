@@ -16,6 +16,13 @@ struct tutti_pointer {
     int device; /* of device memory */
 };
 
+struct tutti_dispatch {
+    hipFunction_t function;
+    uint32_t blocks, threads;
+    hipStream_t stream;
+    void *arguments; /* the kernel's one parameter */
+};
+
 /* This table holds what HIP and CUDA do differently. The functions that return hipError_t report nothing. */
 struct tutti_vendor {
     const char *name;
@@ -37,6 +44,9 @@ struct tutti_vendor {
     hipError_t (*enable_peer)(int device);
     bool (*export_dma_buf)(void *memory, size_t size, int *fd, uint64_t *offset);
     bool (*has_direct_link)(int device, int other);
+    /* Launches a kernel outside a capture. The event then stands for the kernel's end, and is safe to use whatever
+     * becomes of the stream. If this fails, *call names the function that failed. */
+    hipError_t (*launch_with_event)(const struct tutti_dispatch *dispatch, hipEvent_t event, const char **call);
 };
 extern const struct tutti_vendor tutti_hip, tutti_cuda;
 
@@ -72,6 +82,11 @@ bool tutti_runtime_open(enum tutti_gpu_choice choice, enum tutti_gpu_loading loa
 ncclResult_t tutti_runtime_choose(enum tutti_gpu_choice choice, bool *has_gpu);
 /* Fills a table of function pointers with dlsym. Returns null, or the loader's message about a missing function. */
 const char *tutti_runtime_bind(void *library, void *table, const char *const *names, size_t count);
+
+static inline hipError_t tutti_runtime_launch(const struct tutti_dispatch *dispatch) {
+    return tutti_runtime.launch(dispatch->function, dispatch->blocks, 1, 1, dispatch->threads, 1, 1, 0,
+                                dispatch->stream, (void *[]){dispatch->arguments}, NULL);
+}
 
 /* Reports a failed call as ncclUnhandledCudaError. */
 static inline ncclResult_t tutti_runtime_check(hipError_t error, const char *what) {

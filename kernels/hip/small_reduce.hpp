@@ -1,0 +1,93 @@
+// The small kernels' reduction. A thread folds one unit of each rank in its registers, in rank order, to the same bits
+// as reduce.hpp.
+#pragma once
+
+#include "kernels/hip/elements.hpp"
+#include "kernels/hip/ll.hpp"
+
+using Units = Unit[TUTTI_GPU_SHOT_RANKS];
+
+template <class Element> struct UnitReducer {
+    using Code = typename Element::Code;
+    using Wide = typename Element::Wide;
+    static constexpr int LANES = sizeof(Unit) / sizeof(Code);
+    using Values = Wide[LANES];
+
+    const Element element;
+    const tutti_gpu_small_call &call;
+
+    DEVICE void decode(Values &values, Unit unit) const {
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            values[i] = element.decode(lane_of<Code>(Vector{unit.low, unit.high, 0, 0}, i));
+    }
+
+    DEVICE void sum(Values &totals, const Units &terms) const {
+        UNROLLED
+        for (uint32_t rank = 1; rank < TUTTI_GPU_SHOT_RANKS; rank++) {
+            Values next;
+            if (rank >= call.nranks)
+                break;
+            decode(next, terms[rank]);
+            fold_into(element, TUTTI_FOLD_SUM, totals, next);
+        }
+    }
+
+    // Registers cannot be indexed, so the terms move down instead. That keeps the code short. An average also sums the
+    // scaled terms, in case the plain sum is not finite.
+    DEVICE void fold(Values &totals, Units &terms) const {
+        const Wide scale = element.decode((Code)call.scale);
+        Values scaled;
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            scaled[i] = totals[i] * scale;
+        ROLLED
+        for (uint32_t rank = 1; rank < call.nranks; rank++) {
+            Values next;
+            decode(next, terms[1]);
+            fold_into(element, call.fold, totals, next);
+            UNROLLED
+            for (int i = 0; i < LANES; i++)
+                scaled[i] += next[i] * scale;
+            UNROLLED
+            for (int i = 1; i < TUTTI_GPU_SHOT_RANKS - 1; i++)
+                terms[i] = terms[i + 1];
+        }
+        if (call.fold == TUTTI_FOLD_AVERAGE)
+            divide(totals, scaled, scale);
+    }
+
+    DEVICE void divide(Values &totals, const Values &scaled, Wide scale) const {
+        UNROLLED
+        for (int i = 0; i < LANES; i++) {
+            bool overflowed = false;
+            if constexpr (Element::scales_averages)
+                overflowed = __builtin_isnan(totals[i] * 0);
+            totals[i] =
+                element.divide(overflowed ? scaled[i] : totals[i], (Wide)call.nranks * (overflowed ? scale : 1));
+        }
+    }
+
+    DEVICE Unit run(Units &terms) const {
+        Values totals;
+        Vector result = {};
+        decode(totals, terms[0]);
+        if (sizeof(Code) > 1 && call.fold == TUTTI_FOLD_SUM)
+            sum(totals, terms);
+        else
+            fold(totals, terms);
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            set_lane(result, i, element.encode(totals[i]));
+        return {result[0], result[1]};
+    }
+};
+
+// It may overwrite the terms.
+DEVICE Unit reduce_units(const tutti_gpu_small_call &call, Units &terms) {
+    Unit result = {};
+    with_element(call.element, call.is_signed, call.format, [&](auto element) {
+        result = UnitReducer<decltype(element)>{element, call}.run(terms);
+    });
+    return result;
+}
