@@ -5,6 +5,7 @@
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"
 #include "tools/tutti/perf_bench.h"
+#include "tools/tutti/perf_library.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -89,10 +90,11 @@ static ncclResult_t sweep_operators(struct sweep *sweep) {
 }
 
 static ncclResult_t sweep_collectives_and_types(struct sweep *sweep) {
-    struct range collectives = range_of(sweep->options.collective, TUTTI_COLLECTIVE_COUNT);
     struct range types = range_of(sweep->options.type, ncclNumTypes);
     ncclResult_t result = ncclSuccess;
-    for (int collective = collectives.first; collective < collectives.end && !result; collective++) {
+    for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        if (!(sweep->options.collectives >> collective & 1))
+            continue;
         for (int type = types.first; type < types.end && !result; type++) {
             sweep->bench.call.collective = (enum tutti_collective)collective;
             sweep->bench.call.type = (ncclDataType_t)type;
@@ -195,6 +197,8 @@ int perf_command(int argc, char **argv) {
         return library_error();
     ncclResult_t result = tutti_job_find(&sweep.settings, &sweep.job);
     sweep.number = sweep.job.local_rank;
+    if (!result && sweep.options.library)
+        result = load_library(sweep.options.library);
     int status = result || (sweep.options.on_gpu && open_gpu_runtime(sweep.settings.gpu)) ? library_error()
                  : sweep.options.threads > 1                                              ? run_threads(&sweep)
                                                                                           : take_part(&sweep);

@@ -2,6 +2,7 @@
 
 #include "core/util/log.h"
 #include "core/util/system.h"
+#include "tools/tutti/perf_library.h"
 
 #include <stdlib.h>
 #include <tutti.h>
@@ -13,18 +14,38 @@ struct tally {
     uint64_t wrong;
 };
 
-ncclResult_t join_bench(struct bench *bench, const struct perf_options *options, ncclComm_t comm, int number) {
-    *bench = (struct bench){.options = options, .call.comm = comm};
+static ncclResult_t join_loaded_library(struct bench *bench) {
     struct call *call = &bench->call;
+    ncclUniqueId id;
+    ncclComm_t comm = NULL;
+    ncclResult_t result = call->rank == 0 ? LIBRARY_CALL(ncclGetUniqueId, &id) : ncclSuccess;
+    if (!result)
+        result = ncclBroadcast(&id, &id, sizeof id, ncclUint8, 0, bench->control, NULL);
+    if (!result)
+        result = LIBRARY_CALL(ncclCommInitRank, &comm, call->nranks, id, call->rank);
+    if (!result)
+        call->comm = comm;
+    return result;
+}
+
+ncclResult_t join_bench(struct bench *bench, const struct perf_options *options, ncclComm_t comm, int number) {
+    *bench = (struct bench){.options = options, .control = comm};
+    tuttiOptions_t control_options = TUTTI_OPTIONS_INITIALIZER;
+    control_options.hostOnly = library.is_loaded;
     ncclResult_t result = options->on_gpu ? open_gpu(&bench->gpu, number, options->max_bytes) : ncclSuccess;
     if (!result)
-        result = comm ? ncclInProgress : tuttiCommInitFromEnv(&call->comm);
+        result = comm ? ncclInProgress : tuttiCommInitFromEnvOptions(&bench->control, &control_options);
     /* Under NCCL_COMM_BLOCKING=0. */
-    while (result == ncclInProgress && ncclCommGetAsyncError(call->comm, &result) == ncclSuccess)
+    while (result == ncclInProgress && ncclCommGetAsyncError(bench->control, &result) == ncclSuccess)
         tutti_sleep(TUTTI_MILLISECOND);
     if (!result)
-        result = ncclCommUserRank(call->comm, &call->rank);
-    return result ? result : ncclCommCount(call->comm, &call->nranks);
+        result = ncclCommUserRank(bench->control, &bench->call.rank);
+    if (!result)
+        result = ncclCommCount(bench->control, &bench->call.nranks);
+    if (library.is_loaded)
+        return result ? result : join_loaded_library(bench);
+    bench->call.comm = bench->control;
+    return result;
 }
 
 static ncclResult_t allocate_buffer(const struct perf_options *options, void **buffer) {
@@ -37,14 +58,14 @@ static ncclResult_t allocate_buffer(const struct perf_options *options, void **b
 }
 
 /* Gathering moves bytes only, so the library's kernels have no part in the verdict. */
-static ncclResult_t share(const struct call *call, const void *own, void *all, size_t bytes) {
-    return ncclAllGather(own, all, bytes, ncclUint8, call->comm, NULL);
+ncclResult_t share(const struct bench *bench, const void *own, void *all, size_t bytes) {
+    return ncclAllGather(own, all, bytes, ncclUint8, bench->control, NULL);
 }
 
 static ncclResult_t share_host_names(struct bench *bench) {
     struct host_name own = {""};
     tutti_host_name(own.text, sizeof own.text);
-    ncclResult_t result = share(&bench->call, &own, bench->hosts, sizeof own);
+    ncclResult_t result = share(bench, &own, bench->hosts, sizeof own);
     for (int rank = 0; rank < bench->call.nranks; rank++)
         bench->hosts[rank].text[sizeof own.text - 1] = '\0';
     return result;
@@ -66,13 +87,22 @@ ncclResult_t equip_bench(struct bench *bench) {
     for (size_t i = 0; i < TUTTI_LENGTH(bench->buffers) && !result; i++)
         result = allocate_buffer(bench->options, &bench->buffers[i]);
     for (size_t i = 0; i < TUTTI_LENGTH(bench->buffers) && bench->options->registers && !result; i++)
-        result = ncclCommRegister(call->comm, bench->options->on_gpu ? bench->gpu.buffers[i] : bench->buffers[i],
-                                  bench->options->max_bytes, &bench->registrations[i]);
+        result = LIBRARY_CALL(ncclCommRegister, call->comm,
+                              bench->options->on_gpu ? bench->gpu.buffers[i] : bench->buffers[i],
+                              bench->options->max_bytes, &bench->registrations[i]);
     return result ? result : share_host_names(bench);
 }
 
+/* NCCL's communicator waits, as it ends, until the graphs that captured its calls are gone. */
+static ncclResult_t leave_loaded_library(struct bench *bench, bool failed) {
+    drop_graph(&bench->gpu);
+    return failed ? LIBRARY_CALL(ncclCommAbort, bench->call.comm) : LIBRARY_CALL(ncclCommDestroy, bench->call.comm);
+}
+
 ncclResult_t leave_bench(struct bench *bench, bool failed) {
-    ncclResult_t result = bench->call.comm ? (failed ? ncclCommAbort : ncclCommDestroy)(bench->call.comm) : ncclSuccess;
+    ncclResult_t result = bench->control ? (failed ? ncclCommAbort : ncclCommDestroy)(bench->control) : ncclSuccess;
+    if (library.is_loaded && bench->call.comm)
+        result = leave_loaded_library(bench, failed) ?: result;
     for (size_t i = 0; i < TUTTI_LENGTH(bench->buffers); i++) {
         if (bench->options->mapped && bench->buffers[i])
             ncclMemFree(bench->buffers[i]);
@@ -92,7 +122,8 @@ ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz) {
     struct sample_request request = {call->type, op, fnuz, call->rank, call->nranks};
     for (size_t i = 0; i < count_samples(call->nranks); i++)
         bench->pattern.samples[i] = work_out_sample(&request, i);
-    ncclResult_t result = call->op >= TUTTI_PRE_MUL_SUM ? ncclRedOpDestroy(call->op, call->comm) : ncclSuccess;
+    ncclResult_t result =
+        call->op >= TUTTI_PRE_MUL_SUM ? LIBRARY_CALL(ncclRedOpDestroy, call->op, call->comm) : ncclSuccess;
     call->op = (ncclRedOp_t)op;
     if (result || op != TUTTI_PRE_MUL_SUM)
         return result;
@@ -103,7 +134,7 @@ ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz) {
         uint64_t bits_64;
     } scalar;
     store_element(call->type, sample_scalar(&request), &scalar);
-    return ncclRedOpCreatePreMulSum(&call->op, &scalar, call->type, ncclScalarHostImmediate, call->comm);
+    return LIBRARY_CALL(ncclRedOpCreatePreMulSum, &call->op, &scalar, call->type, ncclScalarHostImmediate, call->comm);
 }
 
 static ncclResult_t fill_anew(struct bench *bench) {
@@ -137,9 +168,9 @@ static ncclResult_t run_calls(struct bench *bench, int times) {
     return result || !bench->options->on_gpu ? result : await_gpu(&bench->gpu, bench->call.comm);
 }
 
-static ncclResult_t wait_for_all(const struct call *call) {
+ncclResult_t wait_for_all(const struct bench *bench) {
     uint8_t nothing = 0;
-    return ncclAllReduce(&nothing, &nothing, 1, ncclUint8, ncclMax, call->comm, NULL);
+    return ncclAllReduce(&nothing, &nothing, 1, ncclUint8, ncclMax, bench->control, NULL);
 }
 
 /* The wait at the end keeps a rank that is through from taking the CPU, with its check, from one that is not. */
@@ -150,12 +181,12 @@ static ncclResult_t time_calls(struct bench *bench, int64_t *duration) {
     if (!result && bench->options->warmups)
         result = run_calls(bench, bench->options->warmups);
     if (!result)
-        result = wait_for_all(&bench->call);
+        result = wait_for_all(bench);
     int64_t start = tutti_real_time();
     if (!result)
         result = run_calls(bench, bench->options->iterations);
     *duration = tutti_real_time() - start;
-    return result ? result : wait_for_all(&bench->call);
+    return result ? result : wait_for_all(bench);
 }
 
 static ncclResult_t check_calls(struct bench *bench, uint64_t *wrong) {
@@ -196,7 +227,7 @@ ncclResult_t measure(struct bench *bench, size_t bytes, bool in_place, struct me
         result = check_calls(bench, &own.wrong);
     bench->own_wrong += own.wrong;
     if (!result)
-        result = share(&bench->call, &own, bench->tallies, sizeof own);
+        result = share(bench, &own, bench->tallies, sizeof own);
     if (!result)
         *measurement = sum_up(bench);
     return result;

@@ -10,7 +10,8 @@
 
 struct bench {
     const struct perf_options *options;
-    struct call call; /* the caller sets its collective, type and root */
+    ncclComm_t control; /* Tutti's, for barriers and results. It is call.comm too, unless a library is loaded. */
+    struct call call;   /* the caller sets its collective, type and root */
     bool in_place;
     struct pattern pattern;
     void *buffers[2]; /* with a GPU, the data is made and checked here */
@@ -27,6 +28,10 @@ ncclResult_t join_bench(struct bench *bench, const struct perf_options *options,
 ncclResult_t equip_bench(struct bench *bench);
 /* After a failure it aborts the communicator, so that no rank waits for this one. */
 ncclResult_t leave_bench(struct bench *bench, bool failed);
+
+/* A barrier, and an all-gather of `bytes` from each rank. Both run on the host. */
+ncclResult_t wait_for_all(const struct bench *bench);
+ncclResult_t share(const struct bench *bench, const void *own, void *all, size_t bytes);
 
 /* Prepares the operator and the samples for the call's type. `op` goes up to TUTTI_PRE_MUL_SUM. */
 ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz);

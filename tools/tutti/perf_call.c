@@ -1,5 +1,7 @@
 #include "tools/tutti/perf_call.h"
 
+#include "tools/tutti/perf_library.h"
+
 /* Which buffers hold a block per rank. */
 static const struct {
     bool input, output;
@@ -47,37 +49,47 @@ void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bo
     }
 }
 
-/* ncclGroupEnd gives the error of any call that it rejected. */
 static ncclResult_t pass_round_ring(const struct call *call) {
-    ncclGroupStart();
-    ncclSend(call->input, call->count, call->type, rank_after(call, 1), call->comm, call->stream);
-    ncclRecv(call->output, call->count, call->type, rank_after(call, -1), call->comm, call->stream);
-    return ncclGroupEnd();
+    ncclResult_t result = LIBRARY_CALL(ncclGroupStart);
+    if (result)
+        return result;
+    result =
+        LIBRARY_CALL(ncclSend, call->input, call->count, call->type, rank_after(call, 1), call->comm, call->stream);
+    if (!result)
+        result = LIBRARY_CALL(ncclRecv, call->output, call->count, call->type, rank_after(call, -1), call->comm,
+                              call->stream);
+    ncclResult_t ending = LIBRARY_CALL(ncclGroupEnd);
+    return result ? result : ending;
 }
 
 ncclResult_t make_call(const struct call *call) {
     switch (call->collective) {
     case TUTTI_ALL_REDUCE:
-        return ncclAllReduce(call->input, call->output, call->count, call->type, call->op, call->comm, call->stream);
+        return LIBRARY_CALL(ncclAllReduce, call->input, call->output, call->count, call->type, call->op, call->comm,
+                            call->stream);
     case TUTTI_REDUCE:
-        return ncclReduce(call->input, call->output, call->count, call->type, call->op, call->root, call->comm,
-                          call->stream);
+        return LIBRARY_CALL(ncclReduce, call->input, call->output, call->count, call->type, call->op, call->root,
+                            call->comm, call->stream);
     case TUTTI_REDUCE_SCATTER:
-        return ncclReduceScatter(call->input, call->output, call->count, call->type, call->op, call->comm,
-                                 call->stream);
+        return LIBRARY_CALL(ncclReduceScatter, call->input, call->output, call->count, call->type, call->op, call->comm,
+                            call->stream);
     case TUTTI_ALL_GATHER:
-        return ncclAllGather(call->input, call->output, call->count, call->type, call->comm, call->stream);
+        return LIBRARY_CALL(ncclAllGather, call->input, call->output, call->count, call->type, call->comm,
+                            call->stream);
     case TUTTI_BROADCAST:
-        return ncclBroadcast(call->input, call->output, call->count, call->type, call->root, call->comm, call->stream);
+        return LIBRARY_CALL(ncclBroadcast, call->input, call->output, call->count, call->type, call->root, call->comm,
+                            call->stream);
     case TUTTI_GATHER:
-        return ncclGather(call->input, call->output, call->count, call->type, call->root, call->comm, call->stream);
+        return LIBRARY_CALL(ncclGather, call->input, call->output, call->count, call->type, call->root, call->comm,
+                            call->stream);
     case TUTTI_SCATTER:
-        return ncclScatter(call->input, call->output, call->count, call->type, call->root, call->comm, call->stream);
+        return LIBRARY_CALL(ncclScatter, call->input, call->output, call->count, call->type, call->root, call->comm,
+                            call->stream);
     case TUTTI_ALL_TO_ALL:
-        return ncclAllToAll(call->input, call->output, call->count, call->type, call->comm, call->stream);
+        return LIBRARY_CALL(ncclAllToAll, call->input, call->output, call->count, call->type, call->comm, call->stream);
     case TUTTI_ALL_TO_ALL_V:
-        return ncclAllToAllv(call->input, call->send_counts, call->send_offsets, call->output, call->receive_counts,
-                             call->receive_offsets, call->type, call->comm, call->stream);
+        return LIBRARY_CALL(ncclAllToAllv, call->input, call->send_counts, call->send_offsets, call->output,
+                            call->receive_counts, call->receive_offsets, call->type, call->comm, call->stream);
     default:
         return pass_round_ring(call);
     }

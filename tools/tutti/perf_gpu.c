@@ -2,6 +2,7 @@
 
 #include "core/util/system.h"
 #include "core/util/terms.h"
+#include "tools/tutti/perf_library.h"
 
 #include <sched.h>
 
@@ -45,7 +46,7 @@ ncclResult_t open_gpu(struct perf_gpu *gpu, int number, size_t buffer_bytes) {
     return result;
 }
 
-static void drop_graph(struct perf_gpu *gpu) {
+void drop_graph(struct perf_gpu *gpu) {
     if (gpu->instance)
         calls.destroy_instance(gpu->instance);
     if (gpu->graph)
@@ -70,11 +71,11 @@ ncclResult_t await_gpu(const struct perf_gpu *gpu, ncclComm_t comm) {
     ncclResult_t state = ncclSuccess, result = ncclSuccess;
     for (bool busy = true; busy && !state && !result;) {
         busy = tutti_runtime.query_stream(gpu->stream) == TUTTI_GPU_NOT_READY;
-        result = ncclCommGetAsyncError(comm, &state);
+        result = LIBRARY_CALL(ncclCommGetAsyncError, comm, &state);
         if (busy)
             sched_yield(); /* a sleep would be timed too */
     }
-    return result ? result : state ? state : CALL(await, gpu->stream);
+    return result ? result : state ? check_library_result(state, "a call") : CALL(await, gpu->stream);
 }
 
 ncclResult_t upload(const struct perf_gpu *gpu, void *const buffers[2], size_t bytes) {

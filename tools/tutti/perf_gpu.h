@@ -32,5 +32,6 @@ ncclResult_t measure_copy(const struct perf_gpu *gpu, size_t bytes, double *band
 ncclResult_t begin_graph(struct perf_gpu *gpu);
 ncclResult_t end_graph(struct perf_gpu *gpu, ncclResult_t result);
 ncclResult_t launch_graph(const struct perf_gpu *gpu);
+void drop_graph(struct perf_gpu *gpu);
 
 #endif

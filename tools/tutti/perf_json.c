@@ -1,6 +1,7 @@
 /* The report of `tutti perf` as JSON, with a result on each line. */
 #include "tools/tutti/escape.h"
 #include "tools/tutti/output.h"
+#include "tools/tutti/perf_library.h"
 #include "tools/tutti/perf_report.h"
 
 #include <inttypes.h>
@@ -21,7 +22,8 @@ static void print_given_settings(const struct tutti_settings *settings) {
 
 static void begin(const struct report *report) {
     const struct perf_options *options = report->options;
-    printf("{\n  \"version\": \"" TUTTI_VERSION "\",\n  \"nranks\": %d,\n  \"hosts\": [", report->nranks);
+    printf("{\n  \"version\": \"" TUTTI_VERSION "\",\n  \"library\": \"%s\",\n", library.name);
+    printf("  \"nranks\": %d,\n  \"hosts\": [", report->nranks);
     for (int rank = 0; rank < report->nranks; rank++) {
         fputs(rank ? ", " : "", stdout);
         print_json_string(report->hosts[rank].text);

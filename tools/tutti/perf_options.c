@@ -7,8 +7,8 @@
 #include <string.h>
 #include <strings.h>
 
-enum { NOT_GIVEN = -2, DEFAULT_MIN_BYTES = 8, DEFAULT_MAX_BYTES = 32 << 20, DEFAULT_STEP_BYTES = 1 << 20 };
-enum { OPTION_JSON = OPTION_LONG_ONLY, OPTION_MAPPED, OPTION_DEVICE, OPTION_GRAPH, OPTION_REGISTER };
+enum { DEFAULT_MIN_BYTES = 8, DEFAULT_MAX_BYTES = 32 << 20, DEFAULT_STEP_BYTES = 1 << 20 };
+enum { OPTION_JSON = OPTION_LONG_ONLY, OPTION_MAPPED, OPTION_DEVICE, OPTION_GRAPH, OPTION_REGISTER, OPTION_LIBRARY };
 #define NO_SIZE SIZE_MAX
 
 const char perf_help[] =
@@ -16,7 +16,8 @@ const char perf_help[] =
     "\n"
     "Times and checks a collective over a range of sizes. Start one copy per rank, as in\n"
     "`tutti run -n 4 -- tutti perf all_reduce`. COLLECTIVE is all_reduce, reduce, reduce_scatter,\n"
-    "all_gather, broadcast, gather, scatter, alltoall, alltoallv, sendrecv or all.\n"
+    "all_gather, broadcast, gather, scatter, alltoall, alltoallv, sendrecv, a comma list of\n"
+    "these, or all.\n"
     "\n"
     "  -b, --minbytes SIZE    the first size (8); K, M and G are powers of 1024\n"
     "  -e, --maxbytes SIZE    the largest size (32M)\n"
@@ -35,6 +36,7 @@ const char perf_help[] =
     "      --graph            on a GPU, capture the calls in a graph and launch that\n"
     "      --mapped           on the host, take the buffers from tuttiMemAllocHost\n"
     "      --register         pass the buffers to ncclCommRegister\n"
+    "      --library FILE     on a GPU, drive this RCCL or NCCL in place of Tutti\n"
     "      --json             print JSON in place of the table\n"
     "  -h, --help             show this text\n"
     "\n"
@@ -56,11 +58,21 @@ static bool parse_choice(const char *what, const char *text, const char *const *
     return false;
 }
 
-static bool parse_collective(const char *text, int *collective) {
-    if (*collective == NOT_GIVEN)
-        return parse_choice("collective", text, tutti_collective_names, TUTTI_COLLECTIVE_COUNT, collective);
-    usage_error("unexpected \"%s\" after the collective", text);
-    return false;
+static bool parse_collectives(const char *text, unsigned *collectives) {
+    if (*collectives) {
+        usage_error("unexpected \"%s\" after the collective", text);
+        return false;
+    }
+    do {
+        char name[TUTTI_MESSAGE_BYTES];
+        int choice, length = (int)strcspn(text, ",");
+        snprintf(name, sizeof name, "%.*s", length, text);
+        if (!parse_choice("collective", name, tutti_collective_names, TUTTI_COLLECTIVE_COUNT, &choice))
+            return false;
+        *collectives |= choice == PERF_ALL ? ~0u : 1u << choice;
+        text += length;
+    } while (*text++);
+    return true;
 }
 
 static bool parse_root(const char *text, int *root) {
@@ -84,17 +96,22 @@ static bool parse_device(const char *text, bool *on_gpu) {
     return false;
 }
 
-static bool suits_device(const struct perf_options *options) {
-    if (!(options->on_gpu ? options->mapped : options->graph))
-        return true;
-    usage_error(options->on_gpu ? "--mapped is for --device host" : "--graph is for --device gpu");
-    return false;
+static bool go_together(const struct perf_options *options) {
+    const char *clash = options->on_gpu && options->mapped     ? "--mapped is for --device host"
+                        : !options->on_gpu && options->graph   ? "--graph is for --device gpu"
+                        : !options->on_gpu && options->library ? "--library is for --device gpu"
+                        : options->threads > 1 && options->library
+                            ? "--library needs a process for each rank: use `tutti run`, not -t"
+                            : NULL;
+    if (clash)
+        usage_error("%s", clash);
+    return !clash;
 }
 
 static bool take_option(int option, const char *text, struct perf_options *options) {
     switch (option) {
     case OPTION_WORD:
-        return parse_collective(text, &options->collective);
+        return parse_collectives(text, &options->collectives);
     case 'b':
         return parse_size("-b", text, 0, &options->min_bytes);
     case 'e':
@@ -121,6 +138,11 @@ static bool take_option(int option, const char *text, struct perf_options *optio
         return parse_number("-t", text, 1, PERF_MAX_THREADS, &options->threads);
     case OPTION_DEVICE:
         return parse_device(text, &options->on_gpu);
+    case OPTION_LIBRARY:
+        options->library = text;
+        if (!*text)
+            usage_error("--library takes a file's name or path, not \"\"");
+        return *text;
     default:
         options->graph |= option == OPTION_GRAPH;
         options->registers |= option == OPTION_REGISTER;
@@ -168,12 +190,12 @@ bool parse_perf_options(int argc, char **argv, struct perf_options *options) {
                                           {"device", required_argument, NULL, OPTION_DEVICE},
                                           {"graph", no_argument, NULL, OPTION_GRAPH},
                                           {"register", no_argument, NULL, OPTION_REGISTER},
+                                          {"library", required_argument, NULL, OPTION_LIBRARY},
                                           {"json", no_argument, NULL, OPTION_JSON},
                                           {"mapped", no_argument, NULL, OPTION_MAPPED},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
-    *options = (struct perf_options){.collective = NOT_GIVEN,
-                                     .type = ncclFloat32,
+    *options = (struct perf_options){.type = ncclFloat32,
                                      .op = ncclSum,
                                      .min_bytes = NO_SIZE,
                                      .max_bytes = NO_SIZE,
@@ -186,10 +208,10 @@ bool parse_perf_options(int argc, char **argv, struct perf_options *options) {
             return false;
     /* What follows `--`. */
     for (int i = optind; i < argc; i++)
-        if (!parse_collective(argv[i], &options->collective))
+        if (!parse_collectives(argv[i], &options->collectives))
             return false;
-    if (options->collective != NOT_GIVEN || options->help)
-        return settle_sizes(options) && suits_device(options);
+    if (options->collectives || options->help)
+        return settle_sizes(options) && go_together(options);
     usage_error("the collective is missing: give one such as all_reduce, or all");
     return false;
 }

@@ -8,7 +8,8 @@
 enum { PERF_ALL = -1, PERF_MAX_THREADS = 256 };
 
 struct perf_options {
-    int collective, type, op, root; /* each may be PERF_ALL */
+    unsigned collectives; /* a bit for each */
+    int type, op, root;   /* each may be PERF_ALL */
     size_t min_bytes, max_bytes;
     size_t step_bytes; /* used if step_factor is 1 */
     int step_factor;
@@ -16,6 +17,7 @@ struct perf_options {
     int threads;
     bool json, mapped, help;
     bool on_gpu, graph, registers;
+    const char *library; /* to load and drive in place of Tutti, or null */
 };
 
 extern const char perf_help[];

@@ -1,11 +1,11 @@
 /* The report of `tutti perf` as a table. Scripts that parse nccl-tests rely on the columns and the last two lines. */
 #include "tools/tutti/output.h"
+#include "tools/tutti/perf_library.h"
 #include "tools/tutti/perf_report.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <tutti.h>
 
 #define CALL_COLUMNS "#%11s  %12s  %8s  %6s  %6s"
 #define MEASUREMENT_COLUMNS "  %9s  %6s  %6s  %6s"
@@ -24,7 +24,7 @@ static void print_hosts(const struct report *report) {
 
 static void begin(const struct report *report) {
     const struct perf_options *options = report->options;
-    printf("# Tutti " TUTTI_VERSION ", %s buffers; calls per size: %d to warm up, %d timed, %d checked\n",
+    printf("# %s, %s buffers; calls per size: %d to warm up, %d timed, %d checked\n", library.name,
            options->on_gpu   ? "GPU"
            : options->mapped ? "mapped"
                              : "ordinary",
