@@ -4,6 +4,7 @@
 
 int run_command(int argc, char **argv);
 int perf_command(int argc, char **argv);
+int stress_command(int argc, char **argv);
 int bcast_command(int argc, char **argv);
 int tune_command(int argc, char **argv);
 int plan_command(int argc, char **argv);

@@ -17,6 +17,7 @@ static const struct {
 } subcommands[] = {
     {"run", "start a program's ranks on this host", run_command},
     {"perf", "time and check a collective over a range of sizes", perf_command},
+    {"stress", "look for ordering faults between GPUs with random calls", stress_command},
     {"bcast", "copy a file or a tree to every node of a job", bcast_command},
     {"tune", "fit the choice of algorithms to this machine", tune_command},
     {"plan", "show what a call would do on a described cluster", plan_command},

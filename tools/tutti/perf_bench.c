@@ -140,7 +140,10 @@ ncclResult_t choose_operator(struct bench *bench, int op, bool fnuz) {
 static ncclResult_t fill_anew(struct bench *bench) {
     bench->pattern.seed++;
     fill_buffers(&bench->call, &bench->pattern);
-    return bench->options->on_gpu ? upload(&bench->gpu, bench->buffers, call_bytes(&bench->call)) : ncclSuccess;
+    ncclResult_t result = ncclSuccess;
+    for (int i = 0; i < (int)TUTTI_LENGTH(bench->buffers) && bench->options->on_gpu && !result; i++)
+        result = upload(&bench->gpu, i, bench->buffers[i], call_bytes(&bench->call));
+    return result;
 }
 
 static ncclResult_t issue_calls(const struct bench *bench, int times) {
@@ -196,7 +199,7 @@ static ncclResult_t check_calls(struct bench *bench, uint64_t *wrong) {
         if (!result)
             result = run_calls(bench, 1);
         if (!result && bench->options->on_gpu)
-            result = download_second(&bench->gpu, bench->buffers[1], call_bytes(&bench->call));
+            result = download(&bench->gpu, 1, bench->buffers[1], call_bytes(&bench->call));
         if (!result)
             *wrong += count_wrong(&bench->call, &bench->pattern);
     }

@@ -1,4 +1,5 @@
-/* A bench is one rank of `tutti perf`. It owns the rank's communicator and buffers, and times the calls.
+/* A bench is one rank of `tutti perf` or `tutti stress`. It owns the rank's communicator and buffers, and times the
+ * calls.
  *
  * All ranks call these functions together. After a failure, the library's last error has the cause. */
 #ifndef TUTTI_COMMAND_PERF_BENCH_H

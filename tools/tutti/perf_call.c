@@ -10,8 +10,8 @@ static const struct {
     [TUTTI_GATHER] = {false, true},         [TUTTI_ALL_TO_ALL] = {true, true}, [TUTTI_ALL_TO_ALL_V] = {true, true},
 };
 
-static size_t count_blocks(const struct call *call) {
-    return has_blocks[call->collective].input || has_blocks[call->collective].output ? (size_t)call->nranks : 1;
+size_t count_blocks(enum tutti_collective collective, int nranks) {
+    return has_blocks[collective].input || has_blocks[collective].output ? (size_t)nranks : 1;
 }
 
 static int rank_after(const struct call *call, int distance) {
@@ -35,7 +35,7 @@ bool can_run_in_place(enum tutti_collective collective) {
 }
 
 void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bool in_place) {
-    call->count = (bytes >> tutti_type_log2(call->type)) / count_blocks(call);
+    call->count = (bytes >> tutti_type_log2(call->type)) / count_blocks(call->collective, call->nranks);
     call->input = in_place ? second : first;
     call->output = second;
     bool input_has_blocks = has_blocks[call->collective].input;
@@ -100,7 +100,7 @@ size_t input_count(const struct call *call) {
 }
 
 size_t call_bytes(const struct call *call) {
-    return call->count * count_blocks(call) << tutti_type_log2(call->type);
+    return call->count * count_blocks(call->collective, call->nranks) << tutti_type_log2(call->type);
 }
 
 double bus_factor(const struct call *call) {

@@ -26,6 +26,8 @@ struct piece {
 };
 
 bool can_run_in_place(enum tutti_collective collective);
+/* Returns how many times the larger buffer holds the call's count. */
+size_t count_blocks(enum tutti_collective collective, int nranks);
 /* Sets the count and the buffers for a call whose larger buffer has up to `bytes`. In place, both are in `second`. */
 void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bool in_place);
 ncclResult_t make_call(const struct call *call);

@@ -1,5 +1,7 @@
 #include "tools/tutti/perf_check.h"
 
+#include <string.h>
+
 /* Elements are made and compared in batches, with a loop for each width. */
 enum { BATCH = 1024 };
 
@@ -67,6 +69,22 @@ void fill_buffers(const struct call *call, const struct pattern *pattern) {
 
 uint64_t count_wrong(const struct call *call, const struct pattern *pattern) {
     return apply_to_output(COMPARE, call, pattern);
+}
+
+struct mismatch find_first_wrong(const struct call *call, const struct pattern *pattern) {
+    unsigned shift = tutti_type_log2(call->type);
+    for (int index = 0; index < count_pieces(call); index++) {
+        struct piece piece = find_piece(call, index);
+        for (size_t i = 0; i < piece.count; i++) {
+            struct mismatch mismatch = {.element = piece.offset + i};
+            make_batch(call, pattern, piece.source, piece.source_offset + i, 1, &mismatch.expected);
+            mismatch.expected &= UINT64_MAX >> (64 - (8 << shift));
+            memcpy(&mismatch.found, call->output + (mismatch.element << shift), (size_t)1 << shift);
+            if (mismatch.found != mismatch.expected)
+                return mismatch;
+        }
+    }
+    return (struct mismatch){0};
 }
 
 void store_element(ncclDataType_t type, uint64_t bits, void *element) {

@@ -17,6 +17,13 @@ struct pattern {
 void fill_buffers(const struct call *call, const struct pattern *pattern);
 uint64_t count_wrong(const struct call *call, const struct pattern *pattern);
 
+struct mismatch {
+    size_t element; /* in the output */
+    uint64_t found, expected;
+};
+/* It is slow, so call it only after count_wrong has found one. */
+struct mismatch find_first_wrong(const struct call *call, const struct pattern *pattern);
+
 void store_element(ncclDataType_t type, uint64_t bits, void *element);
 
 #endif

@@ -78,22 +78,25 @@ ncclResult_t await_gpu(const struct perf_gpu *gpu, ncclComm_t comm) {
     return result ? result : state ? check_library_result(state, "a call") : CALL(await, gpu->stream);
 }
 
-ncclResult_t upload(const struct perf_gpu *gpu, void *const buffers[2], size_t bytes) {
-    ncclResult_t result = ncclSuccess;
-    for (size_t i = 0; i < TUTTI_LENGTH(gpu->buffers) && bytes && !result; i++)
-        result = TUTTI_GPU_CALL(upload, gpu->buffers[i], buffers[i], bytes, gpu->stream);
+ncclResult_t upload(const struct perf_gpu *gpu, int buffer, void *from, size_t bytes) {
+    ncclResult_t result = bytes ? TUTTI_GPU_CALL(upload, gpu->buffers[buffer], from, bytes, gpu->stream) : ncclSuccess;
     return result ? result : CALL(await, gpu->stream);
 }
 
-ncclResult_t download_second(const struct perf_gpu *gpu, void *buffer, size_t bytes) {
-    ncclResult_t result = bytes ? CALL(download, buffer, gpu->buffers[1], bytes, gpu->stream) : ncclSuccess;
+ncclResult_t download(const struct perf_gpu *gpu, int buffer, void *to, size_t bytes) {
+    ncclResult_t result = bytes ? CALL(download, to, gpu->buffers[buffer], bytes, gpu->stream) : ncclSuccess;
     return result ? result : CALL(await, gpu->stream);
+}
+
+ncclResult_t copy_within_gpu(const struct perf_gpu *gpu, void *to, void *from, size_t bytes, int times) {
+    ncclResult_t result = ncclSuccess;
+    for (int i = 0; i < times && bytes && !result; i++)
+        result = CALL(copy, to, from, bytes, gpu->stream);
+    return result;
 }
 
 static ncclResult_t repeat_copy(const struct perf_gpu *gpu, size_t bytes, int times) {
-    ncclResult_t result = ncclSuccess;
-    for (int i = 0; i < times && bytes && !result; i++)
-        result = CALL(copy, gpu->buffers[1], gpu->buffers[0], bytes, gpu->stream);
+    ncclResult_t result = copy_within_gpu(gpu, gpu->buffers[1], gpu->buffers[0], bytes, times);
     return result ? result : CALL(await, gpu->stream);
 }
 

@@ -23,10 +23,13 @@ void close_gpu(struct perf_gpu *gpu);
 
 /* These wait for the stream. The first also returns the communicator's error. */
 ncclResult_t await_gpu(const struct perf_gpu *gpu, ncclComm_t comm);
-ncclResult_t upload(const struct perf_gpu *gpu, void *const buffers[2], size_t bytes);
-ncclResult_t download_second(const struct perf_gpu *gpu, void *buffer, size_t bytes);
+ncclResult_t upload(const struct perf_gpu *gpu, int buffer, void *from, size_t bytes);
+ncclResult_t download(const struct perf_gpu *gpu, int buffer, void *to, size_t bytes);
 /* Measures a copy from one buffer to the other, in GB/s. */
 ncclResult_t measure_copy(const struct perf_gpu *gpu, size_t bytes, double *bandwidth);
+
+/* Enqueues a copy, `times` over, and does not wait. */
+ncclResult_t copy_within_gpu(const struct perf_gpu *gpu, void *to, void *from, size_t bytes, int times);
 
 /* These capture calls into a graph, which replaces the last one. `result` is the result of the captured calls. */
 ncclResult_t begin_graph(struct perf_gpu *gpu);
