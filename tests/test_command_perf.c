@@ -196,6 +196,12 @@ static void buffers_that_do_not_fit_are_an_error(void **state) {
     assert_contains(outcome.err, "Lower -e");
 }
 
+static void a_list_picks_its_collectives(void **state) {
+    struct outcome outcome = run_with_tutti("tutti perf gather,all_reduce --json -e 8");
+    assert_string_equal(query(outcome, "*[row['collective'] for row in rows], r['library'][:6]"),
+                        "AllReduce Gather Tutti ");
+}
+
 static void bad_arguments_name_their_cause(void **state) {
     static const struct misuse cases[] = {
         {"", "the collective is missing"},
@@ -216,6 +222,11 @@ static void bad_arguments_name_their_cause(void **state) {
         {"reduce -c", "-c needs a value"},
         {"reduce -r 1", "-r 1 is not a rank: the last is 0"},
         {"reduce -g 8", "-g takes only 1"},
+        {"reduce,scan", "unknown collective \"scan\""},
+        {"reduce,", "unknown collective \"\""},
+        {"reduce --library x", "--library is for --device gpu"},
+        {"reduce --library ''", "--library takes a file's name or path"},
+        {"reduce --library x --device gpu -t 2", "--library needs a process for each rank"},
         {"reduce -z 1", "unknown option -z"},
     };
     assert_usage_errors("perf", cases, TUTTI_LENGTH(cases));
@@ -239,6 +250,7 @@ int main(int argc, char **argv) {
         TEST(text_stays_text_in_json_and_secrets_stay_out),
         TEST(a_failed_call_ends_the_json_with_its_cause),
         TEST(buffers_that_do_not_fit_are_an_error),
+        TEST(a_list_picks_its_collectives),
         TEST(bad_arguments_name_their_cause),
     };
     return RUN_TESTS(tests, argc, argv);

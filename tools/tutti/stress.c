@@ -147,8 +147,7 @@ static ncclResult_t run_and_report(struct stress *stress, const struct stress_op
         print_totals(stress, totals);
     flush_output();
     if (result || totals->wrong)
-        complain("to repeat these calls: tutti run -n %d -- tutti stress --seed %" PRIu64 " --rounds %" PRIu64
-                 " -e %zu",
+        complain("to repeat it: tutti run -n %d -- tutti stress --seed %" PRIu64 " --rounds %" PRIu64 " -e %zu",
                  request->nranks, request->seed, stress->rounds, request->max_bytes);
     return result;
 }

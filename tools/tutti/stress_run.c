@@ -93,9 +93,8 @@ static void report_wrong_call(const struct stress *stress, int position, struct 
     int rank = stress->request.rank;
     complain("rank %d: call %" PRIu64 " of seed %" PRIu64 " is wrong: %s", rank, stress->calls + (uint64_t)position,
              stress->request.seed, describe_call(stress, position).text);
-    complain("rank %d: element %zu of the output is 0x%" PRIx64 ", not 0x%" PRIx64
-             ". Wrong elements in the call: %" PRIu64,
-             rank, first.element, first.found, first.expected, wrong);
+    complain("rank %d: element %zu is 0x%" PRIx64 ", not 0x%" PRIx64 "; the output has %" PRIu64 " wrong", rank,
+             first.element, first.found, first.expected, wrong);
     if (position)
         complain("rank %d: the call before it: %s", rank, describe_call(stress, position - 1).text);
 }
