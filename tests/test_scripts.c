@@ -110,7 +110,7 @@ static void demo_fails_when_its_ranks_do(void **state) {
 }
 
 static void gpu_check_wants_each_steps_report(void **state) {
-    struct outcome outcome = run_shell("tools/gpu-check --tutti '%s'", stand_in("tutti", ""));
+    struct outcome outcome = run_shell("tools/gpu-check --report ~/report --tutti '%s'", stand_in("tutti", ""));
     assert_status(outcome, 1);
     assert_contains(last_line(outcome.out), "0 passed, ");
 }
