@@ -84,6 +84,7 @@ void draw_round(const struct round_request *request, uint64_t number, struct rou
     uint64_t shared = scramble(request->seed, number), own = scramble(shared, (uint64_t)request->rank + 1);
     *round = (struct round){.data_seed = scramble(~shared, 0), .skew_seed = scramble(~own, 0)};
     draw_calls(request, &shared, &own, round);
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the first call always fits */
     size_t passes = tutti_min(MOST_CALLS_IN_ALL_PASSES / (size_t)round->call_count, MOST_PASSES);
     round->pass_count = (int)tutti_min(draw_magnitude(&shared, 2, passes), 2 * arena_bytes(request) / round->bytes);
     const uint32_t replays[] = {0, UINT32_MAX, (uint32_t)draw_below(&shared, UINT32_MAX)};
