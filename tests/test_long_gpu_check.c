@@ -85,12 +85,24 @@ static void each_gpu_gets_a_process(void **state) {
     assert_lacks(read_report(), "one GPU.");
 }
 
+static void nvidias_links_come_from_its_tool(void **state) {
+    install("gfx942");
+    write_stand_in("info) printf 'GPUs, through CUDA 13\\n  0: compute units\\n' ;;");
+    write_program("nvidia-smi",
+                  "printf '\\tGPU0\\tGPU1\\tNIC0\\nGPU0\\t X \\tNV18\\tPXB\\nGPU1\\tNV18\\t X \\tSYS\\nNIC0: mine\\n'");
+    assert_succeeded(run_with_tutti("PATH=~:$PATH " CHECK " --library none"));
+    assert_contains(read_report(), "names them\n  GPU0:    X NV18\n  GPU1: NV18    X\n\n");
+}
+
 static void the_search_passes_over_the_drop_in_and_finds_a_wheel(void **state) {
     install("gfx942");
     write_stand_in(RUN_THE_RACE);
     build_other_library("site packages/torch/lib/librccl.so");
-    struct outcome outcome = run_with_tutti("LD_LIBRARY_PATH='%s':$LD_LIBRARY_PATH PYTHONPATH=~/'site packages' " CHECK,
-                                            built_path("lib/tutti/rccl"));
+    write_program("ldconfig", ""); /* this and the next hide a real RCCL */
+    setenv("ROCM_PATH", scratch_path("."), 1);
+    struct outcome outcome =
+        run_with_tutti("PATH=~:$PATH LD_LIBRARY_PATH='%s':$LD_LIBRARY_PATH PYTHONPATH=~/'site packages' " CHECK,
+                       built_path("lib/tutti/rccl"));
     assert_succeeded(outcome);
     assert_contains(outcome.out, "/site packages/torch/lib/librccl.so\n");
     assert_contains(read_file(scratch_path("calls")), "run -n 2 -- ./stand-in stress");
@@ -257,6 +269,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(gpu_check_passes_from_one_prebuilt_file_and_can_fail),
         TEST(each_gpu_gets_a_process),
+        TEST(nvidias_links_come_from_its_tool),
         TEST(the_search_passes_over_the_drop_in_and_finds_a_wheel),
         TEST(the_other_librarys_faults_do_not_count_against_tutti),
         TEST(the_ratio_is_above_one_where_tutti_is_faster),
