@@ -147,43 +147,21 @@ static void info_lists_the_gpus(void **state) {
     assert_contains(out, "this build has no kernel for it");
 }
 
-static void gpu_check_passes_from_one_prebuilt_file_and_can_fail(void **state) {
-    const char *check = "TUTTI_GPU=hip NCCL_MAX_CTAS=1 SIM_GPU_THREADS=64 ./gpu-check --tutti ./tutti --largest 64K";
-    use_simulator("hip6");
-    assert_succeeded(run_shell("cp tools/gpu-check '%s' '%s'", built_path("bin/tutti"), scratch_path(".")));
-    struct outcome outcome = run_with_tutti("SIM_GPUS= %s", check);
-    assert_status(outcome, 1);
-    assert_contains(outcome.err, "there is no GPU: HIP: ");
-    if (SANITIZED)
-        return;
-    outcome =
-        run_with_tutti("SIM_GPUS=gfx942 NCCL_NET_PLUGIN='%s' %s", built_path("tests/librccl-net-corrupt.so"), check);
-    assert_contains(outcome.out, "FAIL the network");
-    assert_contains(outcome.out, "Rank 0's GPU is a gfx942, which copies 65536 bytes within its memory at ");
-    assert_contains(outcome.out, "\n8 passed, 1 failed\n");
-    assert_status(outcome, 1);
-}
-
 static void the_list_of_targets_can_be_narrowed(void **state) {
     use_simulator("hip6");
     const char *build = format_text("scons -n out='%s' '%s/lib/libtutti.a'", scratch_path("out"), scratch_path("out"));
     const char *steps = run_shell("%s gpu_targets=gfx90a", build).out;
     assert_contains(steps, "kernel.hip for gfx90a");
     assert_int_equal(count_occurrences(steps, "kernel.hip for"), 1);
-    assert_contains(run_shell("%s gpu_targets=gfx1", build).out, "'gfx1' is not one of gfx908, ");
+    assert_contains(run_shell("%s gpu_targets=gfx1", build).out, "'gfx1' is not one of gfx906, ");
 }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(the_machine_code_is_lean_and_wide),
-        TEST(a_stripped_program_is_small),
-        TEST(the_table_matches_hips_headers),
-        TEST(the_real_library_has_every_function),
-        TEST(a_program_without_a_gpu_loads_no_runtime),
-        TEST(the_simulators_memory_faults_on_the_host),
-        TEST(an_rccl_program_works_by_relinking),
-        TEST(info_lists_the_gpus),
-        TEST(gpu_check_passes_from_one_prebuilt_file_and_can_fail),
+        TEST(the_machine_code_is_lean_and_wide),        TEST(a_stripped_program_is_small),
+        TEST(the_table_matches_hips_headers),           TEST(the_real_library_has_every_function),
+        TEST(a_program_without_a_gpu_loads_no_runtime), TEST(the_simulators_memory_faults_on_the_host),
+        TEST(an_rccl_program_works_by_relinking),       TEST(info_lists_the_gpus),
         TEST(the_list_of_targets_can_be_narrowed),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -350,7 +350,7 @@ static void fail_in_a_team(struct rank *self) {
     for (int rank = 0; rank < RANKS; rank++)
         hip(hipStreamSynchronize, team.streams[rank]);
     if (self->argument) {
-        simulator(sim_fail)("hipModuleLaunchKernel", 1);
+        simulator(sim_fail)("hipExtModuleLaunchKernel", 2); /* the second GPU's, after the first's two */
         assert_int_not_equal(sum_in_team(&team, RANKS), ncclSuccess);
     } else {
         assert_ok(sum_in_team(&team, RANKS - 1));

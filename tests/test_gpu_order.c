@@ -108,18 +108,18 @@ static void count_events(struct rank *self) {
     int *ints = gpu_ints(COUNT, 1);
     for (int i = 0; i < CALLS; i++)
         assert_ok(sum_on(gpu_stream, self->comm, ints, COUNT));
-    assert_int_equal(simulator(sim_count)().event_calls, CALLS);
+    assert_int_equal(simulator(sim_count)().event_calls, 0);
     hip(hipGraphDestroy, capture_sums(gpu_stream, self->comm, ints, COUNT, CALLS));
     assert_int_equal(simulator(sim_count)().event_nodes, mixes ? 2 + CALLS : 0);
     assert_ok(sum_on(gpu_stream, self->comm, ints, COUNT));
-    assert_int_equal(simulator(sim_count)().event_calls, CALLS + 1 + mixes);
+    assert_int_equal(simulator(sim_count)().event_calls, mixes);
 }
 
 static void only_those_that_capture_pay_for_the_order(void **state) {
     use_small_gpus("hip6", "8");
-    run_on_gpus(1, count_events);
+    run_on_gpus(2, count_events);
     setenv("NCCL_GRAPH_MIXING_SUPPORT", "0", 1);
-    run_on_gpus(1, count_events);
+    run_on_gpus(2, count_events);
 }
 
 /* The GPU's only queue is stuck throughout. The graph that opened the collectives' port is never replayed. */

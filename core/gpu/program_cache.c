@@ -49,8 +49,9 @@ static bool has_room(const struct tutti_program_buffer *buffer, size_t size) {
 /* Any memory that the buffer had stays in the resources. */
 static ncclResult_t renew(struct tutti_gpu *gpu, struct tutti_program_buffer *buffer, size_t size) {
     *buffer = (struct tutti_program_buffer){0};
-    return tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, tutti_max(2 * size, SMALLEST_BUFFER),
-                                    &buffer->pinned);
+    size = tutti_max(2 * size, SMALLEST_BUFFER);
+    ncclResult_t result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, size, &buffer->copies);
+    return result ? result : tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, size, &buffer->pinned);
 }
 
 /* Makes the newest buffer an empty one: the oldest if it is free, or else a new one. */
@@ -104,10 +105,6 @@ ncclResult_t tutti_program_cache_place(struct tutti_gpu *gpu, uint32_t blocks, b
     struct tutti_program_buffer *buffer = captured ? NULL : look_up(cache, entry, &gpu->program.bytes);
     const bool is_kept = captured || buffer;
     if (!buffer && (result = add(gpu, blocks, captured, &buffer, entry)))
-        return result;
-    if (is_kept && !buffer->copies &&
-        (result =
-             tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, buffer->pinned->size, &buffer->copies)))
         return result;
     buffer->last_ticket = gpu->order.tickets + 1;
     arguments->program = buffer->pinned->address + entry->offset;

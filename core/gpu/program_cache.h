@@ -11,7 +11,7 @@ struct tutti_gpu;
  * its last has finished. Those of captured programs are never reused. */
 struct tutti_program_buffer {
     TAILQ_ENTRY(tutti_program_buffer) node;
-    struct tutti_gpu_memory *pinned, *copies; /* the second is null until it is needed, and has the same layout */
+    struct tutti_gpu_memory *pinned, *copies; /* the second is on the GPU, and has the same layout */
     size_t used;
     uint64_t first_key; /* its programs have this key or a later one */
     uint64_t last_ticket;

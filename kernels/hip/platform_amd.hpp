@@ -35,9 +35,16 @@ DEVICE uint32_t uniform(uint32_t value) {
     return __builtin_amdgcn_readfirstlane(value);
 }
 
-// Keeps the compiler from putting off the load of a uniform value until a branch needs it.
+// Keeps the compiler from putting off a load_constant until a branch needs it.
 DEVICE void need_now(uint64_t &value) {
     asm volatile("" : "+s"(value));
+}
+
+// What is derived from this zero is not computed ahead of the loop or branch that it is in.
+DEVICE uint32_t zero_here() {
+    uint32_t zero;
+    asm volatile("s_mov_b32 %0, 0" : "=s"(zero));
+    return zero;
 }
 
 // A wave runs one side of a branch at a time. This keeps some lanes' stores ahead of the others' wait for an answer.

@@ -43,6 +43,12 @@ DEVICE void need_now(uint64_t &value) {
     asm volatile("" : "+l"(value));
 }
 
+DEVICE uint32_t zero_here() {
+    uint32_t zero;
+    asm volatile("mov.u32 %0, 0;" : "=r"(zero));
+    return zero;
+}
+
 // Nothing is needed here, since lanes that wait let the others run.
 DEVICE void converge() {
 }

@@ -87,8 +87,9 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
 
     // Call it once all of a role's first loads are under way, since it waits for those of `run`.
     DEVICE void begin() {
-        shot = uniform(shot);
-        gave_up = uniform(is_broken);
+        const uint32_t zero = zero_here();
+        shot = uniform(shot + zero);
+        gave_up = uniform(is_broken + zero);
     }
 
     DEVICE void pass_barrier() {
@@ -103,25 +104,33 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         gave_up |= refusals != 0;
     }
 
-    // Calls `poll_once` until it returns no peers, as a bit for each. A peer that dies may leave just its header, so
-    // this wait is reported too.
-    template <class Poll> DEVICE void await(Poll poll_once) {
-        for (uint32_t polls = 0, reported = 0, missing = 1; missing;) {
-            missing = poll_once();
-            if (missing && !persists(polls))
-                return;
-            if (missing ? !is_time_to_report(polls) : !reported)
-                continue;
-            ROLLED
-            for (uint32_t rank = 0; rank < call.nranks; rank++) {
-                const tutti_gpu_address watch = Connection{peer_info(call, rank), block_index(), false}.watch();
-                if (missing >> rank & 1)
-                    report_wait(watch, call.signature, shot, polls);
-                else if (reported >> rank & 1)
-                    report_end_of_wait(watch);
-            }
-            reported = missing;
+    // The sets have a bit for each peer.
+    DEVICE void report(uint32_t missing, uint32_t reported, uint32_t polls) const {
+        const uint32_t zero = zero_here();
+        ROLLED
+        for (uint32_t rank = zero; rank < call.nranks; rank++) {
+            const tutti_gpu_address watch = Connection{peer_info(call, rank), block_index() + zero, false}.watch();
+            if (missing >> rank & 1)
+                report_wait(watch, call.signature, shot, polls);
+            else if (reported >> rank & 1)
+                report_end_of_wait(watch);
         }
+    }
+
+    // Calls `poll_once` until it returns no peers. One that dies may leave just its header, so this wait is reported
+    // too.
+    template <class Poll> DEVICE void await(Poll poll_once) {
+        uint32_t polls = 0, reported = 0;
+        for (uint32_t missing = poll_once(); missing; missing = poll_once()) {
+            if (!persists(polls))
+                return;
+            if (is_time_to_report(polls)) {
+                report(missing, reported, polls);
+                reported = missing;
+            }
+        }
+        if (reported)
+            report(0, reported, polls);
     }
 
     // Goes through `bytes` in steps, and passes the barrier between the first step's arrival and its use. So the first
@@ -260,13 +269,16 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
 
     // ---- A reduction's receivers, each of which polls all peers at once ----
 
-    // It may go on past the last rank, so that there are few branches.
+    // It may go on past the last rank, so that there are few branches. The action also gets a zero_here().
     template <class Action> DEVICE void for_each_rank(Action action) const {
+        uint32_t zero = 0;
         UNROLLED
         for (uint32_t rank = 0; rank < TUTTI_GPU_SHOT_RANKS; rank++) {
-            if ((rank == 2 || rank == 4) && rank >= call.nranks)
+            if ((rank == 2 || rank == 4) && rank >= call.nranks + zero)
                 break;
-            action(rank);
+            if (rank == 0 || rank == 2 || rank == 4)
+                zero = zero_here();
+            action(rank, zero);
         }
     }
 
@@ -282,7 +294,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         const Window from = input_for(call.rank);
         const uint32_t first = thread * TUTTI_GPU_UNIT_BYTES, peers = ((1u << call.nranks) - 1) ^ 1u << call.rank;
         tutti_gpu_address buffers[TUTTI_GPU_SHOT_RANKS];
-        Vector vectors[TUTTI_GPU_SHOT_RANKS] = {};
+        Units terms;
         Unit own = load_unit(from, first);
         UNROLLED
         for (uint32_t rank = 0; rank < TUTTI_GPU_SHOT_RANKS; rank++)
@@ -292,25 +304,28 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
             need_now(buffer);
         begin();
         const auto poll_all = [&](uint32_t offset) {
+            Vector vectors[TUTTI_GPU_SHOT_RANKS];
             uint32_t missing = 0;
-            for_each_rank([&](uint32_t rank) {
-                vectors[rank] =
-                    poll_vector(words_in(buffers[rank], shot, from.bytes * (peers >> rank & 1)), 2 * offset);
+            for_each_rank([&](uint32_t rank, uint32_t zero) {
+                const Window words = words_in(0, shot, from.bytes);
+                vectors[rank] = poll_vector(
+                    {buffers[rank] + ((uint32_t)words.start + zero), (peers + zero) >> rank & 1 ? words.bytes : 0},
+                    2 * offset);
             });
-            for_each_rank([&](uint32_t rank) {
+            for_each_rank([&](uint32_t rank, uint32_t zero) {
                 missing |= (uint32_t)!has_flag(vectors[rank], TUTTI_GPU_SHOT_FLAG(shot)) << rank;
+                terms[rank] = rank == call.rank + zero ? own : unit_of(vectors[rank]);
             });
             return missing & peers;
         };
         receive(from.bytes, first, call.receivers * TUTTI_GPU_UNIT_BYTES, poll_all, [&](uint32_t offset) {
-            Units terms = {};
-            for_each_rank([&](uint32_t rank) { terms[rank] = rank == call.rank ? own : unit_of(vectors[rank]); });
             const Unit result = reduce_units(call, terms);
-            if (from.bytes > call.receivers * TUTTI_GPU_UNIT_BYTES)
+            const uint32_t zero = zero_here();
+            if (from.bytes + zero > call.receivers * TUTTI_GPU_UNIT_BYTES)
                 own = load_unit(from, offset + call.receivers * TUTTI_GPU_UNIT_BYTES);
             if constexpr (has_two_shots)
                 forward(result, offset);
-            store_unit(output_from(call.rank), offset, result);
+            store_unit({call.output + (start_of(has_two_shots ? call.rank : 0) + zero), from.bytes}, offset, result);
         });
         ROLLED
         for (uint32_t rank = 0; has_two_shots && TUTTI_GPU_PADS(TUTTI_GPU_SHOT_FLAG(shot + 1)) && rank < call.nranks;

@@ -14,7 +14,8 @@ template <class Element> struct UnitReducer {
     using Values = Wide[LANES];
 
     const Element element;
-    const tutti_gpu_small_call &call;
+    const uint32_t nranks, operation;
+    const uint64_t average_scale;
 
     DEVICE void decode(Values &values, Unit unit) const {
         UNROLLED
@@ -26,7 +27,7 @@ template <class Element> struct UnitReducer {
         UNROLLED
         for (uint32_t rank = 1; rank < TUTTI_GPU_SHOT_RANKS; rank++) {
             Values next;
-            if (rank >= call.nranks)
+            if (rank >= nranks)
                 break;
             decode(next, terms[rank]);
             fold_into(element, TUTTI_FOLD_SUM, totals, next);
@@ -35,17 +36,21 @@ template <class Element> struct UnitReducer {
 
     // Registers cannot be indexed, so the terms move down instead. That keeps the code short. An average also sums the
     // scaled terms, in case the plain sum is not finite.
-    DEVICE void fold(Values &totals, Units &terms) const {
-        const Wide scale = element.decode((Code)call.scale);
+    DEVICE void fold(Values &totals, const Units &given) const {
+        Units terms;
+        UNROLLED
+        for (int i = 1; i < TUTTI_GPU_SHOT_RANKS; i++)
+            terms[i] = given[i];
+        const Wide scale = element.decode((Code)(average_scale + zero_here()));
         Values scaled;
         UNROLLED
         for (int i = 0; i < LANES; i++)
             scaled[i] = totals[i] * scale;
         ROLLED
-        for (uint32_t rank = 1; rank < call.nranks; rank++) {
+        for (uint32_t rank = 1; rank < nranks; rank++) {
             Values next;
             decode(next, terms[1]);
-            fold_into(element, call.fold, totals, next);
+            fold_into(element, operation, totals, next);
             UNROLLED
             for (int i = 0; i < LANES; i++)
                 scaled[i] += next[i] * scale;
@@ -53,7 +58,7 @@ template <class Element> struct UnitReducer {
             for (int i = 1; i < TUTTI_GPU_SHOT_RANKS - 1; i++)
                 terms[i] = terms[i + 1];
         }
-        if (call.fold == TUTTI_FOLD_AVERAGE)
+        if (operation == TUTTI_FOLD_AVERAGE)
             divide(totals, scaled, scale);
     }
 
@@ -63,16 +68,15 @@ template <class Element> struct UnitReducer {
             bool overflowed = false;
             if constexpr (Element::scales_averages)
                 overflowed = __builtin_isnan(totals[i] * 0);
-            totals[i] =
-                element.divide(overflowed ? scaled[i] : totals[i], (Wide)call.nranks * (overflowed ? scale : 1));
+            totals[i] = element.divide(overflowed ? scaled[i] : totals[i], (Wide)nranks * (overflowed ? scale : 1));
         }
     }
 
-    DEVICE Unit run(Units &terms) const {
+    DEVICE Unit run(const Units &terms) const {
         Values totals;
         Vector result = {};
         decode(totals, terms[0]);
-        if (sizeof(Code) > 1 && call.fold == TUTTI_FOLD_SUM)
+        if (sizeof(Code) > 1 && operation == TUTTI_FOLD_SUM)
             sum(totals, terms);
         else
             fold(totals, terms);
@@ -83,11 +87,25 @@ template <class Element> struct UnitReducer {
     }
 };
 
-// It may overwrite the terms.
-DEVICE Unit reduce_units(const tutti_gpu_small_call &call, Units &terms) {
+template <class Element> DEVICE Element made_here(Element element, uint32_t zero) {
+    return element;
+}
+
+DEVICE Float8 made_here(Float8 element, uint32_t zero) {
+    element.format.mantissa_bits += zero;
+    element.format.bias += zero;
+    return element;
+}
+
+// The zeros keep a call from preparing for every type.
+DEVICE Unit reduce_units(const tutti_gpu_small_call &call, const Units &terms) {
     Unit result = {};
-    with_element(call.element, call.is_signed, call.format, [&](auto element) {
-        result = UnitReducer<decltype(element)>{element, call}.run(terms);
+    const uint32_t here = zero_here();
+    with_element(call.element + here, call.is_signed + here, call.format, [&](auto element) {
+        const uint32_t zero = zero_here();
+        result =
+            UnitReducer<decltype(element)>{made_here(element, zero), call.nranks + zero, call.fold + zero, call.scale}
+                .run(terms);
     });
     return result;
 }

@@ -48,6 +48,10 @@ inline uint32_t uniform(uint32_t value) {
     return value;
 }
 
+inline uint32_t zero_here() {
+    return 0;
+}
+
 inline void need_now(uint64_t &value) {
 }
 
