@@ -205,7 +205,7 @@ static ncclResult_t start_kernel(const struct launch *launch, struct tutti_gpu *
     dispatch.stream = launch->stream;
     hipError_t error = launch->capture ? tutti_runtime_launch(&dispatch)
                                        : tutti_runtime.vendor->launch_with_event(&dispatch, gpu->order.done, &call);
-    if (!error || launch->is_on_device)
+    if (error != TUTTI_HIP_INVALID_HANDLE || launch->is_on_device)
         return tutti_runtime_check(error, call);
     tutti_runtime.vendor->take_error(error);
     gpu->order.needs_device = true;

@@ -194,7 +194,7 @@ struct Round {
             const bool publishes = !receiving && part.sends() && part.is(TUTTI_GPU_TO);
             const Job &job = block.shared.jobs[part.operand.job];
             if (publishes && (conn.zero_copy || job.to == job.from))
-                conn.expose(job.from, round.sends_results || pass == part.operand.lag);
+                conn.expose(job.from, part.bytes, round.sends_results || pass == part.operand.lag);
             // A header need not wait for data that is LL or zero-copy.
             const bool early = conn.zero_copy || conn.data_flag(part.bytes);
             if (publishes && early)

@@ -5,6 +5,13 @@
 #include "kernels/hip/block.hpp"
 #include "kernels/hip/ll.hpp"
 
+// Mixes the first, the middle and the last whole word of aligned data.
+DEVICE uint64_t sample_of(tutti_gpu_address data, uint32_t bytes) {
+    const uint32_t last = bytes / sizeof(uint64_t) - 1;
+    return load<uint64_t>(data) + 3 * load<uint64_t>(data + last / 2 * sizeof(uint64_t)) +
+           5 * load<uint64_t>(data + last * sizeof(uint64_t));
+}
+
 struct Connection {
     tutti_gpu_address info;
     uint32_t channel;
@@ -31,9 +38,9 @@ struct Connection {
     }
 
     DEVICE void advance() {
-        store(ADDRESS_OF(cursor(), tutti_gpu_cursor, frames), ++frame);
+        push(ADDRESS_OF(cursor(), tutti_gpu_cursor, frames), ++frame);
         if (sends)
-            store(ADDRESS_OF(cursor(), tutti_gpu_cursor, acknowledged), acknowledged);
+            push(ADDRESS_OF(cursor(), tutti_gpu_cursor, acknowledged), acknowledged);
     }
 
     DEVICE tutti_gpu_address slot() const {
@@ -143,9 +150,9 @@ struct Connection {
 
     // The receiver or the network device will read this data where it is. That needs a cache written back, unless the
     // block has done so since the data was stored.
-    DEVICE void expose(tutti_gpu_address source, bool may_be_cached) const {
+    DEVICE void expose(tutti_gpu_address source, uint32_t bytes, bool may_be_cached) const {
         if (!handoff)
-            post(slot(), WORD_OF(tutti_gpu_slot, sample), load<uint64_t>(source));
+            post(slot(), WORD_OF(tutti_gpu_slot, sample), sample_of(source, bytes));
         if (may_be_cached)
             release();
     }
@@ -211,9 +218,9 @@ struct Connection {
     }
 
     // A withdrawn buffer may have been freed. A sample differs if the sender has mapped other memory at the address.
-    DEVICE bool can_read_in_place(Waiter &waiter, const tutti_gpu_header &header) const {
+    DEVICE bool can_read_in_place(Waiter &waiter, const tutti_gpu_header &header, uint32_t bytes) const {
         const bool withdrawn = was_withdrawn();
-        if (withdrawn || load<uint64_t>(header.detail) != poll(slot(), WORD_OF(tutti_gpu_slot, sample)))
+        if (withdrawn || sample_of(header.detail, bytes) != poll(slot(), WORD_OF(tutti_gpu_slot, sample)))
             waiter.fail(watch(), withdrawn || was_withdrawn() ? TUTTI_GPU_WITHDRAWN : TUTTI_GPU_REMAPPED,
                         header.signature);
         return !waiter.gave_up;
@@ -238,7 +245,7 @@ struct Connection {
             acquire();
         }
         zero_copy = header.detail != 0;
-        if (zero_copy && !can_read_in_place(waiter, header))
+        if (zero_copy && !can_read_in_place(waiter, header, bytes))
             return false;
         job.from = zero_copy ? header.detail : data(bytes);
         job.from_flag = data_flag(bytes);

@@ -45,7 +45,8 @@ DEVICE uint32_t vector_bytes(const Job &piece) {
 DEVICE void copy_vectors(const Block &block, uint32_t first_job, uint32_t job_count, uint32_t largest) {
     Vector held[COPY_UNROLL] = {};
     Window target = {0, 0};
-    const auto offset_of = [](uint32_t i) { return (lane_index() + i * wave_size()) * TUTTI_GPU_VECTOR_BYTES; };
+    const uint32_t first = lane_index() * TUTTI_GPU_VECTOR_BYTES;
+    const auto offset_of = [&](uint32_t i) { return first + i * wave_size() * TUTTI_GPU_VECTOR_BYTES; };
     const auto store_held = [&] {
         UNROLLED
         for (uint32_t i = 0; i < COPY_UNROLL; i++)
@@ -60,6 +61,7 @@ DEVICE void copy_vectors(const Block &block, uint32_t first_job, uint32_t job_co
         for (uint32_t i = 0; i < COPY_UNROLL; i++)
             next[i] = load_vector({piece.from, bytes}, offset_of(i));
         store_held();
+        keep_schedule();
         UNROLLED
         for (uint32_t i = 0; i < COPY_UNROLL; i++)
             held[i] = next[i];
@@ -135,7 +137,7 @@ DEVICE void send_ll(const Job &piece) {
         UNROLLED
         for (uint32_t i = 0; i < LL_UNROLL; i++)
             post_vector({piece.to, ll_bytes(piece.bytes)}, 2 * unit_offset(first, i),
-                        flagged({words[2 * i], words[2 * i + 1]}, piece.to_flag));
+                        flagged(make_unit(words[2 * i], words[2 * i + 1]), piece.to_flag));
     }
 }
 

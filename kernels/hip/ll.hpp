@@ -3,12 +3,14 @@
 
 #include "kernels/hip/platform.hpp"
 
-struct Unit {
-    uint32_t low, high;
-};
+using Unit = uint64_t;
+
+DEVICE Unit make_unit(uint32_t low, uint32_t high) {
+    return (Unit)high << 32 | low;
+}
 
 DEVICE Vector flagged(Unit unit, uint32_t flag) {
-    return Vector{unit.low, flag, unit.high, flag};
+    return Vector{(uint32_t)unit, flag, (uint32_t)(unit >> 32), flag};
 }
 
 DEVICE bool has_flag(Vector words, uint32_t flag) {
@@ -16,7 +18,7 @@ DEVICE bool has_flag(Vector words, uint32_t flag) {
 }
 
 DEVICE Unit unit_of(Vector words) {
-    return {words[0], words[2]};
+    return make_unit(words[0], words[2]);
 }
 
 // Returns the bytes of LL words that carry this much data.

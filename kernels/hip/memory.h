@@ -51,7 +51,7 @@ struct tutti_gpu_header {
 
 struct tutti_gpu_slot {
     uint64_t header[TUTTI_GPU_HEADER_WORDS];
-    uint64_t sample; /* the first word of zero-copy data, as the sender sees it */
+    uint64_t sample; /* of zero-copy data, as the sender sees it */
     uint64_t unused[7];
     uint64_t small[TUTTI_GPU_SMALL_BYTES / 4]; /* LL words */
 };

@@ -114,7 +114,7 @@ struct Strand {
 
     DEVICE void finish_frame(const Job &job) {
         if (conn.sends && (header.detail || job.to == job.from))
-            conn.expose(job.from, offset < (uint64_t)channels * slice);
+            conn.expose(job.from, frame_bytes(), offset < (uint64_t)channels * slice);
         if (conn.sends)
             conn.publish(header, frame_bytes());
         else

@@ -5,10 +5,16 @@
 #define BLOCK_SHARED(Type, name) __attribute__((shared)) Type name
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-// Four waves per SIMD cap the registers at 128.
+// Four waves per SIMD cap the registers at 128. On gfx906 they would cap them at 64.
+#if defined(__gfx906__)
+#define WAVES_PER_SIMD(threads) (threads) / 256
+#else
+#define WAVES_PER_SIMD(threads) 4
+#endif
 #define KERNEL(name, Arguments, threads)                                                                               \
-    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(4))) void name(     \
-        const Arguments arguments)
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads),                                         \
+                              amdgpu_waves_per_eu(WAVES_PER_SIMD(threads)))) void                                      \
+    name(const Arguments arguments)
 
 // A poll takes about a microsecond, so a wait turns to the host every few milliseconds.
 constexpr uint32_t POLLS_PER_CHECK = 4096;
@@ -47,9 +53,22 @@ DEVICE uint32_t zero_here() {
     return zero;
 }
 
+// Returns the kernel's arguments. Nothing that is derived from them is computed ahead of this point.
+template <class Arguments> DEVICE Arguments read_again(const Arguments &) {
+    using Pointer = __attribute__((address_space(4))) const Arguments *;
+    Arguments copy;
+    __builtin_memcpy(&copy, (Pointer)((uint64_t)__builtin_amdgcn_kernarg_segment_ptr() + zero_here()), sizeof copy);
+    return copy;
+}
+
 // A wave runs one side of a branch at a time. This keeps some lanes' stores ahead of the others' wait for an answer.
 DEVICE void converge() {
     __builtin_amdgcn_wave_barrier();
+}
+
+// Keeps the compiler from moving any instruction across this point.
+DEVICE void keep_schedule() {
+    __builtin_amdgcn_sched_barrier(0);
 }
 
 // The compiler takes a vector's poll for a plain load, and must not move it out of a loop.

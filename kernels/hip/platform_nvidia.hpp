@@ -49,8 +49,16 @@ DEVICE uint32_t zero_here() {
     return zero;
 }
 
+// NVIDIA's instructions read arguments in place.
+template <class Arguments> DEVICE Arguments read_again(const Arguments &arguments) {
+    return arguments;
+}
+
 // Nothing is needed here, since lanes that wait let the others run.
 DEVICE void converge() {
+}
+
+DEVICE void keep_schedule() {
 }
 
 DEVICE void doze() {

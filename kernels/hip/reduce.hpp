@@ -91,6 +91,24 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
         return 0;
     }
 
+    // Bytes take so many instructions each that their terms share the code, and move down the registers to get there.
+    DEVICE void take_loaded(uint32_t first, Vector (&loaded)[TERMS_AT_ONCE][VECTORS]) {
+        if constexpr (sizeof(Code) == 1) {
+            ROLLED
+            for (uint32_t term = first; term < least(first + TERMS_AT_ONCE, job.term_count); term++) {
+                take(term, loaded[0]);
+                UNROLLED
+                for (uint32_t i = 1; i < TERMS_AT_ONCE; i++)
+                    loaded[i - 1][0] = loaded[i][0];
+            }
+        } else {
+            UNROLLED
+            for (uint32_t i = 0; i < TERMS_AT_ONCE; i++)
+                if (first + i < job.term_count)
+                    take(first + i, loaded[i]);
+        }
+    }
+
     DEVICE void take_terms(const uint32_t (&indices)[VECTORS]) {
         for (uint32_t first = take_wide_partials(indices); first < job.term_count; first += TERMS_AT_ONCE) {
             Vector loaded[TERMS_AT_ONCE][VECTORS] = {};
@@ -103,10 +121,7 @@ template <class Element, uint32_t TERMS_AT_ONCE, int VECTORS> struct Reducer {
                 for (int v = 0; v < VECTORS; v++)
                     loaded[i][v] = load<Vector>(term + (uint32_t)(indices[v] * sizeof(Vector)));
             }
-            UNROLLED
-            for (uint32_t i = 0; i < TERMS_AT_ONCE; i++)
-                if (first + i < job.term_count)
-                    take(first + i, loaded[i]);
+            take_loaded(first, loaded);
         }
     }
 

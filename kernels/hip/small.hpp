@@ -20,7 +20,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
     // A thread of a peer's group has this many units under way.
     static constexpr uint32_t UNROLL = 4;
 
-    const tutti_gpu_small_call &call;
+    tutti_gpu_small_call call;
     Verdicts &verdicts;
     uint32_t shot = 0, is_broken = 0;
     bool has_passed_barrier = false;
@@ -68,19 +68,20 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
     DEVICE static Unit load_unit(Window from, uint32_t offset) {
         const uint32_t last = (from.bytes - 1) / 4 * 4;
         if (has_two_shots && !from.bytes)
-            return {};
-        return {load<uint32_t>(from.start + least(offset, last)), load<uint32_t>(from.start + least(offset + 4, last))};
+            return 0;
+        return make_unit(load<uint32_t>(from.start + least(offset, last)),
+                         load<uint32_t>(from.start + least(offset + 4, last)));
     }
 
     DEVICE static void store_unit(Window to, uint32_t offset, Unit unit) {
         if (offset + TUTTI_GPU_UNIT_BYTES <= to.bytes) {
-            store(to.start + offset, unit.low);
-            store(to.start + offset + 4, unit.high);
+            store(to.start + offset, (uint32_t)unit);
+            store(to.start + offset + 4, (uint32_t)(unit >> 32));
             return;
         }
         ROLLED
-        for (uint64_t rest = (uint64_t)unit.high << 32 | unit.low; offset < to.bytes; offset++, rest >>= 8)
-            store(to.start + offset, (uint8_t)rest);
+        for (; offset < to.bytes; offset++, unit >>= 8)
+            store(to.start + offset, (uint8_t)unit);
     }
 
     // ---- What all roles do ----
@@ -89,7 +90,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
     DEVICE void begin() {
         const uint32_t zero = zero_here();
         shot = uniform(shot + zero);
-        gave_up = uniform(is_broken + zero);
+        gave_up |= uniform(is_broken + zero) != 0;
     }
 
     DEVICE void pass_barrier() {
@@ -106,12 +107,12 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
 
     // The sets have a bit for each peer.
     DEVICE void report(uint32_t missing, uint32_t reported, uint32_t polls) const {
-        const uint32_t zero = zero_here();
+        const tutti_gpu_small_call fresh = read_again(call);
         ROLLED
-        for (uint32_t rank = zero; rank < call.nranks; rank++) {
-            const tutti_gpu_address watch = Connection{peer_info(call, rank), block_index() + zero, false}.watch();
+        for (uint32_t rank = 0; rank < fresh.nranks; rank++) {
+            const tutti_gpu_address watch = Connection{peer_info(fresh, rank), block_index(), false}.watch();
             if (missing >> rank & 1)
-                report_wait(watch, call.signature, shot, polls);
+                report_wait(watch, fresh.signature, shot, polls);
             else if (reported >> rank & 1)
                 report_end_of_wait(watch);
         }
@@ -120,32 +121,27 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
     // Calls `poll_once` until it returns no peers. One that dies may leave just its header, so this wait is reported
     // too.
     template <class Poll> DEVICE void await(Poll poll_once) {
-        uint32_t polls = 0, reported = 0;
-        for (uint32_t missing = poll_once(); missing; missing = poll_once()) {
-            if (!persists(polls))
-                return;
-            if (is_time_to_report(polls)) {
-                report(missing, reported, polls);
-                reported = missing;
+        uint32_t polls = 0, reported = 0, missing;
+        do {
+            missing = poll_once();
+            if (missing | reported) {
+                if (missing && !persists(polls))
+                    missing = 0;
+                if (!missing || is_time_to_report(polls)) {
+                    report(missing, reported, polls);
+                    reported = missing;
+                }
             }
-        }
-        if (reported)
-            report(0, reported, polls);
+        } while (missing);
     }
 
-    // Goes through `bytes` in steps, and passes the barrier between the first step's arrival and its use. So the first
-    // data is awaited together with the headers. But the very first shot's buffer may hold junk until they have come.
-    template <class Poll, class Use>
-    DEVICE void receive(uint32_t bytes, uint32_t first, uint32_t step, Poll poll_at, Use use) {
-        uint32_t start = shot || has_passed_barrier ? 0 : 0 - step;
-        do {
-            const uint32_t offset = start + first;
-            if (offset < bytes && !gave_up)
-                await([&] { return poll_at(offset); });
+    // The first data is awaited together with the headers, and so before the barrier. But the very first shot's buffer
+    // may hold junk until the headers have come.
+    template <class Poll> DEVICE void receive(bool has_data, Poll poll_once) {
+        if (!shot)
             pass_barrier();
-            if (offset < bytes && !gave_up)
-                use(offset);
-        } while ((start += step) < bytes);
+        if (has_data && !gave_up)
+            await(poll_once);
     }
 
     DEVICE void pad_shot(tutti_gpu_address buffers, uint32_t number, uint32_t bytes, uint32_t lane,
@@ -177,7 +173,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         pass_barrier();
         thread.advance();
         if (lane == 0)
-            store(shot_counter(), shot + 1 + has_two_shots);
+            push(shot_counter(), shot + 1 + has_two_shots);
     }
 
     // ---- A peer's group ----
@@ -226,10 +222,11 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
 
     DEVICE void gather(Member member, tutti_gpu_address buffers, uint32_t number) {
         const Window to = output_from(member.peer), words = words_in(buffers, number, to.bytes);
-        Vector vectors[UNROLL] = {};
-        receive(
-            to.bytes, member.lane * TUTTI_GPU_UNIT_BYTES, UNROLL * group_step(),
-            [&](uint32_t first) {
+        uint32_t start = 0;
+        do {
+            const uint32_t first = start + member.lane * TUTTI_GPU_UNIT_BYTES;
+            Vector vectors[UNROLL] = {};
+            receive(first < to.bytes, [&] {
                 bool missing = false;
                 for_each_unit(to.bytes, first,
                               [&](uint32_t i, uint32_t offset) { vectors[i] = poll_vector(words, 2 * offset); });
@@ -237,11 +234,12 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
                     missing |= (offset < to.bytes) & !has_flag(vectors[i], TUTTI_GPU_SHOT_FLAG(number));
                 });
                 return (uint32_t)missing << member.peer;
-            },
-            [&](uint32_t first) {
+            });
+            pass_barrier();
+            if (!gave_up)
                 for_each_unit(to.bytes, first,
                               [&](uint32_t i, uint32_t offset) { store_unit(to, offset, unit_of(vectors[i])); });
-            });
+        } while ((start += UNROLL * group_step()) < to.bytes);
     }
 
     DEVICE void copy_own_share(uint32_t thread) const {
@@ -269,17 +267,36 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
 
     // ---- A reduction's receivers, each of which polls all peers at once ----
 
-    // It may go on past the last rank, so that there are few branches. The action also gets a zero_here().
-    template <class Action> DEVICE void for_each_rank(Action action) const {
-        uint32_t zero = 0;
+    // Gets a unit of each of the first RANKS ranks. The windows of those that are not peers are empty.
+    template <uint32_t RANKS> DEVICE void receive_terms(Units &terms, uint32_t offset) {
+        const uint32_t peers = ((1u << call.nranks) - 1) ^ 1u << call.rank;
+        const Unit own = load_unit(input_for(call.rank), offset);
+        tutti_gpu_address buffers[RANKS];
         UNROLLED
-        for (uint32_t rank = 0; rank < TUTTI_GPU_SHOT_RANKS; rank++) {
-            if ((rank == 2 || rank == 4) && rank >= call.nranks + zero)
-                break;
-            if (rank == 0 || rank == 2 || rank == 4)
-                zero = zero_here();
-            action(rank, zero);
-        }
+        for (uint32_t rank = 0; rank < RANKS; rank++)
+            buffers[rank] = buffers_from(rank);
+        UNROLLED
+        for (tutti_gpu_address &buffer : buffers)
+            need_now(buffer);
+        begin();
+        const Window words = words_in(0, shot, bytes_of(call.rank));
+        receive(offset < bytes_of(call.rank), [&] {
+            Vector vectors[RANKS];
+            uint32_t missing = 0;
+            UNROLLED
+            for (uint32_t rank = 0; rank < RANKS; rank++)
+                vectors[rank] =
+                    poll_vector({buffers[rank] + words.start, peers >> rank & 1 ? words.bytes : 0}, 2 * offset);
+            UNROLLED
+            for (uint32_t rank = 0; rank < RANKS; rank++) {
+                missing |= (uint32_t)!has_flag(vectors[rank], TUTTI_GPU_SHOT_FLAG(shot)) << rank;
+                terms[rank] = unit_of(vectors[rank]);
+            }
+            return missing & peers;
+        });
+        UNROLLED
+        for (uint32_t rank = 0; rank < RANKS; rank++)
+            terms[rank] = rank == call.rank ? own : terms[rank];
     }
 
     DEVICE void forward(Unit result, uint32_t offset) const {
@@ -290,48 +307,32 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
                             flagged(result, TUTTI_GPU_SHOT_FLAG(shot + 1)));
     }
 
+    // Most calls take one step, which should not pay for preparing a loop. So each step reads the arguments anew.
     DEVICE void reduce(uint32_t thread) {
-        const Window from = input_for(call.rank);
-        const uint32_t first = thread * TUTTI_GPU_UNIT_BYTES, peers = ((1u << call.nranks) - 1) ^ 1u << call.rank;
-        tutti_gpu_address buffers[TUTTI_GPU_SHOT_RANKS];
-        Units terms;
-        Unit own = load_unit(from, first);
-        UNROLLED
-        for (uint32_t rank = 0; rank < TUTTI_GPU_SHOT_RANKS; rank++)
-            buffers[rank] = buffers_from(rank);
-        UNROLLED
-        for (tutti_gpu_address &buffer : buffers)
-            need_now(buffer);
-        begin();
-        const auto poll_all = [&](uint32_t offset) {
-            Vector vectors[TUTTI_GPU_SHOT_RANKS];
-            uint32_t missing = 0;
-            for_each_rank([&](uint32_t rank, uint32_t zero) {
-                const Window words = words_in(0, shot, from.bytes);
-                vectors[rank] = poll_vector(
-                    {buffers[rank] + ((uint32_t)words.start + zero), (peers + zero) >> rank & 1 ? words.bytes : 0},
-                    2 * offset);
-            });
-            for_each_rank([&](uint32_t rank, uint32_t zero) {
-                missing |= (uint32_t)!has_flag(vectors[rank], TUTTI_GPU_SHOT_FLAG(shot)) << rank;
-                terms[rank] = rank == call.rank + zero ? own : unit_of(vectors[rank]);
-            });
-            return missing & peers;
-        };
-        receive(from.bytes, first, call.receivers * TUTTI_GPU_UNIT_BYTES, poll_all, [&](uint32_t offset) {
-            const Unit result = reduce_units(call, terms);
-            const uint32_t zero = zero_here();
-            if (from.bytes + zero > call.receivers * TUTTI_GPU_UNIT_BYTES)
-                own = load_unit(from, offset + call.receivers * TUTTI_GPU_UNIT_BYTES);
-            if constexpr (has_two_shots)
-                forward(result, offset);
-            store_unit({call.output + (start_of(has_two_shots ? call.rank : 0) + zero), from.bytes}, offset, result);
-        });
+        uint32_t start = 0;
+        do {
+            const uint32_t offset = start + thread * TUTTI_GPU_UNIT_BYTES;
+            Units terms = {};
+            call = read_again(call);
+            if (call.nranks == 2)
+                receive_terms<2>(terms, offset);
+            else if (call.nranks <= 4)
+                receive_terms<4>(terms, offset);
+            else
+                receive_terms<TUTTI_GPU_SHOT_RANKS>(terms, offset);
+            pass_barrier();
+            if (offset < bytes_of(call.rank) && !gave_up) {
+                const Unit result = reduce_units(call, terms);
+                if constexpr (has_two_shots)
+                    forward(result, offset);
+                store_unit(output_from(call.rank), offset, result);
+            }
+        } while ((start += call.receivers * TUTTI_GPU_UNIT_BYTES) < bytes_of(call.rank));
         ROLLED
         for (uint32_t rank = 0; has_two_shots && TUTTI_GPU_PADS(TUTTI_GPU_SHOT_FLAG(shot + 1)) && rank < call.nranks;
              rank++)
             if (rank != call.rank)
-                pad_shot(buffers_to(rank), shot + 1, from.bytes, thread, call.receivers);
+                pad_shot(buffers_to(rank), shot + 1, bytes_of(call.rank), thread, call.receivers);
     }
 
     // ---- The whole ----
@@ -356,14 +357,17 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         if (gave_up)
             verdicts.has_failed = true;
         barrier();
-        if (thread_index() == 0 && !verdicts.has_failed)
-            unlock(lock());
+        if (thread_index() == 0 && !verdicts.has_failed) {
+            release_posts(); // the lock guards the cursors and the shot counter, which have been pushed
+            post(lock(), 0, 0);
+        }
     }
 
     DEVICE void run() {
         const uint32_t thread = thread_index(), wave = uniform(thread);
         const uint32_t headers = call.receivers + ((call.nranks - 1) << call.group_log2);
-        if (call.locks)
+        const bool locks = call.locks;
+        if (locks)
             take_lock();
         shot = load<uint32_t>(shot_counter());
         is_broken = load<uint32_t>(ADDRESS_OF(call.state, tutti_gpu_state, broken));
@@ -377,7 +381,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
             receive_shares(thread);
         else
             reduce(thread);
-        if (call.locks)
+        if (locks)
             give_lock_back();
         if (gave_up)
             hold_stream(call.state);

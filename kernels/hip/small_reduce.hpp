@@ -20,7 +20,7 @@ template <class Element> struct UnitReducer {
     DEVICE void decode(Values &values, Unit unit) const {
         UNROLLED
         for (int i = 0; i < LANES; i++)
-            values[i] = element.decode(lane_of<Code>(Vector{unit.low, unit.high, 0, 0}, i));
+            values[i] = element.decode(lane_of<Code>(Vector{(uint32_t)unit, (uint32_t)(unit >> 32), 0, 0}, i));
     }
 
     DEVICE void sum(Values &totals, const Units &terms) const {
@@ -41,7 +41,7 @@ template <class Element> struct UnitReducer {
         UNROLLED
         for (int i = 1; i < TUTTI_GPU_SHOT_RANKS; i++)
             terms[i] = given[i];
-        const Wide scale = element.decode((Code)(average_scale + zero_here()));
+        const Wide scale = element.decode((Code)average_scale);
         Values scaled;
         UNROLLED
         for (int i = 0; i < LANES; i++)
@@ -83,29 +83,14 @@ template <class Element> struct UnitReducer {
         UNROLLED
         for (int i = 0; i < LANES; i++)
             set_lane(result, i, element.encode(totals[i]));
-        return {result[0], result[1]};
+        return make_unit(result[0], result[1]);
     }
 };
 
-template <class Element> DEVICE Element made_here(Element element, uint32_t zero) {
-    return element;
-}
-
-DEVICE Float8 made_here(Float8 element, uint32_t zero) {
-    element.format.mantissa_bits += zero;
-    element.format.bias += zero;
-    return element;
-}
-
-// The zeros keep a call from preparing for every type.
 DEVICE Unit reduce_units(const tutti_gpu_small_call &call, const Units &terms) {
-    Unit result = {};
-    const uint32_t here = zero_here();
-    with_element(call.element + here, call.is_signed + here, call.format, [&](auto element) {
-        const uint32_t zero = zero_here();
-        result =
-            UnitReducer<decltype(element)>{made_here(element, zero), call.nranks + zero, call.fold + zero, call.scale}
-                .run(terms);
+    Unit result = 0;
+    with_element(call.element, call.is_signed, call.format, [&](auto element) {
+        result = UnitReducer<decltype(element)>{element, call.nranks, call.fold, call.scale}.run(terms);
     });
     return result;
 }

@@ -55,6 +55,13 @@ inline uint32_t zero_here() {
 inline void need_now(uint64_t &value) {
 }
 
+inline void keep_schedule() {
+}
+
+template <class Arguments> Arguments read_again(const Arguments &arguments) {
+    return arguments;
+}
+
 inline void converge() {
 }
 

@@ -133,6 +133,7 @@ enum {
     TUTTI_HIP_FINE_GRAINED = 1,
     TUTTI_HIP_UNCACHED = 3,
     TUTTI_HIP_LINK_XGMI = 4,
+    TUTTI_HIP_INVALID_HANDLE = 400,
     /* HIP 6 changed these, and HIP 7 kept them. */
     TUTTI_HIP5_DEVICE_MEMORY = 1,
     TUTTI_HIP6_DEVICE_MEMORY = 2,
