@@ -20,6 +20,7 @@ struct message {
 struct tutti_passed_fd {
     TAILQ_ENTRY(tutti_passed_fd) node;
     int connection; /* the accepted socket; -1 once its message has come */
+    int fd;         /* if it is kept unmapped; or -1 */
     struct tutti_fd_name name;
     struct tutti_mapping mapping;
 };
@@ -46,6 +47,7 @@ void tutti_mapping_release(struct tutti_mapping *mapping) {
 static void discard(struct tutti_fd_socket *fd_socket, struct tutti_passed_fd *entry) {
     TAILQ_REMOVE(&fd_socket->passed, entry, node);
     tutti_fd_close(entry->connection);
+    tutti_fd_close(entry->fd);
     tutti_mapping_release(&entry->mapping);
     free(entry);
 }
@@ -95,23 +97,34 @@ static bool unpack(const struct tutti_fd_socket *fd_socket, struct tutti_passed_
     tutti_fd_close(entry->connection);
     entry->connection = -1;
     entry->name = message.name;
-    bool mapped =
-        tutti_secrets_match(&message.secret, &fd_socket->secret) && map(fd, message.name.writable, &entry->mapping);
+    const bool is_trusted = tutti_secrets_match(&message.secret, &fd_socket->secret);
+    if (is_trusted && message.name.conn_index == TUTTI_FD_UNMAPPED)
+        return (entry->fd = tutti_fd_adopt(fd)) >= 0;
+    bool mapped = is_trusted && map(fd, message.name.writable, &entry->mapping);
     close(fd);
     return mapped;
 }
 
-/* Each descriptor is mapped and closed as it is accepted, so that many senders do not take many descriptors. */
-static void collect(struct tutti_fd_socket *fd_socket) {
+static struct tutti_passed_fd *find(const struct tutti_fd_socket *fd_socket, const struct tutti_fd_name *name) {
+    struct tutti_passed_fd *entry = TAILQ_FIRST(&fd_socket->passed);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that TAILQ_REMOVE updates the head */
+    while (entry && (entry->connection >= 0 || memcmp(&entry->name, name, sizeof *name) != 0))
+        entry = TAILQ_NEXT(entry, node);
+    return entry;
+}
+
+/* Each descriptor is mapped and closed as it is accepted, so that many senders do not take many descriptors. For the
+ * same reason, accepting stops once `last` has come, unless that is null. */
+static void collect(struct tutti_fd_socket *fd_socket, const struct tutti_fd_name *last) {
     int silent = 0;
     TUTTI_FOR_EACH_SAFE (entry, &fd_socket->passed, node)
         if (!unpack(fd_socket, entry) || (entry->connection >= 0 && ++silent > MAX_SILENT))
             discard(fd_socket, entry);
-    for (int error = 0; !error || error == EACCES;) {
+    for (int error = 0; (!error || error == EACCES) && !(last && find(fd_socket, last));) {
         struct tutti_passed_fd *entry = malloc(sizeof *entry);
         if (!entry)
             return;
-        *entry = (struct tutti_passed_fd){.connection = -1};
+        *entry = (struct tutti_passed_fd){.connection = -1, .fd = -1};
         TAILQ_INSERT_HEAD(&fd_socket->passed, entry, node);
         error = tutti_ipc_try_accept(fd_socket->listener, &entry->connection, &entry->mapping.owner);
         if (error || !unpack(fd_socket, entry))
@@ -121,11 +134,8 @@ static void collect(struct tutti_fd_socket *fd_socket) {
 
 bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name, struct tutti_mapping *mapping) {
     pthread_mutex_lock(&fd_socket->lock);
-    collect(fd_socket);
-    struct tutti_passed_fd *entry = TAILQ_FIRST(&fd_socket->passed);
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that TAILQ_REMOVE updates the head */
-    while (entry && (!entry->mapping.start || memcmp(&entry->name, &name, sizeof name) != 0))
-        entry = TAILQ_NEXT(entry, node);
+    collect(fd_socket, NULL);
+    struct tutti_passed_fd *entry = find(fd_socket, &name);
     bool found = entry != NULL;
     if (found) {
         *mapping = entry->mapping;
@@ -134,4 +144,17 @@ bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_nam
     }
     pthread_mutex_unlock(&fd_socket->lock);
     return found;
+}
+
+int tutti_fd_socket_take_fd(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name) {
+    pthread_mutex_lock(&fd_socket->lock);
+    collect(fd_socket, &name);
+    struct tutti_passed_fd *entry = find(fd_socket, &name);
+    const int fd = entry ? entry->fd : -1;
+    if (entry) {
+        entry->fd = -1;
+        discard(fd_socket, entry);
+    }
+    pthread_mutex_unlock(&fd_socket->lock);
+    return fd;
 }

@@ -11,6 +11,9 @@
 #include <pthread.h>
 #include <sys/types.h>
 
+/* A descriptor with this conn_index is not mapped, but kept for tutti_fd_socket_take_fd. */
+enum { TUTTI_FD_UNMAPPED = -1 };
+
 struct tutti_fd_name {
     int32_t sender;
     int16_t conn_index, writable;
@@ -41,6 +44,8 @@ int tutti_fd_socket_post_retrying(const struct tutti_peer_info *to, int to_rank,
 /* Gives the caller the named mapping. Returns false if it did not come or could not be mapped. Any thread may call
  * it. */
 bool tutti_fd_socket_take(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name, struct tutti_mapping *mapping);
+/* Returns the named descriptor, which the caller closes with tutti_fd_close; or -1. */
+int tutti_fd_socket_take_fd(struct tutti_fd_socket *fd_socket, struct tutti_fd_name name);
 void tutti_mapping_release(struct tutti_mapping *mapping);
 
 #endif
