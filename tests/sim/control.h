@@ -8,6 +8,7 @@
  *   SIM_GPU_UNITS    the blocks that a device runs at once (8)
  *   SIM_GPU_THREADS  the most threads in a block (128)
  *   SIM_GPU_QUEUES   the in-order queues that a device's streams share (4)
+ *   SIM_HIP_MINOR    the minor version that HIP 6 and 7 report, and that their VMM functions imitate (0)
  *   SIM_GPU_SEED     jitters the order of threads, blocks and queues (no jitter)
  *
  * Host code faults on device memory. A kernel faults on memory that its device was not given, and on a misaligned
@@ -30,6 +31,7 @@ struct sim_counts {
     long frozen;      /* by sim_freeze_after_posts */
     long early_frees; /* of memory that another process has mapped */
     long held;        /* allocations, pins, imports, streams and events */
+    long imports;     /* of allocations, by IPC handle or by descriptor, that are open */
     long failures;    /* that sim_fail caused */
 };
 struct sim_counts sim_count(void);

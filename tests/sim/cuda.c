@@ -62,6 +62,15 @@ static hipError_t describe(unsigned count, const CUpointer_attribute *wanted, vo
     return hipSuccess;
 }
 
+_Static_assert(sizeof(CUmemAccessDesc) == sizeof(hipMemAccessDesc) &&
+                   offsetof(CUmemAccessDesc, location.id) == offsetof(hipMemAccessDesc, location.id) &&
+                   offsetof(CUmemAccessDesc, flags) == offsetof(hipMemAccessDesc, flags) &&
+                   (int)CU_MEM_LOCATION_TYPE_DEVICE == hipMemLocationTypeDevice &&
+                   (int)CU_MEM_ACCESS_FLAGS_PROT_READWRITE == hipMemAccessFlagsProtReadWrite &&
+                   (int)CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR == hipMemHandleTypePosixFileDescriptor,
+               "the VMM functions pass these on as they are");
+typedef hipMemGenericAllocationHandle_t allocation;
+
 /* clang-format off */
 ANYWHERE(cuInit, (unsigned flags), hipGetDeviceCount(&(int){0}))
 ANYWHERE(cuDriverGetVersion, (int *version), (*version = CUDA_VERSION, 0))
@@ -100,6 +109,23 @@ IN_CONTEXT(cuIpcGetMemHandle, (CUipcMemHandle *handle, CUdeviceptr pointer),
 IN_CONTEXT(cuIpcOpenMemHandle, (CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags),
            hipIpcOpenMemHandle((void **)pointer, *(hipIpcMemHandle_t *)&handle, flags))
 IN_CONTEXT(cuIpcCloseMemHandle, (CUdeviceptr pointer), hipIpcCloseMemHandle((void *)pointer))
+ANYWHERE(cuMemCreate, (CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *how, unsigned long long flags),
+         vmm_create((allocation *)handle, size, how->location.id, how->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR))
+ANYWHERE(cuMemRetainAllocationHandle, (CUmemGenericAllocationHandle *handle, void *pointer),
+         hipMemRetainAllocationHandle((allocation *)handle, pointer))
+ANYWHERE(cuMemRelease, (CUmemGenericAllocationHandle handle), hipMemRelease((allocation)handle))
+ANYWHERE(cuMemExportToShareableHandle, (void *fd, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long flags),
+         hipMemExportToShareableHandle(fd, (allocation)handle, (hipMemAllocationHandleType)type, flags))
+ANYWHERE(cuMemImportFromShareableHandle, (CUmemGenericAllocationHandle *handle, void *fd, CUmemAllocationHandleType type),
+         hipMemImportFromShareableHandle((allocation *)handle, fd, (hipMemAllocationHandleType)type))
+ANYWHERE(cuMemAddressReserve, (CUdeviceptr *start, size_t size, size_t alignment, CUdeviceptr wish, unsigned long long flags),
+         hipMemAddressReserve((void **)start, size, alignment, (void *)wish, flags))
+ANYWHERE(cuMemAddressFree, (CUdeviceptr start, size_t size), hipMemAddressFree((void *)start, size))
+ANYWHERE(cuMemMap, (CUdeviceptr start, size_t size, size_t offset, CUmemGenericAllocationHandle handle, unsigned long long flags),
+         hipMemMap((void *)start, size, offset, (allocation)handle, flags))
+ANYWHERE(cuMemUnmap, (CUdeviceptr start, size_t size), hipMemUnmap((void *)start, size))
+ANYWHERE(cuMemSetAccess, (CUdeviceptr start, size_t size, const CUmemAccessDesc *access, size_t count),
+         hipMemSetAccess((void *)start, size, (const hipMemAccessDesc *)access, count))
 IN_CONTEXT(cuMemcpyHtoDAsync, (CUdeviceptr to, const void *from, size_t size, CUstream stream),
            hipMemcpyHtoDAsync((void *)to, (void *)from, size, (hipStream_t)stream))
 IN_CONTEXT(cuMemcpyDtoHAsync, (void *to, CUdeviceptr from, size_t size, CUstream stream),

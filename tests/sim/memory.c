@@ -54,7 +54,8 @@ static struct entry *find(uintptr_t address, bool as_kernel) {
     for (int i = entry_count - 1; i >= 0; i--) {
         struct entry *entry = &entries[i];
         size_t size = entry->size;
-        if (size && (address - entry->region.address < size || (!as_kernel && address - entry->region.start < size)))
+        if (size && entry->region.kind != RESERVED &&
+            (address - entry->region.address < size || (!as_kernel && address - entry->region.start < size)))
             return entry;
     }
     return NULL;
@@ -107,7 +108,7 @@ static void map_in_view(const struct entry *entry, int view, bool present) {
 
 static void map_in_views(const struct entry *entry, bool present) {
     for (int view = 0; view <= BUS_VIEW && is_on_device(&entry->region); view++)
-        if (view == BUS_VIEW || view == entry->region.device ||
+        if (view == BUS_VIEW || (entry->region.kind == MAPPED ? !present : view == entry->region.device) ||
             (entry->region.kind == DEVICE_MEMORY && reaches[view][entry->region.device]))
             map_in_view(entry, view, present);
 }
@@ -118,9 +119,10 @@ static void *add(struct region region, int fd) {
     while (entry->size)
         if (++entry == entries + MAX_REGIONS - 1)
             sim_fault("too many allocations");
-    if (is_on_device(&region))
+    if (!region.start)
         region.start = region.address = find_room(region.size);
-    region.device = current_device;
+    if (region.kind != MAPPED)
+        region.device = current_device;
     entry->region = region;
     entry->fd = fd;
     map_in_views(entry, true);
@@ -128,6 +130,7 @@ static void *add(struct region region, int fd) {
     if (entry == entries + entry_count)
         entry_count++;
     machine.counts.held++;
+    machine.counts.imports += region.kind == IMPORTED;
     pthread_mutex_unlock(&sim_lock);
     return pointer_to(region.start);
 }
@@ -141,7 +144,7 @@ hipError_t memory_allocate(enum region_kind kind, size_t size, void **pointer) {
     if (kind != DEVICE_MEMORY) {
         void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (start != MAP_FAILED)
-            *pointer = add((struct region){kind, 0, (uintptr_t)start, (uintptr_t)start, size}, -1);
+            *pointer = add((struct region){kind, 0, (uintptr_t)start, (uintptr_t)start, .size = size}, -1);
         return *pointer ? hipSuccess : hipErrorOutOfMemory;
     }
     int fd = memfd_create("sim-gpu", MFD_CLOEXEC);
@@ -160,7 +163,7 @@ hipError_t memory_register(void *pointer, size_t size, bool at_own_address) {
     if (memory_find(pointer, &known))
         return hipErrorHostMemoryAlreadyRegistered;
     add((struct region){REGISTERED, 0, (uintptr_t)pointer, (uintptr_t)pointer | (at_own_address ? 0 : REGISTERED_BIT),
-                        size},
+                        .size = size},
         -1);
     return hipSuccess;
 }
@@ -180,6 +183,7 @@ hipError_t memory_release(void *pointer, unsigned kinds) {
     else if (region.kind != REGISTERED)
         munmap(pointer, region.size);
     machine.counts.held--;
+    machine.counts.imports -= region.kind == IMPORTED;
     pthread_mutex_unlock(&sim_lock);
     return hipSuccess;
 }
@@ -228,4 +232,53 @@ hipError_t memory_enable_peer(int peer) {
             map_in_view(entry, current_device, true);
     pthread_mutex_unlock(&sim_lock);
     return had ? hipErrorPeerAccessAlreadyEnabled : hipSuccess;
+}
+
+void *memory_reserve(size_t size) {
+    return add((struct region){.kind = RESERVED, .size = size}, -1);
+}
+
+/* Returns an entry of that kind which overlaps the range. */
+static struct entry *find_overlap(enum region_kind kind, uintptr_t start, size_t size) {
+    for (struct entry *entry = entries; entry < entries + entry_count; entry++)
+        if (entry->size && entry->region.kind == kind && entry->region.start < start + size &&
+            start < entry->region.start + entry->size)
+            return entry;
+    return NULL;
+}
+
+hipError_t memory_unreserve(void *start, size_t size) {
+    pthread_mutex_lock(&sim_lock);
+    struct entry *entry = find_overlap(RESERVED, (uintptr_t)start, size);
+    bool works = entry && entry->region.start == (uintptr_t)start && entry->size == size &&
+                 !find_overlap(MAPPED, (uintptr_t)start, size);
+    if (works)
+        entry->size = 0;
+    machine.counts.held -= works;
+    pthread_mutex_unlock(&sim_lock);
+    return works ? hipSuccess : hipErrorInvalidValue;
+}
+
+hipError_t memory_map(struct region region, int fd) {
+    pthread_mutex_lock(&sim_lock);
+    const struct entry *room = find_overlap(RESERVED, region.start, 1);
+    bool works = room && region.start + region.size <= room->region.start + room->size &&
+                 !find_overlap(MAPPED, region.start, region.size);
+    pthread_mutex_unlock(&sim_lock);
+    return works && add(region, fd) ? hipSuccess : hipErrorInvalidValue;
+}
+
+void memory_set_access(const void *start, int device, bool allowed) {
+    pthread_mutex_lock(&sim_lock);
+    map_in_view(find((uintptr_t)start, false), device, allowed);
+    pthread_mutex_unlock(&sim_lock);
+}
+
+void memory_unmap(const void *start) {
+    pthread_mutex_lock(&sim_lock);
+    struct entry *entry = find((uintptr_t)start, false);
+    entry->size = 0;
+    map_in_views(entry, false);
+    machine.counts.held--;
+    pthread_mutex_unlock(&sim_lock);
 }

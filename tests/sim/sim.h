@@ -40,13 +40,15 @@ void sim_jitter(void);
 
 /* ---- memory.c ---- */
 
-enum region_kind { DEVICE_MEMORY, IMPORTED, REGISTERED, HOST_ALLOCATED, MANAGED };
+/* Those up to IMPORTED are on a device. RESERVED holds only addresses, where MAPPED regions of VMM memory go. */
+enum region_kind { DEVICE_MEMORY, MAPPED, IMPORTED, REGISTERED, HOST_ALLOCATED, MANAGED, RESERVED };
 
 struct region {
     enum region_kind kind;
     int device;
     uintptr_t start, address; /* as the program and as kernels know it */
     size_t size;
+    hipMemGenericAllocationHandle_t allocation; /* of MAPPED memory */
 };
 
 void memory_start(void);
@@ -58,8 +60,19 @@ bool memory_find(const void *pointer, struct region *found);
 hipError_t memory_export(void *pointer, hipIpcMemHandle_t *handle);
 hipError_t memory_import(const hipIpcMemHandle_t *handle, void **pointer);
 hipError_t memory_enable_peer(int peer);
+void *memory_reserve(size_t size);
+hipError_t memory_unreserve(void *start, size_t size);
+/* The caller keeps `fd` open while the region is mapped. No device can reach it until it is given access. */
+hipError_t memory_map(struct region region, int fd);
+void memory_set_access(const void *start, int device, bool allowed);
+void memory_unmap(const void *start);
 /* What turns device addresses into ones that a device's kernels can follow. */
 uintptr_t memory_view_of(int device);
+
+/* ---- vmm.c ---- */
+
+int minor_version(void);
+hipError_t vmm_create(hipMemGenericAllocationHandle_t *handle, size_t size, int device, bool is_shareable);
 
 /* ---- streams.c ---- */
 
