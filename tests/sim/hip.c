@@ -87,7 +87,8 @@ const char *hipGetErrorName(hipError_t error) {
 /* ---- Devices ---- */
 
 hipError_t hipRuntimeGetVersion(int *version) {
-    return SURE_CALL(GIVE(version, SIM_VERSION * 10000000 + (SIM_VERSION == 5 ? 731921 : 32831)));
+    return SURE_CALL(
+        GIVE(version, SIM_VERSION * 10000000 + (SIM_VERSION == 5 ? 731921 : 32831 + minor_version() * 100000)));
 }
 
 hipError_t hipGetDeviceCount(int *count) {
