@@ -1,149 +1,240 @@
 #include "core/gpu/gpu.h"
 
 #include "core/gpu/ipc_thread.h"
-#include "core/util/backoff.h"
 
 #define WAIT_IN_CAPTURE (250 * TUTTI_MILLISECOND)
 
-struct export {
+/* Reading in place saves a copy, and costs a lease and a wait for the reader. */
+enum { LARGE_TRANSFER_BYTES = 128 * 1024 };
+
+struct registration {
     struct tutti_handle handle;
-    tutti_gpu_address base; /* of its allocation, which is what peers map */
-    hipIpcMemHandle_t ipc;
-    struct tutti_refusal refusal; /* why there is no IPC handle */
+    struct tutti_export *export;
 };
 
-struct import {
-    struct tutti_handle handle;
-    uint64_t id;
-    tutti_gpu_address base; /* at the peer */
-    bool answered, captured;
+struct span {
+    tutti_gpu_address start, end;
 };
 
-static void warn_of_copy(const struct tutti_refusal *refusal) {
-    tutti_warn_once("a registered GPU buffer is copied after all, since peers cannot read it in place: %.*s",
-                    (int)sizeof refusal->text, refusal->text);
+struct tutti_captured_send {
+    const struct tutti_gpu_connection *conn;
+    struct span span;
+    enum tutti_buffer buffer;
+    struct span whole; /* covers all that the call sends from that buffer, so that one export serves for all */
+};
+
+static const void *as_pointer(tutti_gpu_address address) {
+    return (const void *)address; /* NOLINT(performance-no-int-to-ptr): it is only compared */
+}
+
+static bool may_be_in_place(tutti_gpu_address start, size_t size) {
+    return size > TUTTI_GPU_SMALL_BYTES && start % TUTTI_GPU_VECTOR_BYTES == 0;
+}
+
+/* ---- Registered buffers ---- */
+
+static void end_registration(struct tutti_handle *handle) {
+    tutti_export_release(((struct registration *)handle)->export);
 }
 
 ncclResult_t tutti_exports_add(struct tutti_backend *backend, struct tutti_region *region) {
     struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
     struct tutti_pointer found = tutti_runtime.vendor->describe_pointer(region->start);
     struct tutti_device_guard guard;
-    struct export made = {0};
-    void *base = NULL;
-    size_t whole = 0;
     if (found.kind != TUTTI_DEVICE_MEMORY || found.device != gpu->device.index)
         return ncclSuccess;
     ncclResult_t result = tutti_device_enter(found.device, &guard);
     if (result)
         return result;
-    if (!TUTTI_GPU_TRY(get_range, &base, &whole, region->start) || !TUTTI_GPU_TRY(export_memory, &made.ipc, base))
-        made.refusal = tutti_runtime_refusal();
-    else if (region->size > whole - (size_t)(region->start - (char *)base))
-        made.refusal = (struct tutti_refusal){"it spans several allocations"};
+    struct tutti_export *export = tutti_export_create(gpu, (uintptr_t)region->start, region->size, true);
     tutti_device_leave(&guard);
     pthread_mutex_lock(&gpu->peers->registry->lock);
-    gpu->exports.cache.handle_size = sizeof made;
-    struct export *export = tutti_handle_add(&gpu->exports.cache, region);
-    if (export)
-        *export = (struct export){export->handle, (uintptr_t)base, made.ipc, made.refusal};
+    gpu->exports.cache.handle_size = sizeof(struct registration);
+    gpu->exports.cache.release = end_registration;
+    struct registration *registration = export ? tutti_handle_add(&gpu->exports.cache, region) : NULL;
+    if (registration)
+        registration->export = export;
     pthread_mutex_unlock(&gpu->peers->registry->lock);
-    return export ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a registration");
+    if (export && !registration)
+        tutti_export_release(export);
+    return registration ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a registration");
 }
 
-static void ask_to_unmap(struct tutti_handle *handle) {
-    const struct tutti_gpu_peer *peer = (const struct tutti_gpu_peer *)handle->cache;
-    const struct import *import = (const struct import *)handle;
-    struct tutti_ipc_note note = {.action = TUTTI_IPC_UNMAP, .id = import->id};
-    if (peer->gpu->started && !import->captured)
-        tutti_oob_post(peer->gpu->peers->oob, (int)(peer - peer->gpu->connections.peers), TUTTI_GPU_IPC, &note,
-                       sizeof note);
+/* The caller becomes a user of the export that this and the next function return. */
+static struct tutti_export *take_registered(const struct tutti_gpu *gpu, tutti_gpu_address start, size_t size) {
+    struct tutti_registry *registry = gpu->peers->registry;
+    if (!registry->count)
+        return NULL;
+    pthread_mutex_lock(&registry->lock);
+    struct tutti_region *region = tutti_registry_find(registry, as_pointer(start), size);
+    const struct registration *registration = region ? tutti_handle_find(&gpu->exports.cache, region) : NULL;
+    struct tutti_export *export = registration ? registration->export : NULL;
+    if (export)
+        export->users++;
+    pthread_mutex_unlock(&registry->lock);
+    return export;
 }
 
-/* Asks the peer to import the region, unless that has been done. Returns null if memory ran out. */
-static struct import *find_import(struct tutti_gpu *gpu, const struct export *export, int rank) {
-    struct tutti_gpu_peer *peer = &gpu->connections.peers[rank];
-    struct tutti_region *region = export->handle.region;
-    struct import *import = tutti_handle_find(&peer->imports, region);
-    if (import)
-        return import;
-    peer->gpu = gpu;
-    peer->imports.handle_size = sizeof *import;
-    peer->imports.release = ask_to_unmap;
-    if ((import = tutti_handle_add(&peer->imports, region))) {
-        import->id = region->range.serial;
-        struct tutti_ipc_note note = {
-            .action = TUTTI_IPC_IMPORT, .region = region, .id = import->id, .handle = export->ipc};
-        tutti_oob_post(gpu->peers->oob, rank, TUTTI_GPU_IPC, &note, sizeof note);
+/* ---- Captured calls ---- */
+
+static struct tutti_capture_record *find_record(struct tutti_exports *exports) {
+    if (!exports->record)
+        exports->record = tutti_leases_find(&exports->leases, exports->graph, exports->capture);
+    return exports->record;
+}
+
+/* A send that fits the receiver's slots ends before its receive has begun, and a program may rely on that. */
+static bool is_exported_unasked(const struct tutti_gpu_connection *conn, size_t size) {
+    const size_t buffered = (size_t)conn->channels * TUTTI_GPU_SIMPLE_SLOTS * conn->gpu->kernel.slot_bytes;
+    return conn->gpu->peers->settings->graph_register && tutti_runtime.has_user_objects &&
+           size >= LARGE_TRANSFER_BYTES && (conn->conn_index == TUTTI_COLLECTIVE_CONN || size > buffered);
+}
+
+/* Finds the capture's own export of the range. If there is none, and `whole` is given, it makes one of that. */
+static struct tutti_export *take_own(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,
+                                     const struct span *whole) {
+    struct tutti_capture_record *record = is_exported_unasked(conn, size) ? find_record(&conn->gpu->exports) : NULL;
+    if (!record || !record->watch)
+        return NULL;
+    struct tutti_export *export = (struct tutti_export *)tutti_range_tree_find(&record->own, as_pointer(start), size);
+    if (export)
+        export->users++;
+    else if (whole && (export = tutti_export_create(conn->gpu, whole->start, whole->end - whole->start, false)) &&
+             tutti_capture_record_hold(record, export))
+        tutti_range_tree_add(&record->own, &export->range, export->base, export->size);
+    return export;
+}
+
+/* If memory runs out, the send is copied. */
+static void list_send(struct tutti_exports *exports, const struct tutti_gpu_connection *conn, enum tutti_buffer buffer,
+                      tutti_gpu_address start, size_t size) {
+    const struct span span = {start, start + size};
+    if (conn && conn->zero_copy && may_be_in_place(start, size) &&
+        TUTTI_RESERVE(exports->sends, exports->send_capacity, exports->send_count + 1))
+        exports->sends[exports->send_count++] = (struct tutti_captured_send){conn, span, buffer, span};
+}
+
+static void widen_to_buffers(struct tutti_exports *exports, size_t first) {
+    struct span wholes[TUTTI_BIAS] = {{UINT64_MAX, 0}, {UINT64_MAX, 0}};
+    for (size_t i = first; i < exports->send_count; i++) {
+        const struct tutti_captured_send *send = &exports->sends[i];
+        struct span *whole = &wholes[send->buffer];
+        *whole = (struct span){tutti_min(whole->start, send->span.start), tutti_max(whole->end, send->span.end)};
     }
-    return import;
+    for (size_t i = first; i < exports->send_count; i++)
+        exports->sends[i].whole = wholes[exports->sends[i].buffer];
 }
 
-/* The caller holds the registry's lock. Returns false while the peer has yet to answer. */
-static bool look_up(struct tutti_gpu *gpu, int rank, tutti_gpu_address start, size_t size, bool captured,
-                    tutti_gpu_address *remote) {
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared */
-    struct tutti_region *region = tutti_registry_find(gpu->peers->registry, (void *)start, size);
-    const struct export *export = region ? tutti_handle_find(&gpu->exports.cache, region) : NULL;
-    struct import *import = NULL;
-    if (export && *export->refusal.text) /* peer access does not cover memory that has no handle, such as a pool's */
-        warn_of_copy(&export->refusal);
-    else if (export && tutti_in_same_process(gpu, rank))
-        *remote = start;
-    else if (export && (import = find_import(gpu, export, rank)) && import->base) {
-        *remote = import->base + (start - export->base);
-        import->captured |= captured;
+/* A call that copies its input sends from the library's own memory, which is freed without waiting for importers. */
+static void list_collective(struct tutti_gpu *gpu, const struct tutti_operation *operation) {
+    const struct tutti_plan *plan =
+        operation->copies_input ? NULL : tutti_plan_cache_get(&gpu->backend.plans, &operation->call);
+    const void *const buffers[] = {[TUTTI_INPUT] = operation->input, [TUTTI_OUTPUT] = operation->output};
+    const unsigned size_log2 = tutti_type_log2(operation->call.type);
+    const size_t first = gpu->exports.send_count;
+    for (int i = 0; plan && i < plan->round_count; i++) {
+        const struct tutti_round *round = &plan->rounds[i];
+        for (int j = 0; j < round->step_count && !round->overwrites_sends; j++) {
+            const struct tutti_step *step = &plan->steps[round->first_step + j];
+            if (step->action == TUTTI_SEND && step->range.buffer <= TUTTI_OUTPUT)
+                list_send(&gpu->exports, gpu->connections.peers[step->peer].conns[TUTTI_COLLECTIVE_CONN],
+                          operation->input == operation->output ? TUTTI_INPUT : step->range.buffer,
+                          (uintptr_t)buffers[step->range.buffer] + (step->range.offset << size_log2),
+                          step->count << size_log2);
+        }
     }
-    return !import || import->answered;
+    widen_to_buffers(&gpu->exports, first);
 }
 
+/* The sends are only listed, since the launch may turn out to need no mappings. Ended graphs go first, so that a peer
+ * unmaps a freed buffer before it imports another that has the same address. */
 void tutti_exports_begin_capture(struct tutti_gpu *gpu, hipGraph_t graph, uint64_t capture) {
+    struct tutti_exports *exports = &gpu->exports;
+    tutti_exports_collect(gpu);
+    exports->graph = graph;
+    exports->capture = capture;
+    exports->record = NULL;
+    exports->send_count = 0;
+    exports->imports_due = 0;
+    exports->needs_lease = false;
+    TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend) {
+        if (tutti_is_collective(operation))
+            list_collective(gpu, operation);
+        else if (operation->sends)
+            list_send(exports, gpu->connections.peers[operation->peer].conns[TUTTI_SEND_RECV_CONN], TUTTI_INPUT,
+                      (uintptr_t)operation->input, tutti_count_bytes(operation));
+    }
+}
+
+static void ask_all_peers(struct tutti_gpu *gpu) {
+    for (size_t i = 0; i < gpu->exports.send_count; i++) {
+        const struct tutti_captured_send *send = &gpu->exports.sends[i];
+        const size_t size = send->span.end - send->span.start;
+        struct tutti_export *export = take_registered(gpu, send->span.start, size);
+        if (!export && !(export = take_own(send->conn, send->span.start, size, &send->whole)))
+            continue;
+        tutti_export_offer(export, send->conn->peer->rank);
+        tutti_export_release(export);
+    }
     gpu->exports.imports_due = tutti_now() + WAIT_IN_CAPTURE;
 }
 
-ncclResult_t tutti_exports_end_capture(struct tutti_gpu *gpu, uint32_t blocks, tutti_gpu_address *lease) {
-    *lease = 0;
-    return ncclSuccess;
+/* Returns false if memory ran out. */
+static bool keep_for_graph(struct tutti_exports *exports, struct tutti_export *export) {
+    if (!find_record(exports) || !tutti_capture_record_hold(exports->record, export))
+        return false;
+    exports->needs_lease = exports->record->watch;
+    return true;
 }
+
+ncclResult_t tutti_exports_end_capture(struct tutti_gpu *gpu, uint32_t blocks, tutti_gpu_address *lease) {
+    struct tutti_exports *exports = &gpu->exports;
+    *lease = 0;
+    return exports->needs_lease ? tutti_leases_add(&exports->leases, exports->record, gpu->resources, blocks, lease)
+                                : ncclSuccess;
+}
+
+/* ---- Any buffer ---- */
 
 tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,
                                      bool captured) {
     struct tutti_gpu *gpu = conn->gpu;
-    struct tutti_backoff backoff = {0};
-    tutti_gpu_address remote = 0;
-    if (size <= TUTTI_GPU_SMALL_BYTES || start % TUTTI_GPU_VECTOR_BYTES || !gpu->peers->registry->count)
+    const int rank = conn->peer->rank;
+    if (!may_be_in_place(start, size))
         return 0;
-    for (;; tutti_backoff_wait(&backoff, true)) {
-        pthread_mutex_lock(&gpu->peers->registry->lock);
-        bool known = look_up(gpu, conn->peer->rank, start, size, captured, &remote);
-        pthread_mutex_unlock(&gpu->peers->registry->lock);
-        if (known || !captured || tutti_health_result(gpu->health))
-            return remote;
-        if (tutti_now() >= gpu->exports.imports_due) {
-            warn_of_copy(&(struct tutti_refusal){"a peer had not mapped it by the time that the call was captured"});
-            return 0;
-        }
-    }
+    if (captured && !gpu->exports.imports_due)
+        ask_all_peers(gpu);
+    struct tutti_export *export = take_registered(gpu, start, size);
+    if (!export && !(captured && (export = take_own(conn, start, size, NULL))))
+        return 0;
+    tutti_export_offer(export, rank);
+    const tutti_gpu_address offset = start - (uintptr_t) export->base;
+    tutti_gpu_address base = tutti_export_locate(export, rank, captured ? gpu->exports.imports_due : 0);
+    if (base && !captured)
+        export->last_ticket = gpu->order.tickets + 1;
+    else if (base && tutti_export_needs_mapping(export, rank) && !keep_for_graph(&gpu->exports, export))
+        base = 0;
+    tutti_export_release(export);
+    return base ? base + offset : 0;
 }
 
 bool tutti_exports_on_message(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
     struct tutti_gpu *gpu = owner;
-    struct tutti_registry *registry = gpu->peers->registry;
     const struct tutti_ipc_note *note = payload;
-    if (!gpu->started || note->action > TUTTI_IPC_UNMAP)
-        return note->action <= TUTTI_IPC_UNMAP;
-    if (note->action != TUTTI_IPC_ANSWER) {
-        tutti_ipc_thread_add(gpu->ipc_thread, from->rank, note);
-        return true;
-    }
-    pthread_mutex_lock(&registry->lock);
-    struct import *import =
-        tutti_handle_find(&gpu->connections.peers[from->rank].imports, (struct tutti_region *)note->region);
-    if (import && import->id == note->id) {
-        import->base = note->address;
-        import->answered = true;
-        if (!note->address)
-            warn_of_copy(&note->refusal);
-    }
-    pthread_mutex_unlock(&registry->lock);
-    return true;
+    if (gpu->started && note->action == TUTTI_IPC_ANSWER)
+        tutti_export_table_take_answer(&gpu->exports.table, from->rank, note);
+    else if (gpu->started && note->action < TUTTI_IPC_ANSWER)
+        tutti_ipc_thread_add(gpu->ipc_thread, from->rank, note, &gpu->peers->fd_socket);
+    return note->action <= TUTTI_IPC_ANSWER;
+}
+
+void tutti_exports_collect(struct tutti_gpu *gpu) {
+    tutti_leases_collect(&gpu->exports.leases);
+    tutti_export_table_collect(gpu);
+}
+
+void tutti_exports_stop(struct tutti_gpu *gpu) {
+    tutti_leases_clear(&gpu->exports.leases);
+    tutti_export_table_stop(gpu);
+    free(gpu->exports.sends);
 }

@@ -2,24 +2,22 @@
 
 #include "core/gpu/gpu.h"
 #include "core/util/backoff.h"
-
-#include <search.h>
+#include "plugins/common/descriptor.h"
 
 #define WAIT_FOR_END (250 * TUTTI_MILLISECOND)
 #define WAIT_FOR_PEERS (50 * TUTTI_MILLISECOND)
 #define WAIT_AT_EXIT (2 * TUTTI_SECOND)
 
-/* An import request that succeeds is kept as the record of its mapping. */
 struct request {
     TAILQ_ENTRY(request) node;
     int rank;
     struct tutti_ipc_note note;
-    void *mapping;
+    struct tutti_fd_socket *fd_socket;
 };
 
 struct tutti_ipc_thread {
     struct tutti_resources *resources;
-    void *mapped; /* a search tree of mapped requests; the thread's own */
+    struct tutti_imports imports; /* the thread's own */
     atomic_bool awaits_peers;
     pthread_t thread;
     atomic_int owners;    /* the thread, and the communicator */
@@ -33,47 +31,25 @@ struct tutti_ipc_thread {
 static atomic_int serving_dismissed; /* dismissed threads that may still call the runtime */
 static atomic_bool exiting;
 
-static int compare_imports(const void *first, const void *second) {
-    const struct request *a = first, *b = second;
-    return a->rank != b->rank ? a->rank - b->rank : (a->note.id > b->note.id) - (a->note.id < b->note.id);
-}
-
-static void unmap(void *argument) {
-    struct request *import = argument;
-    TUTTI_GPU_TRY(close_import, import->mapping);
-    free(import);
-}
-
-static void take_unmap_request(struct tutti_ipc_thread *ipc, struct request *request) {
-    struct request **found = tfind(request, &ipc->mapped, compare_imports), *import = found ? *found : NULL;
-    if (import) {
-        tdelete(import, &ipc->mapped, compare_imports);
-        unmap(import);
-    }
-    free(request);
-}
-
-static void map(struct tutti_ipc_thread *ipc, struct request *request) {
-    bool works = TUTTI_GPU_TRY(import_memory, &request->mapping, request->note.handle, tutti_runtime.import_flags);
-    struct tutti_ipc_note answer = {.action = TUTTI_IPC_ANSWER, .region = request->note.region, .id = request->note.id};
-    if (!works) {
-        answer.refusal = tutti_runtime_refusal();
-    } else if (tsearch(request, &ipc->mapped, compare_imports)) {
-        answer.address = (uintptr_t)request->mapping;
-    } else {
-        TUTTI_GPU_TRY(close_import, request->mapping);
-        answer.refusal = (struct tutti_refusal){"the peer is out of memory"};
-    }
+/* The socket closes with the communicator, like the out-of-band network. */
+static int take_descriptor(struct tutti_ipc_thread *ipc, const struct request *request) {
     pthread_mutex_lock(&ipc->lock);
-    if (ipc->oob)
+    int fd = ipc->oob && request->note.descriptor
+                 ? tutti_fd_socket_take_fd(request->fd_socket, tutti_name_descriptor(request->rank, &request->note))
+                 : -1;
+    pthread_mutex_unlock(&ipc->lock);
+    return fd;
+}
+
+static void map(struct tutti_ipc_thread *ipc, const struct request *request) {
+    struct tutti_ipc_note answer;
+    const int fd = take_descriptor(ipc, request);
+    const bool answers = tutti_imports_add(&ipc->imports, request->rank, &request->note, fd, &answer);
+    tutti_fd_close(fd);
+    pthread_mutex_lock(&ipc->lock);
+    if (answers && ipc->oob)
         tutti_oob_post(ipc->oob, request->rank, TUTTI_GPU_IPC, &answer, sizeof answer);
     pthread_mutex_unlock(&ipc->lock);
-    if (!answer.address) {
-        free(request);
-        return;
-    }
-    tutti_log(NCCL_LOG_INFO, "GPU %d reads a registered buffer of rank %d in place", ipc->resources->device,
-              request->rank);
 }
 
 /* Waits for the next request. Returns null once the thread is dismissed and the queue is empty. */
@@ -110,14 +86,14 @@ static void *serve(void *argument) {
     struct tutti_ipc_thread *ipc = argument;
     struct tutti_device_guard guard;
     bool entered = !tutti_device_enter(ipc->resources->device, &guard);
-    for (struct request *request; (request = take_request(ipc));) {
-        if (entered)
-            (request->note.action == TUTTI_IPC_IMPORT ? map : take_unmap_request)(ipc, request);
-        else
-            free(request);
+    for (struct request *request; (request = take_request(ipc)); free(request)) {
+        if (entered && request->note.action == TUTTI_IPC_UNMAP)
+            tutti_imports_remove(&ipc->imports, request->rank, request->note.id);
+        else if (entered)
+            map(ipc, request);
     }
     tutti_resources_free_unshared(ipc->resources);
-    tdestroy(ipc->mapped, unmap);
+    tutti_imports_clear(&ipc->imports);
     if (entered)
         tutti_device_leave(&guard);
     free_exported_memory(ipc);
@@ -132,6 +108,7 @@ ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resource
     if (!ipc)
         return TUTTI_OUT_OF_MEMORY("the IPC thread");
     *ipc = (struct tutti_ipc_thread){.resources = resources,
+                                     .imports.device = resources->device,
                                      .owners = 2,
                                      .lock = PTHREAD_MUTEX_INITIALIZER,
                                      .changed = PTHREAD_COND_INITIALIZER,
@@ -146,11 +123,12 @@ ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resource
 }
 
 /* If memory runs out, an import goes unanswered or a mapping stays to the end, neither of which is a failure. */
-void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note) {
+void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note,
+                          struct tutti_fd_socket *fd_socket) {
     struct request *request = malloc(sizeof *request);
     if (!request)
         return;
-    *request = (struct request){.rank = from, .note = *note};
+    *request = (struct request){.rank = from, .note = *note, .fd_socket = fd_socket};
     pthread_mutex_lock(&ipc->lock);
     TAILQ_INSERT_TAIL(&ipc->requests, request, node);
     pthread_cond_signal(&ipc->changed);

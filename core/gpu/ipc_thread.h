@@ -1,4 +1,4 @@
-/* The IPC thread maps and unmaps peers' registered buffers, and in the end frees the communicator's GPU resources.
+/* The IPC thread maps and unmaps peers' buffers, and in the end frees the communicator's GPU resources.
  *
  * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator.
  * Also, memory that a peer has mapped is freed only when the peer has unmapped it. So nothing waits long for the IPC
@@ -13,10 +13,11 @@ struct tutti_ipc_thread;
 /* Starts the thread. On success, the thread owns `resources`. */
 ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resources *resources,
                                     struct tutti_ipc_thread **started);
-/* Queues a peer's request to import or to unmap a buffer. */
-void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note);
-/* The first stops the thread's use of the out-of-band network. The second tells it to free the resources and end, waits
- * briefly for that, and gives up the caller's reference. */
+/* Queues a peer's request to import or to unmap a buffer. The note's descriptor, if it has one, is in the socket. */
+void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note,
+                          struct tutti_fd_socket *fd_socket);
+/* The first stops the thread's use of the out-of-band network and the socket. The second tells it to free the resources
+ * and end, waits briefly for that, and gives up the caller's reference. */
 void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc);
 void tutti_ipc_thread_dismiss(struct tutti_ipc_thread *ipc);
 

@@ -227,6 +227,7 @@ static void *serve(void *argument) {
         if (now >= next_reading) {
             read_reports(gpu, now);
             retire_jobs(gpu);
+            tutti_exports_collect(gpu);
             next_reading = now + REPORT_INTERVAL;
         }
         if (moved) {
@@ -283,6 +284,7 @@ void tutti_proxy_stop(struct tutti_gpu *gpu) {
     gpu->proxy->stopping = true;
     tutti_engine_wake(gpu->peers->engines[true]);
     pthread_join(gpu->proxy->thread, NULL);
+    tutti_exports_stop(gpu);
     TUTTI_FREE_ALL(&gpu->proxy->relays, node);
     for (struct tutti_job *job; (job = TUTTI_POP(&gpu->proxy->jobs, node));)
         tutti_job_free(gpu, job);

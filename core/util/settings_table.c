@@ -135,6 +135,10 @@ const struct tutti_setting tutti_setting_table[] = {
      "1 orders a graph's replays against the communicator's other work. With 0 the program must order its replays "
      "itself.",
      SWITCH(graph_mixing)},
+    {"NCCL_GRAPH_REGISTER", "1",
+     "1 lets a host's GPUs read a large captured call's buffers in place, as if they were registered. A program that "
+     "maps other memory at a graph's addresses needs 0.",
+     SWITCH(graph_register)},
     {"NCCL_NET_GDR_LEVEL", "PXB",
      "The greatest PCI distance between a GPU and a network device at which GPUDirect RDMA is used.",
      TEXT(gdr_level, "LOC (never), PIX, PXB, PHB or SYS, or 0 to 4 for these levels")},
