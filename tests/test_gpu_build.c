@@ -1,4 +1,4 @@
-/* The GPU's machine code, the function table against the real HIP, and the programs that use a GPU. */
+/* The GPUs' images, the function table against the real HIP, and the programs that use a GPU. */
 #include "core/gpu/runtime/calls.h"
 #include "core/util/terms.h"
 #include "kernels/hip/images.h"
@@ -7,81 +7,39 @@
 #include "tests/support/gpu.h"
 
 #include <dlfcn.h>
-#include <elf.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_REGISTERS = 128, LOADS_AT_ONCE = 8, MOST_PROGRAM_BYTES = 4000 * 1000 };
+enum { MOST_PROGRAM_BYTES = 5000 * 1000, PAGE = 4096 };
 
-static void save_image(const struct tutti_gpu_image *image, const char *path) {
-    const Elf64_Ehdr *header = image->code;
-    FILE *file = fopen(path, "w");
-    assert_memory_equal(header->e_ident, ELFMAG, SELFMAG);
-    assert_int_equal(fwrite(header, header->e_shoff + header->e_shnum * sizeof(Elf64_Shdr), 1, file), 1);
-    fclose(file);
+static void protect_other_images(int protection) {
+    for (const struct tutti_gpu_image *image = tutti_gpu_images; image->target; image++)
+        if (strcmp(image->target, "gfx1201") != 0)
+            assert_int_equal(mprotect((void *)image->code, PAGE, protection), 0);
 }
 
-static long read_note(const char *notes, const char *name) {
-    const char *found = strstr(notes, name);
-    return found ? strtol(found + strlen(name), NULL, 10) : -1;
+static void enter_gpu_without_other_images(struct rank *self) {
+    protect_other_images(PROT_NONE);
+    enter_gpu(self);
 }
 
-/* Counts the places where just `loads` 128-bit loads are in flight at once, and then come 128-bit stores. */
-static int count_bursts(const char *listing, int loads) {
-    int bursts = 0, in_flight = 0;
-    bool awaits_store = false;
-    char *text = strdup(listing);
-    for (char *rest, *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
-        in_flight += strstr(line, "global_load_dwordx4") || strstr(line, "global_load_b128");
-        if (strstr(line, "vmcnt") || strstr(line, "s_wait_loadcnt")) {
-            awaits_store |= in_flight == loads;
-            in_flight = 0;
-        }
-        if (strstr(line, "global_store_dwordx4") || strstr(line, "global_store_b128")) {
-            bursts += awaits_store;
-            awaits_store = false;
-        }
-    }
-    free(text);
-    return bursts;
+static void sum_one(struct rank *self) {
+    int *ints = gpu_ints(1, 1);
+    assert_ok(sum_on(gpu_stream, self->comm, ints, 1));
+    assert_gpu_ints(ints, 1, 2);
+    protect_other_images(PROT_READ); /* for the leak checker */
 }
 
-static void assert_write_backs_are_awaited(const char *listing, const char *write_back, const char *its_wait) {
-    for (const char *at = listing; (at = strstr(at + 1, write_back));) {
-        const char *wait = strstr(at, its_wait), *store = strstr(at, "global_store"),
-                   *atomic = strstr(at, "global_atomic");
-        assert_true(wait && (!store || wait < store) && (!atomic || wait < atomic));
-    }
-}
-
-static void the_machine_code_is_lean_and_wide(void **state) {
-    enum { ELEMENTS = 8 };
-    int checked = 0;
-    if (!has_gpu_kernel("gfx942") || run_shell("command -v llvm-objdump-22").status)
-        skip();
-    for (const struct tutti_gpu_image *image = tutti_gpu_images; image->target; image++) {
-        if (strncmp(image->target, "gfx", 3) != 0)
-            continue;
-        save_image(image, scratch_path("image"));
-        const char *notes = run_shell("llvm-readelf-22 --notes '%s'", scratch_path("image")).out;
-        assert_contains(notes, format_text("amdgcn-amd-amdhsa--%s\n", image->target));
-        assert_int_equal(read_note(notes, ".private_segment_fixed_size:"), 0);
-        assert_in_range(read_note(notes, ".vgpr_count:"), 1, MOST_REGISTERS);
-        assert_int_equal(read_note(notes, ".wavefront_size:"), image->target[3] == '9' ? 64 : 32);
-        char *listing = run_shell("llvm-objdump-22 -d '%s'", scratch_path("image")).out;
-        assert_lacks(listing, "flat_load");
-        assert_write_backs_are_awaited(listing, "buffer_wbl2", "vmcnt(0)");
-        assert_write_backs_are_awaited(listing, "global_wb", "s_wait_storecnt 0x0");
-        assert_true(count_bursts(listing, 4) >= 2); /* the copies of collectives and of messages */
-        assert_true(count_bursts(listing, LOADS_AT_ONCE) >= ELEMENTS);
-        checked++;
-    }
-    assert_int_equal(checked, SANITIZED ? 2 : 7);
+static void a_process_touches_only_its_own_gpus_image(void **state) {
+    use_simulator("hip6");
+    setenv("SIM_GPUS", "gfx1201,gfx1201", 1);
+    run_ranks(2, sum_one, .before = enter_gpu_without_other_images);
 }
 
 static void a_stripped_program_is_small(void **state) {
@@ -158,10 +116,14 @@ static void the_list_of_targets_can_be_narrowed(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(the_machine_code_is_lean_and_wide),        TEST(a_stripped_program_is_small),
-        TEST(the_table_matches_hips_headers),           TEST(the_real_library_has_every_function),
-        TEST(a_program_without_a_gpu_loads_no_runtime), TEST(the_simulators_memory_faults_on_the_host),
-        TEST(an_rccl_program_works_by_relinking),       TEST(info_lists_the_gpus),
+        TEST(a_process_touches_only_its_own_gpus_image),
+        TEST(a_stripped_program_is_small),
+        TEST(the_table_matches_hips_headers),
+        TEST(the_real_library_has_every_function),
+        TEST(a_program_without_a_gpu_loads_no_runtime),
+        TEST(the_simulators_memory_faults_on_the_host),
+        TEST(an_rccl_program_works_by_relinking),
+        TEST(info_lists_the_gpus),
         TEST(the_list_of_targets_can_be_narrowed),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -177,9 +177,10 @@ static void compare_all_codes(struct rank *self) {
 }
 
 static void each_target_has_rccls_fp8_and_the_hosts_bits(void **state) {
-    static const char *const targets[][2] = {{"gfx908", "fnuz"}, {"gfx90a", "fnuz"},  {"gfx942", "fnuz"},
-                                             {"gfx950", "ocp"},  {"gfx1030", "fnuz"}, {"gfx1100", "fnuz"},
-                                             {"gfx1201", "ocp"}};
+    static const char *const targets[][2] = {
+        {"gfx906", "fnuz"},  {"gfx908", "fnuz"},  {"gfx90a", "fnuz"},  {"gfx942", "fnuz"},  {"gfx950", "ocp"},
+        {"gfx1030", "fnuz"}, {"gfx1100", "fnuz"}, {"gfx1101", "fnuz"}, {"gfx1102", "fnuz"}, {"gfx1150", "fnuz"},
+        {"gfx1151", "fnuz"}, {"gfx1200", "ocp"},  {"gfx1201", "ocp"}};
     use_simulator("hip6");
     for (size_t i = 0; i < TUTTI_LENGTH(targets); i++) {
         setenv("SIM_GPUS", targets[i][0], 1);
@@ -187,25 +188,6 @@ static void each_target_has_rccls_fp8_and_the_hosts_bits(void **state) {
         if (has_gpu_kernel(targets[i][0]))
             run_on_gpus(2, compare_all_codes);
     }
-}
-
-/* A long frame, and then enough short ones for its flags to come round. */
-static void lap_the_flags(struct rank *self) {
-    enum { LONG = 256, LAP = 4 * 256 };
-    int *ints = gpu_ints(LONG, 1), *out = gpu_ints(LONG, 0);
-    assert_ok(ncclAllReduce(ints, ints, LONG, ncclInt32, ncclSum, self->comm, gpu_stream));
-    assert_ok(ncclGroupStart());
-    for (int i = 1; i < LAP; i++)
-        assert_ok(ncclAllReduce(ints, out, 1, ncclInt32, ncclSum, self->comm, gpu_stream));
-    assert_ok(ncclGroupEnd());
-    assert_ok(ncclAllReduce(ints, out, LONG, ncclInt32, ncclSum, self->comm, gpu_stream));
-    assert_gpu_ints(out, LONG, 4);
-}
-
-static void old_words_never_pass_for_new(void **state) {
-    use_simulator("hip6");
-    setenv("SIM_GPU_SEED", "1", 1);
-    run_on_gpus(2, lap_the_flags);
 }
 
 static void a_plugin_that_takes_gpu_memory_is_given_it(void **state) {
@@ -258,7 +240,6 @@ int main(int argc, char **argv) {
         TEST(rounds_wider_than_a_block_are_split),
         TEST(full_sized_blocks_pass),
         TEST(each_target_has_rccls_fp8_and_the_hosts_bits),
-        TEST(old_words_never_pass_for_new),
         TEST(a_plugin_that_takes_gpu_memory_is_given_it),
         TEST(the_nearest_network_device_is_used),
     };

@@ -54,10 +54,12 @@ static void assert_filled(const int *ints, size_t count, int first, int step) {
     free(values);
 }
 
-/* Opens all connections, so that they are not counted later. The input does not start where its allocation does. */
+/* Opens all connections and makes room for programs, so that those are not counted later. The input does not start
+ * where its allocation does. */
 static struct scene prepare(struct rank *self) {
     const struct variant *variant = self->argument;
     struct scene scene = {self, {.piece_bytes = PIECE_BYTES, .pieces = PIECES}, .count = COUNT};
+    void *graph = NULL;
     if (variant->is_vmm)
         map_vmm(&scene.vmm);
     scene.input = (int *)(variant->is_vmm ? scene.vmm.start : gpu_allocate((size_t)PIECES * PIECE_BYTES)) + 64;
@@ -69,6 +71,10 @@ static struct scene prepare(struct rank *self) {
         assert_ok(ncclRecv(scene.output + 8 + peer, 1, ncclInt32, peer, self->comm, gpu_stream));
     }
     assert_ok(ncclGroupEnd() ?: await_gpu(self->comm));
+    hip(hipStreamBeginCapture, gpu_stream, 0);
+    assert_ok(ncclAllToAll(scene.input, scene.output, 1, ncclInt32, self->comm, gpu_stream));
+    hip(hipStreamEndCapture, gpu_stream, &graph);
+    hip(hipGraphDestroy, graph);
     meet(self);
     scene.before = simulator(sim_count)();
     meet(self);
@@ -377,6 +383,23 @@ static void memory_that_is_not_shareable_is_copied_and_may_be_replaced(void **st
     assert_lacks(log, "WARN");
 }
 
+static void replace_what_a_peer_has_mapped(struct rank *self) {
+    struct scene scene = prepare(self);
+    void *graph = capture_in_time(&scene, broadcast);
+    check_broadcast(&scene, graph, 1);
+    meet(self);
+    unmap_vmm(&scene.vmm);
+    map_vmm(&scene.vmm);
+    fill(scene.input, scene.count, 2);
+    hip(hipGraphLaunch, graph, gpu_stream);
+    assert_error(await_gpu(self->comm), self->rank ? ncclRemoteError : ncclInvalidUsage, "NCCL_GRAPH_REGISTER=0");
+    hip(hipGraphDestroy, graph);
+}
+
+static void a_peer_that_would_read_replaced_memory_fails(void **state) {
+    run((struct variant){"hip7", "0", .is_vmm = true}, 2, replace_what_a_peer_has_mapped);
+}
+
 /* Each call fails on the side that makes it, for the second of two allocations if it is made for each. */
 static void fail_each_vmm_call(struct rank *self) {
     static const struct {
@@ -529,6 +552,7 @@ int main(int argc, char **argv) {
         TEST(a_deregistered_buffer_is_unmapped_when_its_graph_ends),
         TEST(only_large_calls_are_exported_and_only_if_that_is_allowed_and_can_end),
         TEST(memory_that_is_not_shareable_is_copied_and_may_be_replaced),
+        TEST(a_peer_that_would_read_replaced_memory_fails),
         TEST(a_failed_vmm_call_means_a_copy_and_leaks_nothing),
         TEST(vmm_memory_is_copied_if_there_is_no_unix_socket),
         TEST(a_stuck_peer_is_awaited_once_and_asked_again_when_it_is_back),

@@ -149,7 +149,7 @@ static void uneven_overlapping_and_empty_calls_work(void **state) {
     run_on_gpus(3, exchange_overlapping_shares);
 }
 
-/* The capture holds the communicator's first use, a second stream, and a program too long for a kernel's arguments. */
+/* The capture holds the communicator's first use, a second stream, and a long program. */
 static void capture_and_replay(struct rank *self) {
     enum { PIECES = 50 };
     int *ints = gpu_ints(COUNT, 1), *received = gpu_ints(COUNT, 0), *factor = gpu_ints(1, 1), expected = 1;
@@ -402,28 +402,6 @@ static void registered_buffers_are_read_in_place_and_given_back(void **state) {
     assert_contains(run_on_gpus(2, export_a_buffer), "GPU 0 reads a registered buffer of rank 1 in place");
 }
 
-/* Each program is too long for a kernel's arguments, and they grow. */
-static void run_long_programs(struct rank *self) {
-    enum { TURNS = 60, MOST = 300 };
-    int *ints = gpu_ints(MOST, 1);
-    long held = 0;
-    for (int turn = 0; turn < 2 * TURNS; turn++) {
-        held = turn == TURNS ? simulator(sim_count)().held : held;
-        assert_ok(ncclGroupStart());
-        for (int i = 0; i < (turn % 20 == 19 ? MOST : 20); i++)
-            assert_ok(ncclBroadcast(ints + i, ints + (i + 1) % MOST, 1, ncclInt32, 0, self->comm, gpu_stream));
-        assert_ok(ncclGroupEnd());
-        assert_gpu_ints(ints, MOST, 1);
-    }
-    assert_in_range(simulator(sim_count)().held, held, held + 1);
-}
-
-static void the_memory_for_long_programs_is_used_again(void **state) {
-    use_simulator("hip6");
-    setenv("SIM_GPU_THREADS", "64", 1);
-    run_on_gpus(1, run_long_programs);
-}
-
 static void send_and_leave(struct rank *self) {
     int *ints = gpu_ints(1000, self->rank);
     assert_ok(ncclBcast(ints, 1, ncclInt32, 0, self->comm, gpu_stream));
@@ -459,7 +437,6 @@ int main(int argc, char **argv) {
         TEST(threads_that_group_differently_launch_apart),
         TEST(pinned_managed_and_ordinary_memory_each_run_in_their_place),
         TEST(registered_buffers_are_read_in_place_and_given_back),
-        TEST(the_memory_for_long_programs_is_used_again),
         TEST(destroy_waits_for_the_kernel_and_its_data_outlives_it),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -90,8 +90,6 @@ struct tutti_gpu_connection {
 TAILQ_HEAD(tutti_gpu_connection_list, tutti_gpu_connection);
 
 struct tutti_gpu_peer {
-    struct tutti_handle_cache imports; /* of exports.c. It is first, so that a handle leads to its peer. */
-    struct tutti_gpu *gpu;
     struct tutti_gpu_connection *_Atomic conns[TUTTI_CONN_KINDS]; /* null until they are needed */
 };
 

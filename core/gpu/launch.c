@@ -22,6 +22,7 @@ struct launch {
     struct tutti_gpu *first;
     hipStream_t stream;
     uint64_t capture;
+    hipGraph_t graph;  /* or null */
     bool is_on_device; /* the device is known to be current */
     bool is_small;
 };
@@ -269,7 +270,8 @@ static ncclResult_t dispatch_in_order(const struct launch *launch, struct tutti_
     return for_other_streams(launch, lead_stream);
 }
 
-static ncclResult_t launch_interpreter(const struct launch *launch, hipGraph_t graph) {
+static ncclResult_t launch_interpreter(const struct launch *launch) {
+    hipGraph_t graph = launch->graph;
     struct tutti_gpu *first = launch->first;
     struct tutti_gpu_arguments arguments = {.threads = first->kernel.threads};
     struct tutti_encoder encoder = {&first->program.bytes, &first->program.scratch, &arguments, graph,
@@ -293,25 +295,27 @@ static const struct tutti_operation *find_only_operation(const struct launch *la
     return TAILQ_NEXT(launch->first, submission.in_launch) || TAILQ_NEXT(operation, in_backend) ? NULL : operation;
 }
 
-static ncclResult_t launch_any(struct launch *launch, hipGraph_t graph) {
+/* A lone call makes no runtime call that needs the device to be current, or that a capture on another stream would
+ * forbid, unless it uses the network or a registered buffer. */
+static ncclResult_t launch_on_stream(struct launch *launch) {
+    struct tutti_gpu *first = launch->first;
     const struct tutti_operation *only = find_only_operation(launch);
     struct tutti_gpu_small_call call;
-    struct tutti_dispatch dispatch;
-    launch->is_small = only && tutti_small_call_encode(launch->first, only, &call, &dispatch);
-    return launch->is_small ? dispatch_in_order(launch, dispatch) : launch_interpreter(launch, graph);
-}
-
-/* A lone call within a host makes no runtime call that a capture on another stream would forbid. */
-static ncclResult_t launch_on_stream(struct launch *launch) {
+    struct tutti_dispatch small;
     struct capture capture;
     ncclResult_t result = inspect(launch->stream, &capture);
     if (result)
         return result;
     launch->capture = capture.number;
-    if (!capture.number && find_only_operation(launch) && !launch->first->connections.has_network)
-        return launch_any(launch, NULL);
+    launch->graph = capture.number ? capture.graph : NULL;
+    launch->is_small = only && tutti_small_call_encode(first, only, &call, &small);
+    if (launch->is_small && !launch->capture)
+        return dispatch_in_order(launch, small);
+    if (only && !launch->capture && !first->connections.has_network && !first->peers->registry->count)
+        return launch_interpreter(launch);
     launch->is_on_device = true;
-    return TUTTI_ON_DEVICE(launch->first->device.index, launch_any(launch, capture.number ? capture.graph : NULL));
+    return TUTTI_ON_DEVICE(first->device.index,
+                           launch->is_small ? dispatch_in_order(launch, small) : launch_interpreter(launch));
 }
 
 /* The null stream and the other special ones mean those of the current device. */

@@ -168,7 +168,7 @@ struct Round {
     }
 
     DEVICE void pad_shots() const {
-        if (uniform(round.protocol) < TUTTI_GPU_FIRST_SHOT || !TUTTI_GPU_PADS(TUTTI_GPU_SHOT_FLAG(block.shot)))
+        if (uniform(round.protocol) < TUTTI_GPU_FIRST_SHOT || !TUTTI_GPU_SHOT_PADS(block.shot))
             return;
         for (const tutti_gpu_operand *to = operands; to < operands + round.operand_count; to++)
             if (to->role == TUTTI_GPU_TO && to->place == TUTTI_GPU_ON_CONNECTION)

@@ -175,7 +175,7 @@ struct Connection {
     }
 
     DEVICE void pad_slot(uint32_t bytes, uint32_t lane, uint32_t lanes) const {
-        if (TUTTI_GPU_PADS(TUTTI_GPU_FLAG(frame)))
+        if (TUTTI_GPU_PADS(frame))
             pad(ADDRESS_OF(slot(), tutti_gpu_slot, small), bytes, sizeof(tutti_gpu_slot::small), lane, lanes);
     }
 

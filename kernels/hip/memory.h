@@ -27,7 +27,8 @@ enum {
     TUTTI_GPU_SMALL_BYTES = 1024,
     TUTTI_GPU_VECTOR_BYTES = 16,
     TUTTI_GPU_UNIT_BYTES = 8, /* the data of two LL words, which are stored together */
-    TUTTI_GPU_FLAGS = 2048,
+    TUTTI_GPU_FLAGS = 256,
+    TUTTI_GPU_SHOT_FLAGS = 2048,
     TUTTI_GPU_HEADER_WORDS = 8,
     TUTTI_GPU_SHOT_RANKS = 8,        /* at most */
     TUTTI_GPU_HANDOFFS = 256,        /* of a channel's collectives */
@@ -37,8 +38,9 @@ enum {
 /* Frames and shots are counted from 0. No flag is 0. Twice in each cycle of flags, a sender pads its LL data with zeros
  * to the end of the slot or buffer, so that no word grows old enough to look new. */
 #define TUTTI_GPU_FLAG(frame) ((uint32_t)((frame) / TUTTI_GPU_SLOTS % TUTTI_GPU_FLAGS) + 1)
-#define TUTTI_GPU_SHOT_FLAG(shot) ((shot) / 2 % TUTTI_GPU_FLAGS + 1)
-#define TUTTI_GPU_PADS(flag) ((flag) % (TUTTI_GPU_FLAGS / 2) == 0)
+#define TUTTI_GPU_SHOT_FLAG(shot) ((shot) / 2 % TUTTI_GPU_SHOT_FLAGS + 1)
+#define TUTTI_GPU_PADS(frame) (TUTTI_GPU_FLAG(frame) % (TUTTI_GPU_FLAGS / 2) == 0)
+#define TUTTI_GPU_SHOT_PADS(shot) (TUTTI_GPU_SHOT_FLAG(shot) % (TUTTI_GPU_SHOT_FLAGS / 2) == 0)
 
 #define TUTTI_GPU_WORD(data, flag) ((uint64_t)(flag) << 32 | (uint32_t)(data))
 

@@ -146,7 +146,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
 
     DEVICE void pad_shot(tutti_gpu_address buffers, uint32_t number, uint32_t bytes, uint32_t lane,
                          uint32_t lanes) const {
-        if (TUTTI_GPU_PADS(TUTTI_GPU_SHOT_FLAG(number)) && !gave_up)
+        if (TUTTI_GPU_SHOT_PADS(number) && !gave_up)
             pad(words_in(buffers, number, 0).start, bytes, call.shot_buffer_bytes, lane, lanes);
     }
 
@@ -329,8 +329,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
             }
         } while ((start += call.receivers * TUTTI_GPU_UNIT_BYTES) < bytes_of(call.rank));
         ROLLED
-        for (uint32_t rank = 0; has_two_shots && TUTTI_GPU_PADS(TUTTI_GPU_SHOT_FLAG(shot + 1)) && rank < call.nranks;
-             rank++)
+        for (uint32_t rank = 0; has_two_shots && TUTTI_GPU_SHOT_PADS(shot + 1) && rank < call.nranks; rank++)
             if (rank != call.rank)
                 pad_shot(buffers_to(rank), shot + 1, bytes_of(call.rank), thread, call.receivers);
     }

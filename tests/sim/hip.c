@@ -50,8 +50,6 @@ static const struct {
 #define KERNEL(number, name, arguments) {#name, sizeof(struct arguments)},
     TUTTI_GPU_KERNELS(KERNEL)};
 
-hipError_t event_bind(hipEvent_t event, hipStream_t stream);
-
 static _Thread_local hipError_t last_error;
 
 /* Before HIP 7, a call that works hides the last error. */

@@ -98,6 +98,8 @@ hipError_t event_create(hipEvent_t *event);
 hipError_t event_destroy(hipEvent_t event);
 hipError_t event_record(hipEvent_t event, hipStream_t stream);
 hipError_t event_follow(hipStream_t stream, hipEvent_t event);
+/* The event comes to stand for the stream's last kernel. As in HIP, it gets no pointer to the stream. */
+hipError_t event_bind(hipEvent_t event, hipStream_t stream);
 hipError_t event_query(hipEvent_t event);
 hipError_t capture_begin(hipStream_t stream);
 hipError_t capture_end(hipStream_t stream, hipGraph_t *graph);

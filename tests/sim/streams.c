@@ -290,8 +290,6 @@ hipError_t event_record(hipEvent_t event, hipStream_t stream) {
     return unlock_with(hipSuccess);
 }
 
-hipError_t event_bind(hipEvent_t event, hipStream_t stream);
-/* The event stands for the stream's last kernel. As in HIP, it does not come to point to the stream. */
 hipError_t event_bind(hipEvent_t event, hipStream_t stream) {
     stream = lock_stream(stream);
     if (stream->capture || event->device != stream->device)

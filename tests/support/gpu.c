@@ -61,6 +61,13 @@ void enter_gpu(struct rank *self) {
         !strstr(library_path, "libcuda") && !(targets && (strstr(targets, "gfx950") || strstr(targets, "gfx12")));
 }
 
+void enter_gpu_with_one_bad_pair(struct rank *self) {
+    setenv("SIM_GPU_LINK", "none", 1);
+    enter_gpu(self);
+    if (!self->rank)
+        simulator(sim_fail)("hipHostRegister", 1); /* the first is for the rank's status */
+}
+
 void *gpu_allocate(size_t size) {
     void *memory = NULL;
     hip(hipMalloc, &memory, size);

@@ -11,6 +11,8 @@ bool has_gpu_kernel(const char *target);
 
 /* For a job's `before`. The rank takes the GPUs in turn, and gets a stream. */
 void enter_gpu(struct rank *self);
+/* The same, for GPUs with no peer access. Rank 0 then fails to share memory with one peer, and uses the network. */
+void enter_gpu_with_one_bad_pair(struct rank *self);
 #define run_on_gpus(count, ...) run_job((struct job){.nranks = (count), .before = enter_gpu, .body = __VA_ARGS__})
 
 extern _Thread_local hipStream_t gpu_stream;

@@ -1,0 +1,209 @@
+/* What a launch costs on the simulated GPU, and how the interpreter frames large calls. */
+#include "core/comm/comm.h"
+#include "core/gpu/gpu.h"
+#include "tests/support/gpu.h"
+#include "tests/support/trial.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { COUNT = 64, FRAME = 32 * 1024 / sizeof(int) };
+
+static struct tutti_gpu *gpu_of(const struct rank *self) {
+    return (struct tutti_gpu *)self->comm->gpu;
+}
+
+static void *on_bus(tutti_gpu_address address) {
+    return simulator(sim_bus_address)((void *)address); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+static void use_one_channel(const char *runtime) {
+    use_simulator(runtime);
+    setenv("NCCL_MAX_CTAS", "1", 1);
+}
+
+/* The first turn opens the connections. */
+static void count_runtime_calls(struct rank *self) {
+    int *input = gpu_ints(COUNT, 1), *output = gpu_ints(COUNT, 0);
+    hipStream_t streams[] = {gpu_stream, NULL};
+    for (int i = 0; i < 8; i++) {
+        const long before = simulator(sim_count)().calls;
+        assert_ok(i % 2 ? ncclBroadcast(input, output, 2, ncclInt32, 0, self->comm, streams[i / 4])
+                        : ncclAllReduce(input, output, 2, ncclInt32, ncclSum, self->comm, streams[i / 4]));
+        if (i % 4 >= 2)
+            assert_in_range(simulator(sim_count)().calls - before, 3, 4); /* a broadcast may have one buffer */
+    }
+    hip(hipStreamSynchronize, NULL);
+}
+
+static void a_call_makes_at_most_four_calls_of_hip(void **state) {
+    use_one_channel("hip7");
+    run_on_gpus(2, count_runtime_calls);
+}
+
+static void do_nothing(struct rank *self) {
+    int *ints = gpu_ints(COUNT, 3), *copy = gpu_ints(COUNT, 0);
+    assert_ok(ncclBcast(ints, COUNT, ncclInt32, 0, self->comm, gpu_stream));
+    assert_ok(ncclAllGather(ints, ints, COUNT, ncclInt32, self->comm, gpu_stream));
+    assert_ok(ncclAllReduce(ints, copy, 0, ncclInt32, ncclSum, self->comm, gpu_stream));
+    assert_ok(sum_on(gpu_stream, self->comm, ints, COUNT));
+    assert_ok(ncclGroupStart());
+    assert_ok(ncclSend(ints, COUNT, ncclInt32, 0, self->comm, gpu_stream));
+    assert_ok(ncclRecv(ints, COUNT, ncclInt32, 0, self->comm, gpu_stream));
+    assert_ok(ncclGroupEnd());
+    assert_gpu_ints(ints, COUNT, 3);
+    assert_int_equal(simulator(sim_count)().launches, 0);
+    assert_ok(ncclAllReduce(ints, copy, COUNT, ncclInt32, ncclSum, self->comm, gpu_stream));
+    assert_gpu_ints(copy, COUNT, 3);
+    assert_int_equal(simulator(sim_count)().launches, 1);
+}
+
+static void a_call_with_nothing_to_do_launches_nothing(void **state) {
+    use_one_channel("hip6");
+    run_on_gpus(1, do_nothing);
+}
+
+static void exchange(struct rank *self, int *input, int *output) {
+    assert_ok(ncclGroupStart());
+    assert_ok(ncclBcast(input, COUNT, ncclInt32, 0, self->comm, gpu_stream));
+    assert_ok(ncclSend(input + COUNT, COUNT, ncclInt32, !self->rank, self->comm, gpu_stream));
+    assert_ok(ncclRecv(output, COUNT, ncclInt32, !self->rank, self->comm, gpu_stream));
+    assert_ok(ncclGroupEnd());
+}
+
+/* Once a kernel has the program on the GPU, the one in host memory may be spoilt. */
+static void repeat_a_program(struct rank *self) {
+    const struct tutti_program_cache *cache = &gpu_of(self)->programs;
+    int *input = gpu_ints((size_t)2 * COUNT, self->rank), *output = gpu_ints(COUNT, -1);
+    void *graph = NULL;
+    exchange(self, input, output);
+    const struct tutti_program_buffer *buffer = TAILQ_FIRST(&cache->buffers);
+    const size_t used = buffer->used;
+    exchange(self, input, output);
+    assert_ok(await_gpu(self->comm));
+    atomic_int gate = 0;
+    simulator(sim_add_gate)(gpu_stream, &gate);
+    hip(hipMemsetD8Async, output, 9, COUNT * sizeof *output, gpu_stream);
+    exchange(self, input, output);
+    assert_int_equal(buffer->used, used);
+    memset(buffer->pinned->pointer, -1, used);
+    gate = 1;
+    assert_gpu_ints(output, COUNT, !self->rank);
+
+    hip(hipStreamBeginCapture, gpu_stream, 0);
+    exchange(self, input, output);
+    hip(hipStreamEndCapture, gpu_stream, &graph);
+    for (int replay = 0; replay < 2; replay++) {
+        hip(hipMemsetD8Async, output, 9, COUNT * sizeof *output, gpu_stream);
+        hip(hipGraphLaunch, graph, gpu_stream);
+        assert_gpu_ints(output, COUNT, !self->rank);
+        memset(cache->captured.pinned->pointer, -1, cache->captured.used);
+    }
+    hip(hipGraphDestroy, graph);
+}
+
+static void a_repeated_program_is_read_on_the_gpu(void **state) {
+    use_one_channel("hip6");
+    run_on_gpus(2, repeat_a_program);
+}
+
+/* Each long program differs from all before it, and comes twice. A short one comes between them all. */
+static void run_ever_new_programs(struct rank *self) {
+    enum { TURNS = 24, CALLS = 400 };
+    int *ints = gpu_ints((size_t)2 * (CALLS + 2 * TURNS), 0);
+    long held = 0;
+    for (int turn = 0; turn < 4 * TURNS; turn++) {
+        int *source = ints + (ptrdiff_t)(turn / 2 * 2);
+        held = turn == 2 * TURNS ? simulator(sim_count)().held : held;
+        gpu_copy(source, &turn, sizeof turn);
+        assert_ok(ncclGroupStart());
+        for (int i = 0; i < CALLS; i++)
+            assert_ok(ncclBroadcast(source, source + 1 + i, 1, ncclInt32, 0, self->comm, gpu_stream));
+        assert_ok(ncclGroupEnd());
+        assert_ok(ncclBroadcast(ints + CALLS, ints, 1, ncclInt32, 0, self->comm, gpu_stream));
+        assert_gpu_ints(source + 1, CALLS, turn);
+    }
+    assert_int_equal(simulator(sim_count)().held, held);
+}
+
+static void the_memory_for_programs_is_used_again(void **state) {
+    use_one_channel("hip6");
+    setenv("SIM_GPU_THREADS", "64", 1);
+    run_on_gpus(1, run_ever_new_programs);
+}
+
+/* Returns the frames that the GPU has sent to the other rank on a channel. */
+static uint64_t count_frames(const struct rank *self, int channel) {
+    const struct tutti_gpu_state *state = on_bus(gpu_of(self)->kernel.state);
+    return tutti_gpu_load(&state->peers[!self->rank].cursors[channel][true].frames);
+}
+
+/* Rank 0 sends much, and rank 1 little. */
+static void exchange_unevenly(struct rank *self) {
+    const size_t sizes[] = {(size_t)6 * FRAME, 1024}, starts[] = {0, 0};
+    size_t sent[2] = {0}, received[2] = {0};
+    sent[!self->rank] = sizes[self->rank];
+    received[!self->rank] = sizes[!self->rank];
+    int *input = gpu_ints(sizes[0], self->rank + 5), *output = gpu_ints(sizes[0], 0);
+    assert_ok(ncclAllToAllv(input, sent, starts, output, received, starts, ncclInt32, self->comm, gpu_stream));
+    assert_gpu_ints(output, received[!self->rank], !self->rank + 5);
+    for (int channel = 0; channel < 2; channel++)
+        assert_int_equal(count_frames(self, channel), self->rank ? 1 : 3);
+}
+
+static void an_all_to_all_v_fills_its_frames_and_spreads_short_shares(void **state) {
+    use_simulator("hip6");
+    setenv("NCCL_MAX_CTAS", "2", 1);
+    run_on_gpus(2, exchange_unevenly);
+}
+
+static void send_ahead(struct rank *self) {
+    enum { LARGE = 24 * FRAME };
+    int *ints = gpu_ints(LARGE, 1);
+    assert_ok(sum_on(gpu_stream, self->comm, gpu_ints(1, 1), 1) ?: await_gpu(self->comm));
+    const uint64_t before = count_frames(self, 0);
+    if (self->rank)
+        meet(self);
+    assert_ok(sum_on(gpu_stream, self->comm, ints, LARGE));
+    while (!self->rank && count_frames(self, 0) < before + 2)
+        usleep(1000);
+    if (!self->rank)
+        meet(self);
+    assert_gpu_ints(ints, LARGE, 2);
+}
+
+static void a_two_shot_sends_its_next_slice_before_it_reduces(void **state) {
+    use_one_channel("hip6");
+    setenv("NCCL_ALGO", "TwoShot", 1);
+    run_on_gpus(2, send_ahead);
+}
+
+/* The last share ends in a slice of a few bytes. */
+static void try_long_two_shots(struct rank *self) {
+    for (int i = 0; i < 4; i++)
+        run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclFloat32, i % 2 ? ncclAvg : TUTTI_PRE_MUL_SUM,
+                                       (size_t)33 * FRAME + 35, .in_place = i / 2 ? 5 : 2, .mapped = i ? 3 : 0,
+                                       .bias = i == 1, .seed = (uint64_t)i},
+                  self->comm);
+}
+
+static void a_pipelined_two_shot_is_right_on_every_transport(void **state) {
+    use_one_channel("hip6");
+    setenv("NCCL_ALGO", "TwoShot", 1);
+    run_on_gpus(3, try_long_two_shots, .threads = true);
+    assert_contains(run_ranks(3, try_long_two_shots, .before = enter_gpu_with_one_bad_pair),
+                    "goes through the network");
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_call_makes_at_most_four_calls_of_hip),
+        TEST(a_call_with_nothing_to_do_launches_nothing),
+        TEST(a_repeated_program_is_read_on_the_gpu),
+        TEST(the_memory_for_programs_is_used_again),
+        TEST(an_all_to_all_v_fills_its_frames_and_spreads_short_shares),
+        TEST(a_two_shot_sends_its_next_slice_before_it_reduces),
+        TEST(a_pipelined_two_shot_is_right_on_every_transport),
+    };
+    return RUN_TESTS(tests, argc, argv);
+}
