@@ -71,6 +71,7 @@ static struct scene prepare(struct rank *self) {
         assert_ok(ncclRecv(scene.output + 8 + peer, 1, ncclInt32, peer, self->comm, gpu_stream));
     }
     assert_ok(ncclGroupEnd() ?: await_gpu(self->comm));
+    meet(self);
     hip(hipStreamBeginCapture, gpu_stream, 0);
     assert_ok(ncclAllToAll(scene.input, scene.output, 1, ncclInt32, self->comm, gpu_stream));
     hip(hipStreamEndCapture, gpu_stream, &graph);
@@ -206,8 +207,9 @@ static void sum_in_place(const struct scene *scene) {
     assert_ok(sum_on(gpu_stream, scene->self->comm, scene->input, scene->count));
 }
 
-/* Each peer reads two shares of the buffer, which begin and end inside pieces. */
+/* A rank exports the pieces from the first share that it sends to the last. Shares begin and end inside pieces. */
 static void replay_a_sum(struct rank *self) {
+    static const long exported[] = {4, 5, 3};
     struct scene scene = prepare(self);
     struct vmm_buffer large = {.piece_bytes = (size_t)256 * 1024, .pieces = 5};
     map_vmm(&large);
@@ -215,7 +217,7 @@ static void replay_a_sum(struct rank *self) {
     scene.count = 270000;
     void *graph = capture_in_time(&scene, sum_in_place);
     meet(self);
-    await_imports(&scene, 2 * (long)large.pieces);
+    await_imports(&scene, exported[(self->rank + 1) % 3] + exported[(self->rank + 2) % 3]);
     fill(scene.input, scene.count, self->rank);
     hip(hipGraphLaunch, graph, gpu_stream);
     assert_filled(scene.input, scene.count, 3, 3);
@@ -392,7 +394,7 @@ static void replace_what_a_peer_has_mapped(struct rank *self) {
     map_vmm(&scene.vmm);
     fill(scene.input, scene.count, 2);
     hip(hipGraphLaunch, graph, gpu_stream);
-    assert_error(await_gpu(self->comm), self->rank ? ncclRemoteError : ncclInvalidUsage, "NCCL_GRAPH_REGISTER=0");
+    assert_error(await_gpu(self->comm), ncclInvalidUsage, "NCCL_GRAPH_REGISTER=0");
     hip(hipGraphDestroy, graph);
 }
 

@@ -1,6 +1,7 @@
 /* The small kernels on the simulated GPU: alone, in graphs, and against ranks that run the interpreter. */
 #include "core/comm/comm.h"
 #include "core/gpu/gpu.h"
+#include "tests/support/command.h"
 #include "tests/support/gpu.h"
 #include "tests/support/trial.h"
 

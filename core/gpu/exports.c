@@ -132,7 +132,8 @@ static void list_collective(struct tutti_gpu *gpu, const struct tutti_operation 
     const void *const buffers[] = {[TUTTI_INPUT] = operation->input, [TUTTI_OUTPUT] = operation->output};
     const unsigned size_log2 = tutti_type_log2(operation->call.type);
     const size_t first = gpu->exports.send_count;
-    for (int i = 0; plan && i < plan->round_count; i++) {
+    const int rounds = plan ? tutti_count_zero_copy_rounds(gpu, &operation->call, plan) : 0;
+    for (int i = 0; i < rounds; i++) {
         const struct tutti_round *round = &plan->rounds[i];
         for (int j = 0; j < round->step_count && !round->overwrites_sends; j++) {
             const struct tutti_step *step = &plan->steps[round->first_step + j];
@@ -207,10 +208,13 @@ tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tu
     struct tutti_export *export = take_registered(gpu, start, size);
     if (!export && !(captured && (export = take_own(conn, start, size, NULL))))
         return 0;
-    tutti_export_offer(export, rank);
+    if (captured)
+        tutti_export_offer(export, rank);
     const tutti_gpu_address offset = start - (uintptr_t) export->base;
     tutti_gpu_address base = tutti_export_locate(export, rank, captured ? gpu->exports.imports_due : 0);
-    if (base && !captured)
+    if (!base && !captured) /* so that a buffer's first call copies, however quick the peer is */
+        tutti_export_offer(export, rank);
+    else if (!captured)
         export->last_ticket = gpu->order.tickets + 1;
     else if (base && tutti_export_needs_mapping(export, rank) && !keep_for_graph(&gpu->exports, export))
         base = 0;

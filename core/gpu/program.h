@@ -57,6 +57,9 @@ struct tutti_framing {
 };
 struct tutti_framing tutti_cut_into_frames(size_t bytes, uint32_t channels, uint32_t slot_bytes);
 
+/* Returns how many of a plan's first rounds may send zero-copy. Shots and forwarded results never do. */
+int tutti_count_zero_copy_rounds(const struct tutti_gpu *gpu, const struct tutti_call *call,
+                                 const struct tutti_plan *plan);
 /* Encodes a rank's collectives and its messages to itself. Returns whether the rank also has messages for peers. */
 bool tutti_encode_collectives(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_layout *layout);
 /* Encodes a rank's sends and receives. It takes more blocks than `wanted` only if the messages need them. */

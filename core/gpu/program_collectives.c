@@ -24,6 +24,7 @@ struct writer {
     size_t scratch_slots;
     uint32_t largest_slice; /* in elements */
     bool takes_shots;
+    int zero_copy_rounds;
     const struct tutti_plan *plan;
     const struct tutti_call *call;
     struct tutti_signature signature;
@@ -171,7 +172,7 @@ static void add_send(struct writer *writer, const struct tutti_step *step, bool 
     const struct tutti_gpu_operand *from = add_operand(writer, step, TUTTI_GPU_FROM, TUTTI_LOCAL, &step->range);
     writer->round.send_count++;
     if (zero_copy && connection_to(writer, step->peer)->zero_copy && from->place == TUTTI_GPU_IN_BUFFER &&
-        !writer->takes_shots && slice_of(writer, step->count) << writer->record.type_log2 > TUTTI_GPU_SMALL_BYTES)
+        slice_of(writer, step->count) << writer->record.type_log2 > TUTTI_GPU_SMALL_BYTES)
         to->detail = tutti_exports_find(connection_to(writer, step->peer), from->address,
                                         step->count << writer->record.type_log2, writer->encoder->graph);
 }
@@ -216,19 +217,28 @@ static void add_reduction(struct writer *writer, const struct tutti_step *step, 
     }
 }
 
+static bool is_two_shot_in_host(const struct tutti_call *call, const struct tutti_plan *plan) {
+    return call->collective == TUTTI_ALL_REDUCE && plan->algorithm == TUTTI_TWO_SHOT && !plan->depth;
+}
+
+int tutti_count_zero_copy_rounds(const struct tutti_gpu *gpu, const struct tutti_call *call,
+                                 const struct tutti_plan *plan) {
+    return tutti_small_call_cut(gpu, call, plan).channels ? 0 : is_two_shot_in_host(call, plan) ? 1 : plan->round_count;
+}
+
 /* Which of a round's steps to add. */
 enum { SENDS = 1, OTHER_STEPS = 2 };
 
 static void add_steps(struct writer *writer, const struct tutti_round *round, unsigned which) {
     const struct tutti_plan *plan = writer->plan;
     const struct tutti_step *first = &plan->steps[round->first_step], *end = first + round->step_count, *step;
-    bool zero_copy =
-        !round->overwrites_sends && (uint32_t)(plan->widest_round + round->send_count) <= writer->encoder->width;
+    bool zero_copy = round - plan->rounds < writer->zero_copy_rounds && !round->overwrites_sends &&
+                     (uint32_t)(plan->widest_round + round->send_count) <= writer->encoder->width;
     writer->may_work_in_place = !round->overwrites_sends;
     for (step = first; step < end && which & SENDS; step++) {
         if (step->action == TUTTI_SEND) {
             writer->form.sends_results |= round > plan->rounds || step->range.buffer != TUTTI_INPUT;
-            add_send(writer, step, zero_copy && (writer->form.awaits_readers || round == plan->rounds));
+            add_send(writer, step, zero_copy);
         }
     }
     for (step = first; step < end && which & OTHER_STEPS; step++)
@@ -440,6 +450,7 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
     const struct tutti_framing shots = tutti_small_call_cut(gpu, call, plan), cut = cut_collective(writer);
     begin_collective(writer, shots.channels ? shots : cut, plan->widest_log2);
     writer->takes_shots = shots.channels;
+    writer->zero_copy_rounds = tutti_count_zero_copy_rounds(gpu, call, plan);
     writer->piece_channels = shots.channels ? 1 : writer->piece_channels;
     writer->signature = tutti_operation_signature(operation);
     writer->signature.algorithm = plan->algorithm;
@@ -456,7 +467,7 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
     writer->buffers[TUTTI_BIAS] = (uintptr_t)operation->bias;
     bool carries = tutti_reduces(call->collective) && (uint32_t)plan->widest_round > writer->encoder->width;
     writer->scratch_slots = plan->scratch_slots + carries;
-    if (call->collective == TUTTI_ALL_REDUCE && plan->algorithm == TUTTI_TWO_SHOT && !plan->depth && !shots.channels)
+    if (is_two_shot_in_host(call, plan) && !shots.channels)
         add_pipelined_two_shot(writer);
     else
         add_rounds(writer, 0);
