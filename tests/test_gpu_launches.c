@@ -63,6 +63,26 @@ static void a_call_with_nothing_to_do_launches_nothing(void **state) {
     run_on_gpus(1, do_nothing);
 }
 
+static void do_nothing_beside_work(struct rank *self) {
+    int *ints = gpu_ints(COUNT, 3), *copy = gpu_ints(COUNT, 0);
+    ncclComm_t other = NULL;
+    assert_ok(ncclCommSplit(self->comm, 0, 0, &other, NULL));
+    for (int turn = 0; turn < 2; turn++) {
+        assert_ok(ncclGroupStart());
+        assert_ok(ncclAllReduce(ints, turn ? copy : ints, COUNT, ncclInt32, ncclSum, self->comm, gpu_stream));
+        assert_ok(ncclAllReduce(ints, turn ? ints : copy, COUNT, ncclInt32, ncclSum, other, gpu_stream));
+        assert_ok(ncclGroupEnd());
+        assert_gpu_ints(copy, COUNT, 3);
+        assert_ok(tuttiCommTestGpu(self->comm) ?: tuttiCommTestGpu(other));
+    }
+    assert_ok(ncclCommDestroy(other));
+}
+
+static void a_rank_with_nothing_to_do_in_a_joint_launch_finishes(void **state) {
+    use_one_channel("hip6");
+    run_on_gpus(1, do_nothing_beside_work);
+}
+
 static void exchange(struct rank *self, int *input, int *output) {
     assert_ok(ncclGroupStart());
     assert_ok(ncclBcast(input, COUNT, ncclInt32, 0, self->comm, gpu_stream));
@@ -195,15 +215,35 @@ static void a_pipelined_two_shot_is_right_on_every_transport(void **state) {
                     "goes through the network");
 }
 
+/* A round has more data than the least staging, and than the sockets buffer. */
+static void sum_many_passes(struct rank *self) {
+    enum { LARGE = 1024 * FRAME };
+    int *ints = gpu_ints(LARGE, 1);
+    assert_ok(sum_on(gpu_stream, self->comm, ints, LARGE) ?: await_gpu(self->comm));
+    assert_gpu_ints(ints, LARGE, 2);
+}
+
+static void a_pipelined_two_shot_has_enough_staging_for_the_network(void **state) {
+    use_simulator("hip6");
+    setenv("SIM_GPU_UNITS", "128", 1);
+    setenv("NCCL_MAX_CTAS", "64", 1);
+    setenv("SIM_GPU_THREADS", "64", 1);
+    setenv("NCCL_ALGO", "TwoShot", 1);
+    setenv("TUTTI_TIMEOUT", "30", 1);
+    run_ranks(2, sum_many_passes, .before = enter_gpu_with_one_bad_pair);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_call_makes_at_most_four_calls_of_hip),
         TEST(a_call_with_nothing_to_do_launches_nothing),
+        TEST(a_rank_with_nothing_to_do_in_a_joint_launch_finishes),
         TEST(a_repeated_program_is_read_on_the_gpu),
         TEST(the_memory_for_programs_is_used_again),
         TEST(an_all_to_all_v_fills_its_frames_and_spreads_short_shares),
         TEST(a_two_shot_sends_its_next_slice_before_it_reduces),
         TEST(a_pipelined_two_shot_is_right_on_every_transport),
+        TEST(a_pipelined_two_shot_has_enough_staging_for_the_network),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -43,11 +43,11 @@ void tutti_job_end_round(struct tutti_job *job) {
     job->round_pieces = 0;
 }
 
-/* A ring holds two rounds: the one that the kernel is in, and the one that the network is in. */
+/* A ring holds two rounds: the one that the kernel is in, and the one that the network is in. See is_pipelined too. */
 static ncclResult_t provide_rings(struct tutti_gpu *gpu, struct tutti_job *job) {
     for (int i = 0; i < 4; i++) {
         const bool on_device = i / 2, sends = i % 2;
-        const size_t bytes = 2 * job->ring_bytes[on_device][sends];
+        const size_t bytes = (job->is_pipelined ? 4 : 2) * job->ring_bytes[on_device][sends];
         ncclResult_t result = job->collective_count && (bytes || !on_device)
                                   ? tutti_staging_grow_ring(gpu, on_device, sends, bytes)
                                   : ncclSuccess;

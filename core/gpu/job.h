@@ -42,6 +42,9 @@ struct tutti_job {
     size_t flow_count, run_count, flow_capacity, run_capacity;
     size_t collective_count;
     size_t widest_round; /* in pieces */
+    /* A receive lags its send. The proxy then works up to six rounds ahead, of which three send, before it has posted
+     * the receive that the peer's oldest send is waiting for. */
+    bool is_pipelined;
     struct tutti_staging *rings[2][2];
 
     /* The rest is for the encoder. */

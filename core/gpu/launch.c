@@ -166,7 +166,7 @@ static bool is_pending(const struct tutti_gpu *gpu, hipEvent_t event) {
 /* A small kernel does not report its end, which would keep it on the GPU for a trip over PCIe. */
 bool tutti_gpu_is_busy(const struct tutti_gpu *gpu) {
     const struct tutti_launch_order *order = &gpu->order;
-    return (order->last_is_small && is_pending(gpu, order->done)) ||
+    return (order->last_has_no_ticket && is_pending(gpu, order->done)) ||
            tutti_gpu_load(&gpu->kernel.status->finished) < order->tickets ||
            (order->has_replays && is_pending(gpu, order->replayed));
 }
@@ -238,8 +238,10 @@ static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *g
     struct capture capture;
     tutti_proxy_note_call(gpu->proxy);
     if (!launch->capture) {
-        order->tickets += !launch->is_small;
-        order->last_is_small = launch->is_small;
+        const struct tutti_gpu_layout *layout = &gpu->program.layout;
+        const bool has_ticket = !launch->is_small && layout->channels + layout->message_blocks > 0;
+        order->tickets += has_ticket;
+        order->last_has_no_ticket = !has_ticket;
         order->stream = launch->stream;
         order->has_launched = true;
         return gpu == launch->first ? ncclSuccess : start_setups(launch, gpu, 0);

@@ -10,10 +10,10 @@
 
 /* The state that keeps a rank's launches in order. It belongs to the thread that launches for the rank. */
 struct tutti_launch_order {
-    _Atomic uint64_t tickets;  /* given to the interpreter's launches outside graphs */
-    atomic_bool last_is_small; /* so the last launch outside a graph has no ticket */
+    _Atomic uint64_t tickets;       /* given to the interpreter's launches outside graphs */
+    atomic_bool last_has_no_ticket; /* it was a small kernel, or had no blocks for this rank */
     hipEvent_t joining;
-    hipEvent_t done; /* of that launch, and its stream */
+    hipEvent_t done; /* of the last launch outside a graph, and its stream */
     hipStream_t stream;
     bool has_launched;
     bool needs_device;                         /* a launch has failed while the device may not have been current */

@@ -302,6 +302,8 @@ static void add_pipelined_two_shot(struct writer *writer) {
     writer->added_lag = 2 * lag;
     add_steps(writer, &rounds[1], OTHER_STEPS);
     finish_round(writer);
+    if (lag && writer->has_run)
+        writer->gpu->program.job->is_pipelined = true;
     add_rounds(writer, 2);
 }
 

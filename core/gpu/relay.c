@@ -9,8 +9,8 @@ enum { FEWEST_PIECES = 64 };
 struct tutti_relay *tutti_relay_create(struct tutti_gpu *gpu, const struct tutti_job *job, uint64_t launch,
                                        const struct tutti_run *first, size_t run_count) {
     const size_t handoffs = first->passes ? TUTTI_GPU_HANDOFFS : TUTTI_GPU_MESSAGE_HANDOFFS;
-    const size_t capacity =
-        first->passes ? tutti_max(2 * job->widest_round, FEWEST_PIECES) : TUTTI_GPU_MESSAGE_HANDOFFS;
+    const size_t capacity = first->passes ? tutti_max((job->is_pipelined ? 6 : 2) * job->widest_round, FEWEST_PIECES)
+                                          : TUTTI_GPU_MESSAGE_HANDOFFS;
     struct tutti_relay *relay =
         malloc(sizeof *relay + handoffs * sizeof *relay->busy + capacity * sizeof *relay->pieces);
     if (!relay)

@@ -14,6 +14,8 @@ struct tutti_framing tutti_small_call_cut(const struct tutti_gpu *gpu, const str
     if (!takes_shots || !bytes || bytes > tutti_shot_bytes(&gpu->backend.plans.topology))
         return (struct tutti_framing){0};
     const uint32_t frame_bytes = tutti_gpu_spread((uint32_t)bytes, gpu->kernel.channels);
+    if (frame_bytes > gpu->backend.plans.topology.sizes.message_piece) /* a pair may have to use the network */
+        return (struct tutti_framing){0};
     return (struct tutti_framing){((uint32_t)bytes - 1) / frame_bytes + 1, frame_bytes};
 }
 

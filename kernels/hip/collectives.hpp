@@ -114,9 +114,7 @@ struct Round {
             show_local(part);
         converge();
         if (part.sends()) {
-            while (!conn.has_room(part.bytes) && conn.persists(block, header.signature)) {
-            }
-            conn.settle(block);
+            conn.await(block, header.signature, [&] { return conn.has_room(part.bytes); });
             if (part.is(TUTTI_GPU_FORWARD))
                 block.shared.addresses[thread_index()] = conn.data(part.bytes);
             else
@@ -128,9 +126,7 @@ struct Round {
 
     DEVICE void await(const Part &part, Connection &conn, tutti_gpu_header &header) const {
         Job &job = block.shared.jobs[part.operand.job];
-        while (!conn.try_receive(block, job, header, part.bytes) && conn.persists(block, header.signature)) {
-        }
-        conn.settle(block);
+        conn.await(block, header.signature, [&] { return conn.try_receive(block, job, header, part.bytes); });
         if (conn.handoff && block.shared.collective.fold == TUTTI_FOLD_SCALED_SUM)
             header.scalar = poll(conn.handoff, WORD_OF(tutti_gpu_handoff, scalar));
         if (part.is(TUTTI_GPU_TERM))
@@ -216,17 +212,16 @@ struct Round {
             reduce_all();
             barrier();
         }
-        if (part.sends() && part.is(TUTTI_GPU_FORWARD))
-            conn.publish(make_header(part), part.bytes);
         block.shot += conn.protocol >= TUTTI_GPU_FIRST_SHOT;
         if (part.receives())
             conn.acknowledge(block, make_header(part));
+        if (uniform(round.forward_count) && block.has_failed()) // a term may have been withdrawn while it was read
+            return false;
+        if (part.sends() && part.is(TUTTI_GPU_FORWARD))
+            conn.publish(make_header(part), part.bytes);
         converge();
-        if (part.sends() && conn.zero_copy && round.awaits_readers) {
-            while (!conn.is_acknowledged(conn.frame) && conn.persists(block, make_header(part).signature)) {
-            }
-            conn.settle(block);
-        }
+        if (part.sends() && conn.zero_copy && round.awaits_readers)
+            conn.await(block, make_header(part).signature, [&] { return conn.is_acknowledged(conn.frame); });
         return !block.has_failed();
     }
 

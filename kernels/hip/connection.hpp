@@ -108,6 +108,20 @@ struct Connection {
         polls = 0;
     }
 
+    // Repeats `attempt` until it works. A wave's lanes leave the loop together, so each does all that it has to within
+    // the loop: what it has found must not wait for another lane's peer.
+    template <class Attempt> DEVICE void await(Waiter &waiter, const uint64_t (&signature)[2], Attempt attempt) {
+        bool waits = true;
+        do {
+            if (waits && attempt()) {
+                settle(waiter);
+                waits = false;
+            } else if (waits) {
+                waits = persists(waiter, signature);
+            }
+        } while (any_lane(waits));
+    }
+
     // Call it when the header has arrived, and has another signature.
     DEVICE void fail_for_mismatch(Waiter &waiter, const uint64_t (&signature)[2]) {
         ROLLED

@@ -66,6 +66,11 @@ DEVICE void converge() {
     __builtin_amdgcn_wave_barrier();
 }
 
+// Returns true if the value is true in this lane, or in another that runs in lockstep with it.
+DEVICE bool any_lane(bool value) {
+    return __builtin_amdgcn_ballot_w64(value) != 0;
+}
+
 // Keeps the compiler from moving any instruction across this point.
 DEVICE void keep_schedule() {
     __builtin_amdgcn_sched_barrier(0);

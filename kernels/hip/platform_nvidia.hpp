@@ -58,6 +58,10 @@ template <class Arguments> DEVICE Arguments read_again(const Arguments &argument
 DEVICE void converge() {
 }
 
+DEVICE bool any_lane(bool value) {
+    return value;
+}
+
 DEVICE void keep_schedule() {
 }
 
@@ -140,8 +144,9 @@ DEVICE void barrier() {
     __syncthreads();
 }
 
+// Unlike __syncthreads, it may be a different instruction in each warp.
 DEVICE void shared_barrier() {
-    barrier();
+    asm volatile("barrier.sync 0;" : : : "memory");
 }
 
 DEVICE void acquire() {

@@ -32,9 +32,7 @@ struct HeaderThread {
     }
 
     DEVICE void send(Waiter &waiter) {
-        while (!conn.has_room(0) && conn.persists(waiter, call.signature)) {
-        }
-        conn.settle(waiter);
+        conn.await(waiter, call.signature, [&] { return conn.has_room(0); });
         if (waiter.gave_up)
             return;
         post(conn.slot(), word, TUTTI_GPU_WORD(signature_part(), TUTTI_GPU_FLAG(conn.frame)));
@@ -43,13 +41,14 @@ struct HeaderThread {
     }
 
     DEVICE void check(Waiter &waiter) {
-        uint64_t heard = 0;
-        while (!(conn.is_cleared() && (heard = poll(conn.slot(), word)) >> 32 == TUTTI_GPU_FLAG(conn.frame)) &&
-               conn.persists(waiter, call.signature)) {
-        }
-        conn.settle(waiter);
-        if (!waiter.gave_up && (uint32_t)heard != signature_part())
-            conn.fail_for_mismatch(waiter, call.signature);
+        conn.await(waiter, call.signature, [&] {
+            const uint64_t heard = conn.is_cleared() ? poll(conn.slot(), word) : 0;
+            if (heard >> 32 != TUTTI_GPU_FLAG(conn.frame))
+                return false;
+            if ((uint32_t)heard != signature_part())
+                conn.fail_for_mismatch(waiter, call.signature);
+            return true;
+        });
     }
 
     // Call it after a barrier, since the peer's other threads read the cursor too.

@@ -55,6 +55,10 @@ inline uint32_t zero_here() {
 inline void need_now(uint64_t &value) {
 }
 
+inline bool any_lane(bool value) {
+    return value;
+}
+
 inline void keep_schedule() {
 }
 
