@@ -98,7 +98,10 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         if (has_passed_barrier)
             return;
         has_passed_barrier = true;
-        shared_barrier();
+        if (shot)
+            shared_barrier();
+        else
+            barrier(); // all threads must see the zeros that a header's thread has acquired
         UNROLLED
         for (uint64_t some : verdicts.refusals)
             refusals |= some;
