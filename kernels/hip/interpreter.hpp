@@ -33,6 +33,7 @@ DEVICE void begin_job(Block &block, uint64_t job) {
          (holder = compare_and_swap(ADDRESS_OF(block.shared.work.state, tutti_gpu_state, job), 0, job)) &&
          holder != job && block.persists(polls);) {
     }
+    acquire(); // it must see that the last holder is done with the handoffs
     if (!holder)
         post(block.status, WORD_OF(tutti_gpu_status, job), job);
 }
