@@ -80,6 +80,14 @@ bool memory_find(const void *pointer, struct region *found) {
     return entry != NULL;
 }
 
+void memory_visit(void (*visit)(const struct region *region)) {
+    pthread_mutex_lock(&sim_lock);
+    for (const struct entry *entry = entries; entry < entries + entry_count; entry++)
+        if (entry->size && entry->region.kind <= MANAGED)
+            visit(&entry->region);
+    pthread_mutex_unlock(&sim_lock);
+}
+
 /* Addresses are used again as late as can be, and have a gap between them. */
 static uintptr_t find_room(size_t size) {
     static uintptr_t next;

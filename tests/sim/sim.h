@@ -68,6 +68,8 @@ void memory_set_access(const void *start, int device, bool allowed);
 void memory_unmap(const void *start);
 /* What turns device addresses into ones that a device's kernels can follow. */
 uintptr_t memory_view_of(int device);
+/* Visits each region that has memory behind it, under the lock. */
+void memory_visit(void (*visit)(const struct region *region));
 
 /* ---- vmm.c ---- */
 
