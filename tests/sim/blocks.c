@@ -1,6 +1,7 @@
 /* Running kernels. A device has a thread for each compute unit, which takes the next block and runs it to its end. */
 #include "kernels/hip/kernels.h"
 #include "tests/sim/sim.h"
+#include "tests/sim/weak.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -120,6 +121,7 @@ static void run_block(const struct work *work, unsigned block) {
         unit->states[thread] = READY;
         prepare(&unit->fibers[thread], unit->stacks[thread], run_thread);
     }
+    weak_begin_block();
     sim_jitter();
     for (unsigned counts[3] = {0}; counts[ENDED] < work->threads;) {
         memset(counts, 0, sizeof counts);
@@ -129,11 +131,17 @@ static void run_block(const struct work *work, unsigned block) {
             sim_fault("some threads of a block ended while others were at a barrier");
         for (unsigned thread = 0; thread < work->threads && !counts[READY] && !counts[ENDED]; thread++)
             unit->states[thread] = READY;
+        if (sim_lane.is_weak && counts[AT_BARRIER] == work->threads)
+            weak_pass_barrier(work->threads);
+        if (sim_lane.is_weak && unit->dozed && weak_doze())
+            unit->dozes = 0;
         if (unit->dozed && ++unit->dozes > DOZES_BEFORE_SLEEP)
             usleep(unit->dozes < LONGEST_SLEEP_US / 4 ? 100 + 4 * unit->dozes : LONGEST_SLEEP_US);
         else if (unit->dozed)
             sched_yield();
     }
+    if (sim_lane.is_weak)
+        weak_end_block();
 }
 
 static void *serve(void *argument) {

@@ -9,11 +9,26 @@
  *   SIM_GPU_THREADS  the most threads in a block (128)
  *   SIM_GPU_QUEUES   the in-order queues that a device's streams share (4)
  *   SIM_HIP_MINOR    the minor version that HIP 6 and 7 report, and that their VMM functions imitate (0)
- *   SIM_GPU_SEED     jitters the order of threads, blocks and queues (no jitter)
+ *   SIM_GPU_SEED     jitters the order of threads, blocks and queues (no jitter, or 1 in the weak mode)
+ *   SIM_GPU_WEAK     1 orders memory only as far as kernels/hip/platform.hpp promises (0)
+ *   SIM_GPU_DROP_FENCE
+ *                    NAME.hpp:LINE of a fence in kernels/hip, which then does nothing in the weak mode. A barrier()
+ *                    becomes a shared_barrier(). (none)
  *
  * Host code faults on device memory. A kernel faults on memory that its device was not given, and on a misaligned
  * vector. Freeing waits for the device, and so does exit. HIP 5 and 6 capture as ROCm 5.7 and 6.0 do, which refuse the
- * most. The CPU's memory is more strongly ordered than a GPU's, so a missing fence does not show. */
+ * most.
+ *
+ * The CPU orders memory more strongly than a GPU does, so a missing fence shows only in the weak mode, which is slower:
+ *   - A load sees memory as it was at the block's start, or at its last acquire(). A poll often does so too, but the
+ *     word's next poll is fresh.
+ *   - A write stays in the block until a fence releases it, or the block ends. Posts also leave while the block dozes.
+ *     Writes leave newest first and with pauses, though those to one word keep their order.
+ *   - A thread's writes and fences count for the block's other threads after a barrier(), but not a shared_barrier().
+ *   - Atomics act on memory at once, and order nothing else.
+ * The mode is still stronger than a GPU in these ways: no load is delayed past a later access, all devices see a write
+ * at once, a block's start acquires and its end releases, and release() then acquire() is as good as full_fence(). The
+ * host's accesses, and those to a block's shared memory, keep the CPU's order. */
 #ifndef TUTTI_TESTS_SIM_CONTROL_H
 #define TUTTI_TESTS_SIM_CONTROL_H
 

@@ -1,5 +1,6 @@
 /* The simulated machine as the environment describes it, and the faults that a test asks for. */
 #include "tests/sim/sim.h"
+#include "tests/sim/weak.h"
 #include "tests/support/random.h"
 
 #include <signal.h>
@@ -52,7 +53,10 @@ static void start(void) {
     machine.units = read_number("SIM_GPU_UNITS", 8);
     machine.threads = read_number("SIM_GPU_THREADS", 128);
     machine.queues = read_number("SIM_GPU_QUEUES", 4);
-    machine.seed = (uint64_t)read_number("SIM_GPU_SEED", 0);
+    const bool is_weak = read_number("SIM_GPU_WEAK", 0);
+    if (is_weak)
+        weak_start(getenv("SIM_GPU_DROP_FENCE"));
+    machine.seed = (uint64_t)read_number("SIM_GPU_SEED", is_weak);
     machine.is_partitioned = read_number("SIM_GPU_PARTS", 0);
     owner = getpid();
     atexit(await_devices);

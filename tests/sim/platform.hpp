@@ -75,38 +75,70 @@ inline void doze() {
 
 // ---- Accesses ----
 
+inline bool is_weak() {
+    return __builtin_expect(sim_lane.is_weak, 0);
+}
+
+// These two are out of line, so that the normal mode keeps its values in registers.
+template <class T> __attribute__((noinline)) T load_weakly(uint64_t address) {
+    T value;
+    sim_weak_load(reach<T>(address), &value, sizeof value);
+    return value;
+}
+
+template <class T> __attribute__((noinline)) void write_weakly(uint64_t address, T value, sim_write kind) {
+    sim_weak_write(reach<T>(address), &value, sizeof value, kind);
+}
+
 template <class T> T load(uint64_t address) {
-    return *reach<T>(address);
+    return is_weak() ? load_weakly<T>(address) : *reach<T>(address);
 }
 
 template <class T> T load_constant(uint64_t address) {
     return load<T>(address);
 }
 
-template <class T> void store(uint64_t address, T value) {
-    *reach<T>(address) = value;
+template <class T> void store(uint64_t address, T value, sim_write kind = SIM_STORE) {
+    if (is_weak())
+        write_weakly(address, value, kind);
+    else
+        *reach<T>(address) = value;
 }
 
 template <class T> void push(uint64_t address, T value) {
-    store(address, value);
+    store(address, value, SIM_PUSH);
 }
 
 inline uint64_t poll(uint64_t address, uint32_t word = 0) {
-    return __atomic_load_n(reach<uint64_t>(address) + word, __ATOMIC_ACQUIRE);
+    const uint64_t *place = reach<uint64_t>(address) + word;
+    return is_weak() ? sim_weak_poll(place) : __atomic_load_n(place, __ATOMIC_ACQUIRE);
 }
 
 inline void post(uint64_t address, uint32_t word, uint64_t value) {
-    __atomic_store_n(reach<uint64_t>(address) + word, value, __ATOMIC_RELEASE);
+    if (is_weak())
+        write_weakly(address + word * sizeof value, value, SIM_POST);
+    else
+        __atomic_store_n(reach<uint64_t>(address) + word, value, __ATOMIC_RELEASE);
     sim_note_post();
 }
 
+template <class Change> uint64_t change_at_once(uint64_t address, Change change) {
+    uint64_t *place = reach<uint64_t>(address);
+    if (is_weak())
+        sim_weak_settle(place);
+    const uint64_t held = change(place);
+    if (is_weak())
+        sim_weak_settle(place);
+    return held;
+}
+
 inline uint64_t fetch_add(uint64_t address, uint64_t value) {
-    return __atomic_fetch_add(reach<uint64_t>(address), value, __ATOMIC_RELAXED);
+    return change_at_once(address, [&](uint64_t *place) { return __atomic_fetch_add(place, value, __ATOMIC_RELAXED); });
 }
 
 inline uint64_t compare_and_swap(uint64_t address, uint64_t expected, uint64_t value) {
-    __atomic_compare_exchange_n(reach<uint64_t>(address), &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return expected;
+    return change_at_once(address,
+                          [&](uint64_t *place) { return __sync_val_compare_and_swap(place, expected, value); });
 }
 
 struct Window {
@@ -146,7 +178,22 @@ inline void post_vector(Window window, uint32_t offset, Vector value) {
 
 // ---- Fences ----
 
-inline void barrier() {
+// The place in the kernels' source from which a fence is called.
+struct Caller {
+    const char *file;
+    int line;
+
+    Caller(const char *its_file = __builtin_FILE(), int its_line = __builtin_LINE()) : file(its_file), line(its_line) {
+    }
+
+    void fence(unsigned effects) const {
+        if (is_weak())
+            sim_weak_fence(effects, file, line);
+    }
+};
+
+inline void barrier(Caller caller = {}) {
+    caller.fence(SIM_BARRIER);
     sim_barrier();
 }
 
@@ -154,19 +201,23 @@ inline void shared_barrier() {
     sim_barrier();
 }
 
-inline void acquire() {
+inline void acquire(Caller caller = {}) {
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    caller.fence(SIM_ACQUIRE);
 }
 
-inline void release() {
+inline void release(Caller caller = {}) {
+    caller.fence(SIM_RELEASE);
     __atomic_thread_fence(__ATOMIC_RELEASE);
 }
 
-inline void release_posts() {
+inline void release_posts(Caller caller = {}) {
+    caller.fence(SIM_RELEASE_POSTS);
     __atomic_thread_fence(__ATOMIC_RELEASE);
 }
 
-inline void full_fence() {
+inline void full_fence(Caller caller = {}) {
+    caller.fence(SIM_RELEASE | SIM_ACQUIRE);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
