@@ -1,6 +1,7 @@
 /* What a launch costs on the simulated GPU, and how the interpreter frames large calls. */
 #include "core/comm/comm.h"
 #include "core/gpu/gpu.h"
+#include "tests/support/fabric.h"
 #include "tests/support/gpu.h"
 #include "tests/support/trial.h"
 
@@ -39,6 +40,63 @@ static void count_runtime_calls(struct rank *self) {
 static void a_call_makes_at_most_four_calls_of_hip(void **state) {
     use_one_channel("hip7");
     run_on_gpus(2, count_runtime_calls);
+}
+
+/* Returns what a sum adds to the counts of fences and barriers. */
+static struct sim_counts count_fences(const struct rank *self, size_t count) {
+    int *ints = gpu_ints(count, 1);
+    const struct sim_counts before = simulator(sim_count)();
+    assert_ok(sum_on(gpu_stream, self->comm, ints, count) ?: await_gpu(self->comm));
+    const struct sim_counts after = simulator(sim_count)();
+    return (struct sim_counts){.barriers = after.barriers - before.barriers,
+                               .write_backs = after.write_backs - before.write_backs,
+                               .invalidations = after.invalidations - before.invalidations};
+}
+
+static void sum_small_and_large(struct rank *self) {
+    count_fences(self, 2);
+    const struct sim_counts small = count_fences(self, 2);
+    assert_int_equal(small.barriers, 1);
+    assert_int_equal(small.write_backs + small.invalidations, 0);
+    assert_int_equal(count_fences(self, (size_t)40 * FRAME).write_backs, 2); /* to unlock, and to finish */
+}
+
+static void no_frame_writes_a_cache_back(void **state) {
+    use_one_channel("hip6");
+    setenv("NCCL_ALGO", "TwoShot", 1);
+    run_on_gpus(2, sum_small_and_large);
+}
+
+static uint64_t count_reports(const struct rank *self) {
+    const struct tutti_gpu_watch *watches = gpu_of(self)->connections.peers[1].conns[TUTTI_COLLECTIVE_CONN]->watches;
+    return tutti_gpu_load(&watches[false].reports) + tutti_gpu_load(&watches[true].reports);
+}
+
+/* Rank 0 waits for room, then in the interpreter for a frame, and then in a small kernel. */
+static void wait_for_a_late_rank(struct rank *self) {
+    int *ints = gpu_ints((size_t)8 * FRAME, 1);
+    for (int turn = 0; turn < 3; turn++) {
+        atomic_int gate = !self->rank;
+        simulator(sim_add_gate)(gpu_stream, &gate);
+        assert_ok(turn < 2 ? ncclBcast(ints, (size_t)8 * FRAME, ncclInt32, turn, self->comm, gpu_stream)
+                           : sum_on(gpu_stream, self->comm, ints, 1));
+        while (!self->rank && !count_reports(self))
+            usleep(1000);
+        const struct sim_counts before = simulator(sim_count)();
+        for (const uint64_t first = self->rank ? 0 : count_reports(self);
+             !self->rank && count_reports(self) < first + 2;)
+            usleep(1000);
+        assert_int_equal(simulator(sim_count)().write_backs, before.write_backs);
+        assert_int_equal(simulator(sim_count)().invalidations, before.invalidations);
+        meet(self);
+        gate = 1;
+        assert_ok(await_gpu(self->comm));
+    }
+}
+
+static void a_waiting_kernel_flushes_no_cache(void **state) {
+    use_one_channel("hip6");
+    run_on_gpus(2, wait_for_a_late_rank);
 }
 
 static void do_nothing(struct rank *self) {
@@ -215,9 +273,9 @@ static void a_pipelined_two_shot_is_right_on_every_transport(void **state) {
                     "goes through the network");
 }
 
-/* A round has more data than the least staging, and than the sockets buffer. */
+/* A round has more data than the least staging. Unlike sockets, the model fabric buffers nothing. */
 static void sum_many_passes(struct rank *self) {
-    enum { LARGE = 1024 * FRAME };
+    enum { LARGE = 384 * FRAME };
     int *ints = gpu_ints(LARGE, 1);
     assert_ok(sum_on(gpu_stream, self->comm, ints, LARGE) ?: await_gpu(self->comm));
     assert_gpu_ints(ints, LARGE, 2);
@@ -225,8 +283,9 @@ static void sum_many_passes(struct rank *self) {
 
 static void a_pipelined_two_shot_has_enough_staging_for_the_network(void **state) {
     use_simulator("hip6");
-    setenv("SIM_GPU_UNITS", "128", 1);
-    setenv("NCCL_MAX_CTAS", "64", 1);
+    create_fabric();
+    use_model_network(1, 1);
+    setenv("SIM_GPU_UNITS", "64", 1);
     setenv("SIM_GPU_THREADS", "64", 1);
     setenv("NCCL_ALGO", "TwoShot", 1);
     setenv("TUTTI_TIMEOUT", "30", 1);
@@ -236,6 +295,8 @@ static void a_pipelined_two_shot_has_enough_staging_for_the_network(void **state
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_call_makes_at_most_four_calls_of_hip),
+        TEST(no_frame_writes_a_cache_back),
+        TEST(a_waiting_kernel_flushes_no_cache),
         TEST(a_call_with_nothing_to_do_launches_nothing),
         TEST(a_rank_with_nothing_to_do_in_a_joint_launch_finishes),
         TEST(a_repeated_program_is_read_on_the_gpu),

@@ -9,8 +9,9 @@
 //   load_constant A load that is the same in all lanes, of memory that only earlier launches have written.
 // A Window is a range that is the same in all lanes. Past its end, loads give zeros and stores do nothing.
 //
-// barrier() orders all of a block's accesses among its threads. shared_barrier() orders only those to shared memory,
-// and so does not wait for stores to peers. full_fence() also keeps a post ahead of a later poll.
+// barrier() orders all of a block's accesses among its threads, and completes its loads. shared_barrier() orders only
+// those to shared memory, and so does not wait for stores to peers. full_fence() also keeps a post ahead of a later
+// poll.
 #pragma once
 
 #include "kernels/hip/memory.h"

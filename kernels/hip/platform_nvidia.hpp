@@ -140,13 +140,13 @@ DEVICE void post_vector(Window window, uint32_t offset, Vector value) {
 
 // ---- Fences ----
 
+// Unlike __syncthreads, it may be a different instruction in each warp.
 DEVICE void barrier() {
-    __syncthreads();
+    asm volatile("barrier.sync 0;" : : : "memory");
 }
 
-// Unlike __syncthreads, it may be a different instruction in each warp.
 DEVICE void shared_barrier() {
-    asm volatile("barrier.sync 0;" : : : "memory");
+    barrier();
 }
 
 DEVICE void acquire() {

@@ -72,7 +72,16 @@ static void step_aside(int state) {
     sim_switch(&unit->fibers[sim_lane.thread], &unit->scheduler);
 }
 
+void sim_note_fence(unsigned effects) {
+    if (effects & SIM_RELEASE)
+        machine.write_backs++;
+    if (effects & SIM_ACQUIRE)
+        machine.invalidations++;
+}
+
 void sim_barrier(void) {
+    if (!sim_lane.thread)
+        machine.barriers++;
     step_aside(AT_BARRIER);
 }
 

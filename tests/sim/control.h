@@ -39,8 +39,10 @@
 struct sim_counts {
     long launches; /* other than those that set memory up */
     long small_launches;
-    long calls;       /* of the runtime, by the thread that asks */
-    long event_calls; /* that record or follow an event on a stream */
+    long barriers;                   /* that blocks have passed */
+    long write_backs, invalidations; /* by threads: release() and acquire() */
+    long calls;                      /* of the runtime, by the thread that asks */
+    long event_calls;                /* that record or follow an event on a stream */
     long event_nodes;
     long peers_enabled;
     long frozen;      /* by sim_freeze_after_posts */

@@ -29,6 +29,7 @@ void sim_barrier(void);
 void sim_doze(void);
 /* After a store that others poll. */
 void sim_note_post(void);
+void sim_note_fence(unsigned effects);
 void sim_kernel(int number, const void *arguments);
 
 /* In the weak mode (weak.c), accesses and fences go through these. Each place is aligned to its size. */

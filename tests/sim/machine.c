@@ -99,6 +99,9 @@ struct sim_counts sim_count(void) {
     pthread_mutex_lock(&sim_lock);
     struct sim_counts counts = machine.counts;
     counts.calls = calls;
+    counts.barriers = machine.barriers;
+    counts.write_backs = machine.write_backs;
+    counts.invalidations = machine.invalidations;
     counts.frozen = machine.posts_to_freeze < 0;
     pthread_mutex_unlock(&sim_lock);
     return counts;

@@ -187,6 +187,7 @@ struct Caller {
     }
 
     void fence(unsigned effects) const {
+        sim_note_fence(effects);
         if (is_weak())
             sim_weak_fence(effects, file, line);
     }

@@ -21,6 +21,7 @@ extern struct machine {
     uint64_t seed;
     bool poses_as_cuda, is_partitioned;
     _Atomic int posts_to_freeze; /* negative once kernels are frozen */
+    _Atomic long barriers, write_backs, invalidations;
     struct sim_counts counts;
 } machine;
 
