@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { COUNT = 64, FRAME = 32 * 1024 / sizeof(int) };
+enum { COUNT = 64, FRAME = 8192 /* ints */ };
 
 static struct tutti_gpu *gpu_of(const struct rank *self) {
     return (struct tutti_gpu *)self->comm->gpu;

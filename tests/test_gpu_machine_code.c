@@ -31,7 +31,7 @@ static void save_image(const struct tutti_gpu_image *image) {
 static struct code disassemble(const char *kernel) {
     struct code code = {
         .text = strdup(run_shell("llvm-objdump-22 --disassemble-symbols=%s '%s'", kernel, scratch_path("image")).out)};
-    const size_t most = count_occurrences(code.text, "\n");
+    const size_t most = count_occurrences(code.text, "\n") + 1;
     code.lines = calloc(most, sizeof *code.lines);
     code.addresses = calloc(most, sizeof *code.addresses);
     for (char *rest, *line = strtok_r(code.text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
@@ -218,11 +218,11 @@ struct path {
 
 /* Finds the shortest way through the kernel that passes the landmarks in order, by a breadth-first search. */
 static struct path find_shortest_path(const struct code *code, const char *const *landmarks, int landmark_count) {
-    const size_t states = (size_t)code->count * (size_t)landmark_count;
+    const size_t states = (size_t)code->count * (size_t)landmark_count + 1;
     struct path *paths = calloc(states, sizeof *paths), found = {0};
     int *queue = calloc(states, sizeof *queue), queued = 1;
     paths[0].instructions = 1;
-    for (int taken = 0; taken < queued && !found.instructions; taken++) {
+    for (int taken = 0; code->count && taken < queued && !found.instructions; taken++) {
         const int line = queue[taken] % code->count;
         const char *text = code->lines[line];
         const int passed = queue[taken] / code->count + has_any(text, landmarks[queue[taken] / code->count]);

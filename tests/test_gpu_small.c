@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { KIB = 1024 / sizeof(int) };
+#define KIB (1024 / sizeof(int))
 
 static long count_small(void) {
     return simulator(sim_count)().small_launches;
@@ -32,8 +32,8 @@ static int *make_input(const struct rank *self, size_t count) {
 
 struct call {
     enum tutti_collective collective;
-    size_t count;
     bool in_place;
+    size_t count;
     int *input, *output;
 };
 
@@ -87,11 +87,11 @@ static bool run(const struct rank *self, struct call call) {
 static void try_each_shape(struct rank *self) {
     static const size_t counts[] = {1, 2, 259, 5 * KIB + 1};
     for (size_t i = 0; i < TUTTI_LENGTH(counts); i++) {
-        assert_true(run(self, (struct call){TUTTI_ALL_REDUCE, counts[i], .in_place = i % 2}));
-        assert_true(run(self, (struct call){TUTTI_REDUCE_SCATTER, counts[i], .in_place = i / 2}));
-        assert_true(run(self, (struct call){TUTTI_ALL_GATHER, counts[i], .in_place = !(i % 2)}));
+        assert_true(run(self, (struct call){TUTTI_ALL_REDUCE, .count = counts[i], .in_place = i % 2}));
+        assert_true(run(self, (struct call){TUTTI_REDUCE_SCATTER, .count = counts[i], .in_place = i / 2}));
+        assert_true(run(self, (struct call){TUTTI_ALL_GATHER, .count = counts[i], .in_place = !(i % 2)}));
     }
-    assert_true(run(self, (struct call){TUTTI_ALL_REDUCE, 75 * KIB + 1, .in_place = self->nranks % 2}));
+    assert_true(run(self, (struct call){TUTTI_ALL_REDUCE, .count = 75 * KIB + 1, .in_place = self->nranks % 2}));
 }
 
 static void they_run_on_two_to_eight_ranks(void **state) {
@@ -128,7 +128,7 @@ static void full_sized_blocks_take_calls_up_to_the_limit(void **state) {
 /* Some shares of these are empty, or end within a word. */
 static void try_tiny_two_shots(struct rank *self) {
     for (size_t count = 1; count < 24; count += 2) {
-        run(self, (struct call){TUTTI_ALL_REDUCE, count, .in_place = count % 3});
+        run(self, (struct call){TUTTI_ALL_REDUCE, .count = count, .in_place = count % 3});
         run_trial(
             &(struct trial_form){TUTTI_ALL_REDUCE, count % 4 == 1 ? ncclInt8 : ncclBfloat16, ncclAvg, .count = count},
             self->comm);
@@ -147,7 +147,7 @@ static void mix_kernels(struct rank *self) {
     int *ints = gpu_ints(KIB, self->rank);
     for (int turn = 0; turn < self->nranks; turn++) {
         struct call calls[] = {{TUTTI_ALL_REDUCE, .count = 3},
-                               {TUTTI_ALL_REDUCE, 80 * KIB + 3, .in_place = true},
+                               {TUTTI_ALL_REDUCE, .count = 80 * KIB + 3, .in_place = true},
                                {TUTTI_ALL_GATHER, .count = 700},
                                {TUTTI_REDUCE_SCATTER, .count = 701}};
         const bool groups = self->rank == turn;

@@ -17,26 +17,26 @@ struct writer {
     uint32_t count;
 
     /* The collective that is being encoded. */
-    uint32_t start;
     struct tutti_gpu_collective record;
     tutti_gpu_address buffers[TUTTI_SCRATCH];
     struct tutti_touch touches[TUTTI_TOUCH_COUNT];
     size_t scratch_slots;
-    uint32_t largest_slice; /* in elements */
-    bool takes_shots;
-    int zero_copy_rounds;
     const struct tutti_plan *plan;
     const struct tutti_call *call;
     struct tutti_signature signature;
+    uint32_t start;
+    uint32_t largest_slice; /* in elements */
+    int zero_copy_rounds;
     uint32_t piece_channels;
+    bool takes_shots;
     bool has_run, may_work_in_place; /* over the network */
 
     /* Its current round. */
-    struct tutti_gpu_round round, form; /* the second has what the parts of a split round share */
     unsigned added_lag;
-    struct tutti_gpu_operand operands[TUTTI_GPU_MAX_WIDTH];
     size_t landing_bytes;
-    size_t last_send; /* one more than the number of its last flow, if that is a small send */
+    size_t last_send;                   /* one more than the number of its last flow, if that is a small send */
+    struct tutti_gpu_round round, form; /* the second has what the parts of a split round share */
+    struct tutti_gpu_operand operands[TUTTI_GPU_MAX_WIDTH];
 };
 
 static size_t scratch_slot_bytes(const struct writer *writer) {

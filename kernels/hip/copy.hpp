@@ -135,7 +135,7 @@ DEVICE void send_ll(const Job &piece) {
             words[i] = load_word(piece.from + offset, piece.bytes - offset);
         }
         UNROLLED
-        for (uint32_t i = 0; i < LL_UNROLL; i++)
+        for (size_t i = 0; i < LL_UNROLL; i++)
             post_vector({piece.to, ll_bytes(piece.bytes)}, 2 * unit_offset(first, i),
                         flagged(make_unit(words[2 * i], words[2 * i + 1]), piece.to_flag));
     }

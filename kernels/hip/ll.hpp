@@ -14,7 +14,7 @@ DEVICE Vector flagged(Unit unit, uint32_t flag) {
 }
 
 DEVICE bool has_flag(Vector words, uint32_t flag) {
-    return (words[1] == flag) & (words[3] == flag);
+    return words[1] == flag && words[3] == flag;
 }
 
 DEVICE Unit unit_of(Vector words) {
@@ -26,7 +26,7 @@ DEVICE uint32_t ll_bytes(uint32_t bytes) {
     return (bytes + TUTTI_GPU_UNIT_BYTES - 1) / TUTTI_GPU_UNIT_BYTES * TUTTI_GPU_VECTOR_BYTES;
 }
 
-// See TUTTI_GPU_PADS. The words have room for `capacity` bytes. `lanes` threads share the work.
+// See TUTTI_GPU_FLAG. The words have room for `capacity` bytes. `lanes` threads share the work.
 DEVICE void pad(tutti_gpu_address words, uint32_t data_bytes, uint32_t capacity, uint32_t lane, uint32_t lanes) {
     ROLLED
     for (uint32_t word = ll_bytes(data_bytes) / sizeof(uint64_t) + lane; word < capacity / sizeof(uint64_t);

@@ -214,10 +214,11 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
             for_each_unit(from.bytes, first, [&](uint32_t i, uint32_t offset) { units[i] = load_unit(from, offset); });
             need_now(buffers);
             begin();
-            for_each_unit(from.bytes, first, [&](uint32_t i, uint32_t offset) {
-                post_vector(words_in(buffers, shot, gave_up ? 0 : from.bytes), 2 * offset,
-                            flagged(units[i], TUTTI_GPU_SHOT_FLAG(shot)));
-            });
+            if (!gave_up)
+                for_each_unit(from.bytes, first, [&](uint32_t i, uint32_t offset) {
+                    post_vector(words_in(buffers, shot, from.bytes), 2 * offset,
+                                flagged(units[i], TUTTI_GPU_SHOT_FLAG(shot)));
+                });
         } while ((start += UNROLL * group_step()) < from.bytes);
         pad_shot(buffers, shot, from.bytes, member.lane, 1u << call.group_log2);
         pass_barrier();
@@ -234,7 +235,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
                 for_each_unit(to.bytes, first,
                               [&](uint32_t i, uint32_t offset) { vectors[i] = poll_vector(words, 2 * offset); });
                 for_each_unit(to.bytes, first, [&](uint32_t i, uint32_t offset) {
-                    missing |= (offset < to.bytes) & !has_flag(vectors[i], TUTTI_GPU_SHOT_FLAG(number));
+                    missing |= offset < to.bytes && !has_flag(vectors[i], TUTTI_GPU_SHOT_FLAG(number));
                 });
                 return (uint32_t)missing << member.peer;
             });
@@ -245,10 +246,16 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         } while ((start += UNROLL * group_step()) < to.bytes);
     }
 
-    DEVICE void copy_own_share(uint32_t thread) const {
-        const uint32_t step = (call.nranks - 1) * group_step();
-        for (uint32_t offset = thread * TUTTI_GPU_UNIT_BYTES; offset < bytes_of(call.rank) && !gave_up; offset += step)
-            store_unit(output_from(call.rank), offset, load_unit(input_for(call.rank), offset));
+    // The groups take its steps in turn.
+    DEVICE void copy_own_share(Member member) const {
+        const Window from = input_for(call.rank), to = output_from(call.rank);
+        const uint32_t step = UNROLL * group_step(), group = member.peer - (member.peer > call.rank);
+        for (uint32_t start = group * step; start < to.bytes && !gave_up; start += (call.nranks - 1) * step) {
+            const uint32_t first = start + member.lane * TUTTI_GPU_UNIT_BYTES;
+            Unit units[UNROLL] = {};
+            for_each_unit(to.bytes, first, [&](uint32_t i, uint32_t offset) { units[i] = load_unit(from, offset); });
+            for_each_unit(to.bytes, first, [&](uint32_t i, uint32_t offset) { store_unit(to, offset, units[i]); });
+        }
     }
 
     DEVICE void send(uint32_t thread) {
@@ -257,7 +264,7 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
         if constexpr (has_two_shots)
             gather(member, buffers_from(member.peer), shot + 1);
         if constexpr (kernel == TUTTI_GPU_ALL_GATHER)
-            copy_own_share(thread);
+            copy_own_share(member);
     }
 
     DEVICE void receive_shares(uint32_t thread) {

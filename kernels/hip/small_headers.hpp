@@ -5,7 +5,8 @@
 #include "kernels/hip/connection.hpp"
 
 DEVICE tutti_gpu_address peer_info(const tutti_gpu_small_call &call, uint32_t rank) {
-    return ADDRESS_OF(call.state, tutti_gpu_state, peers) + rank * (uint32_t)sizeof(tutti_gpu_connection_info);
+    return ADDRESS_OF(call.state, tutti_gpu_state, peers) +
+           (tutti_gpu_address)(rank * (uint32_t)sizeof(tutti_gpu_connection_info));
 }
 
 struct HeaderThread {

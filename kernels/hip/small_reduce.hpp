@@ -10,7 +10,7 @@ using Units = Unit[TUTTI_GPU_SHOT_RANKS];
 template <class Element> struct UnitReducer {
     using Code = typename Element::Code;
     using Wide = typename Element::Wide;
-    static constexpr int LANES = sizeof(Unit) / sizeof(Code);
+    static constexpr int LANES = TUTTI_GPU_UNIT_BYTES / sizeof(Code);
     using Values = Wide[LANES];
 
     const Element element;
