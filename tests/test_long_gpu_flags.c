@@ -1,6 +1,7 @@
 /* LL flags come round again. On the simulated GPU, a long call is followed by short ones until its flag is due, and
  * then by another long one, whose receiver looks before its sender has begun. */
-#include "kernels/hip/memory.h"
+#include "core/comm/comm.h"
+#include "core/gpu/gpu.h"
 #include "tests/support/gpu.h"
 
 #include <stdlib.h>
@@ -29,6 +30,16 @@ static void make_long_call(struct rank *self, int value) {
     assert_gpu_ints(ints, LONG, value);
 }
 
+/* A slot's data is read only after its header, which seldom overtakes it here. So this looks at the words themselves.
+ */
+static void assert_first_flag_is_gone(const struct rank *self) {
+    const struct tutti_gpu *gpu = (const struct tutti_gpu *)self->comm->gpu;
+    const struct tutti_gpu_channel *channel =
+        simulator(sim_bus_address)(gpu->connections.peers[!self->rank].conns[TUTTI_COLLECTIVE_CONN]->own->pointer);
+    for (size_t i = 0; i < TUTTI_LENGTH(channel->slots->small); i++)
+        assert_int_not_equal(channel->slots->small[i] >> 32, TUTTI_GPU_FLAG(0));
+}
+
 static void lap(struct rank *self) {
     const struct scene *scene = self->argument;
     const uint32_t end = scene->laps_shots ? 2 * TUTTI_GPU_SHOT_FLAGS : TUTTI_GPU_SLOTS * TUTTI_GPU_FLAGS;
@@ -43,6 +54,8 @@ static void lap(struct rank *self) {
         assert_ok(is_alone ? ncclGroupStart() : ncclSuccess);
     }
     assert_ok(ncclGroupEnd() ?: await_gpu(self->comm));
+    if (!scene->laps_shots)
+        assert_first_flag_is_gone(self);
     make_long_call(self, 2);
     assert_true(!scene->small_kernels || simulator(sim_count)().small_launches >= 4);
 }
