@@ -67,6 +67,31 @@ static void no_frame_writes_a_cache_back(void **state) {
     run_on_gpus(2, sum_small_and_large);
 }
 
+/* Both ranks are threads, and so share the counts. Each writes back to unlock, and once for all that it sends in place.
+ */
+static void replay_in_place(struct rank *self) {
+    enum { LARGE = 40 * FRAME };
+    int *ints = gpu_ints(LARGE, 1);
+    assert_ok(sum_on(gpu_stream, self->comm, gpu_ints(1, 1), 1) ?: await_gpu(self->comm));
+    meet(self);
+    void *graph = capture_sums(gpu_stream, self->comm, ints, LARGE, 1);
+    const long before = simulator(sim_count)().write_backs;
+    meet(self);
+    hip(hipGraphLaunch, graph, gpu_stream);
+    assert_gpu_ints(ints, LARGE, 2);
+    meet(self);
+    assert_int_equal(simulator(sim_count)().write_backs - before, getenv("NCCL_GRAPH_REGISTER") ? 2 : 4);
+    hip(hipGraphDestroy, graph);
+}
+
+static void a_graph_that_sends_in_place_writes_back_once_for_that(void **state) {
+    use_one_channel("hip7");
+    setenv("NCCL_ALGO", "TwoShot", 1);
+    run_on_gpus(2, replay_in_place, .threads = true);
+    setenv("NCCL_GRAPH_REGISTER", "0", 1);
+    run_on_gpus(2, replay_in_place, .threads = true);
+}
+
 static uint64_t count_reports(const struct rank *self) {
     const struct tutti_gpu_watch *watches = gpu_of(self)->connections.peers[1].conns[TUTTI_COLLECTIVE_CONN]->watches;
     return tutti_gpu_load(&watches[false].reports) + tutti_gpu_load(&watches[true].reports);
@@ -296,6 +321,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_call_makes_at_most_four_calls_of_hip),
         TEST(no_frame_writes_a_cache_back),
+        TEST(a_graph_that_sends_in_place_writes_back_once_for_that),
         TEST(a_waiting_kernel_flushes_no_cache),
         TEST(a_call_with_nothing_to_do_launches_nothing),
         TEST(a_rank_with_nothing_to_do_in_a_joint_launch_finishes),
