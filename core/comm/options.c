@@ -7,7 +7,7 @@
 #include <string.h>
 
 #define AT(field) offsetof(ncclConfig_t, field)
-_Static_assert(sizeof(ncclConfig_t) == 72 && AT(blocking) == 16 && AT(netName) == 32 && AT(trafficClass) == 44 &&
+_Static_assert(sizeof(ncclConfig_t) == 120 && AT(blocking) == 16 && AT(netName) == 32 && AT(trafficClass) == 44 &&
                    AT(commName) == 48 && AT(nvlsCTAs) == 68,
                "ncclConfig_t differs from RCCL's");
 
@@ -18,6 +18,7 @@ static size_t bytes_in_version(unsigned version) {
            : version < NCCL_VERSION(2, 18, 0) ? AT(splitShare)
            : version < NCCL_VERSION(2, 25, 0) ? AT(trafficClass)
            : version < NCCL_VERSION(2, 27, 0) ? AT(commName)
+           : version < NCCL_VERSION(2, 28, 0) ? AT(nChannelsPerNetPeer)
                                               : sizeof(ncclConfig_t);
 }
 

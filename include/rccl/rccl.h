@@ -1,4 +1,4 @@
-/* Tutti's implementation of RCCL's API. Names, values and layouts match RCCL 2.27.7.
+/* Tutti's implementation of RCCL's API. Names, values and layouts match RCCL 2.30.4 and NCCL 2.32.3.
  *
  * A call on memory that HIP knows is ordered on its stream. A call on ordinary host memory takes a null stream, and is
  * complete when it, or the outermost ncclGroupEnd, returns. After any failure, ncclGetLastError gives the cause. */
@@ -17,13 +17,14 @@
 #include <hip/hip_runtime_api.h>
 #else
 typedef struct ihipStream_t *hipStream_t;
+typedef struct ihipEvent_t *hipEvent_t;
 #endif
 
 #define NCCL_MAJOR 2
-#define NCCL_MINOR 27
-#define NCCL_PATCH 7
+#define NCCL_MINOR 30
+#define NCCL_PATCH 4
 #define NCCL_SUFFIX ""
-#define NCCL_VERSION_CODE 22707
+#define NCCL_VERSION_CODE 23004
 /* Up to 2.8 the minor version had one digit. */
 #define NCCL_VERSION(X, Y, Z) ((X) * ((X) <= 2 && (Y) <= 8 ? 1000 : 10000) + (Y)*100 + (Z))
 
@@ -31,6 +32,9 @@ typedef struct ihipStream_t *hipStream_t;
 #define RCCL_FLOAT8 1
 #define RCCL_GATHER_SCATTER 1
 #define RCCL_ALLTOALLV 1
+#define RCCL_ALLREDUCE_WITH_BIAS 1
+#define RCCL_SUSPEND_RESUME 1
+#define NCCL_COMM_DUMP
 
 #ifdef __cplusplus
 extern "C" {
@@ -38,7 +42,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 typedef struct ncclComm *ncclComm_t;
-typedef struct ncclWindow *ncclWindow_t;
+typedef struct ncclWindow_vidmem *ncclWindow_t;
 #define NCCL_COMM_NULL NULL
 
 /* A unique id tells ranks where to meet. It holds a secret, so hand it only to the job's ranks. */
@@ -97,6 +101,7 @@ typedef enum {
 /* The residence says whether an operator's scalar is read each time a collective runs, or once when it is made. */
 typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
 
+#define NCCL_API_MAGIC 0xcafebeef
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT (-1.0f)
@@ -108,12 +113,34 @@ typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarRes
 
 #define NCCL_WIN_DEFAULT 0x00
 #define NCCL_WIN_COLL_SYMMETRIC 0x01
+#define NCCL_WIN_STRICT_ORDERING 0x02
+#define NCCL_WIN_GIN_ONLY 0x04
+#define NCCL_WIN_CFT_COUNTED 0x08
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096 /* NCCL's; Tutti takes any address */
+
+#define NCCL_SUSPEND_MEM 0x01
 
 #define NCCL_CTA_POLICY_DEFAULT 0x00
 #define NCCL_CTA_POLICY_EFFICIENCY 0x01
+#define NCCL_CTA_POLICY_ZERO 0x02
+
+typedef enum {
+    ncclHostCftDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclHostCftEnable = 1,
+    ncclHostCftDisable = 2,
+    ncclHostCftFallback = 3
+} ncclHostCftMode_t;
+
+typedef enum {
+    ncclNvlsHostModeDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclNvlsHostModeEnable = 0,
+    ncclNvlsHostModeDisableTransport = 1,
+    ncclNvlsHostModeDisableSymmetricMultimem = 2,
+    ncclNvlsHostModeDisable = INT_MAX
+} ncclNvlsHostMode_t;
 
 /* Start from NCCL_CONFIG_INITIALIZER. Fields without a comment are checked, and have no effect. */
-typedef struct ncclConfig_v22700 {
+typedef struct ncclConfig_v23100 {
     size_t size;          /* set by the initializer */
     unsigned int magic;   /* set by the initializer */
     unsigned int version; /* set by the initializer */
@@ -129,14 +156,83 @@ typedef struct ncclConfig_v22700 {
     int CTAPolicy;
     int shrinkShare;
     int nvlsCTAs;
+    int nChannelsPerNetPeer;
+    int nvlinkCentricSched;
+    int graphUsageMode;
+    int numRmaCtx; /* contexts for one-sided calls */
+    int maxP2pPeers;
+    int graphStreamOrdering;
+    int launchOrderImplicit;
+    int numRmaSig;    /* signals in each of those contexts */
+    int rmaEagerInit; /* 1: signals may be used before there is a window */
+    int hostCftMode;
+    int nvlsHostMode;
 } ncclConfig_t;
 
 #define NCCL_CONFIG_INITIALIZER                                                                                        \
     {                                                                                                                  \
-        sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,             \
+        sizeof(ncclConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,         \
             NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT,                \
             NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,                \
-            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT                                                               \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,                \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,                \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,                \
+            NCCL_CONFIG_UNDEF_INT                                                                                      \
+    }
+
+/* An option of one vendor's library, in a list. Tutti ignores these. */
+typedef struct ncclConfigExt {
+    struct ncclConfigExt *next;
+    struct {
+        int vendorId;
+        int optionId;
+    } key;
+    union {
+        int i;
+        const char *s;
+        void *raw;
+    } val;
+} ncclConfigExt_t;
+
+/* The options of one collective, the same on all ranks. Start from NCCL_COLLCONFIG_INITIALIZER. */
+typedef struct ncclCollConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    ncclConfigExt_t *ext;
+    int minCTAs;
+    int maxCTAs;
+    int nvlsCTAs;
+    int cgaClusterSize;
+    const char *algSelection;
+    int forceAlgSelection;
+    int CTAPolicy;
+    uint64_t userProfilerTag;
+    hipEvent_t launchCompletionEvent;
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                                                                                    \
+    {                                                                                                                  \
+        sizeof(ncclCollConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT,     \
+            NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, 1,             \
+            NCCL_CONFIG_UNDEF_INT, 0, NCCL_CONFIG_UNDEF_PTR                                                            \
+    }
+
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+
+/* Start from NCCL_ENCRYPTION_CONFIG_INITIALIZER. */
+typedef struct ncclEncryptionConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    int mode;
+    const char *psk;
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER                                                                             \
+    {                                                                                                                  \
+        sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE,                  \
+            NCCL_CONFIG_UNDEF_PTR                                                                                      \
     }
 
 /* Start from NCCL_SIM_INFO_INITIALIZER. */
@@ -159,6 +255,30 @@ const char *ncclGetLastError(ncclComm_t comm);
 /* Allocates memory on the current GPU. Without a GPU, it allocates host memory that local ranks read without a copy. */
 ncclResult_t ncclMemAlloc(void **ptr, size_t size);
 ncclResult_t ncclMemFree(void *ptr);
+/* Tutti encrypts nothing, so this fails for any mode but NCCL_ENCRYPTION_MODE_NONE. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
+
+/* ---- Settings ---- */
+
+typedef struct ncclParamHandle *ncclParamHandle_t;
+
+/* Finds a setting by its variable's name. The library owns the handle. */
+ncclResult_t ncclParamBind(ncclParamHandle_t *out, const char *key);
+ncclResult_t ncclParamGetI8(ncclParamHandle_t h, int8_t *out);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t h, int16_t *out);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t h, int32_t *out);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t h, int64_t *out);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t h, uint8_t *out);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t h, uint16_t *out);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t h, uint32_t *out);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t h, uint64_t *out);
+ncclResult_t ncclParamGetStr(ncclParamHandle_t h, const char **out);
+ncclResult_t ncclParamGet(ncclParamHandle_t h, void *out, int maxLen, int *len);
+ncclResult_t ncclParamGetParameter(const char *key, const char **value, int *valueLen);
+ncclResult_t ncclParamGetAllParameterKeys(const char ***table, int *tableLen);
+void ncclParamDumpAll(void);
+/* Reads the settings for logging again. */
+void ncclResetDebugInit(void);
 
 /* ---- Communicators ---- */
 
@@ -191,6 +311,20 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int *count);
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
 
+/* ---- Suspending ---- */
+
+typedef enum {
+    ncclStatGpuMemSuspend = 0,   /* bytes that suspending gives back */
+    ncclStatGpuMemSuspended = 1, /* 1 while comm is suspended, and otherwise 0 */
+    ncclStatGpuMemPersist = 2,   /* bytes that stay */
+    ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
+
+/* These two are collective. Between them comm takes no calls, and has given back most of its memory. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
+
 /* ---- Recovery ----
  *
  * These calls also work on a communicator that has failed. Do not destroy it until they have finished. */
@@ -215,8 +349,29 @@ ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqu
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle);
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle);
+
+/* ---- Windows and one-sided calls ---- */
+
+/* All ranks call it, each with a buffer of any size. In a group, *win is set when the group ends. */
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags);
+/* This is not collective. */
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void **outUserPtr);
+
+typedef struct {
+    int opCnt; /* signals to wait for, which the wait uses up */
+    int peer;
+    int sigIdx;
+    int ctx;
+} ncclWaitSignalDesc_t;
+
+/* Writes to the peer's part of a window, at an offset in bytes, and then signals it. The peer need make no call. Once
+ * it has seen a signal, the data of this rank's earlier puts in that context is there. `flags` must be 0. */
+ncclResult_t ncclPutSignal(const void *localbuff, size_t count, ncclDataType_t datatype, int peer, ncclWindow_t peerWin,
+                           size_t peerWinOffset, int sigIdx, int ctx, unsigned int flags, ncclComm_t comm,
+                           hipStream_t stream);
+ncclResult_t ncclSignal(int peer, int sigIdx, int ctx, unsigned int flags, ncclComm_t comm, hipStream_t stream);
+ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t *signalDescs, ncclComm_t comm, hipStream_t stream);
 
 /* ---- Operators ---- */
 
@@ -268,6 +423,26 @@ ncclResult_t ncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], cons
                            const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm,
                            hipStream_t stream);
 
+/* These take options for the one call. With a null config they are the plain calls. */
+ncclResult_t ncclAllReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclRedOp_t op, ncclComm_t comm, hipStream_t stream, const ncclCollConfig_t *config);
+ncclResult_t ncclReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              ncclRedOp_t op, int root, ncclComm_t comm, hipStream_t stream,
+                              const ncclCollConfig_t *config);
+ncclResult_t ncclReduceScatterConfig(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
+                                     ncclRedOp_t op, ncclComm_t comm, hipStream_t stream,
+                                     const ncclCollConfig_t *config);
+ncclResult_t ncclAllGatherConfig(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
+                                 ncclComm_t comm, hipStream_t stream, const ncclCollConfig_t *config);
+ncclResult_t ncclBroadcastConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
+                                 ncclComm_t comm, hipStream_t stream, const ncclCollConfig_t *config);
+ncclResult_t ncclGatherConfig(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
+                              ncclComm_t comm, hipStream_t stream, const ncclCollConfig_t *config);
+ncclResult_t ncclScatterConfig(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
+                               int root, ncclComm_t comm, hipStream_t stream, const ncclCollConfig_t *config);
+ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                ncclComm_t comm, hipStream_t stream, const ncclCollConfig_t *config);
+
 /* ---- Point to point ----
  *
  * A send matches the peer's next receive from this rank, which must have the same count and type. A send may wait for
@@ -294,6 +469,22 @@ extern __typeof__(ncclGetErrorString) pncclGetErrorString;
 extern __typeof__(ncclGetLastError) pncclGetLastError;
 extern __typeof__(ncclMemAlloc) pncclMemAlloc;
 extern __typeof__(ncclMemFree) pncclMemFree;
+extern __typeof__(ncclSetEncryption) pncclSetEncryption;
+extern __typeof__(ncclParamBind) pncclParamBind;
+extern __typeof__(ncclParamGetI8) pncclParamGetI8;
+extern __typeof__(ncclParamGetI16) pncclParamGetI16;
+extern __typeof__(ncclParamGetI32) pncclParamGetI32;
+extern __typeof__(ncclParamGetI64) pncclParamGetI64;
+extern __typeof__(ncclParamGetU8) pncclParamGetU8;
+extern __typeof__(ncclParamGetU16) pncclParamGetU16;
+extern __typeof__(ncclParamGetU32) pncclParamGetU32;
+extern __typeof__(ncclParamGetU64) pncclParamGetU64;
+extern __typeof__(ncclParamGetStr) pncclParamGetStr;
+extern __typeof__(ncclParamGet) pncclParamGet;
+extern __typeof__(ncclParamGetParameter) pncclParamGetParameter;
+extern __typeof__(ncclParamGetAllParameterKeys) pncclParamGetAllParameterKeys;
+extern __typeof__(ncclParamDumpAll) pncclParamDumpAll;
+extern __typeof__(ncclResetDebugInit) pncclResetDebugInit;
 extern __typeof__(ncclGetUniqueId) pncclGetUniqueId;
 extern __typeof__(ncclCommInitRank) pncclCommInitRank;
 extern __typeof__(ncclCommInitRankConfig) pncclCommInitRankConfig;
@@ -307,6 +498,9 @@ extern __typeof__(ncclCommGetAsyncError) pncclCommGetAsyncError;
 extern __typeof__(ncclCommCount) pncclCommCount;
 extern __typeof__(ncclCommCuDevice) pncclCommCuDevice;
 extern __typeof__(ncclCommUserRank) pncclCommUserRank;
+extern __typeof__(ncclCommSuspend) pncclCommSuspend;
+extern __typeof__(ncclCommResume) pncclCommResume;
+extern __typeof__(ncclCommMemStats) pncclCommMemStats;
 extern __typeof__(ncclCommRevoke) pncclCommRevoke;
 extern __typeof__(ncclCommShrink) pncclCommShrink;
 extern __typeof__(ncclCommGetUniqueId) pncclCommGetUniqueId;
@@ -315,6 +509,10 @@ extern __typeof__(ncclCommRegister) pncclCommRegister;
 extern __typeof__(ncclCommDeregister) pncclCommDeregister;
 extern __typeof__(ncclCommWindowRegister) pncclCommWindowRegister;
 extern __typeof__(ncclCommWindowDeregister) pncclCommWindowDeregister;
+extern __typeof__(ncclWinGetUserPtr) pncclWinGetUserPtr;
+extern __typeof__(ncclPutSignal) pncclPutSignal;
+extern __typeof__(ncclSignal) pncclSignal;
+extern __typeof__(ncclWaitSignal) pncclWaitSignal;
 extern __typeof__(ncclRedOpCreatePreMulSum) pncclRedOpCreatePreMulSum;
 extern __typeof__(ncclRedOpDestroy) pncclRedOpDestroy;
 extern __typeof__(ncclAllReduce) pncclAllReduce;
@@ -330,6 +528,14 @@ extern __typeof__(ncclAllToAll) pncclAllToAll;
 extern __typeof__(ncclAlltoAll) pncclAlltoAll;
 extern __typeof__(ncclAllToAllv) pncclAllToAllv;
 extern __typeof__(ncclAlltoAllv) pncclAlltoAllv;
+extern __typeof__(ncclAllReduceConfig) pncclAllReduceConfig;
+extern __typeof__(ncclReduceConfig) pncclReduceConfig;
+extern __typeof__(ncclReduceScatterConfig) pncclReduceScatterConfig;
+extern __typeof__(ncclAllGatherConfig) pncclAllGatherConfig;
+extern __typeof__(ncclBroadcastConfig) pncclBroadcastConfig;
+extern __typeof__(ncclGatherConfig) pncclGatherConfig;
+extern __typeof__(ncclScatterConfig) pncclScatterConfig;
+extern __typeof__(ncclAlltoAllConfig) pncclAlltoAllConfig;
 extern __typeof__(ncclSend) pncclSend;
 extern __typeof__(ncclRecv) pncclRecv;
 extern __typeof__(ncclGroupStart) pncclGroupStart;

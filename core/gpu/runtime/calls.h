@@ -17,7 +17,6 @@ struct tutti_hip_pointer {
 
 #ifndef __HIP_PLATFORM_AMD__
 typedef unsigned hipError_t, hipDeviceAttribute_t, hipStreamCaptureMode, hipStreamCaptureStatus;
-typedef struct ihipEvent_t *hipEvent_t;
 typedef struct ihipGraph *hipGraph_t;
 typedef struct hipGraphNode *hipGraphNode_t;
 typedef struct ihipModule_t *hipModule_t;
