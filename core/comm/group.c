@@ -13,6 +13,7 @@ void tutti_group_init(struct tutti_group *group) {
     *group = (struct tutti_group){.batch.operations = TAILQ_HEAD_INITIALIZER(group->batch.operations),
                                   .members = TAILQ_HEAD_INITIALIZER(group->members),
                                   .children = TAILQ_HEAD_INITIALIZER(group->children),
+                                  .tasks = TAILQ_HEAD_INITIALIZER(group->tasks),
                                   .allocations = TAILQ_HEAD_INITIALIZER(group->allocations)};
 }
 
@@ -21,6 +22,7 @@ void tutti_group_move(struct tutti_group *to, struct tutti_group *from) {
     TAILQ_CONCAT(&to->batch.operations, &from->batch.operations, in_batch);
     TAILQ_CONCAT(&to->members, &from->members, node);
     TAILQ_CONCAT(&to->children, &from->children, node);
+    TAILQ_CONCAT(&to->tasks, &from->tasks, node);
     TAILQ_CONCAT(&to->allocations, &from->allocations, node);
     to->older_members = from->older_members;
     from->older_members = NULL;
@@ -63,14 +65,19 @@ struct tutti_member *tutti_group_enlist(struct tutti_group *group, ncclComm_t co
     return member;
 }
 
-ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const struct tutti_operation *operation) {
-    struct tutti_member *member = tutti_group_enlist(group, comm);
-    struct tutti_operation *copy = member ? tutti_group_allocate(group, sizeof *copy) : NULL;
-    if (!copy)
-        return ncclSystemError;
+static ncclResult_t use_member(struct tutti_member *member) {
     if (member->is_new)
         return TUTTI_FAIL(ncclInvalidArgument, "a communicator cannot be used in the group that makes it");
     member->has_operations = true;
+    return ncclSuccess;
+}
+
+ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const struct tutti_operation *operation) {
+    struct tutti_member *member = tutti_group_enlist(group, comm);
+    struct tutti_operation *copy = member ? tutti_group_allocate(group, sizeof *copy) : NULL;
+    ncclResult_t result = copy ? use_member(member) : ncclSystemError;
+    if (result)
+        return result;
     if (!member->first_sequence)
         member->first_sequence = operation->sequence;
     *copy = *operation;
@@ -78,6 +85,29 @@ ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const s
     if (tutti_is_with_self(copy, comm->rank))
         TAILQ_INSERT_TAIL(&member->with_self, copy, in_scheduler);
     return ncclSuccess;
+}
+
+ncclResult_t tutti_group_add_task(struct tutti_group *group, struct tutti_group_task *task) {
+    struct tutti_member *member = tutti_group_enlist(group, task->comm);
+    ncclResult_t result = member ? use_member(member) : ncclSystemError;
+    if (!result)
+        TAILQ_INSERT_TAIL(&group->tasks, task, node);
+    return result;
+}
+
+ncclResult_t tutti_group_finish_tasks(struct tutti_group *group, ncclResult_t result) {
+    for (struct tutti_group_task *task; (task = TUTTI_POP(&group->tasks, node));) {
+        ncclComm_t comm = task->comm;
+        const bool is_open = tutti_comm_try_keep_open(comm);
+        if (!is_open && !result)
+            result = TUTTI_FAIL(ncclRemoteError, "another thread has aborted the communicator");
+        ncclResult_t outcome = result;
+        task->finish(task, &outcome);
+        result = result ? result : outcome;
+        if (is_open)
+            tutti_comm_allow_close(comm);
+    }
+    return result;
 }
 
 /* The earlier operation of a pair carries out the copy. */
@@ -152,6 +182,7 @@ void tutti_group_discard(struct tutti_group *group, ncclResult_t result, const c
         tutti_group_acknowledge_failures(group);
     }
     tutti_group_fail_new_members(group, result, reason);
+    tutti_group_finish_tasks(group, result);
     tutti_group_clear(group);
 }
 

@@ -1,5 +1,5 @@
 /* A group holds the calls between ncclGroupStart and ncclGroupEnd: a batch of operations, the communicators that they
- * use, and the children that are to be made. The group owns their memory, and submit.h runs them. */
+ * use, the children that are to be made, and tasks. The group owns their memory, and submit.h runs them. */
 #ifndef TUTTI_COMM_GROUP_H
 #define TUTTI_COMM_GROUP_H
 
@@ -16,11 +16,24 @@ struct tutti_member {
     struct tutti_operations with_self; /* its messages to itself, linked by in_scheduler */
 };
 
+/* A task is the local part of a call that exchanges data through the group's operations. It is in memory from
+ * tutti_group_allocate. */
+struct tutti_group_task {
+    TAILQ_ENTRY(tutti_group_task) node;
+    ncclComm_t comm;
+    /* Is called once, in the order of adding, when the group's operations have ended or the group is discarded. That
+     * may be on a background thread. *result is the group's result so far, and the task may report an error there. In
+     * the background, that error ends the group's communicators. The communicator is open unless *result is an error.
+     */
+    void (*finish)(struct tutti_group_task *task, ncclResult_t *result);
+};
+
 struct tutti_group {
     struct tutti_batch batch;
     TAILQ_HEAD(, tutti_member) members; /* newest first */
     void *older_members;                /* a tsearch tree of all but the first, so that a group with one needs none */
     TAILQ_HEAD(tutti_children, tutti_child) children;
+    TAILQ_HEAD(, tutti_group_task) tasks;
     TAILQ_HEAD(, tutti_allocation) allocations;
 };
 
@@ -33,6 +46,10 @@ void *tutti_group_allocate(struct tutti_group *group, size_t size);
 struct tutti_member *tutti_group_enlist(struct tutti_group *group, ncclComm_t comm);
 /* Adds a copy of the operation to the group. */
 ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const struct tutti_operation *operation);
+/* The caller has set the task's `comm` and `finish`. After an error, `finish` is not called. */
+ncclResult_t tutti_group_add_task(struct tutti_group *group, struct tutti_group_task *task);
+/* Takes the group's result so far, and returns it as the tasks have left it. */
+ncclResult_t tutti_group_finish_tasks(struct tutti_group *group, ncclResult_t result);
 /* Merges each send of a rank to itself with the matching receive, into one copy. A failure discards the group. */
 ncclResult_t tutti_group_pair_with_self(struct tutti_group *group);
 

@@ -43,6 +43,8 @@ const char *tutti_request_find_obstacle(const struct tutti_group *group) {
     const struct tutti_member *member = TAILQ_FIRST(&group->members);
     if (!TAILQ_EMPTY(&group->children) || (member && (TAILQ_NEXT(member, node) || member->is_new)))
         return "makes a communicator, or uses more than one";
+    if (!TAILQ_EMPTY(&group->tasks))
+        return "has a call that changes the communicator";
     TUTTI_FOR_EACH (operation, &group->batch.operations, in_batch)
         if (operation->on_gpu)
             return "has a buffer that the GPU knows";

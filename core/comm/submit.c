@@ -61,7 +61,10 @@ static ncclResult_t carry_out(struct tutti_group *group, bool in_background) {
     ncclResult_t result = run_operations(group);
     if (result && in_background)
         tutti_group_fail_old_members(group, result, tutti_last_error());
-    result = tutti_children_make(group, result);
+    const ncclResult_t before_tasks = tutti_children_make(group, result);
+    result = tutti_group_finish_tasks(group, before_tasks);
+    if (result && !before_tasks && in_background)
+        tutti_group_fail_old_members(group, result, tutti_last_error());
     if (result)
         tutti_group_fail_new_members(group, result, tutti_last_error());
     return result;
@@ -119,7 +122,7 @@ static ncclResult_t run(struct tutti_group *group) {
         return (result = tutti_request_submit(group, &request, NULL, NULL)) ? result : tutti_request_wait(request);
     if ((result = tutti_group_pair_with_self(group)))
         return result;
-    bool in_background = !TAILQ_EMPTY(&group->children), leaves_joins = false;
+    bool in_background = !TAILQ_EMPTY(&group->children) || !TAILQ_EMPTY(&group->tasks), leaves_joins = false;
     TUTTI_FOR_EACH (member, &group->members, node) {
         in_background &= !member->comm->options.blocking || (member->is_new && member->awaited);
         leaves_joins |= member->is_new && !member->awaited;
