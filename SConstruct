@@ -8,6 +8,7 @@ import subprocess
 from SCons.Script import (
     ARGUMENTS,
     COMMAND_LINE_TARGETS,
+    Action,
     BoolVariable,
     Dir,
     EnumVariable,
@@ -29,6 +30,7 @@ sanitizer = ARGUMENTS.get("sanitize", "none")
 options = Variables(None, ARGUMENTS)
 options.AddVariables(
     ("prefix", "where `scons install` puts Tutti", "/usr/local"),
+    ("DESTDIR", "a folder to put before the prefix, to stage a package", os.environ.get("DESTDIR", "")),
     ("out", "the output folder", "build" if sanitizer == "none" else f"build/{sanitizer}"),
     EnumVariable("sanitize", "the sanitizer; address includes undefined", "none", list(SANITIZERS)),
     BoolVariable("werror", "treat warnings as errors", False),
@@ -92,11 +94,23 @@ def has_header(name: str) -> bool:
 
 def record_options() -> list:
     """Lets a test repeat this build elsewhere, and find its objects up to date."""
-    words = [shlex.quote(f"{name}={value}") for name, value in ARGUMENTS.items() if name not in ("out", "prefix")]
+    places = ("out", "prefix", "DESTDIR")
+    words = [shlex.quote(f"{name}={value}") for name, value in ARGUMENTS.items() if name not in places]
     return env.Textfile("$OUT/tests/options.txt", [env.Value(" ".join(words))])
 
 
-Export("has_header")
+def make_link(target: list, source: list, env) -> None:
+    os.symlink(source[0].name, target[0].abspath)
+
+
+def link_beside(link, file) -> list:
+    """Makes a symbolic link to a file in the same folder. `scons install` keeps it a link."""
+    built = env.Command(link, file, Action(make_link, "link $TARGET"))
+    built[0].attributes.linked_name = built[0].sources[0].name
+    return built
+
+
+Export("has_header", "link_beside")
 socket_objects, plugins = folder("plugins")
 common_objects, gpu_objects, host_only_objects = folder("core")
 common_objects += folder("kernels") + socket_objects
@@ -113,14 +127,12 @@ else:
     if "tests" in COMMAND_LINE_TARGETS:
         Exit(2)
 env.Alias("compile-commands", env.CompilationDatabase("$OUT/compile_commands.json"))
-prefix = Dir("#").Dir(env["prefix"])  # env.Dir would expand a $ in the name
-
-
-def link_beside(target: list, source: list, env) -> None:
-    os.symlink(os.readlink(source[0].abspath), target[0].abspath)
-
-
+# A package is staged under DESTDIR, and later unpacked at the prefix. env.Dir would expand a $ in the name.
+destination = Dir("#").Dir(os.path.abspath(os.path.expanduser(env["DESTDIR"]) + env["prefix"]))
 for built in product:
-    installed = prefix.File(out.rel_path(built))
-    is_link = built.name == "librccl.so"
-    env.Alias("install", env.Command(installed, built, link_beside) if is_link else env.InstallAs(installed, built))
+    installed = destination.File(out.rel_path(built))
+    linked_name = getattr(built.attributes, "linked_name", None)
+    if linked_name:
+        env.Alias("install", link_beside(installed, installed.dir.File(linked_name)))
+    else:
+        env.Alias("install", env.InstallAs(installed, built))
