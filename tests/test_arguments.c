@@ -35,13 +35,13 @@ static void values_are_rccls(void **state) {
         {sizeof(ncclUniqueId), 128},
         {sizeof(ncclSimInfo_t), 24},
         {NCCL_VERSION(2, 8, 4), 2804},
-        {NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH), 22707},
+        {NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH), 23004},
     };
     for (size_t i = 0; i < sizeof values / sizeof *values; i++)
         assert_int_equal(values[i][0], values[i][1]);
     int version = 0;
     assert_ok(ncclGetVersion(&version));
-    assert_int_equal(version, 22707);
+    assert_int_equal(version, 23004);
     for (int result = 0; result < ncclNumResults; result++)
         assert_string_not_equal(ncclGetErrorString(result), ncclGetErrorString(result + 1));
     assert_string_equal(ncclGetErrorString(-1), "unknown result code");

@@ -14,7 +14,7 @@ static void it_shows_the_version_and_the_hardware(void **state) {
     struct outcome outcome = run_info("");
     assert_succeeded(outcome);
     assert_string_equal(outcome.err, "");
-    assert_contains(outcome.out, "Tutti " TUTTI_VERSION ", with the API of RCCL 2.27.7\n");
+    assert_contains(outcome.out, "Tutti " TUTTI_VERSION ", with the API of RCCL 2.30.4\n");
     assert_contains(outcome.out, format_text("CPU kernels\n %s (in use)\n", tutti_cpu_kernels_at(0)->name));
     assert_contains(outcome.out, "\nGPUs");
 }

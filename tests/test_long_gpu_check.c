@@ -69,7 +69,7 @@ static void gpu_check_passes_from_one_prebuilt_file_and_can_fail(void **state) {
     assert_contains(report, "  0:    - xGMI\n");
     assert_contains(report, "  HIP 6.0.32831\n");
     assert_contains(report, "Rank 0's GPU is a gfx942, which copies ");
-    assert_contains(report, "on 2 ranks. The other library is Tutti's drop-in 2.27.7.");
+    assert_contains(report, "on 2 ranks. The other library is Tutti's drop-in 2.30.4.");
     assert_string_equal(first_race_row(), "AllReduce 256 T T T T T T\n");
 }
 

@@ -31,11 +31,15 @@ struct tutti_options {
     int max_ctas; /* 0 if not given */
     int timeout;  /* -1 if not given */
     bool host_only;
+    bool forgoes_graph_mixing;     /* the program has promised not to mix graphs with other calls */
+    int rma_contexts, rma_signals; /* for one-sided calls; either may be 0 */
+    bool rma_eager;
     char net_name[64], comm_name[64]; /* empty if not given */
 };
 
 static inline struct tutti_options tutti_default_options(const struct tutti_ras_table *ras) {
-    return (struct tutti_options){ras, .blocking = true, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF, .timeout = -1};
+    return (struct tutti_options){ras,           .blocking = true,  .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF,
+                                  .timeout = -1, .rma_contexts = 1, .rma_signals = 1};
 }
 
 /* These check a struct of any version, and copy its fields. If `given` is null, the options stay as they are. */

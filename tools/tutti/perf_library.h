@@ -18,7 +18,7 @@
 
 struct library {
     bool is_loaded;
-    char name[48]; /* with its version, such as "NCCL 2.27.7" */
+    char name[48]; /* with its version, such as "NCCL 2.30.4" */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarations */
 #define DECLARE_FUNCTION(function) __typeof__(function) *function;
     LIBRARY_FUNCTIONS(DECLARE_FUNCTION) /* null where a loaded library lacks one */
