@@ -5,6 +5,8 @@
 
 #include "rccl/rccl.h"
 
+#include <stdbool.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -29,6 +31,99 @@ int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank);
 ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **outPtr);
 ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int lsaRank, void **outPtr);
 
+/* ---- Properties ---- */
+
+typedef enum {
+    NCCL_GIN_TYPE_NONE = 0,
+    NCCL_GIN_TYPE_PROXY = 2,
+    NCCL_GIN_TYPE_GDAKI = 3,
+    NCCL_GIN_TYPE_GPI = 4,
+    NCCL_GIN_TYPE_EFA_GDA = 5,
+    NCCL_GIN_MAX_TYPES = 6
+} ncclGinType_t;
+
+typedef enum {
+    NCCL_GIN_CONNECTION_NONE,
+    NCCL_GIN_CONNECTION_FULL,
+    NCCL_GIN_CONNECTION_RAIL,
+    NCCL_GIN_CONNECTION_CUSTOM_STRIDE
+} ncclGinConnectionType_t;
+
+/* Start from NCCL_COMM_PROPERTIES_INITIALIZER. Tutti sets the fields that have no comment to 0. */
+typedef struct ncclCommProperties {
+    size_t size;          /* set by the initializer */
+    unsigned int magic;   /* set by the initializer */
+    unsigned int version; /* set by the initializer */
+    int rank;             /* as from ncclCommUserRank */
+    int nRanks;           /* as from ncclCommCount */
+    int cudaDev;          /* as from ncclCommCuDevice */
+    int nvmlDev;          /* the same number */
+    bool deviceApiSupport;
+    bool multimemSupport;
+    ncclGinType_t ginType;
+    int nLsaTeams;       /* the number of hosts */
+    bool hostRmaSupport; /* true, unless the config's numRmaCtx or numRmaSig is 0 */
+    ncclGinType_t railedGinType;
+    uint64_t commHash; /* the same on all ranks */
+    int ginMinStride;
+    ncclGinConnectionType_t ginConnectionType;
+    bool ginSupport[64];
+    size_t devCommRuntimeVersionSize;
+    bool cftSupport;
+    bool cftMulticastSupport;
+    bool cftCountedSupport;
+} ncclCommProperties_t;
+
+#define NCCL_COMM_PROPERTIES_INITIALIZER                                                                               \
+    { sizeof(ncclCommProperties_t), NCCL_API_MAGIC, NCCL_VERSION_CODE }
+
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *props);
+
+/* ---- What Tutti does not support ---- */
+
+typedef struct ncclMultimemHandle {
+    void *mcBasePtr;
+} ncclMultimemHandle_t;
+typedef enum { NCCL_CFT_TEAM_FLAT, NCCL_CFT_TEAM_HIER_MULTIMEM, NCCL_CFT_TEAM_HIER_LSA } ncclCftTeamMode_t;
+typedef uint32_t ncclCftLeId;
+typedef struct ncclDevComm ncclDevComm_t;
+typedef struct ncclDevCommRequirements ncclDevCommRequirements_t;
+typedef struct ncclDevResourceRequirements ncclDevResourceRequirements_t;
+typedef struct ncclLsaBarrierHandle ncclLsaBarrierHandle_t;
+typedef struct ncclGinBarrierHandle ncclGinBarrierHandle_t;
+typedef struct ncclLLA2AHandle ncclLLA2AHandle_t;
+typedef struct ncclGinOutboxHandle ncclGinOutboxHandle;
+typedef struct ncclGinInboxA2AHandle ncclGinInboxA2AHandle;
+
+/* These succeed and give null, which says that there is no multicast. */
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **outPtr);
+ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t window, size_t offset, ncclMultimemHandle_t multimem,
+                                          void **outPtr);
+/* These give a team of the caller alone. */
+ncclTeam_t ncclTeamCft(ncclComm_t comm, ncclCftTeamMode_t mode);
+ncclTeam_t ncclTeamCftMultimem(ncclComm_t comm);
+/* Returns the slots of 8 bytes that the elements take. */
+int ncclLLA2ACalcSlots(int maxElts, int maxEltSize);
+
+/* The rest return ncclInvalidUsage. */
+ncclResult_t ncclGetMultimemDeviceLeInfo(ncclWindow_t window, size_t offset, ncclCftLeId *leId, size_t *leOffset);
+ncclResult_t ncclGetCftDeviceLeInfo(ncclWindow_t window, size_t offset, int peerCft, ncclTeam_t cftTeam,
+                                    ncclCftLeId *leId, size_t *leOffset);
+ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t window, size_t offset, int peerWorld, ncclCftLeId *leId,
+                                     size_t *leOffset);
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t *reqs, ncclDevComm_t *outDevComm);
+ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t *devComm);
+ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam_t team, int nBarriers, ncclLsaBarrierHandle_t *outHandle,
+                                             ncclDevResourceRequirements_t *outReq);
+ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int nBarriers,
+                                             ncclGinBarrierHandle_t *outHandle, ncclDevResourceRequirements_t *outReq);
+ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle_t *outHandle,
+                                        ncclDevResourceRequirements_t *outReq);
+ncclResult_t ncclGinOutboxCreateRequirement(int nBlocks, int size_log2, ncclGinOutboxHandle *outHandle,
+                                            ncclDevResourceRequirements_t *outReq);
+ncclResult_t ncclGinInboxA2ACreateRequirement(ncclTeam_t peers, int nBlocks, int size_log2,
+                                              ncclGinInboxA2AHandle *outHandle, ncclDevResourceRequirements_t *outReq);
+
 extern __typeof__(ncclTeamWorld) pncclTeamWorld;
 extern __typeof__(ncclTeamLsa) pncclTeamLsa;
 extern __typeof__(ncclTeamRail) pncclTeamRail;
@@ -36,6 +131,22 @@ extern __typeof__(ncclTeamRankToWorld) pncclTeamRankToWorld;
 extern __typeof__(ncclTeamRankToLsa) pncclTeamRankToLsa;
 extern __typeof__(ncclGetPeerDevicePointer) pncclGetPeerDevicePointer;
 extern __typeof__(ncclGetLsaDevicePointer) pncclGetLsaDevicePointer;
+extern __typeof__(ncclCommQueryProperties) pncclCommQueryProperties;
+extern __typeof__(ncclGetLsaMultimemDevicePointer) pncclGetLsaMultimemDevicePointer;
+extern __typeof__(ncclGetMultimemDevicePointer) pncclGetMultimemDevicePointer;
+extern __typeof__(ncclTeamCft) pncclTeamCft;
+extern __typeof__(ncclTeamCftMultimem) pncclTeamCftMultimem;
+extern __typeof__(ncclGetMultimemDeviceLeInfo) pncclGetMultimemDeviceLeInfo;
+extern __typeof__(ncclGetCftDeviceLeInfo) pncclGetCftDeviceLeInfo;
+extern __typeof__(ncclGetPeerDeviceLeInfo) pncclGetPeerDeviceLeInfo;
+extern __typeof__(ncclDevCommCreate) pncclDevCommCreate;
+extern __typeof__(ncclDevCommDestroy) pncclDevCommDestroy;
+extern __typeof__(ncclLsaBarrierCreateRequirement) pncclLsaBarrierCreateRequirement;
+extern __typeof__(ncclGinBarrierCreateRequirement) pncclGinBarrierCreateRequirement;
+extern __typeof__(ncclLLA2ACreateRequirement) pncclLLA2ACreateRequirement;
+extern __typeof__(ncclGinOutboxCreateRequirement) pncclGinOutboxCreateRequirement;
+extern __typeof__(ncclGinInboxA2ACreateRequirement) pncclGinInboxA2ACreateRequirement;
+extern __typeof__(ncclLLA2ACalcSlots) pncclLLA2ACalcSlots;
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -65,7 +65,7 @@ static void call_badly(struct rank *self) {
     assert_invalid(ncclAllGather(in, out, (size_t)1 << 62, ncclInt32, comm, NULL), "can hold");
     assert_invalid(ncclAllReduce(in, in + 1, 4, ncclInt32, ncclSum, comm, NULL), "overlap");
     assert_invalid(ncclAllGather(out + 1, out, 4, ncclInt32, comm, NULL), "not in place");
-    assert_invalid(ncclReduceScatter(in, in + (self->rank ? 0 : 4), 4, ncclInt32, ncclSum, comm, NULL), "not in place");
+    assert_invalid(ncclReduceScatter(in, in + 2, 4, ncclInt32, ncclSum, comm, NULL), "not in place");
     assert_invalid(ncclAllReduce(in, (char *)out + 1, 4, ncclInt32, ncclSum, comm, NULL), "not aligned for int32");
     assert_invalid(ncclAllReduceWithBias(in, out, 4, ncclInt32, ncclSum, comm, NULL, NULL), "acc is null");
     assert_invalid(ncclAllReduceWithBias(in, out, 4, ncclInt32, ncclSum, comm, NULL, out + 3), "acc overlaps recvbuff");
@@ -139,7 +139,6 @@ static void init_badly(struct rank *self) {
     assert_invalid(ncclCommInitRank(&comm, 1, self->id, 0), "TUTTI_TIMEOUT=soon");
     unsetenv("TUTTI_TIMEOUT");
     assert_ok(ncclCommInitRank(&self->comm, 1, self->id, 0));
-    assert_invalid(ncclCommSplit(self->comm, -2, 0, &comm, NULL), "color -2");
     assert_invalid(ncclCommSplit(self->comm, 0, 0, NULL, NULL), "newcomm is null");
     assert_comm_works(self->comm);
 }

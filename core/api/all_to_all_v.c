@@ -65,6 +65,14 @@ static bool is_in_place(const struct tutti_operation *operation, size_t nranks) 
     return operation->input == operation->output;
 }
 
+/* The arrays are the group's copies. */
+static void convert_shares_to_bytes(const struct tutti_shares *shares, size_t nranks, ncclDataType_t type) {
+    for (size_t peer = 0; peer < nranks; peer++) {
+        ((size_t *)shares->counts)[peer] <<= tutti_type_log2(type);
+        ((size_t *)shares->offsets)[peer] <<= tutti_type_log2(type);
+    }
+}
+
 static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, struct tutti_operation *operation) {
     struct tutti_call *call = &operation->call;
     size_t nranks = (size_t)comm->nranks;
@@ -91,6 +99,9 @@ static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, s
         operation->output = NULL;
     call->in_place = tutti_extents_overlap(input, output) && is_in_place(operation, nranks);
     operation->copies_input = tutti_extents_overlap(input, output) && !call->in_place;
+    convert_shares_to_bytes(&call->sent, nranks, call->type);
+    convert_shares_to_bytes(&call->received, nranks, call->type);
+    tutti_convert_to_bytes(operation);
     return tutti_place_call(function, comm, operation);
 }
 

@@ -55,4 +55,14 @@ static inline bool tutti_extents_overlap(struct tutti_extent a, struct tutti_ext
     return tutti_max(a.start, b.start) < tutti_min(a.end, b.end);
 }
 
+/* Starts the initialiser of an operation, in a function that has a parameter `datatype`. */
+#define TUTTI_CALL(kind, ...) .call = {.collective = (kind), .type = datatype, __VA_ARGS__}
+
+/* Checks and submits a collective whose blocks are of one size. `config` may be null. */
+ncclResult_t tutti_submit_collective(const char *function, struct tutti_operation *operation, ncclComm_t comm,
+                                     hipStream_t stream, const ncclCollConfig_t *config);
+/* Checks a config, and applies it to an operation that has been placed. */
+ncclResult_t tutti_configure_call(const char *function, ncclComm_t comm, const ncclCollConfig_t *given,
+                                  struct tutti_operation *operation);
+
 #endif

@@ -29,3 +29,18 @@ const char *pncclGetLastError(ncclComm_t comm) {
     return tutti_last_error();
 }
 TUTTI_EXPORT(ncclGetLastError);
+
+/* A null config asks for no encryption, as in NCCL. */
+ncclResult_t pncclSetEncryption(const ncclEncryptionConfig_t *config) {
+    if (!config)
+        return ncclSuccess;
+    if (config->size < offsetof(ncclEncryptionConfig_t, psk) || config->magic != NCCL_API_MAGIC)
+        return TUTTI_FAIL(ncclInvalidArgument,
+                          "ncclSetEncryption: the config was not initialised with NCCL_ENCRYPTION_CONFIG_INITIALIZER");
+    if (config->mode == NCCL_ENCRYPTION_MODE_NONE)
+        return ncclSuccess;
+    return TUTTI_FAIL(config->mode == NCCL_ENCRYPTION_MODE_PSK ? ncclInvalidUsage : ncclInvalidArgument,
+                      "ncclSetEncryption: mode %d is not supported: Tutti sends everything as plain text",
+                      config->mode);
+}
+TUTTI_EXPORT(ncclSetEncryption);

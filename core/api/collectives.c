@@ -26,6 +26,20 @@ static bool is_in_place(struct tutti_extent input, struct tutti_extent output, i
     return output.start == input.start + (input_size > output_size ? (size_t)rank * output_size : 0);
 }
 
+/* NCCL's rings read a chunk of each block before they write that chunk of any. So its manual notwithstanding, the
+ * smaller buffer may be any block of the larger, and programs pass one pointer for both. */
+static ncclResult_t allow_other_block(const char *function, struct tutti_extent input, struct tutti_extent output,
+                                      struct tutti_operation *operation) {
+    const size_t input_size = input.end - input.start, output_size = output.end - output.start;
+    const size_t distance = tutti_max(input.start, output.start) - tutti_min(input.start, output.start);
+    if (distance % tutti_min(input_size, output_size))
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: sendbuff and recvbuff overlap, but are not in place", function);
+    operation->call.in_place = false;
+    operation->copies_input = input_size < output_size;
+    operation->copies_output = input_size > output_size;
+    return ncclSuccess;
+}
+
 static ncclResult_t check_buffers(const char *function, ncclComm_t comm, struct tutti_operation *operation) {
     struct tutti_call *call = &operation->call;
     struct tutti_extent input, output, bias = {0};
@@ -46,9 +60,11 @@ static ncclResult_t check_buffers(const char *function, ncclComm_t comm, struct 
     if (tutti_extents_overlap(bias, output))
         return TUTTI_FAIL(ncclInvalidArgument, "%s: acc overlaps recvbuff", function);
     call->in_place = tutti_extents_overlap(input, output);
-    if (call->in_place && !is_in_place(input, output, comm->rank))
-        return TUTTI_FAIL(ncclInvalidArgument, "%s: sendbuff and recvbuff overlap, but are not in place for rank %d",
-                          function, comm->rank);
+    if (call->in_place && !is_in_place(input, output, comm->rank) &&
+        (result = allow_other_block(function, input, output, operation)))
+        return result;
+    if (!tutti_reduces(call->collective))
+        tutti_convert_to_bytes(operation);
     if (input.start == input.end)
         operation->input = NULL;
     if (output.start == output.end)
@@ -77,8 +93,8 @@ static ncclResult_t resolve_operator(const char *function, ncclComm_t comm, stru
     return ncclSuccess;
 }
 
-static ncclResult_t submit(const char *function, struct tutti_operation *operation, ncclComm_t comm,
-                           hipStream_t stream) {
+ncclResult_t tutti_submit_collective(const char *function, struct tutti_operation *operation, ncclComm_t comm,
+                                     hipStream_t stream, const ncclCollConfig_t *config) {
     ncclResult_t result = tutti_check_call(function, comm, stream, operation);
     if (!result)
         result = check_rank(function, "root", operation->call.root, comm);
@@ -86,87 +102,88 @@ static ncclResult_t submit(const char *function, struct tutti_operation *operati
         result = resolve_operator(function, comm, operation);
     if (!result)
         result = check_buffers(function, comm, operation);
+    if (config && !result)
+        result = tutti_configure_call(function, comm, config, operation);
     return tutti_submit(comm, operation, result);
 }
 
-#define CALL(kind, ...) .call = {.collective = (kind), .type = datatype, __VA_ARGS__}
-
 ncclResult_t pncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                             ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), .input = sendbuff,
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), .input = sendbuff,
                                         .output = recvbuff};
-    return submit("ncclAllReduce", &operation, comm, stream);
+    return tutti_submit_collective("ncclAllReduce", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclAllReduce);
 
 ncclResult_t pncclAllReduceWithBias(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                                     ncclRedOp_t op, ncclComm_t comm, hipStream_t stream, const void *acc) {
-    struct tutti_operation operation = {CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op, .has_bias = true),
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op, .has_bias = true),
                                         .input = sendbuff, .output = recvbuff, .bias = acc};
-    return submit("ncclAllReduceWithBias", &operation, comm, stream);
+    return tutti_submit_collective("ncclAllReduceWithBias", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclAllReduceWithBias);
 
 ncclResult_t pncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                          int root, ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root),
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root),
                                         .input = sendbuff, .output = recvbuff};
-    return submit("ncclReduce", &operation, comm, stream);
+    return tutti_submit_collective("ncclReduce", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclReduce);
 
 ncclResult_t pncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
                                 ncclRedOp_t op, ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op),
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op),
                                         .input = sendbuff, .output = recvbuff};
-    return submit("ncclReduceScatter", &operation, comm, stream);
+    return tutti_submit_collective("ncclReduceScatter", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclReduceScatter);
 
 ncclResult_t pncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
                             ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_ALL_GATHER, .count = sendcount), .input = sendbuff,
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_GATHER, .count = sendcount), .input = sendbuff,
                                         .output = recvbuff};
-    return submit("ncclAllGather", &operation, comm, stream);
+    return tutti_submit_collective("ncclAllGather", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclAllGather);
 
 ncclResult_t pncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                             ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = sendbuff,
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = sendbuff,
                                         .output = recvbuff};
-    return submit("ncclBroadcast", &operation, comm, stream);
+    return tutti_submit_collective("ncclBroadcast", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclBroadcast);
 
 ncclResult_t pncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
                         hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = buff,
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = buff,
                                         .output = buff};
-    return submit("ncclBcast", &operation, comm, stream);
+    return tutti_submit_collective("ncclBcast", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclBcast);
 
 ncclResult_t pncclGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
                          ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_GATHER, .count = sendcount, .root = root), .input = sendbuff,
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_GATHER, .count = sendcount, .root = root), .input = sendbuff,
                                         .output = recvbuff};
-    return submit("ncclGather", &operation, comm, stream);
+    return tutti_submit_collective("ncclGather", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclGather);
 
 ncclResult_t pncclScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype, int root,
                           ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_SCATTER, .count = recvcount, .root = root), .input = sendbuff,
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_SCATTER, .count = recvcount, .root = root), .input = sendbuff,
                                         .output = recvbuff};
-    return submit("ncclScatter", &operation, comm, stream);
+    return tutti_submit_collective("ncclScatter", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclScatter);
 
 ncclResult_t pncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
                            hipStream_t stream) {
-    struct tutti_operation operation = {CALL(TUTTI_ALL_TO_ALL, .count = count), .input = sendbuff, .output = recvbuff};
-    return submit("ncclAllToAll", &operation, comm, stream);
+    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_TO_ALL, .count = count), .input = sendbuff,
+                                        .output = recvbuff};
+    return tutti_submit_collective("ncclAllToAll", &operation, comm, stream, NULL);
 }
 TUTTI_EXPORT(ncclAllToAll);
 
@@ -183,14 +200,16 @@ static ncclResult_t submit_message(const char *function, struct tutti_operation 
         result = tutti_check_buffer(function, operation->sends ? "sendbuff" : "recvbuff",
                                     operation->sends ? operation->input : operation->output, operation->call.count, 1,
                                     operation->call.type, &extent);
-    if (!result)
+    if (!result) {
+        tutti_convert_to_bytes(operation);
         result = tutti_place_call(function, comm, operation);
+    }
     return tutti_submit(comm, operation, result);
 }
 
 ncclResult_t pncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                        hipStream_t stream) {
-    struct tutti_operation send = {CALL(TUTTI_SEND_RECV, .count = count), .input = sendbuff, .peer = peer,
+    struct tutti_operation send = {TUTTI_CALL(TUTTI_SEND_RECV, .count = count), .input = sendbuff, .peer = peer,
                                    .sends = true};
     return submit_message("ncclSend", &send, comm, stream);
 }
@@ -198,7 +217,7 @@ TUTTI_EXPORT(ncclSend);
 
 ncclResult_t pncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                        hipStream_t stream) {
-    struct tutti_operation receive = {CALL(TUTTI_SEND_RECV, .count = count), .output = recvbuff, .peer = peer};
+    struct tutti_operation receive = {TUTTI_CALL(TUTTI_SEND_RECV, .count = count), .output = recvbuff, .peer = peer};
     return submit_message("ncclRecv", &receive, comm, stream);
 }
 TUTTI_EXPORT(ncclRecv);

@@ -38,7 +38,9 @@ ncclResult_t tuttiRequestWait(tuttiRequest_t request) {
 ncclResult_t pncclGroupSimulateEnd(ncclSimInfo_t *simInfo) {
     const ncclSimInfo_t model = NCCL_SIM_INFO_INITIALIZER;
     ncclResult_t result = check_open("ncclGroupSimulateEnd");
-    if (!result && (!simInfo || simInfo->magic != model.magic || simInfo->size < sizeof model))
+    if (!result && !simInfo) /* NCCL then runs the group */
+        return tutti_group_leave(ncclSuccess);
+    if (!result && (simInfo->magic != model.magic || simInfo->size < sizeof model))
         return tutti_group_leave(TUTTI_FAIL(
             ncclInvalidArgument, "ncclGroupSimulateEnd: simInfo was not initialised with NCCL_SIM_INFO_INITIALIZER"));
     return result ? result : tutti_group_leave_simulated(&simInfo->estimatedTime);

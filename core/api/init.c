@@ -75,7 +75,7 @@ ncclResult_t pncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
     const struct tutti_options options = tutti_default_options(&tutti_ras);
     struct tutti_group *group = tutti_group_enter();
     ncclResult_t result = tutti_check_pointer(comm, "ncclCommInitAll", "comm");
-    if (result || (result = check_size("ncclCommInitAll", ndev)))
+    if (result || !ndev || (result = check_size("ncclCommInitAll", ndev)))
         return tutti_group_leave(result);
     for (int rank = 0; rank < ndev; rank++) {
         comm[rank] = NULL;
@@ -91,9 +91,6 @@ static ncclResult_t check_split(struct tutti_group *group, ncclComm_t parent, in
                                 const ncclConfig_t *config) {
     struct tutti_options options = parent->options;
     uint32_t number = tutti_split_number(parent);
-    if (color < 0 && color != NCCL_SPLIT_NOCOLOR)
-        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommSplit: color %d is negative, and not NCCL_SPLIT_NOCOLOR",
-                          color);
     ncclResult_t result = tutti_check_pointer(child, "ncclCommSplit", "newcomm");
     return result || (result = tutti_options_read(config, &options))
                ? result

@@ -15,6 +15,12 @@ struct tutti_backend {
     int device;                    /* its number, or -1 */
 };
 
+/* This says how a device runs a collective. */
+struct tutti_launch_shape {
+    uint32_t channels;
+    bool is_ll;
+};
+
 struct tutti_backend_table {
     /* Leaves *created null if there is nothing to run on. `device` is -1 for the current one; `max_ctas` may be 0. */
     ncclResult_t (*create)(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created);
@@ -45,6 +51,10 @@ struct tutti_backend_table {
     void (*describe)(const struct tutti_backend *backend, struct tutti_peer_info *info);
     /* Looks at an operation's buffers and its stream, and makes itself the operation's back end if they are its own. */
     ncclResult_t (*place)(struct tutti_backend *backend, const char *function, struct tutti_operation *operation);
+    /* Says how a call with this plan would run. It changes nothing. */
+    ncclResult_t (*find_shape)(const struct tutti_backend *backend, const struct tutti_call *call,
+                               const struct tutti_plan *plan, struct tutti_launch_shape *shape);
+    ncclResult_t (*record_event)(struct tutti_backend *backend, hipEvent_t event, hipStream_t stream);
     /* Prepares a region that has just been added to the communicator's registry. */
     ncclResult_t (*register_buffer)(struct tutti_backend *backend, struct tutti_region *region);
     /* Makes sure that a failure on the device shows in the communicator's health. Any thread may call it. */

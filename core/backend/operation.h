@@ -21,11 +21,16 @@ struct tutti_operation {
     void (*prepare)(void *argument);
     void *argument;
     hipStream_t stream;
+    hipEvent_t launch_event; /* may be null. It is recorded just before the kernel. */
+    uint64_t profiler_tag;
     int peer; /* of a send or a receive */
     bool sends;
-    bool skipped;      /* it is empty, and only takes its place in the order of calls */
-    bool copies_input; /* its buffers overlap in a way that no plan handles, so the back end sends from a copy */
-    bool on_gpu, fnuz; /* for its signature */
+    bool skipped; /* it is empty, and only takes its place in the order of calls */
+    /* If its buffers overlap in a way that no plan handles, the back end sends from a copy of the input, or puts the
+     * result aside and copies it in the end. Except in an all-to-all-v, that buffer is one block. */
+    bool copies_input, copies_output;
+    uint8_t given_type; /* the program's, if the call only moves data. `call` then counts bytes, as int8. */
+    bool on_gpu, fnuz;  /* for its signature */
 
     /* These belong to the scheduler, except that the back end sets `finished`. */
     bool is_logged, is_alone, finished;
@@ -65,9 +70,27 @@ static inline size_t tutti_count_bytes(const struct tutti_operation *operation) 
     return operation->call.count << tutti_type_log2(operation->call.type);
 }
 
+/* For a call that only moves data. */
+static inline void tutti_convert_to_bytes(struct tutti_operation *operation) {
+    operation->call.count = tutti_count_bytes(operation);
+    operation->given_type = (uint8_t)operation->call.type;
+    operation->call.type = ncclInt8;
+}
+
+/* These two return the type and the count that the program gave. */
+static inline ncclDataType_t tutti_given_type(const struct tutti_operation *operation) {
+    return operation->given_type ? (ncclDataType_t)operation->given_type : operation->call.type;
+}
+
+static inline size_t tutti_given_count(const struct tutti_operation *operation) {
+    return operation->call.count >> tutti_type_log2((ncclDataType_t)operation->given_type);
+}
+
 static inline struct tutti_signature tutti_operation_signature(const struct tutti_operation *operation) {
     const struct tutti_call *call = &operation->call;
     return (struct tutti_signature){.count = call->count,
+                                    .selection = call->selection,
+                                    .channel_limit = call->channel_limit,
                                     .on_gpu = operation->on_gpu,
                                     .fnuz = operation->fnuz,
                                     .sequence = operation->sequence,
@@ -79,7 +102,12 @@ static inline struct tutti_signature tutti_operation_signature(const struct tutt
 
 static inline struct tutti_call_entry tutti_operation_entry(const struct tutti_operation *operation, int peer,
                                                             bool sends) {
-    return (struct tutti_call_entry){tutti_operation_signature(operation), peer, sends};
+    struct tutti_call_entry entry = {tutti_operation_signature(operation), peer, sends};
+    if (operation->given_type) {
+        entry.signature.count = tutti_given_count(operation);
+        entry.signature.type = operation->given_type;
+    }
+    return entry;
 }
 
 #endif

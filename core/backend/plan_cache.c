@@ -15,7 +15,8 @@ void tutti_plan_cache_init(struct tutti_plan_cache *cache, int rank, const struc
 
 static uint64_t pack_form(const struct tutti_call *call) {
     return (uint64_t)call->root << 32 | (uint64_t)call->op << 24 | (uint64_t)call->type << 16 |
-           (uint64_t)call->collective << 8 | (uint64_t)call->has_bias << 2 | (uint64_t)call->in_place << 1 | 1;
+           (uint64_t)call->collective << 8 | (uint64_t)call->selection << 3 | (uint64_t)call->has_bias << 2 |
+           (uint64_t)call->in_place << 1 | 1;
 }
 
 const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, const struct tutti_call *call) {

@@ -124,8 +124,9 @@ static ncclResult_t pair_with_self(const struct tutti_operations *messages) {
             return TUTTI_FAIL(ncclInvalidUsage, "rank %d %s itself, which needs the matching %s in the same group",
                               first->peer, first->sends ? "sends to" : "receives from",
                               first->sends ? "ncclRecv" : "ncclSend");
-        struct tutti_signature one = tutti_operation_signature(first), other = tutti_operation_signature(second);
-        if (!tutti_signatures_match(&one, &other))
+        struct tutti_signature one = tutti_operation_entry(first, 0, false).signature,
+                               other = tutti_operation_entry(second, 0, false).signature;
+        if (!tutti_calls_match(&one, &other))
             return TUTTI_FAIL(ncclInvalidUsage, "rank %d's send to itself and its receive differ: %s and %s",
                               first->peer, tutti_signature_describe(&one).text, tutti_signature_describe(&other).text);
         first->input = (first->sends ? first : second)->input;

@@ -2,6 +2,7 @@
  * buffers. */
 #include "core/gpu/backend.h"
 
+#include "core/gpu/cut.h"
 #include "core/gpu/gpu.h"
 #include "core/gpu/ipc_thread.h"
 #include "core/util/backoff.h"
@@ -54,7 +55,7 @@ static uint64_t device_key(const void *gpu, int rank) {
 }
 
 /* The ranks on a GPU share half of its compute units for collectives, and the other half for messages. */
-static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
+static ncclResult_t agree_on_channels(const struct tutti_gpu *gpu, struct tutti_gpu_kernel *kernel) {
     const struct tutti_topology *topology = &gpu->backend.plans.topology;
     size_t channels = SIZE_MAX;
     struct tutti_hosts sharers; /* here a "host" is a GPU */
@@ -68,16 +69,29 @@ static ncclResult_t agree_on_channels(struct tutti_gpu *gpu) {
                 tutti_min(its.max_channels, (size_t)(its.cus / 2 / tutti_host_size(&sharers, sharers.host_of[rank]))));
     }
     tutti_hosts_free(&sharers);
-    gpu->kernel.channels = (uint32_t)tutti_max(channels, 1);
+    kernel->channels = (uint32_t)tutti_max(channels, 1);
     /* With a network, the frames of one pass must fill its window. */
-    gpu->kernel.slot_bytes = LOCAL_SLOT_BYTES;
-    while (topology->networked && gpu->kernel.slot_bytes < tutti_min(topology->sizes.piece, LARGEST_SLOT_BYTES) &&
-           (size_t)gpu->kernel.slot_bytes * gpu->kernel.channels < topology->sizes.piece * TUTTI_FULL_WINDOW)
-        gpu->kernel.slot_bytes *= 2;
+    kernel->slot_bytes = LOCAL_SLOT_BYTES;
+    while (topology->networked && kernel->slot_bytes < tutti_min(topology->sizes.piece, LARGEST_SLOT_BYTES) &&
+           (size_t)kernel->slot_bytes * kernel->channels < topology->sizes.piece * TUTTI_FULL_WINDOW)
+        kernel->slot_bytes *= 2;
     if (tutti_shot_bytes(topology))
-        gpu->kernel.shot_buffer_bytes =
-            2 * tutti_gpu_spread((uint32_t)tutti_shot_bytes(topology), gpu->kernel.channels);
+        kernel->shot_buffer_bytes = 2 * tutti_gpu_spread((uint32_t)tutti_shot_bytes(topology), kernel->channels);
     return ncclSuccess;
+}
+
+/* The GPU may not have started, or another thread may be starting it. */
+static ncclResult_t find_shape(const struct tutti_backend *backend, const struct tutti_call *call,
+                               const struct tutti_plan *plan, struct tutti_launch_shape *shape) {
+    struct tutti_gpu_kernel kernel = {0};
+    ncclResult_t result = agree_on_channels((const struct tutti_gpu *)backend, &kernel);
+    if (!result)
+        *shape = tutti_shape_of_collective(&kernel, &backend->plans.topology, call, plan);
+    return result;
+}
+
+static ncclResult_t record_event(struct tutti_backend *backend, hipEvent_t event, hipStream_t stream) {
+    return TUTTI_ON_DEVICE(backend->device, TUTTI_GPU_CALL(record_event, event, stream));
 }
 
 static ncclResult_t set_up_device(struct tutti_gpu *gpu) {
@@ -112,7 +126,7 @@ static ncclResult_t set_up_device(struct tutti_gpu *gpu) {
 ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu) {
     gpu->kernel.threads = (uint32_t)tutti_min((size_t)gpu->device.max_threads, TUTTI_GPU_MAX_THREADS);
     gpu->kernel.width = (uint32_t)tutti_min(gpu->kernel.threads, TUTTI_GPU_MAX_WIDTH);
-    ncclResult_t result = agree_on_channels(gpu);
+    ncclResult_t result = agree_on_channels(gpu, &gpu->kernel);
     if (result || (result = TUTTI_ON_DEVICE(gpu->device.index, set_up_device(gpu))) ||
         (result = tutti_gpu_connections_init(gpu)) || (result = tutti_colocated_register(gpu)) ||
         (result = tutti_proxy_start(gpu)))
@@ -294,6 +308,8 @@ const struct tutti_backend_table tutti_gpu_backend = {
     .abandon = tutti_submission_abandon,
     .describe = describe,
     .place = place,
+    .find_shape = find_shape,
+    .record_event = record_event,
     .register_buffer = tutti_exports_add,
     .collect_failure = collect_failure,
     .has_unfinished_work = has_unfinished_work,

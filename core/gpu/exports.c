@@ -125,10 +125,11 @@ static void widen_to_buffers(struct tutti_exports *exports, size_t first) {
         exports->sends[i].whole = wholes[exports->sends[i].buffer];
 }
 
-/* A call that copies its input sends from the library's own memory, which is freed without waiting for importers. */
+/* A call that copies a buffer may send from the library's own memory, which is freed without waiting for importers. */
 static void list_collective(struct tutti_gpu *gpu, const struct tutti_operation *operation) {
-    const struct tutti_plan *plan =
-        operation->copies_input ? NULL : tutti_plan_cache_get(&gpu->backend.plans, &operation->call);
+    const struct tutti_plan *plan = operation->copies_input || operation->copies_output
+                                        ? NULL
+                                        : tutti_plan_cache_get(&gpu->backend.plans, &operation->call);
     const void *const buffers[] = {[TUTTI_INPUT] = operation->input, [TUTTI_OUTPUT] = operation->output};
     const unsigned size_log2 = tutti_type_log2(operation->call.type);
     const size_t first = gpu->exports.send_count;

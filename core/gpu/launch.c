@@ -256,6 +256,15 @@ static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *g
     return ncclSuccess;
 }
 
+/* HIP has no event for a kernel's start. NCCL too records these just before the kernel where CUDA has none. */
+static ncclResult_t record_launch_events(const struct launch *launch, struct tutti_gpu *gpu) {
+    ncclResult_t result = ncclSuccess;
+    TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend)
+        if (operation->launch_event && !result)
+            result = gpu->backend.table->record_event(&gpu->backend, operation->launch_event, launch->stream);
+    return result;
+}
+
 static ncclResult_t for_each_rank(const struct launch *launch, __typeof__(note_launch) *act) {
     ncclResult_t result = ncclSuccess;
     FOR_EACH_RANK (gpu, launch)
@@ -266,8 +275,8 @@ static ncclResult_t for_each_rank(const struct launch *launch, __typeof__(note_l
 static ncclResult_t dispatch_in_order(const struct launch *launch, struct tutti_dispatch dispatch) {
     ncclResult_t result;
     if ((result = for_other_streams(launch, follow_stream)) || (result = for_each_rank(launch, follow_last_launch)) ||
-        (result = for_each_rank(launch, launch_setups)) || (result = start_kernel(launch, launch->first, dispatch)) ||
-        (result = for_each_rank(launch, note_launch)))
+        (result = for_each_rank(launch, launch_setups)) || (result = for_each_rank(launch, record_launch_events)) ||
+        (result = start_kernel(launch, launch->first, dispatch)) || (result = for_each_rank(launch, note_launch)))
         return result;
     return for_other_streams(launch, lead_stream);
 }
@@ -283,7 +292,7 @@ static ncclResult_t launch_interpreter(const struct launch *launch) {
             tutti_exports_begin_capture(gpu, graph, launch->capture);
     uint32_t blocks = tutti_encode_program(&encoder, launch->joint);
     if (encoder.result || !blocks)
-        return encoder.result;
+        return encoder.result ? encoder.result : for_each_rank(launch, record_launch_events);
     ncclResult_t result = tutti_program_cache_place(first, blocks, graph, &arguments);
     return result ? result
                   : dispatch_in_order(launch,

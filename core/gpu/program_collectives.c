@@ -1,5 +1,6 @@
 /* Encodes a rank's collectives and local copies as rounds. A round that is too wide for a block becomes several: all
  * sends come first, and a long reduction passes a partial result on. */
+#include "core/gpu/cut.h"
 #include "core/gpu/elements.h"
 #include "core/gpu/gpu.h"
 #include "core/gpu/hazards.h"
@@ -223,7 +224,9 @@ static bool is_two_shot_in_host(const struct tutti_call *call, const struct tutt
 
 int tutti_count_zero_copy_rounds(const struct tutti_gpu *gpu, const struct tutti_call *call,
                                  const struct tutti_plan *plan) {
-    return tutti_small_call_cut(gpu, call, plan).channels ? 0 : is_two_shot_in_host(call, plan) ? 1 : plan->round_count;
+    return tutti_small_call_cut(&gpu->kernel, &gpu->backend.plans.topology, call, plan).channels ? 0
+           : is_two_shot_in_host(call, plan)                                                     ? 1
+                                                                                                 : plan->round_count;
 }
 
 /* Which of a round's steps to add. */
@@ -321,13 +324,14 @@ static void begin_collective(struct writer *writer, struct tutti_framing cut, un
     memset(writer->touches, 0, sizeof writer->touches);
 }
 
-/* Nodes must not move, so all the room for them is made first. An operation may begin with a copy of its input. */
+/* Nodes must not move, so all the room for them is made first. An operation may begin or end with a copy. */
 static void make_room_for_touches(struct tutti_encoder *encoder, const struct tutti_gpu *gpu) {
     encoder->scratch->size = 0;
     TUTTI_FOR_EACH (operation, &gpu->submission.operations, in_backend)
         if (operation->call.collective != TUTTI_SEND_RECV || operation->peer == gpu->backend.plans.rank)
             tutti_encoder_add(encoder, encoder->scratch,
-                              sizeof(struct tutti_range_node[TUTTI_TOUCH_COUNT]) * (1 + operation->copies_input));
+                              sizeof(struct tutti_range_node[TUTTI_TOUCH_COUNT]) *
+                                  (1 + operation->copies_input + operation->copies_output));
 }
 
 static void end_collective(struct writer *writer) {
@@ -358,9 +362,10 @@ static void end_collective(struct writer *writer) {
     }
 }
 
-static void add_local_copy(struct writer *writer, tutti_gpu_address to, tutti_gpu_address from, size_t bytes) {
-    begin_collective(writer, tutti_cut_into_frames(bytes, writer->gpu->kernel.channels, writer->gpu->kernel.slot_bytes),
-                     0);
+static void add_local_copy(struct writer *writer, const struct tutti_call *call, tutti_gpu_address to,
+                           tutti_gpu_address from, size_t bytes) {
+    const struct tutti_gpu_kernel *kernel = &writer->gpu->kernel;
+    begin_collective(writer, tutti_cut_into_frames(bytes, tutti_channels_for(kernel, call), kernel->slot_bytes), 0);
     writer->buffers[TUTTI_INPUT] = from;
     writer->buffers[TUTTI_OUTPUT] = to;
     writer->scratch_slots = 0;
@@ -379,16 +384,22 @@ static tutti_gpu_address provide(struct writer *writer, struct tutti_gpu_memory 
     return encoder->result ? 0 : (*memory)->address;
 }
 
-/* Copies the input of an all-to-all-v whose buffers overlap. Returns the address to use in place of `input`. */
-static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_call *call, tutti_gpu_address input) {
+/* Returns memory that can stand in for a range, and is aligned as that is. */
+static tutti_gpu_address provide_stand_in(struct writer *writer, tutti_gpu_address start, size_t bytes) {
+    const size_t skew = start % TUTTI_GPU_VECTOR_BYTES;
+    return provide(writer, &writer->gpu->program.overlap_copy, skew + bytes) + skew;
+}
+
+/* Copies the input of a call whose buffers overlap. Returns the address to use in place of `input`. */
+static tutti_gpu_address copy_input(struct writer *writer, const struct tutti_operation *operation,
+                                    tutti_gpu_address input) {
+    const struct tutti_call *call = &operation->call;
     struct tutti_touch used = {0};
-    unsigned size_log2 = tutti_type_log2(call->type);
-    for (int rank = 0; rank < writer->gpu->backend.plans.topology.nranks; rank++)
-        tutti_touch_extend(&used, input + (call->sent.offsets[rank] << size_log2), call->sent.counts[rank] << size_log2,
-                           false);
-    size_t skew = used.start % TUTTI_GPU_VECTOR_BYTES;
-    tutti_gpu_address copy = provide(writer, &writer->gpu->program.overlap_copy, skew + used.end - used.start) + skew;
-    add_local_copy(writer, copy, used.start, used.end - used.start);
+    tutti_touch_extend(&used, input, tutti_count_bytes(operation), false);
+    for (int rank = 0; call->sent.counts && rank < writer->gpu->backend.plans.topology.nranks; rank++)
+        tutti_touch_extend(&used, input + call->sent.offsets[rank], call->sent.counts[rank], false);
+    const tutti_gpu_address copy = provide_stand_in(writer, used.start, used.end - used.start);
+    add_local_copy(writer, call, copy, used.start, used.end - used.start);
     return copy - (used.start - input);
 }
 
@@ -412,29 +423,6 @@ static void describe_arithmetic(struct writer *writer, const struct tutti_operat
                        record->scalar_at ? 1u << record->type_log2 : 0, false);
 }
 
-/* Between hosts, the plan says how large a piece is and how many are under way. The channels divide those. */
-static struct tutti_framing cut_collective(struct writer *writer) {
-    const struct tutti_gpu_kernel *kernel = &writer->gpu->kernel;
-    const struct tutti_plan *plan = writer->plan;
-    if (plan->depth) {
-        const uint32_t depth = (uint32_t)tutti_min((size_t)plan->depth, kernel->channels);
-        struct tutti_framing piece =
-            tutti_cut_into_frames(plan->slice << plan->widest_log2, kernel->channels / depth, kernel->slot_bytes);
-        while (piece.channels > 1 &&
-               (size_t)piece.channels * piece.frame_bytes > writer->gpu->backend.plans.topology.sizes.piece)
-            piece.frame_bytes -= TUTTI_GPU_FRAME_GRAIN;
-        writer->piece_channels = piece.channels;
-        return (struct tutti_framing){depth * piece.channels, piece.frame_bytes};
-    }
-    const struct tutti_framing cut =
-        writer->call->collective == TUTTI_ALL_TO_ALL_V
-            ? (struct tutti_framing){kernel->channels, kernel->slot_bytes}
-            : tutti_cut_into_frames(plan->span << plan->widest_log2, kernel->channels, kernel->slot_bytes);
-    writer->piece_channels =
-        (uint32_t)tutti_min(cut.channels, writer->gpu->backend.plans.topology.sizes.piece / cut.frame_bytes);
-    return cut;
-}
-
 static void add_collective(struct writer *writer, const struct tutti_operation *operation, tutti_gpu_address input,
                            tutti_gpu_address output) {
     struct tutti_gpu *gpu = writer->gpu;
@@ -446,14 +434,16 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
     }
     bool uneven = call->collective == TUTTI_ALL_TO_ALL_V;
     if (operation->copies_input)
-        input = copy_input(writer, call, input);
+        input = copy_input(writer, operation, input);
+    if (operation->copies_output)
+        output = provide_stand_in(writer, output, tutti_count_bytes(operation));
     writer->plan = plan;
     writer->call = call;
-    const struct tutti_framing shots = tutti_small_call_cut(gpu, call, plan), cut = cut_collective(writer);
-    begin_collective(writer, shots.channels ? shots : cut, plan->widest_log2);
-    writer->takes_shots = shots.channels;
+    const struct tutti_cut cut = tutti_cut_collective(&gpu->kernel, &gpu->backend.plans.topology, call, plan);
+    begin_collective(writer, cut.framing, plan->widest_log2);
+    writer->takes_shots = cut.takes_shots;
     writer->zero_copy_rounds = tutti_count_zero_copy_rounds(gpu, call, plan);
-    writer->piece_channels = shots.channels ? 1 : writer->piece_channels;
+    writer->piece_channels = cut.piece_channels;
     writer->signature = tutti_operation_signature(operation);
     writer->signature.algorithm = plan->algorithm;
     struct tutti_signature relative = writer->signature;
@@ -469,18 +459,20 @@ static void add_collective(struct writer *writer, const struct tutti_operation *
     writer->buffers[TUTTI_BIAS] = (uintptr_t)operation->bias;
     bool carries = tutti_reduces(call->collective) && (uint32_t)plan->widest_round > writer->encoder->width;
     writer->scratch_slots = plan->scratch_slots + carries;
-    if (is_two_shot_in_host(call, plan) && !shots.channels)
+    if (is_two_shot_in_host(call, plan) && !cut.takes_shots)
         add_pipelined_two_shot(writer);
     else
         add_rounds(writer, 0);
     end_collective(writer);
+    if (operation->copies_output)
+        add_local_copy(writer, call, (uintptr_t)operation->output, output, tutti_count_bytes(operation));
 }
 
 bool tutti_encode_collectives(struct tutti_encoder *encoder, struct tutti_gpu *gpu, struct tutti_gpu_layout *layout) {
     const struct tutti_operation *first = TAILQ_FIRST(&gpu->submission.operations);
     bool has_messages = false;
     struct writer writer = {.encoder = encoder, .gpu = gpu, .layout = layout};
-    writer.may_have_hazards = TAILQ_NEXT(first, in_backend) || first->copies_input;
+    writer.may_have_hazards = TAILQ_NEXT(first, in_backend) || first->copies_input || first->copies_output;
     layout->collectives = tutti_encoder_add_work(encoder, gpu);
     if (writer.may_have_hazards)
         make_room_for_touches(encoder, gpu);
@@ -492,7 +484,7 @@ bool tutti_encode_collectives(struct tutti_encoder *encoder, struct tutti_gpu *g
         if (tutti_is_collective(operation))
             add_collective(&writer, operation, input, output);
         else if (operation->peer == gpu->backend.plans.rank)
-            add_local_copy(&writer, output, input, tutti_count_bytes(operation));
+            add_local_copy(&writer, &operation->call, output, input, tutti_count_bytes(operation));
         else
             has_messages = true;
     }

@@ -1,22 +1,24 @@
 #include "core/gpu/small_call.h"
 
 #include "core/gpu/elements.h"
-#include "core/gpu/gpu.h"
 
 enum { WIDEST_WAVE_LOG2 = 6, WIDEST_WAVE = 1 << WIDEST_WAVE_LOG2, MOST_RECEIVERS = 256 };
 
-struct tutti_framing tutti_small_call_cut(const struct tutti_gpu *gpu, const struct tutti_call *call,
-                                          const struct tutti_plan *plan) {
+struct tutti_framing tutti_small_call_cut(const struct tutti_gpu_kernel *kernel, const struct tutti_topology *topology,
+                                          const struct tutti_call *call, const struct tutti_plan *plan) {
     const bool has_shares = call->collective == TUTTI_REDUCE_SCATTER || call->collective == TUTTI_ALL_GATHER;
     const bool takes_shots = call->collective == TUTTI_ALL_REDUCE ? plan->algorithm <= TUTTI_TWO_SHOT
                                                                   : has_shares && plan->algorithm == TUTTI_DIRECT;
     const size_t bytes = plan->span << plan->type_log2;
-    if (!takes_shots || !bytes || bytes > tutti_shot_bytes(&gpu->backend.plans.topology))
+    if (!takes_shots || !bytes || bytes > tutti_shot_bytes(topology))
         return (struct tutti_framing){0};
-    const uint32_t frame_bytes = tutti_gpu_spread((uint32_t)bytes, gpu->kernel.channels);
-    if (frame_bytes > gpu->backend.plans.topology.sizes.message_piece) /* a pair may have to use the network */
+    const uint32_t frame_bytes = tutti_gpu_spread((uint32_t)bytes, kernel->channels);
+    if (frame_bytes > topology->sizes.message_piece) /* a pair may have to use the network */
         return (struct tutti_framing){0};
-    return (struct tutti_framing){((uint32_t)bytes - 1) / frame_bytes + 1, frame_bytes};
+    const uint32_t channels = ((uint32_t)bytes - 1) / frame_bytes + 1;
+    if (call->channel_limit && channels > call->channel_limit) /* larger frames would not fit the shots' buffers */
+        return (struct tutti_framing){0};
+    return (struct tutti_framing){channels, frame_bytes};
 }
 
 /* Returns the threads in a block, or 0 if the device has too few. A GPU has enough to give each group whole waves. */
@@ -43,10 +45,12 @@ bool tutti_small_call_encode(struct tutti_gpu *gpu, const struct tutti_operation
     struct tutti_plan_cache *plans = &gpu->backend.plans;
     const int nranks = plans->topology.nranks;
     if (!tutti_is_collective(operation) || call->collective == TUTTI_ALL_TO_ALL_V || call->has_bias ||
-        call->op >= TUTTI_FOLD_SCALED_SUM || operation->copies_input || gpu->connections.shot_count != nranks - 1)
+        call->op >= TUTTI_FOLD_SCALED_SUM || operation->copies_input || operation->copies_output ||
+        gpu->connections.shot_count != nranks - 1)
         return false;
     const struct tutti_plan *plan = tutti_plan_cache_get(plans, call);
-    const struct tutti_framing cut = plan ? tutti_small_call_cut(gpu, call, plan) : (struct tutti_framing){0};
+    const struct tutti_framing cut =
+        plan ? tutti_small_call_cut(&gpu->kernel, &plans->topology, call, plan) : (struct tutti_framing){0};
     if (!cut.channels)
         return false;
     const enum tutti_gpu_kernel_number kernel = call->collective == TUTTI_ALL_GATHER ? TUTTI_GPU_ALL_GATHER

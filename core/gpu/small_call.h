@@ -4,11 +4,11 @@
 #ifndef TUTTI_GPU_SMALL_CALL_H
 #define TUTTI_GPU_SMALL_CALL_H
 
-#include "core/gpu/program.h"
+#include "core/gpu/gpu.h"
 
 /* Returns how a small call's shares are cut into frames, one for each channel. Any other call gets no channels. */
-struct tutti_framing tutti_small_call_cut(const struct tutti_gpu *gpu, const struct tutti_call *call,
-                                          const struct tutti_plan *plan);
+struct tutti_framing tutti_small_call_cut(const struct tutti_gpu_kernel *kernel, const struct tutti_topology *topology,
+                                          const struct tutti_call *call, const struct tutti_plan *plan);
 /* Fills in the arguments and all of the dispatch but its stream. Returns false if no small kernel can run the call. */
 bool tutti_small_call_encode(struct tutti_gpu *gpu, const struct tutti_operation *operation,
                              struct tutti_gpu_small_call *arguments, struct tutti_dispatch *dispatch);

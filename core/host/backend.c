@@ -35,8 +35,8 @@ static ncclResult_t create(struct tutti_context *context, int device, int max_ct
 
 static void free_executor(struct tutti_backend *backend) {
     struct tutti_executor *executor = (struct tutti_executor *)backend;
-    void *owned[] = {executor->transfers,    executor->tasks,   executor->inputs,     executor->scalars,
-                     executor->is_announced, executor->scratch, executor->input_copy, executor->last_messages};
+    void *owned[] = {executor->transfers,    executor->tasks,   executor->inputs,       executor->scalars,
+                     executor->is_announced, executor->scratch, executor->overlap_copy, executor->last_messages};
     for (size_t i = 0; i < TUTTI_LENGTH(owned); i++)
         free(owned[i]);
     tutti_plan_cache_free(&backend->plans);
@@ -65,7 +65,7 @@ static struct tutti_operation **find_queue(struct tutti_operation *operation) {
 }
 
 void tutti_describe_message(struct tutti_operation *operation) {
-    operation->transfer.envelope.signature = tutti_operation_signature(operation);
+    operation->transfer.envelope = (struct tutti_envelope){tutti_operation_signature(operation), operation->given_type};
     operation->transfer.data = operation->sends ? (char *)operation->input : operation->output;
     operation->transfer.size = tutti_count_bytes(operation);
 }

@@ -27,7 +27,7 @@ static bool reads_earlier_output(const struct tutti_executor *executor, const st
 }
 
 static bool are_planned_alike(const struct tutti_call *a, const struct tutti_call *b) {
-    return a->collective == b->collective && a->count == b->count && a->type == b->type;
+    return a->collective == b->collective && a->count == b->count && a->type == b->type && a->selection == b->selection;
 }
 
 int tutti_count_coalesced_calls(const struct tutti_executor *executor) {
@@ -48,8 +48,9 @@ void tutti_add_coalesced_calls(const struct tutti_executor *executor, const stru
     const struct tutti_operation *coalesced = executor->operation;
     while (count--) {
         coalesced = coalesced->successor;
-        if (!tutti_net_add_coalesced(send->conn, &(struct tutti_envelope){tutti_operation_signature(coalesced), 0},
-                                     coalesced->input, tutti_count_bytes(coalesced)))
+        if (!tutti_net_add_coalesced(
+                send->conn, &(struct tutti_envelope){tutti_operation_signature(coalesced), coalesced->given_type},
+                coalesced->input, tutti_count_bytes(coalesced)))
             break;
         send->conn->sent_ahead++;
     }

@@ -185,13 +185,13 @@ static uint64_t widen_scalar(const struct tutti_executor *executor, const struct
 }
 
 /* Packs the shares of an all-to-all-v's input into a copy, and makes the operation send from there. */
-static bool copy_input(struct tutti_executor *executor, struct tutti_operation *operation) {
+static bool pack_input(struct tutti_executor *executor, struct tutti_operation *operation) {
     struct tutti_shares *sent = &operation->call.sent;
     size_t nranks = (size_t)executor->backend.plans.topology.nranks, size = nranks * sizeof(size_t), packed = 0;
     unsigned size_log2 = tutti_type_log2(operation->call.type);
     for (size_t peer = 0; peer < nranks && size <= PTRDIFF_MAX; peer++)
         size += sent->counts[peer] << size_log2;
-    size_t *offsets = executor->input_copy = size && size <= PTRDIFF_MAX ? malloc(size) : NULL;
+    size_t *offsets = executor->overlap_copy = size && size <= PTRDIFF_MAX ? malloc(size) : NULL;
     if (!offsets)
         return false;
     char *copy = (char *)(offsets + nranks);
@@ -206,12 +206,28 @@ static bool copy_input(struct tutti_executor *executor, struct tutti_operation *
     return true;
 }
 
+/* Gives the operation a buffer of its own in place of one that overlaps the other. */
+static bool separate_buffers(struct tutti_executor *executor, struct tutti_operation *operation) {
+    if (operation->call.collective == TUTTI_ALL_TO_ALL_V)
+        return pack_input(executor, operation);
+    if (!(executor->overlap_copy = malloc(tutti_count_bytes(operation))))
+        return false;
+    if (operation->copies_input) {
+        operation->input = memcpy(executor->overlap_copy, operation->input, tutti_count_bytes(operation));
+    } else {
+        executor->given_output = operation->output;
+        operation->output = executor->overlap_copy;
+    }
+    return true;
+}
+
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation) {
-    bool has_input = !operation->copies_input || copy_input(executor, operation);
-    const struct tutti_plan *plan = has_input ? tutti_plan_cache_get(&executor->backend.plans, &operation->call) : NULL;
+    bool has_buffers = !(operation->copies_input || operation->copies_output) || separate_buffers(executor, operation);
+    const struct tutti_plan *plan =
+        has_buffers ? tutti_plan_cache_get(&executor->backend.plans, &operation->call) : NULL;
     if (!plan || !make_room(executor, plan)) {
         tutti_health_fail(executor->backend.context->health, ncclSystemError, "out of memory for %s",
-                          has_input ? "the plan of a collective" : "a copy of sendbuff");
+                          has_buffers ? "the plan of a collective" : "a copy of overlapping buffers");
         return TUTTI_FAILED;
     }
     executor->operation = operation;
@@ -224,7 +240,7 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
     struct tutti_signature signature = tutti_operation_signature(operation);
     signature.algorithm = plan->algorithm;
     executor->envelope = (struct tutti_envelope){
-        signature, operation->call.op == TUTTI_PRE_MUL_SUM ? widen_scalar(executor, operation) : 0};
+        signature, operation->call.op == TUTTI_PRE_MUL_SUM ? widen_scalar(executor, operation) : operation->given_type};
     return start_round(executor);
 }
 
@@ -239,9 +255,11 @@ static enum tutti_progress settle(struct tutti_executor *executor) {
     executor->operation->finished = !conn;
     if (conn) {
         *executor->transfers = (struct tutti_transfer){.conn = conn, .envelope = executor->envelope, .settles = true};
-    } else if (executor->input_copy) {
-        free(executor->input_copy);
-        executor->input_copy = NULL;
+    } else if (executor->overlap_copy) {
+        if (executor->operation->copies_output)
+            memcpy(executor->given_output, executor->overlap_copy, tutti_count_bytes(executor->operation));
+        free(executor->overlap_copy);
+        executor->overlap_copy = NULL;
     }
     return TUTTI_MOVED;
 }

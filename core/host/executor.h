@@ -27,7 +27,8 @@ struct tutti_executor {
     const struct tutti_plan *plan;
     struct tutti_envelope envelope;
     int coalesced_calls; /* see coalesce.c; -1 until they have been counted */
-    size_t *input_copy;  /* for `copies_input`: the new offsets, and then the data */
+    void *overlap_copy;  /* for `copies_input` or `copies_output`. An all-to-all-v's starts with the new offsets. */
+    void *given_output;  /* for `copies_output` */
     struct tutti_plan_cursor at;
     struct tutti_plan_cursor ahead; /* lookahead.c has announced the receives before this round */
     bool *is_announced;             /* and those of its sources that are set here */

@@ -124,12 +124,13 @@ bool tutti_try_fast_path(struct tutti_operation *operation) {
     struct tutti_plan_cache *plans = &operation->backend->plans;
     unsigned size_log2 = tutti_type_log2(call->type);
     if (call->collective > TUTTI_ALL_TO_ALL || call->op > ncclAvg || call->has_bias || !call->count ||
-        call->count << size_log2 > TUTTI_SHORT_BYTES || plans->topology.nranks > MOST_RANKS)
+        call->count << size_log2 > TUTTI_SHORT_BYTES || plans->topology.nranks > MOST_RANKS ||
+        operation->copies_input || operation->copies_output)
         return false;
     const struct tutti_plan *plan = tutti_plan_cache_get(plans, call);
     if (!plan || plan->algorithm != TUTTI_DIRECT)
         return false;
-    const struct tutti_envelope envelope = {tutti_operation_signature(operation), 0};
+    const struct tutti_envelope envelope = {tutti_operation_signature(operation), operation->given_type};
     const struct tutti_step *steps = plan->steps;
     const int count = plan->step_count;
     /* All sends go first, since the other steps may overwrite their data. */

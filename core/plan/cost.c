@@ -379,6 +379,8 @@ enum tutti_algorithm tutti_plan_choose(const struct tutti_call *call, const stru
                                        const struct tutti_policy *policy) {
     /* A later algorithm must win by more than rounding, in which ranks may differ. */
     const double margin = 1 - 1e-9;
+    if (call->selection)
+        return (enum tutti_algorithm)(call->selection - 1);
     unsigned candidates = tutti_plan_candidates(call, topology, policy);
     enum tutti_algorithm best = TUTTI_DIRECT;
     double least = -1;

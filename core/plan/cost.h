@@ -28,7 +28,7 @@ double tutti_plan_cost(const struct tutti_call *call, const struct tutti_topolog
 /* Returns a bit for each algorithm that may be chosen: the allowed ones, or all that fit if no allowed one does. */
 unsigned tutti_plan_candidates(const struct tutti_call *call, const struct tutti_topology *topology,
                                const struct tutti_policy *policy);
-/* Returns the candidate with the lowest cost. */
+/* Returns the call's own selection, or else the candidate with the lowest cost. */
 enum tutti_algorithm tutti_plan_choose(const struct tutti_call *call, const struct tutti_topology *topology,
                                        const struct tutti_policy *policy);
 

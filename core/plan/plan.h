@@ -25,6 +25,8 @@ struct tutti_call {
     int op;   /* 0 unless it reduces */
     int root; /* 0 unless it has one */
     bool in_place, has_bias;
+    uint8_t selection;     /* one more than the algorithm that the call's config has selected, or 0 */
+    uint8_t channel_limit; /* the most blocks that it may use on a GPU, or 0 */
     struct tutti_shares sent, received;
 };
 

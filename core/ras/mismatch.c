@@ -49,7 +49,7 @@ static bool surrounds(const struct tutti_call_log_copy *call_log, uint32_t seque
 void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
                           const struct tutti_call_entry *peer_call) {
     const struct tutti_call_entry *own = find_counterpart(call_log, peer, peer_call);
-    if (own && !tutti_signatures_match(&own->signature, &peer_call->signature))
+    if (own && !tutti_calls_match(&own->signature, &peer_call->signature))
         show_both(oob, peer, &own->signature, &peer_call->signature);
     else if (!own && !is_message(&peer_call->signature) && surrounds(call_log, peer_call->signature.sequence))
         tutti_health_fail(oob->health, ncclInvalidUsage,
@@ -57,19 +57,33 @@ void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_l
                           tutti_oob_name(oob, peer).text, tutti_signature_describe(&peer_call->signature).text);
 }
 
+/* Returns a receive's signature with the program's own count and type, if the call log still has the call. */
+static struct tutti_signature as_given(const struct tutti_call_log_copy *call_log, int peer,
+                                       const struct tutti_signature *expected) {
+    const struct tutti_call_entry *logged =
+        find_counterpart(call_log, peer, &(struct tutti_call_entry){*expected, .sends = true});
+    return logged ? tutti_signature_with_type(*expected, logged->signature.type) : *expected;
+}
+
+/* A GPU's transfers do not say which type the program gave, so the sender can describe the difference better. */
+static bool lacks_given_type(const struct tutti_signature *heard) {
+    return heard->on_gpu && !tutti_reduces(heard->collective) && heard->collective < TUTTI_ALL_TO_ALL_V;
+}
+
 void tutti_mismatch_report(struct tutti_peers *peers, int peer, const struct tutti_signature *own,
                            const struct tutti_signature *heard) {
     /* The ranks diverged at the earlier of the two calls. The rank that is ahead looks that call up in its log. */
     int32_t lead = is_message(own) ? 0 : (int32_t)(own->sequence - heard->sequence);
-    struct tutti_call_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : *own)};
+    struct tutti_call_log_copy call_log;
+    ncclComm_t comm = (ncclComm_t)((char *)peers - offsetof(struct ncclComm, peers));
+    tutti_call_log_read(&comm->context.call_log, &call_log);
+    const struct tutti_signature given = as_given(&call_log, peer, own);
+    struct tutti_call_entry earlier = {.signature = tutti_signature_of_call(lead > 0 ? *heard : given)};
     if (lead > 0) {
-        struct tutti_call_log_copy call_log;
-        ncclComm_t comm = (ncclComm_t)((char *)peers - offsetof(struct ncclComm, peers));
-        tutti_call_log_read(&comm->context.call_log, &call_log);
         tutti_mismatch_check(peers->oob, &call_log, peer, &earlier);
-    } else if (lead < 0) {
+    } else if (lead < 0 || lacks_given_type(heard)) {
         tutti_oob_post(peers->oob, peer, TUTTI_RECENT_CALLS, &earlier, sizeof earlier);
         tutti_peers_await_cause(peers, peer);
     }
-    show_both(peers->oob, peer, own, heard);
+    show_both(peers->oob, peer, &given, heard);
 }

@@ -5,6 +5,27 @@
 /* A peer's signature may hold anything. */
 #define NAME_OF(names, index) ((index) < TUTTI_LENGTH(names) ? (names)[index] : "?")
 
+struct tutti_signature tutti_signature_with_type(struct tutti_signature signature, uint64_t type) {
+    if (!tutti_reduces(signature.collective) && signature.type == ncclInt8 && type < ncclNumTypes) {
+        signature.count = (size_t)signature.count >> tutti_type_log2((ncclDataType_t)type);
+        signature.type = (uint32_t)type;
+    }
+    return signature;
+}
+
+static struct tutti_signature as_sent(struct tutti_signature signature) {
+    if (!tutti_reduces(signature.collective) && signature.type < ncclNumTypes) {
+        signature.count = (size_t)signature.count << tutti_type_log2(signature.type);
+        signature.type = ncclInt8;
+    }
+    return signature;
+}
+
+bool tutti_calls_match(const struct tutti_signature *a, const struct tutti_signature *b) {
+    const struct tutti_signature first = as_sent(*a), second = as_sent(*b);
+    return tutti_signatures_match(&first, &second);
+}
+
 const char *tutti_signature_name(const struct tutti_signature *signature) {
     return signature->op == TUTTI_SPLIT_MARK ? "CommSplit" : NAME_OF(tutti_collective_names, signature->collective);
 }
@@ -27,12 +48,19 @@ struct tutti_call_text tutti_signature_describe(const struct tutti_signature *si
         tutti_append(call.text, size, " #%u", signature->sequence);
     if (signature->op == TUTTI_SPLIT_MARK)
         return call;
-    tutti_append(call.text, size, " (count %zu, %s", (size_t)signature->count,
-                 NAME_OF(tutti_type_names, signature->type));
+    if (!tutti_reduces(signature->collective) && signature->type == ncclInt8)
+        tutti_append(call.text, size, " (%zu byte%s", (size_t)signature->count, signature->count == 1 ? "" : "s");
+    else
+        tutti_append(call.text, size, " (count %zu, %s", (size_t)signature->count,
+                     NAME_OF(tutti_type_names, signature->type));
     if (tutti_reduces(signature->collective))
         tutti_append(call.text, size, ", %s", NAME_OF(tutti_op_names, signature->op));
     if (tutti_has_root(signature->collective))
         tutti_append(call.text, size, ", root %d", (int)signature->root);
+    if (signature->selection)
+        tutti_append(call.text, size, ", algSelection %s", NAME_OF(tutti_algorithm_names, signature->selection - 1u));
+    if (signature->channel_limit)
+        tutti_append(call.text, size, ", maxCTAs %d", (int)signature->channel_limit);
     tutti_append(call.text, size, "%s%s)", signature->on_gpu ? ", on a GPU" : "", signature->fnuz ? " with FNUZ" : "");
     return call;
 }

@@ -1,5 +1,8 @@
 /* A signature identifies a call by its number, collective, count, type, operator and root. Every transfer carries one
- * in its envelope, so that ranks that disagree get an error instead of wrong data. */
+ * in its envelope, so that ranks that disagree get an error instead of wrong data.
+ *
+ * Ranks may give different types to a call that only moves data, so its transfers' signatures count bytes, as int8. The
+ * call log keeps the program's own count and type, for messages. */
 #ifndef TUTTI_TRANSPORT_SIGNATURE_H
 #define TUTTI_TRANSPORT_SIGNATURE_H
 
@@ -10,25 +13,35 @@
 
 /* This value of `op` marks the all-gathers inside ncclCommSplit. */
 enum { TUTTI_SPLIT_MARK = 15 };
-#define TUTTI_MAX_COUNT (((size_t)1 << 56) - 1)
+#define TUTTI_MAX_COUNT (((size_t)1 << 48) - 1)
+enum { TUTTI_HIGHEST_CHANNEL_LIMIT = 63 };
 
 /* A signature has no padding, so that it compares as bytes. */
 struct tutti_signature {
-    uint64_t count : 56, algorithm : 6;
-    uint64_t on_gpu : 1, fnuz : 1; /* the second only where a GPU reduces 8-bit floats */
-    uint32_t sequence;             /* numbers from 1 a communicator's collectives, or one rank's messages to another */
+    uint64_t count : 48, algorithm : 4;
+    uint64_t selection : 4, channel_limit : 6; /* as in struct tutti_call */
+    uint64_t on_gpu : 1, fnuz : 1;             /* the second only where a GPU reduces 8-bit floats */
+    uint32_t sequence; /* numbers from 1 a communicator's collectives, or one rank's messages to another */
     uint32_t root : 20, collective : 4, type : 4, op : 4;
 };
 
 struct tutti_envelope {
     struct tutti_signature signature;
-    uint64_t scalar; /* the sender's factor in a pre-multiplied sum, as a partial result */
+    /* The sender's factor in a pre-multiplied sum, as a partial result. If a call on the host only moves data, this is
+     * the type that the sender's program gave. */
+    uint64_t scalar;
 };
 _Static_assert(sizeof(struct tutti_envelope) == 24, "the envelope has padding");
 
 static inline bool tutti_signatures_match(const struct tutti_signature *a, const struct tutti_signature *b) {
     return memcmp(a, b, sizeof *a) == 0;
 }
+
+/* Expresses the bytes of a call that only moves data as elements of `type`, which a peer may have sent. Any other
+ * signature stays as it is. */
+struct tutti_signature tutti_signature_with_type(struct tutti_signature signature, uint64_t type);
+/* Compares signatures of which either may be from a call log. */
+bool tutti_calls_match(const struct tutti_signature *a, const struct tutti_signature *b);
 
 /* Clears the fields that describe one transfer rather than the whole call. */
 static inline struct tutti_signature tutti_signature_of_call(struct tutti_signature signature) {
@@ -38,9 +51,9 @@ static inline struct tutti_signature tutti_signature_of_call(struct tutti_signat
     return signature;
 }
 
-/* The text reads "AllReduce #7 (count 1024, float32, sum)". */
+/* The text reads "AllReduce #7 (count 1024, float, sum)", or "Broadcast #8 (4096 bytes, root 0)". */
 struct tutti_call_text {
-    char text[128];
+    char text[160];
 };
 struct tutti_call_text tutti_signature_describe(const struct tutti_signature *signature);
 const char *tutti_signature_name(const struct tutti_signature *signature);

@@ -101,7 +101,7 @@ static inline bool tutti_transport_accept_envelope(struct tutti_transport *trans
     transfer->envelope.scalar = envelope->scalar;
     if (tutti_signatures_match(&envelope->signature, &transfer->envelope.signature))
         return true;
-    transport->heard = envelope->signature;
+    transport->heard = tutti_signature_with_type(envelope->signature, envelope->scalar);
     return false;
 }
 

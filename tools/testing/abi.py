@@ -19,7 +19,7 @@ def list_symbols(library: Path) -> Iterator[str]:
     yield "soname " + re.findall(r"\[(librccl[^]]*)\]", run("readelf", "-d", library))[0]
     symbols = set(run("nm", "-D", "--defined-only", "--format=just-symbols", library).split())
     for symbol in sorted(symbols):
-        if not (symbol.startswith("pnccl") and symbol[1:] in symbols):
+        if not (symbol.startswith(("pnccl", "prccl", "pmsccl")) and symbol[1:] in symbols):
             yield f"symbol {symbol}" + (" and its twin" if f"p{symbol}" in symbols else "")
 
 
@@ -35,7 +35,7 @@ def list_constants(members: list[dict[str, Any]]) -> Iterator[str]:
 
 def list_declarations(include: Path) -> Iterator[str]:
     """A struct's fields, in order and with their types, fix its layout."""
-    headers = ["-include", "tutti.h", "-include", "tutti/net.h", "-include", "tutti/ipc_socket.h"]
+    headers = [f"-include{name}" for name in ("tutti.h", "nccl_device.h", "tutti/net.h", "tutti/ipc_socket.h")]
     tree = run("clang-22", "-fsyntax-only", "-Xclang", "-ast-dump=json", f"-I{include}", *headers, "-xc", "/dev/null")
     body = ""  # of the struct or enum that the next typedef names
     for node in json.loads(tree)["inner"]:
@@ -43,6 +43,7 @@ def list_declarations(include: Path) -> Iterator[str]:
         members = [each for each in node.get("inner", []) if each.get("kind") in ("FieldDecl", "EnumConstantDecl")]
         if kind == "RecordDecl":
             body = "; ".join(f"{field['name']}: {field['type']['qualType']}" for field in members)
+            body = re.sub(r"\(unnamed [^)]*\)", "(unnamed)", body)  # clang gives the file and the line
         elif kind == "EnumDecl":
             body = " ".join(list_constants(members))
         else:
