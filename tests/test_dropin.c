@@ -49,6 +49,15 @@ static void a_program_linked_against_another_rccl_runs_on_tutti(void **state) {
         assert_contains(run_shell("LD_PRELOAD='%s/librccl.so.1' ~/program", FOLDER).out, "sum 42 ");
 }
 
+static void it_is_nccl_too_and_is_loaded_once_under_both_names(void **state) {
+    write_file(scratch_path("both.c"), "#include <dlfcn.h>\n"
+                                       "int main(void) {\n"
+                                       "    void *nccl = dlopen(\"libnccl.so.2\", RTLD_NOW);\n"
+                                       "    return !nccl || nccl != dlopen(\"librccl.so.1\", RTLD_NOW);\n"
+                                       "}\n");
+    assert_succeeded(run_shell("cd && cc " SANITIZER_FLAG " both.c -ldl && LD_LIBRARY_PATH='%s' ./a.out", FOLDER));
+}
+
 static void cmake_finds_it_as_rccl(void **state) {
     if (run_shell("command -v cmake").status)
         skip();
@@ -77,6 +86,7 @@ static void the_abi_is_the_recorded_one(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_program_linked_against_another_rccl_runs_on_tutti),
+        TEST(it_is_nccl_too_and_is_loaded_once_under_both_names),
         TEST(cmake_finds_it_as_rccl),
         TEST(the_abi_is_the_recorded_one),
     };

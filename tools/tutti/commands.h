@@ -3,6 +3,7 @@
 #define TUTTI_COMMAND_COMMANDS_H
 
 int run_command(int argc, char **argv);
+int exec_command(int argc, char **argv);
 int perf_command(int argc, char **argv);
 int stress_command(int argc, char **argv);
 int bcast_command(int argc, char **argv);

@@ -16,6 +16,7 @@ static const struct {
     int (*run)(int argc, char **argv);
 } subcommands[] = {
     {"run", "start a program's ranks on this host", run_command},
+    {"exec", "run a command with Tutti in place of its RCCL or NCCL", exec_command},
     {"perf", "time and check a collective over a range of sizes", perf_command},
     {"stress", "look for ordering faults between GPUs with random calls", stress_command},
     {"bcast", "copy a file or a tree to every node of a job", bcast_command},

@@ -4,7 +4,8 @@
 
 #include "core/util/log.h"
 
-enum { EXIT_USAGE = 2 };
+/* The last two are the statuses that shells give. */
+enum { EXIT_USAGE = 2, EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 
 /* This is shown in place of a secret. */
 #define HIDDEN_VALUE "<hidden>"
