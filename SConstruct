@@ -132,7 +132,9 @@ destination = Dir("#").Dir(os.path.abspath(os.path.expanduser(env["DESTDIR"]) + 
 for built in product:
     installed = destination.File(out.rel_path(built))
     linked_name = getattr(built.attributes, "linked_name", None)
-    if linked_name:
+    if installed == built:  # the output folder is the prefix
+        env.Alias("install", built)
+    elif linked_name:
         env.Alias("install", link_beside(installed, installed.dir.File(linked_name)))
     else:
         env.Alias("install", env.InstallAs(installed, built))
