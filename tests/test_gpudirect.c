@@ -6,6 +6,7 @@
 #include "tests/support/isolation.h"
 #include "tests/support/network_trials.h"
 
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tutti/net.h>
@@ -89,6 +90,30 @@ static void a_topology_file_shows_the_switch_that_a_virtual_machine_hides(void *
     run_in_machine(describe_a_flat_tree);
 }
 
+static int count_dma_bufs(void) {
+    glob_t links = {0};
+    int found = 0;
+    glob("/proc/self/fd/*", 0, NULL, &links);
+    for (size_t i = 0; i < links.gl_pathc; i++) {
+        char target[64] = "";
+        found += readlink(links.gl_pathv[i], target, sizeof target - 1) > 0 && strstr(target, "sim-dma-buf");
+    }
+    globfree(&links);
+    return found;
+}
+
+/* A dma-buf would keep its memory allocated. */
+static void reduce_around_suspension(struct rank *self) {
+    reduce(self);
+    const int open = count_dma_bufs();
+    assert_int_not_equal(open, 0);
+    assert_ok(ncclCommSuspend(self->comm, NCCL_SUSPEND_MEM));
+    assert_int_equal(count_dma_bufs(), 0);
+    assert_ok(ncclCommResume(self->comm));
+    assert_int_equal(count_dma_bufs(), open);
+    reduce(self);
+}
+
 static void offer_dma_buf_on_amd(void *argument) {
     enter_machine();
     assert_lacks(assert_goes(DIRECT, NULL), "registers a dma-buf");
@@ -99,6 +124,7 @@ static void offer_dma_buf_on_amd(void *argument) {
     assert_goes(STAGED, "CONFIG_DMABUF_MOVE_NOTIFY");
     assert_succeeded(run_shell("echo CONFIG_DMABUF_MOVE_NOTIFY=y >>/boot/config-$(uname -r)"));
     assert_contains(assert_goes(DIRECT, NULL), "registers a dma-buf");
+    run_on_gpus(2, reduce_around_suspension);
 }
 
 static void on_amd_dma_buf_needs_the_setting_and_a_kernel_for_it(void **state) {

@@ -8,7 +8,7 @@ ncclResult_t pncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *pro
     static const char function[] = "ncclCommQueryProperties";
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result || (result = tutti_check_pointer(props, function, "props")) ||
-        (result = tutti_comm_check_ready(comm, function)))
+        (result = tutti_comm_check_alive(comm, function)))
         return result;
     if (props->magic != NCCL_API_MAGIC || props->size < offsetof(ncclCommProperties_t, ginType))
         return TUTTI_FAIL(ncclInvalidUsage, "%s: props was not initialised with NCCL_COMM_PROPERTIES_INITIALIZER",

@@ -21,6 +21,17 @@ struct tutti_launch_shape {
     bool is_ll;
 };
 
+/* The steps of suspending and resuming, in their order. No rank begins a step before all have ended the one before. */
+enum tutti_suspend_step {
+    TUTTI_QUIESCE,        /* waits for the device's work */
+    TUTTI_CHECK_MESSAGES, /* fails if releasing would lose a message */
+    TUTTI_CARRY_ON,       /* only if that has failed on some rank: undoes it */
+    TUTTI_DETACH,         /* unmaps the peers' memory */
+    TUTTI_RELEASE,        /* frees the rank's own. It is the host's only step, since its memory returns when used. */
+    TUTTI_RESTORE,        /* allocates and maps again. If that fails on some rank, TUTTI_DETACH follows. */
+    TUTTI_RESTART,        /* initialises the new memory, and makes captured launches use it */
+};
+
 struct tutti_backend_table {
     /* Leaves *created null if there is nothing to run on. `device` is -1 for the current one; `max_ctas` may be 0. */
     ncclResult_t (*create)(struct tutti_context *context, int device, int max_ctas, struct tutti_backend **created);
@@ -29,6 +40,8 @@ struct tutti_backend_table {
      * sets *is_known if the memory is of this back end's kind. */
     ncclResult_t (*allocate_buffer)(size_t size, void **start);
     ncclResult_t (*free_buffer)(void *start, bool *is_known);
+    /* The caller has acquired the communicator. A step may wait, until the communicator fails. Errors are reported. */
+    ncclResult_t (*take_suspend_step)(struct tutti_backend *backend, enum tutti_suspend_step step);
 
     /* ---- For the scheduler. No function waits for a peer, and failures go to the communicator's health. ---- */
 
@@ -61,6 +74,8 @@ struct tutti_backend_table {
     void (*collect_failure)(struct tutti_backend *backend);
     /* Returns whether work is still running on the device, or has been given up. Any thread may call it. */
     bool (*has_unfinished_work)(const struct tutti_backend *backend);
+    /* Returns the bytes of device memory that suspending releases, or those that it keeps. Any thread may call it. */
+    uint64_t (*count_memory)(const struct tutti_backend *backend, bool releasable);
     /* Waits for all work, or for a failure. */
     void (*drain)(struct tutti_backend *backend);
     /* Ends all work, and the use of the connections. */

@@ -199,7 +199,7 @@ void tutti_comm_fail_if_any_died(ncclComm_t comm) {
         tutti_departure_fail(&comm->peers, comm->peers.first_dead, TUTTI_DIED, NULL);
 }
 
-ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
+static inline ncclResult_t check_state(ncclComm_t comm, const char *function, bool may_be_suspended) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result)
         return result;
@@ -214,7 +214,17 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
     if (comm->finalized || comm->revoked)
         return TUTTI_FAIL(ncclInvalidUsage, "%s: the communicator has been %s", function,
                           comm->revoked ? "revoked" : "finalized");
+    if (comm->suspended && !may_be_suspended)
+        return TUTTI_FAIL(ncclInvalidUsage, "%s: the communicator is suspended. Call ncclCommResume first", function);
     return ncclSuccess;
+}
+
+ncclResult_t tutti_comm_check_alive(ncclComm_t comm, const char *function) {
+    return check_state(comm, function, true);
+}
+
+ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
+    return check_state(comm, function, false);
 }
 
 ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function) {

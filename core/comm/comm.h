@@ -25,6 +25,7 @@ struct ncclComm {
     atomic_bool death_reported;     /* the program has been told of a dead rank, so further calls fail */
     atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */
     bool finalized;
+    atomic_bool suspended;
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     /* If a shrink or a grow makes the communicator in the background, this is its state until the program is told. */
     _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;
@@ -60,8 +61,9 @@ bool tutti_comm_is_pending(ncclComm_t comm);
 /* Returns ncclSuccess, ncclInProgress or the communicator's failure, and reports nothing. */
 ncclResult_t tutti_comm_state(ncclComm_t comm);
 /* These report a refusal in the name of `function`. The first checks that `comm` is a communicator of this process. The
- * second also checks that it can take a call. */
+ * second also checks that it has joined and has not ended, and the third that it is not suspended either. */
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function);
+ncclResult_t tutti_comm_check_alive(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
 /* Fails the communicator if it is known that a rank has died. */
 void tutti_comm_fail_if_any_died(ncclComm_t comm);

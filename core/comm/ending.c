@@ -32,7 +32,7 @@ ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
         return TUTTI_FAIL(ncclInvalidArgument, "ncclCommFinalize: the communicator has been %s",
                           comm->revoked ? "revoked" : "finalized already");
     tutti_host_queue_drain(&comm->queue);
-    ncclResult_t result = tutti_comm_check_ready(comm, "ncclCommFinalize");
+    ncclResult_t result = tutti_comm_check_alive(comm, "ncclCommFinalize");
     if (!result && !(result = tutti_context_acquire(&comm->context))) {
         drain(comm);
         result = tutti_health_report(&comm->health);

@@ -11,8 +11,10 @@ enum { DEFAULT_CHANNELS = 32, LOCAL_SLOT_BYTES = 32 * 1024, LARGEST_SLOT_BYTES =
 
 static const struct tutti_service service = {
     .handlers =
-        (const struct tutti_handler[]){{TUTTI_GPU_IPC, false, sizeof(struct tutti_ipc_note), tutti_exports_on_message},
-                                       {0}},
+        (const struct tutti_handler[]){
+            {TUTTI_GPU_IPC, false, sizeof(struct tutti_ipc_note), tutti_exports_on_message},
+            {TUTTI_GPU_SUSPEND, false, sizeof(struct tutti_suspend_note), tutti_gpu_on_suspend_note},
+            {0}},
 
 };
 
@@ -168,6 +170,7 @@ static void free_backend(struct tutti_backend *backend) {
     tutti_gpu_connections_free(gpu);
     tutti_staging_free(&gpu->staging);
     tutti_plan_cache_free(&backend->plans);
+    free(gpu->relocations.launches);
     free(gpu->program.bytes.data);
     free(gpu->program.scratch.data);
     free(gpu);
@@ -303,6 +306,7 @@ const struct tutti_backend_table tutti_gpu_backend = {
     .free = free_backend,
     .allocate_buffer = allocate_buffer,
     .free_buffer = free_buffer,
+    .take_suspend_step = tutti_gpu_take_suspend_step,
     .advance = tutti_submission_advance,
     .list_waits = tutti_submission_list_waits,
     .abandon = tutti_submission_abandon,
@@ -313,6 +317,7 @@ const struct tutti_backend_table tutti_gpu_backend = {
     .register_buffer = tutti_exports_add,
     .collect_failure = collect_failure,
     .has_unfinished_work = has_unfinished_work,
+    .count_memory = tutti_gpu_count_memory,
     .drain = drain,
     .stop = stop,
     .close = close_backend,

@@ -83,6 +83,11 @@ static bool pass_refusal_on(struct tutti_gpu_connection *conn) {
     return refuse(conn, tutti_runtime_refusal().text);
 }
 
+static bool take_end(struct tutti_gpu_connection *conn, bool is_own, struct tutti_gpu_memory *memory) {
+    *(is_own ? &conn->own : &conn->other) = memory;
+    return tutti_resources_set_fate(conn->gpu->resources, memory, is_own ? TUTTI_OWN_END : TUTTI_PEERS_END);
+}
+
 static bool offer_device_memory(struct tutti_gpu_connection *conn, struct tutti_gpu_offer *offer) {
     struct tutti_gpu *gpu = conn->gpu;
     offer->p2p_disable = (uint32_t)gpu->peers->settings->p2p_disable;
@@ -93,8 +98,7 @@ static bool offer_device_memory(struct tutti_gpu_connection *conn, struct tutti_
     if (tutti_random(&offer->key, sizeof offer->key))
         return refuse(conn, "the system gives no random numbers");
     conn->record.key = offer->key |= 1;
-    conn->own = tutti_resources_try_coherent(gpu->resources, end_bytes(conn));
-    if (!conn->own)
+    if (!take_end(conn, true, tutti_resources_try_coherent(gpu->resources, end_bytes(conn))))
         return pass_refusal_on(conn);
     offer->memory_id = conn->own->id;
     if (tutti_in_same_process(gpu, conn->peer->rank))
@@ -120,8 +124,9 @@ static bool attach_device_memory(struct tutti_gpu_connection *conn, const struct
         return refuse(conn, "GPUs of this kind need xGMI, since their PCIe needs flushes by the host");
     if (in_same_process && other >= 0 && !tutti_device_reach(own, other))
         return pass_refusal_on(conn);
-    conn->other = in_same_process ? tutti_resources_try_share(conn->gpu->resources, offer->memory_id)
-                                  : tutti_resources_try_import(conn->gpu->resources, offer->handle);
+    take_end(conn, false,
+             in_same_process ? tutti_resources_try_share(conn->gpu->resources, offer->memory_id)
+                             : tutti_resources_try_import(conn->gpu->resources, offer->handle));
     return conn->other || (in_same_process ? refuse(conn, "the peer's memory is gone") : pass_refusal_on(conn));
 }
 
@@ -130,7 +135,7 @@ static bool offer_host_memory(struct tutti_gpu_connection *conn) {
     int fd, rank = conn->peer->rank;
     struct tutti_mapping mapping = {.size = end_bytes(conn)};
     mapping.start = tutti_memory_create("tutti-gpu-shm", mapping.size, &fd);
-    conn->own = mapping.start ? tutti_resources_try_pin(conn->gpu->resources, mapping) : NULL;
+    take_end(conn, true, mapping.start ? tutti_resources_try_pin(conn->gpu->resources, mapping) : NULL);
     bool posted =
         conn->own && !tutti_fd_socket_post_retrying(&oob->peer_infos[rank], rank, name_memory(conn, oob->rank), fd);
     tutti_fd_close(fd);
@@ -143,8 +148,7 @@ static bool attach_host_memory(struct tutti_gpu_connection *conn) {
     struct tutti_mapping mapping;
     if (!tutti_fd_socket_take(&conn->gpu->peers->fd_socket, name_memory(conn, conn->peer->rank), &mapping))
         return refuse(conn, "the peer's shared memory cannot be mapped");
-    conn->other = tutti_resources_try_pin(conn->gpu->resources, mapping);
-    if (!conn->other)
+    if (!take_end(conn, false, tutti_resources_try_pin(conn->gpu->resources, mapping)))
         return pass_refusal_on(conn);
     return mapping.size == end_bytes(conn) || refuse(conn, "the peer's shared memory has another size");
 }
@@ -301,16 +305,26 @@ static void announce(const struct tutti_gpu_connection *conn) {
 struct pinned {
     struct tutti_gpu_watch watches[TUTTI_GPU_MAX_CHANNELS][2];
     struct tutti_gpu_setup info, peer_channels;
+    struct tutti_gpu_cursor cursors[TUTTI_GPU_MAX_CHANNELS][2]; /* as last fetched */
 };
 _Static_assert(offsetof(struct tutti_gpu_connection_info, cursors) <= sizeof((struct tutti_gpu_setup){0}.given),
                "it must fit");
 
 /* Each end clears the channels that it writes, so a kernel awaits the clearing only when it awaits its peer anyway. */
+void tutti_gpu_connection_add_setups(struct tutti_gpu_connection *conn) {
+    fill_record(conn);
+    tutti_launch_add_setup(conn->gpu, conn->pinned, offsetof(struct pinned, info), conn->info, sizeof conn->record,
+                           &conn->record, offsetof(struct tutti_gpu_connection_info, cursors));
+    if (conn->transport == TUTTI_GPU_P2P)
+        tutti_launch_add_setup(conn->gpu, conn->pinned, offsetof(struct pinned, peer_channels), conn->other->address,
+                               polled_bytes(conn), &conn->peers_p2p.key, sizeof conn->peers_p2p.key);
+}
+
 static ncclResult_t equip_within_host(struct tutti_gpu_connection *conn) {
     struct tutti_gpu *gpu = conn->gpu;
-    struct tutti_gpu_memory *pinned = NULL, *info = NULL;
+    struct tutti_gpu_memory *info = NULL;
     ncclResult_t result =
-        tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &pinned);
+        tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, sizeof(struct pinned), &conn->pinned);
     if (!result && !conn->record.shot_buffer_bytes)
         result = tutti_resources_allocate(gpu->resources, TUTTI_PRIVATE_RESOURCE, sizeof conn->record, &info);
     if (result)
@@ -319,14 +333,9 @@ static ncclResult_t equip_within_host(struct tutti_gpu_connection *conn) {
                       : gpu->kernel.state + offsetof(struct tutti_gpu_state, peers) +
                             (size_t)conn->peer->rank * sizeof conn->record;
     gpu->connections.shot_count += !info;
-    fill_record(conn);
-    conn->record.watches = pinned->address;
-    tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, info), conn->info, sizeof conn->record, &conn->record,
-                           offsetof(struct tutti_gpu_connection_info, cursors));
-    if (conn->transport == TUTTI_GPU_P2P)
-        tutti_launch_add_setup(gpu, pinned, offsetof(struct pinned, peer_channels), conn->other->address,
-                               polled_bytes(conn), &conn->peers_p2p.key, sizeof conn->peers_p2p.key);
-    conn->watches = pinned->pointer;
+    conn->record.watches = conn->pinned->address;
+    conn->watches = conn->pinned->pointer;
+    tutti_gpu_connection_add_setups(conn);
     return ncclSuccess;
 }
 
@@ -372,4 +381,39 @@ enum tutti_progress tutti_gpu_connections_open(struct tutti_gpu *gpu) {
             take_step(conn);
     tutti_device_leave(&guard);
     return gpu->connections.open_count > count ? TUTTI_MOVED : TUTTI_IDLE;
+}
+
+/* ---- Suspending ---- */
+
+ncclResult_t tutti_gpu_connection_fetch_cursors(const struct tutti_gpu_connection *conn) {
+    struct pinned *pinned = conn->pinned->pointer;
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): only the runtime follows it */
+    void *cursors = (void *)(conn->info + offsetof(struct tutti_gpu_connection_info, cursors));
+    return TUTTI_GPU_CALL(download, pinned->cursors, cursors, sizeof pinned->cursors, NULL);
+}
+
+uint64_t tutti_gpu_connection_count_frames(const struct tutti_gpu_connection *conn, bool sends) {
+    const struct pinned *pinned = conn->pinned->pointer;
+    uint64_t frames = 0;
+    for (uint32_t channel = 0; channel < conn->channels; channel++)
+        frames += pinned->cursors[channel][sends].frames;
+    return frames;
+}
+
+bool tutti_gpu_connection_offer_anew(struct tutti_gpu_connection *conn, struct tutti_gpu_offer *offer) {
+    conn->refusals[conn->transport] = (struct tutti_refusal){""};
+    if (conn->transport == TUTTI_GPU_SHM)
+        return offer_host_memory(conn);
+    if (!offer_device_memory(conn, offer))
+        return false;
+    conn->own->importer = conn->peers_p2p.resources;
+    return true;
+}
+
+/* Host memory is taken even if this end has none to offer, or it would be mistaken for that of the next attempt. */
+bool tutti_gpu_connection_attach_anew(struct tutti_gpu_connection *conn, const struct tutti_gpu_offer *offer) {
+    if (conn->transport == TUTTI_GPU_SHM)
+        return attach_host_memory(conn);
+    conn->peers_p2p = *offer;
+    return conn->own && attach_device_memory(conn, offer);
 }

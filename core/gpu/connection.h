@@ -58,12 +58,21 @@ struct tutti_gpu_offer {
     hipIpcMemHandle_t handle;
 };
 
+/* The two ends of a connection within a host swap this while they are suspended or resumed. */
+struct tutti_suspend_note {
+    uint32_t conn_index;
+    uint32_t has_offer;
+    uint64_t frames; /* of messages that the end has sent */
+    struct tutti_gpu_offer offer;
+};
+
 struct tutti_gpu_connection {
     struct tutti_gpu *gpu;
     struct tutti_peer *peer;
     enum tutti_conn_index conn_index;
 
-    /* The thread that runs calls writes these. All but `node` and `queues` are fixed once the connection is open. */
+    /* The thread that runs calls writes these. Once the connection is open, only `node` and `queues` change, and
+     * its memory at a suspension. */
     TAILQ_ENTRY(tutti_gpu_connection)
     node; /* among those that are opening; later, among those with messages to encode */
     atomic_bool open;
@@ -73,7 +82,7 @@ struct tutti_gpu_connection {
     struct tutti_gpu_offer peers_p2p; /* the peer's offer of GPU memory */
     struct tutti_refusal refusals[TUTTI_GPU_NET];
     uint32_t channels;
-    struct tutti_gpu_memory *own, *other;
+    struct tutti_gpu_memory *own, *other, *pinned;
     struct tutti_gpu_network *network; /* or null */
     struct tutti_gpu_connection_info record;
     tutti_gpu_address info; /* where the kernel has its copy of the record */
@@ -83,6 +92,9 @@ struct tutti_gpu_connection {
         uint32_t first_flow; /* these two over the network */
         uint64_t frames;
     } queues[2]; /* of the messages that are being encoded */
+
+    struct tutti_suspend_note note; /* the control thread writes it while the next is clear, and then sets that */
+    atomic_bool has_note;
 
     struct tutti_gpu_wait waits[][2]; /* by channel, then received (0) or sent (1) */
 };
@@ -108,5 +120,16 @@ void tutti_gpu_connections_free(struct tutti_gpu *gpu);
 void tutti_gpu_connection_add(struct tutti_gpu *gpu, int rank, enum tutti_conn_index conn_index);
 /* Advances the handshakes of all connections that are opening, without blocking. */
 enum tutti_progress tutti_gpu_connections_open(struct tutti_gpu *gpu);
+
+/* ---- For suspending an open connection within a host. The device must be current. ---- */
+
+/* The first has the null stream copy the kernels' cursors to the host, where the second adds them up. */
+ncclResult_t tutti_gpu_connection_fetch_cursors(const struct tutti_gpu_connection *conn);
+uint64_t tutti_gpu_connection_count_frames(const struct tutti_gpu_connection *conn, bool sends);
+/* These two give the connection new ends of the same transport. After a failure, `refusals` has the reason. */
+bool tutti_gpu_connection_offer_anew(struct tutti_gpu_connection *conn, struct tutti_gpu_offer *offer);
+bool tutti_gpu_connection_attach_anew(struct tutti_gpu_connection *conn, const struct tutti_gpu_offer *offer);
+/* Arranges for the kernels' record of the connection to be written, and for the peer's end to be cleared. */
+void tutti_gpu_connection_add_setups(struct tutti_gpu_connection *conn);
 
 #endif

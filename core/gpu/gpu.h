@@ -14,6 +14,8 @@
 #include "core/gpu/program.h"
 #include "core/gpu/program_cache.h"
 #include "core/gpu/proxy.h"
+#include "core/gpu/relocation.h"
+#include "core/gpu/suspend.h"
 #include "core/transport/net/net.h"
 
 /* The kernels' launch configuration for this communicator. It is fixed once the back end has started. */
@@ -45,12 +47,16 @@ struct tutti_gpu {
     struct tutti_stagings staging;
     struct tutti_launch_order order;
     struct tutti_exports exports;
+    struct tutti_relocations relocations;
+    struct tutti_gpu_suspension suspension;
     struct tutti_ipc_thread *ipc_thread;
     struct tutti_proxy *proxy;
 };
 
-/* The GPU's one control message is a struct tutti_ipc_note. */
-enum { TUTTI_GPU_IPC = 2 * TUTTI_MESSAGES_PER_LAYER };
+enum {
+    TUTTI_GPU_IPC = 2 * TUTTI_MESSAGES_PER_LAYER, /* struct tutti_ipc_note */
+    TUTTI_GPU_SUSPEND,                            /* struct tutti_suspend_note */
+};
 
 /* This is what a rank publishes about its GPU, in tutti_peer_info.device. */
 union tutti_gpu_summary {

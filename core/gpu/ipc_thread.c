@@ -13,12 +13,16 @@ struct request {
     int rank;
     struct tutti_ipc_note note;
     struct tutti_fd_socket *fd_socket;
+    bool is_errand; /* which has only the next member */
+    void (*then)(struct tutti_resources *resources);
 };
 
 struct tutti_ipc_thread {
     struct tutti_resources *resources;
     struct tutti_imports imports; /* the thread's own */
     atomic_bool awaits_peers;
+    atomic_bool has_errand; /* clearing it publishes the next */
+    hipError_t errand_error;
     pthread_t thread;
     atomic_int owners;    /* the thread, and the communicator */
     pthread_mutex_t lock; /* guards the fields below */
@@ -50,6 +54,13 @@ static void map(struct tutti_ipc_thread *ipc, const struct request *request) {
     if (answers && ipc->oob)
         tutti_oob_post(ipc->oob, request->rank, TUTTI_GPU_IPC, &answer, sizeof answer);
     pthread_mutex_unlock(&ipc->lock);
+}
+
+static void run_errand(struct tutti_ipc_thread *ipc, const struct request *request) {
+    ipc->errand_error = tutti_runtime.await_device();
+    if (!ipc->errand_error && request->then)
+        request->then(ipc->resources);
+    ipc->has_errand = false;
 }
 
 /* Waits for the next request. Returns null once the thread is dismissed and the queue is empty. */
@@ -87,7 +98,9 @@ static void *serve(void *argument) {
     struct tutti_device_guard guard;
     bool entered = !tutti_device_enter(ipc->resources->device, &guard);
     for (struct request *request; (request = take_request(ipc)); free(request)) {
-        if (entered && request->note.action == TUTTI_IPC_UNMAP)
+        if (request->is_errand)
+            run_errand(ipc, request);
+        else if (entered && request->note.action == TUTTI_IPC_UNMAP)
             tutti_imports_remove(&ipc->imports, request->rank, request->note.id);
         else if (entered)
             map(ipc, request);
@@ -122,17 +135,34 @@ ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resource
     return result;
 }
 
-/* If memory runs out, an import goes unanswered or a mapping stays to the end, neither of which is a failure. */
-void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note,
-                          struct tutti_fd_socket *fd_socket) {
+static bool enqueue(struct tutti_ipc_thread *ipc, const struct request *given) {
     struct request *request = malloc(sizeof *request);
     if (!request)
-        return;
-    *request = (struct request){.rank = from, .note = *note, .fd_socket = fd_socket};
+        return false;
+    *request = *given;
     pthread_mutex_lock(&ipc->lock);
     TAILQ_INSERT_TAIL(&ipc->requests, request, node);
     pthread_cond_signal(&ipc->changed);
     pthread_mutex_unlock(&ipc->lock);
+    return true;
+}
+
+/* If memory runs out, an import goes unanswered or a mapping stays to the end, neither of which is a failure. */
+void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note,
+                          struct tutti_fd_socket *fd_socket) {
+    enqueue(ipc, &(struct request){.rank = from, .note = *note, .fd_socket = fd_socket});
+}
+
+ncclResult_t tutti_ipc_thread_await_device(struct tutti_ipc_thread *ipc, struct tutti_health *health,
+                                           void (*then)(struct tutti_resources *resources)) {
+    struct tutti_backoff backoff = {0};
+    ipc->has_errand = true;
+    if (!enqueue(ipc, &(struct request){.is_errand = true, .then = then}))
+        return TUTTI_OUT_OF_MEMORY("a request to the IPC thread");
+    while (ipc->has_errand && !tutti_health_result(health))
+        tutti_backoff_wait(&backoff, true);
+    ncclResult_t result = tutti_health_report(health);
+    return result ? result : tutti_runtime_check(ipc->errand_error, tutti_runtime.names.await_device);
 }
 
 void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc) {

@@ -1,4 +1,4 @@
-/* The IPC thread maps and unmaps peers' buffers, and in the end frees the communicator's GPU resources.
+/* The IPC thread maps and unmaps peers' buffers, and frees the communicator's GPU resources.
  *
  * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator.
  * Also, memory that a peer has mapped is freed only when the peer has unmapped it. So nothing waits long for the IPC
@@ -16,6 +16,10 @@ ncclResult_t tutti_ipc_thread_start(struct tutti_oob *oob, struct tutti_resource
 /* Queues a peer's request to import or to unmap a buffer. The note's descriptor, if it has one, is in the socket. */
 void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct tutti_ipc_note *note,
                           struct tutti_fd_socket *fd_socket);
+/* Has the thread wait for all work on the device, and call `then` unless that is null. The caller's wait ends if the
+ * communicator fails, and it must then leave the resources alone. */
+ncclResult_t tutti_ipc_thread_await_device(struct tutti_ipc_thread *ipc, struct tutti_health *health,
+                                           void (*then)(struct tutti_resources *resources));
 /* The first stops the thread's use of the out-of-band network and the socket. The second tells it to free the resources
  * and end, waits briefly for that, and gives up the caller's reference. */
 void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc);

@@ -294,6 +294,8 @@ static ncclResult_t launch_interpreter(const struct launch *launch) {
     if (encoder.result || !blocks)
         return encoder.result ? encoder.result : for_each_rank(launch, record_launch_events);
     ncclResult_t result = tutti_program_cache_place(first, blocks, graph, &arguments);
+    if (!result && graph)
+        result = tutti_relocations_add(launch->joint, &arguments, blocks);
     return result ? result
                   : dispatch_in_order(launch,
                                       (struct tutti_dispatch){first->kernel.loaded.functions[TUTTI_GPU_INTERPRETER],

@@ -378,9 +378,11 @@ static void add_local_copy(struct writer *writer, const struct tutti_call *call,
 /* Outgrown memory is not freed, so the size at least doubles. */
 static tutti_gpu_address provide(struct writer *writer, struct tutti_gpu_memory **memory, size_t size) {
     struct tutti_encoder *encoder = writer->encoder;
-    if (!encoder->result && (!*memory || (*memory)->size < size))
+    if (!encoder->result && (!*memory || (*memory)->size < size)) {
         encoder->result = tutti_resources_allocate(writer->gpu->resources, TUTTI_PRIVATE_RESOURCE,
                                                    tutti_max(size, *memory ? 2 * (*memory)->size : 1), memory);
+        tutti_resources_set_fate(writer->gpu->resources, encoder->result ? NULL : *memory, TUTTI_MOVES);
+    }
     return encoder->result ? 0 : (*memory)->address;
 }
 

@@ -28,7 +28,7 @@ struct tutti_proxy {
     uint64_t ended_watches; /* as of the last search for jobs to retire */
 
     /* A job is released when its kernel may end. It is over when the kernel has read what it received too. */
-    struct tutti_job *running;
+    struct tutti_job *_Atomic running;
     uint64_t launches;
     TAILQ_HEAD(, tutti_relay) relays;
     struct tutti_transfer settling;
@@ -37,8 +37,9 @@ struct tutti_proxy {
 
 static void begin_job(struct tutti_gpu *gpu, uint64_t name) {
     struct tutti_proxy *proxy = gpu->proxy;
-    pthread_mutex_lock(&proxy->lock);                                  /* so that all of the job is seen */
-    struct tutti_job *job = proxy->running = (struct tutti_job *)name; /* NOLINT(performance-no-int-to-ptr) */
+    pthread_mutex_lock(&proxy->lock);                 /* so that all of the job is seen */
+    struct tutti_job *job = (struct tutti_job *)name; /* NOLINT(performance-no-int-to-ptr) */
+    proxy->running = job;
     pthread_mutex_unlock(&proxy->lock);
     proxy->job_count += job->is_retired;
     job->is_retired = proxy->is_released = false;
@@ -204,7 +205,7 @@ static void move_near_device(const struct tutti_gpu *gpu) {
 /* A kernel cannot wake a thread. Where ranks share CPUs, spinning would take the time of those that have work. */
 static void rest(struct tutti_gpu *gpu, struct tutti_backoff *backoff, int64_t idle_time) {
     struct tutti_engine *engine = gpu->peers->engines[true];
-    if (!gpu->proxy->job_count)
+    if (!gpu->proxy->job_count || gpu->suspension.is_detached)
         tutti_engine_sleep(engine, tutti_engine_has_work(engine) ? TUTTI_MILLISECOND : REPORT_INTERVAL);
     else if (gpu->backend.context->oversubscribed)
         tutti_backoff_wait(backoff, true);
@@ -270,6 +271,16 @@ void tutti_proxy_add_job(struct tutti_gpu *gpu, struct tutti_job *job) {
     proxy->jobs_added++;
     if (!proxy->job_count++)
         tutti_engine_wake(gpu->peers->engines[true]);
+}
+
+bool tutti_proxy_is_idle(const struct tutti_proxy *proxy) {
+    return !proxy->running;
+}
+
+void tutti_proxy_wake(struct tutti_gpu *gpu) {
+    pthread_mutex_lock(&gpu->proxy->lock);
+    tutti_engine_wake(gpu->peers->engines[true]);
+    pthread_mutex_unlock(&gpu->proxy->lock);
 }
 
 void tutti_proxy_note_call(struct tutti_proxy *proxy) {

@@ -10,6 +10,10 @@ struct tutti_proxy;
 ncclResult_t tutti_proxy_start(struct tutti_gpu *gpu);
 /* The proxy takes the job over, and stays awake until a kernel has run it, or until its graph has ended. */
 void tutti_proxy_add_job(struct tutti_gpu *gpu, struct tutti_job *job);
+/* A job may outlast its kernel by a moment. */
+bool tutti_proxy_is_idle(const struct tutti_proxy *proxy);
+/* Ends the proxy's sleep after a suspension. Its next job sees all that the caller has written. */
+void tutti_proxy_wake(struct tutti_gpu *gpu);
 /* Tells the proxy of a launch. A call from an exit handler is not cut short by the exit. */
 void tutti_proxy_note_call(struct tutti_proxy *proxy);
 

@@ -91,6 +91,7 @@ int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
         read_connection(gpu, gpu->connections.open[i], stopped, &waits);
     if (stopped)
         tutti_health_fail(gpu->health, ncclInternalError, "a kernel gave up, and did not say why");
+    tutti_gpu_watch_for_replay(gpu);
     tutti_context_set_waits(gpu->backend.context, TUTTI_DEVICE, &waits);
     return waits.count ? waits.since : TUTTI_NEVER;
 }

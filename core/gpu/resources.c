@@ -16,6 +16,7 @@ struct tutti_resource {
     TAILQ_ENTRY(tutti_resource) node;
     struct tutti_gpu_memory *memory; /* or null */
     hipEvent_t event;
+    enum tutti_fate fate;
 };
 
 /* Under TUTTI_LOCK_MEMORY. */
@@ -57,7 +58,7 @@ static bool hold(struct tutti_resources *resources, struct tutti_gpu_memory *mem
 
 static void free_memory(const struct tutti_gpu_memory *memory) {
     struct tutti_device_guard guard;
-    if (tutti_device_enter(memory->device, &guard))
+    if (!memory->pointer || tutti_device_enter(memory->device, &guard))
         return;
     if (memory->kind == TUTTI_IMPORTED_RESOURCE)
         TUTTI_GPU_TRY(close_import, memory->pointer);
@@ -81,6 +82,10 @@ static void release(struct tutti_gpu_memory *memory) {
     }
 }
 
+static size_t device_bytes(const struct tutti_gpu_memory *memory) {
+    return memory->kind <= TUTTI_COHERENT_RESOURCE ? memory->size : 0;
+}
+
 /* Adds `made` to the resources. If host memory runs out, it frees `made` and returns null. */
 static struct tutti_gpu_memory *keep(struct tutti_resources *resources, struct tutti_gpu_memory made) {
     struct tutti_gpu_memory *memory = malloc(sizeof *memory);
@@ -94,6 +99,7 @@ static struct tutti_gpu_memory *keep(struct tutti_resources *resources, struct t
         return NULL;
     }
     *memory = made;
+    resources->device_bytes[false] += device_bytes(memory);
     if (made.kind == TUTTI_COHERENT_RESOURCE) {
         tutti_lock(TUTTI_LOCK_MEMORY);
         memory->id = ++last_id;
@@ -116,19 +122,34 @@ static hipError_t pin(struct tutti_gpu_memory *memory) {
     return error;
 }
 
+/* Gets memory of the struct's kind and size. A failure leaves the struct as it was. */
+static ncclResult_t fill(struct tutti_gpu_memory *memory) {
+    struct tutti_gpu_memory made = {.size = memory->size};
+    const bool pinned = memory->kind == TUTTI_PINNED_RESOURCE, coherent = memory->kind == TUTTI_COHERENT_RESOURCE;
+    if (pinned)
+        made.pointer = mmap(NULL, made.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (made.pointer == MAP_FAILED)
+        return TUTTI_FAIL(ncclSystemError, "out of memory for %zu bytes to share with the GPU", made.size);
+    hipError_t error = pinned     ? pin(&made)
+                       : coherent ? tutti_runtime.vendor->allocate_coherent(&made.pointer, made.size)
+                                  : tutti_runtime.allocate(&made.pointer, made.size);
+    if (error || !made.pointer)
+        return TUTTI_FAIL(ncclUnhandledCudaError, "%s of %zu bytes failed with %s",
+                          pinned     ? tutti_runtime.names.pin
+                          : coherent ? "an allocation"
+                                     : tutti_runtime.names.allocate,
+                          made.size, tutti_runtime.vendor->take_error(error));
+    memory->pointer = made.pointer;
+    memory->address = pinned ? made.address : (uintptr_t)made.pointer;
+    return ncclSuccess;
+}
+
 static ncclResult_t allocate(struct tutti_resources *resources, enum tutti_resource_kind kind, size_t size,
                              struct tutti_gpu_memory **memory) {
     struct tutti_gpu_memory made = {.kind = kind, .size = size};
-    bool pinned = kind == TUTTI_PINNED_RESOURCE;
-    if (pinned)
-        made.pointer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made.pointer == MAP_FAILED)
-        return TUTTI_FAIL(ncclSystemError, "out of memory for %zu bytes to share with the GPU", size);
-    hipError_t error = pinned ? pin(&made) : tutti_runtime.allocate(&made.pointer, size);
-    if (error)
-        return TUTTI_FAIL(ncclUnhandledCudaError, "%s of %zu bytes failed with %s",
-                          pinned ? tutti_runtime.names.pin : tutti_runtime.names.allocate, size,
-                          tutti_runtime.vendor->take_error(error));
+    ncclResult_t result = fill(&made);
+    if (result)
+        return result;
     struct tutti_gpu_memory *kept = keep(resources, made);
     if (kept)
         *memory = kept;
@@ -181,6 +202,86 @@ struct tutti_gpu_memory *tutti_resources_try_share(struct tutti_resources *resou
     tutti_unlock(TUTTI_LOCK_MEMORY);
     return memory;
 }
+
+bool tutti_resources_hold(struct tutti_resources *resources, struct tutti_gpu_memory *memory) {
+    if (!hold(resources, memory, NULL))
+        return false;
+    tutti_lock(TUTTI_LOCK_MEMORY);
+    memory->references++;
+    tutti_unlock(TUTTI_LOCK_MEMORY);
+    return true;
+}
+
+/* ---- Suspending ---- */
+
+struct tutti_gpu_memory *tutti_resources_set_fate(struct tutti_resources *resources, struct tutti_gpu_memory *memory,
+                                                  enum tutti_fate fate) {
+    if (!memory)
+        return NULL;
+    struct tutti_resource *resource = TAILQ_FIRST(&resources->list);
+    while (resource->memory != memory)
+        resource = TAILQ_NEXT(resource, node);
+    resource->fate = fate;
+    if (fate != TUTTI_PEERS_END) {
+        resources->device_bytes[false] -= device_bytes(memory);
+        resources->device_bytes[true] += device_bytes(memory);
+    }
+    return memory;
+}
+
+static void drop(struct tutti_resources *resources, enum tutti_fate fate) {
+    TUTTI_FOR_EACH_SAFE (resource, &resources->list, node) {
+        if (resource->fate != fate)
+            continue;
+        if (fate == TUTTI_OWN_END)
+            resources->device_bytes[true] -= device_bytes(resource->memory);
+        TAILQ_REMOVE(&resources->list, resource, node);
+        release(resource->memory);
+        free(resource);
+    }
+}
+
+void tutti_resources_detach(struct tutti_resources *resources) {
+    drop(resources, TUTTI_PEERS_END);
+}
+
+/* After a resume that failed, captured launches still have the addresses from before it. */
+void tutti_resources_release(struct tutti_resources *resources) {
+    TUTTI_FOR_EACH (resource, &resources->list, node) {
+        struct tutti_gpu_memory *memory = resource->memory;
+        if (resource->fate != TUTTI_MOVES)
+            continue;
+        free_memory(memory);
+        memory->pointer = NULL;
+        memory->may_be_in_use = false;
+        if (!memory->former_address)
+            memory->former_address = memory->address;
+    }
+    drop(resources, TUTTI_OWN_END);
+}
+
+ncclResult_t tutti_resources_restore(struct tutti_resources *resources) {
+    ncclResult_t result = ncclSuccess;
+    TUTTI_FOR_EACH (resource, &resources->list, node)
+        if (resource->fate == TUTTI_MOVES && !result)
+            result = fill(resource->memory);
+    return result;
+}
+
+tutti_gpu_address tutti_resources_relocate(const struct tutti_resources *resources, tutti_gpu_address address) {
+    TUTTI_FOR_EACH (resource, &resources->list, node)
+        if (resource->fate == TUTTI_MOVES && address - resource->memory->former_address < resource->memory->size)
+            return resource->memory->address + (address - resource->memory->former_address);
+    return address;
+}
+
+void tutti_resources_end_moves(struct tutti_resources *resources) {
+    TUTTI_FOR_EACH (resource, &resources->list, node)
+        if (resource->fate == TUTTI_MOVES)
+            resource->memory->former_address = 0;
+}
+
+/* ---- Teardown ---- */
 
 /* Freeing device memory waits for all of the device's work, so that goes first. */
 void tutti_resources_free_unshared(struct tutti_resources *resources) {

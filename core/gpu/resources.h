@@ -1,6 +1,6 @@
 /* Owns the memory and events that a communicator gets from the GPU runtime. Nothing is freed before the communicator
- * ends, since freeing waits for the device, and a captured launch may still use the memory. The functions that
- * create an event or only try need the device to be current. */
+ * ends or is suspended, since freeing waits for the device, and a captured launch may still use the memory. The
+ * functions that create an event or only try need the device to be current. */
 #ifndef TUTTI_GPU_RESOURCES_H
 #define TUTTI_GPU_RESOURCES_H
 
@@ -15,12 +15,21 @@ enum tutti_resource_kind {
     TUTTI_IMPORTED_RESOURCE,
 };
 
+/* What suspending does to memory. It lasts unless tutti_resources_set_fate says otherwise. */
+enum tutti_fate {
+    TUTTI_LASTS,
+    TUTTI_MOVES,   /* its struct stays, and resuming gives it new memory of the same kind and size */
+    TUTTI_OWN_END, /* these two are a connection's, which gets others at resuming */
+    TUTTI_PEERS_END,
+};
+
 /* One allocation or mapping. Ranks of one process share it by its id, and the last one to release it frees it. */
 struct tutti_gpu_memory {
     enum tutti_resource_kind kind;
     int device;
     void *pointer; /* as the runtime knows it. The host may dereference it only if it is pinned. */
     tutti_gpu_address address;
+    tutti_gpu_address former_address; /* of memory that moves, until tutti_resources_end_moves; or 0 */
     size_t size;
     uint64_t id;
     int references;     /* under TUTTI_LOCK_MEMORY */
@@ -35,6 +44,7 @@ struct tutti_resources {
     TAILQ_HEAD(, tutti_resource) list;
     uint64_t name; /* of the socket; 0 until there is one */
     int listener;
+    _Atomic uint64_t device_bytes[2]; /* that were allocated here: those that last, and the others */
 };
 
 ncclResult_t tutti_resources_create(int device, struct tutti_resources **created);
@@ -58,5 +68,22 @@ struct tutti_gpu_memory *tutti_resources_try_coherent(struct tutti_resources *re
 struct tutti_gpu_memory *tutti_resources_try_pin(struct tutti_resources *resources, struct tutti_mapping mapping);
 struct tutti_gpu_memory *tutti_resources_try_import(struct tutti_resources *resources, hipIpcMemHandle_t handle);
 struct tutti_gpu_memory *tutti_resources_try_share(struct tutti_resources *resources, uint64_t id);
+/* Keeps another rank's memory until this one's resources end too. Returns false if host memory ran out. */
+bool tutti_resources_hold(struct tutti_resources *resources, struct tutti_gpu_memory *memory);
+
+/* ---- Suspending ---- */
+
+/* Call it once, soon after getting the memory. It does nothing for null, and returns `memory`. */
+struct tutti_gpu_memory *tutti_resources_set_fate(struct tutti_resources *resources, struct tutti_gpu_memory *memory,
+                                                  enum tutti_fate fate);
+/* These two wait for all work on the device. The first lets go of the peers' ends. The second frees the rank's own,
+ * which no peer may have mapped, and the memory that moves. */
+void tutti_resources_detach(struct tutti_resources *resources);
+void tutti_resources_release(struct tutti_resources *resources);
+/* Allocates the memory that moves. The device must be current. */
+ncclResult_t tutti_resources_restore(struct tutti_resources *resources);
+/* Returns where an address from before the suspension is now. The second function forgets those addresses. */
+tutti_gpu_address tutti_resources_relocate(const struct tutti_resources *resources, tutti_gpu_address address);
+void tutti_resources_end_moves(struct tutti_resources *resources);
 
 #endif

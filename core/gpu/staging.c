@@ -20,10 +20,26 @@ static void describe_for_network(const struct tutti_gpu *gpu, struct tutti_net_m
         memory->dma_buf = -1;
 }
 
+static void divide(const struct tutti_gpu *gpu, struct tutti_staging *parts) {
+    const struct tutti_gpu_memory *memory = parts->whole;
+    const size_t bytes = memory->size / parts->part_count;
+    struct tutti_net_memory whole;
+    tutti_net_memory_init(&whole, memory->pointer, memory->size);
+    if (memory->kind == TUTTI_COHERENT_RESOURCE)
+        describe_for_network(gpu, &whole, true);
+    for (size_t i = 0; i < parts->part_count; i++) {
+        struct tutti_net_memory *part = &parts[i].slab.memory;
+        tutti_net_memory_init(part, whole.region.start + i * bytes, bytes);
+        part->on_device = whole.on_device;
+        part->dma_buf = whole.dma_buf;
+        part->offset = whole.offset + i * bytes;
+        parts[i].address = memory->address + i * bytes;
+    }
+}
+
 /* Makes `newest` an array of `count` equal parts of one allocation. */
 static ncclResult_t allocate(struct tutti_gpu *gpu, bool on_device, size_t bytes, size_t count) {
     struct tutti_gpu_memory *memory = on_device ? tutti_resources_try_coherent(gpu->resources, count * bytes) : NULL;
-    struct tutti_net_memory whole;
     ncclResult_t result = on_device
                               ? memory ? ncclSuccess : ncclSystemError
                               : tutti_resources_allocate(gpu->resources, TUTTI_PINNED_RESOURCE, count * bytes, &memory);
@@ -32,20 +48,10 @@ static ncclResult_t allocate(struct tutti_gpu *gpu, bool on_device, size_t bytes
     struct tutti_staging *parts = calloc(count, sizeof *parts);
     if (!parts)
         return TUTTI_OUT_OF_MEMORY("the network's buffers");
-    tutti_net_memory_init(&whole, memory->pointer, count * bytes);
-    if (on_device)
-        describe_for_network(gpu, &whole, true);
-    for (size_t i = 0; i < count; i++) {
-        struct tutti_net_memory *part = &parts[i].slab.memory;
-        tutti_net_memory_init(part, whole.region.start + i * bytes, bytes);
-        part->on_device = on_device;
-        part->dma_buf = whole.dma_buf;
-        part->offset = whole.offset + i * bytes;
-        parts[i].address = memory->address + i * bytes;
-    }
-    parts->whole = memory;
+    parts->whole = tutti_resources_set_fate(gpu->resources, memory, TUTTI_MOVES);
     parts->part_count = count;
     parts->older = gpu->staging.newest;
+    divide(gpu, parts);
     gpu->staging.newest = parts;
     return ncclSuccess;
 }
@@ -119,16 +125,54 @@ struct tutti_net_memory *tutti_staging_find_buffer(struct tutti_gpu *gpu, tutti_
     return NULL;
 }
 
-void tutti_staging_note_requests(const struct tutti_stagings *all) {
-    for (const struct tutti_staging *parts = all->newest; parts; parts = parts->older)
+bool tutti_staging_close_pools(struct tutti_stagings *all) {
+    pthread_mutex_lock(&all->lock);
+    const bool are_empty = !all->pools[false].taken_count && !all->pools[true].taken_count;
+    memset(all->granted, 0, sizeof all->granted);
+    pthread_mutex_unlock(&all->lock);
+    return are_empty;
+}
+
+void tutti_staging_open_pools(struct tutti_stagings *all) {
+    pthread_mutex_lock(&all->lock);
+    memcpy(all->granted, all->wanted, sizeof all->granted);
+    pthread_mutex_unlock(&all->lock);
+}
+
+static void close_dma_buf(struct tutti_staging *parts) {
+    if (parts->slab.memory.dma_buf >= 0)
+        close(parts->slab.memory.dma_buf);
+    parts->slab.memory.dma_buf = -1;
+}
+
+void tutti_staging_deregister(struct tutti_gpu *gpu) {
+    for (struct tutti_staging *parts = gpu->staging.newest; parts; parts = parts->older) {
         for (size_t i = 0; i < parts->part_count; i++)
-            parts->whole->may_be_in_use |= parts[i].slab.memory.may_be_in_use;
+            tutti_engine_deregister(gpu->peers->engines[true], &parts[i].slab.memory);
+        close_dma_buf(parts);
+    }
+    tutti_staging_note_requests(&gpu->staging);
+}
+
+void tutti_staging_relocate(struct tutti_gpu *gpu) {
+    for (struct tutti_staging *parts = gpu->staging.newest; parts; parts = parts->older)
+        divide(gpu, parts);
+}
+
+/* Each note is made once, since the IPC thread may still be releasing the memory when the communicator closes. */
+void tutti_staging_note_requests(const struct tutti_stagings *all) {
+    for (struct tutti_staging *parts = all->newest; parts; parts = parts->older) {
+        for (size_t i = 0; i < parts->part_count; i++) {
+            if (parts[i].slab.memory.may_be_in_use)
+                parts->whole->may_be_in_use = true;
+            parts[i].slab.memory.may_be_in_use = false;
+        }
+    }
 }
 
 void tutti_staging_free(struct tutti_stagings *all) {
     for (struct tutti_staging *parts; (parts = all->newest); free(parts)) {
         all->newest = parts->older;
-        if (parts->slab.memory.dma_buf >= 0)
-            close(parts->slab.memory.dma_buf);
+        close_dma_buf(parts);
     }
 }

@@ -2,7 +2,8 @@
  * is shared by all peers, and grows with what the launches need. Collectives take it from a ring for each direction,
  * and sends and receives take slots from a pool.
  *
- * The thread that launches allocates it, with the device current. It stays until the communicator ends. */
+ * The thread that launches allocates it, with the device current. It stays until the communicator ends or is
+ * suspended. */
 #ifndef TUTTI_GPU_STAGING_H
 #define TUTTI_GPU_STAGING_H
 
@@ -47,6 +48,12 @@ ncclResult_t tutti_staging_add_queues(struct tutti_gpu *gpu, bool on_device, siz
 ncclResult_t tutti_staging_add_peer(struct tutti_gpu *gpu, bool on_device);
 /* Returns the memory of the registered GPU buffer that holds the range, with one more user; or null. */
 struct tutti_net_memory *tutti_staging_find_buffer(struct tutti_gpu *gpu, tutti_gpu_address start, size_t bytes);
+/* These four are for suspending, while the proxy has no job. Closed pools give out no slot, and closing returns whether
+ * they are empty. Memory is deregistered before it is released, and relocated once it has been restored. */
+bool tutti_staging_close_pools(struct tutti_stagings *all);
+void tutti_staging_open_pools(struct tutti_stagings *all);
+void tutti_staging_deregister(struct tutti_gpu *gpu);
+void tutti_staging_relocate(struct tutti_gpu *gpu);
 /* Call it once the connections are closed, and before the resources are freed. */
 void tutti_staging_note_requests(const struct tutti_stagings *all);
 void tutti_staging_free(struct tutti_stagings *all);

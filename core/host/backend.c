@@ -5,6 +5,8 @@
 #include "core/mem/allocation.h"
 #include "core/transport/connection.h"
 
+#include <sys/mman.h>
+
 const struct tutti_cpu_kernels *tutti_choose_cpu_kernels(const struct tutti_settings *settings) {
     const char *wanted = tutti_cpu_kernel_choices[settings->cpu_kernels];
     const struct tutti_cpu_kernels *kernels;
@@ -121,11 +123,23 @@ static void abandon(struct tutti_backend *backend) {
     executor->is_abandoned = true;
 }
 
+/* The allocator may keep what is freed, so the pages are dropped first. */
+static ncclResult_t release_memory(struct tutti_backend *backend, enum tutti_suspend_step step) {
+    struct tutti_executor *executor = (struct tutti_executor *)backend;
+    tutti_memory_advise(executor->scratch, executor->scratch_size, MADV_DONTNEED);
+    free(executor->scratch);
+    executor->scratch = NULL;
+    executor->scratch_size = 0;
+    tutti_peers_trim(executor->peers);
+    return ncclSuccess;
+}
+
 const struct tutti_backend_table tutti_host_backend = {
     .create = create,
     .free = free_executor,
     .allocate_buffer = tutti_memory_allocate,
     .free_buffer = free_buffer,
+    .take_suspend_step = release_memory,
     .try_at_once = tutti_try_fast_path,
     .find_queue = find_queue,
     .advance = advance,

@@ -38,6 +38,12 @@ void *tutti_memory_create(const char *purpose, size_t size, int *fd) {
     return NULL;
 }
 
+void tutti_memory_advise(char *start, size_t size, int advice) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)start % page;
+    if (size >= skipped + page)
+        madvise(start + skipped, (size - skipped) / page * page, advice);
+}
+
 /* The kernel would grant a file of any size, and end the process once it is used. */
 static bool could_fit(size_t size) {
     struct sysinfo system;

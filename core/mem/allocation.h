@@ -10,6 +10,8 @@
 /* Makes a memfd with a sealed size, and maps it. Returns null with errno set on failure. The caller closes *fd with
  * tutti_fd_close. */
 void *tutti_memory_create(const char *purpose, size_t size, int *fd);
+/* Calls madvise for the pages that lie wholly in the range. */
+void tutti_memory_advise(char *start, size_t size, int advice);
 
 struct tutti_memory_block {
     struct tutti_region region; /* its id is never 0, and is never used again in this process */

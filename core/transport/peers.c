@@ -67,6 +67,16 @@ void tutti_peers_abandon(struct tutti_peers *peers) {
     for_each_connection(peers, TUTTI_CONN_KINDS, close_own_transports);
 }
 
+static void trim_connection(struct tutti_connection *conn) {
+    if (conn->transport && conn->transport->trim)
+        conn->transport->trim(conn->transport);
+}
+
+void tutti_peers_trim(struct tutti_peers *peers) {
+    for_each_connection(peers, TUTTI_CONN_KINDS, trim_connection);
+    tutti_engine_trim(peers->engines[0]);
+}
+
 bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline) {
     for (int i = 0; i < 2 && peers->engines[i]; i++) {
         if (tutti_engine_drain(peers->engines[i], deadline))

@@ -118,6 +118,8 @@ ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topo
 bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline);
 /* After a failure, the thread that runs calls uses this to end its connections' use of the program's buffers. */
 void tutti_peers_abandon(struct tutti_peers *peers);
+/* Between calls, the thread that runs them uses this to give back the host connections' idle memory. */
+void tutti_peers_trim(struct tutti_peers *peers);
 /* Call it once the control thread has stopped. */
 void tutti_peers_close(struct tutti_peers *peers);
 

@@ -27,6 +27,8 @@ bool tutti_calls_match(const struct tutti_signature *a, const struct tutti_signa
 }
 
 const char *tutti_signature_name(const struct tutti_signature *signature) {
+    if (signature->op == TUTTI_SUSPEND_MARK || signature->op == TUTTI_RESUME_MARK)
+        return signature->op == TUTTI_SUSPEND_MARK ? "CommSuspend" : "CommResume";
     return signature->op == TUTTI_SPLIT_MARK ? "CommSplit" : NAME_OF(tutti_collective_names, signature->collective);
 }
 
@@ -46,7 +48,7 @@ struct tutti_call_text tutti_signature_describe(const struct tutti_signature *si
     tutti_append(call.text, size, "%s", tutti_signature_name(signature));
     if (signature->sequence) /* a message to oneself has none */
         tutti_append(call.text, size, " #%u", signature->sequence);
-    if (signature->op == TUTTI_SPLIT_MARK)
+    if (signature->op >= TUTTI_SUSPEND_MARK)
         return call;
     if (!tutti_reduces(signature->collective) && signature->type == ncclInt8)
         tutti_append(call.text, size, " (%zu byte%s", (size_t)signature->count, signature->count == 1 ? "" : "s");

@@ -11,8 +11,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* This value of `op` marks the all-gathers inside ncclCommSplit. */
-enum { TUTTI_SPLIT_MARK = 15 };
+/* These values of `op` mark the all-gathers inside ncclCommSuspend, ncclCommResume and ncclCommSplit. */
+enum { TUTTI_SUSPEND_MARK = 10, TUTTI_RESUME_MARK, TUTTI_SPLIT_MARK = 15 };
 #define TUTTI_MAX_COUNT (((size_t)1 << 48) - 1)
 enum { TUTTI_HIGHEST_CHANNEL_LIMIT = 63 };
 

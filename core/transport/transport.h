@@ -78,6 +78,8 @@ struct tutti_transport {
     /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. It is
      * null for the net transport, which its engine closes. */
     void (*close)(struct tutti_transport *transport);
+    /* May be null. Between transfers, it gives back the memory that holds no data, which returns when it is used. */
+    void (*trim)(struct tutti_transport *transport);
     /* After TUTTI_FAILED this is the cause. It is null if the sender is in another call, whose signature is `heard`. */
     const char *problem;
     bool is_remote_error;

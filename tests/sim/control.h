@@ -45,11 +45,13 @@ struct sim_counts {
     long event_calls;                /* that record or follow an event on a stream */
     long event_nodes;
     long peers_enabled;
-    long frozen;      /* by sim_freeze_after_posts */
-    long early_frees; /* of memory that another process has mapped */
-    long held;        /* allocations, pins, imports, streams and events */
-    long imports;     /* of allocations, by IPC handle or by descriptor, that are open */
-    long failures;    /* that sim_fail caused */
+    long frozen;                     /* by sim_freeze_after_posts */
+    long early_frees;                /* of memory that another process has mapped */
+    long held;                       /* allocations, pins, imports, streams and events */
+    long imports;                    /* of allocations, by IPC handle or by descriptor, that are open */
+    long device_bytes, pinned_bytes; /* that the process has allocated, and has registered */
+    long device_waits;               /* that have begun, in hipDeviceSynchronize */
+    long failures;                   /* that sim_fail caused */
 };
 struct sim_counts sim_count(void);
 

@@ -94,6 +94,7 @@ ANYWHERE(cuStreamGetCaptureInfo_v2, (CUstream stream, CUstreamCaptureStatus *sta
 IN_CONTEXT(cuStreamUpdateCaptureDependencies, (CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags),
            hipStreamUpdateCaptureDependencies((hipStream_t)stream, (hipGraphNode_t *)nodes, count, flags))
 IN_CONTEXT(cuCtxPopCurrent, (CUcontext *context), hipSetDevice(stack.devices[--stack.depth]))
+IN_CONTEXT(cuCtxSynchronize, (void), hipDeviceSynchronize())
 IN_CONTEXT(cuCtxEnablePeerAccess, (CUcontext peer, unsigned flags),
            hipDeviceEnablePeerAccess((int)((char *)peer - contexts), flags))
 IN_CONTEXT(cuMemAlloc, (CUdeviceptr *pointer, size_t size), hipMalloc((void **)pointer, size))

@@ -352,6 +352,18 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
     return SURE_CALL(UNSAFE(stream_await(stream, true)));
 }
 
+static hipError_t synchronize(void) {
+    pthread_mutex_lock(&sim_lock);
+    machine.counts.device_waits++;
+    pthread_mutex_unlock(&sim_lock);
+    device_await(current_device);
+    return hipSuccess;
+}
+
+hipError_t hipDeviceSynchronize(void) {
+    return CALL(UNSAFE(synchronize()));
+}
+
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
     return CALL(event_follow(stream, event));
 }

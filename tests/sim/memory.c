@@ -121,6 +121,13 @@ static void map_in_views(const struct entry *entry, bool present) {
             map_in_view(entry, view, present);
 }
 
+static void count_region(const struct region *region, long change) {
+    machine.counts.held += change;
+    machine.counts.imports += region->kind == IMPORTED ? change : 0;
+    machine.counts.device_bytes += region->kind == DEVICE_MEMORY ? change * (long)region->size : 0;
+    machine.counts.pinned_bytes += region->kind == REGISTERED ? change * (long)region->size : 0;
+}
+
 static void *add(struct region region, int fd) {
     pthread_mutex_lock(&sim_lock);
     struct entry *entry = entries;
@@ -137,8 +144,7 @@ static void *add(struct region region, int fd) {
     entry->size = region.size;
     if (entry == entries + entry_count)
         entry_count++;
-    machine.counts.held++;
-    machine.counts.imports += region.kind == IMPORTED;
+    count_region(&region, 1);
     pthread_mutex_unlock(&sim_lock);
     return pointer_to(region.start);
 }
@@ -190,8 +196,7 @@ hipError_t memory_release(void *pointer, unsigned kinds) {
         close(entry->fd);
     else if (region.kind != REGISTERED)
         munmap(pointer, region.size);
-    machine.counts.held--;
-    machine.counts.imports -= region.kind == IMPORTED;
+    count_region(&region, -1);
     pthread_mutex_unlock(&sim_lock);
     return hipSuccess;
 }

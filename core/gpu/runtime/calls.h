@@ -49,6 +49,8 @@ typedef struct hipUserObject *hipUserObject_t; /* HIP 5.2's header lacks it */
     X(import_memory, hipIpcOpenMemHandle, cuIpcOpenMemHandle_v2, (void **, hipIpcMemHandle_t, unsigned))               \
     X(close_import, hipIpcCloseMemHandle, cuIpcCloseMemHandle, (void *))                                               \
     X(upload, hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2, (void *, void *, size_t, hipStream_t))                         \
+    X(download, hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (void *, void *, size_t, hipStream_t))                       \
+    X(await_device, hipDeviceSynchronize, cuCtxSynchronize, (void))                                                    \
     X(create_stream, hipStreamCreateWithFlags, cuStreamCreate, (hipStream_t *, unsigned))                              \
     X(destroy_stream, hipStreamDestroy, cuStreamDestroy_v2, (hipStream_t))                                             \
     X(query_stream, hipStreamQuery, cuStreamQuery, (hipStream_t))                                                      \

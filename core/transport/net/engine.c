@@ -261,6 +261,36 @@ void tutti_engine_post(struct tutti_connection *conn, struct tutti_note *note) {
     tutti_engine_wake(engine);
 }
 
+static void deregister(const struct tutti_engine *engine, struct tutti_net_memory *memory) {
+    pthread_mutex_lock(&engine->peers->registry->lock);
+    TUTTI_FOR_EACH (handle, &memory->region.handles, node)
+        ((struct tutti_lane *)handle->cache)->recent = NULL;
+    tutti_region_release_handles(&memory->region);
+    pthread_mutex_unlock(&engine->peers->registry->lock);
+}
+
+void tutti_engine_deregister(struct tutti_engine *engine, struct tutti_net_memory *memory) {
+    tutti_engine_enter(engine);
+    deregister(engine, memory);
+    tutti_engine_leave(engine);
+}
+
+void tutti_engine_trim(struct tutti_engine *engine) {
+    tutti_engine_enter(engine);
+    TUTTI_FOR_EACH (net, &engine->nets, node)
+        net->pool_user = (struct tutti_pool_user){0};
+    for (int i = 0; i < 2 * TUTTI_CONN_KINDS; i++) {
+        struct tutti_pool *pool = &engine->pools[i / 2][i % 2];
+        if (pool->taken_count)
+            continue;
+        TUTTI_FOR_EACH (slab, &pool->slabs, node)
+            deregister(engine, &slab->memory);
+        tutti_pool_free(pool, i % 2);
+        pool->slot_count = 0;
+    }
+    tutti_engine_leave(engine);
+}
+
 void tutti_engine_close(struct tutti_engine *engine) {
     pthread_mutex_lock(&engine->lock);
     TUTTI_FOR_EACH (net, &engine->nets, node)

@@ -26,6 +26,10 @@ struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct
 void tutti_engine_close(struct tutti_engine *engine);
 /* Call it once the control thread and the connector have stopped. */
 void tutti_engine_free(struct tutti_engine *engine);
+/* Any thread may call these two. The first unmaps the pools that no message is in. The second ends all registrations of
+ * memory that was to outlive the connections, and that no message is in. */
+void tutti_engine_trim(struct tutti_engine *engine);
+void tutti_engine_deregister(struct tutti_engine *engine, struct tutti_net_memory *memory);
 
 /* Works on the busy streams, and returns whether anything moved. */
 bool tutti_engine_sweep(struct tutti_engine *engine);

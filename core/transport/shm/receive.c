@@ -1,9 +1,11 @@
 /* The receiving end of a shared-memory transport. */
+#include "core/mem/allocation.h"
 #include "core/transport/shm/blocks.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 
 enum { REMOTE_PIECE = 1024 * 1024, BOUNCE_BYTES = 128 * 1024 };
@@ -200,6 +202,11 @@ int tutti_shm_senders_cpu(const struct tutti_transport *transport) {
     return atomic_load_explicit(&((const struct receiver *)transport)->ring->cpu, memory_order_relaxed);
 }
 
+static void trim(struct tutti_transport *transport) {
+    const struct receiver *receiver = (struct receiver *)transport;
+    tutti_memory_advise(receiver->bounce, receiver->bounce ? BOUNCE_BYTES : 0, MADV_DONTNEED);
+}
+
 static void close_receiver(struct tutti_transport *transport) {
     struct receiver *receiver = (struct receiver *)transport;
     tutti_shm_blocks_release(&receiver->blocks);
@@ -212,7 +219,8 @@ struct tutti_transport *tutti_shm_open_receiver(struct tutti_shm_ends ends) {
     struct receiver *receiver = malloc(sizeof *receiver);
     if (!receiver)
         return NULL;
-    *receiver = (struct receiver){.transport = {.advance = advance, .close = close_receiver}, .ends = ends};
+    *receiver =
+        (struct receiver){.transport = {.advance = advance, .close = close_receiver, .trim = trim}, .ends = ends};
     struct tutti_mapping *mapping = &receiver->ring_mapping;
     struct tutti_fd_name name = {ends.peer, (int16_t)ends.conn_index, .writable = true};
     if (!tutti_fd_socket_take(ends.fd_socket, name, mapping) || mapping->size <= sizeof *receiver->ring) {

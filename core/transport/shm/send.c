@@ -204,6 +204,17 @@ static enum tutti_progress advance(struct tutti_transport *transport, struct tut
     return TUTTI_MOVED;
 }
 
+/* Punches holes in the ring's file, around the data that the receiver has yet to read. */
+static void trim(struct tutti_transport *transport) {
+    struct sender *sender = (struct sender *)transport;
+    read_releases(sender);
+    const size_t unread = tutti_min(sender->staged_bytes - sender->released_bytes, sender->stage_size);
+    const size_t start = unread ? stage_offset(sender) : 0, idle = sender->stage_size - unread;
+    const size_t before_end = tutti_min(idle, sender->stage_size - start);
+    tutti_memory_advise(sender->ring->stage + start, before_end, MADV_REMOVE);
+    tutti_memory_advise(sender->ring->stage, idle - before_end, MADV_REMOVE);
+}
+
 static void close_sender(struct tutti_transport *transport) {
     struct sender *sender = (struct sender *)transport;
     /* A read-modify-write, so that none of the caller's later writes to the data can be seen before it. */
@@ -237,7 +248,7 @@ struct tutti_transport *tutti_shm_open_sender(struct tutti_shm_ends ends, int ne
     if (!sender)
         return NULL;
     *sender = (struct sender){
-        .transport = {.advance = advance, .close = close_sender},
+        .transport = {.advance = advance, .close = close_sender, .trim = trim},
         .ends = ends,
         .stage_size = LARGEST_STAGE,
         .forbidden = (unsigned)!ends.may_pull << TUTTI_FRAME_CMA | (unsigned)!ends.may_map << TUTTI_FRAME_MAPPED,
