@@ -20,10 +20,11 @@ typedef struct tuttiOptions {
     size_t size;
     int timeout;  /* seconds, in place of TUTTI_TIMEOUT; 0 for no limit, and -1 to keep the setting */
     int hostOnly; /* 1: the communicator opens no GPU, and treats all buffers as ordinary host memory */
+    int blocking; /* 1: its calls block, whatever NCCL_COMM_BLOCKING says */
 } tuttiOptions_t;
 
 #define TUTTI_OPTIONS_INITIALIZER                                                                                      \
-    { sizeof(tuttiOptions_t), -1, 0 }
+    { sizeof(tuttiOptions_t), -1, 0, 0 }
 
 /* These are tuttiCommInitFromEnv and ncclCommInitRank with options. `options` may be null. */
 ncclResult_t tuttiCommInitFromEnvOptions(ncclComm_t *comm, const tuttiOptions_t *options);

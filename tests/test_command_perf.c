@@ -89,7 +89,7 @@ static void the_check_follows_the_encoding_of_8_bit_floats(void **state) {
     assert_all_right(run_perf(3, "all_reduce -d all -o all -b 4K -e 4K " ONE_CALL), ncclNumTypes * 6);
 }
 
-static void mapped_buffers_and_non_blocking_init_work(void **state) {
+static void mapped_buffers_work_and_calls_always_block(void **state) {
     setenv("NCCL_COMM_BLOCKING", "0", 1);
     struct outcome outcome = run_perf(2, "all --mapped -b 8 -e 512K -f 256 " ONE_CALL);
     assert_all_right(outcome, 3 * TUTTI_COLLECTIVE_COUNT);
@@ -239,7 +239,7 @@ int main(int argc, char **argv) {
         TEST(every_collective_type_operator_and_root_is_right),
         TEST(the_check_holds_on_a_ring_of_many_ranks),
         TEST(the_check_follows_the_encoding_of_8_bit_floats),
-        TEST(mapped_buffers_and_non_blocking_init_work),
+        TEST(mapped_buffers_work_and_calls_always_block),
         TEST(bandwidths_follow_from_the_time),
         TEST(damage_shows_in_every_collective),
         TEST(one_wrong_element_per_check_is_counted_and_fails),

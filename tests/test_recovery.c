@@ -178,7 +178,7 @@ static void shrink_all_in_one_thread(struct rank *self) {
     assert_ok(ncclGroupStart());
     for (int rank = 1; rank < 3; rank++)
         assert_ok(ncclAllReduce(&values[rank], &values[rank], 1, ncclInt32, ncclSum, smaller[rank], NULL));
-    assert_ok(ncclGroupEnd());
+    assert_ok(await_result(smaller[1], ncclGroupEnd()));
     assert_int_equal(values[1], 3);
     assert_error(ncclCommShrink(smaller[2], &(int){0}, 1, smaller, NULL, NCCL_SHRINK_DEFAULT), ncclInProgress, "");
     assert_ok(await_change(smaller[0], ncclInProgress));

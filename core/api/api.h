@@ -23,7 +23,8 @@ static inline ncclResult_t tutti_check_type(const char *function, ncclDataType_t
 /* Checks the communicator, numbers a collective, and checks the type. */
 static inline ncclResult_t tutti_check_call(const char *function, ncclComm_t comm, hipStream_t stream,
                                             struct tutti_operation *operation) {
-    ncclResult_t result = tutti_comm_check_ready(comm, function);
+    ncclResult_t result = operation->call.collective == TUTTI_SEND_RECV ? tutti_comm_check_ready(comm, function)
+                                                                        : tutti_comm_check_collective(comm, function);
     if (result)
         return result;
     /* A call that is rejected keeps its number, so that the peers' call cannot be paired with this rank's next. */

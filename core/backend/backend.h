@@ -68,6 +68,10 @@ struct tutti_backend_table {
     ncclResult_t (*find_shape)(const struct tutti_backend *backend, const struct tutti_call *call,
                                const struct tutti_plan *plan, struct tutti_launch_shape *shape);
     ncclResult_t (*record_event)(struct tutti_backend *backend, hipEvent_t event, hipStream_t stream);
+    /* The program's thread calls this for each unfinished operation that it leaves to a background thread. */
+    void (*defer)(struct tutti_operation *operation);
+    /* Does the part of a deferred operation that needs the thread which made the call, if this is that thread. */
+    void (*serve_caller)(struct tutti_backend *backend);
     /* Prepares a region that has just been added to the communicator's registry. */
     ncclResult_t (*register_buffer)(struct tutti_backend *backend, struct tutti_region *region);
     /* Makes sure that a failure on the device shows in the communicator's health. Any thread may call it. */

@@ -55,6 +55,9 @@ struct tutti_batch {
     int unfinished;
     ncclResult_t result;
     int64_t start; /* for the trace, or 0 */
+    /* The first says that the thread which runs the batch must not be held. A back end whose next step could hold it
+     * leaves that step, and sets the second. */
+    bool is_hurried, needs_thread;
     TAILQ_ENTRY(tutti_batch) node;
 };
 

@@ -177,6 +177,9 @@ bool tutti_comm_is_pending(ncclComm_t comm) {
 
 ncclResult_t tutti_comm_state(ncclComm_t comm) {
     TUTTI_ON_GPU(comm, collect_failure);
+    /* A deferred call may still use the program's buffers after a failure. */
+    if (tutti_deferral_is_running(&comm->deferral))
+        return ncclInProgress;
     bool ready = !tutti_comm_is_pending(comm) && comm->control.joined;
     ncclResult_t result = comm->revoked ? ncclSuccess : tutti_health_result(&comm->health);
     return result || ready ? result : ncclInProgress;
@@ -199,12 +202,23 @@ void tutti_comm_fail_if_any_died(ncclComm_t comm) {
         tutti_departure_fail(&comm->peers, comm->peers.first_dead, TUTTI_DIED, NULL);
 }
 
-static inline ncclResult_t check_state(ncclComm_t comm, const char *function, bool may_be_suspended) {
+/* A program that has not polled may have used a host call's buffers too early, however long it has waited since. */
+static inline ncclResult_t check_state(ncclComm_t comm, const char *function, bool may_be_suspended,
+                                       bool is_collective) {
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result)
         return result;
     if (comm->death_reported)
         tutti_comm_fail_if_any_died(comm);
+    if (tutti_deferral_is_running(&comm->deferral) ||
+        (comm->deferral.needs_poll && !tutti_health_result(&comm->health))) {
+        if (is_collective)
+            tutti_comm_next_sequence(comm);
+        return TUTTI_FAIL(ncclInvalidArgument,
+                          "%s: the communicator's last call returned ncclInProgress. Poll ncclCommGetAsyncError until "
+                          "that call has ended",
+                          function);
+    }
     result = tutti_comm_state(comm);
     if (result == ncclInProgress)
         return TUTTI_FAIL(ncclInvalidArgument,
@@ -220,11 +234,15 @@ static inline ncclResult_t check_state(ncclComm_t comm, const char *function, bo
 }
 
 ncclResult_t tutti_comm_check_alive(ncclComm_t comm, const char *function) {
-    return check_state(comm, function, true);
+    return check_state(comm, function, true, false);
 }
 
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function) {
-    return check_state(comm, function, false);
+    return check_state(comm, function, false, false);
+}
+
+ncclResult_t tutti_comm_check_collective(ncclComm_t comm, const char *function) {
+    return check_state(comm, function, false, true);
 }
 
 ncclResult_t tutti_comm_keep_open(ncclComm_t comm, const char *function) {

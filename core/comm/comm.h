@@ -6,6 +6,7 @@
 #ifndef TUTTI_COMM_COMM_H
 #define TUTTI_COMM_COMM_H
 
+#include "core/comm/deferral.h"
 #include "core/comm/options.h"
 #include "core/sched/host_queue.h"
 
@@ -24,8 +25,7 @@ struct ncclComm {
     atomic_bool revoked;
     atomic_bool death_reported;     /* the program has been told of a dead rank, so further calls fail */
     atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */
-    bool finalized;
-    atomic_bool suspended;
+    atomic_bool finalized, suspended;
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     /* If a shrink or a grow makes the communicator in the background, this is its state until the program is told. */
     _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;
@@ -44,6 +44,7 @@ struct ncclComm {
     struct tutti_peers peers;
     struct tutti_context context;
     struct tutti_host_queue queue;
+    struct tutti_deferral deferral;
 };
 
 /* Calls an entry of the GPU back end's table. The value is 0 if there is no GPU, or no such entry. */
@@ -65,6 +66,8 @@ ncclResult_t tutti_comm_state(ncclComm_t comm);
 ncclResult_t tutti_comm_check_handle(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_alive(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
+/* The same for a collective. If it is refused because of a deferred call, it still takes its sequence number. */
+ncclResult_t tutti_comm_check_collective(ncclComm_t comm, const char *function);
 /* Fails the communicator if it is known that a rank has died. */
 void tutti_comm_fail_if_any_died(ncclComm_t comm);
 

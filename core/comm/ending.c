@@ -1,16 +1,21 @@
 /* Ends a communicator's work: finalize, revoke, destroy and abort. */
-#include "core/comm/comm.h"
+#include "core/comm/submit.h"
 
+#include "core/transport/net/net.h"
 #include "core/util/backoff.h"
 
 #include <search.h>
 
 /* An abort gives buffered sends this long to arrive. */
 #define PATIENCE_IN_ABORT (250 * TUTTI_MILLISECOND)
+/* A non-blocking finalize gives them this long, and then goes on in the background. */
+#define PATIENCE_IN_FINALIZE TUTTI_MILLISECOND
 
 /* This does not acknowledge a failure, since that would release a stream that the failed kernel holds. */
 ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
-    if (!TUTTI_ON_GPU(comm, has_unfinished_work))
+    if (comm->gpu && tutti_deferral_is_running(&comm->deferral))
+        return ncclInProgress;
+    if (!TUTTI_ON_GPU(comm, has_unfinished_work) && !(comm->gpu && comm->deferral.has_failed))
         return ncclSuccess;
     TUTTI_ON_GPU(comm, collect_failure);
     ncclResult_t result = tutti_health_result(&comm->health);
@@ -27,19 +32,48 @@ static bool drain(ncclComm_t comm) {
 }
 
 /* Another thread may abort the communicator to end the waits here. */
-ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
-    if (comm->finalized || comm->revoked)
-        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommFinalize: the communicator has been %s",
-                          comm->revoked ? "revoked" : "finalized already");
-    tutti_host_queue_drain(&comm->queue);
-    ncclResult_t result = tutti_comm_check_alive(comm, "ncclCommFinalize");
-    if (!result && !(result = tutti_context_acquire(&comm->context))) {
+static ncclResult_t finalize(ncclComm_t comm) {
+    ncclResult_t result = tutti_context_acquire(&comm->context);
+    if (!result) {
         drain(comm);
         result = tutti_health_report(&comm->health);
         comm->finalized = !result;
         tutti_context_release(&comm->context);
     }
     return result;
+}
+
+static void finish_finalize(struct tutti_group_task *task, ncclResult_t *result) {
+    if (!*result)
+        *result = finalize(task->comm);
+}
+
+static ncclResult_t finalize_in_background(ncclComm_t comm) {
+    struct tutti_group *group = tutti_group_enter();
+    struct tutti_group_task *task = tutti_group_allocate(group, sizeof *task);
+    if (task)
+        *task = (struct tutti_group_task){.comm = comm, .finish = finish_finalize};
+    return tutti_group_leave(task ? tutti_group_add_task(group, task) : ncclSystemError);
+}
+
+static bool has_work_left(ncclComm_t comm) {
+    const int64_t deadline = tutti_now() + PATIENCE_IN_FINALIZE;
+    bool has_work = comm->queue.pending || TUTTI_ON_GPU(comm, has_unfinished_work);
+    for (size_t i = 0; i < TUTTI_LENGTH(comm->peers.engines) && !has_work; i++)
+        has_work = comm->peers.engines[i] && !tutti_engine_drain(comm->peers.engines[i], deadline);
+    return has_work;
+}
+
+ncclResult_t tutti_comm_finalize(ncclComm_t comm) {
+    if (comm->finalized || comm->revoked)
+        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommFinalize: the communicator has been %s",
+                          comm->revoked ? "revoked" : "finalized already");
+    if (comm->options.blocking)
+        tutti_host_queue_drain(&comm->queue);
+    ncclResult_t result = tutti_comm_check_alive(comm, "ncclCommFinalize");
+    if (result)
+        return result;
+    return !comm->options.blocking && has_work_left(comm) ? finalize_in_background(comm) : finalize(comm);
 }
 
 /* Ends the calls on all ranks, because the program has asked for that. */
@@ -52,11 +86,12 @@ static void interrupt(ncclComm_t comm, const char *deed) {
 
 ncclResult_t tutti_comm_revoke(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
+    tutti_deferral_disown(&comm->deferral);
     interrupt(comm, "revoked the communicator");
     while (comm->context.busy && !comm->context.ended)
         tutti_backoff_wait(&backoff, true);
     comm->revoked = true;
-    return ncclSuccess;
+    return tutti_deferral_is_running(&comm->deferral) ? ncclInProgress : ncclSuccess;
 }
 
 static void clear_registry(struct tutti_registry *registry) {
@@ -93,12 +128,15 @@ static void close_comm(ncclComm_t comm) {
  * another rank, after this rank's work was done, is not reported. */
 static ncclResult_t report_unseen_failure(ncclComm_t comm) {
     bool is_affected = tutti_health_result(&comm->health) == ncclInvalidUsage || comm->queue.has_unseen_failure ||
-                       TUTTI_ON_GPU(comm, has_unfinished_work);
+                       comm->deferral.has_failed || TUTTI_ON_GPU(comm, has_unfinished_work);
     return is_affected && !comm->health.acknowledged ? tutti_health_report(&comm->health) : ncclSuccess;
 }
 
 static ncclResult_t destroy(ncclComm_t comm) {
     struct tutti_context *context = &comm->context;
+    if (tutti_deferral_is_running(&comm->deferral))
+        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommDestroy: the communicator has a call in progress. Poll "
+                                               "ncclCommGetAsyncError until it has ended, or call ncclCommAbort");
     comm->keepers++;
     tutti_host_queue_drain(&comm->queue);
     bool has_failed = context->ended || tutti_comm_state(comm);

@@ -1,6 +1,7 @@
 #include "core/comm/group.h"
 
 #include "core/comm/child.h"
+#include "core/sched/scheduler.h"
 
 #include <search.h>
 
@@ -19,7 +20,7 @@ void tutti_group_init(struct tutti_group *group) {
 
 void tutti_group_move(struct tutti_group *to, struct tutti_group *from) {
     tutti_group_init(to);
-    TAILQ_CONCAT(&to->batch.operations, &from->batch.operations, in_batch);
+    tutti_batch_move(&to->batch, &from->batch);
     TAILQ_CONCAT(&to->members, &from->members, node);
     TAILQ_CONCAT(&to->children, &from->children, node);
     TAILQ_CONCAT(&to->tasks, &from->tasks, node);

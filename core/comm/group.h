@@ -1,5 +1,5 @@
 /* A group holds the calls between ncclGroupStart and ncclGroupEnd: a batch of operations, the communicators that they
- * use, the children that are to be made, and tasks. The group owns their memory, and submit.h runs them. */
+ * use, the children that are to be made, and tasks. The group owns their memory, and execution.h runs them. */
 #ifndef TUTTI_COMM_GROUP_H
 #define TUTTI_COMM_GROUP_H
 

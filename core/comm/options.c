@@ -97,9 +97,12 @@ ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options 
 ncclResult_t tutti_options_read_own(const tuttiOptions_t *given, struct tutti_options *options) {
     if (!given)
         return ncclSuccess;
-    if (given->size < sizeof *given || given->timeout < -1 || given->hostOnly < 0 || given->hostOnly > 1)
+    const int blocking = given->size >= sizeof *given ? given->blocking : 0;
+    if (given->size < offsetof(tuttiOptions_t, blocking) || given->timeout < -1 || (unsigned)given->hostOnly > 1 ||
+        (unsigned)blocking > 1)
         return TUTTI_FAIL(ncclInvalidArgument, "the options must start from TUTTI_OPTIONS_INITIALIZER, and have a "
-                                               "timeout of -1 or more, and a hostOnly of 0 or 1");
+                                               "timeout of -1 or more, and a hostOnly and a blocking of 0 or 1");
+    options->always_blocks = blocking;
     options->timeout = given->timeout;
     options->host_only = given->hostOnly;
     return ncclSuccess;
@@ -108,6 +111,8 @@ ncclResult_t tutti_options_read_own(const tuttiOptions_t *given, struct tutti_op
 void tutti_options_override(const struct tutti_options *options, struct tutti_settings *settings) {
     if (options->timeout >= 0)
         settings->timeout = options->timeout;
+    if (options->always_blocks)
+        settings->blocking = 1;
     if (options->host_only)
         settings->gpu = TUTTI_GPU_NONE;
     if (options->forgoes_graph_mixing && !getenv("NCCL_GRAPH_MIXING_SUPPORT"))

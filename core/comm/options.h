@@ -30,7 +30,7 @@ struct tutti_options {
     int traffic_class;
     int max_ctas; /* 0 if not given */
     int timeout;  /* -1 if not given */
-    bool host_only;
+    bool host_only, always_blocks;
     bool forgoes_graph_mixing;     /* the program has promised not to mix graphs with other calls */
     int rma_contexts, rma_signals; /* for one-sided calls; either may be 0 */
     bool rma_eager;

@@ -6,7 +6,8 @@ struct tuttiRequest {
     ncclComm_t comm;          /* it has a reference, which outlasts the group; null for an empty group */
     tuttiCallback_t callback;
     void *context;
-    bool is_awaited; /* and is freed by the thread that waits for it */
+    bool is_awaited;  /* and is freed by the thread that waits for it */
+    bool is_deferred; /* it is the communicator's deferred call */
     unsigned fork_depth;
     pthread_mutex_t lock;
     pthread_cond_t ended;
@@ -19,10 +20,18 @@ static void discard(tuttiRequest_t request) {
     free(request);
 }
 
+static void end_deferral(ncclComm_t comm, ncclResult_t result) {
+    tutti_lock(TUTTI_LOCK_PENDING);
+    tutti_deferral_end(&comm->deferral, result, true);
+    tutti_unlock(TUTTI_LOCK_PENDING);
+}
+
 static void announce(struct tutti_queued_batch *queued) {
     tuttiRequest_t request = (tuttiRequest_t)queued;
     ncclResult_t result = queued->batch.result;
     tutti_group_clear(&request->group);
+    if (request->is_deferred)
+        end_deferral(request->comm, result);
     if (result && request->callback) {
         tutti_set_last_error(request->comm->health.message);
         tutti_health_acknowledge(&request->comm->health);
@@ -51,8 +60,8 @@ const char *tutti_request_find_obstacle(const struct tutti_group *group) {
     return NULL;
 }
 
-ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
-                                  void *context) {
+static ncclResult_t submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback, void *context,
+                           bool is_deferred) {
     ncclResult_t result = tutti_group_pair_with_self(group);
     if (result)
         return result;
@@ -66,6 +75,7 @@ ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *req
                                   .callback = callback,
                                   .context = context,
                                   .is_awaited = request,
+                                  .is_deferred = is_deferred,
                                   .fork_depth = tutti_fork_depth,
                                   .lock = PTHREAD_MUTEX_INITIALIZER,
                                   .ended = PTHREAD_COND_INITIALIZER,
@@ -78,7 +88,11 @@ ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *req
     } else {
         made->comm = TAILQ_FIRST(&made->group.members)->comm;
         made->comm->references++;
+        if (is_deferred)
+            tutti_deferral_begin(&made->comm->deferral);
         result = tutti_host_queue_add(&made->comm->queue, &made->queued);
+        if (result && is_deferred)
+            end_deferral(made->comm, result);
     }
     if (result) {
         tutti_group_discard(&made->group, result, tutti_last_error());
@@ -87,6 +101,16 @@ ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *req
         *request = made;
     }
     return result;
+}
+
+ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
+                                  void *context) {
+    return submit(group, request, callback, context, false);
+}
+
+ncclResult_t tutti_request_defer(struct tutti_group *group) {
+    ncclResult_t result = submit(group, NULL, NULL, NULL, true);
+    return result ? result : ncclInProgress;
 }
 
 static ncclResult_t learn_result(tuttiRequest_t request, bool waits) {

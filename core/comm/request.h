@@ -11,6 +11,8 @@ const char *tutti_request_find_obstacle(const struct tutti_group *group);
  * callback does not run. */
 ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *request, tuttiCallback_t callback,
                                   void *context);
+/* Queues a group that has operations as its communicator's deferred call. Returns ncclInProgress, or an error. */
+ncclResult_t tutti_request_defer(struct tutti_group *group);
 /* These do what tuttiRequestTest and tuttiRequestWait do. */
 ncclResult_t tutti_request_test(tuttiRequest_t request);
 ncclResult_t tutti_request_wait(tuttiRequest_t request);

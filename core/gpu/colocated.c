@@ -81,7 +81,7 @@ static void announce(struct tutti_gpu *gpu, bool shares_launch_with_other_comm) 
             own->may_join &= operation->peer == gpu->backend.plans.rank;
     }
     own->pending = true;
-    own->caller = pthread_self();
+    own->caller = gpu->submission.is_deferred ? gpu->submission.caller : pthread_self();
 }
 
 void tutti_colocated_announce(const struct tutti_gpu_list *members) {

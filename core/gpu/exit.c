@@ -34,7 +34,7 @@ static void end_thread(void *unused) {
 void tutti_exit_watch(void) {
     static atomic_bool has_handler;
     static _Thread_local bool has_destructor;
-    if (has_destructor)
+    if (has_destructor || tutti_on_library_thread())
         return;
     has_destructor = true;
     tutti_at_thread_exit(end_thread, NULL, (void *)&exit_time);

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Installs the exit hooks. Each thread that uses the runtime calls it, once the runtime has started. */
+/* Installs the exit hooks. Each thread of the program that uses the runtime calls it, once the runtime has started. */
 void tutti_exit_watch(void);
 /* Installs the atexit handler again, so that it runs before those added since. Call it when a kernel may block. */
 void tutti_exit_watch_anew(void);

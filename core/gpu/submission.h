@@ -15,14 +15,23 @@ struct tutti_submission {
     struct tutti_operations operations;
     TAILQ_ENTRY(tutti_gpu) in_submission, in_launch;
     bool launched;
+    /* These describe a submission that the program's thread has left to a background thread. */
+    bool is_deferred;
+    bool needs_caller;         /* it uses the caller's per-thread stream, which no other thread can name */
+    atomic_bool awaits_caller; /* the caller may launch it now. It changes under TUTTI_LOCK_COLOCATED. */
+    pthread_t caller;
+    uint64_t capture;  /* its first stream's, at the call */
+    int64_t exit_time; /* tutti_exit_time, at the call */
     /* Only the leader uses these. */
     struct tutti_gpu_list members;
-    bool has_colocated, is_launching;
+    bool has_colocated, is_prepared, is_launching;
 };
 
 /* These are entries of the back end's table. An operation is finished once it has been launched. */
 enum tutti_progress tutti_submission_advance(struct tutti_operation *operation);
 void tutti_submission_list_waits(struct tutti_operation *operation, struct tutti_waits *waits);
 void tutti_submission_abandon(struct tutti_backend *backend);
+void tutti_submission_defer(struct tutti_operation *operation);
+void tutti_submission_serve_caller(struct tutti_backend *backend);
 
 #endif

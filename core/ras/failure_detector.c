@@ -119,7 +119,7 @@ ncclResult_t tutti_async_error(ncclComm_t comm) {
     if (comm->commit_state && atomic_exchange(&comm->commit_state, TUTTI_COMMIT_KNOWN) == TUTTI_COMMITTED &&
         !comm->sequence && !comm->context.call_log.length && !comm->health.acknowledged)
         return ncclSuccess;
-    ncclResult_t state = tutti_comm_state(comm);
+    ncclResult_t state = tutti_deferral_poll(comm);
     if (state && state != ncclInProgress)
         return tutti_health_report(&comm->health);
     return state || comm->revoked ? state : report_death_if_idle(comm);

@@ -6,6 +6,8 @@
 #define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
 /* The watchdog is told of a wait that lasts this long, and again at this interval. */
 #define LONG_WAIT (100 * TUTTI_MILLISECOND)
+/* A non-blocking call keeps its thread for this long. Starting another thread costs a small part of that. */
+#define HURRIED_TIME TUTTI_MILLISECOND
 #define WORK_AFTER_FAILURE (100 * TUTTI_MILLISECOND)
 
 void tutti_scheduler_init(struct tutti_scheduler *scheduler) {
@@ -162,22 +164,61 @@ void tutti_scheduler_advance(struct tutti_scheduler *scheduler) {
             context->is_scheduled = false;
 }
 
-ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
+/* Takes the batch's first turn. Returns true if that has ended it. */
+static inline bool begin_batch(struct tutti_batch *batch, struct tutti_scheduler *scheduler) {
     struct tutti_operation *first = TAILQ_FIRST(&batch->operations);
-    struct tutti_scheduler scheduler;
     tutti_batch_note_start(batch);
     if (first && !TAILQ_NEXT(first, in_batch) && first->backend->table->try_at_once &&
         first->backend->table->try_at_once(first)) {
         if (batch->start)
             trace(batch);
-        return ncclSuccess;
+        return true;
     }
-    tutti_scheduler_init(&scheduler);
-    tutti_scheduler_add(&scheduler, batch);
-    if ((first = TAILQ_FIRST(&scheduler.active)))
+    tutti_scheduler_init(scheduler);
+    tutti_scheduler_add(scheduler, batch);
+    if ((first = TAILQ_FIRST(&scheduler->active)))
         first->is_alone = !TAILQ_NEXT(first, in_scheduler);
-    do
-        tutti_scheduler_advance(&scheduler);
-    while (!TAILQ_EMPTY(&scheduler.active));
+    tutti_scheduler_advance(scheduler);
+    return TAILQ_EMPTY(&scheduler->active);
+}
+
+void tutti_scheduler_finish(struct tutti_scheduler *scheduler) {
+    while (!TAILQ_EMPTY(&scheduler->active))
+        tutti_scheduler_advance(scheduler);
+}
+
+ncclResult_t tutti_batch_run(struct tutti_batch *batch) {
+    struct tutti_scheduler scheduler;
+    if (!begin_batch(batch, &scheduler))
+        tutti_scheduler_finish(&scheduler);
     return batch->result;
+}
+
+bool tutti_batch_try(struct tutti_batch *batch, struct tutti_scheduler *scheduler) {
+    batch->is_hurried = true;
+    if (begin_batch(batch, scheduler))
+        return true;
+    const int64_t deadline = tutti_now() + HURRIED_TIME;
+    while (!TAILQ_EMPTY(&scheduler->active) && !batch->needs_thread && tutti_now() < deadline)
+        tutti_scheduler_advance(scheduler);
+    batch->is_hurried = false;
+    return TAILQ_EMPTY(&scheduler->active);
+}
+
+void tutti_batch_move(struct tutti_batch *to, struct tutti_batch *from) {
+    *to = *from;
+    TAILQ_INIT(&to->operations);
+    TAILQ_CONCAT(&to->operations, &from->operations, in_batch);
+    TUTTI_FOR_EACH (operation, &to->operations, in_batch)
+        if (operation->batch)
+            operation->batch = to;
+}
+
+void tutti_scheduler_move(struct tutti_scheduler *to, struct tutti_scheduler *from) {
+    *to = *from;
+    TAILQ_INIT(&to->active);
+    TAILQ_INIT(&to->ended);
+    TAILQ_INIT(&to->contexts);
+    TAILQ_CONCAT(&to->active, &from->active, in_scheduler);
+    TAILQ_CONCAT(&to->contexts, &from->contexts, in_scheduler);
 }

@@ -33,5 +33,13 @@ static inline void tutti_batch_note_start(struct tutti_batch *batch) {
 
 /* Runs one batch to its end. */
 ncclResult_t tutti_batch_run(struct tutti_batch *batch);
+/* Runs one batch for a short time, and returns true if it has ended. If not, any thread may give the scheduler to
+ * tutti_scheduler_finish, which runs the rest. */
+bool tutti_batch_try(struct tutti_batch *batch, struct tutti_scheduler *scheduler);
+void tutti_scheduler_finish(struct tutti_scheduler *scheduler);
+
+/* These initialise `to`, and leave `from` empty. The batch may be running, and the scheduler may be running one. */
+void tutti_batch_move(struct tutti_batch *to, struct tutti_batch *from);
+void tutti_scheduler_move(struct tutti_scheduler *to, struct tutti_scheduler *from);
 
 #endif

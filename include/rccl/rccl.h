@@ -144,7 +144,7 @@ typedef struct ncclConfig_v23100 {
     size_t size;          /* set by the initializer */
     unsigned int magic;   /* set by the initializer */
     unsigned int version; /* set by the initializer */
-    int blocking;         /* 0: init and split return ncclInProgress; poll ncclCommGetAsyncError */
+    int blocking;         /* 0: a call may return ncclInProgress; then poll ncclCommGetAsyncError */
     int cgaClusterSize;
     int minCTAs;
     int maxCTAs;         /* the most blocks for a GPU's collectives */

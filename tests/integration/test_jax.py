@@ -17,5 +17,8 @@ def test_on_both_ranks(output, check):
 
 
 def test_the_manuals_example():
-    output = run(f"tutti run -n 3 -- {sys.executable} {ROOT}/docs/examples/fit.py", PYTHONPATH=SITE)
+    """The package blocks, whatever a job script asks of communicators."""
+    output = run(
+        f"tutti run -n 3 -- {sys.executable} {ROOT}/docs/examples/fit.py", PYTHONPATH=SITE, NCCL_COMM_BLOCKING=0
+    )
     assert output.count("slope 3.00") == 3

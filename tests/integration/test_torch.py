@@ -10,7 +10,8 @@ SIMULATOR = BUILD / "tests/sim/hip6/libamdhip64.so.6"
 
 def torchrun(ranks, script):
     where = f"--master-addr 127.0.0.1 --master-port {free_port()}"
-    return run(f"{TORCHRUN} --nproc-per-node {ranks} {where} {script}", seconds=600, PYTHONPATH=SITE)
+    command = f"{TORCHRUN} --nproc-per-node {ranks} {where} {script}"
+    return run(command, seconds=600, PYTHONPATH=SITE, NCCL_COMM_BLOCKING=0)  # the backend blocks all the same
 
 
 @pytest.fixture(scope="module")

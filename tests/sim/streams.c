@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_DEPENDENCIES = 32 };
+enum { MAX_DEPENDENCIES = 32, PER_THREAD_STREAM = 2 };
 
 /* A place in a queue. */
 struct ticket {
@@ -141,9 +141,23 @@ static void enqueue(hipStream_t stream, struct work *work, struct ticket awaited
     push(stream, work, awaited);
 }
 
+/* Each thread has a blocking stream on each device, which hipStreamPerThread names. The caller holds the lock. */
+static hipStream_t find_own_stream(void) {
+    static _Thread_local hipStream_t own[MAX_DEVICES];
+    if (!own[current_device]) {
+        own[current_device] = allocate(sizeof **own);
+        *own[current_device] = (struct ihipStream_t){streams, current_device, true,
+                                                     .last.queue = &queues[current_device][machine.queues - 1]};
+        streams = own[current_device];
+    }
+    return own[current_device];
+}
+
 /* Takes the lock. */
 static hipStream_t lock_stream(hipStream_t stream) {
     pthread_mutex_lock(&sim_lock);
+    if ((uintptr_t)stream == PER_THREAD_STREAM)
+        stream = find_own_stream();
     hipStream_t known = streams;
     while (known && known != stream)
         known = known->next;

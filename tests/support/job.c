@@ -152,10 +152,15 @@ ncclResult_t await_change(ncclComm_t comm, ncclResult_t state) {
     }
 }
 
+ncclResult_t await_result(ncclComm_t comm, ncclResult_t result) {
+    return result == ncclInProgress ? await_change(comm, ncclInProgress) : result;
+}
+
 void assert_comm_works(ncclComm_t comm) {
     int rank = -1, nranks = 0, sum = 0;
     assert_ok(ncclCommUserRank(comm, &rank));
     assert_ok(ncclCommCount(comm, &nranks));
-    assert_ok(ncclAllReduce(&(int){rank + 1}, &sum, 1, ncclInt32, ncclSum, comm, NULL));
+    const int own = rank + 1;
+    assert_ok(await_result(comm, ncclAllReduce(&own, &sum, 1, ncclInt32, ncclSum, comm, NULL)));
     assert_int_equal(sum, nranks * (nranks + 1) / 2);
 }

@@ -52,6 +52,8 @@ void check_result(ncclResult_t result, ncclResult_t wanted, const char *text, co
 
 /* Polls a communicator while it is in `state`, and gives its next one. */
 ncclResult_t await_change(ncclComm_t comm, ncclResult_t state);
+/* Takes what a call has returned, and gives its result once it is no longer in progress. */
+ncclResult_t await_result(ncclComm_t comm, ncclResult_t result);
 /* Waits until the communicator has heard that a rank has left. */
 void await_departure(ncclComm_t comm, int rank);
 /* Checks a small all-reduce. */

@@ -216,7 +216,6 @@ static int run_copy(struct copy *copy) {
     tuttiOptions_t options = TUTTI_OPTIONS_INITIALIZER;
     int rank = 0, nranks = 0;
     options.hostOnly = 1;
-    setenv("NCCL_COMM_BLOCKING", "1", 1);
     if (!watch_signals(copy) || !succeeds(tuttiCommInitFromEnvOptions(&copy->job, &options)))
         return EXIT_FAILURE;
     ncclCommUserRank(copy->job, &rank);

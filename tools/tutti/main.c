@@ -14,16 +14,17 @@
 static const struct {
     const char *name, *summary;
     int (*run)(int argc, char **argv);
+    bool makes_calls; /* and expects each to be over when it returns */
 } subcommands[] = {
-    {"run", "start a program's ranks on this host", run_command},
-    {"exec", "run a command with Tutti in place of its RCCL or NCCL", exec_command},
-    {"perf", "time and check a collective over a range of sizes", perf_command},
-    {"stress", "look for ordering faults between GPUs with random calls", stress_command},
-    {"bcast", "copy a file or a tree to every node of a job", bcast_command},
-    {"tune", "fit the choice of algorithms to this machine", tune_command},
-    {"plan", "show what a call would do on a described cluster", plan_command},
-    {"info", "show the version, kernels, GPUs, networks and settings", info_command},
-    {"check-net", "hold a network plugin to the rules of its ABI", check_net_command},
+    {"run", "start a program's ranks on this host", run_command, false},
+    {"exec", "run a command with Tutti in place of its RCCL or NCCL", exec_command, false},
+    {"perf", "time and check a collective over a range of sizes", perf_command, true},
+    {"stress", "look for ordering faults between GPUs with random calls", stress_command, true},
+    {"bcast", "copy a file or a tree to every node of a job", bcast_command, true},
+    {"tune", "fit the choice of algorithms to this machine", tune_command, true},
+    {"plan", "show what a call would do on a described cluster", plan_command, false},
+    {"info", "show the version, kernels, GPUs, networks and settings", info_command, false},
+    {"check-net", "hold a network plugin to the rules of its ABI", check_net_command, false},
 };
 
 static void print_help(void) {
@@ -39,6 +40,8 @@ static int run_subcommand(int argc, char **argv) {
         if (strcmp(argv[0], subcommands[i].name) == 0) {
             name_subcommand(argv[0]);
             optind = 1;
+            if (subcommands[i].makes_calls)
+                setenv("NCCL_COMM_BLOCKING", "1", 1);
             return subcommands[i].run(argc, argv);
         }
     }

@@ -165,7 +165,7 @@ static int run_threads(const struct sweep *model) {
         devices[rank] = has_gpu ? rank % tutti_runtime.device_count : rank;
     if (!result)
         result = ncclCommInitAll(comms, count, devices);
-    if (result && result != ncclInProgress)
+    if (result)
         return library_error();
     for (; started < count; started++) {
         sweeps[started] = *model;

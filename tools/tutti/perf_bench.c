@@ -33,11 +33,8 @@ ncclResult_t join_bench(struct bench *bench, const struct perf_options *options,
     tuttiOptions_t control_options = TUTTI_OPTIONS_INITIALIZER;
     control_options.hostOnly = library.is_loaded;
     ncclResult_t result = options->on_gpu ? open_gpu(&bench->gpu, number, options->max_bytes) : ncclSuccess;
-    if (!result)
-        result = comm ? ncclInProgress : tuttiCommInitFromEnvOptions(&bench->control, &control_options);
-    /* Under NCCL_COMM_BLOCKING=0. */
-    while (result == ncclInProgress && ncclCommGetAsyncError(bench->control, &result) == ncclSuccess)
-        tutti_sleep(TUTTI_MILLISECOND);
+    if (!result && !comm)
+        result = tuttiCommInitFromEnvOptions(&bench->control, &control_options);
     if (!result)
         result = ncclCommUserRank(bench->control, &bench->call.rank);
     if (!result)

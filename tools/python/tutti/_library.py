@@ -2,14 +2,12 @@
 
 import ctypes
 import math
-import time
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 ID_BYTES = 128
-IN_PROGRESS = 7
 LONGEST_TIMEOUT = 2**31 - 1
 
 
@@ -18,7 +16,7 @@ class _Id(ctypes.Structure):
 
 
 class _Options(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("timeout", c_int), ("host_only", c_int))
+    _fields_ = (("size", c_size_t), ("timeout", c_int), ("host_only", c_int), ("blocking", c_int))
 
 
 class _Api(ctypes.Structure):
@@ -29,7 +27,6 @@ class _Api(ctypes.Structure):
         ("unique_id", CFUNCTYPE(c_int, POINTER(_Id))),
         ("init_rank", CFUNCTYPE(c_int, POINTER(c_void_p), c_int, _Id, c_int, POINTER(_Options))),
         ("init_from_env", CFUNCTYPE(c_int, POINTER(c_void_p), POINTER(_Options))),
-        ("state", CFUNCTYPE(c_int, c_void_p, POINTER(c_int))),
         ("rank", CFUNCTYPE(c_int, c_void_p, POINTER(c_int))),
         ("count", CFUNCTYPE(c_int, c_void_p, POINTER(c_int))),
         ("destroy", CFUNCTYPE(c_int, c_void_p)),
@@ -85,18 +82,16 @@ class Communicator:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"the timeout is {timeout}, and must be 0 or more")
         seconds = -1 if timeout is None else math.ceil(min(timeout, LONGEST_TIMEOUT))
-        options = _Options(ctypes.sizeof(_Options), seconds, 1)
+        options = _Options(ctypes.sizeof(_Options), seconds, host_only=1, blocking=1)
         self._handle = c_void_p()
         if unique_id is None and rank is None and size is None:
-            result = c_int(_api.init_from_env(byref(self._handle), byref(options)))
+            result = _api.init_from_env(byref(self._handle), byref(options))
         elif unique_id is None or rank is None or size is None or len(unique_id) != ID_BYTES:
             raise ValueError(f"give a unique id of {ID_BYTES} bytes, a rank and a size, or none of them")
         else:
             known = _Id.from_buffer_copy(unique_id)
-            result = c_int(_api.init_rank(byref(self._handle), size, known, rank, byref(options)))
-        while result.value == IN_PROGRESS and not _api.state(self._handle, byref(result)):
-            time.sleep(0.001)
-        _check(result.value)
+            result = _api.init_rank(byref(self._handle), size, known, rank, byref(options))
+        _check(result)
         _handles.append(self._handle)
         own_rank, count = c_int(), c_int()
         _check(_api.rank(self._handle, byref(own_rank)) or _api.count(self._handle, byref(count)))

@@ -7,7 +7,7 @@
 /* clang-format off */
 #define TUTTI_API_FUNCTIONS(each)                                                                                      \
     each(ncclGetLastError) each(ncclGetUniqueId) each(tuttiCommInitRank) each(tuttiCommInitFromEnvOptions)             \
-    each(ncclCommGetAsyncError) each(ncclCommUserRank) each(ncclCommCount) each(ncclCommDestroy)                       \
+    each(ncclCommUserRank) each(ncclCommCount) each(ncclCommDestroy) each(ncclCommGetAsyncError)                       \
     each(ncclCommRevoke) each(ncclGroupStart) each(ncclGroupEnd) each(tuttiGroupEndQueued) each(ncclAllReduce)         \
     each(ncclReduce) each(ncclReduceScatter) each(ncclAllGather) each(ncclBroadcast) each(ncclGather)                  \
     each(ncclScatter) each(ncclAllToAll) each(ncclAllToAllv) each(ncclSend) each(ncclRecv) each(ncclCommAbort)        \

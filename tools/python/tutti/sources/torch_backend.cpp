@@ -219,7 +219,7 @@ class Backend : public c10d::Backend {
 
     ncclComm_t join(const std::string &key, bool host_only) const {
         ncclUniqueId id;
-        tuttiOptions_t options = {sizeof options, timeout, host_only};
+        tuttiOptions_t options = {sizeof options, timeout, host_only, /*blocking=*/1};
         if (rank_ == 0) {
             ncclResult_t made = api->ncclGetUniqueId(&id);
             store->set(key, std::vector<uint8_t>(id.internal, id.internal + (made ? 1 : sizeof id)));
@@ -231,8 +231,6 @@ class Backend : public c10d::Backend {
         }
         ncclComm_t comm = nullptr;
         ncclResult_t result = api->tuttiCommInitRank(&comm, size_, id, rank_, &options);
-        while (result == ncclInProgress && api->ncclCommGetAsyncError(comm, &result) == ncclSuccess)
-            std::this_thread::sleep_for(std::chrono::milliseconds(1));
         if (rank_ == 0)
             store->deleteKey(key);
         check(result);
