@@ -1,45 +1,8 @@
-/* `tutti perf`. Python reads its JSON, as a parser that shares nothing with it. */
+/* `tutti perf`: its sweeps, its checks and its reports. */
 #include "core/util/terms.h"
-#include "tests/support/command.h"
+#include "tests/support/perf.h"
 
 #include <stdlib.h>
-
-#define ONE_CALL "-n 1 -w 0"
-
-static struct outcome run_perf(int nranks, const char *arguments) {
-    return run_with_tutti("tutti run -n %d -- tutti perf %s", nranks, arguments);
-}
-
-/* Prints a Python expression of the report, `r`, and of its results, `rows`. */
-static const char *query(struct outcome outcome, const char *expression) {
-    write_file(scratch_path("report.json"), outcome.out);
-    write_file(scratch_path("query.py"), format_text("import json\n"
-                                                     "r = json.load(open('report.json', encoding='utf-8'))\n"
-                                                     "rows = r['results']\n"
-                                                     "print(%s, end='')\n",
-                                                     expression));
-    struct outcome answer = run_with_tutti("python3 -IS query.py");
-    assert_succeeded(answer);
-    return answer.out;
-}
-
-/* The table's rows, cut down to some of awk's fields. */
-static const char *columns(struct outcome outcome, const char *fields) {
-    write_file(scratch_path("report.txt"), outcome.out);
-    return run_with_tutti("awk '!/^#/ { printf \"%%s;\", %s }' report.txt", fields).out;
-}
-
-static void assert_all_right(struct outcome outcome, int rows) {
-    assert_succeeded(outcome);
-    assert_string_equal(outcome.err, "");
-    assert_contains(outcome.out, "# Out of bounds values : 0 OK\n");
-    assert_int_equal(count_occurrences(columns(outcome, "$1"), ";"), rows);
-}
-
-static void use_corrupting_network(void) {
-    setenv("NCCL_NET_PLUGIN", built_path("tests/librccl-net-corrupt.so"), 1);
-    setenv("NCCL_SHM_DISABLE", "1", 1);
-}
 
 static void the_table_has_the_columns_of_nccl_tests(void **state) {
     struct outcome outcome = run_perf(3, "reduce_scatter -b 1K -e 4K -f 4 -g 1 -d double -o max");
@@ -60,6 +23,11 @@ static void sizes_follow_the_flags(void **state) {
         {"-b 0 -e 9 -f 3", "0;1;3;9;"},
         {"-b 1k -e 2K -i 0.5K", "1024;1536;2048;"},
         {"-b 1 -e 2M -f 1", "1;1048577;"},
+        {"-b 1KB -e 4kib", "1024;2048;4096;"},
+        {"-b 8B -e '1 K' -f 128", "8;1024;"},
+        {"-b 8 -e 32 -i 8 -f 2", "8;16;32;"},
+        {"-b 8 -e 24 -i 8 -f 0", "8;16;24;"},
+        {"-e 16 -N 2", "8;16;8;16;"},
         {"--minbytes=5 --maxbytes 1M --stepfactor 2147483647", "5;"},
     };
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
@@ -215,19 +183,26 @@ static void bad_arguments_name_their_cause(void **state) {
         {"reduce -e ''", "not \"\""},
         {"reduce -b 2K -e 1K", "-b (2048 bytes) is larger than -e (1024 bytes)"},
         {"reduce -i 0", "-i takes a size from 1"},
-        {"reduce -f 0", "-f takes a whole number from 1"},
-        {"reduce -f 2 -i 8", "-f and -i both set the step"},
+        {"reduce -f -2", "-f takes a whole number from 0"},
+        {"reduce -b 8KBs", "-b takes a size"},
         {"reduce -n 0", "-n takes a whole number from 1"},
         {"reduce -w -1", "-w takes a whole number from 0"},
         {"reduce -c", "-c needs a value"},
         {"reduce -r 1", "-r 1 is not a rank: the last is 0"},
-        {"reduce -g 8", "-g takes only 1"},
+        {"reduce -g 2 -t 2 -r 4", "-r 4 is not a rank: the last is 3"},
+        {"reduce -g 0", "-g takes a whole number from 1"},
         {"reduce,scan", "unknown collective \"scan\""},
         {"reduce,", "unknown collective \"\""},
         {"reduce --library x", "--library is for --device gpu"},
         {"reduce --library ''", "--library takes a file's name or path"},
-        {"reduce --library x --device gpu -t 2", "--library needs a process for each rank"},
-        {"reduce -z 1", "unknown option -z"},
+        {"reduce -k 1", "unknown option -k"},
+        {"reduce -D 1 -R 2", "Tutti has no device-side API"},
+        {"reduce -G 2 --device host", "-G, --graph, -y and -Y are for --device gpu"},
+        {"reduce -G 2 -z 3", "a graph cannot capture"},
+        {"reduce -Y pinned", "unknown memory type \"pinned\": it is one of coarse, fine, host, managed"},
+        {"reduce -Y fine -R 2", "-Y cannot choose"},
+        {"reduce -I 1 -K 20", "-K leaves no iteration"},
+        {"reduce -X out", "-X needs a format"},
     };
     assert_usage_errors("perf", cases, TUTTI_LENGTH(cases));
 }

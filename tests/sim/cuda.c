@@ -7,6 +7,8 @@
 CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags);
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                    const CUgraphNode **nodes, size_t *count);
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
 #pragma GCC visibility pop
 
 #include "tests/sim/sim.h"
@@ -145,6 +147,8 @@ IN_CONTEXT(cuEventCreate, (CUevent *event, unsigned flags), hipEventCreateWithFl
 IN_CONTEXT(cuEventDestroy, (CUevent event), hipEventDestroy((hipEvent_t)event))
 IN_CONTEXT(cuEventRecord, (CUevent event, CUstream stream), hipEventRecord((hipEvent_t)event, (hipStream_t)stream))
 IN_CONTEXT(cuEventQuery, (CUevent event), hipEventQuery((hipEvent_t)event))
+IN_CONTEXT(cuEventElapsedTime, (float *milliseconds, CUevent start, CUevent end),
+           hipEventElapsedTime(milliseconds, (hipEvent_t)start, (hipEvent_t)end))
 IN_CONTEXT(cuGraphAddEventWaitNode, (CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event),
            hipGraphAddEventWaitNode((hipGraphNode_t *)node, (hipGraph_t)graph, (const hipGraphNode_t *)after, count, (hipEvent_t)event))
 IN_CONTEXT(cuGraphAddEventRecordNode, (CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event),

@@ -384,6 +384,10 @@ hipError_t hipEventQuery(hipEvent_t event) {
     return SURE_CALL(UNSAFE(event_query(event)));
 }
 
+hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t end) {
+    return CALL(event_time_between(milliseconds, start, end));
+}
+
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
     hipStreamCaptureMode previous = capture_mode;
     capture_mode = *mode;

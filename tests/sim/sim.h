@@ -104,6 +104,7 @@ hipError_t event_follow(hipStream_t stream, hipEvent_t event);
 /* The event comes to stand for the stream's last kernel. As in HIP, it gets no pointer to the stream. */
 hipError_t event_bind(hipEvent_t event, hipStream_t stream);
 hipError_t event_query(hipEvent_t event);
+hipError_t event_time_between(float *milliseconds, hipEvent_t start, hipEvent_t end);
 hipError_t capture_begin(hipStream_t stream);
 hipError_t capture_end(hipStream_t stream, hipGraph_t *graph);
 hipError_t capture_find(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id, hipGraph_t *graph,

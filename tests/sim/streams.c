@@ -3,9 +3,10 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { MAX_DEPENDENCIES = 32, PER_THREAD_STREAM = 2 };
+enum { MAX_DEPENDENCIES = 32, PER_THREAD_STREAM = 2, TIMES_KEPT = 4096 };
 
 /* A place in a queue. */
 struct ticket {
@@ -35,6 +36,7 @@ struct item {
 struct queue {
     struct item *first, **end;
     uint64_t added, done;
+    struct timespec end_times[TIMES_KEPT]; /* by the items' numbers, going round */
 };
 
 /* It has one reference. */
@@ -108,7 +110,7 @@ static void *serve(void *argument) {
         pthread_mutex_lock(&sim_lock);
         if (!(queue->first = item->next))
             queue->end = &queue->first;
-        queue->done++;
+        clock_gettime(CLOCK_MONOTONIC, &queue->end_times[++queue->done % TIMES_KEPT]);
         free(item->work);
         free(item);
         pthread_cond_broadcast(&sim_changed);
@@ -315,6 +317,23 @@ hipError_t event_bind(hipEvent_t event, hipStream_t stream) {
 hipError_t event_query(hipEvent_t event) {
     pthread_mutex_lock(&sim_lock);
     return unlock_with(is_done(event->ticket) ? hipSuccess : hipErrorNotReady);
+}
+
+static double end_in_milliseconds(struct ticket ticket) {
+    if (ticket.queue->done - ticket.number >= TIMES_KEPT)
+        sim_fault("an event's time has been forgotten");
+    const struct timespec *time = &ticket.queue->end_times[ticket.number % TIMES_KEPT];
+    return (double)time->tv_sec * 1e3 + (double)time->tv_nsec / 1e6;
+}
+
+hipError_t event_time_between(float *milliseconds, hipEvent_t start, hipEvent_t end) {
+    pthread_mutex_lock(&sim_lock);
+    if (!start->ticket.queue || !end->ticket.queue)
+        return unlock_with(hipErrorInvalidHandle);
+    if (!is_done(start->ticket) || !is_done(end->ticket))
+        return unlock_with(hipErrorNotReady);
+    *milliseconds = (float)(end_in_milliseconds(end->ticket) - end_in_milliseconds(start->ticket));
+    return unlock_with(hipSuccess);
 }
 
 /* Like HIP, it refuses an event whose stream has begun a capture since. */

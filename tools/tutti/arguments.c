@@ -5,12 +5,13 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 /* Far above any memory, and low enough that sums of sizes cannot overflow. */
 #define LARGEST_SIZE 0x1p60
 
 int next_option(int argc, char **argv, const struct option *options) {
-    char letters[64] = "-:";
+    char letters[128] = "-:";
     for (const struct option *option = options; option->name; option++)
         if (option->val < OPTION_LONG_ONLY)
             tutti_append(letters, sizeof letters, "%c%s", option->val, option->has_arg ? ":" : "");
@@ -38,11 +39,14 @@ bool parse_size(const char *option, const char *text, size_t minimum, size_t *si
     static const char units[] = "KMG";
     char *end;
     double value = strtod(text, &end);
+    end += *end == ' ';
     const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
     if (unit) {
         value *= 1 << 10 * (unit - units + 1);
         end++;
     }
+    if (strcasecmp(end, "B") == 0 || (unit && strcasecmp(end, "iB") == 0))
+        end += strlen(end);
     if (!isdigit((unsigned char)*text) || *end || value < (double)minimum || value > LARGEST_SIZE) {
         usage_error("%s takes a size from %zu to 2^60 bytes, such as 4096, 64K, 8M or 1G, not \"%s\"", option, minimum,
                     text);

@@ -13,7 +13,7 @@ enum { OPTION_END = -1, OPTION_WORD = 1, OPTION_BAD = '?', OPTION_LONG_ONLY = 25
 int next_option(int argc, char **argv, const struct option *options);
 
 bool parse_number(const char *option, const char *text, int minimum, int maximum, int *number);
-/* Parses a number of bytes, with K, M or G for powers of 1024. */
+/* Parses a number of bytes, with K, M or G for powers of 1024. KB and KiB are the same as K. */
 bool parse_size(const char *option, const char *text, size_t minimum, size_t *size);
 
 #endif

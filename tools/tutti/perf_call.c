@@ -50,7 +50,7 @@ void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bo
 }
 
 static ncclResult_t pass_round_ring(const struct call *call) {
-    ncclResult_t result = LIBRARY_CALL(ncclGroupStart);
+    ncclResult_t result = begin_calls(true);
     if (result)
         return result;
     result =
@@ -58,8 +58,7 @@ static ncclResult_t pass_round_ring(const struct call *call) {
     if (!result)
         result = LIBRARY_CALL(ncclRecv, call->output, call->count, call->type, rank_after(call, -1), call->comm,
                               call->stream);
-    ncclResult_t ending = LIBRARY_CALL(ncclGroupEnd);
-    return result ? result : ending;
+    return end_calls(true, result);
 }
 
 ncclResult_t make_call(const struct call *call) {

@@ -32,6 +32,12 @@ size_t count_blocks(enum tutti_collective collective, int nranks);
 void lay_out_call(struct call *call, size_t bytes, char *first, char *second, bool in_place);
 ncclResult_t make_call(const struct call *call);
 
+struct algorithm {
+    const char *name; /* null if RCCL's query has no number for the collective */
+    const char *protocol;
+    int channels;
+};
+
 size_t input_count(const struct call *call);
 /* Returns the size of the larger buffer. */
 size_t call_bytes(const struct call *call);

@@ -4,12 +4,15 @@
 #include "core/util/terms.h"
 #include "tools/tutti/perf_library.h"
 
+#include <dlfcn.h>
 #include <sched.h>
+#include <stdlib.h>
 
 #define CALLS(X)                                                                                                       \
     X(download, hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (void *, void *, size_t, hipStream_t))                       \
     X(copy, hipMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (void *, void *, size_t, hipStream_t))                           \
     X(await, hipStreamSynchronize, cuStreamSynchronize, (hipStream_t))                                                 \
+    X(time_between, hipEventElapsedTime, cuEventElapsedTime, (float *, hipEvent_t, hipEvent_t))                        \
     X(begin, hipStreamBeginCapture, cuStreamBeginCapture_v2, (hipStream_t, hipStreamCaptureMode))                      \
     X(end, hipStreamEndCapture, cuStreamEndCapture, (hipStream_t, void **))                                            \
     X(instantiate, hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, (void **, void *, unsigned long long))   \
@@ -19,9 +22,11 @@
 
 static struct { CALLS(TUTTI_DECLARE_CALL) } calls;
 static struct { CALLS(TUTTI_DECLARE_NAME) } names;
-#define CALL(member, ...) tutti_runtime_check(calls.member(__VA_ARGS__), names.member)
+/* A thread may drive several GPUs, and a null stream belongs to the current one. */
+#define ON_GPU_OF(gpu, call) TUTTI_ON_DEVICE((gpu)->device.index, call)
+#define CALL(member, ...) ON_GPU_OF(gpu, tutti_runtime_check(calls.member(__VA_ARGS__), names.member))
 
-enum { COPIES_TIMED = 10 };
+enum { COPIES_TIMED = 10, HIP_ATTACH_GLOBAL = 1 };
 
 ncclResult_t open_gpu_runtime(int choice) {
     char reason[TUTTI_MESSAGE_BYTES];
@@ -34,23 +39,51 @@ ncclResult_t open_gpu_runtime(int choice) {
     return problem ? TUTTI_FAIL(ncclUnhandledCudaError, "%s", problem) : ncclSuccess;
 }
 
-ncclResult_t open_gpu(struct perf_gpu *gpu, int number, size_t buffer_bytes) {
+static ncclResult_t allocate(const struct perf_options *options, void **buffer, size_t bytes) {
+    static const struct {
+        const char *name;
+        unsigned flags;
+    } allocators[] = {[FINE_MEMORY] = {"hipExtMallocWithFlags", TUTTI_HIP_FINE_GRAINED},
+                      [PINNED_MEMORY] = {"hipHostMalloc", 0},
+                      [MANAGED_MEMORY] = {"hipMallocManaged", HIP_ATTACH_GLOBAL}};
+    if (options->registration == SYMMETRIC)
+        return LIBRARY_CALL(ncclMemAlloc, buffer, bytes);
+    if (options->memory <= COARSE_MEMORY)
+        return TUTTI_GPU_CALL(allocate, buffer, bytes);
+    const char *name = allocators[options->memory].name;
+    hipError_t (*allocator)(void **, size_t, unsigned) = dlsym(tutti_runtime.library, name);
+    if (!allocator || tutti_runtime.vendor->is_cuda)
+        return TUTTI_FAIL(ncclInvalidUsage, "-Y needs HIP's %s", name);
+    return tutti_runtime_check(allocator(buffer, bytes, allocators[options->memory].flags), name);
+}
+
+static ncclResult_t create_marks(struct perf_gpu *gpu, size_t count) {
+    gpu->marks = calloc(count, sizeof(hipEvent_t));
+    ncclResult_t result = gpu->marks ? ncclSuccess : TUTTI_OUT_OF_MEMORY("the iterations' events");
+    while (!result && gpu->mark_count < count &&
+           !(result = TUTTI_GPU_CALL(create_event, &gpu->marks[gpu->mark_count], 0)))
+        gpu->mark_count++;
+    return result;
+}
+
+ncclResult_t open_gpu(struct perf_gpu *gpu, const struct perf_options *options, int number, size_t buffer_bytes) {
+    gpu->options = options;
     ncclResult_t result = tutti_device_describe(number % tutti_runtime.device_count, &gpu->device);
     if (!result)
         result = tutti_device_enter(gpu->device.index, &gpu->guard);
     gpu->entered = !result;
-    if (!result)
+    if (!result && !options->null_stream)
         result = TUTTI_GPU_CALL(create_stream, &gpu->stream, TUTTI_GPU_STREAM_NON_BLOCKING);
     for (size_t i = 0; i < TUTTI_LENGTH(gpu->buffers) && !result; i++)
-        result = TUTTI_GPU_CALL(allocate, &gpu->buffers[i], tutti_max(buffer_bytes, 1));
-    return result;
+        result = allocate(options, &gpu->buffers[i], buffer_bytes);
+    return result || !options->times_iterations ? result : create_marks(gpu, 2 * (size_t)options->iterations);
 }
 
 void drop_graph(struct perf_gpu *gpu) {
     if (gpu->instance)
-        calls.destroy_instance(gpu->instance);
+        CALL(destroy_instance, gpu->instance);
     if (gpu->graph)
-        calls.destroy_graph(gpu->graph);
+        CALL(destroy_graph, gpu->graph);
     gpu->instance = gpu->graph = NULL;
 }
 
@@ -58,28 +91,45 @@ void close_gpu(struct perf_gpu *gpu) {
     if (!gpu->entered)
         return;
     drop_graph(gpu);
-    for (size_t i = 0; i < TUTTI_LENGTH(gpu->buffers); i++)
-        if (gpu->buffers[i])
-            tutti_runtime.free(gpu->buffers[i]);
+    for (size_t i = 0; i < TUTTI_LENGTH(gpu->buffers) && gpu->buffers[i]; i++) {
+        if (gpu->options->registration == SYMMETRIC)
+            LIBRARY_CALL(ncclMemFree, gpu->buffers[i]);
+        else
+            tutti_runtime.free(gpu->buffers[i]); /* hipFree also takes pinned memory */
+    }
+    for (size_t i = 0; i < gpu->mark_count; i++)
+        tutti_runtime.destroy_event(gpu->marks[i]);
+    free(gpu->marks);
     if (gpu->stream)
         tutti_runtime.destroy_stream(gpu->stream);
     tutti_device_leave(&gpu->guard);
 }
 
-/* After a failure the stream is held until the error has been asked for. */
-ncclResult_t await_gpu(const struct perf_gpu *gpu, ncclComm_t comm) {
-    ncclResult_t state = ncclSuccess, result = ncclSuccess;
-    for (bool busy = true; busy && !state && !result;) {
-        busy = tutti_runtime.query_stream(gpu->stream) == TUTTI_GPU_NOT_READY;
-        result = LIBRARY_CALL(ncclCommGetAsyncError, comm, &state);
-        if (busy)
-            sched_yield(); /* a sleep would be timed too */
+/* After a failure the stream is held until the error has been asked for. Tutti keeps to the timeout by itself, and its
+ * message says more. */
+static ncclResult_t poll_stream(const struct perf_gpu *gpu, ncclComm_t comm) {
+    int timeout = library.is_loaded ? gpu->options->timeout : 0;
+    int64_t deadline = timeout ? tutti_real_time() + timeout * TUTTI_SECOND : TUTTI_NEVER;
+    for (;;) {
+        bool busy = tutti_runtime.query_stream(gpu->stream) == TUTTI_GPU_NOT_READY;
+        ncclResult_t state = ncclSuccess;
+        ncclResult_t result =
+            LIBRARY_CALL(ncclCommGetAsyncError, comm, &state) ?: check_library_result(state, "a call");
+        if (result || !busy)
+            return result;
+        if (tutti_real_time() > deadline)
+            return TUTTI_FAIL(ncclTimeout, "the calls of %s have not finished in %d s (-T)", library.name, timeout);
+        sched_yield(); /* a sleep would be timed too */
     }
-    return result ? result : state ? check_library_result(state, "a call") : CALL(await, gpu->stream);
+}
+
+ncclResult_t await_gpu(const struct perf_gpu *gpu, ncclComm_t comm) {
+    return ON_GPU_OF(gpu, poll_stream(gpu, comm)) ?: CALL(await, gpu->stream);
 }
 
 ncclResult_t upload(const struct perf_gpu *gpu, int buffer, void *from, size_t bytes) {
-    ncclResult_t result = bytes ? TUTTI_GPU_CALL(upload, gpu->buffers[buffer], from, bytes, gpu->stream) : ncclSuccess;
+    ncclResult_t result =
+        bytes ? ON_GPU_OF(gpu, TUTTI_GPU_CALL(upload, gpu->buffers[buffer], from, bytes, gpu->stream)) : ncclSuccess;
     return result ? result : CALL(await, gpu->stream);
 }
 
@@ -106,6 +156,17 @@ ncclResult_t measure_copy(const struct perf_gpu *gpu, size_t bytes, double *band
     if (!result)
         result = repeat_copy(gpu, bytes, COPIES_TIMED);
     *bandwidth = (double)bytes * COPIES_TIMED / (double)(tutti_real_time() - start + 1);
+    return result;
+}
+
+ncclResult_t mark_time(const struct perf_gpu *gpu, size_t mark) {
+    return ON_GPU_OF(gpu, TUTTI_GPU_CALL(record_event, gpu->marks[mark], gpu->stream));
+}
+
+ncclResult_t time_after_mark(const struct perf_gpu *gpu, size_t mark, double *microseconds) {
+    float milliseconds = 0;
+    ncclResult_t result = CALL(time_between, &milliseconds, gpu->marks[mark], gpu->marks[mark + 1]);
+    *microseconds = 1000.0 * milliseconds;
     return result;
 }
 

@@ -13,7 +13,8 @@
     X(ncclCommDestroy) X(ncclCommAbort) X(ncclCommGetAsyncError) X(ncclCommRegister) X(ncclRedOpCreatePreMulSum)       \
     X(ncclRedOpDestroy) X(ncclGroupStart) X(ncclGroupEnd) X(ncclSend) X(ncclRecv) X(ncclAllReduce) X(ncclReduce)       \
     X(ncclReduceScatter) X(ncclAllGather) X(ncclBroadcast) X(ncclGather) X(ncclScatter) X(ncclAllToAll)                \
-    X(ncclAllToAllv)
+    X(ncclAllToAllv) X(ncclCommInitRankConfig) X(ncclCommWindowRegister) X(ncclMemAlloc) X(ncclMemFree)               \
+    X(ncclCommMemStats)
 /* clang-format on */
 
 struct library {
@@ -35,5 +36,15 @@ ncclResult_t load_library(const char *path);
     (library.function ? check_library_result(library.function(__VA_ARGS__), #function)                                 \
                       : TUTTI_FAIL(ncclInvalidUsage, "%s has no function " #function, library.name))
 ncclResult_t check_library_result(ncclResult_t result, const char *what);
+
+/* These enclose calls in a group, if `grouped`. The second takes the calls' result, and returns the first failure. */
+static inline ncclResult_t begin_calls(bool grouped) {
+    return grouped ? LIBRARY_CALL(ncclGroupStart) : ncclSuccess;
+}
+
+static inline ncclResult_t end_calls(bool grouped, ncclResult_t result) {
+    ncclResult_t ending = grouped ? LIBRARY_CALL(ncclGroupEnd) : ncclSuccess;
+    return result ?: ending;
+}
 
 #endif

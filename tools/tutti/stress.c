@@ -4,6 +4,7 @@
 #include "tools/tutti/arguments.h"
 #include "tools/tutti/commands.h"
 #include "tools/tutti/output.h"
+#include "tools/tutti/perf_control.h"
 #include "tools/tutti/stress_run.h"
 
 #include <inttypes.h>
@@ -84,7 +85,7 @@ static ncclResult_t agree_on_seed(struct stress *stress, int given) {
     uint32_t seed = (uint32_t)given;
     ncclResult_t result = given == NO_SEED ? tutti_random(&seed, sizeof seed) : ncclSuccess;
     if (!result)
-        result = ncclBroadcast(&seed, &seed, 1, ncclUint32, 0, stress->bench.control, NULL);
+        result = ncclBroadcast(&seed, &seed, 1, ncclUint32, 0, stress->bench.call.comm, NULL);
     stress->request.seed = seed & INT_MAX;
     return result;
 }
@@ -113,7 +114,7 @@ static ncclResult_t run_rounds(struct stress *stress, const struct stress_option
         count_calls(stress, totals);
         own.wants_to_stop = own.wrong || tutti_real_time() >= end || stress->rounds == (uint64_t)options->rounds;
         if (!result)
-            result = share(&stress->bench, &own, votes, sizeof own);
+            result = share(stress->bench.call.comm, &own, votes, sizeof own);
         /* This rank's own vote need not cross the links under test. */
         votes[stress->request.rank] = own;
         for (int rank = 0; rank < stress->request.nranks && !result; rank++) {
@@ -156,7 +157,11 @@ static int take_part(const struct stress_options *options, const struct tutti_jo
     struct stress stress = {.request = {.max_bytes = options->max_bytes, .rank = job->rank, .nranks = job->nranks}};
     struct perf_options buffers = {.on_gpu = true, .max_bytes = 2 * arena_bytes(&stress.request)};
     struct totals totals = {0};
-    ncclResult_t result = join_bench(&stress.bench, &buffers, NULL, job->local_rank);
+    ncclResult_t result = open_bench(&stress.bench, &buffers, job->local_rank);
+    stress.bench.call.rank = job->rank;
+    stress.bench.call.nranks = job->nranks;
+    if (!result)
+        result = join_launcher(&stress.bench.call.comm, false);
     if (!result)
         result = equip_stress(&stress);
     if (!result)
@@ -165,7 +170,10 @@ static int take_part(const struct stress_options *options, const struct tutti_jo
         result = run_and_report(&stress, options, &totals);
     int status = result ? library_error() : totals.wrong ? EXIT_FAILURE : EXIT_SUCCESS;
     unequip_stress(&stress);
-    return leave_bench(&stress.bench, result != ncclSuccess) && !status ? library_error() : status;
+    if (leave_control(stress.bench.call.comm, result != ncclSuccess) && !status)
+        status = library_error();
+    close_bench(&stress.bench);
+    return status;
 }
 
 int stress_command(int argc, char **argv) {

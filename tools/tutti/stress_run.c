@@ -2,6 +2,7 @@
 
 #include "core/util/clock.h"
 #include "tools/tutti/output.h"
+#include "tools/tutti/perf_control.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -25,7 +26,7 @@ ncclResult_t equip_stress(struct stress *stress) {
     }
     ncclResult_t result = equip_bench(bench);
     return result ? result
-                  : ncclCommRegister(bench->control, (char *)bench->gpu.buffers[1] + arena, arena,
+                  : ncclCommRegister(bench->call.comm, (char *)bench->gpu.buffers[1] + arena, arena,
                                      &bench->registrations[1]);
 }
 
@@ -168,11 +169,11 @@ ncclResult_t run_round(struct stress *stress, uint64_t *wrong) {
         result = end_graph(&bench->gpu, make_calls(stress));
     /* Otherwise the rank that prepares longest would always be the late one. */
     if (!result)
-        result = wait_for_all(bench);
+        result = wait_for_all(bench->call.comm);
     for (int pass = 0; pass < round->pass_count && !result; pass++)
         result = enqueue_pass(stress, pass);
     if (!result)
-        result = await_gpu(&bench->gpu, bench->control);
+        result = await_gpu(&bench->gpu, bench->call.comm);
     if (!result)
         result = download(&bench->gpu, 0, bench->buffers[0], bytes);
     if (!result)
