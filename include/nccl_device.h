@@ -87,13 +87,38 @@ typedef struct ncclMultimemHandle {
 typedef enum { NCCL_CFT_TEAM_FLAT, NCCL_CFT_TEAM_HIER_MULTIMEM, NCCL_CFT_TEAM_HIER_LSA } ncclCftTeamMode_t;
 typedef uint32_t ncclCftLeId;
 typedef struct ncclDevComm ncclDevComm_t;
-typedef struct ncclDevCommRequirements ncclDevCommRequirements_t;
 typedef struct ncclDevResourceRequirements ncclDevResourceRequirements_t;
+typedef struct ncclTeamRequirements ncclTeamRequirements_t;
 typedef struct ncclLsaBarrierHandle ncclLsaBarrierHandle_t;
 typedef struct ncclGinBarrierHandle ncclGinBarrierHandle_t;
 typedef struct ncclLLA2AHandle ncclLLA2AHandle_t;
 typedef struct ncclGinOutboxHandle ncclGinOutboxHandle;
 typedef struct ncclGinInboxA2AHandle ncclGinInboxA2AHandle;
+
+/* Programs such as rccl-tests fill this in even if they are built without the device API. Tutti reads none of it. */
+typedef struct ncclDevCommRequirements {
+    size_t size;
+    unsigned int magic, version;
+    ncclDevResourceRequirements_t *resourceRequirementsList;
+    ncclTeamRequirements_t *teamRequirementsList;
+    bool lsaMultimem;
+    int barrierCount, lsaBarrierCount, railGinBarrierCount;
+    int lsaLLA2ABlockCount, lsaLLA2ASlotCount;
+    bool ginForceEnable;
+    int ginContextCount, ginSignalCount, ginCounterCount;
+    ncclGinConnectionType_t ginConnectionType;
+    bool ginExclusiveContexts;
+    int ginQueueDepth, ginTrafficClass;
+    int worldGinBarrierCount;
+    bool ginStrongSignalsRequired, ginVaSignalsRequired;
+    int ginCustomStride;
+    ncclGinType_t ginType;
+    bool useRuntimeVersion;
+    int cftCaps, cftBarrierCount;
+} ncclDevCommRequirements_t;
+
+#define NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER                                                                         \
+    { sizeof(ncclDevCommRequirements_t), NCCL_API_MAGIC, NCCL_VERSION_CODE }
 
 /* These succeed and give null, which says that there is no multicast. */
 ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **outPtr);
@@ -111,8 +136,19 @@ ncclResult_t ncclGetCftDeviceLeInfo(ncclWindow_t window, size_t offset, int peer
                                     ncclCftLeId *leId, size_t *leOffset);
 ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t window, size_t offset, int peerWorld, ncclCftLeId *leId,
                                      size_t *leOffset);
-ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t *reqs, ncclDevComm_t *outDevComm);
-ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t *devComm);
+/* rccl-tests declares these two again, with other parameters. Two functions of one name may not both have C linkage, so
+ * C++ gets functions of its own that have the C symbols. */
+#ifdef __cplusplus
+extern "C++" {
+inline namespace tutti_device_api {
+#endif
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t *reqs,
+                               ncclDevComm_t *outDevComm) __asm__("ncclDevCommCreate");
+ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t *devComm) __asm__("ncclDevCommDestroy");
+#ifdef __cplusplus
+} /* namespace tutti_device_api */
+}
+#endif
 ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam_t team, int nBarriers, ncclLsaBarrierHandle_t *outHandle,
                                              ncclDevResourceRequirements_t *outReq);
 ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int nBarriers,

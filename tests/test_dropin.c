@@ -58,6 +58,23 @@ static void it_is_nccl_too_and_is_loaded_once_under_both_names(void **state) {
     assert_succeeded(run_shell("cd && cc " SANITIZER_FLAG " both.c -ldl && LD_LIBRARY_PATH='%s' ./a.out", FOLDER));
 }
 
+/* rccl-tests does both of these things when it is built without the device API. */
+static void cxx_may_fill_in_requirements_and_declare_the_device_api_anew(void **state) {
+    write_file(scratch_path("program.cc"),
+               "#include <nccl_device.h>\n"
+               "extern \"C\" ncclResult_t ncclDevCommDestroy(ncclDevComm) __attribute__((weak));\n"
+               "int main() {\n"
+               "    ncclDevCommRequirements needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;\n"
+               "    needs.lsaBarrierCount = 1;\n"
+               "    ncclComm_t comm;\n"
+               "    return ncclCommInitAll(&comm, 1, nullptr) || ncclDevCommCreate(comm, &needs, nullptr) != "
+               "ncclInvalidUsage || ncclCommDestroy(comm);\n"
+               "}\n");
+    assert_succeeded(run_shell("cd && c++ " SANITIZER_FLAG
+                               " program.cc -I'%s' -L'%s' -lrccl && LD_LIBRARY_PATH='%s' ./a.out",
+                               built_path("include"), FOLDER, FOLDER));
+}
+
 static void cmake_finds_it_as_rccl(void **state) {
     if (run_shell("command -v cmake").status)
         skip();
@@ -87,6 +104,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_program_linked_against_another_rccl_runs_on_tutti),
         TEST(it_is_nccl_too_and_is_loaded_once_under_both_names),
+        TEST(cxx_may_fill_in_requirements_and_declare_the_device_api_anew),
         TEST(cmake_finds_it_as_rccl),
         TEST(the_abi_is_the_recorded_one),
     };
