@@ -47,9 +47,13 @@ static void exchange(struct rank *self, uint64_t seed, enum layout layout) {
         for (size_t i = 0; i < received[peer]; i++)
             expected[output_at + received_at[peer] + i] = value_at(peer, self->rank, i);
 
+    const bool counts_bytes = (seed + (uint64_t)self->rank) % 3 == 0; /* ranks need not agree on the type */
+    for (int peer = 0; peer < self->nranks && counts_bytes; peer++)
+        for (int i = 0; i < 4; i++)
+            (size_t *[]){sent, sent_at, received, received_at}[i][peer] *= sizeof(uint32_t);
     assert_ok(ncclGroupStart());
     assert_ok((seed % 2 ? ncclAllToAllv : ncclAlltoAllv)(arena, sent, sent_at, arena + output_at, received, received_at,
-                                                         ncclUint32, self->comm, NULL));
+                                                         counts_bytes ? ncclInt8 : ncclUint32, self->comm, NULL));
     /* The arrays need not outlive the call. */
     memset(sent, 0xff, sizeof sent);
     memset(received_at, 0xff, sizeof received_at);

@@ -9,9 +9,6 @@
 static const char program[] =
     "#include <rccl/rccl.h>\n"
     "#include <cstdio>\n"
-    "#include <string>\n"
-    "#include <unordered_map>\n"
-    "ncclResult_t ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string> &);\n"
     "int main() {\n"
     "    ncclComm_t comms[2];\n"
     "    int values[2] = {20, 22};\n"

@@ -82,8 +82,8 @@ static void differ_in_root_and_run_far_ahead(struct rank *self) {
     assert_ok(ncclGroupStart());
     for (int i = 0; i < 300; i++)
         assert_ok(ncclBcast(ints + i, 1, ncclInt32, i ? 0 : !self->rank, self->comm, gpu_stream));
-    assert_error(ncclGroupEnd() ?: await_gpu(self->comm), ncclInvalidUsage, ", root 0, on a GPU)");
-    assert_contains(ncclGetLastError(NULL), ", root 1, on a GPU)");
+    assert_error(ncclGroupEnd() ?: await_gpu(self->comm), ncclInvalidUsage, "#2 (4 bytes, root 0, on a GPU)");
+    assert_contains(ncclGetLastError(NULL), "#2 (4 bytes, root 1, on a GPU)");
 }
 
 static void replay_different_graphs(struct rank *self) {

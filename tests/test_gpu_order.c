@@ -104,7 +104,7 @@ static void destroy_waits_for_a_replay(void **state) {
 
 static void count_events(struct rank *self) {
     enum { CALLS = 5 };
-    bool mixes = !getenv("NCCL_GRAPH_MIXING_SUPPORT");
+    const bool mixes = !self->argument;
     int *ints = gpu_ints(COUNT, 1);
     for (int i = 0; i < CALLS; i++)
         assert_ok(sum_on(gpu_stream, self->comm, ints, COUNT));
@@ -115,11 +115,21 @@ static void count_events(struct rank *self) {
     assert_int_equal(simulator(sim_count)().event_calls, mixes);
 }
 
+static void count_events_with_one_graph(struct rank *self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.graphUsageMode = 1;
+    assert_ok(ncclCommInitRankConfig(&self->comm, self->nranks, self->id, self->rank, &config));
+    count_events(self);
+}
+
 static void only_those_that_capture_pay_for_the_order(void **state) {
     use_small_gpus("hip6", "8");
     run_on_gpus(2, count_events);
+    run_on_gpus(2, count_events_with_one_graph, .joins_by_itself = true, .argument = "unordered");
+    setenv("NCCL_GRAPH_MIXING_SUPPORT", "1", 1);
+    run_on_gpus(2, count_events_with_one_graph, .joins_by_itself = true);
     setenv("NCCL_GRAPH_MIXING_SUPPORT", "0", 1);
-    run_on_gpus(2, count_events);
+    run_on_gpus(2, count_events, .argument = "unordered");
 }
 
 /* The GPU's only queue is stuck throughout. The graph that opened the collectives' port is never replayed. */

@@ -6,9 +6,8 @@
 
 ncclResult_t pncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *props) {
     static const char function[] = "ncclCommQueryProperties";
-    ncclResult_t result = tutti_comm_check_handle(comm, function);
-    if (result || (result = tutti_check_pointer(props, function, "props")) ||
-        (result = tutti_comm_check_alive(comm, function)))
+    ncclResult_t result = tutti_comm_check_alive(comm, function);
+    if (result || (result = tutti_check_pointer(props, function, "props")))
         return result;
     if (props->magic != NCCL_API_MAGIC || props->size < offsetof(ncclCommProperties_t, ginType))
         return TUTTI_FAIL(ncclInvalidUsage, "%s: props was not initialised with NCCL_COMM_PROPERTIES_INITIALIZER",

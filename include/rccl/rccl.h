@@ -34,7 +34,6 @@ typedef struct ihipEvent_t *hipEvent_t;
 #define RCCL_ALLTOALLV 1
 #define RCCL_ALLREDUCE_WITH_BIAS 1
 #define RCCL_SUSPEND_RESUME 1
-#define NCCL_COMM_DUMP
 
 #ifdef __cplusplus
 extern "C" {
@@ -158,8 +157,8 @@ typedef struct ncclConfig_v23100 {
     int nvlsCTAs;
     int nChannelsPerNetPeer;
     int nvlinkCentricSched;
-    int graphUsageMode;
-    int numRmaCtx; /* contexts for one-sided calls */
+    int graphUsageMode; /* 0 or 1: as NCCL_GRAPH_MIXING_SUPPORT=0, unless that variable is set */
+    int numRmaCtx;      /* contexts for one-sided calls */
     int maxP2pPeers;
     int graphStreamOrdering;
     int launchOrderImplicit;
@@ -194,21 +193,22 @@ typedef struct ncclConfigExt {
     } val;
 } ncclConfigExt_t;
 
-/* The options of one collective, the same on all ranks. Start from NCCL_COLLCONFIG_INITIALIZER. */
+/* The options of one collective, the same on all ranks. Start from NCCL_COLLCONFIG_INITIALIZER. Fields without a
+ * comment have no effect. */
 typedef struct ncclCollConfig_v23200 {
-    size_t size;
-    unsigned int magic;
-    unsigned int version;
+    size_t size;          /* set by the initializer */
+    unsigned int magic;   /* set by the initializer */
+    unsigned int version; /* set by the initializer */
     ncclConfigExt_t *ext;
     int minCTAs;
-    int maxCTAs;
+    int maxCTAs; /* the most blocks for the call on a GPU */
     int nvlsCTAs;
     int cgaClusterSize;
-    const char *algSelection;
-    int forceAlgSelection;
+    const char *algSelection; /* the algorithms allowed, such as "Ring,Tree" or "^Direct"; NCCL_ALGO overrides it */
+    int forceAlgSelection;    /* 1: a selection that cannot be met is an error */
     int CTAPolicy;
-    uint64_t userProfilerTag;
-    hipEvent_t launchCompletionEvent;
+    uint64_t userProfilerTag;         /* handed to the profiler plugin */
+    hipEvent_t launchCompletionEvent; /* recorded on the stream just before the call's kernel */
 } ncclCollConfig_t;
 
 #define NCCL_COLLCONFIG_INITIALIZER                                                                                    \
@@ -382,8 +382,10 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* ---- Collectives ----
  *
- * All ranks make the same calls in the same order. Counts are in elements. A call's buffers must be disjoint or in
- * place. In place, they are the same buffer or, if one holds a block per rank, the other is this rank's block of it. */
+ * All ranks make the same calls in the same order. Counts are in elements, and a call that only moves data
+ * needs only the same number of bytes on all ranks. A call's buffers must be disjoint or in place. In place, they are
+ * the same buffer or, if one holds a block per rank, the other is this rank's block of it. It may also be another
+ * block, which costs a copy. */
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                            ncclComm_t comm, hipStream_t stream);
@@ -445,7 +447,7 @@ ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t cou
 
 /* ---- Point to point ----
  *
- * A send matches the peer's next receive from this rank, which must have the same count and type. A send may wait for
+ * A send matches the peer's next receive from this rank, which must have the same size in bytes. A send may wait for
  * its receive, so put transfers that depend on each other, or that a rank makes to itself, in one group. */
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
@@ -459,7 +461,8 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
-/* Ends a group without running it, and estimates how long it would have taken. */
+/* Ends a group without running it, and estimates how long it would have taken. With a null simInfo it is ncclGroupEnd.
+ */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo);
 
 /* ---- Profiling: every function is a weak alias of its pnccl twin, so that a program can wrap it. ---- */
@@ -544,6 +547,17 @@ extern __typeof__(ncclGroupSimulateEnd) pncclGroupSimulateEnd;
 
 #pragma GCC visibility pop
 #ifdef __cplusplus
+}
+#endif
+
+/* Only the drop-in has this function. It puts the flight recorder's JSON under the key "tutti". */
+#if defined(__cplusplus) && __cplusplus >= 201103L
+#define NCCL_COMM_DUMP
+extern "C++" {
+#include <string>
+#include <unordered_map>
+__attribute__((visibility("default"))) ncclResult_t ncclCommDump(ncclComm_t comm,
+                                                                 std::unordered_map<std::string, std::string> &map);
 }
 #endif
 

@@ -90,7 +90,8 @@ static void expect(const struct trial *trial) {
 /* The buffers are aligned for their elements, and for no more; except that on a GPU they often are for vectors. */
 static void lay_out(struct trial *trial) {
     size_t gap = GUARD_BYTES + (on_gpu && trial->form.seed % 3 != 1 ? 0 : reference_size(trial->form.type)),
-           own = (size_t)trial->rank * trial->block;
+           own = ((size_t)trial->rank + (trial->form.at_next_block >> trial->rank & 1)) % (size_t)trial->nranks *
+                 trial->block;
     trial->input_blocks = count_input_blocks(trial, trial->rank);
     trial->output_blocks = count_output_blocks(trial);
     size_t input_size = trial->input_blocks * trial->block, output_size = trial->output_blocks * trial->block;
@@ -105,10 +106,38 @@ static void lay_out(struct trial *trial) {
     trial->arena_size = trial->bias_at + (trial->form.bias ? trial->block + gap : 0);
 }
 
+static ncclResult_t call_with_config(const struct trial_form *f, const void *input, void *output, ncclRedOp_t op,
+                                     ncclComm_t comm) {
+    switch (f->collective) {
+    case TUTTI_ALL_REDUCE:
+        return ncclAllReduceConfig(input, output, f->count, f->type, op, comm, gpu_stream, f->config);
+    case TUTTI_REDUCE:
+        return ncclReduceConfig(input, output, f->count, f->type, op, f->root, comm, gpu_stream, f->config);
+    case TUTTI_REDUCE_SCATTER:
+        return ncclReduceScatterConfig(input, output, f->count, f->type, op, comm, gpu_stream, f->config);
+    case TUTTI_ALL_GATHER:
+        return ncclAllGatherConfig(input, output, f->count, f->type, comm, gpu_stream, f->config);
+    case TUTTI_BROADCAST:
+        return ncclBroadcastConfig(input, output, f->count, f->type, f->root, comm, gpu_stream, f->config);
+    case TUTTI_GATHER:
+        return ncclGatherConfig(input, output, f->count, f->type, f->root, comm, gpu_stream, f->config);
+    case TUTTI_SCATTER:
+        return ncclScatterConfig(input, output, f->count, f->type, f->root, comm, gpu_stream, f->config);
+    default:
+        return ncclAlltoAllConfig(input, output, f->count, f->type, comm, gpu_stream, f->config);
+    }
+}
+
 static ncclResult_t call(const struct trial *trial, ncclRedOp_t op, ncclComm_t comm) {
-    const struct trial_form *f = &trial->form;
+    struct trial_form given = trial->form, *f = &given;
+    if (f->as_bytes >> trial->rank & 1 && !tutti_reduces(f->collective)) {
+        f->count = trial->block;
+        f->type = ncclUint8;
+    }
     const void *input = trial->input_blocks ? trial->used + trial->input_at : NULL;
     void *output = trial->output_blocks ? trial->used + trial->output_at : NULL;
+    if (f->config)
+        return call_with_config(f, input, output, op, comm);
     switch (f->collective) {
     case TUTTI_ALL_REDUCE:
         return f->bias ? ncclAllReduceWithBias(input, output, f->count, f->type, op, comm, gpu_stream,

@@ -16,6 +16,9 @@ struct trial_form {
     bool exact; /* values that reduce to the same bits in any order */
     bool fnuz;
     uint64_t seed;
+    uint64_t at_next_block; /* a bit per rank: in place, it uses the next rank's block and not its own */
+    uint64_t as_bytes;      /* a bit per rank: it gives uint8 to a call that only moves data */
+    const ncclCollConfig_t *config;
 };
 
 /* Makes the call. In a group, end that before trial_finish, which checks and frees. */

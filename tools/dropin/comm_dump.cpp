@@ -4,11 +4,8 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
-#include <string>
-#include <unordered_map>
 
-__attribute__((visibility("default"))) ncclResult_t ncclCommDump(ncclComm_t comm,
-                                                                 std::unordered_map<std::string, std::string> &map) {
+ncclResult_t ncclCommDump(ncclComm_t comm, std::unordered_map<std::string, std::string> &map) {
     char *json = nullptr;
     ncclResult_t result = tuttiCommDump(comm, &json);
     std::unique_ptr<char, void (*)(void *)> owner(json, std::free);

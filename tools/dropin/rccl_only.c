@@ -52,7 +52,7 @@ static ncclResult_t query(const char *function, ncclComm_t comm, int coll, struc
                           struct answer answer) {
     struct tutti_call *call = &operation.call;
     ncclResult_t result;
-    if ((result = tutti_comm_check_ready(comm, function)) || (result = tutti_check_type(function, call->type)) ||
+    if ((result = tutti_comm_check_alive(comm, function)) || (result = tutti_check_type(function, call->type)) ||
         (result = find_collective(function, coll, &call->collective)) ||
         (result = tutti_check_pointer(answer.algorithm, function, "algo")) ||
         (result = tutti_check_pointer(answer.protocol, function, "protocol")) ||

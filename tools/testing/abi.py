@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 PUBLIC = ("nccl", "NCCL_", "tutti")
+HEADERS = ("tutti.h", "nccl_device.h", "tutti/net.h", "tutti/ipc_socket.h")
 
 
 def run(*command: str | Path) -> str:
@@ -33,10 +34,10 @@ def list_constants(members: list[dict[str, Any]]) -> Iterator[str]:
         yield f"{member['name']}={value}"
 
 
-def list_declarations(include: Path) -> Iterator[str]:
-    """A struct's fields, in order and with their types, fix its layout."""
-    headers = [f"-include{name}" for name in ("tutti.h", "nccl_device.h", "tutti/net.h", "tutti/ipc_socket.h")]
-    tree = run("clang-22", "-fsyntax-only", "-Xclang", "-ast-dump=json", f"-I{include}", *headers, "-xc", "/dev/null")
+def list_declarations(*flags: str) -> Iterator[str]:
+    """Lists what the headers that the flags include declare. A struct's fields, in order and with their types, fix its
+    layout."""
+    tree = run("clang-22", "-fsyntax-only", "-Xclang", "-ast-dump=json", *flags, "-xc", "/dev/null")
     body = ""  # of the struct or enum that the next typedef names
     for node in json.loads(tree)["inner"]:
         name, kind = node.get("name", ""), node["kind"]
@@ -54,4 +55,5 @@ def list_declarations(include: Path) -> Iterator[str]:
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    print(*list_symbols(out / "lib/tutti/rccl/librccl.so.1"), *list_declarations(out / "include"), sep="\n")
+    declarations = list_declarations(f"-I{out}/include", *(f"-include{name}" for name in HEADERS))
+    print(*list_symbols(out / "lib/tutti/rccl/librccl.so.1"), *declarations, sep="\n")
