@@ -6,15 +6,19 @@
 #include "tests/support/harness.h"
 
 /* Gives "NAME=[VALUE]" for each assignment, in the file's order. */
-static const char *read_path(const char *path, ncclResult_t wanted) {
+static const char *read_with(__typeof__(tutti_config_file_read) *read, const char *path, ncclResult_t wanted) {
     struct tutti_assignments list = TAILQ_HEAD_INITIALIZER(list);
-    ncclResult_t result = tutti_config_file_read(path, &list);
+    ncclResult_t result = read(path, &list);
     const char *listing = "";
     TUTTI_FOR_EACH (entry, &list, node)
         listing = format_text("%s=[%s]%s%s", entry->name, entry->value, *listing ? " " : "", listing);
     TUTTI_FREE_ALL(&list, node);
     assert_int_equal(result, wanted);
     return listing;
+}
+
+static const char *read_path(const char *path, ncclResult_t wanted) {
+    return read_with(tutti_config_file_read, path, wanted);
 }
 
 static const char *read_text(const char *text, ncclResult_t wanted) {
@@ -93,19 +97,33 @@ static void a_line_that_assigns_nothing_gets_a_warning(void **state) {
                        __LINE__);
 }
 
-static void a_value_with_no_clear_end_is_an_error(void **state) {
+static void read_leniently(void *path) {
+    assert_lacks(read_path(path, ncclSuccess), "NCCL");
+}
+
+/* NCCL runs with such a file, and so does Tutti, unless the file is one that only Tutti reads. */
+static void assert_refused(const char *path, const char *problem) {
+    assert_contains(run_child(read_leniently, (void *)path), problem);
+    read_with(tutti_config_file_read_strictly, path, ncclInvalidArgument);
+    assert_contains(tutti_last_error(), problem);
+}
+
+static void a_value_with_no_clear_end_is_left_out_or_for_tutti_is_an_error(void **state) {
     static const char *const cases[][2] = {
         {"A=\"open\nB=\"", "rccl.conf:1: the quotes of A must enclose its whole value"},
         {"\nKEY='mixed\"", "rccl.conf:2: the quotes of KEY must"},
         {"A=\"eth0\",\"eth1\"", "rccl.conf:1: the quotes of A must"},
         {"export NCCL_HOSTID=a NCCL_NET=IB", "rccl.conf:1: the value of NCCL_HOSTID holds another assignment"},
         {"NCCL_HOSTID=a;NCCL_NET=IB", "rccl.conf:1: the value of NCCL_HOSTID holds another assignment"},
-        {"NCCL_HOSTID=a; export TUTTI_TIMEOUT=5", "rccl.conf:1: the value of NCCL_HOSTID holds another assignment"},
+        {"NCCL_HOSTID=a RCCL_MSCCL_ENABLE=0", "rccl.conf:1: the value of NCCL_HOSTID holds another assignment"},
     };
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
-        read_text(cases[i][0], ncclInvalidArgument);
-        assert_contains(tutti_last_error(), cases[i][1]);
+        write_file(scratch_path("rccl.conf"), cases[i][0]);
+        assert_refused(scratch_path("rccl.conf"), cases[i][1]);
     }
+    assert_string_equal(read_text("NCCL_NET='IB\nA=1", ncclSuccess), "A=[1]");
+    read_text("NCCL_HOSTID=a; export TUTTI_TIMEOUT=5", ncclInvalidArgument);
+    read_text("TUTTI_JOB_KEY='open", ncclInvalidArgument);
 }
 
 static void a_file_that_is_not_there_is_empty(void **state) {
@@ -113,15 +131,12 @@ static void a_file_that_is_not_there_is_empty(void **state) {
     assert_string_equal(read_path("/dev/null/rccl.conf", ncclSuccess), "");
 }
 
-static void what_is_not_a_config_file_is_an_error(void **state) {
+static void what_is_not_a_config_file_is_named(void **state) {
     const char *path = scratch_path("rccl.conf");
     assert_succeeded(run_shell("echo A=1 | iconv -t UTF-16 >'%s'", path));
-    read_path(path, ncclInvalidArgument);
-    assert_contains(tutti_last_error(), format_text("%s is UTF-16 or not text: save it as UTF-8", path));
-    read_path("/dev/zero", ncclInvalidArgument);
-    assert_contains(tutti_last_error(), "is over 1 MiB");
-    read_path(scratch_path(""), ncclSystemError);
-    assert_contains(tutti_last_error(), "Is a directory");
+    assert_refused(path, format_text("%s is UTF-16 or not text: save it as UTF-8", path));
+    assert_refused("/dev/zero", "is over 1 MiB");
+    assert_refused(scratch_path(""), "is a directory");
 }
 
 static void long_lines_are_not_cut(void **state) {
@@ -131,10 +146,14 @@ static void long_lines_are_not_cut(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(all_spellings_mean_the_same_and_get_no_warning), TEST(values_keep_what_belongs_to_them),
-        TEST(the_last_assignment_wins_and_knows_its_line),    TEST(a_line_that_assigns_nothing_gets_a_warning),
-        TEST(a_value_with_no_clear_end_is_an_error),          TEST(a_file_that_is_not_there_is_empty),
-        TEST(what_is_not_a_config_file_is_an_error),          TEST(long_lines_are_not_cut),
+        TEST(all_spellings_mean_the_same_and_get_no_warning),
+        TEST(values_keep_what_belongs_to_them),
+        TEST(the_last_assignment_wins_and_knows_its_line),
+        TEST(a_line_that_assigns_nothing_gets_a_warning),
+        TEST(a_value_with_no_clear_end_is_left_out_or_for_tutti_is_an_error),
+        TEST(a_file_that_is_not_there_is_empty),
+        TEST(what_is_not_a_config_file_is_named),
+        TEST(long_lines_are_not_cut),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -239,7 +239,7 @@ static void both_ends_take_the_ece_options_that_both_cards_have(void **state) {
 
 static void a_bad_tuning_value_warns_once_at_a_connection_and_takes_the_default(void **state) {
     add_cards("i fe80::");
-    start("NCCL_IB_AR_THRESHOLD=8K NCCL_IB_ADAPTIVE_ROUTING=yes NCCL_IB_FIFO_TC=256 NCCL_IB_ECE_ENABLE=2 "
+    start("NCCL_IB_AR_THRESHOLD=large NCCL_IB_ADAPTIVE_ROUTING=auto NCCL_IB_FIFO_TC=256 NCCL_IB_ECE_ENABLE=2 "
           "NCCL_IB_ADDR_FAMILY=IPv6 NCCL_IB_ADDR_RANGE=10.0.0.0/33");
     assert_string_equal(describe_writes(8192), "0 plain of 0, 1 with notice of 8192, 1 signalled");
     stop();
@@ -247,7 +247,7 @@ static void a_bad_tuning_value_warns_once_at_a_connection_and_takes_the_default(
     assert_string_equal(describe_writes(8193), "1 plain of 8192, 1 with notice of 1, 1 signalled");
     const char *warnings = mock_logged(NCCL_LOG_WARN);
     assert_int_equal(count_occurrences(warnings, "and is ignored"), 6);
-    assert_contains(warnings, "NCCL_IB_FIFO_TC=256 is not a whole number from -1 to 255, and is ignored");
+    assert_contains(warnings, "NCCL_IB_FIFO_TC=256 is not a plain number from 0 to 255, and is ignored");
     assert_contains(warnings, "NCCL_IB_ADDR_RANGE=10.0.0.0/33 is not ADDRESS/BITS, and is ignored");
     stop();
 }

@@ -80,7 +80,7 @@ static void the_gid_that_reaches_furthest_is_chosen_and_logged(void **state) {
         {{"i fe80::2:c903:1", "i fe80::", "i fe80::", "", "", ""}, -1, 0, "(InfiniBand)"},
         {{"1 fe80::1", "2 fe80::1", "2 ::ffff:10.0.0.5", "", "", ""}, 1, 1, "GID 1"},
         {{"i fe80::2:c903:1", "i fe80::", "i fe80::", "i fe80::", "", ""}, 3, 0, "(InfiniBand)"},
-        {{"2 ::ffff:10.0.0.5", "", "", "", "", ""}, 4, -1, "NCCL_IB_GID_INDEX=4 is not in use on card port 1"},
+        {{"2 ::ffff:10.0.0.5", "", "", "", "", ""}, 4, 0, "NCCL_IB_GID_INDEX=4 is in use on no port, and is ignored"},
         {{"?", "", "2 ::", "", "", ""}, -1, -1, "card port 1 has no GID that can be read"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
@@ -206,7 +206,6 @@ static void roce_ports_are_in_the_order_of_their_subnets_only_if_no_router_joins
 static const char *ports_with(const char *filter) {
     static const char *const names[] = {"mlx5_1", "mlx5_10", "rxe0"};
     const char *ports = "";
-    assert_true(ib_hca_filter_is_valid(filter));
     for (size_t i = 0; i < 2 * sizeof names / sizeof *names; i++) {
         struct ib_placement placement;
         if (ib_hca_filter_accepts(filter, names[i / 2], (int)i % 2 + 1, &placement))
@@ -224,15 +223,31 @@ static void the_hca_filter_takes_prefixes_whole_names_ports_and_rails(void **sta
     assert_string_equal(ports_with("^mlx5"), " rxe0:1 rxe0:2");
     assert_string_equal(ports_with("^=mlx5_1:1,rxe0"), " mlx5_1:2 mlx5_10:1 mlx5_10:2");
     assert_string_equal(ports_with("=mlx5_1:1:3:4,rxe0::5"), " mlx5_1:1:3:4 rxe0:1:5:-1 rxe0:2:5:-1");
+    assert_string_equal(ports_with("\"^=mlx5_1,mlx5_10\"\r"), " rxe0:1 rxe0:2");
+    assert_string_equal(ports_with(":1,=x,mlx5_10:one,rxe0:2:3:4:5"), " mlx5_10:1 mlx5_10:2 rxe0:2:3:4");
+    assert_true(ib_hca_filter_is_valid("^=mlx5_1:1:3:4, rxe0::5,"));
     for (size_t i = 0; i < sizeof malformed / sizeof *malformed; i++)
         assert_false(ib_hca_filter_is_valid(malformed[i]));
 }
 
-static void a_bad_setting_is_worth_a_warning_and_a_switch_is_not(void **state) {
+static void a_gid_index_that_some_port_has_leaves_out_the_others(void **state) {
+    SET_CARDS({"front", ROCE}, {"rail", .gids = {"", "", "", "2 ::ffff:192.0.2.2"}});
+    setenv("NCCL_IB_GID_INDEX", "3", 1);
+    assert_string_equal(list_devices(), "rail 100");
+}
+
+static void a_malformed_hca_filter_costs_no_card(void **state) {
+    SET_CARDS({"a", ROCE}, {"b", ROCE});
+    setenv("NCCL_IB_HCA", "=,", 1);
+    assert_string_equal(list_devices(), "a 100, b 100");
+    setenv("NCCL_IB_HCA", "b:one", 1);
+    assert_string_equal(list_devices(), "b 100");
+    assert_contains(log_of_connecting(), "NCCL_IB_HCA=b:one is not");
+}
+
+static void a_job_that_does_not_use_the_plugin_hears_nothing_of_it(void **state) {
     const char *example = built_path("examples/all_reduce");
-    assert_contains(run_shell("NCCL_IB_TIMEOUT=soon '%s'", example).err,
-                    "WARN: the network plugin ib is not used: NCCL_IB_TIMEOUT=soon is not a whole number from 0 to 31");
-    assert_contains(run_shell("NCCL_IB_HCA=a:b '%s'", example).err, "NCCL_IB_HCA=a:b is not");
+    assert_string_equal(run_shell("NCCL_IB_TIMEOUT=soon NCCL_IB_RETRY_CNT=13 '%s'", example).err, "");
     assert_string_equal(run_shell("NCCL_IB_DISABLE=1 '%s'", example).err, "");
     assert_contains(run_with_tutti("NCCL_IB_DISABLE=1 tutti info").out, "no devices: NCCL_IB_DISABLE is 1");
 }
@@ -248,7 +263,9 @@ int main(int argc, char **argv) {
         TEST(infiniband_ports_are_in_the_order_of_their_subnets),
         TEST(roce_ports_are_in_the_order_of_their_subnets_only_if_no_router_joins_them),
         TEST(the_hca_filter_takes_prefixes_whole_names_ports_and_rails),
-        TEST(a_bad_setting_is_worth_a_warning_and_a_switch_is_not),
+        TEST(a_gid_index_that_some_port_has_leaves_out_the_others),
+        TEST(a_malformed_hca_filter_costs_no_card),
+        TEST(a_job_that_does_not_use_the_plugin_hears_nothing_of_it),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -3,8 +3,8 @@
 #include "core/util/log.h"
 #include "core/util/settings.h"
 #include "core/util/system.h"
+#include "tests/support/command.h"
 #include "tests/support/forked.h"
-#include "tests/support/harness.h"
 #include "tests/support/isolation.h"
 
 #include <sched.h>
@@ -107,10 +107,9 @@ static void each_kind_of_value_reaches_its_field(void **state) {
     assert_string_equal(run_child(read_good_values, NULL), "");
 }
 
-static void a_bad_value_names_the_setting_and_what_it_takes(void **state) {
+static void a_bad_tutti_value_names_the_setting_and_what_it_takes(void **state) {
     static const char *const cases[][3] = {
-        {"NCCL_DEBUG", "LOUD", "NONE, VERSION, WARN, INFO, ABORT or TRACE"},
-        {"NCCL_SHM_DISABLE", "2", "0 or 1"},
+        {"TUTTI_SHM_MAP", "2", "0 or 1"},
         {"TUTTI_FP8", "oc", "ocp or fnuz"},
         {"TUTTI_TIMEOUT", "30s", "a whole number from 0 to 2147483647"},
         {"TUTTI_TIMEOUT", "1.5", "a whole number"},
@@ -119,7 +118,6 @@ static void a_bad_value_names_the_setting_and_what_it_takes(void **state) {
         {"TUTTI_TIMEOUT", "4294967297", "a whole number"},
         {"TUTTI_TIMEOUT", "99999999999999999999", "a whole number"},
         {"TUTTI_NRANKS", "0", "a whole number from 1 to "},
-        {"NCCL_ALGO", "Rnig", "[COLLECTIVE:][^]NAME"},
     };
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
         const char *name = cases[i][0], *value = cases[i][1], *takes = cases[i][2];
@@ -141,6 +139,92 @@ static void a_bad_value_in_a_file_names_its_line_unless_overridden(void **state)
 static void load_twice(void *unused) {
     load(NULL);
     load(NULL);
+}
+
+struct typed {
+    const char *name, *value, *counts_as; /* the last is null for "not set" */
+    bool warns;
+};
+
+static void read_typed_value(void *argument) {
+    const struct typed *typed = argument;
+    const struct tutti_setting *setting = tutti_setting_table;
+    char digits[TUTTI_DIGITS_BYTES], remark[TUTTI_REMARK_BYTES];
+    while (strcmp(setting->name, typed->name) != 0)
+        setting++;
+    load_twice(NULL);
+    const char *text = tutti_setting_text(&settings, setting, digits), *log = read_own_stderr();
+    bool warns = setting->plugin_warns ? !tutti_setting_parse(&settings, setting, typed->value, remark)
+                                       : count_occurrences(log, format_text("WARN: %s=", typed->name)) == 1;
+    if (strcmp(text ? text : "", typed->counts_as ? typed->counts_as : "") != 0 || warns != typed->warns ||
+        (*log && (!warns || setting->plugin_warns)))
+        fail_msg("%s=%s counts as %s, and gave: %s", typed->name, typed->value, text ? text : "not set", log);
+}
+
+static void an_nccl_value_is_clamped_or_ignored_with_one_warning(void **state) {
+    struct typed cases[] = {
+        {"NCCL_DEBUG", "ERROR", "WARN", false},
+        {"NCCL_DEBUG", "Warning", "WARN", false},
+        {"NCCL_DEBUG", "noinfo", "WARN", true},
+        {"NCCL_DEBUG", "0", "WARN", true},
+        {"NCCL_SOCKET_FAMILY", "IPv6", "AF_UNSPEC", true},
+        {"NCCL_MAX_CTAS", "0", NULL, true},
+        {"NCCL_MAX_CTAS", "0x10", "16", false},
+        {"NCCL_MAX_CTAS", "+16", "16", false},
+        {"NCCL_MAX_CTAS", "16.0", "16", true},
+        {"NCCL_MAX_CTAS", "99999999999999999999", "2147483647", true},
+        {"NCCL_CROSS_NIC", "3", "2", true},
+        {"NCCL_SHM_DISABLE", "2", "0", true},
+        {"NCCL_P2P_DISABLE", "1;", "1", true},
+        {"NCCL_COMM_BLOCKING", "-1", NULL, false},
+        {"NCCL_GRAPH_REGISTER", "maybe", "1", true},
+        {"NCCL_NET_GDR_LEVEL", "3", "PHB", false},
+        {"NCCL_NET_GDR_LEVEL", "5", "SYS", false},
+        {"NCCL_NET_GDR_LEVEL", "10", "SYS", true},
+        {"NCCL_NET_GDR_LEVEL", "PXN", "PXB", false},
+        {"NCCL_NET_GDR_LEVEL", "NVL", "LOC", false},
+        {"NCCL_NET_GDR_LEVEL", "-1", "PXB", true},
+        {"NCCL_IB_TIMEOUT", "300", "31", true},
+        {"NCCL_IB_TIMEOUT", " 22\r", "22", false},
+        {"NCCL_IB_TIMEOUT", "22 # for flaps", "22", true},
+        {"NCCL_IB_TIMEOUT", "022", "22", true},
+        {"NCCL_IB_TIMEOUT", "soon", "20", true},
+        {"NCCL_IB_RETRY_CNT", "13", "7", true},
+        {"NCCL_IB_QPS_PER_CONNECTION", "32", "16", true},
+        {"NCCL_IB_QPS_PER_CONNECTION", "0", "1", true},
+        {"NCCL_IB_GID_INDEX", "-1", NULL, false},
+        {"NCCL_IB_TC", "256", NULL, true},
+        {"NCCL_IB_PCI_RELAXED_ORDERING", "2", "2", false},
+        {"NCCL_IB_ECE_ENABLE", "False", "0", false},
+        {"NCCL_IB_DISABLE", "2", "1", true},
+        {"NCCL_IB_DISABLE", "false", "0", false},
+        {"NCCL_IB_DISABLE", "true", "0", true},
+        {"NCCL_NET", "'AWS Libfabric'", "AWS Libfabric", false},
+    };
+    for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
+        setenv(cases[i].name, cases[i].value, 1);
+        run_child(read_typed_value, &cases[i]);
+        unsetenv(cases[i].name);
+        write_config(format_text("%s=%s\n", cases[i].name, cases[i].value));
+        cases[i].warns &= !strchr(cases[i].value, ';'); /* a file's lines may end in one */
+        run_child(read_typed_value, &cases[i]);
+        write_config("");
+    }
+}
+
+static void load_each_with_nonsense(void *unused) {
+    static const char *const values[] = {"?", "-7", "4294967296", "1e3", "\"", "%s%n", "a:b:c;;^"};
+    assert_int_equal(chdir(scratch_path(".")), 0); /* for NCCL_DEBUG_FILE */
+    for (const struct tutti_setting *setting = tutti_setting_table; setting->name; setting++)
+        for (size_t i = 0; i < TUTTI_LENGTH(values) && !tutti_is_own_setting(setting->name); i++)
+            load_with(setting->name, values[i]);
+    load_with("NCCL_ALGO", "AllReduce:Ring;Sum:Tree");
+    assert_int_equal(settings.algorithms[TUTTI_ALL_REDUCE], (1 << TUTTI_ALGORITHM_COUNT) - 1);
+}
+
+static void no_nccl_value_fails_the_load(void **state) {
+    assert_contains(run_child(load_each_with_nonsense, NULL),
+                    "NCCL_ALGO=AllReduce:Ring;Sum:Tree (environment) is ignored: it takes [COLLECTIVE:]");
 }
 
 static void an_unknown_name_gets_the_nearest_spelling_once(void **state) {
@@ -280,7 +364,7 @@ static void nccl_debug_file_takes_what_is_said_about_settings(void **state) {
     assert_contains(read_file(scratch_path("log")), "this line is not NAME=VALUE");
     assert_contains(read_file(scratch_path("log")), "Did you mean TUTTI_TIMEOUT?");
     setenv("NCCL_DEBUG", "LOUD", 1);
-    assert_string_equal(run_child(fail_to_load, NULL), "");
+    assert_string_equal(run_child(load, NULL), "");
     assert_contains(read_file(scratch_path("log")), "NCCL_DEBUG=LOUD");
 }
 
@@ -303,6 +387,9 @@ static void parse_algorithm_lists(void *unused) {
         {"Tree,pat", 1 << TUTTI_TREE | 1 << TUTTI_BRUCK, 1 << TUTTI_TREE | 1 << TUTTI_BRUCK},
         {"TwoLevelTree", 1 << TUTTI_TREE, 1 << TUTTI_TREE},
         {"^NVLS", ALL, ALL},
+        {",Ring,;;", RING, RING},
+        {"^", ALL, ALL},
+        {"Rin,Direct", DIRECT, DIRECT},
         {"CollNet", ALL, ALL},
         {"Ring;AllReduce:CollNet", ALL, RING},
     };
@@ -320,14 +407,14 @@ static void parse_algorithm_lists(void *unused) {
 }
 
 static void nccl_algo_takes_nccls_syntax(void **state) {
-    assert_string_equal(strstr(run_child(parse_algorithm_lists, NULL), "WARN"),
-                        "WARN: NCCL_ALGO names CollNet, which Tutti does not have; it is ignored\n");
+    const char *log = run_child(parse_algorithm_lists, NULL);
+    assert_contains(log, "WARN: NCCL_ALGO names CollNet, which Tutti does not have; it is ignored\n");
+    assert_contains(log, "WARN: NCCL_ALGO names Rin, which");
+    assert_int_equal(count_occurrences(log, "WARN"), 2);
 }
 
 static void malformed_algorithm_lists_are_refused(void **state) {
-    static const char *const cases[] = {
-        "Rin",        "Rings", "Ring,",    ",Ring",     "^",      "Ring Direct",          "Ring,^Direct",
-        "AllReduce:", ":Ring", "Sum:Ring", "AllReduce", "Ring;;", "AllReduce:Reduce:Ring"};
+    static const char *const cases[] = {"Ring Direct", ":Ring", "Sum:Ring", "AllReduce:Ring:Tree"};
     uint16_t allowed[TUTTI_COLLECTIVE_COUNT];
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++)
         if (tutti_algorithm_list_parse(cases[i], allowed))
@@ -338,8 +425,10 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(defaults_are_valid_values),
         TEST(each_kind_of_value_reaches_its_field),
-        TEST(a_bad_value_names_the_setting_and_what_it_takes),
+        TEST(a_bad_tutti_value_names_the_setting_and_what_it_takes),
         TEST(a_bad_value_in_a_file_names_its_line_unless_overridden),
+        TEST(an_nccl_value_is_clamped_or_ignored_with_one_warning),
+        TEST(no_nccl_value_fails_the_load),
         TEST(an_unknown_name_gets_the_nearest_spelling_once),
         TEST(the_more_personal_source_wins),
         TEST(the_files_in_etc_lie_under_all_others),

@@ -33,6 +33,9 @@ ncclResult_t tutti_rendezvous_resolve(const struct tutti_settings *settings, con
                         variable, problem);
         tutti_sleep(LOOKUP_INTERVAL);
     }
+    const char *port = strrchr(host_port, ':') + 1;
+    if (port[strspn(port, "0123456789")])
+        tutti_warn_once("the port of %s (%s) counts as %d", host_port, variable, address->port);
     return ncclSuccess;
 }
 

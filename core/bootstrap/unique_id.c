@@ -91,6 +91,8 @@ static ncclResult_t choose_address(const struct tutti_settings *settings, const 
     ncclResult_t result = tutti_interfaces_choose(&request, &chosen);
     if (result)
         return TUTTI_FAIL(result, "%s", chosen.problem);
+    if (*chosen.problem)
+        tutti_warn_once("%s", chosen.problem);
     *address = chosen.list[0].address;
     return ncclSuccess;
 }

@@ -58,19 +58,10 @@ static void warn_about_kernel(const struct tutti_device *device) {
                         "kernel.numa_balancing=0 with sysctl");
 }
 
-static enum tutti_pci_level read_limit(const char *text) {
-    int level = tutti_find_name(tutti_pci_level_names, TUTTI_PCI_LEVEL_COUNT, text, strlen(text));
-    if (level < 0 && *text >= '0' && *text <= '9' && !text[1])
-        level = *text - '0';
-    if (level < 0)
-        tutti_warn_once("NCCL_NET_GDR_LEVEL=%s is not LOC, PIX, PXB, PHB, SYS or a digit, and is taken for PXB", text);
-    return level < 0 ? TUTTI_PXB : level < TUTTI_SYS ? (enum tutti_pci_level)level : TUTTI_SYS;
-}
-
 /* Returns true if the network may be given GPU memory. If not, `why` has the reason, unless the user asked for that. */
 static bool may_go_direct(const struct tutti_gpu *gpu, char why[TUTTI_MESSAGE_BYTES]) {
     const struct tutti_gpudirect *direct = &gpu->gpudirect;
-    enum tutti_pci_level limit = read_limit(gpu->peers->settings->gdr_level);
+    enum tutti_pci_level limit = (enum tutti_pci_level)gpu->peers->settings->gdr_level;
     const char *no_dma_buf = dma_buf_obstacle(gpu->peers->settings), *network = gpu->peers->network->name;
     *why = '\0';
     if (limit == TUTTI_LOC)

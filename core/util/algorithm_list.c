@@ -7,7 +7,7 @@
 
 enum { ALL_ALGORITHMS = (1 << TUTTI_ALGORITHM_COUNT) - 1 };
 
-/* Job scripts written for NCCL name these, and must keep working. */
+/* Job scripts written for NCCL exclude these, which is not worth a warning. */
 static const char *const nccl_only[] = {"CollNet", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"};
 /* Between hosts, Tree has two levels. NCCL's PAT is its logarithmic all-gather and reduce-scatter. */
 static const char *const other_names[] = {"TwoLevelTree", "PAT"};
@@ -42,7 +42,7 @@ static bool skip(const char **text, char wanted) {
 }
 
 /* The second mask is for the collectives that have PAT. */
-static bool parse_names(const char **text, uint16_t masks[2]) {
+static void parse_names(const char **text, uint16_t masks[2]) {
     bool exclude = skip(text, '^');
     unsigned named[2] = {0};
     do {
@@ -52,22 +52,22 @@ static bool parse_names(const char **text, uint16_t masks[2]) {
         if (algorithm >= 0 || other >= 0)
             for (int i = 0; i < 2; i++)
                 named[i] |= algorithm >= 0 ? 1u << algorithm : other_meanings[other][i];
-        else if (tutti_find_name(nccl_only, TUTTI_LENGTH(nccl_only), word.start, word.length) < 0)
-            return false;
-        else if (!exclude)
+        else if (word.length &&
+                 !(exclude && tutti_find_name(nccl_only, TUTTI_LENGTH(nccl_only), word.start, word.length) >= 0))
             tutti_warn_once("NCCL_ALGO names %.*s, which Tutti does not have; it is ignored", (int)word.length,
                             word.start);
     } while (skip(text, ','));
     /* A list of only ignored names restricts nothing. */
     for (int i = 0; i < 2; i++)
         masks[i] = (uint16_t)(exclude || !named[i] ? ALL_ALGORITHMS & ~named[i] : named[i]);
-    return true;
 }
 
 bool tutti_algorithm_list_parse(const char *text, uint16_t allowed[TUTTI_COLLECTIVE_COUNT]) {
     uint16_t general[2] = {ALL_ALGORITHMS, ALL_ALGORITHMS}, own[2];
     bool specific[TUTTI_COLLECTIVE_COUNT] = {false};
     while (text && *skip_blanks(text)) {
+        if (skip(&text, ';'))
+            continue;
         int collective = -1;
         const char *after_prefix = text;
         struct word prefix = next_word(&after_prefix);
@@ -79,7 +79,8 @@ bool tutti_algorithm_list_parse(const char *text, uint16_t allowed[TUTTI_COLLECT
 
             text = after_prefix;
         }
-        if (!parse_names(&text, collective < 0 ? general : own) || (!skip(&text, ';') && *text))
+        parse_names(&text, collective < 0 ? general : own);
+        if (!skip(&text, ';') && *text)
             return false;
         if (collective >= 0)
             allowed[collective] = own[has_pat(collective)];

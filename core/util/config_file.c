@@ -12,6 +12,14 @@ enum { MAX_FILE_BYTES = 1 << 20 };
 static const char blanks[] = " \t\f\v\r\n";
 static const char name_characters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
 
+bool tutti_is_own_setting(const char *name) {
+    return strncmp(name, "TUTTI_", 6) == 0;
+}
+
+bool tutti_has_setting_prefix(const char *name) {
+    return tutti_is_own_setting(name) || strncmp(name, "NCCL_", 5) == 0 || strncmp(name, "RCCL_", 5) == 0;
+}
+
 ncclResult_t tutti_assignment_add(struct tutti_assignments *list, const char *name, size_t name_length,
                                   const char *value, const char *source) {
     value += strspn(value, blanks);
@@ -28,6 +36,15 @@ ncclResult_t tutti_assignment_add(struct tutti_assignments *list, const char *na
     added->source = memcpy(text + name_length + value_length + 2, source, source_length + 1);
     TAILQ_INSERT_HEAD(list, added, node);
     return ncclSuccess;
+}
+
+void tutti_assignment_unquote(struct tutti_assignment *assignment) {
+    char *value = (char *)assignment->value;
+    char *closing = *value == '"' || *value == '\'' ? strchr(value + 1, *value) : NULL;
+    if (closing && !closing[1]) {
+        *closing = '\0';
+        assignment->value++;
+    }
 }
 
 const struct tutti_assignment *tutti_assignment_find(const struct tutti_assignments *list, const char *name) {
@@ -69,8 +86,7 @@ static bool is_line_end(const char *rest) {
 }
 
 static bool starts_assignment(const char *text) {
-    return (strncmp(text, "NCCL_", 5) == 0 || strncmp(text, "TUTTI_", 6) == 0) &&
-           text[strspn(text, name_characters)] == '=';
+    return tutti_has_setting_prefix(text) && text[strspn(text, name_characters)] == '=';
 }
 
 /* These two functions cut the line where the value ends. They return false if that place is ambiguous. */
@@ -94,7 +110,16 @@ static bool end_unquoted_value(char *text) {
     return true;
 }
 
-static ncclResult_t parse_line(char *line, const char *source, struct tutti_assignments *list) {
+TUTTI_PRINTF(2) static ncclResult_t refuse(bool is_strict, const char *format, ...) {
+    char problem[TUTTI_MESSAGE_BYTES];
+    TUTTI_FORMAT(problem, sizeof problem, format);
+    if (is_strict)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s", problem);
+    tutti_warn_once("%s. It is ignored", problem);
+    return ncclSuccess;
+}
+
+static ncclResult_t parse_line(char *line, const char *source, bool is_strict, struct tutti_assignments *list) {
     static const char export_word[] = "export";
     char *name = line + strspn(line, blanks);
     if (!*name || *name == '#' || *name == ';')
@@ -111,28 +136,28 @@ static ncclResult_t parse_line(char *line, const char *source, struct tutti_assi
     }
     char *value = equals + 1 + strspn(equals + 1, blanks);
     bool quoted = *value == '"' || *value == '\'';
+    is_strict |= strstr(name, "TUTTI_") != NULL;
     if (quoted && !end_quoted_value(value))
-        return TUTTI_FAIL(ncclInvalidArgument, "%s: the quotes of %.*s must enclose its whole value, on one line",
-                          source, (int)length, name);
+        return refuse(is_strict, "%s: the quotes of %.*s must enclose its whole value, on one line", source,
+                      (int)length, name);
     if (!quoted && !end_unquoted_value(equals + 1))
-        return TUTTI_FAIL(ncclInvalidArgument,
-                          "%s: the value of %.*s holds another assignment: give each a line, or quote the value",
-                          source, (int)length, name);
+        return refuse(is_strict, "%s: the value of %.*s holds another assignment: give each a line, or quote the value",
+                      source, (int)length, name);
     return tutti_assignment_add(list, name, length, quoted ? value + 1 : equals + 1, source);
 }
 
-static ncclResult_t parse(char *text, const char *path, struct tutti_assignments *list) {
+static ncclResult_t parse(char *text, const char *path, bool is_strict, struct tutti_assignments *list) {
     ncclResult_t result = ncclSuccess;
     make_plain(text);
     for (int number = 1; text && !result; number++) {
         char source[PATH_MAX + 16];
         snprintf(source, sizeof source, "%s:%d", path, number);
-        result = parse_line(strsep(&text, "\n"), source, list);
+        result = parse_line(strsep(&text, "\n"), source, is_strict, list);
     }
     return result;
 }
 
-ncclResult_t tutti_config_file_read(const char *path, struct tutti_assignments *list) {
+static ncclResult_t read_file(const char *path, bool is_strict, struct tutti_assignments *list) {
     FILE *file = fopen(path, "re");
     if (!file) {
         /* Going on would leave this rank with other settings than its peers. */
@@ -147,17 +172,27 @@ ncclResult_t tutti_config_file_read(const char *path, struct tutti_assignments *
     ncclResult_t result;
     if (!text) {
         result = TUTTI_OUT_OF_MEMORY("a config file");
+    } else if (ferror(file) && errno == EISDIR) { /* Docker makes one when it is told to mount a missing file */
+        result = refuse(is_strict, "the config file %s is a directory", path);
     } else if (ferror(file)) {
         result = TUTTI_FAIL(ncclSystemError, "cannot read the config file %s: %s", path, tutti_errno_text(errno));
     } else if (size > MAX_FILE_BYTES) {
-        result = TUTTI_FAIL(ncclInvalidArgument, "the config file %s is over 1 MiB", path);
+        result = refuse(is_strict, "the config file %s is over 1 MiB", path);
     } else if (memchr(text, '\0', size)) {
-        result = TUTTI_FAIL(ncclInvalidArgument, "the config file %s is UTF-16 or not text: save it as UTF-8", path);
+        result = refuse(is_strict, "the config file %s is UTF-16 or not text: save it as UTF-8", path);
     } else {
         text[size] = '\0';
-        result = parse(text, path, list);
+        result = parse(text, path, is_strict, list);
     }
     free(text);
     fclose(file);
     return result;
+}
+
+ncclResult_t tutti_config_file_read(const char *path, struct tutti_assignments *list) {
+    return read_file(path, false, list);
+}
+
+ncclResult_t tutti_config_file_read_strictly(const char *path, struct tutti_assignments *list) {
+    return read_file(path, true, list);
 }

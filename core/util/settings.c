@@ -25,7 +25,7 @@ static bool was_exported(const char *name, size_t length, const char *value) {
 
 static bool is_for_export(const struct tutti_settings *settings, const struct tutti_assignment *entry) {
     return entry == tutti_settings_find(settings, entry->name) && strcmp(entry->source, from_environment) != 0 &&
-           strncmp(entry->name, "TUTTI_", 6) != 0;
+           !tutti_is_own_setting(entry->name);
 }
 
 /* The environment is written only where it must change, since that can race with the program's getenv. */
@@ -82,12 +82,15 @@ static ncclResult_t read_environment(struct tutti_assignments *list) {
     ncclResult_t result = ncclSuccess;
     for (char **entry = environ; entry && *entry && !result; entry++) {
         const char *equals = strchr(*entry, '=');
-        if (!equals ||
-            (strncmp(*entry, "NCCL_", 5) != 0 && strncmp(*entry, "RCCL_", 5) != 0 && strncmp(*entry, "TUTTI_", 6) != 0))
+        if (!equals || !tutti_has_setting_prefix(*entry))
             continue;
         size_t length = (size_t)(equals - *entry);
-        if (!was_exported(*entry, length, equals + 1))
-            result = tutti_assignment_add(list, *entry, length, equals + 1, from_environment);
+        if (was_exported(*entry, length, equals + 1))
+            continue;
+        result = tutti_assignment_add(list, *entry, length, equals + 1, from_environment);
+        /* Docker's --env-file keeps the quotes that a shell would remove. */
+        if (!result && !tutti_is_own_setting(*entry))
+            tutti_assignment_unquote(TAILQ_FIRST(list));
     }
     return result;
 }
@@ -97,56 +100,16 @@ const struct tutti_assignment *tutti_settings_find(const struct tutti_settings *
     return found && *found->value ? found : NULL;
 }
 
-void tutti_setting_describe_values(const struct tutti_setting *setting, char *text, size_t size) {
-    *text = '\0';
-    if (setting->kind == TUTTI_SWITCH)
-        tutti_append(text, size, "0 or 1");
-    else if (setting->kind == TUTTI_NUMBER)
-        tutti_append(text, size, "a whole number from %d to %d", setting->minimum, setting->maximum);
-    else if (setting->kind != TUTTI_CHOICE)
-        tutti_append(text, size, "%s", setting->form);
-    for (int i = 0; setting->choices && setting->choices[i]; i++)
-        tutti_append(text, size, "%s%s", i == 0 ? "" : setting->choices[i + 1] ? ", " : " or ", setting->choices[i]);
-}
-
-static int find_choice(const char *const *choices, const char *text) {
-    int count = 0;
-    while (choices[count])
-        count++;
-    return tutti_find_name(choices, count, text, strlen(text));
-}
-
-static int parse_number(const struct tutti_setting *setting, const char *text) {
-    static const char *const switch_words[] = {"0", "1", "false", "true", "off", "on", "no", "yes", NULL};
-    if (setting->kind == TUTTI_CHOICE)
-        return find_choice(setting->choices, text);
-    if (setting->kind == TUTTI_SWITCH)
-        return find_choice(switch_words, text) % 2;
-    char *end;
-    long long number = strtoll(text, &end, 10);
-    return *end || number < setting->minimum || number > setting->maximum ? -1 : (int)number;
-}
-
-static bool store_value(struct tutti_settings *settings, const struct tutti_setting *setting, const char *text) {
-    void *field = (char *)settings + setting->offset;
-    if (setting->kind == TUTTI_ALGORITHM_LIST)
-        return tutti_algorithm_list_parse(text, field);
-    if (setting->kind == TUTTI_TEXT || setting->kind == TUTTI_SECRET) {
-        *(const char **)field = text;
-        return true;
-    }
-    *(int *)field = text ? parse_number(setting, text) : -1;
-    return !text || *(int *)field >= 0;
-}
-
 static ncclResult_t parse_values(struct tutti_settings *settings) {
     for (const struct tutti_setting *setting = tutti_setting_table; setting->name; setting++) {
         const struct tutti_assignment *given = tutti_settings_find(settings, setting->name);
-        if (!store_value(settings, setting, given ? given->value : setting->fallback) && given) {
-            char values[TUTTI_MESSAGE_BYTES / 2];
-            tutti_setting_describe_values(setting, values, sizeof values);
-            return TUTTI_FAIL(ncclInvalidArgument, "%s=%.200s (%s) is not valid: it takes %s", setting->name,
-                              given->value, given->source, values);
+        char remark[TUTTI_REMARK_BYTES];
+        if (!tutti_setting_parse(settings, setting, given ? given->value : NULL, remark) && given) {
+            if (tutti_is_own_setting(setting->name))
+                return TUTTI_FAIL(ncclInvalidArgument, "%s=%.200s (%s) %s", setting->name, given->value, given->source,
+                                  remark);
+            if (!setting->plugin_warns)
+                tutti_warn_once("%s=%.200s (%s) %s", setting->name, given->value, given->source, remark);
         }
         /* NCCL_DEBUG comes just before this setting in the table. Both apply to messages about the other settings. */
         if (setting->offset == offsetof(struct tutti_settings, debug_file))
@@ -199,14 +162,14 @@ static const char *value_of(const struct tutti_settings *settings, const char *n
 
 /* Messages about the config files must already obey NCCL_DEBUG in the environment. Only the first load does this, since
  * a later one would briefly override the files' log settings while other threads print. */
-static void start_logging(const struct tutti_settings *environment) {
+static void start_logging(struct tutti_settings *environment) {
     static bool started;
     if (started)
         return;
     started = true;
-    const char *name = value_of(environment, "NCCL_DEBUG");
-    int level = name ? parse_number(&tutti_setting_table[0], name) : -1;
-    tutti_log_configure(level < 0 ? NCCL_LOG_WARN : (ncclDebugLogLevel)level, value_of(environment, "NCCL_DEBUG_FILE"));
+    char remark[TUTTI_REMARK_BYTES];
+    tutti_setting_parse(environment, &tutti_setting_table[0], value_of(environment, "NCCL_DEBUG"), remark);
+    tutti_log_configure((ncclDebugLogLevel)environment->debug, value_of(environment, "NCCL_DEBUG_FILE"));
 }
 
 /* The files' assignments go behind the environment's, so that the environment wins. */
@@ -218,7 +181,7 @@ static ncclResult_t add_files(struct tutti_settings *settings) {
         tuning = tutti_assignment_find(&files, "TUTTI_TUNING_FILE");
     if (!result && tuning && *tuning->value)
         result = access(tuning->value, R_OK) == 0
-                     ? tutti_config_file_read(tuning->value, &files)
+                     ? tutti_config_file_read_strictly(tuning->value, &files)
                      : TUTTI_FAIL(ncclInvalidArgument, "cannot read TUTTI_TUNING_FILE=%.200s (%s): %s", tuning->value,
                                   tuning->source, tutti_errno_text(errno));
     drop_file_choices(&files);

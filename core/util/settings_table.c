@@ -2,6 +2,12 @@
 #include "core/util/settings.h"
 
 static const char *const debug_levels[] = {"NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE", NULL};
+/* ERROR is a level in RCCL. Tutti prints its errors as warnings. */
+static const char *const debug_synonyms[] = {"ERROR", "WARN", "WARNING", "WARN", NULL};
+static const char *const gdr_levels[] = {"LOC", "PIX", "PXB", "PHB", "SYS", NULL};
+/* NCCL has levels between these, and its old numbering went up to 5. */
+static const char *const gdr_synonyms[] = {"NVL", "LOC", "NVB", "LOC", "C2C", "LOC", "P2C",
+                                           "PXB", "PXN", "PXB", "5",   "SYS", NULL};
 static const char *const families[] = {"AF_UNSPEC", "AF_INET", "AF_INET6", NULL};
 static const char *const fp8_encodings[] = {"ocp", "fnuz", NULL};
 static const char *const gpu_choices[] = {"auto", "none", "hip", "cuda", NULL};
@@ -12,15 +18,18 @@ const char *const tutti_cpu_kernel_choices[] = {"auto", "portable", "avx2", "avx
 #define SECRET(field, description) FIELD(field), .kind = TUTTI_SECRET, .form = description
 #define SWITCH(field) FIELD(field), .kind = TUTTI_SWITCH
 #define NUMBER(field, low, high) FIELD(field), .kind = TUTTI_NUMBER, .minimum = (low), .maximum = (high)
+#define FOR_PLUGINS(field) FIELD(field), .kind = TUTTI_PLUGIN_NUMBER
+#define FOR_RDMA(field) FOR_PLUGINS(field), .plugin_warns = true
 #define CHOICE(field, list) FIELD(field), .kind = TUTTI_CHOICE, .choices = (list)
 
 const struct tutti_setting tutti_setting_table[] = {
-    {"NCCL_DEBUG", "WARN", "How much the library prints.", CHOICE(debug, debug_levels)},
+    {"NCCL_DEBUG", "WARN", "How much the library prints. ERROR and WARNING mean WARN.", CHOICE(debug, debug_levels),
+     .synonyms = debug_synonyms},
     {"NCCL_DEBUG_FILE", NULL, "The file to which the library appends its messages, in place of stderr.",
      TEXT(debug_file, "a path, in which %h is the host name and %p is the pid")},
     {"NCCL_CONF_FILE", NULL, "The config file to read in place of ~/.rccl.conf and ~/.nccl.conf.",
      TEXT(conf_file, "a path")},
-    {"NCCL_NET_PLUGIN", NULL, "The network plugins to try, in order.",
+    {"NCCL_NET_PLUGIN", NULL, "The network plugins to try, in order, before Tutti's own networks.",
      TEXT(net_plugin, "a comma list of names or paths, STATIC_PLUGIN or none")},
     {"NCCL_NET", NULL, "The only network that may be used.", TEXT(net, "a network's name, such as Socket")},
     {"TUTTI_NET_DEVICES", "4", "The most network devices over which one transfer is spread.",
@@ -35,57 +44,56 @@ const struct tutti_setting tutti_setting_table[] = {
     {"NCCL_SOCKET_FAMILY", "AF_UNSPEC", "The IP version to use.", CHOICE(socket_family, families)},
     {"NCCL_SOCKET_RETRY_CNT", "34",
      "How many times a plugin retries a TCP connection to a host that cannot be reached.",
-     NUMBER(socket_retry_count, 0, INT_MAX)},
+     FOR_PLUGINS(socket_retry_count)},
     {"NCCL_SOCKET_RETRY_SLEEP_MSEC", "100",
      "The milliseconds by which the pause grows with each retry of a TCP connection.",
-     NUMBER(socket_retry_pause_ms, 0, INT_MAX)},
-    {"NCCL_IB_DISABLE", "0", "1 switches the IB plugin off.", TEXT(for_ib[0], "0 or 1")},
+     FOR_PLUGINS(socket_retry_pause_ms)},
+    {"NCCL_IB_DISABLE", "0", "1 switches the IB plugin off.", FOR_RDMA(ib_disable)},
     {"NCCL_IB_HCA", NULL, "The RDMA ports to use. If this is not set, the IB plugin uses the fastest group of ports.",
-     TEXT(for_ib[1], "a comma list of PREFIX[:PORT[:RAIL[:PLANE]]]; a leading ^ excludes the list, and a leading = "
-                     "matches whole names")},
+     TEXT(text_for_ib[0],
+          "a comma list of PREFIX[:PORT[:RAIL[:PLANE]]]; a leading ^ excludes the list, and a leading = "
+          "matches whole names")},
     {"NCCL_IB_GID_INDEX", NULL,
      "The index of the GID to use on RoCE. If this is not set, the IB plugin prefers a routable RoCE v2 GID.",
-     TEXT(for_ib[2], "0 to 255")},
+     FOR_RDMA(for_ib[0])},
     {"NCCL_IB_ADDR_FAMILY", "AF_INET", "The IP version to prefer among a RoCE port's GIDs.",
-     TEXT(for_ib[14], "AF_INET or AF_INET6")},
-    {"NCCL_IB_ADDR_RANGE", NULL, "The addresses to prefer among a RoCE port's GIDs.", TEXT(for_ib[15], "ADDRESS/BITS")},
+     TEXT(text_for_ib[1], "AF_INET or AF_INET6")},
+    {"NCCL_IB_ADDR_RANGE", NULL, "The addresses to prefer among a RoCE port's GIDs.",
+     TEXT(text_for_ib[2], "ADDRESS/BITS")},
     {"NCCL_IB_TIMEOUT", "20",
      "An RDMA device resends an unacknowledged packet after 4.096 microseconds times 2 to this power. 0 means never.",
-     TEXT(for_ib[3], "0 to 31")},
+     FOR_RDMA(ib_timeout)},
     {"NCCL_IB_RETRY_CNT", "7",
      "How many times an RDMA device resends an unacknowledged packet before the connection fails.",
-     TEXT(for_ib[4], "0 to 7")},
+     FOR_RDMA(ib_retry_count)},
     {"NCCL_IB_SL", NULL, "The service level. On InfiniBand it overrides trafficClass in ncclConfig_t.",
-     TEXT(for_ib[5], "0 to 15")},
-    {"NCCL_IB_TC", NULL, "The traffic class. On RoCE it overrides trafficClass in ncclConfig_t.",
-     TEXT(for_ib[6], "0 to 255")},
+     FOR_RDMA(for_ib[1])},
+    {"NCCL_IB_TC", NULL, "The traffic class. On RoCE it overrides trafficClass in ncclConfig_t.", FOR_RDMA(for_ib[2])},
     {"NCCL_IB_FIFO_TC", NULL, "The traffic class of a receiver's adverts on RoCE, if it is not the data's.",
-     TEXT(for_ib[16], "0 to 255")},
+     FOR_RDMA(for_ib[3])},
     {"NCCL_IB_ADAPTIVE_ROUTING", NULL,
      "1 sends large messages so that they can be routed adaptively. The default is 1 on InfiniBand and 0 on RoCE.",
-     TEXT(for_ib[17], "0 or 1")},
+     FOR_RDMA(for_ib[4])},
     {"NCCL_IB_AR_THRESHOLD", "8192", "The size in bytes above which NCCL_IB_ADAPTIVE_ROUTING applies.",
-     TEXT(for_ib[18], "0 or more")},
-    {"NCCL_IB_ECE_ENABLE", "1", "1 lets two RDMA devices agree on their vendor's options (ECE).",
-     TEXT(for_ib[19], "0 or 1")},
+     FOR_RDMA(for_ib[5])},
+    {"NCCL_IB_ECE_ENABLE", "1", "1 lets two RDMA devices agree on their vendor's options (ECE).", FOR_RDMA(for_ib[6])},
     {"NCCL_IB_QPS_PER_CONNECTION", "1", "The number of queue pairs over which a connection spreads its messages.",
-     TEXT(for_ib[7], "1 to 16")},
+     FOR_RDMA(for_ib[7])},
     {"NCCL_IB_PCI_RELAXED_ORDERING", "1",
-     "1 registers memory with PCI relaxed ordering if the RDMA device supports it. GPU memory that receives data is "
+     "1 or 2 registers memory with PCI relaxed ordering if the RDMA device supports it. GPU memory that receives data "
+     "is "
      "excepted by default.",
-     TEXT(for_ib[8], "0 or 1")},
-    {"NCCL_IB_PKEY", "0", "The index of the InfiniBand partition key.", TEXT(for_ib[9], "0 to 65535")},
+     FOR_RDMA(for_ib[8])},
+    {"NCCL_IB_PKEY", "0", "The index of the InfiniBand partition key.", FOR_RDMA(for_ib[9])},
     {"NCCL_IB_MQP_RETRY_CNT", "34",
      "How many times the IB plugin retries connecting a queue pair to a peer that cannot be reached.",
-     TEXT(for_ib[10], "0 or more")},
+     FOR_RDMA(for_ib[10])},
     {"NCCL_IB_MQP_RETRY_SLEEP_MSEC", "100",
-     "The milliseconds by which the pause grows with each retry of connecting a queue pair.",
-     TEXT(for_ib[11], "0 or more")},
+     "The milliseconds by which the pause grows with each retry of connecting a queue pair.", FOR_RDMA(for_ib[11])},
     {"RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", "1",
-     "1 makes the IB plugin register GPU memory that receives data without relaxed ordering.",
-     TEXT(for_ib[12], "0 or 1")},
+     "1 makes the IB plugin register GPU memory that receives data without relaxed ordering.", FOR_RDMA(for_ib[12])},
     {"NCCL_GDR_FLUSH_DISABLE", "0", "1 makes the IB and OFI plugins skip the flush after a receive into GPU memory.",
-     TEXT(for_ib[13], "0 or 1")},
+     FOR_RDMA(for_ib[13])},
     {"NCCL_TOPO_FILE", NULL, "An XML file with the PCI tree of the GPUs and network devices, to use in place of sysfs.",
      TEXT(topo_file, "a path")},
     {"TUTTI_SOCKET_RENO_US", "20",
@@ -140,8 +148,8 @@ const struct tutti_setting tutti_setting_table[] = {
      "maps other memory at a graph's addresses needs 0.",
      SWITCH(graph_register)},
     {"NCCL_NET_GDR_LEVEL", "PXB",
-     "The greatest PCI distance between a GPU and a network device at which GPUDirect RDMA is used.",
-     TEXT(gdr_level, "LOC (never), PIX, PXB, PHB or SYS, or 0 to 4 for these levels")},
+     "The greatest PCI distance between a GPU and a network device at which GPUDirect RDMA is used. LOC means never.",
+     CHOICE(gdr_level, gdr_levels), .synonyms = gdr_synonyms, .maximum = 4},
     {"NCCL_DMABUF_ENABLE", NULL,
      "1 passes GPU memory to the network plugin as a dma-buf. If this is not set, only NVIDIA's GPUs use dma-buf.",
      SWITCH(dma_buf)},

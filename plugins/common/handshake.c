@@ -5,6 +5,7 @@
 #include "plugins/common/host.h"
 #include "plugins/common/loopback.h"
 #include "plugins/common/retry.h"
+#include "plugins/common/tuning.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -57,9 +58,8 @@ struct tutti_listener {
 
 struct tutti_dialer *tutti_dialer_create(const char *protocol) {
     struct tutti_retry_policy retries = TUTTI_DEFAULT_RETRY_POLICY;
-    /* A bad value is logged, and leaves the default. */
-    tutti_plugin_number("NCCL_SOCKET_RETRY_CNT", 0, INT_MAX, &retries.count);
-    tutti_plugin_number("NCCL_SOCKET_RETRY_SLEEP_MSEC", 0, INT_MAX, &retries.pause_ms);
+    tutti_plugin_tune_quietly("NCCL_SOCKET_RETRY_CNT", &retries.count);
+    tutti_plugin_tune_quietly("NCCL_SOCKET_RETRY_SLEEP_MSEC", &retries.pause_ms);
     struct tutti_dialer *dialer = malloc(sizeof *dialer);
     if (dialer)
         *dialer = (struct tutti_dialer){.protocol = protocol, .retries = retries, .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -252,14 +252,10 @@ void tutti_listener_close(struct tutti_listener *listener) {
 
 ncclResult_t tutti_plugin_interfaces(struct tutti_interfaces *interfaces) {
     struct tutti_interface_request request = {.filter = tutti_plugin_setting("NCCL_SOCKET_IFNAME")};
-    const char *family = tutti_plugin_setting("NCCL_SOCKET_FAMILY");
-    if (family && strcasecmp(family, "AF_INET") == 0)
+    if (tutti_plugin_setting_is("NCCL_SOCKET_FAMILY", "AF_INET"))
         request.family = AF_INET;
-    else if (family && strcasecmp(family, "AF_INET6") == 0)
+    else if (tutti_plugin_setting_is("NCCL_SOCKET_FAMILY", "AF_INET6"))
         request.family = AF_INET6;
-    else if (family && strcasecmp(family, "AF_UNSPEC") != 0)
-        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "NCCL_SOCKET_FAMILY=%s is not AF_INET, AF_INET6 or AF_UNSPEC",
-                                 family);
     struct tutti_address meeting_point;
     const char *comm_id = tutti_plugin_setting("NCCL_COMM_ID");
     if (comm_id && !tutti_address_resolve(comm_id, request.family, &meeting_point) &&

@@ -2,6 +2,7 @@
 
 #include "plugins/common/descriptor.h"
 #include "plugins/common/name_filter.h"
+#include "plugins/common/nccl_number.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -40,7 +41,7 @@ static enum class classify(const struct ifaddrs *entry, const struct tutti_addre
     if (request->family != AF_UNSPEC && address->family != request->family) return UNUSABLE;
     if (request->filter && !tutti_name_filter_accepts(request->filter, entry->ifa_name)) return UNUSABLE;
     /* Interfaces that the user named are all wanted alike. */
-    if (request->filter && request->filter[0] != '^') return ORDINARY;
+    if (request->filter && request->filter[strspn(request->filter, TUTTI_PADDING)] != '^') return ORDINARY;
     bool running = entry->ifa_flags & IFF_RUNNING;
     if (running && tutti_name_filter_accepts("ib", entry->ifa_name)) return INFINIBAND;
     if (on_subnet(entry, address, request->near)) return NEAR;
@@ -77,14 +78,8 @@ static void explain_none(const struct ifaddrs *all, const struct tutti_interface
         snprintf(chosen->problem + used, size - used, " none");
 }
 
-ncclResult_t tutti_interfaces_choose(const struct tutti_interface_request *request, struct tutti_interfaces *chosen) {
-    struct ifaddrs *all;
-    chosen->count = 0;
-    if (getifaddrs(&all) != 0) {
-        snprintf(chosen->problem, sizeof chosen->problem, "cannot list the network interfaces: %s",
-                 tutti_errno_text(errno));
-        return ncclSystemError;
-    }
+static void find_best(const struct ifaddrs *all, const struct tutti_interface_request *request,
+                      struct tutti_interfaces *chosen) {
     int preferred_family = request->near ? request->near->family : AF_INET;
     int best = 2 * UNUSABLE;
     for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
@@ -99,6 +94,36 @@ ncclResult_t tutti_interfaces_choose(const struct tutti_interface_request *reque
         best = order;
         add(chosen, entry->ifa_name, &address);
     }
+}
+
+/* NCCL drops what follows a colon in each name. It ignores a value that has no name, or only one character. */
+static void find_as_nccl_does(const struct ifaddrs *all, struct tutti_interface_request request,
+                              struct tutti_interfaces *chosen) {
+    char names[256] = "";
+    const char *given = request.filter;
+    for (size_t used = 0; *request.filter && used + 1 < sizeof names;)
+        if (*request.filter == ':')
+            request.filter += strcspn(request.filter, ",");
+        else
+            names[used++] = *request.filter++;
+    request.filter = strlen(given) > 1 && names[strspn(names, "=," TUTTI_PADDING)] ? names : NULL;
+    find_best(all, &request, chosen);
+    snprintf(chosen->problem, sizeof chosen->problem, "NCCL_SOCKET_IFNAME=%.100s matches no interface, and %s%s", given,
+             request.filter ? "counts as " : "is ignored", request.filter ? names : "");
+}
+
+ncclResult_t tutti_interfaces_choose(const struct tutti_interface_request *request, struct tutti_interfaces *chosen) {
+    struct ifaddrs *all;
+    chosen->count = 0;
+    *chosen->problem = '\0';
+    if (getifaddrs(&all) != 0) {
+        snprintf(chosen->problem, sizeof chosen->problem, "cannot list the network interfaces: %s",
+                 tutti_errno_text(errno));
+        return ncclSystemError;
+    }
+    find_best(all, request, chosen);
+    if (!chosen->count && request->filter)
+        find_as_nccl_does(all, *request, chosen);
     if (!chosen->count)
         explain_none(all, request, chosen);
     freeifaddrs(all);

@@ -23,7 +23,7 @@ struct tutti_interface {
 struct tutti_interfaces {
     int count;
     struct tutti_interface list[TUTTI_MAX_INTERFACES];
-    char problem[512]; /* why there is none */
+    char problem[512]; /* why there is none; or on success a warning, if it is not empty */
 };
 
 /* Gives the equally good interfaces of the best class: ib*, then those on near's subnet, then ordinary ones, then

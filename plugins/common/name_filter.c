@@ -1,9 +1,12 @@
 #include "plugins/common/name_filter.h"
 
+#include "plugins/common/nccl_number.h"
+
 #include <string.h>
 
 bool tutti_name_filter_accepts(const char *filter, const char *name) {
-    static const char separators[] = ", \t";
+    static const char separators[] = "," TUTTI_PADDING;
+    filter += strspn(filter, TUTTI_PADDING);
     bool exclude = *filter == '^';
     filter += exclude;
     bool exact = *filter == '=';

@@ -6,5 +6,7 @@
 
 /* Returns true for InfiniBand, RoCE, EFA or Slingshot. */
 bool tutti_host_has_rdma_card(void);
+bool tutti_host_has_efa_card(void);
+bool tutti_host_has_slingshot_card(void);
 
 #endif

@@ -53,9 +53,8 @@ bool tutti_address_from(const struct sockaddr *from, struct tutti_address *addre
 
 const char *tutti_address_resolve(const char *text, int family, struct tutti_address *address) {
     const char *colon = strrchr(text, ':');
-    char *end = NULL;
-    long port = colon ? strtol(colon + 1, &end, 10) : 0;
-    if (port < 1 || port > UINT16_MAX || *end)
+    long port = colon ? strtol(colon + 1, NULL, 10) : 0; /* as in NCCL, text may follow */
+    if (port < 1 || port > UINT16_MAX)
         return "it does not end in a port from 1 to 65535";
 
     int length = (int)(colon - text);

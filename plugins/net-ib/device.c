@@ -3,6 +3,7 @@
 #include "plugins/common/array.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
+#include "plugins/common/tuning.h"
 #include "plugins/net-ib/events.h"
 #include "plugins/net-ib/ports.h"
 
@@ -13,16 +14,16 @@
 #include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int users, device_count;
+static int users, device_count, ignored_gid_index;
 static struct ib_device devices[IB_MAX_DEVICES];
 
 struct search {
     const char *filter;
-    const struct ib_gid_request *gid;
+    struct ib_gid_request gid;
     struct ib_port *ports;
     size_t count, capacity;
     char passed_over[768];
-    bool blames_setting;
+    bool lacks_gid_index; /* some port does */
 };
 
 /* Where the GPU drivers show that they let RDMA cards pin their memory. */
@@ -96,8 +97,8 @@ static const char *open_device(const struct ib_port *port, const struct ib_gid_r
     TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "IB device %d is %s port %d (%s, %d Mbit/s)", device_count++, device->name,
                      device->port, port->is_roce ? "RoCE" : "InfiniBand", port->speed);
     if (port->is_roce && request->index < 0 && request->has_range && !ib_subnet_contains(&request->range, &port->gid))
-        ib_keep_warning("%s port %d has no address in NCCL_IB_ADDR_RANGE, and uses %s", device->name, device->port,
-                        ib_gid_format(&port->gid).text);
+        tutti_plugin_keep_warning("%s port %d has no address in NCCL_IB_ADDR_RANGE, and uses %s", device->name,
+                                  device->port, ib_gid_format(&port->gid).text);
     return NULL;
 }
 
@@ -120,8 +121,8 @@ static const char *add_port(struct search *search, struct ibv_context *context, 
     int error = ib_port_query(context, number, &attributes, &port.speed);
     if (error || !ib_port_is_up(&attributes))
         return error ? tutti_errno_text(error) : "not active";
-    ncclResult_t result = ib_gid_choose(context, number, &attributes, search->gid, gid);
-    search->blames_setting |= result == ncclInvalidUsage;
+    ncclResult_t result = ib_gid_choose(context, number, &attributes, &search->gid, gid);
+    search->lacks_gid_index |= result == ncclInvalidUsage;
     if (result)
         return gid->problem;
     if (!TUTTI_RESERVE(search->ports, search->capacity, search->count + 1))
@@ -160,24 +161,43 @@ static void open_best_ports(struct search *search) {
     ib_ports_sort(search->ports, search->count);
     for (size_t i = 0; search->ports && i < search->count; i++) {
         const struct ib_port *port = &search->ports[i];
-        const char *problem = device_count < IB_MAX_DEVICES ? open_device(port, search->gid) : "too many ports";
+        const char *problem = device_count < IB_MAX_DEVICES ? open_device(port, &search->gid) : "too many ports";
         if (problem)
             pass_over(search, port->card, port->number, problem);
     }
 }
 
+static const char *read_filter(void) {
+    const char *filter = tutti_plugin_setting("NCCL_IB_HCA");
+    if (!ib_hca_filter_is_valid(filter))
+        tutti_plugin_keep_warning(
+            "NCCL_IB_HCA=%.100s is not [^][=]NAME[:PORT[:RAIL[:PLANE]]],..., and its other parts are ignored", filter);
+    return ib_hca_filter_is_empty(filter) ? NULL : filter;
+}
+
+/* A GID's index differs between hosts and containers. One that no port has must not cost the job its RDMA. */
+static void add_cards(struct search *search, struct ibv_device **cards, int count) {
+    for (int i = 0; i < count; i++)
+        add_card(search, cards[i]);
+    if (search->count || !search->lacks_gid_index)
+        return;
+    tutti_plugin_keep_warning("NCCL_IB_GID_INDEX=%d is in use on no port, and is ignored", search->gid.index);
+    search->gid.index = -1;
+    search->lacks_gid_index = false;
+    *search->passed_over = '\0';
+    for (int i = 0; i < count; i++)
+        add_card(search, cards[i]);
+}
+
 static ncclResult_t find_devices(const struct ib_settings *settings) {
-    struct search search = {.filter = tutti_plugin_setting("NCCL_IB_HCA"), .gid = &settings->gid};
+    struct search search = {.filter = read_filter(), .gid = settings->gid};
     int count = 0;
-    if (!ib_hca_filter_is_valid(search.filter))
-        return TUTTI_PLUGIN_FAIL(ncclInvalidArgument, "NCCL_IB_HCA=%s is not [^][=]NAME[:PORT[:RAIL[:PLANE]]],...",
-                                 search.filter);
     /* Before Linux 5.12, a fork would otherwise take registered pages away from the parent. */
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
         ibv_fork_init();
     struct ibv_device **cards = ibv_get_device_list(&count);
-    for (int i = 0; cards && i < count; i++)
-        add_card(&search, cards[i]);
+    add_cards(&search, cards, cards ? count : 0);
+    ignored_gid_index = search.gid.index < 0 ? settings->gid.index : -1;
     open_best_ports(&search);
     free(search.ports);
     if (cards)
@@ -185,18 +205,20 @@ static ncclResult_t find_devices(const struct ib_settings *settings) {
     if (!device_count && !*search.passed_over)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "libibverbs finds no RDMA card");
     if (!device_count)
-        return TUTTI_PLUGIN_FAIL(search.filter || search.blames_setting ? ncclInvalidUsage : ncclSystemError,
-                                 "no RDMA port can be used:%s", search.passed_over);
+        return TUTTI_PLUGIN_FAIL(search.filter ? ncclInvalidUsage : ncclSystemError, "no RDMA port can be used:%s",
+                                 search.passed_over);
     ncclResult_t result = ib_events_start(devices, device_count);
     if (result)
         close_devices();
     return result;
 }
 
-ncclResult_t ib_devices_acquire(const struct ib_settings *settings) {
+ncclResult_t ib_devices_acquire(struct ib_settings *settings) {
     pthread_mutex_lock(&lock);
     ncclResult_t result = users ? ncclSuccess : find_devices(settings);
     users += result == ncclSuccess;
+    if (settings->gid.index == ignored_gid_index)
+        settings->gid.index = -1;
     pthread_mutex_unlock(&lock);
     return result;
 }

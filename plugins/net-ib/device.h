@@ -30,8 +30,9 @@ struct ib_device {
     bool was_down;          /* as the events' thread last logged it */
 };
 
-/* Succeeds only if there is at least one device. The first caller's settings choose the ports. */
-ncclResult_t ib_devices_acquire(const struct ib_settings *settings);
+/* Succeeds only if there is at least one device. The first caller's settings choose the ports. A GID index
+ * that no port has is taken out of the settings. */
+ncclResult_t ib_devices_acquire(struct ib_settings *settings);
 void ib_devices_release(void);
 int ib_device_count(void);
 ncclResult_t ib_device_get(int index, struct ib_device **device);

@@ -2,10 +2,11 @@
 #ifndef TUTTI_NET_IB_SETTINGS_H
 #define TUTTI_NET_IB_SETTINGS_H
 
+#include "plugins/common/nccl_number.h"
 #include "plugins/common/retry.h"
 #include "plugins/net-ib/gid.h"
 
-enum { IB_MAX_QUEUE_PAIRS = 16 };
+enum { IB_MAX_QUEUE_PAIRS = TUTTI_IB_MAX_QUEUE_PAIRS };
 
 struct ib_settings {
     struct ib_gid_request gid;
@@ -18,12 +19,7 @@ struct ib_settings {
     struct tutti_retry_policy join_retries;
 };
 
-/* Call it from init only. */
+/* Call it from init only. It fails only if the plugin is switched off. */
 ncclResult_t ib_settings_read(const ncclNetCommConfig_v12_t *config, struct ib_settings *settings);
-
-/* Tutti shows what a plugin warns of in init only if init fails. So a warning about a setting that init could do
- * without is kept until a connection begins. A process gives each such warning once. */
-__attribute__((format(printf, 1, 2))) void ib_keep_warning(const char *format, ...);
-void ib_give_kept_warnings(void);
 
 #endif

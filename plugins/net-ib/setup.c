@@ -3,6 +3,7 @@
 #include "plugins/common/clock.h"
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
+#include "plugins/common/tuning.h"
 #include "plugins/net-ib/connection.h"
 
 #include <errno.h>
@@ -129,7 +130,7 @@ static ncclResult_t advance(struct attempt *attempt, void **made) {
 
 static ncclResult_t find_working_device(int index, struct ib_device **device) {
     struct ibv_port_attr port;
-    ib_give_kept_warnings();
+    tutti_plugin_give_kept_warnings();
     ncclResult_t result = ib_device_get(index, device);
     return result ? result : ib_device_check_port(*device, &port);
 }

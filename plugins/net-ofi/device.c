@@ -4,12 +4,12 @@
 #include "plugins/common/host.h"
 #include "plugins/common/name_filter.h"
 #include "plugins/common/rdma_cards.h"
+#include "plugins/common/tuning.h"
 #include "plugins/net-ofi/endpoint.h"
 #include "plugins/net-ofi/gpu.h"
 #include "plugins/net-ofi/newer_api.h"
 #include "plugins/net-ofi/receipts.h"
 
-#include <glob.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,24 +33,10 @@ static bool kernel_is_at_least(const char *release) {
     return uname(&system) == 0 && strverscmp(system.release, release) >= 0;
 }
 
-/* A card's name says nothing, since udev renames it. */
-static bool host_has_efa_card(void) {
-    glob_t drivers = {0};
-    bool has_card = false;
-    glob("/sys/class/infiniband/*/device/driver", 0, NULL, &drivers);
-    for (size_t i = 0; i < drivers.gl_pathc && !has_card; i++) {
-        char *driver = realpath(drivers.gl_pathv[i], NULL);
-        has_card = driver && strcmp(strrchr(driver, '/'), "/efa") == 0;
-        free(driver);
-    }
-    globfree(&drivers);
-    return has_card;
-}
-
 /* Before Linux 5.13 the efa provider aborts a process that forks, unless it is told to prepare for that. Preparing
  * costs it its huge pages, and it aborts if those were asked for too. */
 static void let_efa_fork(void) {
-    if (!kernel_is_at_least("5.13") && !tutti_plugin_setting("FI_EFA_USE_HUGE_PAGE") && host_has_efa_card())
+    if (!kernel_is_at_least("5.13") && !tutti_plugin_setting("FI_EFA_USE_HUGE_PAGE") && tutti_host_has_efa_card())
         setenv(libfabric.version() >= FI_VERSION(1, 13) ? "FI_EFA_FORK_SAFE" : "RDMAV_FORK_SAFE", "1", 0);
 }
 
@@ -212,9 +198,8 @@ static ncclResult_t find_devices(void) {
     const uint64_t reach = provider && *provider != '^' ? 0 : FI_REMOTE_COMM;
     struct tutti_interfaces interfaces;
     flush_disabled = 0;
-    ncclResult_t result = tutti_plugin_number("NCCL_GDR_FLUSH_DISABLE", 0, 1, &flush_disabled);
-    if (!result)
-        result = ofi_library_open();
+    tutti_plugin_tune("NCCL_GDR_FLUSH_DISABLE", &flush_disabled);
+    ncclResult_t result = ofi_library_open();
     if (!result)
         result = tutti_plugin_interfaces(&interfaces);
     if (result)
@@ -264,7 +249,8 @@ void ofi_devices_release(void) {
     pthread_mutex_unlock(&lock);
 }
 
-void ofi_devices_warn_if_slow(void) {
+void ofi_devices_give_warnings(void) {
+    tutti_plugin_give_kept_warnings();
     if (atomic_exchange(&has_fallen_back, false))
         TUTTI_PLUGIN_LOG(NCCL_LOG_WARN,
                          "this host has RDMA devices, but the best provider that libfabric offers is %s, over IP. "

@@ -24,9 +24,9 @@ struct ofi_device {
 /* Succeeds only if there is at least one device. */
 ncclResult_t ofi_devices_acquire(void);
 void ofi_devices_release(void);
-/* Warns once if libfabric has fallen back to IP on a host with RDMA devices. It is for the first connection, since a
- * job on one host makes none. */
-void ofi_devices_warn_if_slow(void);
+/* Warns once of bad settings, and if libfabric has fallen back to IP on a host with RDMA devices. It is for the first
+ * connection, since a job on one host makes none. */
+void ofi_devices_give_warnings(void);
 /* Given memory that is not registered, such a provider copies it or has the kernel do so. Any other may register it and
  * cache that, which goes stale if the program frees the memory and the cache is not told. */
 bool ofi_provider_only_copies(const struct fi_info *info);

@@ -86,7 +86,7 @@ static ncclResult_t create_connection(struct context *context, int index, const 
     if (!*endpoint)
         result = ofi_endpoint_open(device, endpoint);
     if (!result)
-        ofi_devices_warn_if_slow();
+        ofi_devices_give_warnings();
     return result ? result : ofi_connection_create(*endpoint, handle, connection);
 }
 

@@ -10,4 +10,8 @@ void enter_rdma_guest(int argc, char **argv);
 long read_number(const char *path);
 long packets_received(int device);
 
+/* Broadcasts between two ranks that count as two hosts, under NAME=VALUE words. Fails unless the RDMA devices received
+ * the bytes, and loopback, where TCP would go, did not. There must be one warning for each rank, or with null none. */
+void assert_rdma_carries_the_bytes(const char *settings, const char *warning);
+
 #endif

@@ -30,9 +30,14 @@ void print_settings(const struct tutti_settings *settings) {
     puts("\nSettings");
     for (const struct tutti_setting *setting = tutti_setting_table; setting->name; setting++) {
         const struct tutti_assignment *given = tutti_settings_find(settings, setting->name);
-        const char *value = !given ? setting->fallback : setting->kind == TUTTI_SECRET ? HIDDEN_VALUE : given->value;
-        if (value)
-            print_escaped_line("  %-*s %s (%s)", NAME_WIDTH, setting->name, value, given ? given->source : "default");
+        char digits[TUTTI_DIGITS_BYTES];
+        const char *value = tutti_setting_text(settings, setting, digits);
+        if (given && (!value || strcasecmp(value, given->value) != 0))
+            print_escaped_line("  %-*s %s (%s has %s)", NAME_WIDTH, setting->name, value ? value : "not set",
+                               given->source, given->value);
+        else if (value)
+            print_escaped_line("  %-*s %s (%s)", NAME_WIDTH, setting->name,
+                               setting->kind == TUTTI_SECRET ? HIDDEN_VALUE : value, given ? given->source : "default");
         else
             printf("  %-*s (not set)\n", NAME_WIDTH, setting->name);
     }
