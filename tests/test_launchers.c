@@ -61,6 +61,11 @@ static void the_innermost_launcher_counts(void **state) {
         {STEP "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 PMIX_RANK=5 PMIX_NAMESPACE=x",
          JOB(TUTTI_PMIX, 5, 8, 1)},
         {STEP MASTER "RANK=6 WORLD_SIZE=8 LOCAL_RANK=2", JOB(TUTTI_TORCHRUN, 6, 8, 2)},
+        {MASTER "RANK=+1\r WORLD_SIZE=\t1_024\r LOCAL_RANK=01\r", JOB(TUTTI_TORCHRUN, 1, 1024, 1)},
+        {MASTER "RANK=1 WORLD_SIZE=2 LOCAL_RANK=-1", JOB(TUTTI_TORCHRUN, 1, 2, 1)},
+        {MASTER "RANK=1 WORLD_SIZE=2 LOCAL_RANK=cuda:0", JOB(TUTTI_TORCHRUN, 1, 2, 1)},
+        {"RANK=-1 WORLD_SIZE=-1 LOCAL_RANK=0\r", JOB(TUTTI_NO_LAUNCHER, 0, 1, 0)},
+        {STEP "RANK=$SLURM_PROCID WORLD_SIZE=2", JOB(TUTTI_SLURM, 1, 2, 0)},
         {STEP "RANK=-1 TUTTI_RANK=2 TUTTI_NRANKS=3 NCCL_COMM_ID=a:1", JOB(TUTTI_BY_SETTINGS, 2, 3, 2)},
     };
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++)
@@ -73,6 +78,8 @@ static void a_bad_environment_is_an_error_that_names_the_variables(void **state)
         {"RANK=0", "RANK is set, so set WORLD_SIZE, MASTER_ADDR, MASTER_PORT too"},
         {"RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost", "so set MASTER_PORT too"},
         {"RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=http", "MASTER_PORT=http is not a whole number"},
+        {MASTER "RANK=-1 WORLD_SIZE=2", "WORLD_SIZE is set, so set RANK too"},
+        {MASTER "RANK=1_ WORLD_SIZE=2", "RANK=1_ is not a whole number"},
         {"RANK=first", "RANK=first is not a whole number"},
         {MASTER "RANK=2 WORLD_SIZE=2", "RANK=2 is not below WORLD_SIZE=2"},
         {"TUTTI_RANK=2", "so set TUTTI_NRANKS, TUTTI_UNIQUE_ID or NCCL_COMM_ID too"},
@@ -152,6 +159,8 @@ static void meet_at_fixed_ports(void *argument) {
     assert_true(isolate_network());
     run_ranks(3, join_thrice, .joins_by_itself = true, .makes_no_id = true, .argument = MASTER "WORLD_SIZE=3 RANK=");
     run_ranks(2, join_thrice, .joins_by_itself = true, .makes_no_id = true, .argument = STEP "SLURM_PROCID=");
+    run_ranks(2, join_thrice, .joins_by_itself = true, .makes_no_id = true,
+              .argument = "MASTER_ADDR=0.0.0.0\r MASTER_PORT=29_501\r WORLD_SIZE=2\r RANK=");
     run_ranks(2, join_with_another_key, .joins_by_itself = true, .makes_no_id = true);
     ncclComm_t comm;
     assert_true(tutti_tcp_listen(&(struct tutti_address){AF_INET, 12347, {127, 0, 0, 1}}) >= 0);

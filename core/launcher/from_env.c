@@ -25,7 +25,8 @@ struct host_port {
 
 static struct host_port format_host_port(const char *host, int port) {
     struct host_port joined;
-    snprintf(joined.text, sizeof joined.text, "%s:%d", host, port);
+    host += strspn(host, TUTTI_PADDING);
+    snprintf(joined.text, sizeof joined.text, "%.*s:%d", (int)strcspn(host, TUTTI_PADDING), host, port);
     return joined;
 }
 

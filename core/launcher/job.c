@@ -2,10 +2,14 @@
 
 #include "core/util/log.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
 
 #define BY_HAND "give each process TUTTI_RANK, TUTTI_NRANKS and NCCL_COMM_ID"
+
+enum { PROBLEM_BYTES = 192 };
+static const char blanks[] = " \t\r\n";
 
 /* Innermost first: mpirun and mpiexec start their daemons through srun, whose variables the ranks inherit. */
 static const struct description {
@@ -39,13 +43,13 @@ enum { DESCRIPTIONS = TUTTI_LENGTH(descriptions) };
 /* Variables that give a rank but no size. Even rank 0 is refused, unless a plain batch script or shell may set it. */
 static const struct stray_rank {
     const char *variable, *launcher;
-    const char *alone; /* the value that a lone process may have too */
+    bool zero_may_be_alone;
 } stray_ranks[] = {
-    {"ALPS_APP_PE", "aprun", NULL},      {"JOB_COMPLETION_INDEX", "an indexed Kubernetes Job", NULL},
-    {"LSF_PM_TASKID", "blaunch", NULL},  {"MP_CHILD", "poe", NULL},
-    {"MPIRUN_RANK", "mpirun_rsh", NULL}, {"PMI_ID", "mpiexec", NULL},
-    {"LOCAL_RANK", "a launcher", "0"},   {"PBS_NODENUM", "pbsdsh", "0"},
-    {"PBS_VNODENUM", "pbsdsh", "0"},     {"SLURM_PROCID", "srun", "0"},
+    {"ALPS_APP_PE", "aprun", false},      {"JOB_COMPLETION_INDEX", "an indexed Kubernetes Job", false},
+    {"LSF_PM_TASKID", "blaunch", false},  {"MP_CHILD", "poe", false},
+    {"MPIRUN_RANK", "mpirun_rsh", false}, {"PMI_ID", "mpiexec", false},
+    {"LOCAL_RANK", "a launcher", true},   {"PBS_NODENUM", "pbsdsh", true},
+    {"PBS_VNODENUM", "pbsdsh", true},     {"SLURM_PROCID", "srun", true},
 };
 
 /* What the environment holds of one launcher's variables. */
@@ -54,16 +58,43 @@ struct reading {
     const char *sign; /* a variable that is set; null if this launcher is not there */
     int64_t rank, size;
     char missing[192];
+    char malformed[PROBLEM_BYTES]; /* what is wrong with the rank or the size, which then counts as missing */
 };
 
-ncclResult_t tutti_job_number(const char *name, int64_t least, int64_t most, int64_t *number) {
+/* Takes what Python's int() does, with which PyTorch reads its variables: blanks, a sign, and underscores. */
+static bool parse_number(const char *text, int64_t *number) {
+    char digits[32] = "", *end;
+    for (size_t used = 0; *text && used + 1 < sizeof digits; text++)
+        if (*text != '_' || !used || !isdigit((unsigned char)text[-1]) || !isdigit((unsigned char)text[1]))
+            digits[used++] = *text;
+    *number = strtoll(digits, &end, 10);
+    return !*text && end > digits && !end[strspn(end, blanks)];
+}
+
+/* Scripts set -1 to say that there is no launcher. */
+static bool is_set(const char *name) {
     const char *text = tutti_job_variable(name);
-    char *end = NULL;
-    *number = text ? strtoll(text, &end, 10) : -1;
-    if (!text || (!*end && *number >= least && *number <= most))
-        return ncclSuccess;
-    return TUTTI_FAIL(ncclInvalidArgument, "%s=%s is not a whole number from %" PRId64 " to %" PRId64, name, text,
-                      least, most);
+    int64_t number;
+    return text && text[strspn(text, blanks)] && !(parse_number(text, &number) && number < 0);
+}
+
+/* Returns -1 if the variable is unset, or is not in the range. In the second case it fills `problem`, if that is empty.
+ */
+static int64_t read_number(const char *name, int64_t least, int64_t most, char problem[PROBLEM_BYTES]) {
+    const char *text = tutti_job_variable(name);
+    int64_t number;
+    if (text && parse_number(text, &number) && number >= least && number <= most)
+        return number;
+    if (text && !*problem)
+        tutti_append(problem, PROBLEM_BYTES, "%s=%.64s is not a whole number from %" PRId64 " to %" PRId64, name, text,
+                     least, most);
+    return -1;
+}
+
+ncclResult_t tutti_job_number(const char *name, int64_t least, int64_t most, int64_t *number) {
+    char problem[PROBLEM_BYTES] = "";
+    *number = read_number(name, least, most, problem);
+    return *problem ? TUTTI_FAIL(ncclInvalidArgument, "%s", problem) : ncclSuccess;
 }
 
 static void note_missing(struct reading *reading, const char *name) {
@@ -79,7 +110,7 @@ static void read_pals_size(struct reading *reading) {
         reading->size = pals.nranks;
 }
 
-static ncclResult_t read_rank_and_size(const struct tutti_settings *settings, struct reading *reading) {
+static void read_rank_and_size(const struct tutti_settings *settings, struct reading *reading) {
     const struct description *from = reading->description;
     if (from->launcher == TUTTI_BY_SETTINGS) {
         reading->rank = settings->rank;
@@ -88,27 +119,27 @@ static ncclResult_t read_rank_and_size(const struct tutti_settings *settings, st
                         : settings->nranks >= 0 ? from->size
                         : settings->unique_id   ? "TUTTI_UNIQUE_ID"
                                                 : NULL;
-        return ncclSuccess;
+        return;
     }
     if (from->launcher == TUTTI_PALS && tutti_pals_is_from_slurm())
-        return ncclSuccess;
+        return;
     const char *first = *from->signs ? from->signs[0] : from->rank,
                *second = *from->signs ? from->signs[1] : from->size;
-    reading->sign = tutti_job_variable(first) ? first : tutti_job_variable(second) ? second : NULL;
+    reading->sign = is_set(first) ? first : is_set(second) ? second : NULL;
     if (!reading->sign)
-        return ncclSuccess;
-    ncclResult_t result = tutti_job_number(from->rank, 0, TUTTI_MAX_RANKS - 1, &reading->rank);
+        return;
+    if (is_set(from->rank))
+        reading->rank = read_number(from->rank, 0, TUTTI_MAX_RANKS - 1, reading->malformed);
     if (from->launcher == TUTTI_PALS)
         read_pals_size(reading);
-    else if (!result)
-        result = tutti_job_number(from->size, 1, TUTTI_MAX_RANKS, &reading->size);
-    return result;
+    else if (is_set(from->size))
+        reading->size = read_number(from->size, 1, TUTTI_MAX_RANKS, reading->malformed);
 }
 
-static ncclResult_t read_description(const struct tutti_settings *settings, const struct description *from,
-                                     struct reading *reading) {
+static void read_description(const struct tutti_settings *settings, const struct description *from,
+                             struct reading *reading) {
     *reading = (struct reading){.description = from, .rank = -1, .size = -1};
-    ncclResult_t result = read_rank_and_size(settings, reading);
+    read_rank_and_size(settings, reading);
     bool lacks_size = reading->size < 0 && !*reading->missing;
     if (reading->rank < 0)
         note_missing(reading, from->rank);
@@ -119,11 +150,14 @@ static ncclResult_t read_description(const struct tutti_settings *settings, cons
     for (size_t i = 0; needs_rendezvous && i < TUTTI_LENGTH(from->needs) && from->needs[i]; i++)
         if (!tutti_job_variable(from->needs[i]))
             note_missing(reading, from->needs[i]);
-    return result;
 }
 
 /* Batch scripts often export a part of a launcher's variables. That does no harm if they tell the truth. */
 static ncclResult_t check_partial(const struct reading *part, const struct reading *whole) {
+    if (*part->malformed && !whole)
+        return TUTTI_FAIL(ncclInvalidArgument, "%s", part->malformed);
+    if (*part->malformed)
+        tutti_warn_once("%s, and is ignored", part->malformed);
     if (!part->sign || (!whole && part->size == 1 && part->rank <= 0))
         return ncclSuccess;
     if (!whole)
@@ -143,7 +177,8 @@ static ncclResult_t check_partial(const struct reading *part, const struct readi
 static ncclResult_t refuse_stray_rank(void) {
     for (const struct stray_rank *stray = stray_ranks; stray < stray_ranks + TUTTI_LENGTH(stray_ranks); stray++) {
         const char *value = tutti_job_variable(stray->variable);
-        if (value && !(stray->alone && (strcmp(value, stray->alone) == 0 || *value == '-')))
+        int64_t number;
+        if (value && !(stray->zero_may_be_alone && parse_number(value, &number) && number <= 0))
             return TUTTI_FAIL(
                 ncclInvalidUsage,
                 "%s=%s shows that %s started this process as part of a job, whose size is not known: " BY_HAND
@@ -177,26 +212,28 @@ static ncclResult_t fill_in(const struct reading *chosen, const struct reading *
                           from->size, chosen->size);
     *job = (struct tutti_job){.launcher = from->launcher, .rank = (int)chosen->rank, .nranks = (int)chosen->size};
     int64_t local_rank = -1;
-    ncclResult_t result = ncclSuccess;
-    for (const struct reading *same = chosen; same < end && !result; same++) {
+    char problem[PROBLEM_BYTES] = "";
+    for (const struct reading *same = chosen; same < end; same++) {
         if (same->rank != chosen->rank || same->size != chosen->size || *same->missing)
             continue;
         job->is_slurm_step |= same->description->launcher == TUTTI_SLURM;
-        if (local_rank < 0)
-            result = tutti_job_number(same->description->local_rank, 0, TUTTI_MAX_RANKS - 1, &local_rank);
+        if (local_rank < 0 && is_set(same->description->local_rank))
+            local_rank = read_number(same->description->local_rank, 0, TUTTI_MAX_RANKS - 1, problem);
     }
+    if (*problem)
+        tutti_warn_once("%s, and is ignored", problem);
     job->local_rank = local_rank < 0 ? job->rank : (int)local_rank;
-    return result;
+    return ncclSuccess;
 }
 
 ncclResult_t tutti_job_find(const struct tutti_settings *settings, struct tutti_job *job) {
     struct reading readings[DESCRIPTIONS] = {0}, *chosen = NULL, *end = readings + DESCRIPTIONS;
     *job = (struct tutti_job){.nranks = 1};
     ncclResult_t result = ncclSuccess;
-    for (int i = 0; i < DESCRIPTIONS && !result; i++) {
+    for (int i = 0; i < DESCRIPTIONS; i++) {
         if (chosen && descriptions[i].launcher != TUTTI_SLURM)
             continue;
-        result = read_description(settings, &descriptions[i], &readings[i]);
+        read_description(settings, &descriptions[i], &readings[i]);
         if (!chosen && !*readings[i].missing)
             chosen = &readings[i];
     }
