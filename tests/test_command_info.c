@@ -49,10 +49,11 @@ static void named_plugins_show_their_devices_or_their_reason(void **state) {
     assert_contains(outcome.out, "In use: Corrupt");
 }
 
-static void none_loads_no_plugin(void **state) {
+static void none_leaves_out_only_the_external_plugins(void **state) {
+    assert_contains(run_info("").out, "\n libnccl-net.so\n no devices: no such file");
     const char *out = run_info("NCCL_NET_PLUGIN=none").out;
-    assert_lacks(out, ".so");
-    assert_contains(out, "In use: Socket (built in)");
+    assert_lacks(out, "ccl-net.so");
+    assert_contains(out, "librccl-net-socket.so");
 }
 
 static void having_no_network_is_a_failure_with_a_reason(void **state) {
@@ -66,9 +67,11 @@ static void having_no_network_is_a_failure_with_a_reason(void **state) {
 
 static void settings_come_with_their_source(void **state) {
     write_file(scratch_path(".rccl.conf"), "NCCL_ALGO=Direct\nTUTTI_TIMEOUT=5\n");
-    const char *out = run_info("NCCL_ALGO=Ring NCCL_HOSTID='two\nlines'").out;
+    const char *out = run_info("NCCL_IB_TIMEOUT=300 NCCL_MAX_CTAS=0 NCCL_ALGO=Ring NCCL_HOSTID='two\nlines'").out;
     assert_contains(out, " NCCL_ALGO Ring (environment)\n");
     assert_contains(out, format_text(" TUTTI_TIMEOUT 5 (%s:2)\n", scratch_path(".rccl.conf")));
+    assert_contains(out, " NCCL_IB_TIMEOUT 31 (environment has 300)\n");
+    assert_contains(out, " NCCL_MAX_CTAS not set (environment has 0)\n");
     assert_contains(out, " TUTTI_FP8 ocp (default)\n");
     assert_contains(out, " NCCL_COMM_ID (not set)\n");
     assert_contains(out, " NCCL_HOSTID two\\x0alines (environment)\n");
@@ -132,7 +135,7 @@ int main(int argc, char **argv) {
         TEST(the_kernels_in_use_follow_the_setting),
         TEST(installed_and_built_in_plugins_come_once_with_their_devices),
         TEST(named_plugins_show_their_devices_or_their_reason),
-        TEST(none_loads_no_plugin),
+        TEST(none_leaves_out_only_the_external_plugins),
         TEST(having_no_network_is_a_failure_with_a_reason),
         TEST(settings_come_with_their_source),
         TEST(secrets_are_hidden_under_a_misspelt_name_too),

@@ -189,6 +189,7 @@ static void fail_each_in_turn(struct rank *self) {
 static void fail_on_rank(int victim) {
     setenv("TUTTI_TIMEOUT", format_text("%d", TIMEOUT), 1);
     setenv("NCCL_NET_PLUGIN", "none", 1);
+    setenv("NCCL_NET", "Socket", 1);
     run_ranks(3, fail_each_in_turn, .argument = &victim, .joins_by_itself = true, .makes_no_id = true);
 }
 

@@ -129,6 +129,7 @@ static void kill_in_init(void *argument) {
     assert_true(isolate_network() && isolate_folder("/dev/shm", NULL));
     setenv("TUTTI_TIMEOUT", "1", 1);
     setenv("NCCL_NET_PLUGIN", "none", 1);
+    setenv("NCCL_NET", "Socket", 1);
     for (int i = 0; i < 62; i++) {
         struct killing killing = {i < 50 ? -1 : i % 4, (long)random_below(&chance, 6000000)};
         run_ranks(4, be_killed_in_init, .argument = &killing, .joins_by_itself = true);

@@ -48,6 +48,15 @@ static void the_dynamic_linkers_search_finds_both_families_and_the_default(void 
     assert_contains(run_shell(command, STRICT, "librccl-net.so", "", program).err, "uses the network Strict");
 }
 
+static void a_vendors_file_is_preferred_to_tuttis_own_that_comes_first_on_the_path(void **state) {
+    const char *command = "cd && ln -sf '%s' librccl-net-socket.so && LD_LIBRARY_PATH='%s':$HOME NCCL_DEBUG=INFO "
+                          "NCCL_NET_PLUGIN=socket %s '%s'";
+    const char *own = built_path("lib/tutti"), *program = built_path("examples/all_reduce");
+    assert_contains(run_shell(command, STRICT, own, "", program).err, "uses the network Strict");
+    assert_contains(run_shell(command, STRICT, own, "STRICT_HAS_NO_HARDWARE=1", program).err,
+                    format_text("uses the network Socket (%s)", SOCKET));
+}
+
 static const char *compile_plugin(const char *name, const char *source, const char *flags) {
     write_file(scratch_path("plugin.c"), source);
     assert_succeeded(run_shell("cd && cc -shared -fPIC plugin.c -o %s %s", name, flags));
@@ -74,6 +83,31 @@ static void a_named_plugin_that_does_not_load_gets_a_warning_with_the_reason(voi
     setenv("STRICT_HAS_NO_HARDWARE", "1", 1);
     assert_warns_and_falls_back(STRICT, "is not used: the card is missing");
     unsetenv("STRICT_HAS_NO_HARDWARE");
+}
+
+/* Each is a value with which NCCL runs. The plugin is a file, so it reads the environment for itself. */
+static void socket_settings_as_people_type_them_work(void **state) {
+    static const char *const cases[][3] = {
+        {"NCCL_SOCKET_IFNAME", "\"=lo\"\r", NULL},
+        {"NCCL_SOCKET_IFNAME", "lo:1", "NCCL_SOCKET_IFNAME=lo:1 matches no interface, and counts as lo"},
+        {"NCCL_SOCKET_IFNAME", "0", "NCCL_SOCKET_IFNAME=0 matches no interface, and is ignored"},
+        {"NCCL_SOCKET_IFNAME", "=,", "is ignored"},
+        {"NCCL_SOCKET_FAMILY", "IPv4", "NCCL_SOCKET_FAMILY=IPv4 (environment) is ignored"},
+        {"NCCL_SOCKET_RETRY_CNT", "-1", "NCCL_SOCKET_RETRY_CNT=-1 (environment) is not a plain number"},
+        {"NCCL_COMM_ID", "127.0.0.1:29500/", "(NCCL_COMM_ID) counts as 29500"},
+    };
+    if (!isolation_available())
+        skip();
+    struct network_pair pair = network_pair_create();
+    for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
+        struct outcome job = run_shell("%s env NCCL_NET_PLUGIN=socket NCCL_DEBUG=INFO '%s=%s' '%s' run -n 2 -- '%s'",
+                                       network_pair_prefix(&pair, 0), cases[i][0], cases[i][1], built_path("bin/tutti"),
+                                       built_path("examples/all_reduce"));
+        assert_succeeded(job);
+        assert_contains(job.err, "librccl-net-socket.so)");
+        check_contains(job.err, cases[i][2] ? cases[i][2] : "WARN", cases[i][2] != NULL, __FILE__, __LINE__);
+    }
+    network_pair_destroy(&pair);
 }
 
 static void the_first_of_a_list_that_works_is_taken(void **state) {
@@ -205,7 +239,7 @@ static void assert_hosts_warn(const char *name, const char *value, const char *w
         unsetenv(name);
 }
 
-/* A folder stands in for a Slingshot card, which the plugin ib does not see. */
+/* A folder stands in for a card, which the plugin ib does not see. */
 static void have_a_card_that_is_not_used(void *argument) {
     assert_true(isolate_network() && isolate_folder("/sys/class", NULL));
     assert_hosts_warn(NULL, NULL, NULL);
@@ -215,11 +249,13 @@ static void have_a_card_that_is_not_used(void *argument) {
                                            built_path("examples/all_reduce"));
     assert_contains(broken.err,
                     "over TCP, although a network plugin is installed: [librccl-net.so: the card is missing]");
-    assert_succeeded(run_shell("mkdir -p /sys/class/cxi/cxi0"));
+    assert_succeeded(run_shell("mkdir -p /sys/class/infiniband/card0"));
     assert_string_equal(run_ranks(2, work), "");
     assert_hosts_warn(NULL, NULL, "over TCP, although this host has RDMA devices: ");
-    assert_hosts_warn("NCCL_NET_PLUGIN", "none", "NCCL_NET_PLUGIN=none leaves out the plugin ib");
-    assert_hosts_warn("NCCL_NET_PLUGIN", "nosuch", "the network plugin nosuch is not used");
+    assert_hosts_warn("NCCL_NET_PLUGIN", "none", "this host has RDMA devices: [ib: ");
+    setenv("NCCL_NET_PLUGIN", "nosuch", 1);
+    assert_contains(run_ranks(2, work, .before = be_a_host),
+                    "although this host has RDMA devices: [nosuch: no such file");
     assert_hosts_warn("NCCL_NET_PLUGIN", "socket", NULL);
     assert_hosts_warn("NCCL_NET", "Socket", NULL);
     assert_hosts_warn("NCCL_IB_DISABLE", "1", NULL);
@@ -322,7 +358,9 @@ int main(int argc, char **argv) {
         TEST(long_pieces_arrive_through_libfabric),
         TEST(a_plugin_is_named_by_suffix_file_or_path),
         TEST(the_dynamic_linkers_search_finds_both_families_and_the_default),
+        TEST(a_vendors_file_is_preferred_to_tuttis_own_that_comes_first_on_the_path),
         TEST(a_named_plugin_that_does_not_load_gets_a_warning_with_the_reason),
+        TEST(socket_settings_as_people_type_them_work),
         TEST(the_first_of_a_list_that_works_is_taken),
         TEST(nccl_net_allows_one_network_and_no_fallback),
         TEST(ranks_on_different_networks_fail_at_init),

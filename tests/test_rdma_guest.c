@@ -124,11 +124,19 @@ static void wrong_choices_of_port_and_gid_are_explained(void **state) {
         run_shell("NCCL_IB_HCA=mlx5 '%s'", example).err,
         "WARN: the network plugin ib is not used: no RDMA port can be used: [rxe0 port 1: left out by NCCL_IB_HCA]");
     use_network("ib", "IB");
-    assert_contains(run_with_tutti("NCCL_IB_GID_INDEX=9 tutti run -n 2 -- '%s'", example).err,
-                    "NCCL_IB_GID_INDEX=9 is not in use on rxe");
+    assert_rdma_carries_the_bytes("NCCL_IB_GID_INDEX=9", "NCCL_IB_GID_INDEX=9 is in use on no port");
     assert_contains(
         run_with_tutti("tutti run -n 2 -- sh -c 'NCCL_IB_GID_INDEX=$TUTTI_RANK exec \"$0\"' '%s'", example).err,
         "is of the other IP version");
+}
+
+static void ordinary_settings_keep_the_data_on_rdma(void **state) {
+    assert_rdma_carries_the_bytes("NCCL_NET_PLUGIN=none", NULL);
+    assert_rdma_carries_the_bytes("NCCL_NET_PLUGIN=sys", "the network plugin sys is not used: no such file");
+    assert_rdma_carries_the_bytes("NCCL_IB_TIMEOUT=300", "=300 is not a plain number from 0 to 31, and counts as 31");
+    assert_rdma_carries_the_bytes("NCCL_IB_QPS_PER_CONNECTION=32", "and counts as 16");
+    assert_rdma_carries_the_bytes("NCCL_DEBUG=ERROR", NULL);
+    assert_rdma_carries_the_bytes("NCCL_MAX_CTAS=0", "NCCL_MAX_CTAS=0 (environment) is not a plain number");
 }
 
 struct pair {
@@ -364,6 +372,7 @@ int main(int argc, char **argv) {
         TEST(registered_buffers_are_pinned_until_they_are_deregistered),
         TEST(a_failed_registration_names_the_bytes_and_the_limit),
         TEST(wrong_choices_of_port_and_gid_are_explained),
+        TEST(ordinary_settings_keep_the_data_on_rdma),
         TEST(settings_reach_the_queue_pairs),
         TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
         TEST(gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent),

@@ -32,7 +32,7 @@ static void take_stage(struct rank *self) {
         assert_true(isolate_folder("/etc", folder));
     }
     unsetenv("NCCL_SOCKET_IFNAME");
-    set_variables(format_text("TUTTI_TIMEOUT=20 NCCL_NET_PLUGIN=none %s%d %s", scene->way, self->rank > 0,
+    set_variables(format_text("TUTTI_TIMEOUT=20 NCCL_NET=Socket %s%d %s", scene->way, self->rank > 0,
                               scene->extra[self->rank] ? scene->extra[self->rank] : ""));
 }
 

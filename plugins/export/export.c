@@ -19,6 +19,8 @@ EXPORTED ncclNet_v11_t ncclNetPlugin_v11;
 EXPORTED ncclNet_v12_t ncclNetPlugin_v12;
 /* Lets Tutti hand over the program's own buffers. */
 EXPORTED const int tuttiNetCloseEndsRequests = 1;
+/* Tutti prefers a vendor's plugin of the same file name to one that has this. */
+EXPORTED const int tuttiNetIsOwnPlugin = 1;
 
 /* Before version 11 there is no context and no finalize. So there is one for each traffic class, made when that is
  * first asked for, and kept. */

@@ -43,15 +43,10 @@ static void print_plugin(const struct tutti_network_request *request, const char
     tutti_network_close(&network);
 }
 
-/* False if the list forbids loading plugins. */
-static bool print_named_plugins(const struct tutti_network_request *request, const char *list) {
+static void print_named_plugins(const struct tutti_network_request *request, const char *list) {
     char item[PATH_MAX];
-    while (tutti_network_next_item(&list, item)) {
-        if (strcasecmp(item, "none") == 0)
-            return false;
+    while (tutti_network_next_item(&list, item) && strcasecmp(item, "none") != 0)
         print_plugin(request, item);
-    }
-    return true;
 }
 
 /* Gives the folder's real path, if it exists and did not come before. */
@@ -91,8 +86,8 @@ static void print_installed_plugins(const struct tutti_network_request *request)
 ncclResult_t print_networks(const struct tutti_settings *settings) {
     struct tutti_network_request request = {.settings = settings, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF};
     puts("\nNetworks");
-    if (print_named_plugins(&request, settings->net_plugin ? settings->net_plugin : "librccl-net.so"))
-        print_installed_plugins(&request);
+    print_named_plugins(&request, settings->net_plugin ? settings->net_plugin : TUTTI_DEFAULT_PLUGINS);
+    print_installed_plugins(&request);
     print_plugin(&request, NULL);
     struct tutti_network network;
     ncclResult_t result = tutti_network_choose(&request, &network);

@@ -275,8 +275,7 @@ static void warn_of_slow_transport(const struct tutti_peers *peers, int peer) {
     const struct tutti_peer_info *own = &peers->oob->peer_infos[peers->oob->rank],
                                  *other = &peers->oob->peer_infos[peer];
     if (*peers->network->fallback_reason && (own->domain != other->domain || own->sharing != other->sharing))
-        tutti_warn_once("data goes between hosts over TCP, although %s. EFA and Slingshot need NCCL_NET_PLUGIN=ofi or "
-                        "the vendor's plugin. NCCL_NET=Socket accepts TCP",
+        tutti_warn_once("data goes between hosts over TCP, although %s. NCCL_NET=Socket accepts TCP",
                         peers->network->fallback_reason);
     else if (own->fd_socket && other->fd_socket && !peers->settings->host_id && own->domain == other->domain &&
              own->sharing != other->sharing)

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
@@ -39,11 +40,10 @@ static void explain_missing_table(void *library, struct tutti_plugin_file *file)
 }
 
 /* The symbol counts only if the plugin itself defines it, and not a library that the plugin depends on. */
-static bool promises_to_end_requests(void *library, const void *table) {
-    const int *promise = dlsym(library, "tuttiNetCloseEndsRequests");
-    Dl_info promiser, plugin;
-    return promise && *promise && dladdr(promise, &promiser) && dladdr(table, &plugin) &&
-           promiser.dli_fbase == plugin.dli_fbase;
+static bool declares(void *library, const void *table, const char *symbol) {
+    const int *flag = dlsym(library, symbol);
+    Dl_info declarer, plugin;
+    return flag && *flag && dladdr(flag, &declarer) && dladdr(table, &plugin) && declarer.dli_fbase == plugin.dli_fbase;
 }
 
 static void take_table(void *library, struct tutti_plugin_file *file) {
@@ -52,7 +52,8 @@ static void take_table(void *library, struct tutti_plugin_file *file) {
     *file->problem = '\0';
     while (plugin.version >= TUTTI_OLDEST_ABI && !(plugin.table = find_table(library, plugin.version)))
         plugin.version--;
-    plugin.close_ends_requests = promises_to_end_requests(library, plugin.table);
+    plugin.close_ends_requests = declares(library, plugin.table, "tuttiNetCloseEndsRequests");
+    file->is_own = declares(library, plugin.table, "tuttiNetIsOwnPlugin");
     const char *missing = plugin.table ? tutti_plugin_adapt(&plugin, false) : NULL;
     if (!plugin.table)
         explain_missing_table(library, file);
@@ -74,13 +75,16 @@ static bool was_found(const char *name, const char *error) {
     return strchr(name, '/') ? is_file(name) : strncmp(error, name, length) != 0 || error[length] != ':';
 }
 
-static void open_file(const char *name, struct tutti_plugin_file *file) {
+/* Replaces what `file` held, except for the first report of a missing file. Returns the library, if it loads. */
+static void *open_file(const char *name, struct tutti_plugin_file *file) {
+    if (file->exists)
+        *file = (struct tutti_plugin_file){.newest_version = file->newest_version};
     void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
     if (library) {
         struct link_map *map = NULL;
         snprintf(file->origin, sizeof file->origin, "%s", dlinfo(library, RTLD_DI_LINKMAP, &map) ? name : map->l_name);
         take_table(library, file);
-        return;
+        return library;
     }
     const char *error = dlerror();
     file->exists = was_found(name, error);
@@ -88,31 +92,77 @@ static void open_file(const char *name, struct tutti_plugin_file *file) {
         snprintf(file->problem, sizeof file->problem, "%.400s was found but does not load: %s", name, error);
     else if (!*file->problem)
         snprintf(file->problem, sizeof file->problem, "no such file: %s", error);
+    return NULL;
 }
 
-static void search(const char *name, struct tutti_plugin_file *file) {
-    char path[PATH_MAX];
-    open_file(name, file);
-    for (int index = 0; !file->exists && !strchr(name, '/') && tutti_plugin_folder(index, path); index++) {
-        tutti_append(path, sizeof path, "/%s", name);
-        open_file(path, file);
+static bool is_vendors(const struct tutti_plugin_file *file) {
+    return file->exists && !file->is_own;
+}
+
+static void open_in_folder(const char *folder, const char *name, struct tutti_plugin_file *file) {
+    char path[PATH_MAX] = "";
+    tutti_append(path, sizeof path, "%s/%s", folder, name);
+    open_file(path, file);
+}
+
+/* The dynamic linker stops at Tutti's own plugin if that is loaded already, or comes earlier on its path. */
+static bool find_vendors(const char *name, struct tutti_plugin_file *file) {
+    void *library = open_file(name, file);
+    Dl_serinfo size, *path;
+    if (!file->is_own || dlinfo(library, RTLD_DI_SERINFOSIZE, &size) != 0 || !(path = malloc(size.dls_size)))
+        return is_vendors(file);
+    *path = size;
+    unsigned count = dlinfo(library, RTLD_DI_SERINFO, path) == 0 ? path->dls_cnt : 0;
+    const Dl_serpath *folders = path->dls_serpath;
+    for (unsigned i = 0; i < count && !is_vendors(file); i++)
+        open_in_folder(folders[i].dls_name, name, file);
+    free(path);
+    return is_vendors(file);
+}
+
+/* Tutti's folders come last, and whatever is in them counts. */
+static void search(const char *const *names, int count, bool own_only, struct tutti_plugin_file *file) {
+    char folder[PATH_MAX];
+    for (int i = 0; i < count && !own_only; i++)
+        if (find_vendors(names[i], file))
+            return;
+    for (int i = 0; i < count; i++)
+        if (open_file(names[i], file) && file->is_own)
+            return;
+    for (int i = 0; i < count; i++) {
+        for (int index = 0; tutti_plugin_folder(index, folder); index++) {
+            open_in_folder(folder, names[i], file);
+            if (file->exists)
+                return;
+        }
     }
 }
 
-void tutti_plugin_file_load(const char *item, int newest_version, struct tutti_plugin_file *file) {
+static void load(const char *item, int newest_version, bool own_only, struct tutti_plugin_file *file) {
     *file = (struct tutti_plugin_file){.newest_version = newest_version};
     if (strcasecmp(item, "STATIC_PLUGIN") == 0) {
         snprintf(file->origin, sizeof file->origin, "the program");
         take_table(RTLD_DEFAULT, file);
         return;
     }
-    search(item, file);
-    if (file->exists || strchr(item, '/') || strstr(item, ".so"))
+    if (strchr(item, '/')) {
+        open_file(item, file);
         return;
-    *file->problem = '\0';
-    for (const char *vendor = "rn"; *vendor && !file->exists; vendor++) {
-        char name[PATH_MAX];
-        snprintf(name, sizeof name, "lib%cccl-net-%s.so", *vendor, item);
-        search(name, file);
     }
+    search(&item, 1, own_only, file);
+    if (file->exists || strstr(item, ".so"))
+        return;
+    char rccl[NAME_MAX + 1], nccl[NAME_MAX + 1];
+    snprintf(rccl, sizeof rccl, "librccl-net-%.200s.so", item);
+    snprintf(nccl, sizeof nccl, "libnccl-net-%.200s.so", item);
+    *file->problem = '\0';
+    search((const char *[]){rccl, nccl}, 2, own_only, file);
+}
+
+void tutti_plugin_file_load(const char *item, int newest_version, struct tutti_plugin_file *file) {
+    load(item, newest_version, false, file);
+}
+
+void tutti_plugin_file_load_own(const char *item, int newest_version, struct tutti_plugin_file *file) {
+    load(item, newest_version, true, file);
 }

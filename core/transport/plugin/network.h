@@ -29,7 +29,7 @@ struct tutti_network {
     char origin[256]; /* the file, "built in" or "the program" */
     /* These are the usable devices' addresses, if they are sockets on interfaces that the user did not name, or 0. */
     struct tutti_address addresses[TUTTI_MAX_INTERFACES];
-    /* This says why built-in sockets replace a faster network. It is empty if the user chose them or was warned. */
+    /* This says why built-in sockets replace a faster network. It is empty if the user chose them. */
     char fallback_reason[TUTTI_MESSAGE_BYTES];
 };
 
@@ -40,7 +40,10 @@ struct tutti_network_request {
     int traffic_class;
 };
 
-/* Tries the items of NCCL_NET_PLUGIN or else the default plugins, and then the built-in sockets. */
+/* This stands for NCCL_NET_PLUGIN if that is not set. */
+#define TUTTI_DEFAULT_PLUGINS "librccl-net.so,libnccl-net.so"
+
+/* Tries the items of NCCL_NET_PLUGIN, then Tutti's plugins for the host's RDMA cards, and then the built-in sockets. */
 ncclResult_t tutti_network_choose(const struct tutti_network_request *request, struct tutti_network *network);
 /* Tries one item of NCCL_NET_PLUGIN, or the built-in sockets for null, whatever the network's name. It prints no
  * warning, and on failure says why in `reason`. */
@@ -70,11 +73,20 @@ struct tutti_plugin_file {
     struct tutti_plugin plugin; /* its table is null if it did not load */
     int newest_version;
     bool exists;
+    bool is_own; /* it is one of Tutti's plugins */
     char origin[PATH_MAX];
     char problem[TUTTI_MESSAGE_BYTES];
 };
 
-/* Tries the item as a file, then librccl-net-ITEM.so and libnccl-net-ITEM.so. STATIC_PLUGIN is the program's own. */
+/* Tries the item as a file, then librccl-net-ITEM.so and libnccl-net-ITEM.so. STATIC_PLUGIN is the program's own.
+ * A vendor's file is preferred to Tutti's own. The second function passes the vendor's over. */
 void tutti_plugin_file_load(const char *item, int newest_version, struct tutti_plugin_file *file);
+void tutti_plugin_file_load_own(const char *item, int newest_version, struct tutti_plugin_file *file);
+
+/* These are the two steps of tutti_network_try. The second returns null, or what is wrong. */
+void tutti_network_load(const struct tutti_network_request *request, const char *item, bool own_only,
+                        struct tutti_plugin_file *file);
+const char *tutti_network_start(const struct tutti_network_request *request, const struct tutti_plugin_file *file,
+                                struct tutti_network *network);
 
 #endif
