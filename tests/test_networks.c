@@ -94,15 +94,18 @@ static void socket_settings_as_people_type_them_work(void **state) {
         {"NCCL_SOCKET_IFNAME", "=,", "is ignored"},
         {"NCCL_SOCKET_FAMILY", "IPv4", "NCCL_SOCKET_FAMILY=IPv4 (environment) is ignored"},
         {"NCCL_SOCKET_RETRY_CNT", "-1", "NCCL_SOCKET_RETRY_CNT=-1 (environment) is not a plain number"},
+        {"NCCL_SOCKET_FAMILY", "AF_INET6", NULL},
         {"NCCL_COMM_ID", "127.0.0.1:29500/", "(NCCL_COMM_ID) counts as 29500"},
     };
     if (!isolation_available())
         skip();
     struct network_pair pair = network_pair_create();
     for (size_t i = 0; i < TUTTI_LENGTH(cases); i++) {
-        struct outcome job = run_shell("%s env NCCL_NET_PLUGIN=socket NCCL_DEBUG=INFO '%s=%s' '%s' run -n 2 -- '%s'",
-                                       network_pair_prefix(&pair, 0), cases[i][0], cases[i][1], built_path("bin/tutti"),
-                                       built_path("examples/all_reduce"));
+        struct outcome job =
+            run_shell("%s env NCCL_NET_PLUGIN=socket NCCL_DEBUG=INFO NCCL_SHM_DISABLE=1 NCCL_COMM_ID=127.0.0.1:29500 "
+                      "'%s=%s' '%s' run -n 2 -- env -u TUTTI_UNIQUE_ID '%s'",
+                      network_pair_prefix(&pair, 0), cases[i][0], cases[i][1], built_path("bin/tutti"),
+                      built_path("examples/all_reduce"));
         assert_succeeded(job);
         assert_contains(job.err, "librccl-net-socket.so)");
         check_contains(job.err, cases[i][2] ? cases[i][2] : "WARN", cases[i][2] != NULL, __FILE__, __LINE__);

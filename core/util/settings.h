@@ -24,7 +24,7 @@ struct tutti_settings {
     const char *text_for_ib[3]; /* only the plugins use these */
     int for_ib[14];
     int ib_disable, ib_timeout, ib_retry_count;
-    int gdr_level;     /* enum tutti_pci_level */
+    int gdr_level;     /* 0 to 4, for LOC to SYS */
     int debug;         /* ncclDebugLogLevel */
     int socket_family; /* see tutti_settings_family */
     int shm_disable, p2p_disable, shm_pull, shm_map, net_devices, net_abi, cross_nic;

@@ -65,6 +65,11 @@ const char *tutti_address_resolve(const char *text, int family, struct tutti_add
     struct addrinfo hints = {.ai_family = family, .ai_socktype = SOCK_STREAM};
     struct addrinfo *found;
     int error = getaddrinfo(host, NULL, &hints, &found);
+    /* As in NCCL, NCCL_SOCKET_FAMILY does not rule out a host that has only the other family. */
+    if (error && family != AF_UNSPEC) {
+        hints.ai_family = AF_UNSPEC;
+        error = getaddrinfo(host, NULL, &hints, &found);
+    }
     if (error)
         return gai_strerror(error);
     bool usable = tutti_address_from(found->ai_addr, address);
