@@ -103,14 +103,20 @@ static inline struct tutti_signature tutti_operation_signature(const struct tutt
                                     .op = (uint32_t)call->op};
 }
 
+/* Returns the operation's signature with the program's count and type, as the call log has it. */
+static inline struct tutti_signature tutti_given_signature(const struct tutti_operation *operation,
+                                                           struct tutti_signature signature) {
+    if (operation->given_type) {
+        signature.count = tutti_given_count(operation);
+        signature.type = operation->given_type;
+    }
+    return signature;
+}
+
 static inline struct tutti_call_entry tutti_operation_entry(const struct tutti_operation *operation, int peer,
                                                             bool sends) {
-    struct tutti_call_entry entry = {tutti_operation_signature(operation), peer, sends};
-    if (operation->given_type) {
-        entry.signature.count = tutti_given_count(operation);
-        entry.signature.type = operation->given_type;
-    }
-    return entry;
+    return (struct tutti_call_entry){tutti_given_signature(operation, tutti_operation_signature(operation)), peer,
+                                     sends};
 }
 
 #endif

@@ -141,8 +141,9 @@ bool tutti_try_fast_path(struct tutti_operation *operation) {
         }
     }
     /* Logging the call costs no time here, since the peers' data is still in flight. */
-    tutti_call_log_add(&operation->backend->context->call_log,
-                       tutti_operation_entry(operation, operation->peer, false));
+    tutti_call_log_add(
+        &operation->backend->context->call_log,
+        (struct tutti_call_entry){tutti_given_signature(operation, envelope.signature), operation->peer, false});
     operation->is_logged = true;
     if (operation->backend->context->oversubscribed)
         await_oversubscribed(tutti_executor_of(operation)->peers, plan);
