@@ -64,6 +64,25 @@ static void ranks_with_unequal_devices_work(void **state) {
     assert_contains(log, "rxe1 port 1 uses GID 1, 10.77.0.2 (RoCE v2)");
 }
 
+static long count_pinned_kib(void) {
+    return strtol(run_shell("awk '/^VmPin/ { print $2 }' /proc/%d/status", getpid()).out, NULL, 10);
+}
+
+static void suspend_between_calls(struct rank *self) {
+    const struct trial_form form = {TUTTI_ALL_GATHER, ncclInt32, .count = MIB / 8};
+    run_trial(&form, self->comm);
+    const long pinned = count_pinned_kib();
+    assert_ok(ncclCommSuspend(self->comm, NCCL_SUSPEND_MEM));
+    assert_true(pinned - count_pinned_kib() >= MIB / 1024);
+    assert_ok(ncclCommResume(self->comm));
+    run_trial(&form, self->comm);
+}
+
+static void suspending_unpins_the_pools(void **state) {
+    use_network("ib", "IB");
+    run_ranks(2, suspend_between_calls, .before = take_own_device);
+}
+
 /* The sender's buffer is read-only. Each of the two devices pins it once. */
 static void send_registered_memory(struct rank *self) {
     const size_t size = MIB + 3 * PACKET_BYTES;
@@ -370,6 +389,7 @@ int main(int argc, char **argv) {
         TEST(data_crosses_the_wire),
         TEST(ranks_with_unequal_devices_work),
         TEST(registered_buffers_are_pinned_until_they_are_deregistered),
+        TEST(suspending_unpins_the_pools),
         TEST(a_failed_registration_names_the_bytes_and_the_limit),
         TEST(wrong_choices_of_port_and_gid_are_explained),
         TEST(ordinary_settings_keep_the_data_on_rdma),
