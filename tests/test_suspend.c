@@ -327,6 +327,7 @@ static void a_graph_replays_over_peer_memory(void **state) {
     use_graphs_that_copy("hip7");
     run_on_gpus(3, cycle_on_gpu, .argument = &(struct scene){1, .least_bytes = 1024 * KIB});
     use_graphs_that_copy("hip5");
+    setenv("SIM_GPU_WEAK", "1", 1);
     run_on_gpus(2, cycle_on_gpu, .argument = &(struct scene){2, .least_bytes = 512 * KIB}, .threads = true);
 }
 

@@ -9,7 +9,6 @@
 #include <stdlib.h>
 
 #define CALLS(X)                                                                                                       \
-    X(download, hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (void *, void *, size_t, hipStream_t))                       \
     X(copy, hipMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (void *, void *, size_t, hipStream_t))                           \
     X(await, hipStreamSynchronize, cuStreamSynchronize, (hipStream_t))                                                 \
     X(time_between, hipEventElapsedTime, cuEventElapsedTime, (float *, hipEvent_t, hipEvent_t))                        \
@@ -134,7 +133,8 @@ ncclResult_t upload(const struct perf_gpu *gpu, int buffer, void *from, size_t b
 }
 
 ncclResult_t download(const struct perf_gpu *gpu, int buffer, void *to, size_t bytes) {
-    ncclResult_t result = bytes ? CALL(download, to, gpu->buffers[buffer], bytes, gpu->stream) : ncclSuccess;
+    ncclResult_t result =
+        bytes ? ON_GPU_OF(gpu, TUTTI_GPU_CALL(download, to, gpu->buffers[buffer], bytes, gpu->stream)) : ncclSuccess;
     return result ? result : CALL(await, gpu->stream);
 }
 
