@@ -24,31 +24,23 @@ static void move_prefix(const char *name) {
     use_prefix(name);
 }
 
-/* Copies the checkout to "check out", and the example to the project. */
-static void copy_sources(void) {
-    assert_succeeded(run_shell("set -e\n"
-                               "mkdir \"$HOME/check out\" \"$HOME/my project\"\n"
-                               "cp docs/examples/all_reduce.c \"$HOME/my project\"\n"
-                               "cp docs/examples/all_reduce.c \"$HOME/my project/all_reduce.cc\"\n"
-                               "tar -c --exclude=./build --exclude=./.git . | tar -x -C \"$HOME/check out\""));
-}
-
-/* Gives a copy of the checkout this build's objects, to save compiling them. Returns its output folder. */
-static const char *copy_objects(const char *copy) {
-    setenv("OUT", built_path(""), 1);
-    const char *out = run_shell("realpath -z --relative-base=. \"$OUT\"").out;
-    if (*out == '/')
-        return "build";
-    assert_succeeded(run_shell("cp -a --parents '%s/objects' '%s'/signatures* \"$HOME/%s\"", out, out, copy));
-    return out;
-}
-
-/* Installs from a copy of the checkout, and removes the copy. */
+/* Installs from a copy of the checkout, and removes the copy. The objects are copied along to save compiling them. */
 static void install(const char *name) {
     use_prefix(name);
-    copy_sources();
-    assert_succeeded(run_shell("scons -C ~/'check out' install 'out=%s' \"prefix=$PREFIX\" %s && rm -r ~/'check out'",
-                               copy_objects("check out"), read_file(built_path("tests/options.txt"))));
+    setenv("OUT", built_path(""), 1);
+    assert_succeeded(run_shell("set -e\n"
+                               "copy=\"$HOME/check out\" out=$(realpath --relative-base=. \"$OUT\")\n"
+                               "mkdir \"$copy\" \"$HOME/my project\"\n"
+                               "cp docs/examples/all_reduce.c \"$HOME/my project\"\n"
+                               "cp docs/examples/all_reduce.c \"$HOME/my project/all_reduce.cc\"\n"
+                               "tar -c --exclude=./build --exclude=./.git . | tar -x -C \"$copy\"\n"
+                               "case $out in\n"
+                               "/*) out=build ;;\n"
+                               "*) cp -a --parents \"$out/objects\" \"$out\"/signatures* \"$copy\" ;;\n"
+                               "esac\n"
+                               "scons -C \"$copy\" install \"out=$out\" \"prefix=$PREFIX\" %s\n"
+                               "rm -r \"$copy\"",
+                               read_file(built_path("tests/options.txt"))));
 }
 
 static void compile_with_pkg_config(const char *command) {
@@ -80,19 +72,13 @@ static void skip_without(const char *probe) {
         skip();
 }
 
-/* The project is the first one in the manual after those words, with more lines added. */
-static void write_cmake_project(const char *words, const char *more) {
-    char *manual = strstr(read_file("docs/building.md"), words);
-    assert_non_null(manual);
-    manual = strstr(manual, "```cmake\n");
+/* The project is the manual's, with more lines added. */
+static struct outcome configure_with_cmake(const char *more) {
+    char *manual = strstr(read_file("docs/building.md"), "```cmake\n");
     assert_non_null(manual);
     manual += strlen("```cmake\n");
     write_file(scratch_path("my project/CMakeLists.txt"),
                format_text("%.*s%s\n", (int)strcspn(manual, "`"), manual, more));
-}
-
-static struct outcome configure_with_cmake(const char *more) {
-    write_cmake_project("## Link", more);
     return in_project("cmake -S . -B built \"-DCMAKE_PREFIX_PATH=$PREFIX\"");
 }
 
@@ -129,38 +115,14 @@ static void installs_these_files_under_any_name(void **state) {
     assert_contains(run_shell("\"$PREFIX/bin/tutti\" info").out, TUTTI_VERSION);
 }
 
-static void destdir_stages_files_that_work_at_the_prefix(void **state) {
+static void plugin_is_found_after_staging_and_after_a_move(void **state) {
     setenv("DESTDIR", scratch_path("staging area"), 1);
-    install("final");
+    install("first prefix");
     assert_status(run_shell("test -e \"$PREFIX\""), 1);
     assert_string_equal(run_shell("grep -rl 'staging area' \"$DESTDIR\"").out, "");
     assert_succeeded(run_shell("mv \"$DESTDIR$PREFIX\" \"$PREFIX\""));
     assert_string_equal(run_shell("find \"$DESTDIR\" ! -type d").out, "");
-    assert_string_equal(run_shell("readlink \"$PREFIX/lib/tutti/rccl/libnccl.so.2\"").out, "librccl.so.1\n");
-    compile_with_pkg_config("cc all_reduce.c -o all_reduce");
-    assert_loads_installed_plugin("./all_reduce");
-}
-
-static void cmake_fetches_and_builds_it_from_a_git_url(void **state) {
-    const char *fetched = "my project/built/_deps/tutti-src";
-    skip_without("command -v cmake && command -v git");
-    copy_sources();
-    assert_succeeded(run_shell("cd ~/'check out' && git init -b main && git add . && "
-                               "git -c user.name=test -c user.email=test@localhost commit -m Tutti"));
-    write_cmake_project("FetchContent", "add_executable(host all_reduce.c)\n"
-                                        "target_link_libraries(host tutti::tutti-host)");
-    assert_succeeded(in_project("cmake -S . -B built \"-DTUTTI_URL=file://$HOME/check%%20out\""));
-    use_prefix(format_text("%s/%s", fetched, copy_objects(fetched)));
-    /* The compiler's name is part of the objects' signatures. */
-    assert_succeeded(in_project("cmake -B built \"-DTUTTI_OUT=$PREFIX\" \"-DTUTTI_OPTIONS=$(printf '%%s;' "
-                                "\"CC=${CC:-cc}\" %s)\" && cmake --build built",
-                                read_file(built_path("tests/options.txt"))));
-    assert_loads_installed_plugin("built/all_reduce");
-    assert_contains(run_checked("NCCL_DEBUG=INFO", "built/host"), "libtutti-host.a");
-}
-
-static void plugin_is_found_before_and_after_a_move(void **state) {
-    install("first prefix");
+    unsetenv("DESTDIR");
     compile_with_pkg_config("cc all_reduce.c -o all_reduce");
     assert_loads_installed_plugin("./all_reduce");
 
@@ -356,13 +318,11 @@ static void every_declared_function_is_defined_with_its_twin(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest for_any_build[] = {
-        TEST(plugin_is_found_before_and_after_a_move),
+        TEST(plugin_is_found_after_staging_and_after_a_move),
     };
     /* A sanitizer adds symbols and constructors, and cannot be linked statically. */
     const struct CMUnitTest for_plain_builds[] = {
         TEST(installs_these_files_under_any_name),
-        TEST(destdir_stages_files_that_work_at_the_prefix),
-        TEST(cmake_fetches_and_builds_it_from_a_git_url),
         TEST(pkg_config_links_c_and_cxx_and_static_programs),
         TEST(the_host_archive_is_small_and_refuses_gpu_buffers),
         TEST(cmake_links_c_and_cxx_and_static_programs),

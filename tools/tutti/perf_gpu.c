@@ -39,21 +39,20 @@ ncclResult_t open_gpu_runtime(int choice) {
 }
 
 static ncclResult_t allocate(const struct perf_options *options, void **buffer, size_t bytes) {
-    static const struct {
-        const char *name;
-        unsigned flags;
-    } allocators[] = {[FINE_MEMORY] = {"hipExtMallocWithFlags", TUTTI_HIP_FINE_GRAINED},
-                      [PINNED_MEMORY] = {"hipHostMalloc", 0},
-                      [MANAGED_MEMORY] = {"hipMallocManaged", HIP_ATTACH_GLOBAL}};
     if (options->registration == SYMMETRIC)
         return LIBRARY_CALL(ncclMemAlloc, buffer, bytes);
     if (options->memory <= COARSE_MEMORY)
         return TUTTI_GPU_CALL(allocate, buffer, bytes);
-    const char *name = allocators[options->memory].name;
+    const char *name = options->memory == FINE_MEMORY     ? "hipExtMallocWithFlags"
+                       : options->memory == PINNED_MEMORY ? "hipHostMalloc"
+                                                          : "hipMallocManaged";
+    unsigned flags = options->memory == FINE_MEMORY     ? TUTTI_HIP_FINE_GRAINED
+                     : options->memory == PINNED_MEMORY ? 0
+                                                        : HIP_ATTACH_GLOBAL;
     hipError_t (*allocator)(void **, size_t, unsigned) = dlsym(tutti_runtime.library, name);
     if (!allocator || tutti_runtime.vendor->is_cuda)
         return TUTTI_FAIL(ncclInvalidUsage, "-Y needs HIP's %s", name);
-    return tutti_runtime_check(allocator(buffer, bytes, allocators[options->memory].flags), name);
+    return tutti_runtime_check(allocator(buffer, bytes, flags), name);
 }
 
 static ncclResult_t create_marks(struct perf_gpu *gpu, size_t count) {
