@@ -341,7 +341,8 @@ static void mix_memories(struct rank *self) {
     long held = simulator(sim_count)().held;
     assert_ok(ncclMemFree(on_device));
     assert_ok(ncclMemFree(gpu_allocate(1)));
-    assert_int_equal(simulator(sim_count)().held, held - 1);
+    assert_ok(ncclMemFree(pinned));
+    assert_int_equal(simulator(sim_count)().held, held - 2);
 }
 
 static void pinned_managed_and_ordinary_memory_each_run_in_their_place(void **state) {

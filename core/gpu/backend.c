@@ -292,12 +292,14 @@ static ncclResult_t allocate_buffer(size_t size, void **start) {
     return TUTTI_ON_DEVICE(device, TUTTI_GPU_CALL(allocate, start, size));
 }
 
-/* Programs also free what came from hipMalloc. TUTTI_GPU is ignored, since GPU memory belongs to a loaded runtime. */
+/* Programs also free what came from hipMalloc, and rccl-tests what came from hipHostMalloc, which hipFree takes too.
+ * TUTTI_GPU is ignored, since GPU memory belongs to a loaded runtime. */
 static ncclResult_t free_buffer(void *start, bool *is_known) {
     char reason[TUTTI_MESSAGE_BYTES];
     bool has_gpu = tutti_runtime_open(TUTTI_GPU_AUTO, TUTTI_LOAD_IF_DRIVER, reason);
     struct tutti_pointer found = has_gpu ? tutti_runtime.vendor->describe_pointer(start) : (struct tutti_pointer){0};
-    *is_known = found.kind >= TUTTI_MANAGED_MEMORY;
+    *is_known =
+        found.kind >= TUTTI_MANAGED_MEMORY || (found.kind == TUTTI_PINNED_MEMORY && !tutti_runtime.vendor->is_cuda);
     return *is_known ? TUTTI_ON_DEVICE(found.device < 0 ? 0 : found.device, TUTTI_GPU_CALL(free, start)) : ncclSuccess;
 }
 
