@@ -116,8 +116,8 @@ static void the_spread_covers_the_iterations_that_are_not_skipped(void **state) 
 /* Each rank is a group of its own, and rank 1 makes very many calls in the place of one. */
 static bool reports_the_slow_time(int average) {
     struct outcome outcome = run_with_tutti(
-        "NCCL_TESTS_SPLIT=/1 tutti run -n 2 -- sh -c 'tutti perf reduce -b 64K -e 64K -O 1 -c 0 --json -a %d "
-        "-n $((TUTTI_RANK ? 4000 : 1))'",
+        "NCCL_TESTS_SPLIT=/1 tutti run -n 2 -- sh -c 'tutti perf reduce -b 4K -e 4K -O 1 -c 0 --json -a %d "
+        "-n $((TUTTI_RANK ? 100000 : 1))'",
         average);
     return strcmp(query(outcome, "rows[0]['out_of_place']['time_us'] > 1000"), "True") == 0;
 }
@@ -130,7 +130,7 @@ static void the_time_is_that_of_the_chosen_ranks(void **state) {
 static void the_cpu_time_leaves_the_gpus_work_out(void **state) {
     use_small_gpus("hip6");
     struct outcome outcome = run_perf(1, "all_reduce -b 4K -e 4K -g 2 -C 1 -M 1 --json " ONE_CALL);
-    assert_string_equal(query(outcome, "[m['time_us'] * m['algbw_gb_s'] < 4.096 for m in [rows[0]['in_place']]], "
+    assert_string_equal(query(outcome, "[m['time_us'] * m['algbw_gb_s'] < 4.0959 for m in [rows[0]['in_place']]], "
                                        "r['gpu_bytes'] > 0, r['peak_host_bytes'] > 1e6"),
                         "[True] True True");
 }
