@@ -25,11 +25,11 @@ static void run_everywhere(void (*body)(struct rank *)) {
 /* Each rank sends doubles to the next, and to itself, and receives halves. */
 static void pass_on(struct rank *self, size_t count) {
     const int next = (self->rank + 1) % self->nranks, previous = (self->rank + self->nranks - 1) % self->nranks;
-    int *expected = malloc(6 * count * sizeof(int)), *found = malloc(6 * count * sizeof(int));
+    int *expected = malloc(6 * count * sizeof(int)), *found = calloc(6 * count, sizeof(int));
     int *ints = on_gpu ? gpu_allocate(6 * count * sizeof(int)) : found;
-    for (size_t i = 0; i < 6 * count; i++) {
-        found[i] = i < 2 * count ? (int)i * 10 + self->rank : 0;
-        expected[i] = (int)(i % (2 * count)) * 10 + (i < 4 * count ? self->rank : previous);
+    for (size_t i = 0; i < 2 * count; i++) {
+        found[i] = expected[i] = expected[2 * count + i] = (int)i * 10 + self->rank;
+        expected[4 * count + i] = (int)i * 10 + previous;
     }
     if (on_gpu)
         gpu_copy(ints, found, 6 * count * sizeof(int));
