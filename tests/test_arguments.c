@@ -165,7 +165,6 @@ static void ask_badly(struct rank *self) {
     assert_invalid(ncclMemFree(memory), "freed already");
     assert_invalid(ncclCommRegister(self->comm, NULL, 1, &memory), "buff is null");
     assert_invalid(ncclCommRegister(self->comm, &number, 1, NULL), "handle");
-    assert_invalid(ncclCommWindowRegister(self->comm, &number, 1, &(ncclWindow_t){0}, 4), "winFlags 0x4");
     assert_error(ncclCommDeregister(self->comm, &number), ncclInvalidUsage, "is not registered");
     assert_ok(ncclCommDeregister(self->comm, NULL));
     assert_ok(ncclMemFree(NULL));

@@ -1,6 +1,7 @@
 /* What the compiler has made of the kernels for AMD's GPUs. */
 #include "core/util/terms.h"
 #include "kernels/hip/images.h"
+#include "kernels/hip/kernels.h"
 #include "tests/support/command.h"
 #include "tests/support/gpu.h"
 
@@ -9,7 +10,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { KERNELS = 5, MOST_REGISTERS = 128, MOST_ARGUMENT_BYTES = 128, MOST_INSTRUCTIONS = 300, MOST_BARRIERS = 2 };
+enum {
+    KERNELS = TUTTI_GPU_KERNEL_COUNT,
+    MOST_REGISTERS = 128,
+    MOST_ARGUMENT_BYTES = 128,
+    MOST_INSTRUCTIONS = 300,
+    MOST_BARRIERS = 2
+};
 
 static const char *const small_kernels[] = {"tutti_one_shot", "tutti_two_shot", "tutti_all_gather"};
 

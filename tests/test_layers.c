@@ -8,10 +8,10 @@
 static const struct layer {
     const char *folder;
     int level;
-} layers[] = {{"core/util/", 0},      {"core/bootstrap/", 1}, {"core/topo/", 2},    {"core/plan/", 3},
-              {"core/mem/", 4},       {"core/transport/", 5}, {"core/backend/", 6}, {"core/host/", 7},
-              {"core/gpu/", 7},       {"core/sched/", 8},     {"core/comm/", 9},    {"core/ras/", 10},
-              {"core/launcher/", 11}, {"core/api/", 12}};
+} layers[] = {{"core/util/", 0}, {"core/bootstrap/", 1}, {"core/topo/", 2},    {"core/plan/", 3},
+              {"core/mem/", 4},  {"core/transport/", 5}, {"core/backend/", 6}, {"core/rma/", 7},
+              {"core/host/", 8}, {"core/gpu/", 8},       {"core/sched/", 9},   {"core/comm/", 10},
+              {"core/ras/", 11}, {"core/launcher/", 12}, {"core/api/", 13}};
 
 static bool is_under(const char *path, const char *folder) {
     return strncmp(path, folder, strlen(folder)) == 0;

@@ -3,6 +3,7 @@
 #include "core/gpu/gpu.h"
 #include "kernels/hip/images.h"
 #include "tests/support/fences.h"
+#include "tests/support/puts.h"
 #include "tests/support/trial.h"
 
 #include <stdatomic.h>
@@ -384,6 +385,14 @@ static void lose_the_peer(struct rank *self) {
     assert_error(await_gpu(self->comm), ncclRemoteError, "rank 1 (");
 }
 
+static void put_around(struct rank *self) {
+    struct test_window window;
+    assert_ok(open_test_window(&window, self->comm, (size_t)2 * TUTTI_GPU_LETTER_BYTES));
+    for (uint64_t round = 0; round < 3; round++)
+        assert_ok(try_puts(&window, test_seed() + round));
+    free_test_window(&window);
+}
+
 static void the_kernels_other_paths_pass(void **state) {
     const char *gpudirect = format_text(NETWORK " NCCL_NET_PLUGIN=%s NCCL_NET=Direct NCCL_NET_GDR_LEVEL=SYS",
                                         built_path("tests/librccl-net-direct.so"));
@@ -404,6 +413,7 @@ static void the_kernels_other_paths_pass(void **state) {
         {chain_sums_in_a_group, NETWORK, .nranks = 2},
         {contend_for_connections, UNORDERED, .nranks = 2},
         {outlive_a_lease, "SIM_HIP_MINOR=2", .nranks = 2},
+        {put_around, .nranks = 2},
         {lose_the_peer, .nranks = 2},
         {lose_the_peer, NETWORK, .nranks = 2},
     };
@@ -436,6 +446,7 @@ static const struct need fence_needs[] = {
     {"fail", "is missing from", {differ_in_count, .nranks = 2}},
     {"begin_job", WRONG_VALUE, {contend_for_the_proxy, UNORDERED " " NETWORK, .nranks = 2}},
     {"end_job", ENDED_TOO_EARLY, {send_without_handoffs, NETWORK, .nranks = 3}},
+    {"count_letter", WRONG_VALUE, {put_around, PINNED, .nranks = 2}},
     {"take_lease", READ_WITHOUT_LEASE, {revoke_leases, .nranks = 1}},
     {0},
 };

@@ -5,6 +5,7 @@
 #include "tests/support/forked.h"
 #include "tests/support/gpu.h"
 #include "tests/support/isolation.h"
+#include "tests/support/puts.h"
 #include "tests/support/random.h"
 #include "tests/support/trial.h"
 
@@ -45,7 +46,7 @@ static struct round {
     struct network_pair pair;
     _Atomic double struck_at, slowest;
     atomic_int pids[MOST_RANKS], ready, recovering, over, aborted;
-    atomic_long calls, replays;
+    atomic_long calls, replays, puts;
 } * now;
 
 static bool kills(void) {
@@ -167,7 +168,9 @@ static ncclResult_t make_traffic(ncclComm_t comm, bool ends) {
     uint64_t state = now->seed;
     struct graph graph = {0};
     int nranks = 0;
-    ncclResult_t result = ncclCommCount(comm, &nranks);
+    struct test_window window;
+    assert_ok(ncclCommCount(comm, &nranks));
+    ncclResult_t result = open_test_window(&window, comm, now->mishap == LOSS ? LARGEST_UNDER_LOSS : LARGEST);
     for (int over = 0; !result && !(over && ends); now->calls++) {
         struct trial_form form = draw_trial(&state, nranks, now->mishap == LOSS ? LARGEST_UNDER_LOSS : LARGEST);
         form.exact = true;
@@ -175,8 +178,11 @@ static ncclResult_t make_traffic(ncclComm_t comm, bool ends) {
         result = ncclAllReduce(&over, &over, 1, ncclInt32, ncclMin, comm, NULL);
         if (!result && on_gpu && random_below(&state, 2))
             result = replay(&graph, comm, nranks);
+        if (!result && random_below(&state, 2))
+            now->puts += !(result = try_puts(&window, random_bits(&state)));
         result = result ?: try_trial(&form, comm);
     }
+    free_test_window(&window);
     if (graph.handle) {
         hip(hipGraphDestroy, graph.handle);
         hip(hipFree, graph.ones);
@@ -291,7 +297,7 @@ static void no_mishap_brings_a_hang_a_wrong_result_or_a_leak(void **state) {
     int rounds = wanted ? (int)strtol(wanted, NULL, 10) : 10, counts[MISHAPS] = {0};
     uint64_t chance = test_seed();
     double slowest[MISHAPS] = {0};
-    long calls = 0, replays = 0;
+    long calls = 0, replays = 0, puts = 0;
     require_packet_filter();
     use_simulator("hip6");
     setenv("NCCL_MAX_CTAS", "2", 1);
@@ -313,10 +319,12 @@ static void no_mishap_brings_a_hang_a_wrong_result_or_a_leak(void **state) {
         counts[now->mishap]++;
         calls += now->calls;
         replays += now->replays;
+        puts += now->puts;
         slowest[now->mishap] = now->slowest > slowest[now->mishap] ? now->slowest : slowest[now->mishap];
     }
     network_pair_destroy(&now->pair);
-    print_message("%d rounds, with %ld checked calls and %ld graph replays\n", rounds, calls, replays);
+    print_message("%d rounds, with %ld checked calls, %ld graph replays and %ld rounds of puts\n", rounds, calls,
+                  replays, puts);
     for (int mishap = 0; mishap < MISHAPS; mishap++)
         print_message(slowest[mishap] ? "%d %s, the slowest end in %.3f s\n" : "%d %s\n", counts[mishap],
                       mishap_names[mishap], slowest[mishap]);

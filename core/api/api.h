@@ -20,15 +20,25 @@ static inline ncclResult_t tutti_check_type(const char *function, ncclDataType_t
                       ncclNumTypes - 1);
 }
 
+static inline ncclResult_t tutti_check_rank(const char *function, const char *name, int rank, ncclComm_t comm) {
+    if (rank >= 0 && rank < comm->nranks)
+        return ncclSuccess;
+    return TUTTI_FAIL(ncclInvalidArgument, "%s: %s %d is not one of the ranks 0 to %d", function, name, rank,
+                      comm->nranks - 1);
+}
+
+/* Returns null unless the handle is that of a window of `comm`, or of any communicator if that is null. */
+struct tutti_window *tutti_check_window(const char *function, ncclComm_t comm, ncclWindow_t handle);
+
 /* Checks the communicator, numbers a collective, and checks the type. */
 static inline ncclResult_t tutti_check_call(const char *function, ncclComm_t comm, hipStream_t stream,
                                             struct tutti_operation *operation) {
-    ncclResult_t result = operation->call.collective == TUTTI_SEND_RECV ? tutti_comm_check_ready(comm, function)
-                                                                        : tutti_comm_check_collective(comm, function);
+    ncclResult_t result = !tutti_is_collective(operation) ? tutti_comm_check_ready(comm, function)
+                                                          : tutti_comm_check_collective(comm, function);
     if (result)
         return result;
     /* A call that is rejected keeps its number, so that the peers' call cannot be paired with this rank's next. */
-    if (operation->call.collective != TUTTI_SEND_RECV)
+    if (tutti_is_collective(operation))
         operation->sequence = tutti_comm_next_sequence(comm);
     operation->stream = stream;
     return tutti_check_type(function, operation->call.type);

@@ -72,13 +72,6 @@ static ncclResult_t check_buffers(const char *function, ncclComm_t comm, struct 
     return tutti_place_call(function, comm, operation);
 }
 
-static ncclResult_t check_rank(const char *function, const char *name, int rank, ncclComm_t comm) {
-    if (rank >= 0 && rank < comm->nranks)
-        return ncclSuccess;
-    return TUTTI_FAIL(ncclInvalidArgument, "%s: %s %d is not one of the ranks 0 to %d", function, name, rank,
-                      comm->nranks - 1);
-}
-
 /* Makes a created operator into TUTTI_PRE_MUL_SUM and its scalar. */
 static ncclResult_t resolve_operator(const char *function, ncclComm_t comm, struct tutti_operation *operation) {
     const struct tutti_operator *sum = tutti_operator_find(function, comm, operation->call.op);
@@ -97,7 +90,7 @@ ncclResult_t tutti_submit_collective(const char *function, struct tutti_operatio
                                      hipStream_t stream, const ncclCollConfig_t *config) {
     ncclResult_t result = tutti_check_call(function, comm, stream, operation);
     if (!result)
-        result = check_rank(function, "root", operation->call.root, comm);
+        result = tutti_check_rank(function, "root", operation->call.root, comm);
     if (!result && (unsigned)operation->call.op >= ncclNumOps)
         result = resolve_operator(function, comm, operation);
     if (!result)
@@ -195,7 +188,7 @@ static ncclResult_t submit_message(const char *function, struct tutti_operation 
     struct tutti_extent extent;
     ncclResult_t result = tutti_check_call(function, comm, stream, operation);
     if (!result)
-        result = check_rank(function, "peer", operation->peer, comm);
+        result = tutti_check_rank(function, "peer", operation->peer, comm);
     if (!result)
         result = tutti_check_buffer(function, operation->sends ? "sendbuff" : "recvbuff",
                                     operation->sends ? operation->input : operation->output, operation->call.count, 1,

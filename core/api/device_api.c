@@ -19,8 +19,8 @@ ncclResult_t pncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *pro
                                       .nRanks = comm->nranks,
                                       .cudaDev = comm->device,
                                       .nvmlDev = comm->device,
-                                      .nLsaTeams = comm->topology.hosts.count,
-                                      .hostRmaSupport = comm->options.rma_contexts && comm->options.rma_signals,
+                                      .nLsaTeams = pncclTeamRail(comm).nRanks,
+                                      .hostRmaSupport = true,
                                       .commHash = comm->id};
     memcpy(props, &all, tutti_min(all.size, sizeof all));
     return ncclSuccess;

@@ -1,4 +1,4 @@
-/* The calls for buffers, registrations and reduction operators. An ncclWindow_t is only a registration. */
+/* The calls for buffers, registrations and reduction operators. */
 #include "core/comm/resources.h"
 
 #include "core/api/api.h"
@@ -19,7 +19,8 @@ ncclResult_t pncclMemFree(void *ptr) {
 }
 TUTTI_EXPORT(ncclMemFree);
 
-static ncclResult_t register_buffer(const char *function, ncclComm_t comm, void *buff, size_t size, void **handle) {
+ncclResult_t pncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle) {
+    static const char function[] = "ncclCommRegister";
     ncclResult_t result = tutti_comm_check_handle(comm, function);
     if (result || (result = tutti_check_pointer(handle, function, "the place for the handle")) ||
         (result = tutti_health_report(&comm->health)) ||
@@ -28,40 +29,15 @@ static ncclResult_t register_buffer(const char *function, ncclComm_t comm, void 
     *handle = NULL;
     return size ? tutti_comm_register(comm, buff, size, handle) : ncclSuccess;
 }
-
-static ncclResult_t deregister_buffer(const char *function, ncclComm_t comm, void *handle) {
-    ncclResult_t result = tutti_comm_check_handle(comm, function);
-    if (result || !handle || tutti_comm_deregister(comm, handle))
-        return result;
-    return TUTTI_FAIL(ncclInvalidUsage, "%s: %p is not registered with this communicator", function, handle);
-}
-
-ncclResult_t pncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle) {
-    return register_buffer("ncclCommRegister", comm, buff, size, handle);
-}
 TUTTI_EXPORT(ncclCommRegister);
 
 ncclResult_t pncclCommDeregister(ncclComm_t comm, void *handle) {
-    return deregister_buffer("ncclCommDeregister", comm, handle);
+    ncclResult_t result = tutti_comm_check_handle(comm, "ncclCommDeregister");
+    if (result || !handle || tutti_comm_deregister(comm, handle))
+        return result;
+    return TUTTI_FAIL(ncclInvalidUsage, "ncclCommDeregister: %p is not registered with this communicator", handle);
 }
 TUTTI_EXPORT(ncclCommDeregister);
-
-ncclResult_t pncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags) {
-    void *handle = NULL;
-    if (winFlags & ~NCCL_WIN_COLL_SYMMETRIC)
-        return TUTTI_FAIL(ncclInvalidArgument, "ncclCommWindowRegister: winFlags %#x has unknown bits",
-                          (unsigned)winFlags);
-    ncclResult_t result = register_buffer("ncclCommWindowRegister", comm, buff, size, win ? &handle : NULL);
-    if (!result)
-        *win = handle;
-    return result;
-}
-TUTTI_EXPORT(ncclCommWindowRegister);
-
-ncclResult_t pncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
-    return deregister_buffer("ncclCommWindowDeregister", comm, win);
-}
-TUTTI_EXPORT(ncclCommWindowDeregister);
 
 ncclResult_t pncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t datatype,
                                        ncclScalarResidence_t residence, ncclComm_t comm) {

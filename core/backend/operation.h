@@ -62,11 +62,11 @@ struct tutti_batch {
 };
 
 static inline bool tutti_is_collective(const struct tutti_operation *operation) {
-    return operation->call.collective != TUTTI_SEND_RECV;
+    return !tutti_has_peer(operation->call.collective);
 }
 
 static inline bool tutti_is_with_self(const struct tutti_operation *operation, int own_rank) {
-    return !tutti_is_collective(operation) && operation->peer == own_rank;
+    return operation->call.collective == TUTTI_SEND_RECV && operation->peer == own_rank;
 }
 
 static inline size_t tutti_count_bytes(const struct tutti_operation *operation) {

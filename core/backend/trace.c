@@ -85,7 +85,7 @@ static void write_event(FILE *file, const struct tutti_trace *trace, const struc
             tutti_signature_name(&event->call.signature), trace->oob->rank + 1, trace->track, start / 1000,
             (int)(start % 1000), length / 1000, (int)(length % 1000));
     tutti_signature_write_json(file, &event->call.signature);
-    if (event->call.signature.collective == TUTTI_SEND_RECV)
+    if (tutti_has_peer(event->call.signature.collective))
         fprintf(file, ", \"%s\": %d", event->call.sends ? "to" : "from", event->call.peer);
     fprintf(file, ", \"result\": %d}}", (int)event->result);
 }

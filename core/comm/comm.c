@@ -74,7 +74,11 @@ static ncclResult_t equip(ncclComm_t comm, int device) {
     ncclResult_t result = tutti_host_backend.create(&comm->context, -1, 0, &comm->host);
     if (!result)
         result = comm->options.ras->attach(comm);
-    return result ? result : tutti_gpu_backend.create(&comm->context, device, comm->options.max_ctas, &comm->gpu);
+    if (!result)
+        result = tutti_gpu_backend.create(&comm->context, device, comm->options.max_ctas, &comm->gpu);
+    return result ? result
+                  : tutti_rma_create(&comm->context, comm->options.rma_contexts, comm->options.rma_signals, comm->gpu,
+                                     tutti_gpu_rma, &comm->rma);
 }
 
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created) {

@@ -8,6 +8,7 @@
 
 #include "core/comm/deferral.h"
 #include "core/comm/options.h"
+#include "core/rma/rma.h"
 #include "core/sched/host_queue.h"
 
 #define TUTTI_COMM_MAGIC 0x6d6f436974747554
@@ -18,10 +19,11 @@ struct ncclComm {
     int device;       /* -1 for none */
     unsigned fork_depth;
     struct tutti_backend *host, *gpu; /* the second is null without a GPU */
-    _Atomic uint32_t sequence;        /* of the last collective called */
-    atomic_int pending;               /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
-    atomic_int references;            /* the program's handle, and each group or request that names it */
-    atomic_int keepers;               /* threads that keep it open */
+    struct tutti_rma *rma;
+    _Atomic uint32_t sequence; /* of the last collective called */
+    atomic_int pending;        /* groups that run in the background. They lower it under TUTTI_LOCK_PENDING. */
+    atomic_int references;     /* the program's handle, and each group or request that names it */
+    atomic_int keepers;        /* threads that keep it open */
     atomic_bool revoked;
     atomic_bool death_reported;     /* the program has been told of a dead rank, so further calls fail */
     atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */

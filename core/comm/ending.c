@@ -107,6 +107,7 @@ static void close_comm(ncclComm_t comm) {
         tutti_backoff_wait(&backoff, true);
     comm->magic = 0;
     tutti_host_queue_stop(&comm->queue);
+    tutti_rma_stop(comm->rma);
     TUTTI_ON_GPU(comm, stop);
     tutti_control_stop(&comm->control);
     if (comm->control.aborts)
@@ -189,6 +190,8 @@ void tutti_comm_unref(ncclComm_t comm) {
     TUTTI_ON_GPU(comm, free);
     if (comm->host)
         comm->host->table->free(comm->host);
+    if (comm->rma)
+        comm->rma->backend.table->free(&comm->rma->backend);
     tutti_topology_free(&comm->topology);
     tutti_topology_free(&comm->gpu_topology);
     tdestroy(comm->operators, free);

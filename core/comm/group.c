@@ -192,8 +192,9 @@ double tutti_group_simulate(struct tutti_group *group) {
     double time = 0;
     TUTTI_FOR_EACH (operation, &group->batch.operations, in_batch) {
         const struct tutti_plan_cache *plans = &operation->backend->plans;
-        time += tutti_plan_cost(&operation->call, &plans->topology,
-                                tutti_plan_choose(&operation->call, &plans->topology, &plans->policy));
+        if (!tutti_is_one_sided(operation->call.collective))
+            time += tutti_plan_cost(&operation->call, &plans->topology,
+                                    tutti_plan_choose(&operation->call, &plans->topology, &plans->policy));
     }
     TUTTI_FOR_EACH (member, &group->members, node)
         if (member->first_sequence)

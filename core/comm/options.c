@@ -86,9 +86,8 @@ ncclResult_t tutti_options_read(const ncclConfig_t *given, struct tutti_options 
     options->traffic_class = given_or(config.trafficClass, NCCL_NET_TRAFFIC_CLASS_UNDEF);
     options->max_ctas = given_or(config.maxCTAs, 0);
     options->forgoes_graph_mixing = config.graphUsageMode == 0 || config.graphUsageMode == 1;
-    options->rma_contexts = given_or(config.numRmaCtx, 1);
-    options->rma_signals = given_or(config.numRmaSig, 1);
-    options->rma_eager = config.rmaEagerInit == 1;
+    options->rma_contexts = config.numRmaCtx > 0 ? config.numRmaCtx : 1;
+    options->rma_signals = config.numRmaSig > 0 ? config.numRmaSig : 1;
     snprintf(options->net_name, sizeof options->net_name, "%s", config.netName ? config.netName : "");
     snprintf(options->comm_name, sizeof options->comm_name, "%s", config.commName ? config.commName : "");
     return ncclSuccess;

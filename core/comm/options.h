@@ -31,9 +31,8 @@ struct tutti_options {
     int max_ctas; /* 0 if not given */
     int timeout;  /* -1 if not given */
     bool host_only, always_blocks;
-    bool forgoes_graph_mixing;     /* the program has promised not to mix graphs with other calls */
-    int rma_contexts, rma_signals; /* for one-sided calls; either may be 0 */
-    bool rma_eager;
+    bool forgoes_graph_mixing;        /* the program has promised not to mix graphs with other calls */
+    int rma_contexts, rma_signals;    /* for one-sided calls */
     char net_name[64], comm_name[64]; /* empty if not given */
 };
 

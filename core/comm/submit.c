@@ -17,8 +17,9 @@ ncclResult_t tutti_place_call(const char *function, ncclComm_t comm, struct tutt
                           "%s: the stream must be null, since the communicator has no GPU. NCCL_DEBUG=INFO shows why",
                           function);
     operation->backend = comm->host;
-    operation->skipped =
-        comm->skips_empty_calls && !operation->call.count && operation->call.collective != TUTTI_ALL_TO_ALL_V;
+    operation->skipped = comm->skips_empty_calls && !operation->call.count &&
+                         operation->call.collective != TUTTI_ALL_TO_ALL_V &&
+                         !tutti_is_one_sided(operation->call.collective);
     return operation->skipped ? ncclSuccess : TUTTI_ON_GPU(comm, place, function, operation);
 }
 

@@ -165,6 +165,7 @@ static void close_backend(struct tutti_backend *backend) {
 
 static void free_backend(struct tutti_backend *backend) {
     struct tutti_gpu *gpu = (struct tutti_gpu *)backend;
+    tutti_gpu_one_sided_free(gpu->one_sided);
     tutti_launch_order_free(&gpu->order);
     tutti_program_cache_free(&gpu->programs);
     tutti_gpu_connections_free(gpu);
@@ -229,7 +230,7 @@ static ncclResult_t place(struct tutti_backend *backend, const char *function, s
         result = reach(gpu, function, &buffers[i]);
     if (result == ncclUnhandledCudaError) /* the call is valid, so the peers are waiting for it */
         tutti_health_escalate(gpu->health, result);
-    if (!result)
+    if (!result && !tutti_is_one_sided(operation->call.collective))
         gpu->last_call_on_gpu = operation->on_gpu;
     if (operation->on_gpu) {
         operation->backend = backend;

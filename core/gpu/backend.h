@@ -4,7 +4,9 @@
 #define TUTTI_GPU_BACKEND_H
 
 #include "core/backend/backend.h"
+#include "core/rma/device.h"
 
 extern const struct tutti_backend_table tutti_gpu_backend;
+extern const struct tutti_rma_device_table *const tutti_gpu_rma; /* null in libtutti-host.a */
 
 #endif

@@ -11,6 +11,7 @@
 #include "core/gpu/gpudirect.h"
 #include "core/gpu/job.h"
 #include "core/gpu/launch.h"
+#include "core/gpu/one_sided.h"
 #include "core/gpu/program.h"
 #include "core/gpu/program_cache.h"
 #include "core/gpu/proxy.h"
@@ -51,6 +52,7 @@ struct tutti_gpu {
     struct tutti_gpu_suspension suspension;
     struct tutti_ipc_thread *ipc_thread;
     struct tutti_proxy *proxy;
+    struct tutti_gpu_one_sided *_Atomic one_sided; /* null until it is needed */
 };
 
 enum {

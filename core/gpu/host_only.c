@@ -35,3 +35,4 @@ static ncclResult_t place(struct tutti_backend *backend, const char *function, s
 }
 
 const struct tutti_backend_table tutti_gpu_backend = {.create = create, .free = free_backend, .place = place};
+const struct tutti_rma_device_table *const tutti_gpu_rma = NULL;

@@ -1,5 +1,6 @@
 #include "core/gpu/ipc_thread.h"
 
+#include "core/gpu/exit.h"
 #include "core/gpu/gpu.h"
 #include "core/util/backoff.h"
 #include "plugins/common/descriptor.h"
@@ -15,11 +16,14 @@ struct request {
     struct tutti_fd_socket *fd_socket;
     bool is_errand; /* which has only the next member */
     void (*then)(struct tutti_resources *resources);
+    hipFunction_t kernel; /* if it is set, the request is to launch that */
+    struct tutti_gpu_wait_signal arguments;
 };
 
 struct tutti_ipc_thread {
     struct tutti_resources *resources;
-    struct tutti_imports imports; /* the thread's own */
+    struct tutti_imports imports; /* this and the next are the thread's own */
+    hipStream_t stream;
     atomic_bool awaits_peers;
     atomic_bool has_errand; /* clearing it publishes the next */
     hipError_t errand_error;
@@ -63,6 +67,23 @@ static void run_errand(struct tutti_ipc_thread *ipc, const struct request *reque
     ipc->has_errand = false;
 }
 
+/* Once the process exits, the runtime may be gone. */
+static void land(struct tutti_ipc_thread *ipc, struct request *request) {
+    if (tutti_exit_time())
+        return;
+    ncclResult_t result =
+        ipc->stream ? ncclSuccess : TUTTI_GPU_CALL(create_stream, &ipc->stream, TUTTI_GPU_STREAM_NON_BLOCKING);
+    if (!result)
+        result =
+            tutti_runtime_check(tutti_runtime_launch(&(struct tutti_dispatch){
+                                    request->kernel, 1, request->arguments.threads, ipc->stream, &request->arguments}),
+                                tutti_runtime.names.launch);
+    pthread_mutex_lock(&ipc->lock);
+    if (result && ipc->oob)
+        tutti_health_escalate(ipc->oob->health, result);
+    pthread_mutex_unlock(&ipc->lock);
+}
+
 /* Waits for the next request. Returns null once the thread is dismissed and the queue is empty. */
 static struct request *take_request(struct tutti_ipc_thread *ipc) {
     pthread_mutex_lock(&ipc->lock);
@@ -100,11 +121,15 @@ static void *serve(void *argument) {
     for (struct request *request; (request = take_request(ipc)); free(request)) {
         if (request->is_errand)
             run_errand(ipc, request);
+        else if (entered && request->kernel)
+            land(ipc, request);
         else if (entered && request->note.action == TUTTI_IPC_UNMAP)
             tutti_imports_remove(&ipc->imports, request->rank, request->note.id);
         else if (entered)
             map(ipc, request);
     }
+    if (ipc->stream)
+        TUTTI_GPU_TRY(destroy_stream, ipc->stream);
     tutti_resources_free_unshared(ipc->resources);
     tutti_imports_clear(&ipc->imports);
     if (entered)
@@ -163,6 +188,11 @@ ncclResult_t tutti_ipc_thread_await_device(struct tutti_ipc_thread *ipc, struct 
         tutti_backoff_wait(&backoff, true);
     ncclResult_t result = tutti_health_report(health);
     return result ? result : tutti_runtime_check(ipc->errand_error, tutti_runtime.names.await_device);
+}
+
+bool tutti_ipc_thread_land(struct tutti_ipc_thread *ipc, hipFunction_t kernel,
+                           const struct tutti_gpu_wait_signal *arguments) {
+    return enqueue(ipc, &(struct request){.kernel = kernel, .arguments = *arguments});
 }
 
 void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc) {

@@ -1,4 +1,5 @@
-/* The IPC thread maps and unmaps peers' buffers, and frees the communicator's GPU resources.
+/* The IPC thread maps and unmaps peers' buffers, launches the kernel that lands puts, and frees the communicator's GPU
+ * resources.
  *
  * Unmapping and freeing wait for every kernel on the device, and one of those may be stuck in another communicator.
  * Also, memory that a peer has mapped is freed only when the peer has unmapped it. So nothing waits long for the IPC
@@ -7,6 +8,7 @@
 #define TUTTI_GPU_IPC_THREAD_H
 
 #include "core/gpu/exports.h"
+#include "kernels/hip/mailboxes.h"
 
 struct tutti_ipc_thread;
 
@@ -20,6 +22,9 @@ void tutti_ipc_thread_add(struct tutti_ipc_thread *ipc, int from, const struct t
  * communicator fails, and it must then leave the resources alone. */
 ncclResult_t tutti_ipc_thread_await_device(struct tutti_ipc_thread *ipc, struct tutti_health *health,
                                            void (*then)(struct tutti_resources *resources));
+/* Queues a launch that lands the inbox's letters, on a stream of the thread's own. Returns false if memory ran out. */
+bool tutti_ipc_thread_land(struct tutti_ipc_thread *ipc, hipFunction_t kernel,
+                           const struct tutti_gpu_wait_signal *arguments);
 /* The first stops the thread's use of the out-of-band network and the socket. The second tells it to free the resources
  * and end, waits briefly for that, and gives up the caller's reference. */
 void tutti_ipc_thread_silence(struct tutti_ipc_thread *ipc);

@@ -24,7 +24,7 @@ struct launch {
     uint64_t capture;
     hipGraph_t graph;  /* or null */
     bool is_on_device; /* the device is known to be current */
-    bool is_small;
+    bool is_small;     /* the kernel is not the interpreter, and takes no ticket */
 };
 
 struct capture {
@@ -302,6 +302,23 @@ static ncclResult_t launch_interpreter(const struct launch *launch) {
                                                               blocks, arguments.threads, .arguments = &arguments});
 }
 
+static ncclResult_t note_capture(struct launch *launch) {
+    struct capture capture;
+    ncclResult_t result = inspect(launch->stream, &capture);
+    launch->capture = capture.number;
+    launch->graph = capture.number ? capture.graph : NULL;
+    return result;
+}
+
+ncclResult_t tutti_gpu_launch_alone(struct tutti_gpu *gpu, struct tutti_dispatch dispatch) {
+    struct tutti_gpu_list joint = TAILQ_HEAD_INITIALIZER(joint);
+    struct launch launch = {&joint, gpu, dispatch.stream, .is_on_device = true, .is_small = true};
+    TAILQ_INSERT_TAIL(&joint, gpu, submission.in_launch);
+    TAILQ_INIT(&gpu->submission.operations);
+    ncclResult_t result = note_capture(&launch);
+    return result ? result : dispatch_in_order(&launch, dispatch);
+}
+
 /* Returns null unless the launch has just one operation. */
 static const struct tutti_operation *find_only_operation(const struct launch *launch) {
     const struct tutti_operation *operation = TAILQ_FIRST(&launch->first->submission.operations);
@@ -315,12 +332,9 @@ static ncclResult_t launch_on_stream(struct launch *launch) {
     const struct tutti_operation *only = find_only_operation(launch);
     struct tutti_gpu_small_call call;
     struct tutti_dispatch small;
-    struct capture capture;
-    ncclResult_t result = inspect(launch->stream, &capture);
+    ncclResult_t result = note_capture(launch);
     if (result)
         return result;
-    launch->capture = capture.number;
-    launch->graph = capture.number ? capture.graph : NULL;
     launch->is_small = only && tutti_small_call_encode(first, only, &call, &small);
     if (launch->is_small && !launch->capture)
         return dispatch_in_order(launch, small);

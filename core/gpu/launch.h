@@ -27,6 +27,8 @@ struct tutti_launch_order {
 ncclResult_t tutti_launch_order_init(struct tutti_gpu *gpu);
 void tutti_launch_order_free(struct tutti_launch_order *order);
 ncclResult_t tutti_gpu_launch(struct tutti_gpu_list *joint);
+/* Launches a kernel of the caller's own, between submissions. The device must be current. */
+ncclResult_t tutti_gpu_launch_alone(struct tutti_gpu *gpu, struct tutti_dispatch dispatch);
 /* Sets *number to the id of the stream's capture plus one, or to 0 if the stream is not being captured. */
 ncclResult_t tutti_gpu_find_capture(hipStream_t stream, uint64_t *number);
 /* Arranges for `size` bytes at `to` to be zeroed, and then to start with `given`, ahead of the next launch. The struct

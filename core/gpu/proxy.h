@@ -22,5 +22,7 @@ void tutti_proxy_stop(struct tutti_gpu *gpu);
 /* Turns the kernels' reports into waits in the call log, or into a failure (reports.c). Returns the time at which the
  * longest wait began, or TUTTI_NEVER. */
 int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu);
+/* Lists a kernel's wait if it has become long, and its peer is not listed yet. */
+void tutti_gpu_add_long_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since);
 
 #endif

@@ -36,7 +36,9 @@ static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutt
     return reports > wait->reports_at_goodbye + REPORTS_TO_BE_SURE;
 }
 
-static void add_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
+void tutti_gpu_add_long_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
+    if (tutti_now() - since < LONG_WAIT)
+        return;
     for (int i = 0; i < tutti_waits_listed(waits); i++)
         if (waits->entries[i].peer == entry.peer && waits->entries[i].sends == entry.sends)
             return;
@@ -66,8 +68,9 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
         wait->reports_at_goodbye = 0;
     } else if (has_peer_closed(conn, wait, reports)) {
         tutti_peer_fail_for_leaving(conn->peer, &call);
-    } else if (tutti_now() - wait->since >= LONG_WAIT) {
-        add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(call), rank, index % 2}, wait->since);
+    } else {
+        tutti_gpu_add_long_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(call), rank, index % 2},
+                                wait->since);
     }
 }
 
@@ -78,9 +81,10 @@ static void read_connection(struct tutti_gpu *gpu, struct tutti_gpu_connection *
         read_watch(gpu, conn, index, stopped, waits);
     for (int sends = 0; sends < 2 && conn->network; sends++) {
         const struct tutti_gpu_wait *wait = &conn->network->waits[sends];
-        if (wait->since && tutti_now() - wait->since >= LONG_WAIT)
-            add_wait(waits, (struct tutti_call_entry){tutti_signature_of_call(wait->call), conn->peer->rank, sends},
-                     wait->since);
+        if (wait->since)
+            tutti_gpu_add_long_wait(
+                waits, (struct tutti_call_entry){tutti_signature_of_call(wait->call), conn->peer->rank, sends},
+                wait->since);
     }
 }
 
@@ -89,6 +93,8 @@ int64_t tutti_gpu_read_reports(struct tutti_gpu *gpu) {
     bool stopped = tutti_gpu_load(&gpu->kernel.status->stop);
     for (int i = 0, count = gpu->connections.open_count; i < count; i++)
         read_connection(gpu, gpu->connections.open[i], stopped, &waits);
+    if (gpu->one_sided)
+        tutti_mailboxes_read_reports(gpu->one_sided, stopped, &waits);
     if (stopped)
         tutti_health_fail(gpu->health, ncclInternalError, "a kernel gave up, and did not say why");
     tutti_gpu_watch_for_replay(gpu);

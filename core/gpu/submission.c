@@ -34,7 +34,7 @@ static void begin(struct tutti_gpu *leader, const struct tutti_batch *batch) {
     leader->submission.has_colocated = leader->submission.is_prepared = leader->submission.is_launching = false;
     TUTTI_FOR_EACH (operation, &batch->operations, in_batch) {
         struct tutti_gpu *gpu = (struct tutti_gpu *)operation->backend;
-        if (!operation->on_gpu || operation->finished)
+        if (operation->backend->table != leader->backend.table || operation->finished)
             continue;
         if (!gpu->submission.leader) {
             gpu->submission.leader = leader;
@@ -119,9 +119,7 @@ static void check_captures(const struct tutti_gpu *leader) {
         if (result)
             tutti_health_escalate(gpu->health, result);
         else if (capture != gpu->submission.capture)
-            tutti_health_fail(gpu->health, ncclInvalidUsage,
-                              "a stream's capture began or ended while a call on it was in progress. Poll "
-                              "ncclCommGetAsyncError first");
+            tutti_health_fail(gpu->health, ncclInvalidUsage, TUTTI_CAPTURE_CHANGED);
     }
 }
 

@@ -6,6 +6,9 @@
 
 #include "core/backend/backend.h"
 
+#define TUTTI_CAPTURE_CHANGED                                                                                          \
+    "a stream's capture began or ended while a call on it was in progress. Poll ncclCommGetAsyncError first"
+
 TAILQ_HEAD(tutti_gpu_list, tutti_gpu);
 
 /* A rank's part in a submission. It belongs to the thread that runs calls. While the rank is `pending` (colocated.h), a

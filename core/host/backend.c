@@ -119,7 +119,7 @@ static void list_waits(struct tutti_operation *operation, struct tutti_waits *wa
 static void abandon(struct tutti_backend *backend) {
     struct tutti_executor *executor = (struct tutti_executor *)backend;
     if (!executor->is_abandoned)
-        tutti_peers_abandon(executor->peers);
+        tutti_peers_abandon(executor->peers, TUTTI_HOST_ENGINE);
     executor->is_abandoned = true;
 }
 

@@ -58,7 +58,7 @@ static bool was_missed(const struct tutti_departure_report *bound, const struct 
     bool needs_all =
         call->count && !tutti_has_root((enum tutti_collective)call->collective) && call->collective <= TUTTI_ALL_TO_ALL;
     return bound->how && is_after(call->sequence, bound->last_collective) &&
-           (bound->how == TUTTI_DIED ? needs_all : call->collective != TUTTI_SEND_RECV);
+           (bound->how == TUTTI_DIED ? needs_all : !tutti_has_peer(call->collective));
 }
 
 static bool is_at_work(ncclComm_t comm) {

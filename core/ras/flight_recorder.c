@@ -23,7 +23,7 @@ struct dump {
 static void write_entry(FILE *file, const struct tutti_call_entry *entry, bool is_first, bool has_peer) {
     fputs(is_first ? "{" : ", {", file);
     tutti_signature_write_json(file, &entry->signature);
-    if (has_peer || entry->signature.collective == TUTTI_SEND_RECV)
+    if (has_peer || tutti_has_peer(entry->signature.collective))
         fprintf(file, ", \"%s\": %d", entry->sends ? "to" : "from", entry->peer);
     fputc('}', file);
 }

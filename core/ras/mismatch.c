@@ -1,7 +1,7 @@
 #include "core/ras/ras.h"
 
 static bool is_message(const struct tutti_signature *signature) {
-    return signature->collective == TUTTI_SEND_RECV;
+    return tutti_has_peer(signature->collective);
 }
 
 static void show_both(const struct tutti_oob *oob, int peer, const struct tutti_signature *own,
@@ -48,6 +48,8 @@ static bool surrounds(const struct tutti_call_log_copy *call_log, uint32_t seque
 
 void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_log_copy *call_log, int peer,
                           const struct tutti_call_entry *peer_call) {
+    if (tutti_is_one_sided(peer_call->signature.collective))
+        return;
     const struct tutti_call_entry *own = find_counterpart(call_log, peer, peer_call);
     if (own && !tutti_calls_match(&own->signature, &peer_call->signature))
         show_both(oob, peer, &own->signature, &peer_call->signature);

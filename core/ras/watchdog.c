@@ -15,7 +15,7 @@ static bool is_neighbour(ncclComm_t comm, int rank) {
 }
 
 static bool concerns(const struct tutti_call_entry *entry, int rank, bool with_collectives) {
-    return entry->signature.collective == TUTTI_SEND_RECV ? entry->peer == rank : with_collectives;
+    return tutti_has_peer(entry->signature.collective) ? entry->peer == rank : with_collectives;
 }
 
 static void send_calls(ncclComm_t comm, const struct tutti_call_log_copy *log, struct tutti_oob_connection *to,

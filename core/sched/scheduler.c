@@ -34,11 +34,12 @@ static void count_down(struct tutti_scheduler *scheduler, struct tutti_batch *ba
 }
 
 static void number_and_log(struct tutti_context *context, struct tutti_operation *operation) {
-    bool has_peer = !tutti_is_collective(operation) && operation->peer != operation->backend->plans.rank;
+    const bool is_message = operation->call.collective == TUTTI_SEND_RECV;
+    bool has_peer = is_message && operation->peer != operation->backend->plans.rank;
     struct tutti_peer *peer = has_peer ? tutti_peers_get(context->peers, operation->peer) : NULL;
     if (peer)
         operation->sequence = ++peer->conns[TUTTI_SEND_RECV_CONN][operation->sends].messages;
-    if ((peer || tutti_is_collective(operation)) && !operation->is_logged)
+    if ((peer || !is_message) && !operation->is_logged)
         tutti_call_log_add(&context->call_log, tutti_operation_entry(operation, operation->peer, operation->sends));
 }
 

@@ -14,6 +14,10 @@ static bool has_peer_closed(const struct tutti_connection *conn, bool settles) {
            peer->counts.transfers[conn->conn_index][!conn->sends] + settles <= conn->finished;
 }
 
+static bool has_died(const struct tutti_peer *peer) {
+    return peer->has_left && peer->departure == TUTTI_DIED;
+}
+
 /* A receiver may leave before its last acknowledgement is through, but its goodbye says what it got.  */
 static bool finish_if_delivered(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
@@ -43,25 +47,47 @@ static bool has_run_dry(struct tutti_connection *conn) {
 
 enum tutti_progress tutti_transfer_advance_alone(struct tutti_transfer *transfer) {
     struct tutti_connection *conn = transfer->conn;
-    bool has_died = conn->peer->departure == TUTTI_DIED;
+    const bool had_died = has_died(conn->peer);
     if (finish_if_delivered(transfer))
         return TUTTI_MOVED;
     /* A dead rank may have received a send that had begun. */
-    if (!has_peer_closed(conn, transfer->settles) || (has_died && (transfer->started || transfer->settles))) {
+    if (!has_peer_closed(conn, transfer->settles) || (had_died && (transfer->started || transfer->settles))) {
         enum tutti_progress progress = tutti_transfer_poll(transfer);
         if (progress != TUTTI_IDLE)
             conn->silence.polls = 0;
-        if (progress != TUTTI_IDLE || !has_died || !has_run_dry(conn))
+        if (progress != TUTTI_IDLE || !had_died || !has_run_dry(conn))
             return progress;
     }
     tutti_peer_fail_for_leaving(conn->peer, &transfer->envelope.signature);
     return TUTTI_FAILED;
 }
 
+enum tutti_progress tutti_transfer_listen(struct tutti_transfer *transfer, bool *has_ended) {
+    struct tutti_connection *conn = transfer->conn;
+    const bool had_died = has_died(conn->peer);
+    if ((*has_ended = has_peer_closed(conn, false)))
+        return TUTTI_IDLE;
+    const bool is_open = conn->transport;
+    const enum tutti_progress progress =
+        is_open ? conn->transport->advance(conn->transport, transfer) : tutti_connection_open(conn);
+    if (progress == TUTTI_FAILED && is_open) {
+        tutti_peers_await_cause(conn->peer->peers, conn->peer->rank);
+        *has_ended = has_died(conn->peer) || has_peer_closed(conn, false);
+        return *has_ended ? TUTTI_IDLE : tutti_transfer_fail(transfer);
+    }
+    tutti_increment(progress == TUTTI_MOVED ? &conn->moves : &conn->idle_polls);
+    if (transfer->finished)
+        tutti_connection_count_transfer(conn);
+    if (progress != TUTTI_IDLE)
+        conn->silence.polls = 0;
+    *has_ended = progress == TUTTI_IDLE && had_died && has_run_dry(conn);
+    return progress;
+}
+
 static enum tutti_progress report_break(const struct tutti_connection *conn, const struct tutti_signature *call,
                                         const char *problem) {
     const struct tutti_oob *oob = conn->peer->peers->oob;
-    if (has_peer_closed(conn, false) || (conn->peer->has_left && conn->peer->departure == TUTTI_DIED))
+    if (has_peer_closed(conn, false) || has_died(conn->peer))
         tutti_peer_fail_for_leaving(conn->peer, call);
     else
         tutti_health_fail(oob->health,

@@ -44,4 +44,8 @@ static inline enum tutti_progress tutti_transfer_advance(struct tutti_transfer *
                : tutti_transfer_poll(transfer);
 }
 
+/* Advances a receive that the peer may never send. If the peer has left without sending it, that is no failure, and
+ * sets *has_ended. */
+enum tutti_progress tutti_transfer_listen(struct tutti_transfer *transfer, bool *has_ended);
+
 #endif

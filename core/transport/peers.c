@@ -14,9 +14,12 @@ ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topo
     peers->connector = tutti_connector_create(peers);
     if (!peers->connector)
         return TUTTI_OUT_OF_MEMORY("the connector");
-    for (int i = 0; i < 2 && topologies[i]; i++)
-        if (!(peers->engines[i] = tutti_engine_create(peers, topologies[i], i)))
+    for (int i = 0; i < TUTTI_ENGINES; i++) {
+        const bool is_for_gpu = i == TUTTI_GPU_ENGINE;
+        if (topologies[is_for_gpu] &&
+            !(peers->engines[i] = tutti_engine_create(peers, topologies[is_for_gpu], is_for_gpu)))
             return TUTTI_OUT_OF_MEMORY("the network's connections");
+    }
     tutti_network_describe(peers->network, peers->settings, info);
     if (!peers->settings->shm_disable)
         tutti_fd_socket_open(&peers->fd_socket, peers->oob->rank, info);
@@ -39,10 +42,11 @@ struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank) {
     return earlier;
 }
 
-static void for_each_connection(struct tutti_peers *peers, int indices, void (*action)(struct tutti_connection *)) {
+static void for_each_connection(struct tutti_peers *peers, int first, int end,
+                                void (*action)(struct tutti_connection *)) {
     for (int rank = 0; rank < peers->oob->nranks; rank++) {
         struct tutti_peer *peer = peers->by_rank[rank];
-        for (int i = 0; peer && i < 2 * indices; i++)
+        for (int i = 2 * first; peer && i < 2 * end; i++)
             action(&peer->conns[i / 2][i % 2]);
     }
 }
@@ -62,9 +66,11 @@ static void close_connection(struct tutti_connection *conn) {
         free(conn->handshakes[i].incoming);
 }
 
-void tutti_peers_abandon(struct tutti_peers *peers) {
-    tutti_engine_close(peers->engines[0]);
-    for_each_connection(peers, TUTTI_CONN_KINDS, close_own_transports);
+void tutti_peers_abandon(struct tutti_peers *peers, enum tutti_engine_number number) {
+    const int first = (int)number * TUTTI_CONN_KINDS;
+    tutti_engine_close(peers->engines[number]);
+    for_each_connection(peers, first, (int)tutti_min((size_t)first + TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER),
+                        close_own_transports);
 }
 
 static void trim_connection(struct tutti_connection *conn) {
@@ -73,13 +79,13 @@ static void trim_connection(struct tutti_connection *conn) {
 }
 
 void tutti_peers_trim(struct tutti_peers *peers) {
-    for_each_connection(peers, TUTTI_CONN_KINDS, trim_connection);
+    for_each_connection(peers, 0, TUTTI_CONN_KINDS, trim_connection);
     tutti_engine_trim(peers->engines[0]);
 }
 
 bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline) {
-    for (int i = 0; i < 2 && peers->engines[i]; i++) {
-        if (tutti_engine_drain(peers->engines[i], deadline))
+    for (int i = 0; i < TUTTI_ENGINES; i++) {
+        if (!peers->engines[i] || tutti_engine_drain(peers->engines[i], deadline))
             continue;
         tutti_health_fail(peers->oob->health, ncclSystemError,
                           "left before the network %s had delivered what it had sent", peers->network->name);
@@ -98,9 +104,10 @@ void tutti_peers_close(struct tutti_peers *peers) {
         return;
     if (peers->connector)
         tutti_connector_stop(peers->connector);
-    for_each_connection(peers, TUTTI_CONNS_PER_PEER, close_connection);
-    for (int i = 0; i < 2 && peers->engines[i]; i++) {
-        tutti_engine_free(peers->engines[i]);
+    for_each_connection(peers, 0, TUTTI_CONNS_PER_PEER, close_connection);
+    for (int i = 0; i < TUTTI_ENGINES; i++) {
+        if (peers->engines[i])
+            tutti_engine_free(peers->engines[i]);
         peers->engines[i] = NULL;
     }
 

@@ -13,13 +13,16 @@
 #include "core/transport/transport.h"
 
 /* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
- * never queue behind each other. The GPU has the same two from TUTTI_CONN_KINDS on, which always use the network. */
+ * never queue behind each other. The GPU has the same two from TUTTI_CONN_KINDS on, which always use the network.
+ * One-sided calls have the last. An index divided by TUTTI_CONN_KINDS is the number of its network engine. */
 enum tutti_conn_index {
     TUTTI_COLLECTIVE_CONN,
     TUTTI_SEND_RECV_CONN,
     TUTTI_CONN_KINDS,
-    TUTTI_CONNS_PER_PEER = 2 * TUTTI_CONN_KINDS
+    TUTTI_RMA_CONN = 2 * TUTTI_CONN_KINDS,
+    TUTTI_CONNS_PER_PEER
 };
+enum tutti_engine_number { TUTTI_HOST_ENGINE, TUTTI_GPU_ENGINE, TUTTI_RMA_ENGINE, TUTTI_ENGINES };
 
 /* The transports, in the order in which a sender tries them. The network is the last resort, and needs no handshake.
  * The GPU back end brings two more handshakes. */
@@ -59,6 +62,10 @@ struct tutti_connection {
     struct tutti_handshake handshakes[TUTTI_HANDSHAKES];
 };
 
+static inline bool tutti_connection_is_gpus(const struct tutti_connection *conn) {
+    return conn->conn_index / TUTTI_CONN_KINDS == TUTTI_GPU_ENGINE;
+}
+
 /* A departure says how a rank has left. A rank that sends no goodbye counts as dead. */
 enum tutti_departure { TUTTI_STAYS, TUTTI_DESTROYED, TUTTI_ABORTED, TUTTI_DIED };
 
@@ -72,6 +79,7 @@ enum {
     TUTTI_SETUP = TUTTI_MESSAGES_PER_LAYER, /* struct tutti_setup */
     TUTTI_GOODBYE,                          /* struct tutti_transfer_counts */
     TUTTI_NOTE,                             /* struct tutti_note */
+    TUTTI_PUTS_FOLLOW,                      /* empty; the sender is about to use its TUTTI_RMA_CONN */
 };
 
 struct tutti_peer {
@@ -99,8 +107,8 @@ struct tutti_peers {
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
     TAILQ_HEAD(, tutti_peer) leaving;      /* for the control thread: those that have left, but have not hung up */
     struct tutti_connector *connector;
-    struct tutti_engine *engines[2]; /* of the host's network connections, and of the GPU's or null */
-    _Atomic uint32_t failed_rails;   /* those that this rank has warned of */
+    struct tutti_engine *engines[TUTTI_ENGINES]; /* the GPU's may be null */
+    _Atomic uint32_t failed_rails;               /* those that this rank has warned of */
     /* Fails the communicator for data that came with another signature than was expected. */
     void (*report_mismatch)(struct tutti_peers *peers, int rank, const struct tutti_signature *own,
                             const struct tutti_signature *heard);
@@ -116,8 +124,8 @@ ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topo
 /* Waits until the buffered sends have arrived. If they have not by the deadline, or a network fails, this fails the
  * communicator and returns false. A failure on another rank only ends the wait. */
 bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline);
-/* After a failure, the thread that runs calls uses this to end its connections' use of the program's buffers. */
-void tutti_peers_abandon(struct tutti_peers *peers);
+/* After a failure, the owner of an engine's connections uses this to end their use of the program's buffers. */
+void tutti_peers_abandon(struct tutti_peers *peers, enum tutti_engine_number number);
 /* Between calls, the thread that runs them uses this to give back the host connections' idle memory. */
 void tutti_peers_trim(struct tutti_peers *peers);
 /* Call it once the control thread has stopped. */

@@ -68,7 +68,7 @@ bool tutti_setup_on_message(void *owner, struct tutti_oob_connection *from, cons
 
 void tutti_connection_set_ready(struct tutti_connection *conn, enum tutti_via via) {
     const struct tutti_peers *peers = conn->peer->peers;
-    bool is_news = !conn->sends && conn->conn_index < TUTTI_CONN_KINDS;
+    bool is_news = !conn->sends && !tutti_connection_is_gpus(conn);
     conn->via = (uint8_t)via;
     if (is_news && via == TUTTI_VIA_SHM)
         tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through shared memory", peers->oob->rank,

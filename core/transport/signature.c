@@ -27,9 +27,9 @@ bool tutti_calls_match(const struct tutti_signature *a, const struct tutti_signa
 }
 
 const char *tutti_signature_name(const struct tutti_signature *signature) {
-    if (signature->op == TUTTI_SUSPEND_MARK || signature->op == TUTTI_RESUME_MARK)
-        return signature->op == TUTTI_SUSPEND_MARK ? "CommSuspend" : "CommResume";
-    return signature->op == TUTTI_SPLIT_MARK ? "CommSplit" : NAME_OF(tutti_collective_names, signature->collective);
+    static const char *const marks[] = {"CommSuspend", "CommResume", "CommWindowRegister", "CommSplit"};
+    return signature->op >= TUTTI_SUSPEND_MARK ? NAME_OF(marks, (unsigned)signature->op - TUTTI_SUSPEND_MARK)
+                                               : NAME_OF(tutti_collective_names, signature->collective);
 }
 
 void tutti_signature_write_json(FILE *file, const struct tutti_signature *signature) {
@@ -48,7 +48,7 @@ struct tutti_call_text tutti_signature_describe(const struct tutti_signature *si
     tutti_append(call.text, size, "%s", tutti_signature_name(signature));
     if (signature->sequence) /* a message to oneself has none */
         tutti_append(call.text, size, " #%u", signature->sequence);
-    if (signature->op >= TUTTI_SUSPEND_MARK)
+    if (signature->op >= TUTTI_SUSPEND_MARK || (tutti_is_one_sided(signature->collective) && !signature->count))
         return call;
     if (!tutti_reduces(signature->collective) && signature->type == ncclInt8)
         tutti_append(call.text, size, " (%zu byte%s", (size_t)signature->count, signature->count == 1 ? "" : "s");

@@ -11,8 +11,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* These values of `op` mark the all-gathers inside ncclCommSuspend, ncclCommResume and ncclCommSplit. */
-enum { TUTTI_SUSPEND_MARK = 10, TUTTI_RESUME_MARK, TUTTI_SPLIT_MARK = 15 };
+/* These values of `op` mark the exchanges inside calls that change a communicator. */
+enum { TUTTI_SUSPEND_MARK = 10, TUTTI_RESUME_MARK, TUTTI_WINDOW_MARK, TUTTI_SPLIT_MARK };
 #define TUTTI_MAX_COUNT (((size_t)1 << 48) - 1)
 enum { TUTTI_HIGHEST_CHANNEL_LIMIT = 63 };
 

@@ -3,7 +3,8 @@
 #include <strings.h>
 
 const char *const tutti_collective_names[] = {"AllReduce", "Reduce",  "ReduceScatter", "AllGather", "Broadcast",
-                                              "Gather",    "Scatter", "AllToAll",      "AllToAllv", "SendRecv"};
+                                              "Gather",    "Scatter", "AllToAll",      "AllToAllv", "SendRecv",
+                                              "PutSignal", "Signal",  "WaitSignal"};
 const char *const tutti_algorithm_names[] = {"Direct",          "TwoShot", "Ring",     "Tree", "RecursiveDoubling",
                                              "HalvingDoubling", "Bruck",   "TwoLevel", "Chain"};
 const char *const tutti_type_names[] = {"int8", "uint8", "int32",  "uint32",   "int64",  "uint64",

@@ -19,7 +19,12 @@ enum tutti_collective {
     TUTTI_ALL_TO_ALL,
     TUTTI_ALL_TO_ALL_V,
     TUTTI_SEND_RECV,
-    TUTTI_COLLECTIVE_COUNT
+    TUTTI_COLLECTIVE_COUNT,
+    /* One-sided calls have no plan, and no counterpart on the peer. */
+    TUTTI_PUT_SIGNAL = TUTTI_COLLECTIVE_COUNT,
+    TUTTI_SIGNAL,
+    TUTTI_WAIT_SIGNAL,
+    TUTTI_CALL_KINDS
 };
 
 enum tutti_algorithm {
@@ -40,7 +45,7 @@ enum { TUTTI_IN_RANK_ORDER = 1 << TUTTI_DIRECT | 1 << TUTTI_TWO_SHOT | 1 << TUTT
 /* Built-in operators have ncclRedOp_t's values. This value stands for every operator that the program creates. */
 #define TUTTI_PRE_MUL_SUM ncclNumOps
 
-extern const char *const tutti_collective_names[TUTTI_COLLECTIVE_COUNT];
+extern const char *const tutti_collective_names[TUTTI_CALL_KINDS];
 extern const char *const tutti_algorithm_names[TUTTI_ALGORITHM_COUNT];
 extern const char *const tutti_type_names[ncclNumTypes];
 extern const char *const tutti_op_names[TUTTI_PRE_MUL_SUM + 1];
@@ -64,6 +69,14 @@ static inline bool tutti_reduces(enum tutti_collective collective) {
 
 static inline bool tutti_has_root(enum tutti_collective collective) {
     return collective == TUTTI_REDUCE || (collective >= TUTTI_BROADCAST && collective <= TUTTI_SCATTER);
+}
+
+static inline bool tutti_has_peer(enum tutti_collective collective) {
+    return collective >= TUTTI_SEND_RECV;
+}
+
+static inline bool tutti_is_one_sided(enum tutti_collective collective) {
+    return collective >= TUTTI_PUT_SIGNAL;
 }
 
 static inline size_t tutti_min(size_t a, size_t b) {

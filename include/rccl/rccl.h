@@ -162,8 +162,8 @@ typedef struct ncclConfig_v23100 {
     int maxP2pPeers;
     int graphStreamOrdering;
     int launchOrderImplicit;
-    int numRmaSig;    /* signals in each of those contexts */
-    int rmaEagerInit; /* 1: signals may be used before there is a window */
+    int numRmaSig; /* signals in each of those contexts */
+    int rmaEagerInit;
     int hostCftMode;
     int nvlsHostMode;
 } ncclConfig_t;

@@ -20,12 +20,6 @@ DEVICE tutti_gpu_address find_program(const tutti_gpu_arguments &arguments) {
     return arguments.program;
 }
 
-DEVICE bool take_lease(tutti_gpu_address lease) {
-    post(lease + sizeof(tutti_gpu_lease), block_index(), 1);
-    full_fence();
-    return !poll(lease, WORD_OF(tutti_gpu_lease, revoked));
-}
-
 // One launch at a time has the proxy. Its first block takes the lock, and tells the proxy to begin.
 DEVICE void begin_job(Block &block, uint64_t job) {
     uint64_t holder;
@@ -91,7 +85,9 @@ DEVICE void interpret(Shared &shared, const tutti_gpu_arguments &arguments) {
     block.keep(shared.work, work);
     block.status = uniform_address(shared.work.status);
     if (uniform_address(shared.work.lease))
-        block.may_zero_copy = block.any(thread_index() == 0 && take_lease(shared.work.lease));
+        block.may_zero_copy =
+            block.any(thread_index() == 0 && !take_lease(shared.work.lease + sizeof(tutti_gpu_lease),
+                                                         ADDRESS_OF(shared.work.lease, tutti_gpu_lease, revoked)));
     if (thread_index() == 0)
         begin_work(block, shared.work.job + arguments.job);
     block.gave_up = block.has_failed() ||

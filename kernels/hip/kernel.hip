@@ -1,5 +1,6 @@
 // All the kernels of kernels.h, which make one code object.
 #include "kernels/hip/interpreter.hpp"
+#include "kernels/hip/one_sided.hpp"
 #include "kernels/hip/set_up.hpp"
 #include "kernels/hip/small.hpp"
 
@@ -10,6 +11,16 @@ KERNEL(tutti_set_up, tutti_gpu_setups, TUTTI_GPU_MAX_THREADS) {
 KERNEL(tutti_interpreter, tutti_gpu_arguments, TUTTI_GPU_MAX_THREADS) {
     BLOCK_SHARED(Shared, shared);
     interpret(shared, arguments);
+}
+
+KERNEL(tutti_put_signal, tutti_gpu_put, TUTTI_GPU_MAX_THREADS) {
+    BLOCK_SHARED(uint64_t, shared);
+    Put{{arguments.status}, arguments, shared}.run();
+}
+
+KERNEL(tutti_wait_signal, tutti_gpu_wait_signal, TUTTI_GPU_MAX_THREADS) {
+    BLOCK_SHARED(uint64_t, shared);
+    WaitSignal{{arguments.status}, arguments, shared}.run();
 }
 
 // This is an all-reduce if the stride is 0, and otherwise a reduce-scatter.

@@ -3,7 +3,7 @@
 #define TUTTI_KERNELS_HIP_KERNELS_H
 
 #include "kernels/arithmetic.h"
-#include "kernels/hip/memory.h"
+#include "kernels/hip/mailboxes.h"
 
 #if defined(__AMDGCN__) || defined(__CUDACC__)
 #define TUTTI_GPU_ANYWHERE __attribute__((host, device))
@@ -15,6 +15,8 @@
 #define TUTTI_GPU_KERNELS(X)                                                                                           \
     X(TUTTI_GPU_SET_UP, tutti_set_up, tutti_gpu_setups)                                                                \
     X(TUTTI_GPU_INTERPRETER, tutti_interpreter, tutti_gpu_arguments)                                                   \
+    X(TUTTI_GPU_PUT, tutti_put_signal, tutti_gpu_put)                                                                  \
+    X(TUTTI_GPU_WAIT_SIGNAL, tutti_wait_signal, tutti_gpu_wait_signal)                                                 \
     X(TUTTI_GPU_ONE_SHOT, tutti_one_shot, tutti_gpu_small_call)                                                        \
     X(TUTTI_GPU_TWO_SHOT, tutti_two_shot, tutti_gpu_small_call)                                                        \
     X(TUTTI_GPU_ALL_GATHER, tutti_all_gather, tutti_gpu_small_call)

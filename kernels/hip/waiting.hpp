@@ -62,3 +62,10 @@ DEVICE void unlock(tutti_gpu_address lock) {
     release();
     post(lock, 0, 0);
 }
+
+// Sets the block's mark, and then returns the word through which the host revokes the lease. See tutti_gpu_lease.
+DEVICE uint64_t take_lease(tutti_gpu_address marks, tutti_gpu_address word) {
+    post(marks, block_index(), 1);
+    full_fence();
+    return poll(word);
+}

@@ -64,7 +64,7 @@ void tutti_stream_open(struct tutti_stream *stream) {
     const uint32_t first = conn->conn_index - conn->conn_index % TUTTI_CONN_KINDS;
     if (stream->attempts)
         return;
-    for (uint32_t i = 0; i < 2 * TUTTI_CONN_KINDS; i++) {
+    for (uint32_t i = 0; i < 2 * TUTTI_CONN_KINDS && first + i / 2 < TUTTI_CONNS_PER_PEER; i++) {
         const struct tutti_net *net = conn->peer->conns[first + i / 2][true].net;
         const struct tutti_stream *other = net ? &net->streams[i % 2] : NULL;
         if (other && other->avoided && !other->has_failed) {

@@ -98,7 +98,7 @@ void tutti_routes_choose(const struct tutti_connection *conn, struct tutti_note 
     offer->lane_count = (uint32_t)tutti_max(1, tutti_min(most, (size_t)__builtin_popcount(route.receiver)));
     offer->lane_count =
         (uint32_t)tutti_min(offer->lane_count, (size_t)__builtin_popcount(routed ? theirs->all | 1 : route.sender));
-    if (!conn->is_ready && conn->conn_index < TUTTI_CONN_KINDS)
+    if (!conn->is_ready && !tutti_connection_is_gpus(conn))
         tutti_log(NCCL_LOG_INFO, "rank %d receives from rank %d through %s, on %u of its devices", peers->oob->rank,
                   conn->peer->rank, peers->network->name, offer->lane_count);
     if (!offer->is_bulk && (!offer->attempt || offer->is_probe))

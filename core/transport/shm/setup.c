@@ -24,7 +24,7 @@ static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) 
 static bool offer(void *context, struct tutti_connection *conn, void *details) {
     const struct tutti_peers *peers = conn->peer->peers;
     const struct tutti_shm_ends ends = describe_ends(conn);
-    if (conn->conn_index >= TUTTI_CONN_KINDS ||
+    if (tutti_connection_is_gpus(conn) ||
         !tutti_peers_may_share_memory(&peers->oob->peer_infos[ends.rank], ends.peer_info))
         return false;
     conn->prepared = tutti_shm_open_sender(ends, tutti_host_size(peers->hosts, peers->hosts->host_of[ends.rank]) - 1);
@@ -38,7 +38,7 @@ static bool offer(void *context, struct tutti_connection *conn, void *details) {
 static enum tutti_outcome accept_offer(void *context, struct tutti_connection *conn, const struct tutti_setup *offer,
                                        void *details) {
     const struct tutti_shm_ends ends = describe_ends(conn);
-    if (ends.fd_socket->listener >= 0 && conn->conn_index < TUTTI_CONN_KINDS &&
+    if (ends.fd_socket->listener >= 0 && !tutti_connection_is_gpus(conn) &&
         (conn->prepared = tutti_shm_open_receiver(ends))) {
         tutti_connection_set_ready(conn, TUTTI_VIA_SHM);
         return TUTTI_ACCEPTED;
