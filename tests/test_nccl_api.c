@@ -22,6 +22,11 @@ static void layouts_constants_and_prototypes_are_nccls(void **state) {
     assert_string_equal(compare_with_nccl("headers"), "compared 117 declarations and 20 macros\n");
 }
 
+/* A missing symbol would bind to the real library, which would then be handed Tutti's communicator. */
+static void the_drop_in_has_every_function_of_nccl(void **state) {
+    assert_string_equal(compare_with_nccl("symbols"), "compared 193 symbols\n");
+}
+
 /* Returns a copy that ends where memory does, so that a longer access faults. */
 static void *copy_to_edge(const void *bytes, size_t size) {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
@@ -174,9 +179,13 @@ static void encryption_is_never_promised(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(layouts_constants_and_prototypes_are_nccls),    TEST(a_config_is_read_as_far_as_its_header_had_fields),
-        TEST(a_program_built_against_the_last_release_runs), TEST(the_properties_say_what_is_supported),
-        TEST(the_device_api_refuses_and_does_no_harm),       TEST(encryption_is_never_promised),
+        TEST(layouts_constants_and_prototypes_are_nccls),
+        TEST(the_drop_in_has_every_function_of_nccl),
+        TEST(a_config_is_read_as_far_as_its_header_had_fields),
+        TEST(a_program_built_against_the_last_release_runs),
+        TEST(the_properties_say_what_is_supported),
+        TEST(the_device_api_refuses_and_does_no_harm),
+        TEST(encryption_is_never_promised),
     };
     return RUN_TESTS(tests, argc, argv);
 }
