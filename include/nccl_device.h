@@ -61,8 +61,8 @@ typedef struct ncclCommProperties {
     bool deviceApiSupport;
     bool multimemSupport;
     ncclGinType_t ginType;
-    int nLsaTeams;       /* the number of hosts */
-    bool hostRmaSupport; /* true, unless the config's numRmaCtx or numRmaSig is 0 */
+    int nLsaTeams;       /* the size of ncclTeamRail */
+    bool hostRmaSupport; /* true */
     ncclGinType_t railedGinType;
     uint64_t commHash; /* the same on all ranks */
     int ginMinStride;

@@ -104,18 +104,18 @@ static void a_program_built_against_the_last_release_runs(void **state) {
 static void query_properties(struct rank *self) {
     const ncclCommProperties_t blank = NCCL_COMM_PROPERTIES_INITIALIZER;
     ncclCommProperties_t properties;
-    uint64_t hashes[3];
+    uint64_t hashes[4];
     memset(&properties, 1, sizeof properties);
     assert_error(ncclCommQueryProperties(self->comm, &properties), ncclInvalidUsage,
                  "NCCL_COMM_PROPERTIES_INITIALIZER");
     memcpy(&properties, &blank, offsetof(ncclCommProperties_t, rank));
     assert_ok(ncclCommQueryProperties(self->comm, &properties));
-    assert_true(properties.rank == self->rank && properties.nRanks == 3 && properties.cudaDev == -1);
+    assert_true(properties.rank == self->rank && properties.nRanks == 4 && properties.cudaDev == -1);
     assert_true(properties.nLsaTeams == 2 && properties.hostRmaSupport);
     assert_false(properties.deviceApiSupport || properties.multimemSupport || properties.ginType ||
                  properties.railedGinType || properties.ginSupport[NCCL_GIN_TYPE_PROXY] || properties.cftSupport);
     assert_ok(ncclAllGather(&properties.commHash, hashes, 1, ncclUint64, self->comm, NULL));
-    assert_true(hashes[0] && hashes[0] == hashes[1] && hashes[0] == hashes[2]);
+    assert_true(hashes[0] && hashes[0] == hashes[1] && hashes[0] == hashes[3]);
 
     properties = blank;
     properties.size = offsetof(ncclCommProperties_t, commHash); /* as in NCCL 2.30 */
@@ -126,7 +126,7 @@ static void query_properties(struct rank *self) {
 }
 
 static void the_properties_say_what_is_supported(void **state) {
-    run_ranks(3, query_properties, .before = enter_node_of_two);
+    run_ranks(4, query_properties, .before = enter_node_of_two);
 }
 
 #define assert_refuses(name, ...) assert_error(name(__VA_ARGS__), ncclInvalidUsage, #name " is not supported: ")
