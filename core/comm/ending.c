@@ -59,7 +59,7 @@ static ncclResult_t finalize_in_background(ncclComm_t comm) {
 static bool has_work_left(ncclComm_t comm) {
     const int64_t deadline = tutti_now() + PATIENCE_IN_FINALIZE;
     bool has_work = comm->queue.pending || TUTTI_ON_GPU(comm, has_unfinished_work);
-    for (size_t i = 0; i < TUTTI_LENGTH(comm->peers.engines) && !has_work; i++)
+    for (int i = 0; i < 2 && !has_work; i++)
         has_work = comm->peers.engines[i] && !tutti_engine_drain(comm->peers.engines[i], deadline);
     return has_work;
 }
