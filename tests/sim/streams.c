@@ -143,15 +143,20 @@ static void enqueue(hipStream_t stream, struct work *work, struct ticket awaited
     push(stream, work, awaited);
 }
 
-/* Each thread has a blocking stream on each device, which hipStreamPerThread names. The caller holds the lock. */
+/* The caller of these two holds the lock. */
+static hipStream_t add_stream(bool blocking) {
+    static int made[MAX_DEVICES];
+    hipStream_t stream = allocate(sizeof *stream);
+    *stream = (struct ihipStream_t){streams, current_device, blocking,
+                                    .last.queue = &queues[current_device][++made[current_device] % machine.queues]};
+    return streams = stream;
+}
+
+/* Each thread has a blocking stream on each device, which hipStreamPerThread names. */
 static hipStream_t find_own_stream(void) {
     static _Thread_local hipStream_t own[MAX_DEVICES];
-    if (!own[current_device]) {
-        own[current_device] = allocate(sizeof **own);
-        *own[current_device] = (struct ihipStream_t){streams, current_device, true,
-                                                     .last.queue = &queues[current_device][machine.queues - 1]};
-        streams = own[current_device];
-    }
+    if (!own[current_device])
+        own[current_device] = add_stream(true);
     return own[current_device];
 }
 
@@ -171,12 +176,8 @@ static hipStream_t lock_stream(hipStream_t stream) {
 }
 
 hipError_t stream_create(hipStream_t *created, bool blocking) {
-    static int made[MAX_DEVICES];
-    hipStream_t stream = *created = allocate(sizeof *stream);
     pthread_mutex_lock(&sim_lock);
-    *stream = (struct ihipStream_t){streams, current_device, blocking,
-                                    .last.queue = &queues[current_device][++made[current_device] % machine.queues]};
-    streams = stream;
+    *created = add_stream(blocking);
     machine.counts.held++;
     return unlock_with(hipSuccess);
 }
