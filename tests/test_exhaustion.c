@@ -122,6 +122,16 @@ static ncclResult_t sum_in_the_queue(ncclComm_t comm, int *values) {
     return result;
 }
 
+static ncclResult_t put(ncclComm_t comm, int *values, int peer) {
+    ncclWindow_t window;
+    *values = 0;
+    ncclResult_t result = ncclCommWindowRegister(comm, values, sizeof *values, &window, NCCL_WIN_DEFAULT);
+    result = result ?: ncclPutSignal(&(int){7}, 1, ncclInt32, peer, window, 0, 0, 0, 0, comm, NULL);
+    result = result ?: ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = 1, .peer = peer}, comm, NULL);
+    assert_true(result || *values == 7);
+    return result;
+}
+
 /* A communicator's whole life. After any error it aborts, as a program would. */
 static ncclResult_t live(const struct rank *self, ncclUniqueId id) {
     static int plain[COUNT];
@@ -137,6 +147,7 @@ static ncclResult_t live(const struct rank *self, ncclUniqueId id) {
     result = result ?: ncclBcast(mapped, COUNT, ncclInt32, 0, comms[0], NULL);
     result = result ?: sum_in_the_queue(comms[0], plain);
     result = result ?: exchange(comms[0], plain, !self->rank);
+    result = result ?: put(comms[0], mapped, !self->rank);
     result = result ?: ncclCommSplit(comms[0], 0, 0, &comms[1], NULL);
     result = result ?: tuttiCommGetFailedRanks(comms[0], failed, &failed_ranks);
     result = result ?: ncclCommShrink(comms[0], NULL, 0, &comms[2], NULL, NCCL_SHRINK_DEFAULT);

@@ -27,6 +27,7 @@ static void assert_provider_works(const char *provider) {
     assert_string_equal(run_ranks(3, try_calls), "");
     run_ranks(2, try_calls, .threads = true);
     run_ranks(2, send_from_remapped_memory);
+    run_ranks(2, put_to_each_other);
     run_ranks(2, disagree_while_connecting, .argument = provider);
     run_ranks(2, lose_a_peer);
 }

@@ -38,6 +38,9 @@ static void data_crosses_the_wire(void **state) {
     use_network("ib", "IB");
     run_ranks(2, send_from_remapped_memory, .before = take_own_device);
     assert_true(read_number(counter) - bytes > 4L * MIB && packets_received(1) - packets >= 4 * MIB / PACKET_BYTES);
+    packets = packets_received(1);
+    run_ranks(2, put_to_each_other, .before = take_own_device);
+    assert_true(packets_received(1) - packets >= MIB / PACKET_BYTES);
     setenv("NCCL_IB_QPS_PER_CONNECTION", "2", 1);
     setenv("NCCL_IB_ADAPTIVE_ROUTING", "1", 1);
     assert_string_equal(run_ranks(3, try_calls, .before = take_own_device), "");

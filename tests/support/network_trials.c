@@ -1,6 +1,7 @@
 #include "tests/support/network_trials.h"
 
 #include "tests/support/command.h"
+#include "tests/support/puts.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -46,6 +47,15 @@ void send_from_remapped_memory(struct rank *self) {
         assert_ok(ncclBcast(buffer, BYTES, ncclInt8, 0, self->comm, NULL));
         assert_true(*buffer == turn && memcmp(buffer, buffer + 1, BYTES - 1) == 0);
     }
+}
+
+void put_to_each_other(struct rank *self) {
+    struct test_window window;
+    assert_ok(open_test_window(&window, self->comm, BYTES));
+    assert_ok(put_bytes(&window, !self->rank, 0, BYTES, 0) ?: wait_for_signals(self->comm, !self->rank, 1));
+    for (uint64_t round = 0; round < 3; round++)
+        assert_ok(try_puts(&window, test_seed() + round));
+    free_test_window(&window);
 }
 
 void disagree_on_the_count(struct rank *self) {

@@ -16,7 +16,8 @@ const char *assert_conforms(const char *arguments);
  * second loses rank 1, and unmaps the buffers of the call that fails. */
 void send_from_remapped_memory(struct rank *self);
 void lose_a_peer(struct rank *self);
-/* Also for two ranks. */
+/* Also for two ranks. The first makes one-sided calls. */
+void put_to_each_other(struct rank *self);
 void disagree_on_the_count(struct rank *self);
 
 #endif
