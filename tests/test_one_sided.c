@@ -1,5 +1,6 @@
 /* Windows, puts and signals, on the host and on the simulated GPU. */
 #include "core/comm/window.h"
+#include "kernels/hip/mailboxes.h"
 #include "tests/support/puts.h"
 #include "tests/support/variables.h"
 
@@ -192,7 +193,35 @@ static void signal_behind_a_relayed_put(struct rank *self) {
     free_test_window(&on_device);
 }
 
+static void *open_gate_later(void *gate) {
+    usleep(50 * 1000); /* only so that a signal which does not wait gets ahead */
+    *(atomic_int *)gate = 1;
+    return NULL;
+}
+
+/* The put from the GPU is held on its stream, and the signal runs on the host. */
+static void signal_behind_a_kernel(struct rank *self) {
+    int number = 0, *source = gpu_ints(1, 9);
+    static atomic_int gate;
+    pthread_t opener;
+    ncclWindow_t window;
+    assert_ok(ncclCommWindowRegister(self->comm, &number, sizeof number, &window, NCCL_WIN_DEFAULT));
+    if (self->rank == 0) {
+        simulator(sim_add_gate)(gpu_stream, &gate);
+        assert_ok(ncclPutSignal(source, 1, ncclInt32, 1, window, 0, 0, 0, 0, self->comm, gpu_stream));
+        assert_int_equal(pthread_create(&opener, NULL, open_gate_later, &gate), 0);
+        assert_ok(ncclSignal(1, 0, 0, 0, self->comm, NULL));
+        pthread_join(opener, NULL);
+    }
+    for (int i = 0; i < 2 && self->rank; i++) {
+        assert_ok(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = 1}, self->comm, NULL));
+        assert_int_equal(number, 9);
+    }
+    assert_ok(ncclCommWindowDeregister(self->comm, window));
+}
+
 static void a_signal_does_not_overtake_an_earlier_put(void **state) {
+    run_each_way(GPU_DIRECT, 2, signal_behind_a_kernel);
     run_each_way(GPU_DIRECT, 2, signal_behind_a_relayed_put);
 }
 
@@ -358,23 +387,85 @@ static void the_target_checks_the_bounds_too(void **state) {
     run_each_way(HOST_SHM | GPU_TCP, 2, put_past_the_end);
 }
 
-/* The put is in the target's ring before the meeting ends. */
-static void deregister_without_waiting(struct rank *self) {
-    struct test_window window = new_window(self, SMALL);
-    assert_ok(self->rank ? wait_for_signals(self->comm, 0, 1) : put_bytes(&window, 1, 0, 0, 0));
+enum ending { DEREGISTER, DESTROY };
+static struct test_window last_window;
+
+/* The puts are in the target's ring before the meeting ends, and outnumber the inbox's letters. The target's RMA thread
+ * is kept off them until the last moment. */
+static void end_after_puts(struct rank *self, enum ending ending) {
+    enum { PUTS = TUTTI_GPU_LETTERS + 4 };
+    struct test_window *window = &last_window;
+    if (self->rank)
+        pthread_mutex_lock(&self->comm->rma->lock);
     meet(self);
-    assert_ok(self->rank ? ncclSuccess : put_bytes(&window, 1, 0, SMALL, 1));
+    for (size_t i = 0; i < PUTS && !self->rank; i++)
+        assert_ok(put_bytes(window, 1, i, 1, 1));
     meet(self);
-    assert_ok(ncclCommWindowDeregister(self->comm, window.handle));
-    window.handle = NULL;
-    memset(window.expected, self->rank, SMALL);
-    check_test_window(&window);
-    assert_comm_works(self->comm);
-    free_test_window(&window);
+    if (self->rank)
+        pthread_mutex_unlock(&self->comm->rma->lock);
+    assert_ok(ending == DESTROY && self->rank ? ncclCommDestroy(self->comm)
+                                              : ncclCommWindowDeregister(self->comm, window->handle));
+    self->comm = ending == DESTROY && self->rank ? NULL : self->comm;
+    window->handle = NULL;
+    memset(window->expected, self->rank, PUTS);
+    check_test_window(window);
+    free_test_window(window);
 }
 
-static void deregistering_takes_in_what_has_arrived(void **state) {
-    run_each_way(HOST_SHM | GPU_SHM, 2, deregister_without_waiting);
+static void open_and_connect(struct rank *self) {
+    last_window = new_window(self, SMALL);
+    assert_ok(self->rank ? wait_for_signals(self->comm, 0, 1) : put_bytes(&last_window, 1, 0, 0, 0));
+}
+
+static void deregister_after_puts(struct rank *self) {
+    open_and_connect(self);
+    end_after_puts(self, DEREGISTER);
+    assert_comm_works(self->comm);
+}
+
+static void destroy_after_puts(struct rank *self) {
+    open_and_connect(self);
+    end_after_puts(self, DESTROY);
+}
+
+static struct rank *exiting;
+
+static void deregister_in_the_handler(void) {
+    end_after_puts(exiting, DEREGISTER);
+    assert_ok(ncclCommDestroy(exiting->comm));
+}
+
+static void exit_after_puts(struct rank *self) {
+    open_and_connect(self);
+    exiting = self;
+    atexit(deregister_in_the_handler);
+    exit(0);
+}
+
+static void a_windows_end_takes_in_what_has_arrived(void **state) {
+    run_each_way(HOST_SHM | GPU_SHM, 2, deregister_after_puts);
+    run_each_way(HOST_SHM | GPU_SHM, 2, destroy_after_puts);
+    run_each_way(GPU_SHM, 2, exit_after_puts);
+}
+
+/* A rank that is killed in the middle of a direct put leaves these marks. */
+static void leave_marks(struct rank *self) {
+    struct test_window window = new_window(self, SMALL);
+    uint64_t *marks = self->comm->rma->board->peers[0].writing;
+    meet(self);
+    if (self->rank == 0)
+        die(self);
+    for (int block = 0; block < TUTTI_PUT_BLOCKS; block++)
+        *tutti_shared_word(&marks[block]) = 1;
+    const double start = seconds_now();
+    free_test_window(&window);
+    assert_true(seconds_now() - start > 1);
+    for (int block = 0; block < TUTTI_PUT_BLOCKS; block++)
+        assert_int_equal(*tutti_shared_word(&marks[block]), 0);
+}
+
+static void deregistering_waits_for_a_writer_but_only_once_for_a_dead_one(void **state) {
+    run_each_way(GPU_DIRECT, 2, leave_marks);
 }
 
 static void lose_the_origin(struct rank *self) {
@@ -548,7 +639,8 @@ int main(int argc, char **argv) {
         TEST(a_bad_argument_is_refused_and_harms_nothing),
         TEST(a_put_to_a_deregistered_window_fails_and_writes_nothing),
         TEST(the_target_checks_the_bounds_too),
-        TEST(deregistering_takes_in_what_has_arrived),
+        TEST(a_windows_end_takes_in_what_has_arrived),
+        TEST(deregistering_waits_for_a_writer_but_only_once_for_a_dead_one),
         TEST(a_death_is_an_error_at_the_other_end),
         TEST(a_put_outlives_its_origin),
         TEST(a_long_wait_names_its_peer),

@@ -1,6 +1,7 @@
 /* Ends a communicator's work: finalize, revoke, destroy and abort. */
 #include "core/comm/submit.h"
 
+#include "core/rma/window.h"
 #include "core/transport/net/net.h"
 #include "core/util/backoff.h"
 
@@ -24,9 +25,11 @@ ncclResult_t tutti_comm_test_gpu(ncclComm_t comm) {
     return result ? result : ncclInProgress;
 }
 
-/* Waits for the GPU's work, and for the sends that have been buffered. Returns false if some were lost. */
+/* Waits for the GPU's work, for arrived puts, and for the sends that have been buffered. Returns false if some were
+ * lost. */
 static bool drain(ncclComm_t comm) {
     TUTTI_ON_GPU(comm, drain);
+    tutti_windows_drain(comm->rma);
     return !comm->control.joined ||
            tutti_peers_drain(&comm->peers, tutti_deadline(comm->control.oob.loop.host_timeout));
 }

@@ -60,7 +60,15 @@ ncclResult_t tutti_exports_add(struct tutti_backend *backend, struct tutti_regio
     return registration ? ncclSuccess : TUTTI_OUT_OF_MEMORY("a registration");
 }
 
-struct tutti_export *tutti_exports_take_registered(const struct tutti_gpu *gpu, tutti_gpu_address start, size_t size) {
+struct tutti_export *tutti_exports_of_region(const struct tutti_gpu *gpu, struct tutti_region *region) {
+    pthread_mutex_lock(&gpu->peers->registry->lock);
+    const struct registration *registration = tutti_handle_find(&gpu->exports.cache, region);
+    pthread_mutex_unlock(&gpu->peers->registry->lock);
+    return registration ? registration->export : NULL;
+}
+
+/* The caller becomes a user of the export that this and the next function return. */
+static struct tutti_export *take_registered(const struct tutti_gpu *gpu, tutti_gpu_address start, size_t size) {
     struct tutti_registry *registry = gpu->peers->registry;
     if (!registry->count)
         return NULL;
@@ -89,8 +97,7 @@ static bool is_exported_unasked(const struct tutti_gpu_connection *conn, size_t 
            size >= LARGE_TRANSFER_BYTES && (conn->conn_index == TUTTI_COLLECTIVE_CONN || size > buffered);
 }
 
-/* Finds the capture's own export of the range. If there is none, and `whole` is given, it makes one of that. The
- * caller becomes its user. */
+/* Finds the capture's own export of the range. If there is none, and `whole` is given, it makes one of that. */
 static struct tutti_export *take_own(const struct tutti_gpu_connection *conn, tutti_gpu_address start, size_t size,
                                      const struct span *whole) {
     struct tutti_capture_record *record = is_exported_unasked(conn, size) ? find_record(&conn->gpu->exports) : NULL;
@@ -172,7 +179,7 @@ static void ask_all_peers(struct tutti_gpu *gpu) {
     for (size_t i = 0; i < gpu->exports.send_count; i++) {
         const struct tutti_captured_send *send = &gpu->exports.sends[i];
         const size_t size = send->span.end - send->span.start;
-        struct tutti_export *export = tutti_exports_take_registered(gpu, send->span.start, size);
+        struct tutti_export *export = take_registered(gpu, send->span.start, size);
         if (!export && !(export = take_own(send->conn, send->span.start, size, &send->whole)))
             continue;
         tutti_export_offer(export, send->conn->peer->rank);
@@ -206,7 +213,7 @@ tutti_gpu_address tutti_exports_find(const struct tutti_gpu_connection *conn, tu
         return 0;
     if (captured && !gpu->exports.imports_due)
         ask_all_peers(gpu);
-    struct tutti_export *export = tutti_exports_take_registered(gpu, start, size);
+    struct tutti_export *export = take_registered(gpu, start, size);
     if (!export && !(captured && (export = take_own(conn, start, size, NULL))))
         return 0;
     if (captured)

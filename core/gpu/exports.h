@@ -28,8 +28,8 @@ struct tutti_exports {
 
 /* This is the back end's register_buffer. It ignores memory that is not this GPU's own. */
 ncclResult_t tutti_exports_add(struct tutti_backend *backend, struct tutti_region *region);
-/* Returns the export of a registered buffer that holds the range, or null. The caller becomes its user. */
-struct tutti_export *tutti_exports_take_registered(const struct tutti_gpu *gpu, tutti_gpu_address start, size_t size);
+/* Returns a registered region's export, which lasts as long as the region; or null. */
+struct tutti_export *tutti_exports_of_region(const struct tutti_gpu *gpu, struct tutti_region *region);
 /* These two surround the encoding of a captured launch, which has `blocks` blocks. *lease is 0 if it needs none. The
  * first reads the submitted operations, whose connections must be open, and uses the cache of plans. */
 void tutti_exports_begin_capture(struct tutti_gpu *gpu, hipGraph_t graph, uint64_t capture);

@@ -1,6 +1,5 @@
 #include "core/gpu/ipc_thread.h"
 
-#include "core/gpu/exit.h"
 #include "core/gpu/gpu.h"
 #include "core/util/backoff.h"
 #include "plugins/common/descriptor.h"
@@ -67,10 +66,7 @@ static void run_errand(struct tutti_ipc_thread *ipc, const struct request *reque
     ipc->has_errand = false;
 }
 
-/* Once the process exits, the runtime may be gone. */
 static void land(struct tutti_ipc_thread *ipc, struct request *request) {
-    if (tutti_exit_time())
-        return;
     ncclResult_t result =
         ipc->stream ? ncclSuccess : TUTTI_GPU_CALL(create_stream, &ipc->stream, TUTTI_GPU_STREAM_NON_BLOCKING);
     if (!result)

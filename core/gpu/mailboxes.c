@@ -1,6 +1,7 @@
 /* The host's end of the mailboxes (kernels/hip/mailboxes.h). */
 #include "core/gpu/gpu.h"
 
+#include "core/gpu/exit.h"
 #include "core/gpu/ipc_thread.h"
 
 /* The kernel that lands letters may be queued behind one that waits for the origin, which waits for its put. So once
@@ -57,7 +58,7 @@ size_t tutti_mailboxes_post_letter(struct tutti_rma_device *device, uint64_t add
         return size;
     if (!one_sided->full_since)
         one_sided->full_since = tutti_now();
-    if (tutti_now() - one_sided->full_since < OVERFLOW_AFTER)
+    if (!one_sided->rma->is_taking_in && tutti_now() - one_sided->full_since < OVERFLOW_AFTER)
         return 0;
     struct tutti_overflow *letter = malloc(sizeof *letter + size);
     if (!letter) {
@@ -82,7 +83,9 @@ static bool advance_inbox(struct tutti_gpu_one_sided *one_sided, bool is_waiting
          (letter = TAILQ_FIRST(&one_sided->overflow)) &&
          try_to_fill(&mailboxes->inbox, letter->address, letter->data, letter->size);)
         free(TUTTI_POP(&one_sided->overflow, node));
-    if (emptied < mailboxes->inbox.filled && !is_waiting &&
+    /* Once the process exits, the runtime may be gone, unless an exit handler is still using it. */
+    const bool may_launch = !tutti_exit_time() || one_sided->rma->landing_waiters;
+    if (emptied < mailboxes->inbox.filled && !is_waiting && may_launch &&
         tutti_gpu_load(&mailboxes->last_landing) == one_sided->landings) {
         struct tutti_gpu_wait_signal arguments = one_sided->landing;
         arguments.ticket = one_sided->landings + 1;

@@ -153,6 +153,10 @@ static ncclResult_t launch(struct tutti_rma_device *device, const struct tutti_o
     return TUTTI_ON_DEVICE(state_of(device)->gpu->device.index, launch_on_device(state_of(device), operation));
 }
 
+static bool needs_thread(const struct tutti_rma *rma, const struct tutti_operation *operation) {
+    return !rma->device && (uintptr_t)operation->stream != TUTTI_GPU_STREAM_PER_THREAD;
+}
+
 static ncclResult_t defer(const struct tutti_rma *rma, const struct tutti_operation *operation) {
     struct tutti_rma_call *call = operation->argument;
     call->is_deferred = true;
@@ -189,7 +193,7 @@ static bool may_map(const struct tutti_gpu *gpu, const struct tutti_window_card 
 static ncclResult_t export_window(struct tutti_gpu *gpu, const struct tutti_window *window,
                                   const struct tutti_window_card *cards, struct tutti_window_grant *grants) {
     const struct tutti_oob *oob = gpu->peers->oob;
-    struct tutti_export *export = tutti_exports_take_registered(gpu, window->gpu_address, cards[oob->rank].size);
+    struct tutti_export *export = window->registration ? tutti_exports_of_region(gpu, window->registration) : NULL;
     if (!export)
         return ncclSuccess;
     for (int rank = 0; rank < oob->nranks; rank++)
@@ -200,7 +204,6 @@ static ncclResult_t export_window(struct tutti_gpu *gpu, const struct tutti_wind
         const tutti_gpu_address base = may_map(gpu, cards, rank) ? tutti_export_locate(export, rank, due) : 0;
         grants[rank].address = base ? base + (window->gpu_address - (uintptr_t) export->base) : 0;
     }
-    tutti_export_release(export);
     return ncclSuccess;
 }
 
@@ -239,6 +242,7 @@ static void accept_grant(struct tutti_rma_device *device, int rank, const struct
 
 static const struct tutti_rma_device_table table = {start,
                                                     launch,
+                                                    needs_thread,
                                                     defer,
                                                     has_ended,
                                                     describe,

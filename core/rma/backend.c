@@ -45,9 +45,21 @@ static bool launch(struct tutti_rma *rma, const struct tutti_operation *operatio
     return !result;
 }
 
+/* A call on the host must not overtake the kernels of earlier calls. */
+static bool may_start(const struct tutti_rma *rma, const struct tutti_operation *operation) {
+    struct tutti_batch *batch = operation->batch;
+    if (!operation->on_gpu)
+        return !rma->last_ticket || rma->device_table->has_ended(rma->device, rma->last_ticket);
+    if (batch->is_hurried && rma->device_table->needs_thread(rma, operation)) {
+        batch->needs_thread = true;
+        return false;
+    }
+    return !must_launch_later(operation);
+}
+
 static enum tutti_progress start(struct tutti_rma *rma, struct tutti_operation *operation) {
     struct tutti_rma_call *call = operation->argument;
-    if (operation->on_gpu && must_launch_later(operation))
+    if (!may_start(rma, operation))
         return TUTTI_IDLE;
     if (!tutti_rma_start(rma))
         return TUTTI_FAILED;
@@ -58,6 +70,7 @@ static enum tutti_progress start(struct tutti_rma *rma, struct tutti_operation *
     if (operation->on_gpu) {
         if (!launch(rma, operation))
             return TUTTI_FAILED;
+        rma->last_ticket = tutti_max(rma->last_ticket, call->ticket);
         operation->finished = !call->awaits_gpu;
         return TUTTI_MOVED;
     }

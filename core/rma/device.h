@@ -15,8 +15,9 @@ struct tutti_rma_device_table {
     ncclResult_t (*start)(struct tutti_rma *rma, struct tutti_rma_device **started);
     /* Puts an operation on its stream. Outside a capture, it gives the call a ticket for the next function. */
     ncclResult_t (*launch)(struct tutti_rma_device *device, const struct tutti_operation *operation);
-    /* Notes what the launch must know, if the program's thread leaves it to another. The device need not have started.
-     */
+    /* These two need no started device. The first says whether a launch may wait for the GPU, and can be left to
+     * another thread. The second notes what that thread must know. */
+    bool (*needs_thread)(const struct tutti_rma *rma, const struct tutti_operation *operation);
     ncclResult_t (*defer)(const struct tutti_rma *rma, const struct tutti_operation *operation);
     bool (*has_ended)(const struct tutti_rma_device *device, uint64_t ticket);
     /* These are the steps of sharing a window with the GPUs of the host. The first completes this rank's card. The

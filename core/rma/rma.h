@@ -65,6 +65,8 @@ struct tutti_rma {
     const struct tutti_rma_device_table *device_table;
     struct tutti_rma_device *_Atomic device;
     struct tutti_operation *last_call; /* the scheduler's queue */
+    uint64_t last_ticket;              /* of the calls that it has launched outside graphs */
+    atomic_int landing_waiters;        /* threads of the program that wait for letters to land */
 
     /* The control thread takes this lock, so no holder waits for anything. It guards starting and stopping. */
     pthread_mutex_t wake_lock;
@@ -79,6 +81,7 @@ struct tutti_rma {
     /* Whoever holds this lock may move data: the RMA thread, or a thread that waits for a call. */
     pthread_mutex_t lock;
     bool is_abandoned;
+    bool is_taking_in; /* a window is about to close, so no data may be left waiting */
     TAILQ_HEAD(, tutti_link) active;
     TAILQ_HEAD(, tutti_deferred_signal) deferred; /* their data has yet to land */
     uint64_t letters;                             /* that have been handed to the device */

@@ -10,6 +10,7 @@
 /* A kernel that has begun a copy waits for nothing. If it has not ended by then, it has ended with its process. */
 #define TIME_FOR_A_COPY (2 * TUTTI_SECOND)
 #define BOARD UINT64_MAX
+enum { TURNS_FOR_ARRIVALS = 1024 };
 
 static void *by_serial; /* these two are under TUTTI_LOCK_MEMORY */
 static uintptr_t last_serial;
@@ -161,38 +162,64 @@ static bool is_ending(const struct tutti_rma *rma) {
     return rma->backend.context->ended || tutti_health_result(rma->health);
 }
 
-static void await_writer(const struct tutti_rma *rma, int rank, uint64_t *mark) {
+/* A mark that outlasts its kernel is cleared, so that no other window waits for it. */
+static void await_marks(const struct tutti_rma *rma, int rank, uint64_t *marks, int count) {
     const struct tutti_peer *peer = rma->peers->by_rank[rank];
-    for (struct tutti_backoff backoff = {0}; *tutti_shared_word(mark);)
-        if (tutti_backoff_wait(&backoff, true) > TIME_FOR_A_COPY && (is_ending(rma) || (peer && peer->has_left)))
-            return;
+    struct tutti_backoff backoff = {0};
+    for (int i = 0; i < count; i++)
+        while (*tutti_shared_word(&marks[i]))
+            if (tutti_backoff_wait(&backoff, true) > TIME_FOR_A_COPY && (is_ending(rma) || (peer && peer->has_left)))
+                *tutti_shared_word(&marks[i]) = 0;
+}
+
+static void await_landing(struct tutti_rma *rma, uint64_t letters) {
+    const struct tutti_rma_device_table *table = rma->device_table;
+    struct tutti_backoff backoff = {0};
+    if (!letters)
+        return;
+    rma->landing_waiters++;
+    while (table->count_landed(rma->device) < letters && !is_ending(rma))
+        tutti_backoff_wait(&backoff, true);
+    rma->landing_waiters--;
+    if (table->count_landed(rma->device) < letters)
+        await_marks(rma, rma->peers->oob->rank, table->close_inbox(rma->device), 1);
 }
 
 static void await_kernels(const struct tutti_window *window) {
     struct tutti_rma *rma = window->rma;
-    const struct tutti_rma_device_table *table = rma->device_table;
     const struct tutti_oob *oob = rma->peers->oob;
     atomic_compare_exchange_strong(gate_of(window), &(uint64_t){window->id}, 0);
     for (int rank = 0; rank < oob->nranks; rank++)
-        for (int block = 0; block < TUTTI_PUT_BLOCKS && (rank == oob->rank || rma->links[rank].shares_board); block++)
-            await_writer(rma, rank, &rma->board->peers[rank].writing[block]);
-    for (struct tutti_backoff backoff = {0}; table->count_landed(rma->device) < window->last_letter;) {
-        if (is_ending(rma)) {
-            await_writer(rma, oob->rank, table->close_inbox(rma->device));
-            return;
-        }
-        tutti_backoff_wait(&backoff, true);
-    }
+        if (rank == oob->rank || rma->links[rank].shares_board)
+            await_marks(rma, rank, rma->board->peers[rank].writing, TUTTI_PUT_BLOCKS);
+    await_landing(rma, window->last_letter);
 }
 
-/* A program may order a put before this with a collective, and never wait for its signal. */
+/* A program may order a put before the window's end with a collective, and never wait for its signal. Peers may go on
+ * putting to other windows, so this has a limit. The caller holds the lock. */
+static void take_in_arrivals(struct tutti_rma *rma) {
+    const int64_t end = tutti_now() + TIME_FOR_ARRIVALS;
+    rma->is_taking_in = true;
+    for (int turn = 0; !rma->is_stopped && tutti_rma_advance(rma) && (turn < TURNS_FOR_ARRIVALS || tutti_now() < end);)
+        turn++;
+    rma->is_taking_in = false;
+}
+
+void tutti_windows_drain(struct tutti_rma *rma) {
+    if (!rma->is_started)
+        return;
+    pthread_mutex_lock(&rma->lock);
+    take_in_arrivals(rma);
+    const uint64_t letters = rma->letters;
+    pthread_mutex_unlock(&rma->lock);
+    await_landing(rma, letters);
+}
+
 void tutti_window_close(struct tutti_window *window) {
     struct tutti_rma *rma = window->rma;
     const struct tutti_oob *oob = rma->peers->oob;
     pthread_mutex_lock(&rma->lock);
-    for (int64_t end = tutti_now() + TIME_FOR_ARRIVALS;
-         !rma->is_stopped && tutti_rma_advance(rma) && tutti_now() < end;) {
-    }
+    take_in_arrivals(rma);
     tdelete(window, &rma->windows, compare_ids);
     pthread_mutex_unlock(&rma->lock);
     tutti_lock(TUTTI_LOCK_MEMORY);

@@ -49,6 +49,8 @@ void tutti_window_accept(struct tutti_window *window, const struct tutti_window_
                          const struct tutti_window_grant *grants);
 /* Takes in the puts that have arrived, and frees the window. From then on, nothing writes to the buffer. */
 void tutti_window_close(struct tutti_window *window);
+/* Takes in the puts that have arrived for any window, and waits until they have landed. */
+void tutti_windows_drain(struct tutti_rma *rma);
 
 /* Returns null if the handle, which may be anything, is not that of an open window. */
 struct tutti_window *tutti_window_of(ncclWindow_t handle);
