@@ -135,6 +135,12 @@ static void the_cpu_time_leaves_the_gpus_work_out(void **state) {
                         "[True] True True");
 }
 
+static void the_algorithm_is_the_one_that_the_library_chooses(void **state) {
+    setenv("NCCL_ALGO", "allreduce:Tree;broadcast:Ring", 1);
+    assert_string_equal(columns(run_perf(3, "all_reduce,broadcast,sendrecv -e 8 -A 1 " ONE_CALL), "$14\" \"$15"),
+                        "Tree SIMPLE;Ring SIMPLE;N/A N/A;");
+}
+
 static void files_hold_json_and_csv_beside_the_table(void **state) {
     assert_all_right(run_perf(2, "all_gather -g 2 -b 64 -e 64 -N 2 -J 'a b.json' -Z csv -X rows.csv " ONE_CALL), 2);
     assert_string_equal(query(run_with_tutti("cat 'a b.json'"), "len(rows), r['wrong']"), "2 0");
@@ -200,6 +206,7 @@ int main(int argc, char **argv) {
         TEST(the_spread_covers_the_iterations_that_are_not_skipped),
         TEST(the_time_is_that_of_the_chosen_ranks),
         TEST(the_cpu_time_leaves_the_gpus_work_out),
+        TEST(the_algorithm_is_the_one_that_the_library_chooses),
         TEST(files_hold_json_and_csv_beside_the_table),
         TEST(the_split_variables_form_groups),
         TEST(too_little_bandwidth_fails),

@@ -3,6 +3,7 @@
 #include "tests/support/gpu.h"
 
 /* NOLINTBEGIN(bugprone-suspicious-include): they are in no library. */
+#include "tools/dropin/rccl_only.c"
 #include "tools/tutti/perf_call.c"
 #include "tools/tutti/perf_library.c"
 #include "tools/tutti/stress_round.c"

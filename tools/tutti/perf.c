@@ -42,6 +42,8 @@ static ncclResult_t measure_row(struct sweep *sweep, size_t bytes) {
             tutti_sleep(options->delay * TUTTI_MICROSECOND);
         result = measure(&sweep->worker, bytes, true, &row.in_place);
     }
+    if (!result && options->reports_algorithm && sweep->worker.number == 0)
+        result = find_algorithm(call, &row.algorithm);
     row.bytes = call_bytes(call);
     row.count = call->count;
     if (!result)

@@ -94,6 +94,17 @@ ncclResult_t make_call(const struct call *call) {
     }
 }
 
+ncclResult_t find_algorithm(const struct call *call, struct algorithm *algorithm) {
+    /* These start RCCL's ncclFunc_t. The later numbers differ between its versions. */
+    static const enum tutti_collective functions[] = {TUTTI_BROADCAST, TUTTI_REDUCE, TUTTI_ALL_GATHER,
+                                                      TUTTI_REDUCE_SCATTER, TUTTI_ALL_REDUCE};
+    for (int function = 0, number, protocol; function < (int)TUTTI_LENGTH(functions); function++)
+        if (functions[function] == call->collective)
+            return LIBRARY_CALL(rcclGetAlgoInfo, call->comm, function, call->count, call->type, 0, 0, 1, &number, &protocol, &algorithm->channels)
+            ?: LIBRARY_CALL(rcclGetAlgoName, number, &algorithm->name) ?: LIBRARY_CALL(rcclGetProtocolName, protocol, &algorithm->protocol);
+    return ncclSuccess;
+}
+
 size_t input_count(const struct call *call) {
     return call->count * (has_blocks[call->collective].input ? (size_t)call->nranks : 1);
 }

@@ -37,6 +37,7 @@ struct algorithm {
     const char *protocol;
     int channels;
 };
+ncclResult_t find_algorithm(const struct call *call, struct algorithm *algorithm);
 
 size_t input_count(const struct call *call);
 /* Returns the size of the larger buffer. */

@@ -3,6 +3,7 @@
 #define TUTTI_COMMAND_PERF_LIBRARY_H
 
 #include "core/util/log.h"
+#include "tools/dropin/rccl_only.h"
 
 #include <rccl/rccl.h>
 #include <stdbool.h>
@@ -13,8 +14,8 @@
     X(ncclCommDestroy) X(ncclCommAbort) X(ncclCommGetAsyncError) X(ncclCommRegister) X(ncclRedOpCreatePreMulSum)       \
     X(ncclRedOpDestroy) X(ncclGroupStart) X(ncclGroupEnd) X(ncclSend) X(ncclRecv) X(ncclAllReduce) X(ncclReduce)       \
     X(ncclReduceScatter) X(ncclAllGather) X(ncclBroadcast) X(ncclGather) X(ncclScatter) X(ncclAllToAll)                \
-    X(ncclAllToAllv) X(ncclCommInitRankConfig) X(ncclCommWindowRegister) X(ncclMemAlloc) X(ncclMemFree)               \
-    X(ncclCommMemStats)
+    X(ncclAllToAllv) X(ncclCommInitRankConfig) X(ncclCommWindowRegister) X(ncclMemAlloc) X(ncclMemFree)                \
+    X(ncclCommMemStats) X(rcclGetAlgoInfo) X(rcclGetAlgoName) X(rcclGetProtocolName)
 /* clang-format on */
 
 struct library {
