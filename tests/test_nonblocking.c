@@ -610,6 +610,58 @@ static void a_task_finishes_after_its_group_and_may_fail_it(void **state) {
     on_host(run_tasks);
 }
 
+static void abort_grouped_suspensions(struct rank *self) {
+    ncclComm_t other = join(self, 0);
+    if (self->rank == 0) {
+        assert_ok(ncclGroupStart() ?: ncclCommSuspend(self->comm, NCCL_SUSPEND_MEM) ?: ncclCommSuspend(other, NCCL_SUSPEND_MEM));
+        assert_error(ncclGroupEnd(), ncclInProgress, "");
+        while (!other->sequence) /* its suspension has begun */
+            usleep(1000);
+        abort_own(self);
+    }
+    meet(self);
+    assert_ok(ncclCommAbort(other));
+}
+
+static void an_abort_does_not_wait_for_the_groups_other_suspensions(void **state) {
+    on_host(abort_grouped_suspensions);
+}
+
+static void revoke_a_sum_beside_a_split(struct rank *self) {
+    ncclComm_t parent = join(self, 0), child = NULL;
+    pthread_t revoker;
+    if (self->rank == 0) {
+        int *ints = make_ints(FEW, 1);
+        assert_ok(ncclGroupStart() ?: sum_few(self, ints) ?: ncclCommSplit(parent, 0, 0, &child, NULL));
+        assert_error(ncclGroupEnd(), ncclInProgress, "");
+        assert_int_equal(pthread_create(&revoker, NULL, revoke_comm, self->comm), 0);
+        pthread_join(revoker, NULL);
+        assert_error(await_change(self->comm, ncclInProgress), ncclRemoteError, "revoked");
+        free_ints(ints);
+    }
+    meet(self);
+    assert_ok(ncclCommAbort(child) ?: ncclCommAbort(parent));
+}
+
+static void a_call_beside_a_split_does_not_pass_for_done_after_a_revoke(void **state) {
+    on_host(revoke_a_sum_beside_a_split);
+}
+
+/* Only the parent is polled for the shrink. */
+static void sum_on_a_shrunk_communicator(struct rank *self) {
+    ncclComm_t child = NULL;
+    int *ints = gpu_ints(FEW, 1);
+    assert_ok(await_result(self->comm, ncclCommShrink(self->comm, NULL, 0, &child, NULL, NCCL_SHRINK_DEFAULT)));
+    gpu_stream = (hipStream_t)PER_THREAD_STREAM; /* NOLINT(performance-no-int-to-ptr) */
+    assert_ok(await_result(child, sum(child, ints, FEW)));
+    check_ints(ints, FEW, 2);
+    assert_ok(ncclCommDestroy(child));
+}
+
+static void a_shrunk_communicator_launches_on_the_per_thread_stream(void **state) {
+    on_gpus(sum_on_a_shrunk_communicator);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_call_returns_before_its_peer_comes),
@@ -631,6 +683,9 @@ int main(int argc, char **argv) {
         TEST(a_program_may_exit_with_a_call_in_progress),
         TEST(a_call_that_gets_no_thread_ends_the_communicator),
         TEST(an_option_overrides_the_variable),
+        TEST(an_abort_does_not_wait_for_the_groups_other_suspensions),
+        TEST(a_call_beside_a_split_does_not_pass_for_done_after_a_revoke),
+        TEST(a_shrunk_communicator_launches_on_the_per_thread_stream),
         TEST(a_task_finishes_after_its_group_and_may_fail_it),
     };
     return RUN_TESTS(tests, argc, argv);

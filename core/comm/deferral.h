@@ -1,6 +1,6 @@
 /* A call on a non-blocking communicator that cannot finish at once is deferred: it returns ncclInProgress, and goes on
  * in the background. This module tracks that call until the program has polled for its end. A communicator has at most
- * one. A group that makes communicators does not count as one. */
+ * one. Making a communicator does not count as one. */
 #ifndef TUTTI_COMM_DEFERRAL_H
 #define TUTTI_COMM_DEFERRAL_H
 

@@ -61,8 +61,8 @@ static ncclResult_t finalize_in_background(ncclComm_t comm) {
 
 static bool has_work_left(ncclComm_t comm) {
     const int64_t deadline = tutti_now() + PATIENCE_IN_FINALIZE;
-    bool has_work = comm->queue.pending || TUTTI_ON_GPU(comm, has_unfinished_work);
-    for (int i = 0; i < 2 && !has_work; i++)
+    bool has_work = comm->queue.pending || comm->rma->device || TUTTI_ON_GPU(comm, has_unfinished_work);
+    for (int i = 0; i < TUTTI_ENGINES && !has_work; i++)
         has_work = comm->peers.engines[i] && !tutti_engine_drain(comm->peers.engines[i], deadline);
     return has_work;
 }
@@ -91,7 +91,7 @@ ncclResult_t tutti_comm_revoke(ncclComm_t comm) {
     struct tutti_backoff backoff = {0};
     tutti_deferral_disown(&comm->deferral);
     interrupt(comm, "revoked the communicator");
-    while (comm->context.busy && !comm->context.ended)
+    while (comm->context.busy && !comm->context.ended && !tutti_deferral_is_running(&comm->deferral))
         tutti_backoff_wait(&backoff, true);
     comm->revoked = true;
     return tutti_deferral_is_running(&comm->deferral) ? ncclInProgress : ncclSuccess;

@@ -8,7 +8,7 @@ struct background {
     struct tutti_group group;
     struct tutti_scheduler scheduler;
     bool has_begun; /* the scheduler has the group's operations, and their communicators are acquired */
-    bool is_deferred_call, uses_host_buffers;
+    bool uses_host_buffers;
 };
 
 /* `end` is null for all of them. */
@@ -74,16 +74,16 @@ static void set_commit_states(const struct tutti_group *group, enum tutti_commit
 
 static void begin_pending(struct background *background) {
     const struct tutti_group *group = &background->group;
-    background->is_deferred_call = TAILQ_EMPTY(&group->children);
     TUTTI_FOR_EACH (operation, &group->batch.operations, in_batch) {
-        background->uses_host_buffers |= !operation->on_gpu && !operation->skipped && TAILQ_EMPTY(&group->tasks);
+        background->uses_host_buffers |=
+            !operation->on_gpu && !operation->skipped && operation->call.op < TUTTI_SUSPEND_MARK;
         if (!operation->finished && operation->backend->table->defer)
             operation->backend->table->defer(operation);
     }
     tutti_lock(TUTTI_LOCK_PENDING);
     TUTTI_FOR_EACH (member, &group->members, node) {
         member->comm->pending++;
-        if (background->is_deferred_call && member->has_operations)
+        if (member->has_calls)
             tutti_deferral_begin(&member->comm->deferral);
     }
     tutti_unlock(TUTTI_LOCK_PENDING);
@@ -93,7 +93,7 @@ static void begin_pending(struct background *background) {
 static void end_pending(const struct background *background, ncclResult_t result) {
     tutti_lock(TUTTI_LOCK_PENDING);
     TUTTI_FOR_EACH (member, &background->group.members, node) {
-        if (background->is_deferred_call && member->has_operations)
+        if (member->has_calls)
             tutti_deferral_end(&member->comm->deferral, result, background->uses_host_buffers);
         member->comm->pending--;
     }
@@ -208,7 +208,7 @@ ncclResult_t tutti_execute_without_blocking(ncclComm_t comm, const struct tutti_
     if (!tutti_batch_try(&group.batch, &scheduler)) {
         struct tutti_member *member = tutti_group_enlist(&group, comm);
         if (member) {
-            member->has_operations = true;
+            member->has_operations = member->has_calls = true;
             return move_to_background(&group, &scheduler);
         }
         tutti_health_escalate(&comm->health, ncclSystemError);

@@ -66,17 +66,18 @@ struct tutti_member *tutti_group_enlist(struct tutti_group *group, ncclComm_t co
     return member;
 }
 
-static ncclResult_t use_member(struct tutti_member *member) {
+static ncclResult_t use_member(struct tutti_member *member, bool is_for_split) {
     if (member->is_new)
         return TUTTI_FAIL(ncclInvalidArgument, "a communicator cannot be used in the group that makes it");
     member->has_operations = true;
+    member->has_calls |= !is_for_split;
     return ncclSuccess;
 }
 
 ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const struct tutti_operation *operation) {
     struct tutti_member *member = tutti_group_enlist(group, comm);
     struct tutti_operation *copy = member ? tutti_group_allocate(group, sizeof *copy) : NULL;
-    ncclResult_t result = copy ? use_member(member) : ncclSystemError;
+    ncclResult_t result = copy ? use_member(member, operation->call.op == TUTTI_SPLIT_MARK) : ncclSystemError;
     if (result)
         return result;
     if (!member->first_sequence)
@@ -90,7 +91,7 @@ ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const s
 
 ncclResult_t tutti_group_add_task(struct tutti_group *group, struct tutti_group_task *task) {
     struct tutti_member *member = tutti_group_enlist(group, task->comm);
-    ncclResult_t result = member ? use_member(member) : ncclSystemError;
+    ncclResult_t result = member ? use_member(member, false) : ncclSystemError;
     if (!result)
         TAILQ_INSERT_TAIL(&group->tasks, task, node);
     return result;
@@ -99,8 +100,8 @@ ncclResult_t tutti_group_add_task(struct tutti_group *group, struct tutti_group_
 ncclResult_t tutti_group_finish_tasks(struct tutti_group *group, ncclResult_t result) {
     for (struct tutti_group_task *task; (task = TUTTI_POP(&group->tasks, node));) {
         ncclComm_t comm = task->comm;
-        const bool is_open = tutti_comm_try_keep_open(comm);
-        if (!is_open && !result)
+        const bool is_open = !task->acquires && tutti_comm_try_keep_open(comm);
+        if (!is_open && !task->acquires && !result)
             result = TUTTI_FAIL(ncclRemoteError, "another thread has aborted the communicator");
         ncclResult_t outcome = result;
         task->finish(task, &outcome);

@@ -11,6 +11,7 @@ struct tutti_member {
     ncclComm_t comm;
     bool is_new; /* the group makes it */
     bool has_operations;
+    bool has_calls;                    /* it has operations or tasks that are not a split's */
     bool awaited;                      /* the group does not end before it has joined */
     uint32_t first_sequence;           /* of its collectives here, or 0 */
     struct tutti_operations with_self; /* its messages to itself, linked by in_scheduler */
@@ -21,6 +22,7 @@ struct tutti_member {
 struct tutti_group_task {
     TAILQ_ENTRY(tutti_group_task) node;
     ncclComm_t comm;
+    bool acquires; /* it acquires the communicator itself, which is then not kept open for it */
     /* Is called once, in the order of adding, when the group's operations have ended or the group is discarded. That
      * may be on a background thread. *result is the group's result so far, and the task may report an error there. In
      * the background, that error ends the group's communicators. The communicator is open unless *result is an error.

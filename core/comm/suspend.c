@@ -155,8 +155,10 @@ ncclResult_t tutti_suspension_add(struct tutti_group *group, ncclComm_t comm, bo
     }
     if (!(own = tutti_group_allocate(group, sizeof *own + (size_t)comm->nranks)))
         return ncclSystemError;
-    *own = (struct suspension){
-        {.comm = comm, .finish = finish}, .is_first = !last, .calls = 1, .results = (uint8_t *)(own + 1)};
+    *own = (struct suspension){{.comm = comm, .acquires = true, .finish = finish},
+                               .is_first = !last,
+                               .calls = 1,
+                               .results = (uint8_t *)(own + 1)};
     ncclResult_t result = tutti_group_add_task(group, &own->task);
     if (!result && last)
         last->next = own;

@@ -114,9 +114,10 @@ static ncclResult_t report_death_if_idle(ncclComm_t comm) {
 /* A new communicator that has failed since its commit must not look like a failed shrink, or this rank would try again
  * on the old one while the others recover on the new. */
 ncclResult_t tutti_async_error(ncclComm_t comm) {
-    if (comm->commit_state && tutti_comm_is_pending(comm))
+    const bool is_unconfirmed = comm->commit_state && !tutti_deferral_is_running(&comm->deferral);
+    if (is_unconfirmed && tutti_comm_is_pending(comm))
         return ncclInProgress;
-    if (comm->commit_state && atomic_exchange(&comm->commit_state, TUTTI_COMMIT_KNOWN) == TUTTI_COMMITTED &&
+    if (is_unconfirmed && atomic_exchange(&comm->commit_state, TUTTI_COMMIT_KNOWN) == TUTTI_COMMITTED &&
         !comm->sequence && !comm->context.call_log.length && !comm->health.acknowledged)
         return ncclSuccess;
     ncclResult_t state = tutti_deferral_poll(comm);

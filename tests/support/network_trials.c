@@ -63,7 +63,7 @@ void disagree_on_the_count(struct rank *self) {
     *buffer = (char)!self->rank;
     ncclResult_t result = ncclBcast(buffer, self->rank ? BYTES / 2 : BYTES, ncclInt8, 0, self->comm, NULL);
     assert_error(result ? result : await_change(self->comm, ncclSuccess), ncclInvalidUsage,
-                 format_text("(count %d,", BYTES / 2));
+                 format_text("(%d bytes,", BYTES / 2));
     assert_int_equal(*buffer, !self->rank);
     free(buffer);
 }
