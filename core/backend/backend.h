@@ -6,6 +6,7 @@
 #include "core/backend/context.h"
 #include "core/backend/operation.h"
 #include "core/backend/plan_cache.h"
+#include "core/backend/profiler.h"
 
 /* Each back end's state starts with this. A communicator has one for the host, and one for its GPU, if any. */
 struct tutti_backend {
@@ -72,6 +73,9 @@ struct tutti_backend_table {
     void (*defer)(struct tutti_operation *operation);
     /* Does the part of a deferred operation that needs the thread which made the call, if this is that thread. */
     void (*serve_caller)(struct tutti_backend *backend);
+    /* Starts the communicator's profiler with the device current. */
+    void (*start_profiler)(struct tutti_backend *backend, const struct tutti_profiled_comm *comm);
+    bool (*is_capturing)(const struct tutti_backend *backend, hipStream_t stream);
     /* Prepares a region that has just been added to the communicator's registry. */
     ncclResult_t (*register_buffer)(struct tutti_backend *backend, struct tutti_region *region);
     /* Makes sure that a failure on the device shows in the communicator's health. Any thread may call it. */

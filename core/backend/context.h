@@ -10,11 +10,13 @@ struct tutti_context {
     struct tutti_health *health;
     const struct tutti_settings *settings;
     struct tutti_control *control;
-    struct tutti_trace *trace; /* or null */
-    bool oversubscribed;       /* more ranks may run on this rank's CPUs than there are CPUs */
-    atomic_bool busy;          /* a thread is running calls on the communicator, or it is closed */
-    atomic_bool ended;         /* the program's reference to the communicator is gone, or going */
-    atomic_bool interrupted;   /* another thread waits for the scheduler to let go of the communicator */
+    struct tutti_trace *trace;       /* or null */
+    struct tutti_profiler *profiler; /* or null */
+    bool is_observed;                /* by either of those */
+    bool oversubscribed;             /* more ranks may run on this rank's CPUs than there are CPUs */
+    atomic_bool busy;                /* a thread is running calls on the communicator, or it is closed */
+    atomic_bool ended;               /* the program's reference to the communicator is gone, or going */
+    atomic_bool interrupted;         /* another thread waits for the scheduler to let go of the communicator */
     /* These three belong to the scheduler that is running the communicator's operations. */
     bool is_scheduled;
     TAILQ_ENTRY(tutti_context) in_scheduler;

@@ -23,7 +23,8 @@ struct tutti_operation {
     hipStream_t stream;
     hipEvent_t launch_event; /* may be null. It is recorded just before the kernel. */
     uint64_t profiler_tag;
-    int peer; /* of a send or a receive */
+    struct tutti_call_profile *profile; /* or null */
+    int peer;                           /* of a send or a receive */
     bool sends;
     bool skipped; /* it is empty, and only takes its place in the order of calls */
     /* If its buffers overlap in a way that no plan handles, the back end sends from a copy of the input, or puts the
@@ -50,11 +51,19 @@ struct tutti_operation {
 
 TAILQ_HEAD(tutti_operations, tutti_operation);
 
+/* The profiler's event for a group that the program's thread still has. All zeros if there is none. */
+struct tutti_group_profile {
+    struct tutti_profiler *profiler;
+    void *handle;
+    bool is_ending;
+};
+
 struct tutti_batch {
     struct tutti_operations operations; /* in the order of the calls */
     int unfinished;
     ncclResult_t result;
-    int64_t start; /* for the trace, or 0 */
+    int64_t start; /* if it is observed, or else 0 */
+    struct tutti_group_profile profile;
     /* The first says that the thread which runs the batch must not be held. A back end whose next step could hold it
      * leaves that step, and sets the second. */
     bool is_hurried, needs_thread;

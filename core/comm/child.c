@@ -1,5 +1,6 @@
 #include "core/comm/child.h"
 
+#include "core/comm/profiling.h"
 #include "core/util/backoff.h"
 
 /* When a rank leaves because the join failed, its loss may be seen before the reason for the failure arrives. */
@@ -76,6 +77,8 @@ static ncclResult_t await_joins(const struct tutti_group *group, bool has_splits
                 failed_child = &member->comm->health;
             if (member->has_operations && has_splits && failed)
                 failed_parent = &member->comm->health;
+            if (member->awaited && joined)
+                tutti_comm_start_profiler(member->comm);
             waiting |= member->awaited && !joined;
         }
         if (failed_child)

@@ -3,6 +3,7 @@
 #include "core/bootstrap/fixed_rendezvous.h"
 #include "core/bootstrap/peer_info.h"
 #include "core/bootstrap/rpc.h"
+#include "core/comm/profiling.h"
 #include "core/gpu/backend.h"
 #include "core/host/backend.h"
 #include "core/topo/cpus.h"
@@ -72,6 +73,8 @@ static ncclResult_t equip(ncclComm_t comm, int device) {
         tutti_control_add_service(&comm->control, &trace_service, &comm->context);
     tutti_control_add_service(&comm->control, &tutti_peers_service, &comm->peers);
     ncclResult_t result = tutti_host_backend.create(&comm->context, -1, 0, &comm->host);
+    if (!result)
+        result = tutti_comm_load_profiler(comm);
     if (!result)
         result = comm->options.ras->attach(comm);
     if (!result)

@@ -6,6 +6,7 @@
 #ifndef TUTTI_COMM_COMM_H
 #define TUTTI_COMM_COMM_H
 
+#include "core/backend/profile.h"
 #include "core/comm/deferral.h"
 #include "core/comm/options.h"
 #include "core/rma/rma.h"
@@ -47,6 +48,7 @@ struct ncclComm {
     struct tutti_context context;
     struct tutti_host_queue queue;
     struct tutti_deferral deferral;
+    struct tutti_timed_table timed_host_table; /* used if there is a profiler */
 };
 
 /* Calls an entry of the GPU back end's table. The value is 0 if there is no GPU, or no such entry. */

@@ -190,6 +190,7 @@ void tutti_comm_abort(ncclComm_t comm) {
 void tutti_comm_unref(ncclComm_t comm) {
     if (--comm->references)
         return;
+    tutti_profiler_free(comm->context.profiler);
     TUTTI_ON_GPU(comm, free);
     if (comm->host)
         comm->host->table->free(comm->host);

@@ -19,8 +19,8 @@ static void release_members(const struct tutti_group *group, const struct tutti_
             tutti_context_release(&member->comm->context);
 }
 
-/* Acquires the communicators that have operations, or none. */
-static ncclResult_t acquire_members(const struct tutti_group *group) {
+/* Acquires the communicators that have operations, or none. If it succeeds, the batch must be run. */
+static ncclResult_t acquire_members(struct tutti_group *group) {
     ncclResult_t result = ncclSuccess;
     const struct tutti_member *refused = TAILQ_FIRST(&group->members);
     TUTTI_FOR_EACH (member, &group->members, node)
@@ -32,6 +32,8 @@ static ncclResult_t acquire_members(const struct tutti_group *group) {
         tutti_group_fail_old_members(group, result, tutti_last_error());
     if (refused)
         release_members(group, refused);
+    else
+        tutti_batch_note_start(&group->batch);
     return result;
 }
 

@@ -1,6 +1,7 @@
 #include "core/comm/group.h"
 
 #include "core/comm/child.h"
+#include "core/comm/profiling.h"
 #include "core/sched/scheduler.h"
 
 #include <search.h>
@@ -19,6 +20,8 @@ void tutti_group_init(struct tutti_group *group) {
 }
 
 void tutti_group_move(struct tutti_group *to, struct tutti_group *from) {
+    if (from->batch.profile.profiler)
+        tutti_profile_leave_group(&from->batch);
     tutti_group_init(to);
     tutti_batch_move(&to->batch, &from->batch);
     TAILQ_CONCAT(&to->members, &from->members, node);
@@ -86,7 +89,7 @@ ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const s
     TAILQ_INSERT_TAIL(&group->batch.operations, copy, in_batch);
     if (tutti_is_with_self(copy, comm->rank))
         TAILQ_INSERT_TAIL(&member->with_self, copy, in_scheduler);
-    return ncclSuccess;
+    return comm->context.profiler ? tutti_group_profile_call(group, comm, copy) : ncclSuccess;
 }
 
 ncclResult_t tutti_group_add_task(struct tutti_group *group, struct tutti_group_task *task) {
@@ -172,6 +175,8 @@ static void keep(void *member) {
 }
 
 void tutti_group_clear(struct tutti_group *group) {
+    if (group->batch.profile.profiler)
+        tutti_profile_leave_group(&group->batch);
     tdestroy(group->older_members, keep);
     TUTTI_FOR_EACH (member, &group->members, node)
         tutti_comm_unref(member->comm);

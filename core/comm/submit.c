@@ -24,7 +24,8 @@ ncclResult_t tutti_place_call(const char *function, ncclComm_t comm, struct tutt
 }
 
 ncclResult_t tutti_submit(ncclComm_t comm, struct tutti_operation *operation, ncclResult_t verdict) {
-    if (current.depth || (!verdict && (comm->queue.pending || tutti_is_with_self(operation, comm->rank)))) {
+    if (current.depth ||
+        (!verdict && (comm->context.is_observed || comm->queue.pending || tutti_is_with_self(operation, comm->rank)))) {
         struct tutti_group *group = tutti_group_enter();
         return tutti_group_leave(verdict ? verdict : tutti_group_add(group, comm, operation));
     }
@@ -63,6 +64,10 @@ ncclResult_t tutti_group_leave(ncclResult_t result) {
 }
 
 bool tutti_group_is_open(void) {
+    return current.depth;
+}
+
+int tutti_group_depth(void) {
     return current.depth;
 }
 

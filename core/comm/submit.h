@@ -16,6 +16,7 @@ ncclResult_t tutti_submit(ncclComm_t comm, struct tutti_operation *operation, nc
 struct tutti_group *tutti_group_enter(void);
 ncclResult_t tutti_group_leave(ncclResult_t result);
 bool tutti_group_is_open(void);
+int tutti_group_depth(void);
 /* These end the open group in other ways. The first hands it to the host queue. The second only models its time. */
 ncclResult_t tutti_group_leave_queued(tuttiRequest_t *request, tuttiCallback_t callback, void *context);
 ncclResult_t tutti_group_leave_simulated(float *microseconds);

@@ -131,7 +131,7 @@ ncclResult_t tutti_gpu_start(struct tutti_gpu *gpu) {
     ncclResult_t result = agree_on_channels(gpu, &gpu->kernel);
     if (result || (result = TUTTI_ON_DEVICE(gpu->device.index, set_up_device(gpu))) ||
         (result = tutti_gpu_connections_init(gpu)) || (result = tutti_colocated_register(gpu)) ||
-        (result = tutti_proxy_start(gpu)))
+        (result = tutti_proxy_start(gpu)) || (result = tutti_stamps_start(gpu)))
         return result;
     tutti_log(NCCL_LOG_INFO,
               "rank %d uses GPU %d (%s at %s) through %s %d, with %u blocks of %u threads and %s 8-bit floats",
@@ -149,6 +149,7 @@ static void stop(struct tutti_backend *backend) {
     tutti_health_set_release(gpu->health, NULL);
     tutti_colocated_unregister(gpu);
     tutti_proxy_stop(gpu);
+    tutti_stamps_stop(gpu);
     if (gpu->program.job)
         tutti_job_free(gpu, gpu->program.job);
     gpu->program.job = NULL;
@@ -319,6 +320,8 @@ const struct tutti_backend_table tutti_gpu_backend = {
     .record_event = record_event,
     .defer = tutti_submission_defer,
     .serve_caller = tutti_submission_serve_caller,
+    .start_profiler = tutti_gpu_start_profiler,
+    .is_capturing = tutti_gpu_is_capturing,
     .register_buffer = tutti_exports_add,
     .collect_failure = collect_failure,
     .has_unfinished_work = has_unfinished_work,

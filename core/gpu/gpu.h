@@ -16,6 +16,7 @@
 #include "core/gpu/program_cache.h"
 #include "core/gpu/proxy.h"
 #include "core/gpu/relocation.h"
+#include "core/gpu/stamps.h"
 #include "core/gpu/suspend.h"
 #include "core/transport/net/net.h"
 
@@ -53,6 +54,7 @@ struct tutti_gpu {
     struct tutti_ipc_thread *ipc_thread;
     struct tutti_proxy *proxy;
     struct tutti_gpu_one_sided *_Atomic one_sided; /* null until it is needed */
+    struct tutti_stamps *stamps; /* or null */
 };
 
 enum {

@@ -241,7 +241,7 @@ static ncclResult_t note_launch(const struct launch *launch, struct tutti_gpu *g
         const struct tutti_gpu_layout *layout = &gpu->program.layout;
         const bool has_ticket = !launch->is_small && layout->channels + layout->message_blocks > 0;
         order->tickets += has_ticket;
-        order->last_has_no_ticket = !has_ticket;
+        order->last_has_no_ticket = !has_ticket || gpu->stamps; /* the last stamp comes after the ticket */
         order->stream = launch->stream;
         order->has_launched = true;
         return gpu == launch->first ? ncclSuccess : start_setups(launch, gpu, 0);
@@ -272,11 +272,35 @@ static ncclResult_t for_each_rank(const struct launch *launch, __typeof__(note_l
     return result;
 }
 
+static ncclResult_t start_stamp(const struct launch *launch, struct tutti_gpu *gpu,
+                                struct tutti_gpu_stamping *arguments) {
+    return start_kernel(
+        launch, gpu,
+        (struct tutti_dispatch){gpu->kernel.loaded.functions[TUTTI_GPU_STAMP], 1, 1, .arguments = arguments});
+}
+
+__attribute__((cold)) static ncclResult_t start_profiled_kernel(const struct launch *launch,
+                                                                struct tutti_dispatch dispatch) {
+    struct tutti_gpu_stamping stamp;
+    ncclResult_t result = ncclSuccess;
+    FOR_EACH_RANK (gpu, launch)
+        if (gpu->stamps && tutti_stamps_before_launch(gpu, launch->stream, launch->capture, &stamp) && !result)
+            result = start_stamp(launch, gpu, &stamp);
+    if (!result)
+        result = start_kernel(launch, launch->first, dispatch);
+    FOR_EACH_RANK (gpu, launch)
+        if (gpu->stamps && tutti_stamps_after_launch(gpu, &stamp) && !result)
+            result = start_stamp(launch, gpu, &stamp);
+    return result;
+}
+
 static ncclResult_t dispatch_in_order(const struct launch *launch, struct tutti_dispatch dispatch) {
     ncclResult_t result;
     if ((result = for_other_streams(launch, follow_stream)) || (result = for_each_rank(launch, follow_last_launch)) ||
         (result = for_each_rank(launch, launch_setups)) || (result = for_each_rank(launch, record_launch_events)) ||
-        (result = start_kernel(launch, launch->first, dispatch)) || (result = for_each_rank(launch, note_launch)))
+        (result = launch->first->stamps ? start_profiled_kernel(launch, dispatch)
+                                        : start_kernel(launch, launch->first, dispatch)) ||
+        (result = for_each_rank(launch, note_launch)))
         return result;
     return for_other_streams(launch, lead_stream);
 }

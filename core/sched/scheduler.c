@@ -16,8 +16,9 @@ void tutti_scheduler_init(struct tutti_scheduler *scheduler) {
                                           .contexts = TAILQ_HEAD_INITIALIZER(scheduler->contexts)};
 }
 
-__attribute__((cold)) static void trace(const struct tutti_batch *batch) {
+__attribute__((cold)) static void note_end(const struct tutti_batch *batch) {
     int64_t end = tutti_real_time();
+    tutti_profile_end_batch(batch);
     TUTTI_FOR_EACH (operation, &batch->operations, in_batch)
         if (operation->backend->context->trace)
             tutti_trace_add(operation->backend->context->trace,
@@ -29,7 +30,7 @@ static void count_down(struct tutti_scheduler *scheduler, struct tutti_batch *ba
     if (--batch->unfinished)
         return;
     if (batch->start)
-        trace(batch);
+        note_end(batch);
     TAILQ_INSERT_TAIL(&scheduler->ended, batch, node);
 }
 
@@ -168,11 +169,10 @@ void tutti_scheduler_advance(struct tutti_scheduler *scheduler) {
 /* Takes the batch's first turn. Returns true if that has ended it. */
 static inline bool begin_batch(struct tutti_batch *batch, struct tutti_scheduler *scheduler) {
     struct tutti_operation *first = TAILQ_FIRST(&batch->operations);
-    tutti_batch_note_start(batch);
     if (first && !TAILQ_NEXT(first, in_batch) && first->backend->table->try_at_once &&
         first->backend->table->try_at_once(first)) {
         if (batch->start)
-            trace(batch);
+            note_end(batch);
         return true;
     }
     tutti_scheduler_init(scheduler);

@@ -5,7 +5,7 @@
 #ifndef TUTTI_SCHED_SCHEDULER_H
 #define TUTTI_SCHED_SCHEDULER_H
 
-#include "core/backend/backend.h"
+#include "core/backend/profile.h"
 #include "core/util/backoff.h"
 
 struct tutti_scheduler {
@@ -25,10 +25,13 @@ void tutti_scheduler_add(struct tutti_scheduler *scheduler, struct tutti_batch *
 /* Does some work, or waits a little. */
 void tutti_scheduler_advance(struct tutti_scheduler *scheduler);
 
-/* Notes when a batch began, if it is traced. */
+/* Notes when a batch began, if a trace or a profiler observes it. Whoever hands a group's batch over calls this. */
 static inline void tutti_batch_note_start(struct tutti_batch *batch) {
     const struct tutti_operation *first = TAILQ_FIRST(&batch->operations);
-    batch->start = first && first->backend->context->trace ? tutti_real_time() : 0;
+    if (!first || !first->backend->context->is_observed)
+        return;
+    tutti_profile_begin_batch(batch);
+    batch->start = tutti_real_time();
 }
 
 /* Runs one batch to its end. */

@@ -20,7 +20,7 @@ struct tutti_link_settings {
 /* A text field is null if its setting is unset. A number is -1 if its setting is unset and has no default. */
 struct tutti_settings {
     const char *conf_file, *debug_file, *net_plugin, *net, *socket_ifname, *comm_id, *host_id, *job_key, *unique_id;
-    const char *topo_file, *trace, *tuning_file;
+    const char *topo_file, *trace, *profiler_plugin, *tuning_file;
     const char *text_for_ib[3]; /* only the plugins use these */
     int for_ib[14];
     int ib_disable, ib_timeout, ib_retry_count;

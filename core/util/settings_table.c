@@ -202,6 +202,8 @@ const struct tutti_setting tutti_setting_table[] = {
      NUMBER(host_timeout, 0, 86400)},
     {"TUTTI_TRACE", NULL, "The file to which the library adds a timeline of its calls, for Perfetto.",
      TEXT(trace, "a path, in which %h is the host name and %p is the pid")},
+    {"NCCL_PROFILER_PLUGIN", NULL, "The profiler plugin, in place of librccl-profiler.so or libnccl-profiler.so.",
+     TEXT(profiler_plugin, "a name or a path, STATIC_PLUGIN or none")},
     {"TUTTI_RANK", NULL, "This process's rank, for tuttiCommInitFromEnv.", NUMBER(rank, 0, TUTTI_MAX_RANKS - 1)},
     {"TUTTI_NRANKS", NULL, "The number of ranks, for tuttiCommInitFromEnv.", NUMBER(nranks, 1, TUTTI_MAX_RANKS)},
     {"TUTTI_UNIQUE_ID", NULL, "The unique id with which tuttiCommInitFromEnv finds the other ranks.",

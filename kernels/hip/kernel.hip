@@ -8,6 +8,14 @@ KERNEL(tutti_set_up, tutti_gpu_setups, TUTTI_GPU_MAX_THREADS) {
     set_up(arguments.newest, arguments.threads);
 }
 
+KERNEL(tutti_stamp, tutti_gpu_stamping, TUTTI_GPU_MAX_THREADS) {
+    const uint64_t clock = read_clock(), earlier = fetch_add(arguments.count, 1);
+    const tutti_gpu_address stamp = arguments.ring + earlier % TUTTI_GPU_STAMPS * sizeof(tutti_gpu_stamp);
+    post(stamp, WORD_OF(tutti_gpu_stamp, label), TUTTI_GPU_WORD(arguments.label, earlier + 1));
+    post(stamp, WORD_OF(tutti_gpu_stamp, low), TUTTI_GPU_WORD(clock, earlier + 1));
+    post(stamp, WORD_OF(tutti_gpu_stamp, high), TUTTI_GPU_WORD(clock >> 32, earlier + 1));
+}
+
 KERNEL(tutti_interpreter, tutti_gpu_arguments, TUTTI_GPU_MAX_THREADS) {
     BLOCK_SHARED(Shared, shared);
     interpret(shared, arguments);

@@ -14,6 +14,7 @@
 /* Each line has a kernel's number, its name and its arguments. */
 #define TUTTI_GPU_KERNELS(X)                                                                                           \
     X(TUTTI_GPU_SET_UP, tutti_set_up, tutti_gpu_setups)                                                                \
+    X(TUTTI_GPU_STAMP, tutti_stamp, tutti_gpu_stamping)                                                                \
     X(TUTTI_GPU_INTERPRETER, tutti_interpreter, tutti_gpu_arguments)                                                   \
     X(TUTTI_GPU_PUT, tutti_put_signal, tutti_gpu_put)                                                                  \
     X(TUTTI_GPU_WAIT_SIGNAL, tutti_wait_signal, tutti_gpu_wait_signal)                                                 \
@@ -45,6 +46,12 @@ enum tutti_gpu_element {
 struct tutti_gpu_setups {
     tutti_gpu_address newest; /* struct tutti_gpu_setup, or 0 */
     uint32_t threads;
+};
+
+/* One thread writes the next struct tutti_gpu_stamp of the ring, which is in pinned memory. */
+struct tutti_gpu_stamping {
+    tutti_gpu_address ring, count; /* of the stamps so far, in device memory */
+    uint32_t label;
 };
 
 /* The program (program.h) is in pinned memory. If there is room for a copy on the GPU, each block makes one, and then

@@ -133,6 +133,13 @@ struct tutti_gpu_state {
     struct tutti_gpu_connection_info peers[TUTTI_GPU_SHOT_RANKS];
 };
 
+/* A stamp is a reading of the GPU's clock, for a profiler. Its members are LL words, whose flag is the stamp's number,
+ * counted from 1. Stamps fill a ring, and overwrite those that the host has not read. */
+enum { TUTTI_GPU_STAMPS = 4096 };
+struct tutti_gpu_stamp {
+    uint64_t label, low, high;
+};
+
 /* A setup fills device memory with zeros, and then writes the given words at its start. An extra launch does this
  * before the memory is first needed. A memcpy would need a stream, which may share a queue with a blocked kernel. */
 struct tutti_gpu_setup {

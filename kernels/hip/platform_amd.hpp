@@ -82,6 +82,11 @@ DEVICE void doze() {
     asm volatile("" : : : "memory");
 }
 
+// This is the clock of HIP's wall_clock64(), whose rate is constant.
+DEVICE uint64_t read_clock() {
+    return __builtin_readsteadycounter();
+}
+
 // ---- Accesses ----
 
 template <class T> DEVICE auto in_global_memory(tutti_gpu_address address) {

@@ -69,6 +69,12 @@ DEVICE void doze() {
     __nanosleep(20);
 }
 
+DEVICE uint64_t read_clock() {
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
 // ---- Accesses ----
 
 template <class T> DEVICE T load(tutti_gpu_address address) {

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -88,6 +89,13 @@ void sim_barrier(void) {
 void sim_doze(void) {
     unit->dozed = true;
     step_aside(READY);
+}
+
+/* The host's clock, at the rate of the vendor's: 100 MHz on AMD's GPUs, and 1 GHz on NVIDIA's. */
+uint64_t sim_read_clock(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)(now.tv_sec * 1000000000 + now.tv_nsec) / (machine.poses_as_cuda ? 1 : 10);
 }
 
 void sim_note_post(void) {

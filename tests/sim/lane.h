@@ -27,6 +27,7 @@ enum { SIM_SHARED_BYTES = 32 * 1024 };
 void *sim_reach_host_memory(uintptr_t address);
 void sim_barrier(void);
 void sim_doze(void);
+uint64_t sim_read_clock(void);
 /* After a store that others poll. */
 void sim_note_post(void);
 void sim_note_fence(unsigned effects);

@@ -73,6 +73,10 @@ inline void doze() {
     sim_doze();
 }
 
+inline uint64_t read_clock() {
+    return sim_read_clock();
+}
+
 // ---- Accesses ----
 
 inline bool is_weak() {

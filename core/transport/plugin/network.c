@@ -1,6 +1,7 @@
 #include "core/transport/plugin/network.h"
 
 #include "core/topo/cpus.h"
+#include "core/transport/plugin/logger.h"
 #include "core/util/system.h"
 #include "plugins/common/handshake.h"
 #include "plugins/common/host.h"
@@ -15,13 +16,9 @@ static _Thread_local bool complaint_is_new, holds_warnings;
 /* This is set while the thread starts a plugin, whose warnings are then logged as information. */
 static _Thread_local const struct tutti_settings *starting_with;
 
-TUTTI_PRINTF(5)
-static void log_for_plugin(ncclDebugLogLevel level, unsigned long flags, const char *file, int line, const char *format,
-                           ...) {
-    char text[TUTTI_MESSAGE_BYTES];
-    TUTTI_FORMAT(text, sizeof text, format);
+static void log_for_plugin(ncclDebugLogLevel level, const char *text) {
     if (level == NCCL_LOG_WARN) {
-        memcpy(complaint, text, sizeof complaint);
+        snprintf(complaint, sizeof complaint, "%s", text);
         complaint_is_new = true;
     }
     tutti_log(level == NCCL_LOG_WARN && (starting_with || holds_warnings) ? NCCL_LOG_INFO : level, "%s", text);
@@ -138,7 +135,7 @@ static ncclResult_t init(const struct tutti_network_request *request, struct tut
     tutti_plugin_setting_source = find_setting;
     if (plugin->table != &tutti_net_socket)
         tutti_settings_export(request->settings);
-    ncclResult_t result = tutti_plugin_init(plugin, request->comm_id, log_for_plugin);
+    ncclResult_t result = tutti_plugin_init(plugin, request->comm_id, tutti_logger_for(plugin->table, log_for_plugin));
     tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
     return result;
 }
