@@ -136,12 +136,13 @@ static bool receive(struct tutti_rma *rma, struct tutti_link *link) {
     return moved || taken;
 }
 
-static void end_put(struct tutti_link *link) {
+static void end_put(struct tutti_link *link, struct tutti_put *put) {
     link->sending = (struct tutti_transfer){0};
-    TUTTI_POP(&link->puts, node)->is_sent = true;
+    TAILQ_REMOVE(&link->puts, put, node);
+    put->is_sent = true;
 }
 
-static bool send_to_self(struct tutti_rma *rma, struct tutti_link *link, const struct tutti_put *put) {
+static bool send_to_self(struct tutti_rma *rma, struct tutti_link *link, struct tutti_put *put) {
     size_t *done = &link->sending.done;
     if (put->header.size) {
         const size_t taken =
@@ -150,11 +151,11 @@ static bool send_to_self(struct tutti_rma *rma, struct tutti_link *link, const s
             return taken;
     }
     take_signal(rma, rank_of(rma, link), put->header.signal);
-    end_put(link);
+    end_put(link, put);
     return true;
 }
 
-static bool send_to_peer(struct tutti_rma *rma, struct tutti_link *link, const struct tutti_put *put) {
+static bool send_to_peer(struct tutti_rma *rma, struct tutti_link *link, struct tutti_put *put) {
     struct tutti_transfer *transfer = &link->sending;
     if (!transfer->conn && !begin(rma, link, true, link->sends_data ? (const void *)put->data : &put->header,
                                   link->sends_data ? put->header.size : sizeof put->header, link->sends_data))
@@ -164,7 +165,7 @@ static bool send_to_peer(struct tutti_rma *rma, struct tutti_link *link, const s
     if (transfer->finished) {
         transfer->conn = NULL;
         if (!(link->sends_data = data_follows))
-            end_put(link);
+            end_put(link, put);
     }
     return moved;
 }
@@ -199,7 +200,7 @@ bool tutti_rma_advance(struct tutti_rma *rma) {
     bool moved = tutti_engine_has_work(engine) && tutti_engine_sweep(engine);
     moved |= rma->device && rma->device_table->advance(rma->device);
     TUTTI_FOR_EACH (link, &rma->active, node) {
-        const struct tutti_put *put = TAILQ_FIRST(&link->puts);
+        struct tutti_put *put = TAILQ_FIRST(&link->puts);
         if (put && !tutti_health_result(rma->health))
             moved |= (rank_of(rma, link) == oob->rank ? send_to_self : send_to_peer)(rma, link, put);
         if (link->is_announced && !link->has_ended && !tutti_health_result(rma->health))

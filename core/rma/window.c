@@ -127,10 +127,12 @@ void tutti_window_grant(struct tutti_window *window, const struct tutti_window_c
         return;
     }
     rma->device_table->grant(rma->device, window, cards, grants);
-    for (int rank = 0; rank < oob->nranks; rank++)
-        if (rank != oob->rank && grants[rank].address && !rma->links[rank].shares_board &&
-            post_memory(oob, rank, BOARD, rma->board_fd))
-            grants[rank].has_posted_board = rma->links[rank].shares_board = true;
+    for (int rank = 0; rank < oob->nranks; rank++) {
+        if (rank == oob->rank || !grants[rank].address || rma->links[rank].shares_board)
+            continue;
+        grants[rank].has_posted_board = post_memory(oob, rank, BOARD, rma->board_fd);
+        rma->links[rank].shares_board = grants[rank].has_posted_board != 0;
+    }
 }
 
 void tutti_window_accept(struct tutti_window *window, const struct tutti_window_card *cards,
