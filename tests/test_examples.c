@@ -45,10 +45,9 @@ static void all_reduce_needs_no_launcher(void **state) {
 }
 
 static void all_reduce_says_why_a_call_failed(void **state) {
-    struct outcome outcome =
-        run_shell("NCCL_DEBUG=NONE NCCL_SHM_DISABLE=maybe '%s'", built_path("examples/all_reduce"));
+    struct outcome outcome = run_shell("NCCL_DEBUG=NONE TUTTI_TIMEOUT=maybe '%s'", built_path("examples/all_reduce"));
     assert_status(outcome, 1);
-    assert_contains(outcome.err, "NCCL_SHM_DISABLE");
+    assert_contains(outcome.err, "TUTTI_TIMEOUT");
     assert_string_equal(outcome.out, "");
 }
 

@@ -37,9 +37,11 @@ static void assert_two_levels(const char *algorithm, const char *placement, void
     setenv("NCCL_DEBUG", "TRACE", 1);
     setenv("NCCL_ALGO", algorithm, 1);
     const char *log = run_ranks((int)strlen(placement), body, .before = before, .argument = placement);
-    for (size_t i = 0; i < (strcmp(algorithm, "Tree") ? TUTTI_LENGTH(two_level_collectives) : 1); i++)
-        assert_contains(
-            log, format_text("%s of 211 half as %s\n", tutti_collective_names[two_level_collectives[i]], algorithm));
+    for (size_t i = 0; i < (strcmp(algorithm, "Tree") ? TUTTI_LENGTH(two_level_collectives) : 1); i++) {
+        const enum tutti_collective collective = two_level_collectives[i];
+        assert_contains(log, format_text("%s of %s as %s\n", tutti_collective_names[collective],
+                                         tutti_reduces(collective) ? "211 half" : "422 bytes", algorithm));
+    }
 }
 
 static void two_level_plans_run_on_uneven_and_cyclic_hosts(void **state) {

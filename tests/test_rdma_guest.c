@@ -71,12 +71,14 @@ static long count_pinned_kib(void) {
     return strtol(run_shell("awk '/^VmPin/ { print $2 }' /proc/%d/status", getpid()).out, NULL, 10);
 }
 
+/* Each direction has at least one slab. How many more it needs depends on timing. */
 static void suspend_between_calls(struct rank *self) {
+    enum { SLAB_KIB = 256 };
     const struct trial_form form = {TUTTI_ALL_GATHER, ncclInt32, .count = MIB / 8};
     run_trial(&form, self->comm);
     const long pinned = count_pinned_kib();
     assert_ok(ncclCommSuspend(self->comm, NCCL_SUSPEND_MEM));
-    assert_true(pinned - count_pinned_kib() >= MIB / 1024);
+    assert_in_range(pinned - count_pinned_kib(), 2 * SLAB_KIB, pinned);
     assert_ok(ncclCommResume(self->comm));
     run_trial(&form, self->comm);
 }

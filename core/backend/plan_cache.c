@@ -33,7 +33,8 @@ const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, co
     if (call->collective == TUTTI_ALL_TO_ALL_V)
         return &entry->plan;
     tutti_log(NCCL_LOG_TRACE, "rank %d plans %s of %zu %s as %s", cache->rank, tutti_collective_names[call->collective],
-              call->count, tutti_type_names[call->type], tutti_algorithm_names[entry->plan.algorithm]);
+              call->count, tutti_reduces(call->collective) ? tutti_type_names[call->type] : "bytes",
+              tutti_algorithm_names[entry->plan.algorithm]);
     entry->form = form;
     entry->count = call->count;
     return &entry->plan;

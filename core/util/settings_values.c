@@ -51,8 +51,8 @@ static bool reject(const struct tutti_setting *setting, char remark[TUTTI_REMARK
     char values[TUTTI_REMARK_BYTES];
     tutti_setting_describe_values(setting, values, sizeof values);
     *remark = '\0';
-    tutti_append(remark, TUTTI_REMARK_BYTES, "%s: it takes %s",
-                 tutti_is_own_setting(setting->name) ? "is not valid" : "is ignored", values);
+    tutti_append(remark, TUTTI_REMARK_BYTES,
+                 tutti_is_own_setting(setting->name) ? "is not valid: it takes %s" : "is ignored: it takes %s", values);
     return false;
 }
 
