@@ -35,6 +35,7 @@ static void installed_and_built_in_plugins_come_once_with_their_devices(void **s
     const char *installed =
         format_text("\n Socket (%s), ABI 12\n 0: lo", built_path("lib/tutti/librccl-net-socket.so"));
     assert_int_equal(count_occurrences(out, installed), 1);
+    assert_lacks(out, "libnccl-net-socket.so");
     assert_int_equal(count_occurrences(out, "\n Socket (built in), ABI 12\n 0: lo"), 1);
 }
 

@@ -101,6 +101,7 @@ static void installs_these_files_under_any_name(void **state) {
         "./lib/pkgconfig/tutti-host.pc\n"
         "./lib/pkgconfig/tutti-net-socket.pc\n"
         "./lib/pkgconfig/tutti.pc\n"
+        "./lib/tutti/libnccl-net-socket.so\n"
         "./lib/tutti/librccl-net-socket.so\n"
         "./lib/tutti/rccl/cmake/rccl-config-version.cmake\n"
         "./lib/tutti/rccl/cmake/rccl-config.cmake\n"

@@ -243,6 +243,18 @@ static void efa_is_told_of_forks_only_on_a_host_that_needs_it(void **state) {
     run_child(start_under_each_kernel, NULL);
 }
 
+static void other_libraries_are_kept_to_the_simple_protocol_on_efa(void **state) {
+    use_fabric("cxi", FI_VERSION(1, 20));
+    stop(start());
+    assert_null(getenv("NCCL_PROTO"));
+    use_fabric("efa", FI_VERSION(1, 20));
+    stop(start());
+    assert_string_equal(getenv("NCCL_PROTO"), "Simple");
+    setenv("NCCL_PROTO", "LL128", 1);
+    stop(start());
+    assert_string_equal(getenv("NCCL_PROTO"), "LL128");
+}
+
 static void assert_refused(void *context, int device) {
     char handle[NCCL_NET_HANDLE_MAXSIZE] = "";
     assert_int_equal(ofi->listen(context, device, handle, &(void *){NULL}), ncclSystemError);
@@ -282,6 +294,7 @@ int main(int argc, char **argv) {
         TEST(a_request_that_never_ends_keeps_its_memory_and_costs_only_its_device),
         TEST(one_thread_polls_all_endpoints_and_a_forked_child_gets_its_own),
         TEST(efa_is_told_of_forks_only_on_a_host_that_needs_it),
+        TEST(other_libraries_are_kept_to_the_simple_protocol_on_efa),
         TEST(a_link_that_is_down_is_refused_at_once_until_it_is_back),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -26,6 +26,7 @@ extern "C" {
 #define NCCL_PTR_CUDA 0x2
 #define NCCL_PTR_DMABUF 0x4
 
+/* These are NCCL's numbers. Since ROCm 7.2, RCCL's are one higher from NCCL_LOG_VERSION on. Tutti understands both. */
 typedef enum {
     NCCL_LOG_NONE = 0,
     NCCL_LOG_VERSION = 1,
@@ -37,7 +38,8 @@ typedef enum {
 
 typedef enum { NCCL_INIT = 0x1, NCCL_NET = 0x10, NCCL_ENV = 0x80, NCCL_ALL = ~0 } ncclDebugLogSubSys;
 
-/* A plugin reports the cause of a failure through this, at NCCL_LOG_WARN, just before it returns the error. */
+/* A plugin reports the cause of a failure through this, at NCCL_LOG_WARN and with the flags NCCL_ALL, just before it
+ * returns the error. */
 typedef void (*ncclDebugLogger_t)(ncclDebugLogLevel level, unsigned long flags, const char *file, int line,
                                   const char *fmt, ...);
 typedef ncclResult_t (*ncclProfilerCallback_t)(void **eHandle, int type, void *pHandle, int64_t pluginId,

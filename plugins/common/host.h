@@ -8,8 +8,11 @@
 /* Init stores the logger, and any thread may use it. */
 extern _Atomic(ncclDebugLogger_t) tutti_plugin_logger;
 
+/* By default NCCL and RCCL drop a message that is for NCCL_NET alone, even a warning. */
 #define TUTTI_PLUGIN_LOG(level, ...)                                                                                   \
-    atomic_load (&tutti_plugin_logger)(level, NCCL_NET, __FILE__, __LINE__, __VA_ARGS__)
+    atomic_load (&tutti_plugin_logger)(level,                                                                          \
+                                       (unsigned long)((level) == NCCL_LOG_WARN ? NCCL_ALL : NCCL_INIT | NCCL_NET),    \
+                                       __FILE__, __LINE__, __VA_ARGS__)
 /* Logs the cause, and has the value of result. */
 #define TUTTI_PLUGIN_FAIL(result, ...) (TUTTI_PLUGIN_LOG(NCCL_LOG_WARN, __VA_ARGS__), (result))
 

@@ -1,6 +1,7 @@
 /* What a loadable plugin exports: its version 12 table, which the build names as TUTTI_PLUGIN, and versions 8 to 11
  * made from that for older releases of RCCL and NCCL. */
 #include "plugins/common/host.h"
+#include "plugins/common/log_numbering.h"
 #include "plugins/common/older_abis.h"
 
 #include <pthread.h>
@@ -55,12 +56,17 @@ static ncclResult_t find_context(const ncclNetCommConfig_v12_t *config, void **i
 }
 
 static ncclResult_t init_v8(ncclDebugLogger_t logger) {
-    tutti_plugin_set_logger(logger);
+    tutti_plugin_set_logger(tutti_plugin_adapt_logger(logger));
     return find_context(NULL, &(void *){NULL});
 }
 
 static ncclResult_t init_v10(ncclDebugLogger_t logger, ncclProfilerCallback_t profiler) {
     return init_v8(logger);
+}
+
+static ncclResult_t init_v11(void **context, uint64_t comm_id, ncclNetCommConfig_v12_t *config,
+                             ncclDebugLogger_t logger, ncclProfilerCallback_t profiler) {
+    return plugin->init(context, comm_id, config, tutti_plugin_adapt_logger(logger), profiler);
 }
 
 static ncclResult_t get_properties_v8(int device, ncclNetProperties_v8_t *properties) {
@@ -145,7 +151,7 @@ __attribute__((constructor)) static void fill_tables(void) {
                                         .isend = plugin->isend,
                                         .irecv = plugin->irecv};
     ncclNetPlugin_v11 = (ncclNet_v11_t){UNCHANGED,
-                                        .init = plugin->init,
+                                        .init = init_v11,
                                         .getProperties = get_properties_v11,
                                         .listen = plugin->listen,
                                         .connect = plugin->connect,
@@ -153,4 +159,5 @@ __attribute__((constructor)) static void fill_tables(void) {
                                         .irecv = plugin->irecv,
                                         .finalize = plugin->finalize};
     ncclNetPlugin_v12 = *plugin;
+    ncclNetPlugin_v12.init = init_v11;
 }

@@ -192,6 +192,13 @@ static void add_device(struct fi_info *offer, enum fi_hmem_iface gpu_kind, uint3
                      gpu_kind == FI_HMEM_SYSTEM ? "" : ", GPU memory", takes_dma_buf ? ", dma-buf" : "");
 }
 
+/* EFA does not write a message's bytes in order, which the LL and LL128 protocols of NCCL and RCCL rely on. Those
+ * libraries read the variable after a plugin's init. It means nothing to Tutti. */
+static void keep_to_simple_protocol_on_efa(void) {
+    if (device_count && strncmp(devices->info->fabric_attr->prov_name, "efa", strlen("efa")) == 0)
+        setenv("NCCL_PROTO", "Simple", 0);
+}
+
 /* libfabric lists the best provider first. One that stays within a host is taken only by name. */
 static ncclResult_t find_devices(void) {
     const char *provider = tutti_plugin_setting("FI_PROVIDER");
@@ -221,6 +228,7 @@ static ncclResult_t find_devices(void) {
         device->bounces = device->may_fail_over && ofi_provider_only_copies(device->info) &&
                           !(device->info->domain_attr->mr_mode & FI_MR_LOCAL);
     }
+    keep_to_simple_protocol_on_efa();
     has_fallen_back =
         device_count && !provider && if_nametoindex(devices->info->domain_attr->name) && tutti_host_has_rdma_card();
     if (device_count)

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 static void print_device(const struct tutti_plugin *plugin, int device) {
     ncclNetProperties_v12_t properties;
@@ -60,8 +61,15 @@ static bool is_new_folder(int index, const char *folder, char real[PATH_MAX]) {
     return true;
 }
 
+static const char plugin_names[] = "lib[nr]ccl-net*.so";
+
 static int is_plugin(const struct dirent *entry) {
-    return fnmatch("lib[nr]ccl-net*.so", entry->d_name, 0) == 0;
+    return fnmatch(plugin_names, entry->d_name, 0) == 0;
+}
+
+static bool is_link_to_plugin_beside(const char *path) {
+    char target[NAME_MAX + 1] = "";
+    return readlink(path, target, sizeof target - 1) > 0 && fnmatch(plugin_names, target, FNM_PATHNAME) == 0;
 }
 
 static void print_folder(const struct tutti_network_request *request, const char *folder) {
@@ -70,7 +78,8 @@ static void print_folder(const struct tutti_network_request *request, const char
     for (int i = 0; i < count; i++) {
         char path[PATH_MAX] = "";
         tutti_append(path, sizeof path, "%s/%s", folder, entries[i]->d_name);
-        print_plugin(request, path);
+        if (!is_link_to_plugin_beside(path))
+            print_plugin(request, path);
         free(entries[i]);
     }
     free(entries);
