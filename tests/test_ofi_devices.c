@@ -165,6 +165,8 @@ static void a_request_that_never_ends_keeps_its_memory_and_costs_only_its_device
     assert_int_equal(ofi->regMr(*beside, buffer, 1, NCCL_PTR_HOST, &new), 0);
     assert_int_equal(mock_fabric.regions, before + 1);
     assert_int_equal(ofi->deregMr(*beside, new), 0);
+    ofi->closeRecv(*stuck);
+    *stuck = NULL;
     ofi->closeListen(stuck);
     assert_true(!(*beside)->endpoint->ep && (*apart)->endpoint->ep);
     struct ofi_connection **again = listen_on(context, 0);

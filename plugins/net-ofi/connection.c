@@ -167,6 +167,16 @@ ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open)
     return result;
 }
 
+bool ofi_connection_await_hello(struct ofi_connection *connection) {
+    pthread_mutex_lock(&connection->endpoint->lock);
+    if (connection->hearing.state == OFI_FREE && connection->endpoint->ep)
+        post_greeting(connection, false);
+    const bool is_waiting = connection->hearing.state == OFI_POSTED && connection->endpoint->ep;
+    connection->greeted_ms = tutti_plugin_now_ms();
+    pthread_mutex_unlock(&connection->endpoint->lock);
+    return is_waiting;
+}
+
 bool ofi_connection_withdraw(struct ofi_connection *connection) {
     struct ofi_endpoint *endpoint = connection->endpoint;
     struct ofi_request *hearing = &connection->hearing;

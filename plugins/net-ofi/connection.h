@@ -60,6 +60,8 @@ ncclResult_t ofi_connection_greet(struct ofi_connection *connection, bool *open)
 /* Stops waiting for a sender's welcome. Returns true if none has been taken, so that the connection can be closed and a
  * new one for the same handle would still open. Otherwise greeting may go on. */
 bool ofi_connection_withdraw(struct ofi_connection *connection);
+/* Keeps a receiver's receive for a hello posted, and answers nothing. Returns false if no hello can still come. */
+bool ofi_connection_await_hello(struct ofi_connection *connection);
 /* Returns whether a posted request has the region. The caller holds the endpoint's lock. */
 bool ofi_connection_uses(const struct ofi_connection *connection, const struct ofi_region *region);
 

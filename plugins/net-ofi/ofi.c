@@ -10,13 +10,14 @@
 enum { ABANDONED_MS = 10000 };
 
 struct context {
-    struct ofi_connection *attempts; /* of senders */
+    struct ofi_connection *attempts; /* of senders, and of listeners that were closed before they accepted */
     pthread_mutex_t lock;
     struct ofi_endpoint *endpoints[2 * OFI_MAX_DEVICES]; /* opened at first use */
 };
 
 struct listener {
     struct ofi_connection *connection; /* until accept hands it over */
+    struct context *context;
 };
 
 static ncclResult_t init(void **opaque, uint64_t comm_id, ncclNetCommConfig_v12_t *config, ncclDebugLogger_t logger,
@@ -90,12 +91,28 @@ static ncclResult_t create_connection(struct context *context, int index, const 
     return result ? result : ofi_connection_create(*endpoint, handle, connection);
 }
 
+/* The ABI cannot cancel an attempt, and a caller that probes a dead link gives many up. One that is wanted after all
+ * begins again. */
+static void drop_abandoned(struct context *context) {
+    const double now = tutti_plugin_now_ms();
+    for (struct ofi_connection **link = &context->attempts, *attempt; (attempt = *link);) {
+        if (now - attempt->greeted_ms < ABANDONED_MS || (attempt->sends && !ofi_connection_withdraw(attempt))) {
+            link = &attempt->next;
+            continue;
+        }
+        *link = attempt->next;
+        ofi_connection_close(attempt);
+    }
+}
+
 static ncclResult_t listen_on(void *opaque, int device, void *handle, void **opened) {
     struct context *context = opaque;
     struct listener *listener = malloc(sizeof *listener);
     if (!listener)
         return TUTTI_PLUGIN_FAIL(ncclSystemError, "out of memory for a listener");
+    listener->context = context;
     pthread_mutex_lock(&context->lock);
+    drop_abandoned(context);
     ncclResult_t result = create_connection(context, device, NULL, &listener->connection);
     pthread_mutex_unlock(&context->lock);
     if (result) {
@@ -105,20 +122,6 @@ static ncclResult_t listen_on(void *opaque, int device, void *handle, void **ope
     memcpy(handle, &listener->connection->own, sizeof listener->connection->own);
     *opened = listener;
     return ncclSuccess;
-}
-
-/* The ABI cannot cancel an attempt, and a caller that probes a dead link gives many up. One that is wanted after all
- * begins again. */
-static void drop_abandoned(struct context *context) {
-    const double now = tutti_plugin_now_ms();
-    for (struct ofi_connection **link = &context->attempts, *attempt; (attempt = *link);) {
-        if (now - attempt->greeted_ms < ABANDONED_MS || !ofi_connection_withdraw(attempt)) {
-            link = &attempt->next;
-            continue;
-        }
-        *link = attempt->next;
-        ofi_connection_close(attempt);
-    }
 }
 
 static ncclResult_t connect_from(void *opaque, int device, void *handle, void **connection,
@@ -157,10 +160,19 @@ static ncclResult_t accept_on(void *opaque, void **connection, ncclNetDeviceHand
     return result;
 }
 
+/* A hello may yet come, so its receive stays posted for a while. In libfabric 2's tcp provider, a message from a new
+ * peer that has no receive holds up all that the peer sends after it. */
 static ncclResult_t close_listener(void *opaque) {
     struct listener *listener = opaque;
-    if (listener)
-        ofi_connection_close(listener->connection);
+    struct ofi_connection *unused = listener ? listener->connection : NULL;
+    if (unused && ofi_connection_await_hello(unused)) {
+        pthread_mutex_lock(&listener->context->lock);
+        unused->next = listener->context->attempts;
+        listener->context->attempts = unused;
+        pthread_mutex_unlock(&listener->context->lock);
+    } else {
+        ofi_connection_close(unused);
+    }
     free(listener);
     return ncclSuccess;
 }
