@@ -1,5 +1,6 @@
 /* `tutti check-net` passes sound plugins, and each of its rules fails a plugin that breaks it. */
 #include "tests/support/command.h"
+#include "tests/support/gpu.h"
 #include "tests/support/network_trials.h"
 
 #include <stdlib.h>
@@ -12,7 +13,7 @@ static void the_socket_plugin_conforms_under_every_version_that_it_exports(void 
         assert_contains(report, format_text("Socket, ABI %d, on device 0 of 1, lo\n", version));
         assert_contains(report, "skip grouped-receives        maxRecvs is 1\n");
         assert_contains(report, " GB/s at 256 KiB");
-        assert_contains(report, "\n14 passed");
+        assert_contains(report, "\n21 passed");
     }
 }
 
@@ -26,7 +27,7 @@ static void the_example_plugin_conforms_and_carries_collectives(void **state) {
 }
 
 static void the_test_plugin_conforms_when_it_has_no_fault(void **state) {
-    assert_contains(assert_conforms(BROKEN), "\n15 passed");
+    assert_contains(assert_conforms(BROKEN), "\n23 passed");
 }
 
 static const struct {
@@ -44,6 +45,15 @@ static const struct {
     {"reorders", "order", "the receiver: message 2,"},
     {"ignores-tags", "grouped-receives", "the receiver: message 0,"},
     {"shallow", "requests-in-flight", "kept answering \"not yet\""},
+    {"small-window", "window", "the receiver: irecv failed with result 2: its bounce buffer is full"},
+    {"shares-a-queue", "independence", "never completed while another connection waited for its peer"},
+    {"keeps-one-range", "registration", "the key is stale"},
+    {"stays-on-its-thread", "threads", "the connection is another thread's"},
+    {"one-device-at-a-time", "devices", "listen failed with result 2: device 0 is open"},
+    {"never-stops-accepting", "abandoned-setup", "the receiver crashed in closeListen"},
+    {"completes-early", "completed-sends", "the receiver: test failed"},
+    {"writes-after-close", "closed-buffers", "a receive wrote to its buffer after closeRecv"},
+    {"reads-after-close", "closed-buffers", "a send read its buffer after closeSend"},
     {"crashes-in-close", "closing", "the receiver crashed in closeRecv: Aborted"},
     {"leaks-descriptors", "leaks", "20 connections left 20 descriptors behind"},
     {SANITIZED ? NULL : "leaks-memory", "leaks", "bytes of heap behind"}, /* a sanitizer has a heap of its own */
@@ -65,7 +75,28 @@ static void every_rule_fails_a_plugin_that_breaks_it(void **state) {
         assert_status(outcome, 1);
         unproven = run_shell("printf %%s '%s' | grep -v '^%s '", unproven, faults[i].rule).out;
     }
-    assert_string_equal(unproven, "");
+    assert_string_equal(unproven, "gpu-memory              \n"); /* which the next test proves */
+}
+
+static void gpu_memory_is_checked_in_each_way_that_it_can_be_registered(void **state) {
+    static const struct {
+        const char *setup, *report;
+    } cases[] = {
+        {"", "ok   gpu-memory              by regMr\n"},
+        {"NCCL_DMABUF_ENABLE=1", "ok   gpu-memory              by regMr and regMrDmaBuf\n"},
+        {"NCCL_DMABUF_ENABLE=1 DIRECT_SUPPORT=5", "ok   gpu-memory              by regMrDmaBuf\n"},
+        {"DIRECT_SUPPORT=5", "skip gpu-memory              it takes GPU memory only as a dma-buf"},
+        {"DIRECT_SUPPORT=1", "skip gpu-memory              it takes no GPU memory"},
+        {"TUTTI_GPU=none", "skip gpu-memory              there is no GPU"},
+        {"DIRECT_NO_FLUSH=1", "FAIL gpu-memory              the receiver: message 0, of 262144 bytes, is wrong"},
+        {"DIRECT_REFUSES=1", ": regMr failed with result 2"},
+    };
+    use_simulator("hip7");
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+        assert_contains(run_with_tutti("%s tutti check-net '%s' -r gpu-memory", cases[i].setup,
+                                       built_path("tests/librccl-net-direct.so"))
+                            .out,
+                        cases[i].report);
 }
 
 static void the_other_rules_still_run_after_a_crash(void **state) {
@@ -86,7 +117,7 @@ static void the_junit_report_is_xml_whatever_the_plugin_says(void **state) {
         run_with_tutti("cp '%s' 'a&<\"b.so' && FAULT=babbles tutti check-net './a&<\"b.so' --junit report.xml", BROKEN),
         1);
     assert_string_equal(query_report("[suite.get(k) for k in (\"name\", \"tests\", \"failures\", \"skipped\")]"),
-                        "['./a&<\"b.so', '15', '1', '14']\n");
+                        "['./a&<\"b.so', '24', '1', '23']\n");
     assert_contains(query_report("suite.find(\"testcase/failure\").get(\"message\")"), "<\"&\\ufffd\\ufffd>");
     assert_contains(query_report("suite.findtext(\"testcase/system-err\")"),
                     "<a href=\"&\">]]> caf\\xe9 \\ufffd \\ufffd\\ufffd[31m\\n");
@@ -117,6 +148,7 @@ int main(int argc, char **argv) {
         TEST(the_example_plugin_conforms_and_carries_collectives),
         TEST(the_test_plugin_conforms_when_it_has_no_fault),
         TEST(every_rule_fails_a_plugin_that_breaks_it),
+        TEST(gpu_memory_is_checked_in_each_way_that_it_can_be_registered),
         TEST(the_other_rules_still_run_after_a_crash),
         TEST(the_junit_report_is_xml_whatever_the_plugin_says),
         TEST(mistakes_are_named),

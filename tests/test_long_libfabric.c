@@ -28,6 +28,13 @@ static void with_libfabric_2(void **state) {
     }
 }
 
+static void with_the_systems_libfabric_in_a_pipeline_and_a_failover(void **state) {
+    use_provider("tcp;ofi_rxm");
+    assert_contains(assert_conforms("ofi -r window -r independence -r registration -r threads -r abandoned-setup "
+                                    "-r completed-sends -r closed-buffers"),
+                    "\n7 passed");
+}
+
 static void under_older_versions(void **state) {
     use_provider("tcp;ofi_rxm");
     for (int version = 8; version <= 11; version++)
@@ -38,6 +45,7 @@ static void under_older_versions(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         OFI_TEST(with_libfabric_2),
+        OFI_TEST(with_the_systems_libfabric_in_a_pipeline_and_a_failover),
         OFI_TEST(under_older_versions),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -21,8 +21,12 @@ static void disagree_while_connecting(struct rank *self) {
 
 static void assert_provider_works(const char *provider) {
     use_provider(provider);
-    /* Each rule opens endpoints, whose many megabytes are slow under a sanitizer. */
-    assert_conforms(SANITIZED ? "ofi -r smaller-receive -r closing -r receiver-loss" : "ofi");
+    /* Each rule opens endpoints, whose many megabytes are slow under a sanitizer. A long suite has the rules from
+     * `window` to `closed-buffers`. */
+    assert_conforms(SANITIZED
+                        ? "ofi -r smaller-receive -r closing -r receiver-loss"
+                        : "ofi $(tutti check-net -h | sed '1,/The rules:/d; /^$/d; /^  window/,/^  closed-buffers/d; "
+                          "s/^ *\\([^ ]*\\).*/-r \\1/')");
     assert_matrix_passes(3 << 20);
     assert_string_equal(run_ranks(3, try_calls), "");
     run_ranks(2, try_calls, .threads = true);

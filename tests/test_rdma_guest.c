@@ -20,7 +20,7 @@ static void take_own_device(struct rank *self) {
 }
 
 static void the_plugin_conforms_across_the_wire(void **state) {
-    assert_contains(assert_conforms("ib --device 0 --sender-device 1"), "\n15 passed");
+    assert_contains(assert_conforms("ib --device 0 --sender-device 1"), "\n23 passed");
     setenv("NCCL_IB_QPS_PER_CONNECTION", "3", 1);
     assert_conforms("ib --sender-device 1 -r larger-receive -r order -r requests-in-flight");
     for (int version = 8; version <= 11; version++)

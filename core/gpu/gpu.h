@@ -54,7 +54,7 @@ struct tutti_gpu {
     struct tutti_ipc_thread *ipc_thread;
     struct tutti_proxy *proxy;
     struct tutti_gpu_one_sided *_Atomic one_sided; /* null until it is needed */
-    struct tutti_stamps *stamps; /* or null */
+    struct tutti_stamps *stamps;                   /* or null */
 };
 
 enum {

@@ -59,7 +59,7 @@ def test_a_good_cluster_passes_with_the_manuals_script(site):
     more = f'{site[0]} {SMALL} --nodes 2 --plugin socket --least-bandwidth 0.001 --suite "mine=$SUITE"'
     output = run(f"bash accept {more}", SUITE=f"{build}; {suite}", GITHUB_OUTPUT="outputs", SQUEUE_PARTITION="other")
     assert "Suite correctness: 120 passed, 0 failed, 0 errors, 0 skipped" in output
-    assert "Suite check-net: 28 passed, 0 failed, 0 errors, 2 skipped" in output
+    assert "Suite check-net: 42 passed, 0 failed, 0 errors, 6 skipped" in output
     assert "Suite mine: 2 passed, 0 failed" in output
     assert "Measured bandwidth: all-reduce of 262144 bytes: " in output
     assert "Measured pairs: n1 with n2: " in output

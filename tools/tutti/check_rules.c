@@ -11,7 +11,7 @@
 enum { MEMORY = 1 << 20, IDLE_TRIES = 20 };
 static const struct piece small = {0, 1000, 0}, large = {0, MEMORY, 0};
 
-static void pass_message(struct link *link) {
+void pass_message(struct link *link) {
     fill_piece(link, small, 0);
     complete(link, post(link, &small, 1), NULL);
     check_piece(link, small, 0);
@@ -32,7 +32,7 @@ static void check_properties(struct side *side) {
                      side->properties.name);
 }
 
-static void check_connecting(struct side *side) {
+void check_connecting(struct side *side) {
     struct link link = open_link(side, side->sends, MEMORY);
     pass_message(&link);
     close_link(&link);
@@ -178,23 +178,37 @@ static void check_receiver_loss(struct side *side) {
 }
 
 const struct rule rules[] = {
-    {"starts", "init succeeds, and each device has a name and sensible limits", check_properties},
-    {"connects", "listen keeps to its handle, and the connection carries a message", check_connecting},
-    {"setup-does-not-block", "connect and accept return while the peer does nothing", check_setup_does_not_block},
+    {"starts", "init succeeds, and each device has a name and sensible limits", .run = check_properties},
+    {"connects", "listen keeps to its handle, and the connection carries a message", .run = check_connecting},
+    {"setup-does-not-block", "connect and accept return while the peer does nothing",
+     .run = check_setup_does_not_block},
     {"transfers-do-not-block", "isend, irecv and test return while the peer does nothing",
-     check_transfers_do_not_block},
-    {"sizes", "messages from 0 bytes up arrive whole, and nothing beside them is written", check_sizes},
+     .run = check_transfers_do_not_block},
+    {"sizes", "messages from 0 bytes up arrive whole, and nothing beside them is written", .run = check_sizes},
     {"larger-receive", "a receive may be larger than its message, and test gives the message's size",
-     check_larger_receive},
+     .run = check_larger_receive},
     {"smaller-receive", "a message larger than its receive is an error, and does not overrun it",
-     check_smaller_receive},
-    {"order", "messages meet receives first in, first out", check_order},
-    {"grouped-receives", "tags choose among the buffers of the oldest receive", check_grouped_receives},
-    {"requests-in-flight", "a connection takes as many requests as its ABI promises", check_requests_in_flight},
-    {"closing", "listeners and connections close at any time, with requests pending too", check_closing},
-    {"leaks", "closed connections leave no descriptors, threads or memory", check_leaks},
-    {"sender-loss", "a receiver outlives its sender, makes up no message, and can close", check_sender_loss},
-    {"receiver-loss", "a sender outlives its receiver, and can close", check_receiver_loss},
-    {"speed", "a stream and a ping-pong run, and are timed", measure_speed},
+     .run = check_smaller_receive},
+    {"order", "messages meet receives first in, first out", .run = check_order},
+    {"grouped-receives", "tags choose among the buffers of the oldest receive", .run = check_grouped_receives},
+    {"requests-in-flight", "a connection takes as many requests as its ABI promises", .run = check_requests_in_flight},
+    {"window", "eight messages of 1 MiB move at once, though only the oldest is tested", .run = check_window},
+    {"independence", "a connection that waits for its peer holds up no other", .run = check_independence},
+    {"registration", "ranges may overlap, serve several connections, and come and go at any time",
+     .run = check_registration},
+    {"threads", "one thread connects and registers while another transfers, and then takes over", .run = check_threads},
+    {"gpu-memory", "GPU memory is sent and received, and is complete after iflush", .run = check_gpu_memory,
+     .prepare = open_gpu_for_plugin},
+    {"devices", "every device carries messages while the others have connections", .run = check_devices},
+    {"abandoned-setup", "a connect or an accept may be given up, and later ones work", .run = check_abandoned_setup},
+    {"completed-sends", "a send that has completed arrives, though its sender then closes",
+     .run = check_completed_sends},
+    {"closed-buffers", "under tuttiNetCloseEndsRequests, a closed connection touches no buffer",
+     .run = check_closed_buffers},
+    {"closing", "listeners and connections close at any time, with requests pending too", .run = check_closing},
+    {"leaks", "closed connections leave no descriptors, threads or memory", .run = check_leaks},
+    {"sender-loss", "a receiver outlives its sender, makes up no message, and can close", .run = check_sender_loss},
+    {"receiver-loss", "a sender outlives its receiver, and can close", .run = check_receiver_loss},
+    {"speed", "a stream and a ping-pong run, and are timed", .run = measure_speed},
     {0},
 };

@@ -32,9 +32,9 @@ void require_success(struct side *side, const char *name, ncclResult_t result) {
         violation(side, "%s failed with result %d: %s", name, (int)result, tutti_network_take_warning(result));
 }
 
-void start_plugin(struct side *side, const struct tutti_settings *settings, const char *item) {
+void start_plugin(struct side *side, const char *item) {
     struct tutti_network_request request = {
-        .settings = settings, .comm_id = 1, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF};
+        .settings = side->settings, .comm_id = 1, .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF};
     char reason[TUTTI_MESSAGE_BYTES];
     if (CALL(side, "init", tutti_network_try(&request, item, &side->network, reason)))
         violation(side, "%s", reason);

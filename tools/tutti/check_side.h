@@ -9,7 +9,7 @@ enum { EXIT_VIOLATION = 70, EXIT_NOT_APPLICABLE };
 
 /* The record is in memory that the parent process shares, so that the parent can tell where a crash or a hang was. */
 struct record {
-    const char *volatile call; /* the plugin's function that is running, or null */
+    const char *_Atomic call; /* the plugin's function that is running, or null */
     volatile bool means_to_die, finished;
     volatile int64_t failed_at;
     char remark[TUTTI_MESSAGE_BYTES]; /* a violation, why the rule does not apply, or a finding */
@@ -21,6 +21,7 @@ struct side {
     int device;  /* -1 for the first that the host drives */
     int64_t patience;
     struct record *record;
+    const struct tutti_settings *settings;
     struct tutti_network network;
     ncclNetProperties_v12_t properties;
 };
@@ -39,13 +40,13 @@ TUTTI_PRINTF(3) _Noreturn void end_side(struct side *side, int status, const cha
 #define violation(side, ...) end_side(side, EXIT_VIOLATION, __VA_ARGS__)
 
 /* Calls the plugin with the function's name in the record, and gives the result. */
-#define CALL(side, name, expression) ((side)->record->call = (name), leave_call(side, expression))
+#define CALL(side, name, expression) ((void)((side)->record->call = (name)), leave_call(side, expression))
 ncclResult_t leave_call(struct side *side, ncclResult_t result);
 /* Is like CALL, but an error is a violation. */
 #define MUST(side, name, expression) require_success(side, name, CALL(side, name, expression))
 void require_success(struct side *side, const char *name, ncclResult_t result);
 
-void start_plugin(struct side *side, const struct tutti_settings *settings, const char *item);
+void start_plugin(struct side *side, const char *item);
 
 /* These send, receive and make a barrier between the two sides, without the plugin. */
 void tell(struct side *side, const void *bytes, size_t size);

@@ -28,7 +28,9 @@ static _Noreturn void play(const struct check_options *options, const struct rul
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(output, STDOUT_FILENO);
     dup2(output, STDERR_FILENO);
-    start_plugin(side, options->settings, options->plugin);
+    if (rule->prepare)
+        rule->prepare(side);
+    start_plugin(side, options->plugin);
     rule->run(side);
     MUST(side, "finalize", tutti_plugin_finalize(&side->network.plugin));
     fflush(NULL);
@@ -46,8 +48,12 @@ static bool start_sides(const struct check_options *options, const struct rule *
         pid_t pid = fork();
         if (!pid) {
             /* Half the time, so that a side can say what it waited for before it is taken for hung. */
-            struct side side = {sends, sockets[sends], options->devices[sends], options->timeout * TUTTI_SECOND / 2,
-                                .record = &trial->records[sends]};
+            struct side side = {sends,
+                                sockets[sends],
+                                options->devices[sends],
+                                options->timeout * TUTTI_SECOND / 2,
+                                .record = &trial->records[sends],
+                                .settings = options->settings};
             close(sockets[!sends]);
             play(options, rule, &side, trial->output);
         }
@@ -65,7 +71,7 @@ static bool ended_on_purpose(const struct record *record, int status) {
 
 static void judge_failure(const struct record *record, int sends, int status, struct finding *finding) {
     int code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-    const char *in = record->call ? " in " : "", *call = record->call ? record->call : "";
+    const char *running = record->call, *in = running ? " in " : "", *call = running ? running : "";
     const size_t size = sizeof finding->remark;
     finding->verdict = code == EXIT_NOT_APPLICABLE && record->failed_at ? SKIPPED : FAILED;
     if (code < 0)
