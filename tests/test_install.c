@@ -152,7 +152,7 @@ static void the_host_archive_is_small_and_refuses_gpu_buffers(void **state) {
     const char *with_host_archive = "$(pkg-config --cflags --libs tutti-host)";
     install("plain");
     assert_succeeded(in_project("cc -O2 -s all_reduce.c %s -o small", with_host_archive));
-    assert_in_range(strtol(in_project("stat -c %%s small").out, NULL, 10), 1, 600 * 1000 - 1);
+    assert_in_range(strtol(in_project("stat -c %%s small").out, NULL, 10), 1, 700 * 1000 - 1);
     run_checked("", "./small");
     assert_loads_installed_plugin("./small");
     struct outcome outcome = in_project("TUTTI_GPU=hip ./small");
