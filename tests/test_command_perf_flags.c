@@ -27,6 +27,14 @@ static void the_job_has_processes_times_threads_times_gpus_ranks(void **state) {
                         "12 12 0 None 11 [25]");
 }
 
+/* The process has one communicator, and each thread has two. */
+static void a_profiler_sees_each_threads_ranks(void **state) {
+    setenv("NCCL_PROFILER_PLUGIN", built_path("tests/libnccl-profiler-v7.so"), 1);
+    struct outcome outcome = run_with_tutti("NCCL_DEBUG=INFO tutti perf all_reduce -t 2 -b 8 -e 8 " ONE_CALL);
+    assert_succeeded(outcome);
+    assert_int_equal(count_occurrences(outcome.err, "uses the profiler"), 5);
+}
+
 static void damage_is_counted_on_each_of_a_threads_ranks(void **state) {
     use_corrupting_network();
     struct outcome outcome = run_perf(1, "broadcast -g 3 -b 8K -e 8K -d uint8 -O 1 " ONE_CALL);
@@ -195,6 +203,7 @@ static void the_timeout_ends_a_wait(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(the_job_has_processes_times_threads_times_gpus_ranks),
+        TEST(a_profiler_sees_each_threads_ranks),
         TEST(damage_is_counted_on_each_of_a_threads_ranks),
         TEST(a_thread_that_fails_to_start_its_ranks_ends_the_job),
         TEST(published_lines_run_on_gpus),

@@ -525,6 +525,34 @@ static void a_plugin_of_rccls_gets_the_hosts_clock_at_its_own_rate(void **state)
     run_on_gpus(2, sum_in_ticks);
 }
 
+static void read_a_setting(void) {
+    const char *value = NULL;
+    assert_ok(ncclParamGetParameter("NCCL_PROFILER_PLUGIN", &value, &(int){0}));
+    assert_string_equal(value, plugin_path);
+}
+
+static void a_plugin_may_read_settings_as_it_starts(void **state) {
+    use_profiler(7);
+    notebook->in_init = read_a_setting;
+    run_ranks(1, sum);
+    notebook->in_init = NULL;
+}
+
+static void sum_after_an_unobserved_call(struct rank *self) {
+    ncclComm_t plain;
+    int ints[2] = {0};
+    setenv("NCCL_PROFILER_PLUGIN", "none", 1);
+    assert_ok(ncclCommInitAll(&plain, 1, NULL));
+    assert_ok(ncclGroupStart() ?: sum_on(NULL, plain, ints, 1) ?: sum_on(NULL, self->comm, ints + 1, 1) ?: ncclGroupEnd());
+    assert_contains(take_notes(), "HOST");
+    assert_ok(ncclCommDestroy(plain));
+}
+
+static void a_group_need_not_begin_with_a_profiled_call(void **state) {
+    use_profiler(7);
+    run_ranks(1, sum_after_an_unobserved_call);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(each_version_gets_a_calls_events_in_its_own_form),
@@ -545,6 +573,8 @@ int main(int argc, char **argv) {
         TEST(a_plugin_is_found_in_the_network_plugin_or_in_the_program),
         TEST(a_plugin_that_cannot_be_used_is_a_warning),
         TEST(a_plugin_of_rccls_gets_the_hosts_clock_at_its_own_rate),
+        TEST(a_plugin_may_read_settings_as_it_starts),
+        TEST(a_group_need_not_begin_with_a_profiled_call),
     };
     return RUN_TESTS(tests, argc, argv);
 }

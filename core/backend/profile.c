@@ -85,6 +85,7 @@ void tutti_profile_make(struct tutti_call_profile *call, struct tutti_batch *bat
     *call = (struct tutti_call_profile){.profiler = profiler,
                                         .mask = mask,
                                         .collective = operation->call.collective,
+                                        .on_gpu = operation->on_gpu,
                                         .task = describe_task(operation),
                                         .group_api_handle = is_same_plugin ? group->handle : NULL};
     operation->profile = call;
@@ -113,7 +114,7 @@ static void start_task(struct tutti_call_profile *call, void *group) {
         call->task.p2p.group = group;
     } else {
         call->task.coll.group = group;
-        call->task.coll.sequence = call->profiler->sequences[call->collective]++;
+        call->task.coll.sequence = call->profiler->sequences[call->on_gpu][call->collective]++;
     }
     call->task_handle = wants_task(call) ? tutti_profiler_start_event(call->profiler, call->task) : NULL;
 }

@@ -18,6 +18,7 @@ struct tutti_call_profile {
     struct tutti_profiler *profiler;
     int mask; /* as it was when the call was made */
     enum tutti_collective collective;
+    bool on_gpu;
     struct tutti_event task; /* the Coll or the P2p */
     void *group_api_handle, *task_handle, *kernel_handle;
     bool is_running;

@@ -16,7 +16,7 @@ struct tutti_profiler {
     int version, rank;
     _Atomic enum { TUTTI_PROFILER_LOADED, TUTTI_PROFILER_STARTED, TUTTI_PROFILER_REFUSED } state;
     int host_tick; /* the nanoseconds in one unit of the clock that the plugin expects */
-    _Atomic uint64_t sequences[TUTTI_COLLECTIVE_COUNT];
+    _Atomic uint64_t sequences[2][TUTTI_COLLECTIVE_COUNT]; /* on the host, and on the GPU */
 };
 
 struct tutti_profiled_comm {

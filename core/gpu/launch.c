@@ -294,12 +294,19 @@ __attribute__((cold)) static ncclResult_t start_profiled_kernel(const struct lau
     return result;
 }
 
+static bool is_profiled(const struct launch *launch) {
+    FOR_EACH_RANK (gpu, launch)
+        if (gpu->stamps)
+            return true;
+    return false;
+}
+
 static ncclResult_t dispatch_in_order(const struct launch *launch, struct tutti_dispatch dispatch) {
     ncclResult_t result;
     if ((result = for_other_streams(launch, follow_stream)) || (result = for_each_rank(launch, follow_last_launch)) ||
         (result = for_each_rank(launch, launch_setups)) || (result = for_each_rank(launch, record_launch_events)) ||
-        (result = launch->first->stamps ? start_profiled_kernel(launch, dispatch)
-                                        : start_kernel(launch, launch->first, dispatch)) ||
+        (result = is_profiled(launch) ? start_profiled_kernel(launch, dispatch)
+                                      : start_kernel(launch, launch->first, dispatch)) ||
         (result = for_each_rank(launch, note_launch)))
         return result;
     return for_other_streams(launch, lead_stream);

@@ -5,6 +5,9 @@
 
 #include <search.h>
 
+/* A GPU's calls may be numbered later than they are made, so the host's have a range of their own. */
+#define FIRST_HOST_SEQUENCE ((uint64_t)1 << 40)
+
 /* A launch's first stamp has its label, which is even, and its second has the next number. */
 struct timed_launch {
     uint32_t label;
@@ -22,6 +25,8 @@ static int compare_labels(const void *first, const void *second) {
 void tutti_gpu_start_profiler(struct tutti_backend *backend, const struct tutti_profiled_comm *comm) {
     struct tutti_device_guard guard;
     const bool has_entered = !tutti_device_enter(backend->device, &guard);
+    for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        backend->context->profiler->sequences[false][collective] = FIRST_HOST_SEQUENCE;
     tutti_profiler_start(backend->context->profiler, comm, !tutti_runtime.vendor->is_cuda);
     if (has_entered)
         tutti_device_leave(&guard);
@@ -222,7 +227,8 @@ bool tutti_stamps_before_launch(struct tutti_gpu *gpu, hipStream_t stream, bool 
     launch->is_scheduled = !is_captured && !stamps->has_captures;
     if (launch->is_scheduled)
         tutti_profile_schedule(launch->calls);
-    stamps->is_stamping = (launch->is_scheduled ? wants_time : wants_schedule) && add_launch(stamps, launch);
+    stamps->is_stamping =
+        (launch->is_scheduled ? wants_time : wants_schedule || !is_captured) && add_launch(stamps, launch);
     if (!stamps->is_stamping)
         free(launch);
     if (first.mask & TUTTI_EVENT_KERNEL_LAUNCH)

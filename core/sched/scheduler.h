@@ -27,8 +27,10 @@ void tutti_scheduler_advance(struct tutti_scheduler *scheduler);
 
 /* Notes when a batch began, if a trace or a profiler observes it. Whoever hands a group's batch over calls this. */
 static inline void tutti_batch_note_start(struct tutti_batch *batch) {
-    const struct tutti_operation *first = TAILQ_FIRST(&batch->operations);
-    if (!first || !first->backend->context->is_observed)
+    const struct tutti_operation *observed = TAILQ_FIRST(&batch->operations);
+    while (observed && !observed->backend->context->is_observed)
+        observed = TAILQ_NEXT(observed, in_batch);
+    if (!observed)
         return;
     tutti_profile_begin_batch(batch);
     batch->start = tutti_real_time();

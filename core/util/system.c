@@ -105,6 +105,7 @@ static pthread_once_t locks_made = PTHREAD_ONCE_INIT;
 static void reset_locks(void) {
     for (int i = 0; i < TUTTI_LOCK_COUNT; i++)
         pthread_mutex_init(&locks[i], NULL);
+    locks[TUTTI_LOCK_ENVIRONMENT] = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 }
 
 /* The locks are not taken before a fork, since a plugin's init may fork while one is held. */

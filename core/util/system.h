@@ -33,7 +33,7 @@ enum tutti_lock {
     TUTTI_LOCK_PENDING,
     TUTTI_LOCK_COLOCATED,
     TUTTI_LOCK_KERNELS,
-    TUTTI_LOCK_ENVIRONMENT,
+    TUTTI_LOCK_ENVIRONMENT, /* recursive, since a plugin that starts under it may read settings through the API */
     TUTTI_LOCK_MEMORY,
     TUTTI_LOCK_LOG,
     TUTTI_LOCK_CLOCK,

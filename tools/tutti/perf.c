@@ -11,6 +11,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 
 /* One for each thread. Only the first of the job begins its report. */
@@ -188,10 +189,11 @@ static int run_threads(const struct sweep *model) {
         *sweep = *model;
         sweep->worker.control = controls[started];
         sweep->worker.first_gpu += started * options->ranks_per_thread;
-        if (tutti_thread_start(&sweep->thread, "tutti-perf", take_part, sweep))
-            status = library_error();
-        else
-            started++;
+        const int error = pthread_create(&sweep->thread, NULL, take_part, sweep); /* as a program's own thread */
+        if (error)
+            complain("cannot start a thread: %s", strerror(error));
+        status = error ? EXIT_FAILURE : EXIT_SUCCESS;
+        started += !error;
     }
     for (int i = started; i < options->threads; i++)
         leave_control(controls[i], true);
