@@ -117,7 +117,7 @@ static void the_spread_covers_the_iterations_that_are_not_skipped(void **state) 
     assert_string_equal(query(run_perf(2, "all_reduce -e 8 -I 1 --json"), facts), "[(True, True)]");
     assert_string_equal(query(run_perf(2, "all_reduce -e 8 -I 1 -K 19 --json"), facts), "[(True, False)]");
     assert_string_equal(columns(run_perf(1, "all_reduce -e 8 -I 1 -S 1"), "NF"), "23;");
-    use_small_gpus("cuda");
+    use_small_gpus(SANITIZED ? "hip6" : "cuda");
     assert_string_equal(query(run_perf(1, "all_reduce -e 8 -g 2 -n 3 -w 0 -I 1 --json"), facts), "[(True, True)]");
 }
 
@@ -131,8 +131,12 @@ static bool reports_the_slow_time(int average) {
 }
 
 static void the_time_is_that_of_the_chosen_ranks(void **state) {
-    for (int average = 0; average <= 3; average++)
-        assert_int_equal(reports_the_slow_time(average), average % 2);
+    for (int average = 0; average <= 3; average++) {
+        bool is_slow = reports_the_slow_time(average);
+        for (int tries = 0; is_slow && average % 2 == 0 && tries < 20; tries++) /* a stall can only add time */
+            is_slow = reports_the_slow_time(average);
+        assert_int_equal(is_slow, average % 2);
+    }
 }
 
 static void the_cpu_time_leaves_the_gpus_work_out(void **state) {

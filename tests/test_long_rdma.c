@@ -29,6 +29,15 @@ static void ofi_works_over_verbs(void **state) {
     assert_true(packets_received(0) + packets_received(1) - before > 4 * MIB / PACKET_BYTES);
 }
 
+static void ordinary_settings_keep_the_data_on_rdma(void **state) {
+    assert_rdma_carries_the_bytes("NCCL_NET_PLUGIN=none", NULL);
+    assert_rdma_carries_the_bytes("NCCL_NET_PLUGIN=sys", "the network plugin sys is not used: no such file");
+    assert_rdma_carries_the_bytes("NCCL_IB_TIMEOUT=300", "=300 is not a plain number from 0 to 31, and counts as 31");
+    assert_rdma_carries_the_bytes("NCCL_IB_QPS_PER_CONNECTION=32", "and counts as 16");
+    assert_rdma_carries_the_bytes("NCCL_DEBUG=ERROR", NULL);
+    assert_rdma_carries_the_bytes("NCCL_MAX_CTAS=0", "NCCL_MAX_CTAS=0 (environment) is not a plain number");
+}
+
 #define OCI_ROCE                                                                                                       \
     "NCCL_DEBUG=WARN NCCL_IB_GID_INDEX=3 NCCL_IB_TC=41 NCCL_IB_SL=0 NCCL_IB_TIMEOUT=22 NCCL_IB_SPLIT_DATA_ON_QPS=0 "
 
@@ -98,7 +107,7 @@ static void sites_settings_keep_the_data_on_rdma(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {TEST(the_matrix_passes_with_no_setting_and_is_striped_over_both_devices),
-                                       TEST(ofi_works_over_verbs),
+                                       TEST(ofi_works_over_verbs), TEST(ordinary_settings_keep_the_data_on_rdma),
                                        /* This comes last, since it renames the devices. */
                                        TEST(sites_settings_keep_the_data_on_rdma)};
     enter_rdma_guest(argc, argv);

@@ -332,6 +332,8 @@ static void a_gpu_call_is_timed_by_the_gpus_clock(void **state) {
     use_profiler(7);
     use_simulator("hip6");
     run_on_gpus(2, sum_behind_a_gate, .argument = &(double){1e-8});
+    if (SANITIZED) /* such a build has no kernels for NVIDIA */
+        return;
     use_simulator("cuda");
     run_on_gpus(2, sum_behind_a_gate, .argument = &(double){1e-9});
 }
@@ -364,6 +366,7 @@ static void replay_twice_and_sum(struct rank *self) {
     assert_ok(ncclCommResume(self->comm));
     hip(hipGraphLaunch, graph, gpu_stream);
     destroy(self);
+    hip(hipGraphDestroy, graph);
     assert_run_is_within(3, 1e-8, (double)notebook->runs[2].end * 1e-8, seconds_now());
 }
 
@@ -388,6 +391,7 @@ static void replay_while_the_plugin_is_stuck(struct rank *self) {
         hip(hipStreamSynchronize, gpu_stream);
     }
     pthread_mutex_unlock(&notebook->lock);
+    hip(hipGraphDestroy, graph);
     destroy(self);
     assert_contains(notebook->text, "finalize with 0 open\n");
     assert_int_equal(notebook->begun_runs, 2);

@@ -154,15 +154,6 @@ static void wrong_choices_of_port_and_gid_are_explained(void **state) {
         "is of the other IP version");
 }
 
-static void ordinary_settings_keep_the_data_on_rdma(void **state) {
-    assert_rdma_carries_the_bytes("NCCL_NET_PLUGIN=none", NULL);
-    assert_rdma_carries_the_bytes("NCCL_NET_PLUGIN=sys", "the network plugin sys is not used: no such file");
-    assert_rdma_carries_the_bytes("NCCL_IB_TIMEOUT=300", "=300 is not a plain number from 0 to 31, and counts as 31");
-    assert_rdma_carries_the_bytes("NCCL_IB_QPS_PER_CONNECTION=32", "and counts as 16");
-    assert_rdma_carries_the_bytes("NCCL_DEBUG=ERROR", NULL);
-    assert_rdma_carries_the_bytes("NCCL_MAX_CTAS=0", "NCCL_MAX_CTAS=0 (environment) is not a plain number");
-}
-
 struct pair {
     const ncclNet_v12_t *plugin;
     void *library, *context, *listener, *sender, *receiver;
@@ -397,7 +388,6 @@ int main(int argc, char **argv) {
         TEST(suspending_unpins_the_pools),
         TEST(a_failed_registration_names_the_bytes_and_the_limit),
         TEST(wrong_choices_of_port_and_gid_are_explained),
-        TEST(ordinary_settings_keep_the_data_on_rdma),
         TEST(settings_reach_the_queue_pairs),
         TEST(a_flush_reads_gpu_memory_back_and_leaves_host_memory_alone),
         TEST(gpu_receives_are_strictly_ordered_and_peers_cannot_write_to_what_is_sent),

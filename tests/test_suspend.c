@@ -315,6 +315,7 @@ static void cycle_on_gpu(struct rank *self) {
         if (cycle == 1)
             run_and_check(&calls, NULL, 10 * cycle + 2);
     }
+    hip(hipGraphDestroy, graph);
 }
 
 /* Peers keep the mappings of a graph's own buffers, which would hide those that are counted here. */
@@ -332,7 +333,7 @@ static void a_graph_replays_over_peer_memory(void **state) {
 }
 
 static void a_graph_replays_over_pinned_memory(void **state) {
-    use_graphs_that_copy("cuda");
+    use_graphs_that_copy(SANITIZED ? "hip7" : "cuda");
     setenv("NCCL_P2P_DISABLE", "1", 1);
     run_on_gpus(2, cycle_on_gpu, .argument = &(struct scene){1, 128 * KIB, 1024 * KIB});
 }
@@ -392,6 +393,7 @@ static void drive_two_ranks(struct rank *self) {
         for (int rank = 0; rank < 2 && call % 2; rank++)
             check_outputs(&calls[rank], call);
     }
+    hip(hipGraphDestroy, graph);
     for (int rank = 0; rank < 2; rank++)
         assert_ok(ncclCommDestroy(comms[rank]));
 }
@@ -469,6 +471,7 @@ static void replay_while_suspended(struct rank *self) {
     meet(self);
     assert_error(ncclCommResume(self->comm), ncclInvalidUsage, "replayed while the communicator was suspended");
     assert_gpu_ints(ints, length, self->nranks);
+    hip(hipGraphDestroy, graph);
 }
 
 static void a_replay_while_suspended_fails_and_touches_nothing(void **state) {

@@ -106,16 +106,14 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
         return start(rma, operation);
     if ((operation->finished = has_finished(rma, operation)) || pthread_mutex_trylock(&rma->lock) != 0)
         return TUTTI_IDLE;
-    const bool moved = tutti_rma_advance(rma);
+    /* Other peers' traffic is no progress of a wait, which must still time out. */
+    const bool moved = tutti_rma_advance(rma) &&
+                       (operation->sends || rma->links[call->descriptors[call->satisfied].peer].receives_data);
     for (int i = call->satisfied; !operation->on_gpu && i < call->descriptor_count; i++)
         tutti_rma_check_wait(rma, number_of(rma, &call->descriptors[i]));
     pthread_mutex_unlock(&rma->lock);
-    if ((operation->finished = has_finished(rma, operation)))
-        return TUTTI_MOVED;
-    /* Other peers' traffic is no progress of a wait, which must still time out. */
-    return moved && (operation->sends || rma->links[call->descriptors[call->satisfied].peer].receives_data)
-               ? TUTTI_MOVED
-               : TUTTI_IDLE;
+    operation->finished = has_finished(rma, operation);
+    return moved ? TUTTI_MOVED : TUTTI_IDLE;
 }
 
 static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {

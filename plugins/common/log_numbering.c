@@ -17,7 +17,7 @@ __attribute__((format(printf, 5, 6))) static void log_one_higher(ncclDebugLogLev
     char text[MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    vsnprintf(text, sizeof text, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized) */
     va_end(arguments);
     atomic_load (&renumbered_logger)(level + 1, flags, file, line, "%s", text);
 }

@@ -38,6 +38,8 @@ def environment(reports: Path) -> dict[str, str]:
     variables = {**os.environ, "CMOCKA_MESSAGE_OUTPUT": "TAP", "TEST_REPORTS": str(reports)}
     for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"):
         variables[name] = f"print_stacktrace=1:{os.environ.get(name, '')}:log_path='{reports}'"
+    # By default a process that exits with threads left first sleeps for a second, and tests start thousands of them.
+    variables["TSAN_OPTIONS"] = f"atexit_sleep_ms=20:{variables['TSAN_OPTIONS']}"
     return variables
 
 
