@@ -556,9 +556,9 @@ static void one_thread_registers_and_puts_for_all_its_ranks(void **state) {
     assert_ptr_equal(pointer, &numbers[1]);
     assert_ok(ncclGroupStart());
     assert_ok(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = 1}, comms[1], NULL));
-    assert_ok(ncclPutSignal(&(int){42}, 1, ncclInt32, 1, windows[0], 0, 0, 0, 0, comms[0], NULL));
+    assert_ok(ncclPutSignal(&(int){-42}, 1, ncclInt32, 1, windows[0], 0, 0, 0, 0, comms[0], NULL));
     assert_ok(ncclGroupEnd());
-    assert_int_equal(numbers[1], 42);
+    assert_int_equal(numbers[1], -42);
     assert_ok(ncclCommDestroy(comms[0]) ?: ncclCommDestroy(comms[1]));
     assert_invalid(ncclGetPeerDevicePointer(windows[0], 0, 1, &pointer), "no longer");
 }
