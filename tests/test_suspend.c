@@ -360,6 +360,7 @@ static void keep_registration(struct rank *self) {
         usleep(1000);
     assert_ok(ncclCommResume(self->comm));
     run_and_check(&calls, graph, 2);
+    hip(hipGraphDestroy, graph);
 }
 
 static void a_registered_buffer_stays_mapped_and_works(void **state) {
@@ -423,6 +424,7 @@ static void resume_without_memory(struct rank *self) {
     }
     run_and_check(&calls, graph, refusals);
     assert_int_equal(count(self).early_frees, 0);
+    hip(hipGraphDestroy, graph);
 }
 
 static void a_resume_that_gets_no_memory_can_be_tried_again(void **state) {
