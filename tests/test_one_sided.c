@@ -32,7 +32,7 @@ static struct test_window new_window(struct rank *self, size_t size) {
 }
 
 static uint64_t count_relayed(ncclComm_t comm, int origin) {
-    return *tutti_shared_word(&comm->rma->board->peers[origin].applied);
+    return *tutti_shared_word(&tutti_signal_at(comm->rma, (size_t)origin)->relayed);
 }
 
 /* ---- Puts ---- */
@@ -613,6 +613,7 @@ static void run_out_of_gates(struct rank *self) {
     struct test_window second = new_window(self, SMALL);
     assert_ok(try_puts(&first, test_seed()));
     assert_int_equal(count_relayed(self->comm, !self->rank), 0);
+    meet(self);
     assert_ok(try_puts(&second, test_seed()));
     assert_int_not_equal(count_relayed(self->comm, !self->rank), 0);
     free_test_window(&second);
