@@ -17,6 +17,12 @@ static struct tutti_gpu_one_sided *state_of(struct tutti_rma_device *device) {
 
 /* ---- Starting ---- */
 
+/* Returns where kernels find, in a rank's board, what has this place in the own one; or 0. */
+static tutti_gpu_address in_board(const struct tutti_gpu_one_sided *one_sided, int rank, const void *place) {
+    const tutti_gpu_address board = one_sided->boards[rank];
+    return board ? board + (size_t)((const char *)place - (const char *)one_sided->rma->board) : 0;
+}
+
 /* The resources take the mapping, since a kernel may outlive the communicator. */
 static ncclResult_t pin_board(struct tutti_gpu_one_sided *one_sided, int rank, struct tutti_mapping mapping) {
     const struct tutti_gpu_memory *board = tutti_resources_try_pin(one_sided->gpu->resources, mapping);
@@ -45,14 +51,13 @@ static ncclResult_t equip(struct tutti_gpu_one_sided *one_sided) {
     if ((result = pin_board(one_sided, rank, (struct tutti_mapping){.start = board, .size = rma->board_bytes})))
         return result;
     one_sided->mailboxes = mailboxes->pointer;
-    one_sided->landing = (struct tutti_gpu_wait_signal){
-        gpu->kernel.state,
-        gpu->kernel.status_address,
-        mailboxes->address,
-        .signals = one_sided->boards[rank] + (size_t)((char *)tutti_signal_at(rma, 0) - (char *)rma->board),
-        .lock = lock->address,
-        .key = key | 1,
-        .threads = gpu->kernel.threads};
+    one_sided->landing = (struct tutti_gpu_wait_signal){gpu->kernel.state,
+                                                        gpu->kernel.status_address,
+                                                        mailboxes->address,
+                                                        .signals = in_board(one_sided, rank, tutti_signal_at(rma, 0)),
+                                                        .lock = lock->address,
+                                                        .key = key | 1,
+                                                        .threads = gpu->kernel.threads};
     return ncclSuccess;
 }
 
@@ -78,12 +83,6 @@ static ncclResult_t start(struct tutti_rma *rma, struct tutti_rma_device **start
 }
 
 /* ---- Launching ---- */
-
-/* Returns where kernels find, in a rank's board, what has this place in the own one; or 0. */
-static tutti_gpu_address in_board(const struct tutti_gpu_one_sided *one_sided, int rank, const void *place) {
-    const tutti_gpu_address board = one_sided->boards[rank];
-    return board ? board + (size_t)((const char *)place - (const char *)one_sided->rma->board) : 0;
-}
 
 static ncclResult_t launch_put(struct tutti_gpu_one_sided *one_sided, const struct tutti_operation *operation) {
     struct tutti_gpu *gpu = one_sided->gpu;

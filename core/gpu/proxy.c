@@ -97,7 +97,7 @@ static struct tutti_gpu_connection *connection_for(const struct tutti_gpu *gpu, 
 
 /* Returns whether the job's small sends are all on their way. */
 static bool settle(struct tutti_gpu *gpu, int64_t now) {
-    struct tutti_engine *engine = gpu->peers->engines[true];
+    struct tutti_engine *engine = gpu->peers->engines[TUTTI_GPU_ENGINE];
     struct tutti_transfer *wait = &gpu->proxy->settling;
     for (uint32_t index = TUTTI_CONN_KINDS; index < TUTTI_CONNS_PER_PEER;) {
         if (!wait->conn || wait->finished)
@@ -153,7 +153,7 @@ static bool may_receive_early(const struct tutti_gpu *gpu, const struct tutti_gp
 
 /* Only the connections that have work are touched. */
 static bool sweep(struct tutti_gpu *gpu, int64_t now) {
-    struct tutti_engine *engine = gpu->peers->engines[true];
+    struct tutti_engine *engine = gpu->peers->engines[TUTTI_GPU_ENGINE];
     bool moved = run_job(gpu, now);
     if (tutti_engine_has_work(engine))
         moved |= tutti_engine_sweep(engine);
@@ -204,7 +204,7 @@ static void move_near_device(const struct tutti_gpu *gpu) {
 
 /* A kernel cannot wake a thread. Where ranks share CPUs, spinning would take the time of those that have work. */
 static void rest(struct tutti_gpu *gpu, struct tutti_backoff *backoff, int64_t idle_time) {
-    struct tutti_engine *engine = gpu->peers->engines[true];
+    struct tutti_engine *engine = gpu->peers->engines[TUTTI_GPU_ENGINE];
     if (!gpu->proxy->job_count || gpu->suspension.is_detached)
         tutti_engine_sleep(engine, tutti_engine_has_work(engine) ? TUTTI_MILLISECOND : REPORT_INTERVAL);
     else if (gpu->backend.context->oversubscribed)
@@ -240,7 +240,7 @@ static void *serve(void *argument) {
         }
     }
     if (tutti_health_result(gpu->health))
-        tutti_engine_close(gpu->peers->engines[true]);
+        tutti_engine_close(gpu->peers->engines[TUTTI_GPU_ENGINE]);
     tutti_gpu_store(&gpu->kernel.status->let_go, 1);
     tutti_gpu_store(&gpu->kernel.status->stop, 1);
     release_streams_at_exit(gpu);
@@ -270,7 +270,7 @@ void tutti_proxy_add_job(struct tutti_gpu *gpu, struct tutti_job *job) {
     pthread_mutex_unlock(&proxy->lock);
     proxy->jobs_added++;
     if (!proxy->job_count++)
-        tutti_engine_wake(gpu->peers->engines[true]);
+        tutti_engine_wake(gpu->peers->engines[TUTTI_GPU_ENGINE]);
 }
 
 bool tutti_proxy_is_idle(const struct tutti_proxy *proxy) {
@@ -279,7 +279,7 @@ bool tutti_proxy_is_idle(const struct tutti_proxy *proxy) {
 
 void tutti_proxy_wake(struct tutti_gpu *gpu) {
     pthread_mutex_lock(&gpu->proxy->lock);
-    tutti_engine_wake(gpu->peers->engines[true]);
+    tutti_engine_wake(gpu->peers->engines[TUTTI_GPU_ENGINE]);
     pthread_mutex_unlock(&gpu->proxy->lock);
 }
 
@@ -293,7 +293,7 @@ void tutti_proxy_stop(struct tutti_gpu *gpu) {
     if (!gpu->proxy)
         return;
     gpu->proxy->stopping = true;
-    tutti_engine_wake(gpu->peers->engines[true]);
+    tutti_engine_wake(gpu->peers->engines[TUTTI_GPU_ENGINE]);
     pthread_join(gpu->proxy->thread, NULL);
     tutti_exports_stop(gpu);
     TUTTI_FREE_ALL(&gpu->proxy->relays, node);

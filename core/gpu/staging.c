@@ -112,7 +112,8 @@ ncclResult_t tutti_staging_add_peer(struct tutti_gpu *gpu, bool on_device) {
 struct tutti_net_memory *tutti_staging_find_buffer(struct tutti_gpu *gpu, tutti_gpu_address start, size_t bytes) {
     bool is_new = false;
     struct tutti_net_memory *memory = /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared */
-        tutti_net_memory_find(gpu->peers->registry, &gpu->peers->engines[true]->buffers, (void *)start, bytes, &is_new);
+        tutti_net_memory_find(gpu->peers->registry, &gpu->peers->engines[TUTTI_GPU_ENGINE]->buffers, (void *)start,
+                              bytes, &is_new);
     if (memory && is_new) {
         struct tutti_pointer found = tutti_runtime.vendor->describe_pointer(memory->region.start);
         if (found.kind == TUTTI_DEVICE_MEMORY && found.device == gpu->device.index)
@@ -148,7 +149,7 @@ static void close_dma_buf(struct tutti_staging *parts) {
 void tutti_staging_deregister(struct tutti_gpu *gpu) {
     for (struct tutti_staging *parts = gpu->staging.newest; parts; parts = parts->older) {
         for (size_t i = 0; i < parts->part_count; i++)
-            tutti_engine_deregister(gpu->peers->engines[true], &parts[i].slab.memory);
+            tutti_engine_deregister(gpu->peers->engines[TUTTI_GPU_ENGINE], &parts[i].slab.memory);
         close_dma_buf(parts);
     }
     tutti_staging_note_requests(&gpu->staging);

@@ -246,7 +246,7 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
 
 /* The call ends when the sends that outlived their rounds have settled, connection by connection. */
 static enum tutti_progress settle(struct tutti_executor *executor) {
-    struct tutti_engine *engine = executor->peers->engines[0];
+    struct tutti_engine *engine = executor->peers->engines[TUTTI_HOST_ENGINE];
     struct tutti_connection *conn =
         tutti_engine_has_work(engine) ? tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN) : NULL;
     executor->is_settling = true;

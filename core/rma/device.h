@@ -13,7 +13,7 @@ struct tutti_rma_device_table {
     /* ---- For the thread that runs calls. The functions report their failures. ---- */
 
     ncclResult_t (*start)(struct tutti_rma *rma, struct tutti_rma_device **started);
-    /* Puts an operation on its stream. Outside a capture, it gives the call a ticket for the next function. */
+    /* Puts an operation on its stream. Outside a capture, it gives the call a ticket for has_ended. */
     ncclResult_t (*launch)(struct tutti_rma_device *device, const struct tutti_operation *operation);
     /* These two need no started device. The first says whether a launch may wait for the GPU, and can be left to
      * another thread. The second notes what that thread must know. */

@@ -131,8 +131,8 @@ static struct tutti_context *note_progress(struct tutti_scheduler *scheduler) {
 static struct tutti_context *take_turn(struct tutti_scheduler *scheduler) {
     bool moved = false;
     TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler) /* for the sends that earlier steps have buffered */
-        if (tutti_engine_has_work(context->peers->engines[0]))
-            moved |= tutti_engine_sweep(context->peers->engines[0]);
+        if (tutti_engine_has_work(context->peers->engines[TUTTI_HOST_ENGINE]))
+            moved |= tutti_engine_sweep(context->peers->engines[TUTTI_HOST_ENGINE]);
     for (struct tutti_operation *operation = TAILQ_FIRST(&scheduler->active); operation;) {
         enum tutti_progress progress =
             operation->finished ? TUTTI_MOVED : operation->backend->table->advance(operation);

@@ -80,7 +80,7 @@ static void trim_connection(struct tutti_connection *conn) {
 
 void tutti_peers_trim(struct tutti_peers *peers) {
     for_each_connection(peers, 0, TUTTI_CONN_KINDS, trim_connection);
-    tutti_engine_trim(peers->engines[0]);
+    tutti_engine_trim(peers->engines[TUTTI_HOST_ENGINE]);
 }
 
 bool tutti_peers_drain(struct tutti_peers *peers, int64_t deadline) {
