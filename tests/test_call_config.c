@@ -242,6 +242,12 @@ static void query_the_gpu(struct rank *self) {
     assert_ok(
         rcclGetCollImplInfo(self->comm, ALL_REDUCE, 1, ncclInt32, ncclSum, on_host, on_host + 1, 0, INTO(answer)));
     assert_string_equal(name_of(rcclGetProtocolName, answer.protocol), "SIMPLE");
+
+    /* Without buffers, rank 0's call runs where its last one did. The query was no call. */
+    const size_t counts[] = {0, (size_t)self->rank}, offsets[] = {0, 0};
+    int *buffer = self->rank ? ints : NULL;
+    assert_ok(ncclAllToAllv(buffer, counts, offsets, buffer, counts, offsets, ncclInt32, self->comm, NULL));
+    assert_ok(try_call(self, TUTTI_ALL_REDUCE, 1, NULL));
 }
 
 static void the_queries_say_how_a_call_really_runs(void **state) {

@@ -17,7 +17,7 @@ struct tutti_window *tutti_check_window(const char *function, ncclComm_t comm, n
 
 static ncclResult_t add_registration(struct tutti_group *group, const char *function, ncclComm_t comm, void *buff,
                                      size_t size, ncclWindow_t *win) {
-    struct tutti_operation probe = {.call = {.collective = TUTTI_PUT_SIGNAL, .count = size}, .output = buff};
+    struct tutti_operation probe = {.call.count = size, .output = buff, .is_probe = true};
     struct tutti_extent extent;
     ncclResult_t result = tutti_comm_check_collective(comm, function);
     if (result)

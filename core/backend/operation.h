@@ -26,7 +26,8 @@ struct tutti_operation {
     struct tutti_call_profile *profile; /* or null */
     int peer;                           /* of a send or a receive */
     bool sends;
-    bool skipped; /* it is empty, and only takes its place in the order of calls */
+    bool skipped;  /* it is empty, and only takes its place in the order of calls */
+    bool is_probe; /* it is only placed, to learn where such a call would run */
     /* If its buffers overlap in a way that no plan handles, the back end sends from a copy of the input, or puts the
      * result aside and copies it in the end. Except in an all-to-all-v, that buffer is one block. */
     bool copies_input, copies_output;

@@ -231,7 +231,7 @@ static ncclResult_t place(struct tutti_backend *backend, const char *function, s
         result = reach(gpu, function, &buffers[i]);
     if (result == ncclUnhandledCudaError) /* the call is valid, so the peers are waiting for it */
         tutti_health_escalate(gpu->health, result);
-    if (!result && !tutti_is_one_sided(operation->call.collective))
+    if (!result && !operation->is_probe && !tutti_is_one_sided(operation->call.collective))
         gpu->last_call_on_gpu = operation->on_gpu;
     if (operation->on_gpu) {
         operation->backend = backend;

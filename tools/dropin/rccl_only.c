@@ -65,6 +65,7 @@ static ncclResult_t query(const char *function, ncclComm_t comm, int coll, struc
     if (!tutti_reduces(call->collective))
         tutti_convert_to_bytes(&operation);
     operation.backend = comm->gpu && comm->gpu->table->find_shape ? comm->gpu : comm->host;
+    operation.is_probe = true;
     if (call->count && (operation.input || operation.output))
         result = tutti_place_call(function, comm, &operation);
     return result ? result : describe(&operation, answer);
