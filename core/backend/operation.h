@@ -68,6 +68,7 @@ struct tutti_batch {
     /* The first says that the thread which runs the batch must not be held. A back end whose next step could hold it
      * leaves that step, and sets the second. */
     bool is_hurried, needs_thread;
+    bool is_launched; /* all its GPU calls are known to have been launched, apart from one-sided ones */
     TAILQ_ENTRY(tutti_batch) node;
 };
 

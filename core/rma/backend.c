@@ -24,11 +24,11 @@ static void greet(struct tutti_rma *rma, int rank) {
 }
 
 /* All ranks launch a group's collectives, sends and receives first, so that none has a wait ahead of those. */
-static bool must_launch_later(const struct tutti_operation *operation) {
-    TUTTI_FOR_EACH (other, &operation->batch->operations, in_batch)
+static bool has_launched_others(const struct tutti_batch *batch) {
+    TUTTI_FOR_EACH (other, &batch->operations, in_batch)
         if (other->on_gpu && !other->finished && !tutti_is_one_sided(other->call.collective))
-            return true;
-    return false;
+            return false;
+    return true;
 }
 
 /* A direct put to a rank that has left would seem to succeed. */
@@ -54,7 +54,7 @@ static bool may_start(const struct tutti_rma *rma, const struct tutti_operation 
         batch->needs_thread = true;
         return false;
     }
-    return !must_launch_later(operation);
+    return batch->is_launched = batch->is_launched || has_launched_others(batch);
 }
 
 static enum tutti_progress start(struct tutti_rma *rma, struct tutti_operation *operation) {
