@@ -15,10 +15,6 @@ struct tutti_overflow {
     char data[];
 };
 
-static struct tutti_gpu_one_sided *state_of(struct tutti_rma_device *device) {
-    return (struct tutti_gpu_one_sided *)device;
-}
-
 static bool advance_outbox(struct tutti_gpu_one_sided *one_sided) {
     struct tutti_gpu_mailbox *outbox = &one_sided->mailboxes->outbox;
     struct tutti_put *put = &one_sided->put;
@@ -52,7 +48,7 @@ static bool try_to_fill(struct tutti_gpu_mailbox *inbox, uint64_t address, const
 }
 
 size_t tutti_mailboxes_post_letter(struct tutti_rma_device *device, uint64_t address, const char *data, size_t size) {
-    struct tutti_gpu_one_sided *one_sided = state_of(device);
+    struct tutti_gpu_one_sided *one_sided = tutti_one_sided_of(device);
     size = tutti_min(size, TUTTI_GPU_LETTER_BYTES);
     if (TAILQ_EMPTY(&one_sided->overflow) && try_to_fill(&one_sided->mailboxes->inbox, address, data, size))
         return size;
@@ -96,7 +92,7 @@ static bool advance_inbox(struct tutti_gpu_one_sided *one_sided, bool is_waiting
 }
 
 bool tutti_mailboxes_advance(struct tutti_rma_device *device) {
-    struct tutti_gpu_one_sided *one_sided = state_of(device);
+    struct tutti_gpu_one_sided *one_sided = tutti_one_sided_of(device);
     const struct tutti_gpu_mailboxes *mailboxes = one_sided->mailboxes;
     const uint64_t awaited = tutti_gpu_load(&mailboxes->awaited);
     if (awaited)
@@ -109,7 +105,7 @@ bool tutti_mailboxes_advance(struct tutti_rma_device *device) {
 }
 
 uint64_t *tutti_mailboxes_close_inbox(struct tutti_rma_device *device) {
-    struct tutti_gpu_mailboxes *mailboxes = state_of(device)->mailboxes;
+    struct tutti_gpu_mailboxes *mailboxes = tutti_one_sided_of(device)->mailboxes;
     *tutti_shared_word(&mailboxes->is_closed) = 1;
     return &mailboxes->is_landing;
 }

@@ -11,10 +11,6 @@
 
 enum { BYTES_PER_BLOCK = 64 * 1024 };
 
-static struct tutti_gpu_one_sided *state_of(struct tutti_rma_device *device) {
-    return (struct tutti_gpu_one_sided *)device;
-}
-
 /* ---- Starting ---- */
 
 /* Returns where kernels find, in a rank's board, what has this place in the own one; or 0. */
@@ -142,14 +138,15 @@ static ncclResult_t launch_on_device(struct tutti_gpu_one_sided *one_sided, cons
     const ncclResult_t result = tutti_gpu_find_capture(operation->stream, &capture);
     if (!result && call->is_deferred && capture != call->capture)
         return TUTTI_FAIL(ncclInvalidUsage, TUTTI_CAPTURE_CHANGED);
-    call->ticket = capture ? 0 : ++one_sided->tickets;
+    call->ticket = capture ? 0 : one_sided->rma->last_ticket + 1;
     if (!atomic_exchange(&one_sided->device.has_launched, true))
         tutti_rma_wake(one_sided->rma);
     return result ? result : (operation->sends ? launch_put : launch_waits)(one_sided, operation);
 }
 
 static ncclResult_t launch(struct tutti_rma_device *device, const struct tutti_operation *operation) {
-    return TUTTI_ON_DEVICE(state_of(device)->gpu->device.index, launch_on_device(state_of(device), operation));
+    struct tutti_gpu_one_sided *one_sided = tutti_one_sided_of(device);
+    return TUTTI_ON_DEVICE(one_sided->gpu->device.index, launch_on_device(one_sided, operation));
 }
 
 static bool needs_thread(const struct tutti_rma *rma, const struct tutti_operation *operation) {
@@ -208,7 +205,7 @@ static ncclResult_t export_window(struct tutti_gpu *gpu, const struct tutti_wind
 
 static void grant(struct tutti_rma_device *device, const struct tutti_window *window,
                   const struct tutti_window_card *cards, struct tutti_window_grant *grants) {
-    struct tutti_gpu *gpu = state_of(device)->gpu;
+    struct tutti_gpu *gpu = tutti_one_sided_of(device)->gpu;
     const ncclResult_t result = TUTTI_ON_DEVICE(gpu->device.index, export_window(gpu, window, cards, grants));
     if (result)
         tutti_health_escalate(gpu->health, result);
@@ -217,7 +214,7 @@ static void grant(struct tutti_rma_device *device, const struct tutti_window *wi
 
 static void accept_grant(struct tutti_rma_device *device, int rank, const struct tutti_window_card *card,
                          uint64_t address, struct tutti_mapping board, struct tutti_window_part *part) {
-    struct tutti_gpu_one_sided *one_sided = state_of(device);
+    struct tutti_gpu_one_sided *one_sided = tutti_one_sided_of(device);
     const struct tutti_gpu *gpu = one_sided->gpu;
     struct tutti_device_guard guard;
     ncclResult_t result = tutti_device_enter(gpu->device.index, &guard);

@@ -13,8 +13,7 @@ struct tutti_gpu_one_sided {
     struct tutti_gpu_mailboxes *mailboxes;
     struct tutti_gpu_wait_signal landing; /* the arguments of a launch that only lands letters */
 
-    /* The thread that runs calls writes these. */
-    uint64_t tickets;
+    /* The thread that runs calls writes this. */
     _Atomic uint64_t last_relaying; /* the ticket of the last put that is sure to be relayed; UINT64_MAX for a graph */
 
     /* These are under the RMA lock. */
@@ -32,6 +31,10 @@ struct tutti_gpu_one_sided {
 
     tutti_gpu_address boards[]; /* by rank; 0 if it is not mapped */
 };
+
+static inline struct tutti_gpu_one_sided *tutti_one_sided_of(struct tutti_rma_device *device) {
+    return (struct tutti_gpu_one_sided *)device;
+}
 
 /* These are entries of the device's table. */
 bool tutti_mailboxes_advance(struct tutti_rma_device *device);
