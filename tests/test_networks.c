@@ -310,6 +310,47 @@ static void results_are_the_same_across_namespaces(void **state) {
     network_pair_destroy(&pair);
 }
 
+static void enter_a_side_and_meet_at_fe80(struct rank *self) {
+    enter_a_side(self);
+    setenv("NCCL_COMM_ID", self->rank / 2 ? "[fe80::1%west]:29500" : "[fe80::1%east]:29500", 1);
+}
+
+static void name_no_interface(void *argument) {
+    ncclUniqueId id;
+    setenv("NCCL_COMM_ID", "[fe80::1]:29500", 1);
+    assert_error(ncclGetUniqueId(&id), ncclInvalidArgument, "a link-local address needs its interface");
+}
+
+/* The ends differ in name and index, and each side has a second link that leads nowhere. */
+static void link_local_addresses_serve_where_a_setting_points_to_them(void **state) {
+    if (!isolation_available())
+        skip();
+    struct network_pair pair = network_pair_create();
+    for (int side = 0; side < 2; side++)
+        configure_network(format_text("%s sh -ec 'ip link set eth0 down; ip address flush dev eth0; "
+                                      "ip link set eth0 name %s addrgenmode none; "
+                                      "ip link add other index 20 type veth peer name end index 21; "
+                                      "for name in $0 other; do ip address add fe80::%d/64 dev $name nodad; done; "
+                                      "for name in other end $0; do ip link set $name up; done' %s",
+                                      network_pair_prefix(&pair, side), side ? "west" : "east", side + 1,
+                                      side ? "west" : "east"));
+    setenv("NCCL_DEBUG", "INFO", 1);
+    const char *const plugins[] = {"socket", "none"};
+    for (int i = 0; i < 4; i++) {
+        setenv("NCCL_NET_PLUGIN", plugins[i % 2], 1);
+        setenv("NCCL_SOCKET_IFNAME", "east,west,other", 1);
+        if (i / 2)
+            unsetenv("NCCL_SOCKET_IFNAME");
+        const char *log =
+            run_ranks(4, try_calls, .before = i / 2 ? enter_a_side_and_meet_at_fe80 : enter_a_side, .argument = &pair);
+        assert_contains(log, "fe80::2");
+        assert_contains(log, "rank 3 receives from rank 0 through Socket");
+        assert_lacks(log, "WARN");
+    }
+    network_pair_destroy(&pair);
+    run_child(name_no_interface, NULL);
+}
+
 static void the_demos_program_runs_across_namespaces(void **state) {
     if (!isolation_available())
         skip();
@@ -374,6 +415,7 @@ int main(int argc, char **argv) {
         TEST(tcp_in_place_of_a_faster_network_gets_one_warning_unless_it_was_asked_for),
         TEST(ranks_of_one_host_that_may_not_share_memory_say_so),
         TEST(results_are_the_same_across_namespaces),
+        TEST(link_local_addresses_serve_where_a_setting_points_to_them),
         TEST(the_demos_program_runs_across_namespaces),
     };
     return RUN_TESTS(tests, argc, argv);

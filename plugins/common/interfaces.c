@@ -9,13 +9,10 @@
 #include <stdio.h>
 #include <string.h>
 
-enum class { INFINIBAND, NEAR, ORDINARY, VIRTUAL, LOOPBACK, UNUSABLE };
+enum class { INFINIBAND, NEAR, ORDINARY, VIRTUAL, LOOPBACK, LINK_LOCAL, UNUSABLE };
 
-/* Link-local IPv6 addresses are left out: they need a scope that means nothing to another host. */
 static bool read_usable_address(const struct ifaddrs *entry, struct tutti_address *address) {
-    if (!(entry->ifa_flags & IFF_UP) || !tutti_address_from(entry->ifa_addr, address))
-        return false;
-    return address->family != AF_INET6 || address->ip[0] != 0xfe || (address->ip[1] & 0xc0) != 0x80;
+    return (entry->ifa_flags & IFF_UP) && tutti_address_from(entry->ifa_addr, address);
 }
 
 static bool on_subnet(const struct ifaddrs *entry, const struct tutti_address *own, const struct tutti_address *other) {
@@ -36,10 +33,20 @@ static bool seems_host_local(const char *name, const struct tutti_address *addre
            (address->family == AF_INET && address->ip[0] == 169 && address->ip[1] == 254);
 }
 
+/* Nearly every interface has such an address, so it counts only where a setting points to that interface. */
+static enum class classify_link_local(const struct ifaddrs *entry, const struct tutti_interface_request *request) {
+    const unsigned in_use = tutti_link_local_interface;
+    if (in_use && in_use != if_nametoindex(entry->ifa_name)) return UNUSABLE;
+    return request->filter ? LINK_LOCAL
+           : in_use        ? NEAR
+                           : UNUSABLE;
+}
+
 static enum class classify(const struct ifaddrs *entry, const struct tutti_address *address,
                            const struct tutti_interface_request *request) {
     if (request->family != AF_UNSPEC && address->family != request->family) return UNUSABLE;
     if (request->filter && !tutti_name_filter_accepts(request->filter, entry->ifa_name)) return UNUSABLE;
+    if (tutti_address_is_link_local(address)) return classify_link_local(entry, request);
     /* Interfaces that the user named are all wanted alike. */
     if (request->filter && request->filter[strspn(request->filter, TUTTI_PADDING)] != '^') return ORDINARY;
     bool running = entry->ifa_flags & IFF_RUNNING;
@@ -93,6 +100,10 @@ static void find_best(const struct ifaddrs *all, const struct tutti_interface_re
             chosen->count = 0;
         best = order;
         add(chosen, entry->ifa_name, &address);
+    }
+    if (best / 2 == LINK_LOCAL) {
+        chosen->count = 1;
+        tutti_link_local_interface = if_nametoindex(chosen->list->name);
     }
 }
 

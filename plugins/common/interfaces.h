@@ -27,7 +27,8 @@ struct tutti_interfaces {
 };
 
 /* Gives the equally good interfaces of the best class: ib*, then those on near's subnet, then ordinary ones, then
- * virtual and link-local ones, then loopback. Success means at least one. */
+ * virtual ones and those in 169.254/16, then loopback. Success means at least one. If the filter leaves only IPv6
+ * link-local addresses, the first becomes tutti_link_local_interface. */
 ncclResult_t tutti_interfaces_choose(const struct tutti_interface_request *request, struct tutti_interfaces *chosen);
 
 #endif

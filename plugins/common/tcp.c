@@ -21,6 +21,12 @@ union socket_address {
     struct sockaddr_in6 v6;
 };
 
+atomic_uint tutti_link_local_interface;
+
+bool tutti_address_is_link_local(const struct tutti_address *address) {
+    return address->family == AF_INET6 && address->ip[0] == 0xfe && (address->ip[1] & 0xc0) == 0x80;
+}
+
 static socklen_t to_socket_address(const struct tutti_address *address, union socket_address *out) {
     memset(out, 0, sizeof *out);
     out->any.sa_family = address->family;
@@ -31,6 +37,7 @@ static socklen_t to_socket_address(const struct tutti_address *address, union so
     }
     out->v6.sin6_port = htons(address->port);
     memcpy(&out->v6.sin6_addr, address->ip, sizeof out->v6.sin6_addr);
+    out->v6.sin6_scope_id = tutti_address_is_link_local(address) ? tutti_link_local_interface : 0;
     return sizeof out->v6;
 }
 
@@ -73,9 +80,15 @@ const char *tutti_address_resolve(const char *text, int family, struct tutti_add
     if (error)
         return gai_strerror(error);
     bool usable = tutti_address_from(found->ai_addr, address);
+    const bool is_link_local = usable && tutti_address_is_link_local(address);
+    const unsigned interface = is_link_local ? ((const struct sockaddr_in6 *)found->ai_addr)->sin6_scope_id : 0;
     freeaddrinfo(found);
     if (!usable)
         return "the host has no IP address";
+    if (is_link_local && !interface)
+        return "a link-local address needs its interface, as in [fe80::1%eth0]";
+    if (is_link_local)
+        tutti_link_local_interface = interface;
     address->port = (uint16_t)port;
     return NULL;
 }

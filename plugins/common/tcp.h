@@ -2,6 +2,7 @@
 #ifndef TUTTI_COMMON_TCP_H
 #define TUTTI_COMMON_TCP_H
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/socket.h>
@@ -17,12 +18,18 @@ struct tutti_address_text {
     char text[64];
 };
 
+/* An interface's index means nothing to another host, so an address does not carry one. All IPv6 link-local addresses
+ * are taken to be on this interface: the one that a resolved address has named, or that has been chosen; or else 0. */
+extern atomic_uint tutti_link_local_interface;
+
 /* Returns false if the socket address is neither IPv4 nor IPv6. */
 bool tutti_address_from(const struct sockaddr *from, struct tutti_address *address);
 /* Reads HOST:PORT or [IPV6]:PORT. family may be AF_UNSPEC. Returns null, or what is wrong. */
 const char *tutti_address_resolve(const char *text, int family, struct tutti_address *address);
 struct tutti_address_text tutti_address_format(const struct tutti_address *address);
 bool tutti_address_is_loopback(const struct tutti_address *address);
+/* This is false for all of IPv4. */
+bool tutti_address_is_link_local(const struct tutti_address *address);
 /* Finds the local address from which remote would be reached, without sending anything. Returns an errno value. */
 int tutti_address_towards(const struct tutti_address *remote, struct tutti_address *local);
 
