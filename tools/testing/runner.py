@@ -18,7 +18,7 @@ from verdict import Verdict, judge
 PROGRAMS_AT_ONCE = 2
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 2
-SLOW = ("test_rdma_guest",)  # these start first, or they would be left running alone at the end
+SLOW = ("test_plans", "test_rdma_guest")  # these start first, or they would be left running alone at the end
 # These run beside the others, and are not counted among them.
 MOSTLY_ASLEEP = ("test_deadlines", "test_exhaustion", "test_one_job")
 
