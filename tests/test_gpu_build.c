@@ -114,6 +114,26 @@ static void the_list_of_targets_can_be_narrowed(void **state) {
     assert_contains(run_shell("%s gpu_targets=gfx1", build).out, "'gfx1' is not one of gfx906, ");
 }
 
+/* The compiler is the real one, but gets a source that is known to meet its fault. */
+static void the_build_refuses_what_clang_22_may_have_miscompiled(void **state) {
+    if (run_shell("command -v clang-22").status)
+        skip();
+    const char *compiler = scratch_path("clang"), *image = scratch_path("out/objects/kernels/hip/gfx942.image");
+    write_file(compiler, "#!/bin/sh\n"
+                         "until [ \"$1\" = -o ]; do shift; done\n"
+                         "exec clang-22 -O3 -Xclang -disable-llvm-passes --target=amdgcn-amd-amdhsa -mcpu=gfx942 "
+                         "-nogpulib -S tests/fixtures/hoists.ll \"$@\"\n");
+    assert_int_equal(chmod(compiler, 0700), 0);
+    for (int attempt = 0; attempt < 2; attempt++) { /* the first leaves a file behind */
+        const struct outcome build =
+            run_shell("scons -s out='%s' gpu_targets=gfx942 HIPCC='%s' '%s'", scratch_path("out"), compiler, image);
+        assert_status(build, 2);
+        assert_contains(build.err, "may have miscompiled the block cast of three_ways");
+        assert_lacks(build.err, "two_ways");
+        assert_contains(build.err, "warning: overriding the module target triple");
+    }
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_process_touches_only_its_own_gpus_image),
@@ -125,6 +145,7 @@ int main(int argc, char **argv) {
         TEST(an_rccl_program_works_by_relinking),
         TEST(info_lists_the_gpus),
         TEST(the_list_of_targets_can_be_narrowed),
+        TEST(the_build_refuses_what_clang_22_may_have_miscompiled),
     };
     return RUN_TESTS(tests, argc, argv);
 }

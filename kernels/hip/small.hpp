@@ -79,9 +79,10 @@ template <tutti_gpu_kernel_number kernel> struct SmallKernel : Waiter {
             store(to.start + offset + 4, (uint32_t)(unit >> 32));
             return;
         }
+        // Indexing by the offset would trip check_hoists.py.
         ROLLED
-        for (; offset < to.bytes; offset++, unit >>= 8)
-            store(to.start + offset, (uint8_t)unit);
+        for (tutti_gpu_address byte = to.start + offset; offset < to.bytes; offset++, unit >>= 8)
+            store(byte++, (uint8_t)unit);
     }
 
     // ---- What all roles do ----

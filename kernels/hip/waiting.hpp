@@ -26,11 +26,12 @@ struct Waiter {
     }
 
     // Later work on the stream would take a failed kernel's output for a result, so the kernel holds the stream until
-    // the program has seen the error.
+    // the program has seen the error. The address is made anew, or clang 22 would lose it (check_hoists.py).
     DEVICE void hold_stream(tutti_gpu_address state) const {
+        const tutti_gpu_address fresh = status + zero_here();
         post(state, WORD_OF(tutti_gpu_state, broken), 1);
-        post(status, WORD_OF(tutti_gpu_status, gave_up), 1);
-        while (!poll(status, WORD_OF(tutti_gpu_status, release)))
+        post(fresh, WORD_OF(tutti_gpu_status, gave_up), 1);
+        while (!poll(fresh, WORD_OF(tutti_gpu_status, release)))
             doze();
     }
 };
