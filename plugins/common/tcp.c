@@ -24,7 +24,7 @@ union socket_address {
 atomic_uint tutti_link_local_interface;
 
 bool tutti_address_is_link_local(const struct tutti_address *address) {
-    return address->family == AF_INET6 && address->ip[0] == 0xfe && (address->ip[1] & 0xc0) == 0x80;
+    return address->family == AF_INET6 && tutti_ipv6_is_link_local(address->ip);
 }
 
 static socklen_t to_socket_address(const struct tutti_address *address, union socket_address *out) {

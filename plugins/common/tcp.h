@@ -28,6 +28,10 @@ bool tutti_address_from(const struct sockaddr *from, struct tutti_address *addre
 const char *tutti_address_resolve(const char *text, int family, struct tutti_address *address);
 struct tutti_address_text tutti_address_format(const struct tutti_address *address);
 bool tutti_address_is_loopback(const struct tutti_address *address);
+/* An RDMA card's GID is such an address too. */
+static inline bool tutti_ipv6_is_link_local(const uint8_t ip[16]) {
+    return ip[0] == 0xfe && (ip[1] & 0xc0) == 0x80;
+}
 /* This is false for all of IPv4. */
 bool tutti_address_is_link_local(const struct tutti_address *address);
 /* Finds the local address from which remote would be reached, without sending anything. Returns an errno value. */

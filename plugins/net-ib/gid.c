@@ -1,6 +1,7 @@
 #include "plugins/net-ib/gid.h"
 
 #include "plugins/common/descriptor.h"
+#include "plugins/common/tcp.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -25,7 +26,7 @@ static enum reach judge(const struct ibv_gid_entry *entry, bool prefers_ipv6) {
     if (entry->gid_type != IBV_GID_TYPE_ROCE_V2)
         return entry->gid_type == IBV_GID_TYPE_IB ? INFINIBAND : ROCE_V1;
     bool is_ipv4 = ib_gid_is_ipv4(&entry->gid);
-    if (is_ipv4 ? raw[IB_IPV4_AT] == 169 && raw[IB_IPV4_AT + 1] == 254 : raw[0] == 0xfe && (raw[1] & 0xc0) == 0x80)
+    if (is_ipv4 ? raw[IB_IPV4_AT] == 169 && raw[IB_IPV4_AT + 1] == 254 : tutti_ipv6_is_link_local(raw))
         return LINK_LOCAL;
     return is_ipv4 == prefers_ipv6 ? ROUTED_IN_OTHER_FAMILY : ROUTED;
 }

@@ -1,6 +1,7 @@
 #include "plugins/net-ib/subnet.h"
 
 #include "plugins/common/descriptor.h"
+#include "plugins/common/tcp.h"
 
 #include <arpa/inet.h>
 #include <ctype.h>
@@ -73,7 +74,7 @@ static struct route read_route(const struct nlmsghdr *message, uint32_t interfac
     }
     /* Every interface has a route to IPv6's link-local addresses, and older kernels list multicast as unicast. */
     const uint8_t *raw = route.destination.base.raw;
-    route.uses_interface &= raw[0] != 0xff && (raw[0] != 0xfe || (raw[1] & 0xc0) != 0x80);
+    route.uses_interface &= raw[0] != 0xff && !tutti_ipv6_is_link_local(raw);
     return route;
 }
 
