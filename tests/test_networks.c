@@ -334,6 +334,10 @@ static void link_local_addresses_serve_where_a_setting_points_to_them(void **sta
                                       "for name in other end $0; do ip link set $name up; done' %s",
                                       network_pair_prefix(&pair, side), side ? "west" : "east", side + 1,
                                       side ? "west" : "east"));
+    for (int side = 0; side < 2; side++)
+        configure_network(format_text("until %s ip address show dev %s -tentative | grep -A2 'state UP' | "
+                                      "grep -q fe80; do sleep .01; done",
+                                      network_pair_prefix(&pair, side), side ? "west" : "east"));
     setenv("NCCL_DEBUG", "INFO", 1);
     const char *const plugins[] = {"socket", "none"};
     for (int i = 0; i < 4; i++) {
