@@ -275,7 +275,7 @@ static void timing_loop_checks_results_before_and_after(void **state) {
         assert_succeeded(run_shell("cc -I. -D_GNU_SOURCE '-DWORKS=%s' tools/race/loop.c tools/race/team.c "
                                    "~/one_rank.c -o ~/loop",
                                    works[i]));
-        struct outcome outcome = run_shell("~/loop ~/team%zu malloc full allreduce 8", i);
+        struct outcome outcome = run_shell("~/loop ~/team%zu malloc full 0 allreduce 8", i);
         assert_status(outcome, i ? 1 : 0);
         assert_contains(i ? outcome.err : outcome.out, i ? "allreduce of 8 bytes is wrong" : "time allreduce 8 ");
     }
@@ -284,17 +284,21 @@ static void timing_loop_checks_results_before_and_after(void **state) {
 static void race_reports_medians_against_the_fastest_peer(void **state) {
     stand_in("loop", "echo \"$1\" >>\"$HOME/order\"\n"
                      "round=$(grep -c \"$1\" \"$HOME/order\")\n"
-                     "echo \"time allreduce 1024 $(echo \"$2\" | cut -d , -f \"$round\")\"");
+                     "echo \"time allreduce 1024 far $(echo \"$2\" | cut -d , -f \"$round\")\"\n"
+                     "echo \"time allreduce 1024 near 0.$round\"");
     write_file(scratch_path("script.py"),
                "import os, report, rounds\n"
                "times = {'T': '2,90,1', 'A': '7,8,60', 'B': '50,5,4'}\n"
                "launches = [rounds.Launch((os.path.expanduser('~/loop'), *each)) for each in times.items()]\n"
-               "samples = rounds.run(dict.fromkeys(launches, [rounds.Cell('allreduce', 1024)]), 3)\n"
-               "tutti, a, b = map(rounds.medians, samples.values())\n"
-               "print(report.table('Title', tutti, {'A': a, 'B': b}))\n");
+               "samples = rounds.run(dict.fromkeys(launches, [rounds.Cell('allreduce', 1024)]),\n"
+               "                     rounds.Method(3, [tuple(os.sched_getaffinity(0))]))\n"
+               "for distance in ('near', 'far'):\n"
+               "    tutti, a, b = (rounds.medians(each, distance) for each in samples.values())\n"
+               "    print(report.table('Title', tutti, {'B': b}, {'A': a}))\n");
     struct outcome outcome = run_shell("PYTHONPATH=tools/race python3 -B ~/script.py");
     assert_succeeded(outcome);
-    assert_contains(outcome.out, "| allreduce | 1 KiB | 2.00 | 8.00 | 5.00 | 2.50 |\n");
+    assert_contains(outcome.out, "| allreduce | 1 KiB | 2.00 | 5.00 | 8.00 | 2.50 | 4.00 |\n");
+    assert_contains(outcome.out, "| allreduce | 1 KiB | 0.20 | 0.20 | 0.20 | 1.00 | 1.00 |\n");
     assert_string_equal(read_file(scratch_path("order")), "T\nA\nB\nB\nA\nT\nT\nA\nB\n");
 }
 

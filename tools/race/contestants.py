@@ -1,6 +1,7 @@
 """The libraries in the race. To add a peer, give it a subclass of Contestant and a place in PEER_CLASSES."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -22,9 +23,9 @@ def compile_loop(compiler: str, program: Path, sources: list[str], *flags: str |
     subprocess.run([compiler, "-std=c11", *FLAGS, *paths, *flags, "-o", program], check=True)
 
 
-def compile_with_installed_mpi(prefix: Path, program: Path) -> None:
+def compile_with_installed_mpi(prefix: Path, program: Path, headers: Path | None = None) -> None:
     """The prefix's own mpicc wants conda's compiler, and the loop is to be the same code for all."""
-    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"]
+    flags = [f"-I{headers or prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"]
     compile_loop("cc", program, ["with_mpi.c"], *flags)
 
 
@@ -36,6 +37,7 @@ class Contestant(ABC):
     name: str
     collectives: tuple[str, ...] = COLLECTIVES
     setup_group = "peers"
+    counts_in_ratio = True
 
     def __init__(self, out: Path) -> None:
         self.out = out
@@ -71,8 +73,8 @@ class Tutti(Contestant):
         if setting.transport == "tcp":
             variables += ["NCCL_SHM_DISABLE=1", "NCCL_P2P_DISABLE=1"]
         launcher = (str(self.out / "bin/tutti"), "run", "-n", str(setting.ranks), "--")
-        allocator = "library" if setting.mapped_buffers else "malloc"
-        return Launch(("env", *variables, *launcher, str(self.program)), allocator)
+        manner = "library" if setting.mapped_buffers else "queued" if setting.queued else "malloc"
+        return Launch(("env", *variables, *launcher, str(self.program)), manner)
 
 
 class OpenMpi(Contestant):
@@ -159,6 +161,32 @@ class Mpich(Contestant):
         return Launch(("env", *variables, *mpiexec, "-n", str(setting.ranks), str(self.program)))
 
 
+class IntelMpi(Contestant):
+    """Its package has no headers, and its binary interface is MPICH's."""
+
+    name = "impi"
+    prefix = INSTALLED / "impi"
+    counts_in_ratio = False
+
+    def build(self) -> None:
+        compile_with_installed_mpi(self.prefix, self.program, headers=Mpich.prefix)
+
+    def version(self) -> str:
+        return f"Intel MPI {version_from('env', f'I_MPI_ROOT={self.prefix}', self.prefix / 'bin/mpiexec', '-V')}"
+
+    def launch(self, setting: Setting) -> Launch:
+        variables = [f"I_MPI_ROOT={self.prefix}", "I_MPI_PIN=0", "I_MPI_HYDRA_IFACE=lo"]
+        if setting.transport == "tcp":
+            variables += ["I_MPI_FABRICS=ofi", "I_MPI_COLL_INTRANODE=pt2pt", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"]
+            variables.append(f"FI_PROVIDER_PATH={self.prefix}/lib")
+        else:
+            variables.append("I_MPI_FABRICS=shm")
+        if setting.oversubscribed:
+            variables += ["I_MPI_THREAD_YIELD=2", "I_MPI_SPIN_COUNT=1"]
+        mpiexec = (str(self.prefix / "bin/mpiexec"), "-launcher", "fork", "-localhost", "127.0.0.1")
+        return Launch(("env", *variables, *mpiexec, "-n", str(setting.ranks), str(self.program)))
+
+
 class Gloo(Contestant):
     name = "gloo"
     collectives = tuple(name for name in COLLECTIVES if name != "reducescatter")
@@ -182,6 +210,7 @@ class Floor(Contestant):
 
     name = "Floor"
     collectives = ("allreduce",)
+    counts_in_ratio = False
     setup_group = "bench"
 
     def build(self) -> None:
@@ -200,5 +229,5 @@ class Floor(Contestant):
         return Launch((f"{self.program}-{'socket' if setting.transport == 'tcp' else 'staged'}",))
 
 
-PEER_CLASSES: list[type[Contestant]] = [OpenMpi, OpenMpi5, Ucc, Mpich, Gloo]
-PEERS = {peer.name: peer for peer in PEER_CLASSES}
+PEER_CLASSES: list[type[Contestant]] = [OpenMpi, OpenMpi5, Ucc, Mpich, Gloo, IntelMpi]
+PEERS = {peer.name: peer for peer in PEER_CLASSES if peer is not IntelMpi or platform.machine() == "x86_64"}

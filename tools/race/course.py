@@ -22,7 +22,10 @@ class Cell(NamedTuple):
     size: int
 
 
+TRIP = Cell("trip", 0)
 Times = dict[Cell, float]
+Distance = Literal["near", "far"]
+DISTANCES: tuple[Distance, ...] = ("near", "far")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Setting:
     transport: Literal["shm", "tcp"]
     mapped_buffers: bool = False
     ranks: int = CPUS
+    queued: bool = False
 
     @property
     def oversubscribed(self) -> bool:

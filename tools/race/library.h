@@ -18,6 +18,7 @@ struct call {
     enum element element;
     int pieces;   /* unless 0, the buffer of floats is divided among this many calls */
     bool grouped; /* and they are made in one group */
+    bool queued;  /* it goes through the host queue */
 };
 
 void library_join(int *rank, int *ranks);

@@ -1,10 +1,13 @@
 /* The timing loop, which is the same for every library. Each rank runs
  *
- *     loop TEAM_FILE malloc|library full|brief KIND BYTES [KIND BYTES ...]
+ *     loop TEAM_FILE malloc|library|queued full|brief PATIENCE_SECONDS KIND BYTES [KIND BYTES ...]
  *
- * and rank 0 prints "time KIND BYTES MICROSECONDS" for each pair, and on two ranks "distance KIND BYTES BEFORE AFTER".
- * BYTES is the size of the larger buffer. Where that holds a block per rank, blocks are rounded down to whole elements,
- * but have at least one. */
+ * and rank 0 prints "time KIND BYTES near|far MICROSECONDS" for each pair, and each distance at which it could be
+ * timed. BYTES is the size of the larger buffer. Where that holds a block per rank, blocks are rounded down to whole
+ * elements, but have at least one. The time of "trip 0" is a cache line's round trip.
+ *
+ * Two CPUs are near if they share a cache, and far if not, which changes times severalfold. A virtual machine's CPUs
+ * may go from one to the other at any moment. The loop waits for the missing distance until its patience is spent. */
 #include "tools/race/library.h"
 #include "tools/race/team.h"
 
@@ -17,9 +20,14 @@
 #include <time.h>
 #include <unistd.h>
 
-#define USAGE "usage: loop TEAM_FILE malloc|library full|brief KIND BYTES [KIND BYTES ...]"
+#define USAGE "usage: loop TEAM_FILE malloc|library|queued full|brief PATIENCE_SECONDS KIND BYTES [KIND BYTES ...]"
 
-enum { TOUCH_FROM_BYTES = 4096, FIRST_CELL_ARGUMENT = 4 };
+enum { TOUCH_FROM_BYTES = 4096, FIRST_CELL_ARGUMENT = 5, LATE_CALLS = 11, WORKING_SET_BYTES = 4 << 20 };
+
+/* A cache line's round trip takes about 100 ns within a shared cache, and 400 ns or more between two. */
+#define FAR_FROM_SECONDS 220e-9
+enum distance { NEAR = 1, FAR = 2 };
+enum { MOST_TRIES = 6 }; /* for each cell, on average */
 
 /* How long a cell is measured. A sweep has too many cells for the full pace. */
 static const struct pace {
@@ -32,12 +40,15 @@ static const struct kind {
     const char *name;
     struct call call;
     bool in_place, waits;
+    enum { ON_TIME, SLEEPS, COMPUTES } late; /* the name is then followed by the milliseconds */
 } kinds[] = {
     {"allreduce", .call = {.collective = ALL_REDUCE}},
     {"reducescatter", .call = {.collective = REDUCE_SCATTER}},
     {"allgather", .call = {.collective = ALL_GATHER}},
     {"broadcast", .call = {.collective = BROADCAST}, .in_place = true},
     {"alltoall", .call = {.collective = ALL_TO_ALL}},
+    {"sleep", .late = SLEEPS},
+    {"compute", .late = COMPUTES},
     /* Kinds of all-reduce, for Tutti alone. */
     {"inplace", .in_place = true},
     {"bf16", .call = {.element = BFLOAT16}},
@@ -49,24 +60,16 @@ static const struct kind {
 
 struct cell {
     const struct kind *kind;
+    const char *name;
     struct call call;
     size_t bytes, input_count, output_count;
+    unsigned timed_at; /* a bit for each distance */
 };
 
 static int rank, ranks;
 /* Changes on all ranks together, so that no call's data is like an earlier call's. */
 static uint32_t edition;
 static volatile uint32_t output_digest;
-
-static double read_clock(clockid_t clock) {
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
-static double now(void) {
-    return read_clock(CLOCK_MONOTONIC);
-}
 
 static size_t element_bytes(enum element element) {
     return element == FLOAT32 ? sizeof(float) : sizeof(uint16_t);
@@ -155,18 +158,18 @@ static void check_results(const struct cell *cell) {
         for (int block = 0; block * call->count < trial.output_count; block++)
             for (size_t offset = 0; offset < call->count; offset++)
                 if (!output_holds(call, block * call->count + offset, output_value(call, block, offset)))
-                    errx(EXIT_FAILURE, "rank %d: %s of %zu bytes is wrong at element %zu of block %d", rank,
-                         trial.kind->name, trial.bytes, offset, block);
+                    errx(EXIT_FAILURE, "rank %d: %s of %zu bytes is wrong at element %zu of block %d", rank, trial.name,
+                         trial.bytes, offset, block);
     }
 }
 
 /* Small calls are too short to time one by one. */
 static double time_back_to_back(struct cell *cell, size_t calls) {
     team_align();
-    double start = now();
+    double start = team_now();
     for (size_t i = 0; i < calls; i++)
         call_and_rotate(&cell->call);
-    double seconds = now() - start;
+    double seconds = team_now() - start;
     return team_sum_of_maxima(&seconds, 1);
 }
 
@@ -177,9 +180,9 @@ static double time_with_fresh_data(struct cell *cell, size_t calls) {
         read_output(cell);
         write_input(cell);
         team_align();
-        double start = now();
+        double start = team_now();
         call_and_rotate(&cell->call);
-        seconds[i] = now() - start;
+        seconds[i] = team_now() - start;
         team_stand_aside();
     }
     return team_sum_of_maxima(seconds, calls);
@@ -195,9 +198,9 @@ static size_t choose_calls(struct cell *cell) {
     if (cell->bytes >= pace->warmed_by_check_from_bytes)
         return ranks * least;
     for (;; per_rank *= 2) {
-        double start = now();
+        double start = team_now();
         time_calls(cell, per_rank * ranks);
-        double own_seconds = now() - start, seconds = team_sum_of_maxima(&own_seconds, 1);
+        double own_seconds = team_now() - start, seconds = team_sum_of_maxima(&own_seconds, 1);
         if (seconds >= pace->warm_up_seconds || per_rank * 2 > most) {
             per_rank = (size_t)((double)per_rank * pace->timed_seconds / seconds);
             break;
@@ -216,14 +219,48 @@ static double cpu_time_per_second_of_waiting(const struct cell *cell) {
     team_align();
     if (rank != 0)
         sleep(1);
-    double start = now(), cpu_start = read_clock(CLOCK_PROCESS_CPUTIME_ID);
+    double start = team_now(), cpu_start = team_read_clock(CLOCK_PROCESS_CPUTIME_ID);
     library_call(&cell->call);
-    return (read_clock(CLOCK_PROCESS_CPUTIME_ID) - cpu_start) / (now() - start);
+    return (team_read_clock(CLOCK_PROCESS_CPUTIME_ID) - cpu_start) / (team_now() - start);
+}
+
+static void be_late(const struct cell *cell) {
+    static volatile char working_set[WORKING_SET_BYTES];
+    const double seconds = strtod(cell->name + strlen(cell->kind->name), NULL) * 1e-3, end = team_now() + seconds;
+    if (cell->kind->late == SLEEPS)
+        usleep((useconds_t)(seconds * 1e6));
+    for (size_t at = 0; team_now() < end; at = (at + 4096) % sizeof working_set)
+        for (size_t i = at; i < at + 4096; i += 64)
+            working_set[i]++;
+}
+
+static int compare_times(const void *first, const void *second) {
+    return (*(const double *)first > *(const double *)second) - (*(const double *)first < *(const double *)second);
+}
+
+/* The last rank comes late, and times the cell's all-reduce and one of 8 bytes. The second needs the other ranks' next
+ * call, and so shows how soon they are back. */
+static double time_after_waits(const struct cell *cell) {
+    double seconds[LATE_CALLS];
+    struct call small = cell->call;
+    small.count = small.count < 2 ? small.count : 2;
+    for (int i = -1; i < LATE_CALLS; i++) {
+        write_input(cell);
+        team_align();
+        if (rank == ranks - 1)
+            be_late(cell);
+        double start = team_now();
+        library_call(&cell->call);
+        library_call(&small);
+        seconds[i < 0 ? 0 : i] = team_now() - start;
+    }
+    qsort(seconds, LATE_CALLS, sizeof *seconds, compare_times);
+    return team_sum_of_maxima(&(double){rank == ranks - 1 ? seconds[LATE_CALLS / 2] : 0}, 1);
 }
 
 static struct cell make_cell(const char *name, size_t bytes, void *input, void *output) {
     const struct kind *kind = kinds;
-    while (strcmp(name, kind->name) != 0)
+    while (strncmp(name, kind->name, kind->late ? strlen(kind->name) : SIZE_MAX) != 0)
         if (++kind == kinds + sizeof kinds / sizeof *kinds)
             errx(EXIT_FAILURE, "there is no kind of call %s", name);
     struct call call = kind->call;
@@ -237,6 +274,7 @@ static struct cell make_cell(const char *name, size_t bytes, void *input, void *
     call.output = output;
     return (struct cell){
         .kind = kind,
+        .name = name,
         .call = call,
         .bytes = bytes,
         .input_count = call.count * (call.collective == ALL_GATHER ? 1 : blocks),
@@ -244,26 +282,47 @@ static struct cell make_cell(const char *name, size_t bytes, void *input, void *
     };
 }
 
-/* How long two ranks take to meet shows whether their CPUs share a cache just now. */
-static double measure_distance(void) {
-    enum { MEETINGS = 500 };
-    team_align();
-    double start = now();
-    for (int i = 0; i < MEETINGS; i++)
-        team_align();
-    return (now() - start) / MEETINGS;
+static enum distance judge(double trip_seconds) {
+    return trip_seconds < FAR_FROM_SECONDS ? NEAR : FAR;
 }
 
-static void measure(struct cell cell) {
-    check_results(&cell);
-    double before = ranks == 2 ? measure_distance() : 0;
-    double seconds = cell.kind->waits ? cpu_time_per_second_of_waiting(&cell) : time_per_call(&cell);
-    double after = ranks == 2 ? measure_distance() : 0;
-    check_results(&cell);
-    if (rank == 0 && ranks == 2)
-        printf("distance %s %zu %.4f %.4f\n", cell.kind->name, cell.bytes, before * 1e6, after * 1e6);
+/* A batch counts only if the CPUs are as far apart after it as they were before. */
+static void measure(struct cell *cell, enum distance distance) {
+    check_results(cell);
+    const double before = team_round_trip();
+    const double seconds = cell->kind->waits  ? cpu_time_per_second_of_waiting(cell)
+                           : cell->kind->late ? time_after_waits(cell)
+                                              : time_per_call(cell);
+    const double after = team_round_trip();
+    check_results(cell);
+    if (judge(before) != distance || judge(after) != distance)
+        return;
+    cell->timed_at |= distance;
+    const char *name = distance == NEAR ? "near" : "far";
     if (rank == 0)
-        printf("time %s %zu %.4f\n", cell.kind->name, cell.bytes, seconds * 1e6);
+        printf("time %s %zu %s %.4f\ntime trip 0 %s %.4f\n", cell->name, cell->bytes, name, seconds * 1e6, name,
+               after * 1e6);
+}
+
+/* A hypervisor may place the CPUs anew after a pause. All ranks count the same probes, and so end together. */
+static void measure_all(struct cell *cells, int count, double patience_seconds) {
+    const double pause = 1e-3;
+    for (int tries = 0; tries < MOST_TRIES * count;) {
+        const enum distance distance = judge(team_round_trip());
+        struct cell *next = NULL;
+        unsigned everywhere = NEAR | FAR;
+        for (int i = count - 1; i >= 0; i--) {
+            next = cells[i].timed_at & distance ? next : &cells[i];
+            everywhere &= cells[i].timed_at;
+        }
+        tries += next != NULL;
+        if (next)
+            measure(next, distance);
+        else if (everywhere == (NEAR | FAR) || (patience_seconds -= pause) < 0)
+            return;
+        else
+            usleep((useconds_t)(pause * 1e6));
+    }
 }
 
 int main(int argc, char **argv) {
@@ -287,8 +346,16 @@ int main(int argc, char **argv) {
     if (!input || !output)
         errx(EXIT_FAILURE, "no memory for two buffers of %zu bytes", largest);
 
-    for (int i = FIRST_CELL_ARGUMENT; i + 1 < argc; i += 2)
-        measure(make_cell(argv[i], strtoull(argv[i + 1], NULL, 10), input, output));
+    const int count = (argc - FIRST_CELL_ARGUMENT) / 2;
+    struct cell *cells = calloc((size_t)count, sizeof *cells);
+    if (!cells)
+        errx(EXIT_FAILURE, "no memory for %d cells", count);
+    for (int i = 0, word = FIRST_CELL_ARGUMENT; i < count; i++, word += 2) {
+        cells[i] = make_cell(argv[word], strtoull(argv[word + 1], NULL, 10), input, output);
+        cells[i].call.queued = strcmp(argv[2], "queued") == 0;
+    }
+    measure_all(cells, count, strtod(argv[4], NULL));
+    free(cells);
     library_leave();
     return EXIT_SUCCESS;
 }

@@ -1,18 +1,34 @@
 """Races Tutti against its peers on this machine, and prints the times as Markdown."""
 
 import argparse
+import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import applications
 import distance
 import extras
+import late
 import plot
 import report
 import rounds
-from contestants import PEERS, Contestant, Floor, Tutti
-from course import COLLECTIVES, FLOAT_BYTES, LARGEST_SIZE, SETTINGS, SIZES, SWEEP_SIZES, Cell, format_size, parse_size
+from contestants import PEERS, Contestant, Floor, OpenMpi, OpenMpi5, Tutti
+from course import (
+    COLLECTIVES,
+    DISTANCES,
+    FLOAT_BYTES,
+    LARGEST_SIZE,
+    SETTINGS,
+    SIZES,
+    SWEEP_SIZES,
+    Cell,
+    Distance,
+    Times,
+    format_size,
+    parse_size,
+)
 
 
 def size_argument(text: str) -> int:
@@ -32,9 +48,25 @@ def parse_arguments() -> argparse.Namespace:
         help="default: all; all but ompi4 are a large download",
     )
     add("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
-    add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    add("--settings", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    add(
+        "--late",
+        nargs="*",
+        type=int,
+        default=late.MILLISECONDS,
+        metavar="MS",
+        help="also time a rank that comes this late, against Open MPI (default: %(default)s)",
+    )
     add("--sizes", nargs="+", type=size_argument, help="default: 8 1K 64K 1M 16M")
     add("--rounds", type=int, default=5, help="default: %(default)s")
+    add("--brief", action="store_true", help="spend less time on each cell")
+    add(
+        "--patience",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="how long each launch waits for a virtual machine's CPUs to be near, or far (default: %(default)s)",
+    )
     add("--plot", type=Path, metavar="FILE.svg", help="also draw the ratios")
     add("--out", type=Path, default=Path("build"), help="the output folder (default: %(default)s)")
     mode = parser.add_mutually_exclusive_group().add_argument
@@ -45,6 +77,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not all(time >= 0 for time in (arguments.patience, *arguments.late)):
+        parser.error("--late and --patience take times from 0 up")
     if arguments.plot and (arguments.extras or arguments.torch or arguments.sbcast or not arguments.peers):
         parser.error("--plot needs a race with a peer")
     if arguments.plot and not arguments.plot.parent.is_dir():
@@ -53,22 +87,31 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def prepare(contestants: list[Contestant], round_count: int, *legend: str) -> str:
-    """Installs and builds them, and gives the report's preamble."""
+def prepare(contestants: list[Contestant]) -> dict[str, str]:
+    """Installs and builds them, and gives their versions."""
     subprocess.run(["tools/setup", *{each.setup_group for each in contestants}], stdout=sys.stderr, check=True)
     for contestant in contestants:
         contestant.build()
-    versions = {each.name: each.version() for each in contestants if not isinstance(each, Floor)}
-    preamble = report.preamble(versions, round_count, *legend)
-    rounds.keep_to_race_cpus()
-    return preamble
+    return {each.name: each.version() for each in contestants if not isinstance(each, Floor)}
 
 
-def race(tutti: Tutti, arguments: argparse.Namespace) -> None:
+def comparable_medians(
+    samples: dict[Contestant, list[rounds.Round]], cells: list[Cell], at: Distance
+) -> dict[Contestant, Times]:
+    """A cell counts only if Tutti and every peer that has it were timed at this distance."""
+    medians = {each: rounds.medians(its_rounds, at) for each, its_rounds in samples.items()}
+    rivals = [each for each in medians if each.counts_in_ratio]
+    whole = [
+        cell for cell in cells if all(cell in medians[one] for one in rivals if cell.collective in one.collectives)
+    ]
+    return {each: {cell: times[cell] for cell in whole if cell in times} for each, times in medians.items()}
+
+
+def race(tutti: Tutti, arguments: argparse.Namespace, method: rounds.Method) -> None:
     cells = [Cell(name, size) for name in dict.fromkeys(arguments.collectives) for size in arguments.sizes]
     others = [PEERS[name](tutti.out) for name in dict.fromkeys(arguments.peers)] + [Floor(tutti.out)]
     contestants = [each for each in (tutti, *others) if set(each.collectives) & set(arguments.collectives)]
-    preamble = prepare(contestants, arguments.rounds, *report.RACE_LEGEND)
+    versions = prepare(contestants)
 
     heats = {
         setting.title: {each: launch for each in contestants if (launch := each.launch(setting))}
@@ -79,19 +122,27 @@ def race(tutti: Tutti, arguments: argparse.Namespace) -> None:
         for heat in heats.values()
         for each, launch in heat.items()
     }
-    samples = rounds.run(entries, arguments.rounds, "brief" if arguments.sweep else "full")
+    samples = rounds.run(entries, method)
 
-    print(preamble)
+    print(
+        report.preamble(versions, method.rounds, *report.RACE_LEGEND),
+        f"- Distances: {distance.describe(samples)}",
+        sep="\n",
+    )
     ratios_by_title = {}
-    for title, heat in heats.items():
-        by_name = {each.name: samples[launch] for each, launch in heat.items()}
-        peers = distance.comparable_medians(by_name)
-        own, floor = peers.pop(Tutti.name), peers.pop(Floor.name, None)
-        like_with_like = distance.compare(by_name[Tutti.name], {name: by_name[name] for name in peers})
-        print("\n" + report.table(title, own, peers, floor) + like_with_like)
+    for (setting, heat), at in product(heats.items(), DISTANCES):
+        medians = comparable_medians({each: samples[launch] for each, launch in heat.items()}, cells, at)
+        if not (own := medians.pop(tutti)):
+            continue
+        peers = {each.name: times for each, times in medians.items() if each.counts_in_ratio}
+        shown = {each.name: times for each, times in medians.items() if not each.counts_in_ratio}
+        print("\n" + report.table(f"{setting}, {at}", own, peers, shown), flush=True)
         if ratios := report.ratios(own, peers):
-            ratios_by_title[title] = ratios
-    if arguments.sweep and ratios_by_title:
+            ratios_by_title[f"{setting}, {at}"] = ratios
+    open_mpis = [each for each in contestants if type(each) in (OpenMpi, OpenMpi5)]
+    if arguments.late and open_mpis and not arguments.sweep:
+        print("\n" + late.measure(tutti, open_mpis, arguments.late, method))
+    if ratios_by_title:
         print("\n" + report.cells_behind(ratios_by_title))
     if arguments.plot:
         if not ratios_by_title:
@@ -102,16 +153,19 @@ def race(tutti: Tutti, arguments: argparse.Namespace) -> None:
 def main() -> None:
     arguments = parse_arguments()
     tutti = Tutti(arguments.out.absolute())
+    pace: rounds.Pace = "brief" if arguments.sweep or arguments.brief else "full"
+    method = rounds.Method(arguments.rounds, distance.choose_pairs(), arguments.patience, pace)
     if arguments.extras:
-        preamble = prepare([tutti], arguments.rounds)
-        print(preamble, extras.measure(tutti, arguments.sizes, arguments.rounds), sep="\n\n")
+        preamble = report.preamble(prepare([tutti]), method.rounds)
+        print(preamble, extras.measure(tutti, arguments.sizes, method), sep="\n\n")
     elif arguments.torch or arguments.sbcast:
         subprocess.run(["tools/setup", "integration"], stdout=sys.stderr, check=True)
-        prepare([tutti], arguments.rounds)
+        prepare([tutti])
+        os.sched_setaffinity(0, method.pairs[0])
         contest = applications.race_gloo if arguments.torch else applications.race_sbcast
         print(report.describe_machine(), contest(tutti.out, arguments.rounds), sep="\n\n")
     else:
-        race(tutti, arguments)
+        race(tutti, arguments, method)
 
 
 if __name__ == "__main__":

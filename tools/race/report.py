@@ -13,17 +13,26 @@ BEHIND_UNDER = 0.95
 SHOWN_PREFIXES = ("NCCL_", "TUTTI_", "OMPI_MCA_", "UCX_", "UCC_", "MPIR_CVAR_")
 RACE_LEGEND = (
     "The ratio is the fastest peer's time over Tutti's, so above 1 Tutti is faster.",
-    "The floor is a bare loop with no library around it, and does not count as a peer.",
+    "Intel MPI has a ratio of its own. The floor is a bare loop with no library around it. Neither counts as a peer.",
     "Where a buffer holds a block per rank, blocks are rounded down to whole floats, but have at least one.",
 )
 SECRETS = ("TUTTI_JOB_KEY", "TUTTI_UNIQUE_ID")
 
 
+def name_cpu() -> str:
+    """A hypervisor may blur the model's name, but leaves its numbers, from which the compiler knows the design."""
+    facts = dict(
+        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    )
+    options = subprocess.getoutput("cc -march=native -Q --help=target")
+    details = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
+    details += re.findall(r"^\s*-march=\s+(\S+)", options, re.MULTILINE)
+    return f"{facts.get('model name', platform.machine())} ({', '.join(details)})"
+
+
 def describe_machine() -> str:
-    models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     compiler = subprocess.check_output(["cc", "--version"], text=True).splitlines()[0]
-    cpu = models[0] if models else platform.machine()
-    return f"{cpu}, {len(os.sched_getaffinity(0))} CPUs; Linux {platform.release()}; {compiler}"
+    return f"{name_cpu()}, {len(os.sched_getaffinity(0))} CPUs; Linux {platform.release()}; {compiler}"
 
 
 def preamble(versions: dict[str, str], rounds: int, *legend: str) -> str:
@@ -56,18 +65,27 @@ def ratios(tutti: Times, peers: dict[str, Times]) -> dict[Cell, float]:
     return {cell: min(times) / tutti[cell] for cell, times in rivals.items() if times}
 
 
-def table(title: str, tutti: Times, peers: dict[str, Times], floor: Times | None = None) -> str:
-    ratio = ratios(tutti, peers)
-    columns = {"Tutti": tutti, **peers, **({"Floor": floor} if floor else {})}
-    heading = ["Collective", "Size", *columns, *(["Ratio"] if ratio else [])]
-    rows = []
-    for cell in tutti:
-        shown = [format_time(times[cell]) if cell in times else "-" for times in columns.values()]
-        if ratio:
-            shown.append(f"{ratio[cell]:.2f}" if cell in ratio else "-")
-        rows.append([cell.collective, format_size(cell.size), *shown])
-    mean = f"\n\nGeometric mean of the ratios: {geometric_mean(ratio.values()):.2f}" if ratio else ""
-    return markdown(title, heading, rows) + mean
+def table(title: str, tutti: Times, peers: dict[str, Times], others: dict[str, Times]) -> str:
+    """The others are shown, and do not count in the ratio."""
+    ratio_columns = {"Ratio": ratios(tutti, peers)}
+    ratio_columns |= {f"Ratio to {name}": ratios(tutti, {name: others[name]}) for name in others if name != "Floor"}
+    ratio_columns = {name: column for name, column in ratio_columns.items() if column}
+    columns = {"Tutti": tutti, **peers, **others}
+    rows = [
+        [
+            cell.collective,
+            format_size(cell.size),
+            *(format_time(times[cell]) if cell in times else "-" for times in columns.values()),
+            *(f"{column[cell]:.2f}" if cell in column else "-" for column in ratio_columns.values()),
+        ]
+        for cell in tutti
+    ]
+    means = [
+        f"\n\n{name}: {geometric_mean(column.values()):.2f} as a geometric mean over {len(column)} cells, "
+        f"and {min(column.values()):.2f} at worst."
+        for name, column in ratio_columns.items()
+    ]
+    return markdown(title, ["Collective", "Size", *columns, *ratio_columns], rows) + "".join(means)
 
 
 def cells_behind(ratios_by_title: dict[str, dict[Cell, float]]) -> str:

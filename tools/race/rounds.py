@@ -1,6 +1,5 @@
 """Runs timing loops in interleaved rounds."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from functools import cache
 from statistics import median
 from typing import Literal
 
-from course import CPUS, Cell, Times
+from course import DISTANCES, Cell, Distance, Times
 
 SECONDS_PER_CELL_AT_MOST = 60
 
@@ -27,22 +26,21 @@ class Launch:
     """A way to start the timing loop on all ranks. Settings that come to the same launch share its times."""
 
     command: tuple[str, ...]
-    allocator: str = "malloc"
+    manner: str = "malloc"
 
 
 @dataclass(frozen=True)
-class Round:
-    times: Times
-    distances: dict[Cell, tuple[float, float]]
-    """Microseconds for the ranks to meet, just before and after the cell."""
+class Method:
+    rounds: int
+    pairs: list[tuple[int, ...]]
+    """Of CPUs."""
+    patience: float = 0
+    """The seconds for which each launch waits for a distance that it has not had."""
+    pace: Pace = "full"
 
 
-def keep_to_race_cpus() -> None:
-    """Libraries look at their CPUs before the loop pins them, and must see it if they are oversubscribed."""
-    allowed = sorted(os.sched_getaffinity(0))
-    if len(allowed) < CPUS:
-        raise RaceError(f"the race needs {CPUS} CPUs, and may use only {len(allowed)}")
-    os.sched_setaffinity(0, allowed[:CPUS])
+Round = dict[Distance, Times]
+"""It lacks the cells for which the CPUs did not come to a distance."""
 
 
 @cache
@@ -52,31 +50,44 @@ def isolation() -> tuple[str, ...]:
     return () if subprocess.run([*prefix, "true"], stderr=subprocess.DEVNULL, check=False).returncode else prefix
 
 
-def run_loop(launch: Launch, cells: list[Cell], pace: Pace) -> Round:
+def run_loop(launch: Launch, cells: list[Cell], method: Method, cpus: tuple[int, ...]) -> Round:
+    # Libraries look at their CPUs before the loop pins them, and must see it if they are oversubscribed.
+    keep_to_cpus = ["taskset", "--cpu-list", ",".join(map(str, cpus))]
     # Unlike a timeout in Python, which kills the launcher alone, this lets the launcher end its ranks.
-    limit = ["timeout", "--foreground", "--verbose", "--kill-after=10", str(SECONDS_PER_CELL_AT_MOST * len(cells))]
+    seconds = SECONDS_PER_CELL_AT_MOST * len(cells) + 4 * method.patience
+    limit = ["timeout", "--foreground", "--verbose", "--kill-after=10", str(seconds)]
     with tempfile.NamedTemporaryFile(prefix="tutti-race-") as team_file:
-        words = [str(part) for cell in cells for part in cell]
-        command = [*isolation(), *limit, *launch.command, team_file.name, launch.allocator, pace, *words]
+        words = [
+            team_file.name,
+            launch.manner,
+            method.pace,
+            method.patience,
+            *(part for cell in cells for part in cell),
+        ]
+        command = [*isolation(), *keep_to_cpus, *limit, *launch.command, *map(str, words)]
         loop = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
-    results = (line.split()[1:] for line in loop.stdout.splitlines() if line.startswith("time "))
-    times = {Cell(collective, int(size)): float(microseconds) for collective, size, microseconds in results}
-    if loop.returncode or list(times) != cells:
-        outcome = f"status {loop.returncode}, with {len(times)} of {len(cells)} times"
-        raise RaceError(f"{shlex.join(launch.command)} ended with {outcome}")
-    probes = (line.split()[1:] for line in loop.stdout.splitlines() if line.startswith("distance "))
-    return Round(times, {Cell(name, int(size)): (float(before), float(after)) for name, size, before, after in probes})
+    lines = [line.split() for line in loop.stdout.splitlines() if line.startswith("time ")]
+    if loop.returncode or not lines:
+        raise RaceError(f"{shlex.join(launch.command)} ended with status {loop.returncode}, and {len(lines)} times")
+    return {
+        distance: {Cell(name, int(size)): float(time) for _, name, size, at, time in lines if at == distance}
+        for distance in DISTANCES
+    }
 
 
-def run(entries: dict[Launch, list[Cell]], rounds: int, pace: Pace = "full") -> dict[Launch, list[Round]]:
+def run(entries: dict[Launch, list[Cell]], method: Method) -> dict[Launch, list[Round]]:
     """The launches take turns, in changing order, so that a slow spell costs all of them alike."""
     samples: dict[Launch, list[Round]] = defaultdict(list)
-    for number in range(1, rounds + 1):
-        print(f"round {number} of {rounds}", file=sys.stderr)
+    for number in range(1, method.rounds + 1):
+        print(f"round {number} of {method.rounds}", file=sys.stderr)
         for launch in entries if number % 2 else reversed(entries):
-            samples[launch].append(run_loop(launch, entries[launch], pace))
+            samples[launch] += (run_loop(launch, entries[launch], method, cpus) for cpus in method.pairs)
     return samples
 
 
-def medians(rounds: list[Round]) -> Times:
-    return {cell: median(each.times[cell] for each in rounds) for cell in rounds[0].times}
+def medians(rounds: list[Round], distance: Distance) -> Times:
+    samples = defaultdict(list)
+    for each in rounds:
+        for cell, time in each[distance].items():
+            samples[cell].append(time)
+    return {cell: median(times) for cell, times in samples.items()}

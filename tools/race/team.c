@@ -16,6 +16,7 @@ enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 100000 };
 
 static struct member {
     alignas(CACHE_LINE) atomic_long arrivals;
+    alignas(CACHE_LINE) atomic_long ball;
     alignas(CACHE_LINE) double values[TEAM_MAX_VALUES];
 } * members;
 static int own_rank, team_size;
@@ -84,4 +85,28 @@ double team_sum_of_maxima(const double *values, size_t count) {
     }
     meet();
     return sum;
+}
+
+/* The best of several rallies leaves out those in which a rank was descheduled. */
+static double play_rallies(void) {
+    enum { RALLIES = 8, STROKES = 50 };
+    static long stroke;
+    double best = 1;
+    for (int rally = 0; rally < RALLIES; rally++) {
+        const double start = team_now();
+        for (int i = 0; i < STROKES; i++) {
+            stroke++;
+            while (members[!own_rank].ball < stroke - !own_rank)
+                continue;
+            atomic_store_explicit(&members[own_rank].ball, stroke, memory_order_release);
+        }
+        const double seconds = (team_now() - start) / STROKES;
+        best = seconds < best ? seconds : best;
+    }
+    return best;
+}
+
+double team_round_trip(void) {
+    meet();
+    return team_sum_of_maxima(&(double){team_size > 1 && own_rank < 2 ? play_rallies() : 0}, 1);
 }

@@ -4,6 +4,7 @@
 #define TUTTI_RACE_TEAM_H
 
 #include <stddef.h>
+#include <time.h>
 
 enum { TEAM_MAX_VALUES = 1 << 16 };
 
@@ -15,5 +16,18 @@ void team_align(void);
 void team_stand_aside(void);
 /* Sums, over count positions, the largest value that any rank has in that position. */
 double team_sum_of_maxima(const double *values, size_t count);
+/* Returns on all ranks how many seconds a cache line takes from rank 0 to rank 1 and back, or 0 for a lone rank. */
+double team_round_trip(void);
+
+/* These two give seconds. */
+static inline double team_read_clock(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static inline double team_now(void) {
+    return team_read_clock(CLOCK_MONOTONIC);
+}
 
 #endif

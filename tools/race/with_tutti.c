@@ -39,12 +39,22 @@ static void all_reduce_pieces(const struct call *call) {
         check(ncclGroupEnd());
 }
 
+static void all_reduce_queued(const struct call *call) {
+    tuttiRequest_t request;
+    check(ncclGroupStart());
+    check(ncclAllReduce(call->input, call->output, call->count, ncclFloat32, ncclSum, comm, NULL));
+    check(tuttiGroupEndQueued(&request, NULL, NULL));
+    check(tuttiRequestWait(request));
+}
+
 void library_call(const struct call *call) {
     static const ncclDataType_t types[] = {[FLOAT32] = ncclFloat32, [BFLOAT16] = ncclBfloat16, [FLOAT16] = ncclFloat16};
     switch (call->collective) {
     case ALL_REDUCE:
         if (call->pieces)
             all_reduce_pieces(call);
+        else if (call->queued)
+            all_reduce_queued(call);
         else
             check(ncclAllReduce(call->input, call->output, call->count, types[call->element], ncclSum, comm, NULL));
         break;
