@@ -1,7 +1,7 @@
 /* The three protocols, and falling back from each where the system forbids it. Seccomp filters do the forbidding. */
 #include "core/comm/comm.h"
 #include "core/transport/connection.h"
-#include "core/transport/shm/shm.h"
+#include "core/transport/shm/receiver.h"
 #include "tests/support/forked.h"
 #include "tests/support/isolation.h"
 #include "tests/support/job.h"
@@ -220,7 +220,7 @@ static void call_from_each_cpu(struct rank *self) {
         assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
         assert_comm_works(self->comm);
         meet(self);
-        assert_int_equal(tutti_shm_senders_cpu(from_peer->transport), cpu);
+        assert_int_equal(tutti_shm_senders_cpu(tutti_receiver_of(from_peer->transport)), cpu);
         meet(self);
     }
 }

@@ -100,11 +100,28 @@ ncclResult_t tutti_submit_collective(const char *function, struct tutti_operatio
     return tutti_submit(comm, operation, result);
 }
 
+__attribute__((noinline)) static ncclResult_t submit_in_full(const char *function, const struct tutti_plain_call *call,
+                                                             ncclComm_t comm, hipStream_t stream) {
+    const struct tutti_call_form *form = &call->form;
+    struct tutti_operation operation = {.call = {form->count, form->collective, form->type, form->op, .root = form->root},
+                                        .input = call->input,
+                                        .output = call->output,
+                                        .head_start = call->head_start};
+    return tutti_submit_collective(function, &operation, comm, stream, NULL);
+}
+
+static inline ncclResult_t submit_plain(const char *function, struct tutti_call_form form, const void *input, void *output,
+                                        ncclComm_t comm, hipStream_t stream) {
+    struct tutti_plain_call call = {form, input, .output = output};
+    return !stream && tutti_submit_repetition(comm, &call) ? ncclSuccess : submit_in_full(function, &call, comm, stream);
+}
+
+/* Makes the form of a call, in a function that has a parameter `datatype`. */
+#define FORM(kind, ...) ((struct tutti_call_form){.collective = (kind), .type = datatype, __VA_ARGS__})
+
 ncclResult_t pncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                             ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), .input = sendbuff,
-                                        .output = recvbuff};
-    return tutti_submit_collective("ncclAllReduce", &operation, comm, stream, NULL);
+    return submit_plain("ncclAllReduce", FORM(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclAllReduce);
 
@@ -118,65 +135,49 @@ TUTTI_EXPORT(ncclAllReduceWithBias);
 
 ncclResult_t pncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                          int root, ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root),
-                                        .input = sendbuff, .output = recvbuff};
-    return tutti_submit_collective("ncclReduce", &operation, comm, stream, NULL);
+    return submit_plain("ncclReduce", FORM(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclReduce);
 
 ncclResult_t pncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
                                 ncclRedOp_t op, ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op),
-                                        .input = sendbuff, .output = recvbuff};
-    return tutti_submit_collective("ncclReduceScatter", &operation, comm, stream, NULL);
+    return submit_plain("ncclReduceScatter", FORM(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclReduceScatter);
 
 ncclResult_t pncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
                             ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_GATHER, .count = sendcount), .input = sendbuff,
-                                        .output = recvbuff};
-    return tutti_submit_collective("ncclAllGather", &operation, comm, stream, NULL);
+    return submit_plain("ncclAllGather", FORM(TUTTI_ALL_GATHER, .count = sendcount), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclAllGather);
 
 ncclResult_t pncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                             ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = sendbuff,
-                                        .output = recvbuff};
-    return tutti_submit_collective("ncclBroadcast", &operation, comm, stream, NULL);
+    return submit_plain("ncclBroadcast", FORM(TUTTI_BROADCAST, .count = count, .root = root), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclBroadcast);
 
 ncclResult_t pncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
                         hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_BROADCAST, .count = count, .root = root), .input = buff,
-                                        .output = buff};
-    return tutti_submit_collective("ncclBcast", &operation, comm, stream, NULL);
+    return submit_plain("ncclBcast", FORM(TUTTI_BROADCAST, .count = count, .root = root), buff, buff, comm, stream);
 }
 TUTTI_EXPORT(ncclBcast);
 
 ncclResult_t pncclGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
                          ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_GATHER, .count = sendcount, .root = root), .input = sendbuff,
-                                        .output = recvbuff};
-    return tutti_submit_collective("ncclGather", &operation, comm, stream, NULL);
+    return submit_plain("ncclGather", FORM(TUTTI_GATHER, .count = sendcount, .root = root), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclGather);
 
 ncclResult_t pncclScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype, int root,
                           ncclComm_t comm, hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_SCATTER, .count = recvcount, .root = root), .input = sendbuff,
-                                        .output = recvbuff};
-    return tutti_submit_collective("ncclScatter", &operation, comm, stream, NULL);
+    return submit_plain("ncclScatter", FORM(TUTTI_SCATTER, .count = recvcount, .root = root), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclScatter);
 
 ncclResult_t pncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
                            hipStream_t stream) {
-    struct tutti_operation operation = {TUTTI_CALL(TUTTI_ALL_TO_ALL, .count = count), .input = sendbuff,
-                                        .output = recvbuff};
-    return tutti_submit_collective("ncclAllToAll", &operation, comm, stream, NULL);
+    return submit_plain("ncclAllToAll", FORM(TUTTI_ALL_TO_ALL, .count = count), sendbuff, recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclAllToAll);
 

@@ -48,6 +48,9 @@ struct tutti_backend_table {
 
     /* May be null. It gets an operation that is alone in its batch, and returns true if it has run all of it. */
     bool (*try_at_once)(struct tutti_operation *operation);
+    /* May be null. It gets a call that has not been checked, and returns true if it has run all of it. It may do so if
+     * the call is like one that `try_at_once` has had. If it stops on the way, it sets the call's head start. */
+    bool (*repeat)(struct tutti_backend *backend, struct tutti_plain_call *call, uint32_t sequence);
     /* May be null. Operations for which it returns the same place run one after the other. The scheduler keeps the last
      * of them in that place. An operation for which it returns null starts at once. */
     struct tutti_operation **(*find_queue)(struct tutti_operation *operation);
@@ -56,6 +59,8 @@ struct tutti_backend_table {
 
     /* Adds the peers that the operation is waiting for. */
     void (*list_waits)(struct tutti_operation *operation, struct tutti_waits *waits);
+    /* May be null. Adds what will wake the thread when the operation can go on. */
+    void (*list_wakers)(struct tutti_operation *operation, struct tutti_wakers *wakers);
     /* After a failure, drops the unfinished operations. It may be called several times. */
     void (*abandon)(struct tutti_backend *backend);
 

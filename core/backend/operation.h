@@ -8,6 +8,26 @@
 #include "core/transport/transport.h"
 #include "core/util/list.h"
 
+/* This is how far the fast path has got with a collective: some rounds, and in the next one the sends and the other
+ * steps before these indices. */
+struct tutti_head_start {
+    int rounds, sends, tasks;
+    bool is_logged;
+};
+
+/* A plain call is a collective with no bias, stream or config, with its arguments as the program gave them. */
+struct tutti_plain_call {
+    struct tutti_call_form {
+        size_t count;
+        enum tutti_collective collective;
+        ncclDataType_t type;
+        int op, root;
+    } form;
+    const void *input;
+    void *output;
+    struct tutti_head_start head_start;
+};
+
 struct tutti_operation {
     struct tutti_backend *backend;
     struct tutti_call call;
@@ -35,7 +55,7 @@ struct tutti_operation {
     bool on_gpu, fnuz;  /* for its signature */
 
     /* These belong to the scheduler, except that the back end sets `finished`. */
-    bool is_logged, is_alone, finished;
+    bool is_alone, finished;
     struct tutti_batch *batch;
     TAILQ_ENTRY(tutti_operation) in_batch, in_scheduler; /* before it runs, a group may use the second */
     struct tutti_operation **queue;                      /* see tutti_backend_table.find_queue */
@@ -43,7 +63,7 @@ struct tutti_operation {
 
     /* These belong to the back end. */
     bool started;
-    int sends_done, tasks_done; /* the fast path has done the steps of each kind before these indices */
+    struct tutti_head_start head_start;
     union {
         struct tutti_transfer transfer;
         TAILQ_ENTRY(tutti_operation) in_backend;
@@ -98,6 +118,12 @@ static inline ncclDataType_t tutti_given_type(const struct tutti_operation *oper
 
 static inline size_t tutti_given_count(const struct tutti_operation *operation) {
     return operation->call.count >> tutti_type_log2((ncclDataType_t)operation->given_type);
+}
+
+static inline struct tutti_call_form tutti_operation_form(const struct tutti_operation *operation) {
+    const struct tutti_call *call = &operation->call;
+    return (struct tutti_call_form){tutti_given_count(operation), call->collective, tutti_given_type(operation),
+                                    call->op, call->root};
 }
 
 static inline struct tutti_signature tutti_operation_signature(const struct tutti_operation *operation) {

@@ -41,6 +41,7 @@ const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, co
 }
 
 void tutti_plan_cache_free(struct tutti_plan_cache *cache) {
+    cache->generation++;
     for (size_t i = 0; i < TUTTI_LENGTH(cache->entries); i++) {
         tutti_plan_free(&cache->entries[i].plan);
         cache->entries[i].form = 0;

@@ -8,6 +8,7 @@ enum { TUTTI_PLAN_CACHE_BITS = 6 };
 
 struct tutti_plan_cache {
     int rank;
+    unsigned generation; /* it rises when the plans are dropped */
     struct tutti_topology topology;
     struct tutti_policy policy;
     struct tutti_cached_plan {

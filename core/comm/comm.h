@@ -72,6 +72,14 @@ ncclResult_t tutti_comm_check_alive(ncclComm_t comm, const char *function);
 ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
 /* The same for a collective. If it is refused because of a deferred call, it still takes its sequence number. */
 ncclResult_t tutti_comm_check_collective(ncclComm_t comm, const char *function);
+
+/* Returns true only if tutti_comm_check_collective would succeed. It may return false where that is not plain to see. */
+static inline bool tutti_comm_is_plainly_ready(ncclComm_t comm) {
+    return comm && comm->magic == TUTTI_COMM_MAGIC && comm->fork_depth == tutti_fork_depth && !comm->death_reported &&
+           !comm->deferral.is_running && !comm->deferral.needs_poll && !comm->pending && comm->control.joined &&
+           !tutti_health_result(&comm->health) && !comm->finalized && !comm->revoked && !comm->suspended;
+}
+
 /* Fails the communicator if it is known that a rank has died. */
 void tutti_comm_fail_if_any_died(ncclComm_t comm);
 

@@ -71,7 +71,7 @@ static ncclResult_t submit(struct tutti_group *group, tuttiRequest_t *request, t
         tutti_group_discard(group, result, tutti_last_error());
         return result;
     }
-    *made = (struct tuttiRequest){.queued = {.is_observed = request || callback, .on_end = announce},
+    *made = (struct tuttiRequest){.queued = {.is_observed = request || callback, .may_be_helped = request && !callback, .on_end = announce},
                                   .callback = callback,
                                   .context = context,
                                   .is_awaited = request,
@@ -133,6 +133,8 @@ ncclResult_t tutti_request_test(tuttiRequest_t request) {
 }
 
 ncclResult_t tutti_request_wait(tuttiRequest_t request) {
+    if (request->comm && request->queued.may_be_helped && request->fork_depth == tutti_fork_depth)
+        tutti_host_queue_help(&request->comm->queue, &request->queued);
     ncclResult_t result = learn_result(request, true);
     discard(request);
     return result;

@@ -41,6 +41,18 @@ ncclResult_t tutti_submit(ncclComm_t comm, struct tutti_operation *operation, nc
     return result;
 }
 
+bool tutti_submit_repetition(ncclComm_t comm, struct tutti_plain_call *call) {
+    if (!tutti_comm_is_plainly_ready(comm) || current.depth || comm->gpu || comm->context.is_observed ||
+        comm->queue.pending || atomic_exchange_explicit(&comm->context.busy, true, memory_order_acquire))
+        return false;
+    const bool has_run =
+        comm->host->table->repeat(comm->host, call, atomic_load_explicit(&comm->sequence, memory_order_relaxed) + 1);
+    if (has_run)
+        tutti_comm_next_sequence(comm);
+    tutti_context_release(&comm->context);
+    return has_run;
+}
+
 struct tutti_group *tutti_group_enter(void) {
     if (!current.depth++)
         tutti_group_init(&current.group);

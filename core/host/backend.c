@@ -1,7 +1,7 @@
 /* The host back end's table. A collective goes to the executor, and a send or a receive is one transfer. */
 #include "core/host/backend.h"
 
-#include "core/host/executor.h"
+#include "core/host/fast_path.h"
 #include "core/mem/allocation.h"
 #include "core/transport/connection.h"
 
@@ -41,6 +41,8 @@ static void free_executor(struct tutti_backend *backend) {
                      executor->is_announced, executor->scratch, executor->overlap_copy, executor->last_messages};
     for (size_t i = 0; i < TUTTI_LENGTH(owned); i++)
         free(owned[i]);
+    tutti_shortcuts_free(executor->shortcuts);
+    tutti_workers_free(executor->workers);
     tutti_plan_cache_free(&backend->plans);
     free(executor);
 }
@@ -106,14 +108,28 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
     return progress;
 }
 
-static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
+/* Returns the operation's next transfer that waits for its peer, or null. `last` is null for the first. */
+static const struct tutti_transfer *find_waiting(const struct tutti_operation *operation,
+                                                 const struct tutti_transfer *last) {
     const struct tutti_executor *executor = tutti_executor_of(operation);
-    const struct tutti_transfer *transfers =
-        tutti_is_collective(operation) ? executor->transfers : &operation->transfer;
-    int count = tutti_is_collective(operation) ? executor->transfer_count : 1;
-    for (const struct tutti_transfer *transfer = transfers; transfer < transfers + count; transfer++)
-        if (!transfer->finished && !transfer->viewed)
-            tutti_waits_add(waits, tutti_operation_entry(operation, transfer->conn->peer->rank, transfer->conn->sends));
+    const bool is_collective = tutti_is_collective(operation);
+    const struct tutti_transfer *first = is_collective ? executor->transfers : &operation->transfer;
+    const struct tutti_transfer *end = first + (is_collective ? executor->transfer_count : 1);
+    for (const struct tutti_transfer *transfer = last ? last + 1 : first; transfer < end; transfer++)
+        if (!transfer->finished && !transfer->viewed && !transfer->is_held_up)
+            return transfer;
+    return NULL;
+}
+
+static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
+    for (const struct tutti_transfer *transfer = NULL; (transfer = find_waiting(operation, transfer));)
+        tutti_waits_add(waits, tutti_operation_entry(operation, transfer->conn->peer->rank, transfer->conn->sends));
+}
+
+static void list_wakers(struct tutti_operation *operation, struct tutti_wakers *wakers) {
+    for (const struct tutti_transfer *transfer = NULL; (transfer = find_waiting(operation, transfer));)
+        if (!tutti_transfer_must_wait(transfer))
+            tutti_transfer_list_wakers(transfer, wakers);
 }
 
 static void abandon(struct tutti_backend *backend) {
@@ -141,8 +157,10 @@ const struct tutti_backend_table tutti_host_backend = {
     .free_buffer = free_buffer,
     .take_suspend_step = release_memory,
     .try_at_once = tutti_try_fast_path,
+    .repeat = tutti_repeat_on_fast_path,
     .find_queue = find_queue,
     .advance = advance,
     .list_waits = list_waits,
+    .list_wakers = list_wakers,
     .abandon = abandon,
 };

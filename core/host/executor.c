@@ -2,11 +2,13 @@
 
 #include "core/transport/connection.h"
 #include "core/transport/net/net.h"
+#include "core/transport/shm/fan_out.h"
+#include "core/topo/cpus.h"
 #include "plugins/common/array.h"
 
 enum { SCRATCH_ALIGNMENT = 64 };
 
-static bool make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {
+bool tutti_executor_make_room(struct tutti_executor *executor, const struct tutti_plan *plan) {
     size_t width = tutti_max((size_t)plan->widest_round, 1), scratch = plan->scratch_elements << plan->widest_log2,
            *capacities = executor->capacities;
     if (!TUTTI_RESERVE(executor->transfers, capacities[0], width) ||
@@ -18,17 +20,24 @@ static bool make_room(struct tutti_executor *executor, const struct tutti_plan *
     if (scratch <= executor->scratch_size)
         return true;
     free(executor->scratch);
-    executor->scratch_size = (scratch / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
-    executor->scratch = aligned_alloc(SCRATCH_ALIGNMENT, executor->scratch_size);
+    scratch = (scratch / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    executor->scratch = aligned_alloc(SCRATCH_ALIGNMENT, scratch);
+    executor->scratch_size = executor->scratch ? scratch : 0;
     return executor->scratch != NULL;
+}
+
+static void hire_workers(struct tutti_executor *executor) {
+    const struct tutti_oob *oob = executor->peers->oob;
+    const int wanted = executor->peers->settings->cpu_threads;
+    executor->has_counted_cpus = true;
+    executor->workers = tutti_workers_create(wanted > 0 ? wanted : tutti_cpus_to_use(oob->peer_infos, oob->nranks, oob->rank));
 }
 
 static char *locate(const struct tutti_executor *executor, const struct tutti_range *range,
                     const struct tutti_slice *slice) {
     const struct tutti_operation *operation = executor->operation;
     const void *buffers[] = {operation->input, operation->output, operation->bias, executor->scratch};
-    unsigned size_log2 =
-        range->buffer == TUTTI_SCRATCH ? executor->plan->widest_log2 : tutti_type_log2(operation->call.type);
+    unsigned size_log2 = range->buffer == TUTTI_SCRATCH ? executor->plan->widest_log2 : executor->plan->type_log2;
     return slice->count
                ? (char *)buffers[range->buffer] + (tutti_plan_locate(executor->plan, range, slice) << size_log2)
                : NULL;
@@ -63,12 +72,12 @@ static inline void add_transfer(struct tutti_executor *executor) {
     *latest = transfer;
 }
 
-static enum tutti_sender_load judge_load(const struct tutti_executor *executor) {
+static enum tutti_sender_load judge_load(const struct tutti_executor *executor, const struct tutti_step *step) {
     const struct tutti_round *round = &executor->plan->rounds[executor->at.round];
     if (executor->backend.context->oversubscribed)
         return TUTTI_SENDER_OVERLOADED;
     if (round->send_count > 1)
-        return round->receive_count ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_BOTTLENECK;
+        return round->receive_count || step->reduced ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_BOTTLENECK;
     return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
 }
 
@@ -89,7 +98,8 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
     send->must_copy = gated || (send->is_slice && !is_stable);
     send->detaches = is_stable || send->must_copy || send->size <= executor->backend.plans.topology.sizes.eager;
     send->reduced = step->reduced;
-    send->load = step->reduced ? TUTTI_SENDER_FREE : judge_load(executor);
+    send->load = judge_load(executor, step);
+    send->fans_out = step->fans_out;
     if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
         if (executor->coalesced_calls < 0)
             executor->coalesced_calls = tutti_count_coalesced_calls(executor);
@@ -114,6 +124,7 @@ void tutti_executor_describe_receive(struct tutti_transfer *receive, const struc
                                      const struct tutti_source *source, const struct tutti_slice *slice) {
     describe(receive, executor, source->peer, false, slice->count << tutti_range_log2(executor->plan, &source->range),
              step->count);
+    receive->workers = executor->workers;
     receive->reduced = step->action != TUTTI_COPY;
     if (receive->conn && !receive->reduced && !round->overwrites_sends)
         receive->data = locate(executor, &step->range, slice);
@@ -150,17 +161,21 @@ static bool add_task(struct tutti_executor *executor, const struct tutti_step *s
 static enum tutti_progress start_round(struct tutti_executor *executor) {
     const struct tutti_plan *plan = executor->plan;
     const struct tutti_round *round = &plan->rounds[executor->at.round];
+    struct tutti_head_start *head_start = &executor->operation->head_start;
     executor->transfer_count = executor->task_count = 0;
     executor->latest[false] = executor->latest[true] = NULL;
     for (int i = 0; i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct tutti_slice slice;
         bool sends = step->action == TUTTI_SEND;
-        if (i >= (sends ? executor->operation->sends_done : executor->operation->tasks_done) &&
+        if (i >= (sends ? head_start->sends : head_start->tasks) &&
             tutti_plan_slice(plan, step, &executor->at, &slice) &&
             !(sends ? add_send : add_task)(executor, step, &slice, round->overwrites_sends))
             return TUTTI_FAILED;
     }
+    head_start->sends = head_start->tasks = 0;
+    if (round->fans_out)
+        tutti_fan_begin(executor->transfers, executor->transfer_count);
     if (executor->transfer_count == 1 && !executor->task_count)
         executor->transfers->idle = !executor->backend.context->oversubscribed;
     return TUTTI_MOVED;
@@ -225,15 +240,17 @@ enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct
     bool has_buffers = !(operation->copies_input || operation->copies_output) || separate_buffers(executor, operation);
     const struct tutti_plan *plan =
         has_buffers ? tutti_plan_cache_get(&executor->backend.plans, &operation->call) : NULL;
-    if (!plan || !make_room(executor, plan)) {
+    if (!plan || !tutti_executor_make_room(executor, plan)) {
         tutti_health_fail(executor->backend.context->health, ncclSystemError, "out of memory for %s",
                           has_buffers ? "the plan of a collective" : "a copy of overlapping buffers");
         return TUTTI_FAILED;
     }
+    if (plan->largest_step >= (size_t)2 * TUTTI_SMALLEST_PART && !executor->has_counted_cpus)
+        hire_workers(executor);
     executor->operation = operation;
     executor->plan = plan;
     executor->coalesced_calls = operation->successor ? -1 : 0;
-    executor->at = executor->ahead = (struct tutti_plan_cursor){0};
+    executor->at = executor->ahead = (struct tutti_plan_cursor){.round = operation->head_start.rounds};
     if (plan->depth)
         memset(executor->is_announced, 0, (size_t)plan->widest_round);
     executor->is_settling = false;

@@ -19,6 +19,9 @@ struct tutti_executor {
     struct tutti_backend backend;
     struct tutti_peers *peers;
     const struct tutti_cpu_kernels *kernels;
+    struct tutti_workers *workers; /* null unless the rank has CPUs to spare, and has made a large call */
+    bool has_counted_cpus;
+    struct tutti_shortcut *shortcuts; /* the fast path's; null until it is first tried */
     struct tutti_operation *last_collective, *(*last_messages)[2]; /* the scheduler's queues; the second is by rank */
     bool is_abandoned;
 
@@ -54,11 +57,24 @@ static inline bool tutti_transfer_must_wait(const struct tutti_transfer *transfe
     return transfer->after && !transfer->after->finished;
 }
 
+/* Makes the executor's arrays and its scratch large enough for the plan. Returns false if memory ran out. */
+bool tutti_executor_make_room(struct tutti_executor *executor, const struct tutti_plan *plan);
 /* Failures go to the communicator's health. The second function sets the operation's `finished`. */
 enum tutti_progress tutti_executor_start(struct tutti_executor *executor, struct tutti_operation *operation);
 enum tutti_progress tutti_executor_advance(struct tutti_executor *executor);
 /* Does a bounded amount of the task, and writes no element at or beyond the index `limit`. */
 enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct tutti_task *task, size_t limit);
+
+/* This is a plan's step as the kernels take it (reduction.c). */
+struct tutti_step_reduction {
+    struct tutti_reduction job; /* its count is the step's */
+    int partials;
+    enum { TUTTI_IN_ONE_PASS, TUTTI_SEVERAL_PARTIALS, TUTTI_NARROW_PARTIALS } way;
+};
+struct tutti_step_reduction tutti_describe_reduction(const struct tutti_operation *operation,
+                                                     const struct tutti_plan *plan, const struct tutti_step *step);
+/* Reduces the executor's `inputs`, with its `scalars`, and may change both. */
+void tutti_run_reduction(const struct tutti_executor *executor, struct tutti_step_reduction *reduction, char *target);
 
 /* Describes the receive for a step's source, in a round of the current plan. Its connection is null if memory ran out.
  */
@@ -76,9 +92,5 @@ void tutti_describe_message(struct tutti_operation *operation);
 int tutti_count_coalesced_calls(const struct tutti_executor *executor);
 /* Adds their inputs to a send of that collective, which has finished with `more` set, and sends the message. */
 void tutti_add_coalesced_calls(const struct tutti_executor *executor, const struct tutti_transfer *send, int count);
-
-/* Tries the fast path (fast_path.c), and returns true if that finished the operation. At an obstacle or a long wait
- * it records its progress in the operation, for the executor to go on from. */
-bool tutti_try_fast_path(struct tutti_operation *operation);
 
 #endif

@@ -1,58 +1,24 @@
-/* The fast path bypasses the executor for small collectives: one round of short messages, over shm connections that are
- * already open. It writes the same frames as the executor, so ranks need not agree on taking it. */
-#include "core/host/executor.h"
+/* Finds a small call's shortcut, and runs it. */
+#include "core/host/fast_path.h"
+
 #include "core/transport/connection.h"
-#include "core/transport/shm/shm.h"
+#include "core/transport/shm/fan_out.h"
+#include "core/transport/shm/receiver.h"
 #include "core/util/backoff.h"
 
 #include <sched.h>
 
-enum { MOST_RANKS = 16, MOST_POLLS = 256, OVERSUBSCRIBED_POLLS = 16, MOST_YIELDS = 2 };
-
-/* Returns the connection for collectives if it is open and uses shared memory, or else null. */
-static struct tutti_connection *find_connection(const struct tutti_peers *peers, int rank, bool sends) {
-    struct tutti_peer *peer = atomic_load_explicit(&peers->by_rank[rank], memory_order_acquire);
-    struct tutti_connection *conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL;
-    return conn && conn->transport && conn->via == TUTTI_VIA_SHM ? conn : NULL;
-}
-
-/* Direct plans have no scratch. */
-static char *locate(const struct tutti_operation *operation, const struct tutti_range *range, unsigned size_log2) {
-    return (char *)(range->buffer == TUTTI_INPUT ? operation->input : operation->output) + (range->offset << size_log2);
-}
-
-static bool run_send(const struct tutti_operation *operation, const struct tutti_step *step,
-                     const struct tutti_envelope *envelope, unsigned size_log2) {
-    struct tutti_connection *conn = find_connection(tutti_executor_of(operation)->peers, step->peer, true);
-    if (!conn || atomic_load_explicit(&conn->peer->has_left, memory_order_relaxed) ||
-        !tutti_shm_send_short(conn->transport, envelope, locate(operation, &step->range, size_log2),
-                              step->count << size_log2))
-        return false;
-    tutti_connection_count_transfer(conn);
-    if (operation->backend->context->oversubscribed)
-        tutti_shm_set_senders_cpu(conn->transport, sched_getcpu());
-    return true;
-}
-
-static const char *await(const struct tutti_connection *conn, const struct tutti_signature *signature, size_t size,
-                         bool oversubscribed) {
-    for (int polls = oversubscribed ? 0 : MOST_POLLS;; tutti_relax()) {
-        const char *data = tutti_shm_peek_short(conn->transport, signature, size);
-        if (data || !polls--)
-            return data;
-    }
-}
+enum { MOST_POLLS = 256, OVERSUBSCRIBED_POLLS = 16, MOST_YIELDS = 2 };
 
 enum outlook { NOTHING_TO_AWAIT, AWAITED_ELSEWHERE, AWAITED_ON_THIS_CPU };
 
-static enum outlook look_for_senders(const struct tutti_peers *peers, const struct tutti_plan *plan) {
+/* Looking at all of a round's rings at once also lets their cache misses overlap. `cpu` is -1 if it does not matter. */
+static enum outlook look_for_senders(const struct tutti_leg *look, int cpu) {
     enum outlook outlook = NOTHING_TO_AWAIT;
-    for (int i = 0, cpu = sched_getcpu(); i < plan->source_count; i++) {
-        int peer = plan->sources[i].peer;
-        const struct tutti_connection *conn = peer == TUTTI_LOCAL ? NULL : find_connection(peers, peer, false);
-        if (!conn || tutti_shm_has_frame(conn->transport))
+    for (const struct tutti_leg *leg = look + 1; leg <= look + look->size; leg++) {
+        if (leg->kind != TUTTI_LEG_RECEIVE || tutti_shm_has_frame(tutti_receiver_of(leg->conn->transport)))
             continue;
-        if (tutti_shm_senders_cpu(conn->transport) == cpu)
+        if (cpu >= 0 && tutti_shm_senders_cpu(tutti_receiver_of(leg->conn->transport)) == cpu)
             return AWAITED_ON_THIS_CPU;
         outlook = AWAITED_ELSEWHERE;
     }
@@ -60,9 +26,9 @@ static enum outlook look_for_senders(const struct tutti_peers *peers, const stru
 }
 
 /* When CPUs are oversubscribed, a spin pays only if it is shorter than a context switch and holds up no sender. */
-static void await_oversubscribed(const struct tutti_peers *peers, const struct tutti_plan *plan) {
+static void await_oversubscribed(const struct tutti_leg *look) {
     enum outlook outlook;
-    for (int polls = 0, yields = 0; (outlook = look_for_senders(peers, plan)) != NOTHING_TO_AWAIT;) {
+    for (int polls = 0, yields = 0; (outlook = look_for_senders(look, sched_getcpu())) != NOTHING_TO_AWAIT;) {
         if (outlook == AWAITED_ELSEWHERE && polls++ < OVERSUBSCRIBED_POLLS) {
             tutti_relax();
         } else if (yields++ < MOST_YIELDS) {
@@ -74,86 +40,137 @@ static void await_oversubscribed(const struct tutti_peers *peers, const struct t
     }
 }
 
-static void combine(const struct tutti_operation *operation, const struct tutti_step *step, const void *const *inputs,
-                    unsigned size_log2) {
-    const struct tutti_executor *executor = tutti_executor_of(operation);
-    char *target = locate(operation, &step->range, size_log2);
-    if (step->action != TUTTI_COPY)
-        tutti_cpu_reduce(executor->kernels, &(struct tutti_reduction){
-                                                .type = operation->call.type,
-                                                .fold = (enum tutti_fold)operation->call.op,
-                                                .fp8 = (enum tutti_fp8_encoding)executor->peers->settings->fp8,
-                                                .count = step->count,
-                                                .output = target,
-                                                .inputs = inputs,
-                                                .input_count = step->source_count,
-                                                .ranks = step->source_count,
-                                            });
-    else if (target != *inputs)
-        memcpy(target, *inputs, step->count << size_log2);
+static inline const char *await(const struct tutti_leg *leg, const struct tutti_signature *signature, int polls) {
+    const struct tutti_receiver *receiver = tutti_receiver_of(leg->conn->transport);
+    for (; !tutti_shm_has_frame(receiver); tutti_relax())
+        if (!polls--)
+            return NULL;
+    return tutti_shm_peek_short(receiver, signature, leg->size);
 }
 
-static bool run_task(const struct tutti_operation *operation, const struct tutti_step *step,
-                     const struct tutti_source *sources, const struct tutti_signature *signature, unsigned size_log2) {
-    const struct tutti_executor *executor = tutti_executor_of(operation);
-    const void *inputs[MOST_RANKS];
-    struct tutti_connection *conns[MOST_RANKS];
-    int used = 0, index = 0;
-    do {
-        const struct tutti_source *source = &sources[index];
-        if (source->peer == TUTTI_LOCAL) {
-            inputs[index] = locate(operation, &source->range, size_log2);
-            continue;
-        }
-        struct tutti_connection *conn = conns[used++] = find_connection(executor->peers, source->peer, false);
-        inputs[index] =
-            conn ? await(conn, signature, step->count << size_log2, executor->backend.context->oversubscribed) : NULL;
-        if (!inputs[index])
-            return false;
-    } while (++index < step->source_count);
-    combine(operation, step, inputs, size_log2);
-    while (used--) {
-        tutti_shm_release_short(conns[used]->transport);
-        tutti_connection_count_transfer(conns[used]);
-    }
+static inline bool run_send(const struct tutti_leg *leg, const struct tutti_envelope *envelope, const char *data,
+                            uint64_t fan_position, bool oversubscribed) {
+    struct tutti_sender *sender = tutti_sender_of(leg->conn->transport);
+    if (atomic_load_explicit(&leg->conn->peer->has_left, memory_order_relaxed) ||
+        !(leg->kind == TUTTI_LEG_SEND ? tutti_shm_send_short(sender, envelope, data, leg->size)
+                                      : tutti_fan_send_short(sender, envelope, fan_position, leg->size)))
+        return false;
+    tutti_connection_count_transfer(leg->conn);
+    if (oversubscribed)
+        tutti_shm_set_senders_cpu(sender, sched_getcpu());
     return true;
+}
+
+/* Returns the leg at which it has stopped. */
+static const struct tutti_leg *run(struct tutti_executor *executor, struct tutti_shortcut *shortcut,
+                                   const struct tutti_plain_call *call, uint32_t sequence) {
+    const uintptr_t buffers[] = {(uintptr_t)call->input, (uintptr_t)call->output, 0, (uintptr_t)executor->scratch};
+    struct tutti_context *context = executor->backend.context;
+    uint64_t fan_position = 0;
+    shortcut->envelope.signature.sequence = shortcut->logged.signature.sequence = sequence;
+    for (const struct tutti_leg *leg = shortcut->legs;; leg++) {
+        char *data = (char *)(buffers[leg->buffer] + leg->offset); /* NOLINT(performance-no-int-to-ptr) */
+        switch (leg->kind) {
+        case TUTTI_LEG_SEND:
+        case TUTTI_LEG_FANNED_SEND:
+            if (!run_send(leg, &shortcut->envelope, data, fan_position, context->oversubscribed))
+                return leg;
+            break;
+        case TUTTI_LEG_FAN_OUT:
+            if (!tutti_fan_write_short(executor->peers->shm.fan, data, leg->size, &fan_position))
+                return leg;
+            break;
+        case TUTTI_LEG_LOG:
+            tutti_call_log_add(&context->call_log, shortcut->logged);
+            break;
+        case TUTTI_LEG_LOOK:
+            if (context->oversubscribed)
+                await_oversubscribed(leg);
+            else
+                look_for_senders(leg, -1);
+            break;
+        case TUTTI_LEG_LOCAL_SOURCE:
+            executor->inputs[leg->index] = data;
+            break;
+        case TUTTI_LEG_RECEIVE:
+            if (!(executor->inputs[leg->index] =
+                      await(leg, &shortcut->envelope.signature, context->oversubscribed ? 0 : MOST_POLLS)))
+                return leg;
+            break;
+        case TUTTI_LEG_COPY:
+            if (data != *executor->inputs)
+                tutti_copy_short(data, *executor->inputs, leg->size);
+            break;
+        case TUTTI_LEG_REDUCE:
+            tutti_run_reduction(executor, &shortcut->reductions[leg->index], data);
+            break;
+        case TUTTI_LEG_RELEASE:
+            tutti_shm_release_frame(tutti_receiver_of(leg->conn->transport));
+            tutti_connection_count_transfer(leg->conn);
+            break;
+        case TUTTI_LEG_END:
+            return leg;
+        }
+    }
+}
+
+static inline struct tutti_shortcut *find_slot(const struct tutti_executor *executor,
+                                               const struct tutti_call_form *form) {
+    const uint64_t mixer = 0x9e3779b97f4a7c15; /* 2^64 over the golden ratio */
+    const uint64_t kind = (unsigned)form->collective + 16 * (unsigned)form->type + 256 * (unsigned)form->op;
+    const uint64_t hash = (form->count + (kind << 32)) * mixer >> (64 - TUTTI_SHORTCUT_BITS);
+    return &executor->shortcuts[(hash + (unsigned)form->root) % (1 << TUTTI_SHORTCUT_BITS)];
+}
+
+static inline bool is_for(const struct tutti_shortcut *shortcut, const struct tutti_executor *executor,
+                          const struct tutti_call_form *form) {
+    const struct tutti_call_form *own = &shortcut->form;
+    return own->count == form->count && own->collective == form->collective && own->type == form->type &&
+           own->op == form->op && own->root == form->root && form->count &&
+           shortcut->generation == executor->backend.plans.generation &&
+           shortcut->scratch_size <= executor->scratch_size;
+}
+
+/* Accepts only buffers that the API's checks would. No buffer of a program lies at the end of the address space. */
+static inline bool suits_buffers(const struct tutti_shortcut *shortcut, const struct tutti_plain_call *call) {
+    const size_t input_size = shortcut->sizes[TUTTI_INPUT], output_size = shortcut->sizes[TUTTI_OUTPUT];
+    const intptr_t input = (intptr_t)call->input, output = (intptr_t)call->output;
+    const uintptr_t distance = (uintptr_t)output - (uintptr_t)input;
+    if ((input_size && (input <= 0 || input & shortcut->misaligned)) ||
+        (output_size && (output <= 0 || output & shortcut->misaligned)))
+        return false;
+    if (shortcut->in_place)
+        return distance == shortcut->distance;
+    return !input_size || !output_size || (distance >= input_size && -distance >= output_size);
+}
+
+bool tutti_repeat_on_fast_path(struct tutti_backend *backend, struct tutti_plain_call *call, uint32_t sequence) {
+    struct tutti_executor *executor = (struct tutti_executor *)backend;
+    struct tutti_shortcut *shortcut = executor->shortcuts ? find_slot(executor, &call->form) : NULL;
+    if (!shortcut || !is_for(shortcut, executor, &call->form) || !suits_buffers(shortcut, call))
+        return false;
+    const struct tutti_leg *leg = run(executor, shortcut, call, sequence);
+    if (leg->kind == TUTTI_LEG_END)
+        return true;
+    call->head_start = leg->reached;
+    return false;
 }
 
 bool tutti_try_fast_path(struct tutti_operation *operation) {
+    struct tutti_executor *executor = tutti_executor_of(operation);
     const struct tutti_call *call = &operation->call;
-    struct tutti_plan_cache *plans = &operation->backend->plans;
-    unsigned size_log2 = tutti_type_log2(call->type);
-    if (call->collective > TUTTI_ALL_TO_ALL || call->op > ncclAvg || call->has_bias || !call->count ||
-        call->count << size_log2 > TUTTI_SHORT_BYTES || plans->topology.nranks > MOST_RANKS ||
-        operation->copies_input || operation->copies_output)
+    if (call->collective > TUTTI_ALL_TO_ALL || call->op > ncclAvg || !call->count || call->has_bias ||
+        call->selection || call->channel_limit || operation->copies_input || operation->copies_output ||
+        operation->prepare || operation->head_start.sends || operation->head_start.is_logged)
         return false;
-    const struct tutti_plan *plan = tutti_plan_cache_get(plans, call);
-    if (!plan || plan->algorithm != TUTTI_DIRECT)
+    if (!executor->shortcuts && !(executor->shortcuts = calloc(1 << TUTTI_SHORTCUT_BITS, sizeof *executor->shortcuts)))
         return false;
-    const struct tutti_envelope envelope = {tutti_operation_signature(operation), operation->given_type};
-    const struct tutti_step *steps = plan->steps;
-    const int count = plan->step_count;
-    /* All sends go first, since the other steps may overwrite their data. */
-    for (int i = 0; i < count; i++) {
-        if (steps[i].action == TUTTI_SEND && !run_send(operation, &steps[i], &envelope, size_log2)) {
-            operation->sends_done = i;
-            return false;
-        }
-    }
-    /* Logging the call costs no time here, since the peers' data is still in flight. */
-    tutti_call_log_add(
-        &operation->backend->context->call_log,
-        (struct tutti_call_entry){tutti_given_signature(operation, envelope.signature), operation->peer, false});
-    operation->is_logged = true;
-    if (operation->backend->context->oversubscribed)
-        await_oversubscribed(tutti_executor_of(operation)->peers, plan);
-    for (int i = 0; i < count; i++) {
-        if (steps[i].action != TUTTI_SEND &&
-            !run_task(operation, &steps[i], &plan->sources[steps[i].first_source], &envelope.signature, size_log2)) {
-            operation->sends_done = count;
-            operation->tasks_done = i;
-            return false;
-        }
-    }
-    return true;
+    const struct tutti_plain_call plain = {tutti_operation_form(operation), operation->input, .output = operation->output};
+    struct tutti_shortcut *shortcut = find_slot(executor, &plain.form);
+    if (!(is_for(shortcut, executor, &plain.form) && shortcut->in_place == call->in_place) &&
+        !tutti_shortcut_compile(shortcut, operation))
+        return false;
+    const struct tutti_leg *leg = run(executor, shortcut, &plain, operation->sequence);
+    operation->head_start = leg->reached;
+    return leg->kind == TUTTI_LEG_END;
 }

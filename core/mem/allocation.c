@@ -7,8 +7,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -42,6 +44,15 @@ void tutti_memory_advise(char *start, size_t size, int advice) {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)start % page;
     if (size >= skipped + page)
         madvise(start + skipped, (size - skipped) / page * page, advice);
+}
+
+void tutti_memory_prefer_node(void *start, size_t size, int node) {
+    enum { MOST_NODES = 1024 };
+    uint64_t nodes[MOST_NODES / 64] = {0};
+    if (node < 0 || node >= MOST_NODES)
+        return;
+    nodes[node / 64] = (uint64_t)1 << node % 64;
+    syscall(SYS_mbind, start, size, MPOL_PREFERRED, nodes, MOST_NODES + 1, 0); /* the kernel drops the last bit */
 }
 
 /* The kernel would grant a file of any size, and end the process once it is used. */

@@ -12,6 +12,8 @@
 void *tutti_memory_create(const char *purpose, size_t size, int *fd);
 /* Calls madvise for the pages that lie wholly in the range. */
 void tutti_memory_advise(char *start, size_t size, int advice);
+/* Asks for a mapping's pages to be on that NUMA node, whoever touches them first. -1 asks nothing. */
+void tutti_memory_prefer_node(void *start, size_t size, int node);
 
 struct tutti_memory_block {
     struct tutti_region region; /* its id is never 0, and is never used again in this process */

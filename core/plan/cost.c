@@ -14,6 +14,7 @@ enum { REDUCING_SPEEDUP = 5 };
 enum { SLOWDOWN_BY_SWITCHES = 6 };
 /* Up to this many ranks, reductions are in rank order and round once, unless NCCL_ALGO allows none that does. */
 enum { FEW_RANKS = 8 };
+enum { FANNED_FRAME_BYTES = 64 << 10 };
 enum { RINGS = 1 << TUTTI_RING | 1 << TUTTI_TWO_LEVEL, TREES = 1 << TUTTI_TREE };
 enum { FLAT_WITH_PARTIALS = 1 << TUTTI_RECURSIVE_DOUBLING | 1 << TUTTI_HALVING_DOUBLING | 1 << TUTTI_BRUCK };
 
@@ -98,6 +99,13 @@ static double price_fan_to_all(const struct model *model, double rounds, double 
     const struct tutti_topology *topology = model->topology;
     double near = topology->networked ? larger(topology->hosts.smallest, 1) - 1 : topology->nranks - 1;
     return price_fan(model, rounds, topology->nranks, near, bytes, sharers);
+}
+
+/* The root copies its data once, while all others read it. It publishes each frame to each of them. */
+static double price_fanning_out(const struct model *model) {
+    const double readers = model->topology->nranks - 1, frames = larger(model->bytes / FANNED_FRAME_BYTES, 1);
+    return price_flat(model, (struct work){readers > 0, readers * frames, .peers = 1, .sharers = (readers + 1) / 2}) +
+           price_flat(model, (struct work){.bytes = readers ? model->bytes : 0, .peers = 1});
 }
 
 static struct work count_ring(const struct model *model, double size) {
@@ -238,6 +246,8 @@ static double price_call(const struct model *model, enum tutti_algorithm algorit
         return price_on_rails(model, algorithm);
     switch (size == 1 ? TUTTI_DIRECT : algorithm) {
     case TUTTI_DIRECT:
+        if (call->collective == TUTTI_BROADCAST && !topology->on_gpu && (!topology->networked || topology->hosts_are_caches))
+            return price_fanning_out(model);
         return price_fan_to_all(model, 1, model->bytes, rooted ? size : 1) + price_repeated_reducing(model);
     case TUTTI_TWO_SHOT:
         return price_fan_to_all(model, 2, model->bytes / size, rooted ? 2 : 1);
@@ -297,7 +307,11 @@ bool tutti_policy_pins_trees(const struct tutti_policy *policy) {
 
 void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology *topology) {
     topology->batch_invariant = tutti_policy_pins_trees(policy);
-    topology->narrow_partials = topology->hosts.count > 1 && topology->nranks > FEW_RANKS && !policy->deterministic;
+    /* Only flat plans are batch-invariant on any placement, and so keep their bits when ranks are bound otherwise. */
+    if (topology->caches.count > 1 && topology->nranks > FEW_RANKS && !topology->batch_invariant)
+        tutti_topology_group_by_cache(topology);
+    topology->narrow_partials = topology->hosts.count > 1 && !topology->hosts_are_caches &&
+                                topology->nranks > FEW_RANKS && !policy->deterministic;
 }
 
 /* A flat algorithm would send a host's data over the network once for each of its ranks. */

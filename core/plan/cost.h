@@ -15,7 +15,7 @@ struct tutti_policy {
  * element's bits then depend neither on the count nor on the element's position. */
 bool tutti_policy_pins_trees(const struct tutti_policy *policy);
 
-/* Sets what the policy decides in a topology: batch invariance, and the width of partial sums. */
+/* Sets what the policy decides in a topology: batch invariance, grouping by cache, and the width of partial sums. */
 void tutti_policy_apply(const struct tutti_policy *policy, struct tutti_topology *topology);
 
 /* Returns the most that a small call on the GPUs of one host sends to a peer in one shot of LL words. Returns 0 if the

@@ -88,6 +88,25 @@ static bool uses_scratch(const struct tutti_plan *plan, const struct tutti_step 
     return uses;
 }
 
+static bool have_same_data(const struct tutti_step *a, const struct tutti_step *b) {
+    return a->count && a->count == b->count && a->range.buffer == b->range.buffer &&
+           a->range.offset == b->range.offset && a->lag == b->lag;
+}
+
+/* Marks the first run of sends that have the same data. */
+static void mark_fan_out(struct tutti_plan *plan, struct tutti_round *round) {
+    struct tutti_step *previous = NULL, *steps = &plan->steps[round->first_step];
+    for (struct tutti_step *step = steps; step < steps + round->step_count; step++) {
+        if (step->action != TUTTI_SEND)
+            continue;
+        if (previous && have_same_data(previous, step))
+            round->fans_out = previous->fans_out = step->fans_out = true;
+        else if (round->fans_out)
+            return;
+        previous = step;
+    }
+}
+
 static void measure(struct tutti_plan *plan) {
     size_t least_lag = SIZE_MAX, most_lag = 0; /* of the steps that use scratch */
     plan->passes = 1;
@@ -106,6 +125,7 @@ static void measure(struct tutti_plan *plan) {
                 plan->scratch_elements = tutti_max(plan->scratch_elements, step->range.offset + step->count);
             else if (step->range.buffer == TUTTI_SCRATCH)
                 plan->scratch_slots = tutti_max(plan->scratch_slots, step->range.offset + 1);
+            plan->largest_step = tutti_max(plan->largest_step, step->count << plan->widest_log2);
             width += step->source_count;
             round->send_count += step->action == TUTTI_SEND;
             for (int source = 0; source < step->source_count; source++)
@@ -159,6 +179,8 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
         tutti_plan_form_stages(plan, &topology->hosts, rank);
     if (!plan->out_of_memory)
         measure(plan);
+    for (int i = 0; i < plan->round_count && !topology->on_gpu && call->collective < TUTTI_ALL_TO_ALL; i++)
+        mark_fan_out(plan, &plan->rounds[i]);
     return !plan->out_of_memory;
 }
 

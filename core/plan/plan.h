@@ -71,11 +71,14 @@ struct tutti_step {
     int first_source, source_count;
     unsigned lag; /* passes by which the step trails, so that it can forward what the last pass brought */
     bool reduced; /* a send that the peer reduces rather than copies */
+    /* A round's sends that have this set have the same data, and may advance together, at the slowest reader's pace. */
+    bool fans_out;
 };
 
 struct tutti_round {
     int first_step, step_count;
     int send_count, receive_count; /* messages */
+    bool fans_out;                 /* some of its sends do */
     /* If this is set, steps overwrite what the round sends. The sends must then copy their data out, and the other
      * steps must not overtake them. */
     bool overwrites_sends;
@@ -101,6 +104,7 @@ struct tutti_plan {
     size_t scratch_slots;
     size_t scratch_copies; /* the passes for which a slot keeps its slices, so that a trailing step finds them intact */
     size_t scratch_elements; /* in all, each of the widest size */
+    size_t largest_step;     /* in bytes, whether it is sliced or not */
     int widest_round;        /* in steps and sources together */
 };
 

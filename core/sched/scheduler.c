@@ -40,7 +40,7 @@ static void number_and_log(struct tutti_context *context, struct tutti_operation
     struct tutti_peer *peer = has_peer ? tutti_peers_get(context->peers, operation->peer) : NULL;
     if (peer)
         operation->sequence = ++peer->conns[TUTTI_SEND_RECV_CONN][operation->sends].messages;
-    if ((peer || !is_message) && !operation->is_logged)
+    if ((peer || !is_message) && !operation->head_start.is_logged)
         tutti_call_log_add(&context->call_log, tutti_operation_entry(operation, operation->peer, operation->sends));
 }
 
@@ -98,11 +98,27 @@ static struct tutti_context *find_failed(const struct tutti_scheduler *scheduler
     return NULL;
 }
 
+static int64_t sleep_until_woken(struct tutti_scheduler *scheduler, bool oversubscribed) {
+    struct tutti_wakers wakers = {.alarm = scheduler->alarm};
+    TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler) {
+        if (!operation->backend->table->list_wakers)
+            return tutti_backoff_wait(&scheduler->backoff, oversubscribed);
+        operation->backend->table->list_wakers(operation, &wakers);
+    }
+    TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
+        if (tutti_engine_has_work(context->peers->engines[TUTTI_HOST_ENGINE]))
+            tutti_engine_list_wakers(context->peers->engines[TUTTI_HOST_ENGINE], &wakers);
+    return tutti_backoff_sleep(&scheduler->backoff, oversubscribed, &wakers);
+}
+
 /* This and the next two functions return a communicator that has failed, or null. */
 static struct tutti_context *wait_for_peers(struct tutti_scheduler *scheduler) {
     const struct tutti_backend *backend = TAILQ_FIRST(&scheduler->active)->backend;
     scheduler->backoff.sharers = (int)backend->plans.topology.ranks_per_cpu;
-    int64_t waited = tutti_backoff_wait(&scheduler->backoff, backend->context->oversubscribed);
+    const bool oversubscribed = backend->context->oversubscribed;
+    int64_t waited = tutti_backoff_is_sleepy(&scheduler->backoff)
+                         ? sleep_until_woken(scheduler, oversubscribed)
+                         : tutti_backoff_wait(&scheduler->backoff, oversubscribed);
     if (waited >= scheduler->told_after + LONG_WAIT) {
         scheduler->told_after = waited;
         tell_watchdogs(scheduler);
@@ -151,7 +167,9 @@ __attribute__((cold)) static void give_up(struct tutti_scheduler *scheduler, str
                           "a group was cut short by another of its communicators: %s", cause->message);
     TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler)
         operation->backend->table->abandon(operation->backend);
-    ncclResult_t result = tutti_health_report(cause);
+    /* The host queue's batches tell the program later, even if its own thread is helping. */
+    tutti_health_print(cause);
+    ncclResult_t result = scheduler->alarm ? tutti_health_result(cause) : tutti_health_report(cause);
     for (struct tutti_operation *operation = TAILQ_FIRST(&scheduler->active); operation;
          operation = retire(scheduler, operation))
         operation->batch->result = result;

@@ -14,6 +14,7 @@ struct tutti_scheduler {
     TAILQ_HEAD(, tutti_context) contexts; /* of the operations, until none is active */
 
     struct tutti_backoff backoff;
+    struct tutti_alarm *alarm; /* with which the host queue announces a batch; null elsewhere */
     int64_t told_after; /* how long the wait had lasted when the watchdogs were last told of it; 0 if they were not */
     int64_t failure_seen_at;
 };

@@ -1,6 +1,7 @@
 #include "core/topo/cpus.h"
 
 #include "core/util/system.h"
+#include "core/util/terms.h"
 
 #include <glob.h>
 #include <sched.h>
@@ -91,7 +92,7 @@ int tutti_cpus_count(const struct tutti_peer_info *info) {
     return count;
 }
 
-double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int rank) {
+static int count_rivals(const struct tutti_peer_info *infos, int nranks, int rank) {
     const struct tutti_peer_info *own = &infos[rank];
     int rivals = 0;
     for (const struct tutti_peer_info *other = infos; other < infos + nranks; other++) {
@@ -100,5 +101,30 @@ double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int 
             common |= own->cpus[word] & other->cpus[word];
         rivals += common != 0;
     }
-    return rivals ? (double)rivals / tutti_cpus_count(own) : 0;
+    return rivals;
+}
+
+double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int rank) {
+    const int rivals = count_rivals(infos, nranks, rank);
+    return rivals ? (double)rivals / tutti_cpus_count(&infos[rank]) : 0;
+}
+
+/* Returns how many CPUs' worth of time the container may use, or 0 if it has no limit. */
+static double read_quota(void) {
+    char line[64], *period;
+    if (!tutti_read_line(line, sizeof line, "/sys/fs/cgroup/cpu.max"))
+        return 0;
+    const double quota = strtod(line, &period);
+    return quota > 0 ? quota / strtod(period, NULL) : 0;
+}
+
+/* A few cores take all the bandwidth that a cache has to memory. */
+int tutti_cpus_to_use(const struct tutti_peer_info *infos, int nranks, int rank) {
+    enum { MOST_USEFUL = 4 };
+    int neighbours = 0, rivals = count_rivals(infos, nranks, rank);
+    for (int other = 0; other < nranks; other++)
+        neighbours += infos[other].machine == infos[rank].machine;
+    const double quota = read_quota();
+    const size_t own = (size_t)(tutti_cpus_count(&infos[rank]) / (rivals ? rivals : 1));
+    return (int)tutti_min(tutti_min(own, MOST_USEFUL), quota > 0 && neighbours ? (size_t)(quota / neighbours) : own);
 }

@@ -21,5 +21,7 @@ int tutti_cpus_count(const struct tutti_peer_info *info);
 /* Returns how many ranks may run on any of this rank's CPUs, divided by the number of those CPUs. A rank with a value
  * above 1 is oversubscribed. */
 double tutti_ranks_per_cpu(const struct tutti_peer_info *infos, int nranks, int rank);
+/* Returns how many threads the rank should use for a large call: its share of its CPUs and of the cgroup's quota. */
+int tutti_cpus_to_use(const struct tutti_peer_info *infos, int nranks, int rank);
 
 #endif

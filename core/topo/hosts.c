@@ -22,8 +22,8 @@ static bool allocate_tables(struct tutti_hosts *hosts, size_t nranks) {
     return true;
 }
 
-bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
-                       const void *context) {
+static bool build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
+                  const void *context, bool in_key_order) {
     size_t count = (size_t)nranks;
     struct keyed_rank *sorted = malloc(count * sizeof *sorted);
     *hosts = (struct tutti_hosts){.smallest = nranks, .are_consecutive = true};
@@ -40,11 +40,12 @@ bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)
         hosts->host_of[sorted[i].rank] = sorted[start].rank;
         hosts->local_index[sorted[i].rank] = i - start;
     }
-    free(sorted);
-    for (int rank = 0; rank < nranks; rank++) {
+    for (int i = 0; i < nranks; i++) {
+        const int rank = in_key_order ? sorted[i].rank : i;
         hosts->host_of[rank] = hosts->local_index[rank] ? hosts->host_of[hosts->host_of[rank]] : hosts->count++;
         hosts->first[hosts->host_of[rank] + 1]++;
     }
+    free(sorted);
     for (int host = 0; host < hosts->count; host++) {
         int size = hosts->first[host + 1];
         hosts->smallest = size < hosts->smallest ? size : hosts->smallest;
@@ -57,6 +58,16 @@ bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)
         hosts->are_consecutive &= place == rank;
     }
     return true;
+}
+
+bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
+                       const void *context) {
+    return build(hosts, nranks, key_of, context, false);
+}
+
+bool tutti_hosts_build_in_key_order(struct tutti_hosts *hosts, int nranks,
+                                    uint64_t (*key_of)(const void *context, int rank), const void *context) {
+    return build(hosts, nranks, key_of, context, true);
 }
 
 bool tutti_hosts_copy(struct tutti_hosts *copy, const struct tutti_hosts *hosts) {

@@ -18,6 +18,9 @@ struct tutti_hosts {
 /* Ranks for which `key_of` gives the same value share a host. Returns false if memory ran out. */
 bool tutti_hosts_build(struct tutti_hosts *hosts, int nranks, uint64_t (*key_of)(const void *context, int rank),
                        const void *context);
+/* Does the same, but numbers the hosts in the order of their keys. */
+bool tutti_hosts_build_in_key_order(struct tutti_hosts *hosts, int nranks,
+                                    uint64_t (*key_of)(const void *context, int rank), const void *context);
 bool tutti_hosts_copy(struct tutti_hosts *copy, const struct tutti_hosts *hosts);
 void tutti_hosts_free(struct tutti_hosts *hosts);
 

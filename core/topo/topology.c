@@ -50,6 +50,35 @@ static uint64_t host_key(const void *infos, int rank) {
     return info->fd_socket ? tutti_hash(info->sharing, &info->domain, sizeof info->domain) : (uint64_t)rank;
 }
 
+static uint64_t node_key(const void *infos, int rank) {
+    return (uint64_t)((const struct tutti_peer_info *)infos)[rank].numa_node;
+}
+
+static uint64_t cache_key(const void *infos, int rank) {
+    return node_key(infos, rank) << 16 | (uint16_t)((const struct tutti_peer_info *)infos)[rank].cache;
+}
+
+static bool find_caches(struct tutti_topology *topology, const struct tutti_peer_info *infos) {
+    bool knows_caches = true, knows_nodes = true;
+    for (const struct tutti_peer_info *info = infos; info < infos + topology->nranks; info++) {
+        knows_caches &= info->cache >= 0;
+        knows_nodes &= info->numa_node >= 0;
+    }
+    return topology->on_gpu || topology->networked || !(knows_caches || knows_nodes) ||
+           tutti_hosts_build_in_key_order(&topology->caches, topology->nranks, knows_caches ? cache_key : node_key, infos);
+}
+
+void tutti_topology_group_by_cache(struct tutti_topology *topology) {
+    /* How much longer a round and a byte take between caches than within one, on AMD's servers. */
+    enum { FAR_ROUND = 3, FAR_BYTE = 2 };
+    const struct tutti_link_figures near = topology->shared_memory;
+    topology->hosts = topology->rails.hosts = topology->caches;
+    topology->network = (struct tutti_link_figures){near.round * FAR_ROUND, near.message, near.byte * FAR_BYTE};
+    topology->sizes.window = 1; /* shared memory does not buffer a pipeline's slices */
+    topology->knows_speed = topology->prices_the_wire = topology->keeps_to_rails = false;
+    topology->networked = topology->hosts_are_caches = true;
+}
+
 bool tutti_topology_build(struct tutti_topology *topology, const struct tutti_peer_info *infos, int nranks,
                           const struct tutti_settings *settings, bool on_gpu) {
     size_t latency_us = 0, most_devices = SIZE_MAX;
@@ -65,10 +94,11 @@ bool tutti_topology_build(struct tutti_topology *topology, const struct tutti_pe
         return false;
     topology->networked = topology->hosts.count > 1;
     tutti_topology_price(topology, settings, topology->rails.slowest_rank, (double)latency_us);
-    return true;
+    return find_caches(topology, infos);
 }
 
 void tutti_topology_free(struct tutti_topology *topology) {
     tutti_hosts_free(&topology->hosts);
+    tutti_hosts_free(&topology->caches);
     tutti_rails_free(&topology->rails);
 }

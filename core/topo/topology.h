@@ -26,6 +26,9 @@ struct tutti_topology {
     int nranks;
     struct tutti_hosts hosts; /* a copy of the topology shares these tables, and those of the rails */
     struct tutti_rails rails;
+    /* On a single host, these are the ranks that share a last-level cache, node after NUMA node. If the ranks are not
+     * bound to caches, they are grouped by node. The table is empty if there is nothing to group by. */
+    struct tutti_hosts caches;
     double ranks_per_cpu; /* at rank 0 */
     struct tutti_link_figures shared_memory, network;
     struct tutti_net_sizes sizes;
@@ -34,6 +37,7 @@ struct tutti_topology {
     bool prices_the_wire; /* the network's figures leave out the copies that a host rank makes at each end */
     bool keeps_to_rails;  /* NCCL_CROSS_NIC=0 */
     bool on_gpu;
+    bool hosts_are_caches; /* see tutti_topology_group_by_cache */
     /* tutti_policy_apply sets these two in a plan cache's own copy. */
     bool batch_invariant; /* a reduction must fold all its elements in the same order */
     bool narrow_partials; /* partial sums of 16-bit floats may cross the network in 16 bits */
@@ -42,6 +46,9 @@ struct tutti_topology {
 /* Returns false if memory ran out. The topology must be freed even then. */
 bool tutti_topology_build(struct tutti_topology *topology, const struct tutti_peer_info *infos, int nranks,
                           const struct tutti_settings *settings, bool on_gpu);
+/* In a copy of a topology that has caches, this puts those in the hosts' place. The plans with two levels then take an
+ * element out of a cache only once, as they would out of a host. */
+void tutti_topology_group_by_cache(struct tutti_topology *topology);
 void tutti_topology_free(struct tutti_topology *topology);
 struct tutti_link_figures tutti_link_figures_from(const struct tutti_link_settings *link);
 /* Sets the figures and the sizes, from a rank's bandwidth and the latency as the plugin reports them, or else 0. */

@@ -44,6 +44,13 @@ static inline enum tutti_progress tutti_transfer_advance(struct tutti_transfer *
                : tutti_transfer_poll(transfer);
 }
 
+static inline void tutti_transfer_list_wakers(const struct tutti_transfer *transfer, struct tutti_wakers *wakers) {
+    struct tutti_transport *transport = transfer->conn->transport;
+    wakers->is_incomplete |= !transport || transfer->conn->peer->has_left;
+    if (transport)
+        transport->list_wakers(transport, transfer, wakers);
+}
+
 /* Advances a receive that the peer may never send. If the peer has left without sending it, that is no failure, and
  * sets *has_ended. */
 enum tutti_progress tutti_transfer_listen(struct tutti_transfer *transfer, bool *has_ended);

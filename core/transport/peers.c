@@ -3,6 +3,7 @@
 #include "core/transport/net/connector.h"
 #include "core/transport/net/net.h"
 #include "core/transport/setup.h"
+#include "core/transport/shm/fan_out.h"
 
 ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topology *const topologies[2],
                               struct tutti_peer_info *info) {
@@ -80,6 +81,7 @@ static void trim_connection(struct tutti_connection *conn) {
 
 void tutti_peers_trim(struct tutti_peers *peers) {
     for_each_connection(peers, 0, TUTTI_CONN_KINDS, trim_connection);
+    tutti_fan_trim(peers->shm.fan);
     tutti_engine_trim(peers->engines[TUTTI_HOST_ENGINE]);
 }
 
@@ -105,6 +107,7 @@ void tutti_peers_close(struct tutti_peers *peers) {
     if (peers->connector)
         tutti_connector_stop(peers->connector);
     for_each_connection(peers, 0, TUTTI_CONNS_PER_PEER, close_connection);
+    tutti_fan_free(peers->shm.fan);
     for (int i = 0; i < TUTTI_ENGINES; i++) {
         if (peers->engines[i])
             tutti_engine_free(peers->engines[i]);

@@ -10,7 +10,7 @@
 #include "core/mem/registry.h"
 #include "core/topo/topology.h"
 #include "core/transport/plugin/network.h"
-#include "core/transport/transport.h"
+#include "core/transport/shm/shm.h"
 
 /* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
  * never queue behind each other. The GPU has the same two from TUTTI_CONN_KINDS on, which always use the network.
@@ -106,6 +106,7 @@ struct tutti_peers {
     _Atomic(struct tutti_peer *) *by_rank; /* an entry is null until it is needed */
     atomic_int first_dead;                 /* the rank whose death was heard of first, or TUTTI_NO_RANK */
     TAILQ_HEAD(, tutti_peer) leaving;      /* for the control thread: those that have left, but have not hung up */
+    struct tutti_shm_common shm;
     struct tutti_connector *connector;
     struct tutti_engine *engines[TUTTI_ENGINES]; /* the GPU's may be null */
     _Atomic uint32_t failed_rails;               /* those that this rank has warned of */

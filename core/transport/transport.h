@@ -4,11 +4,13 @@
 #define TUTTI_TRANSPORT_TRANSPORT_H
 
 #include "core/transport/signature.h"
+#include "core/util/sleep.h"
+#include "core/util/workers.h"
 #include "kernels/cpu/copy.h"
 
 /* The load says what copying its data would cost a sender. The shm transport uses it to choose CMA or staging. */
 enum tutti_sender_load {
-    TUTTI_SENDER_FREE,       /* nothing: it has no other work, or the peer reduces the data as it reads it */
+    TUTTI_SENDER_FREE,       /* nothing: it has no other transfer */
     TUTTI_SENDER_BUSY,       /* it has data to receive as well */
     TUTTI_SENDER_OVERLOADED, /* it exchanges with several peers, or shares its CPU */
     TUTTI_SENDER_BOTTLENECK, /* it has a CPU of its own, and only sends, to several peers */
@@ -32,6 +34,13 @@ struct tutti_transfer {
     bool idle;      /* a send whose rank has nothing else to do */
     bool uncached;  /* a receive whose data is to be written past the caches */
     bool finished;
+
+    /* These matter only over shared memory. */
+    bool fans_out;   /* a send whose data goes to other peers too (shm/fan_out.h) */
+    bool is_held_up; /* such a send that waits for another of its readers */
+    bool is_timed;   /* a receive whose caller adds the time that it spends on `view` to `time_taken` */
+    int64_t time_taken;
+    struct tutti_workers *workers; /* that may help a receive; or null */
 
     /* These matter only over the network. There, `reduced` must be set at both ends. */
     bool
@@ -59,10 +68,12 @@ static inline void tutti_copy(char *to, const char *from, size_t bytes, bool unc
         memcpy(to, from, bytes);
 }
 
+void tutti_copy_with_workers(struct tutti_workers *workers, char *to, const char *from, size_t bytes, bool uncached);
+
 /* Hands a piece that has arrived to the receive. */
 static inline void tutti_transfer_deliver(struct tutti_transfer *transfer, const char *piece, size_t bytes) {
     if (transfer->data) {
-        tutti_copy(transfer->data + transfer->done, piece, bytes, transfer->uncached);
+        tutti_copy_with_workers(transfer->workers, transfer->data + transfer->done, piece, bytes, transfer->uncached);
         transfer->done += bytes;
     } else {
         transfer->view = piece;
@@ -75,6 +86,9 @@ enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
 struct tutti_transport {
     /* Does a bounded amount of work, and never waits. */
     enum tutti_progress (*advance)(struct tutti_transport *transport, struct tutti_transfer *transfer);
+    /* Adds what will wake the thread when a transfer that has just been idle can go on. */
+    void (*list_wakers)(struct tutti_transport *transport, const struct tutti_transfer *transfer,
+                        struct tutti_wakers *wakers);
     /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. It is
      * null for the net transport, which its engine closes. */
     void (*close)(struct tutti_transport *transport);

@@ -8,6 +8,13 @@ enum { POLLS_PER_CLOCK_READ = 32, SLEEP_SHARE = 32, POLLS_PER_SLEEP = 8 };
 #define SPIN_TIME (50 * TUTTI_MICROSECOND)
 #define YIELD_TIME (4 * TUTTI_MILLISECOND)
 #define LONGEST_SLEEP TUTTI_MILLISECOND
+/* What peers cannot signal, such as a failure, is noticed within this time. */
+#define LONGEST_SLEEP_WITH_WAKERS (10 * TUTTI_MILLISECOND)
+/* A CPU that idles for longer than a nap goes into a deep state, or back to the hypervisor, and then takes 30 to 90 us
+ * to wake instead of 10. Naps take about 3% of the CPU, and end when that delay no longer matters. */
+#define NAP (100 * TUTTI_MICROSECOND)
+#define NAPPING_TIME (10 * TUTTI_SECOND)
+#define POLLING_AFTER_RAISING (10 * TUTTI_MICROSECOND) /* see sleep.h */
 
 int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool oversubscribed) {
     if (!oversubscribed && ++backoff->polls < POLLS_PER_CLOCK_READ) {
@@ -24,5 +31,19 @@ int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool oversubscribed) {
         sched_yield();
     else if (++backoff->sleepy_polls % POLLS_PER_SLEEP == 0) /* some plugins need many polls to get anywhere */
         tutti_sleep(waited / SLEEP_SHARE < LONGEST_SLEEP ? waited / SLEEP_SHARE : LONGEST_SLEEP);
+    return waited;
+}
+
+int64_t tutti_backoff_sleep(struct tutti_backoff *backoff, bool oversubscribed, struct tutti_wakers *wakers) {
+    tutti_wakers_finish(wakers);
+    const int64_t now = tutti_now(), waited = now - backoff->since;
+    if (wakers->must_poll)
+        backoff->polls_until = now + POLLING_AFTER_RAISING;
+    if (now < backoff->polls_until || (wakers->needs_many_polls && ++backoff->sleepy_polls % POLLS_PER_SLEEP))
+        return waited;
+    const int64_t longest = !oversubscribed && waited < NAPPING_TIME ? NAP
+                            : wakers->is_incomplete                  ? LONGEST_SLEEP
+                                                                     : LONGEST_SLEEP_WITH_WAKERS;
+    tutti_sleep_until_woken(wakers, tutti_earlier(waited / SLEEP_SHARE, longest));
     return waited;
 }

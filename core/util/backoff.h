@@ -1,10 +1,9 @@
-/* Backoff for polling loops: a thread that makes no progress spins, then yields, then sleeps. Each sleep is a small
- * share of the time waited so far, so waking late costs little, and no other thread has to wake the sleeper. */
+/* Backoff for polling loops: a thread that makes no progress spins, then yields, then sleeps. A thread that knows
+ * its wakers is woken by them. Any other sleeps for a small share of the time that it has waited. */
 #ifndef TUTTI_UTIL_BACKOFF_H
 #define TUTTI_UTIL_BACKOFF_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "core/util/sleep.h"
 
 /* Tells the CPU that the thread is spinning. Call it between two polls. */
 static inline void tutti_relax(void) {
@@ -18,7 +17,7 @@ static inline void tutti_relax(void) {
 /* The polling thread owns this state, and zeroes it at the start and after any progress. */
 struct tutti_backoff {
     unsigned polls, sleepy_polls;
-    int64_t since;
+    int64_t since, polls_until;
     /* The number of ranks that share a CPU, if it is known. Such ranks yield for longer before they sleep, since the
      * timers of many sleepers would take the CPU from the few ranks that have work. */
     int sharers;
@@ -27,5 +26,12 @@ struct tutti_backoff {
 /* Call it after each poll that made no progress. An oversubscribed thread does not spin. Returns roughly how long the
  * wait has lasted, in nanoseconds, or 0 for the first few polls. */
 int64_t tutti_backoff_wait(struct tutti_backoff *backoff, bool oversubscribed);
+
+/* Once this is true, the second function may take tutti_backoff_wait's place. */
+static inline bool tutti_backoff_is_sleepy(const struct tutti_backoff *backoff) {
+    return backoff->sleepy_polls;
+}
+
+int64_t tutti_backoff_sleep(struct tutti_backoff *backoff, bool oversubscribed, struct tutti_wakers *wakers);
 
 #endif

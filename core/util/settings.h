@@ -33,6 +33,7 @@ struct tutti_settings {
     int fp8; /* enum tutti_fp8_encoding */
     int gpu; /* enum tutti_gpu_choice */
     int max_ctas, graph_mixing, graph_register, pull_from, pull_exchange_from, uncached_from, socket_reno_us;
+    int cpu_threads, socket_streams;
     int cpu_kernels; /* an index into tutti_cpu_kernel_choices */
     struct tutti_link_settings shm_link, net_link;
     uint16_t algorithms[TUTTI_COLLECTIVE_COUNT]; /* for each collective, a bit per allowed algorithm */

@@ -1,6 +1,8 @@
 /* Every setting that the library and its plugins read. */
 #include "core/util/settings.h"
 
+#include "core/util/workers.h"
+
 static const char *const debug_levels[] = {"NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE", NULL};
 /* ERROR is a level in RCCL. Tutti prints its errors as warnings. */
 static const char *const debug_synonyms[] = {"ERROR", "WARN", "WARNING", "WARN", NULL};
@@ -100,6 +102,10 @@ const struct tutti_setting tutti_setting_table[] = {
      "A socket changes its congestion control from BBR to Reno if its round trip takes less than this many "
      "microseconds.",
      NUMBER(socket_reno_us, 0, INT_MAX)},
+    {"TUTTI_SOCKET_STREAMS", NULL,
+     "The TCP connections over which a rank receives a peer's large transfers. If this is not set, a job of up to 16 "
+     "ranks uses 4 between hosts, one of up to 64 uses 2, and a larger one uses 1.",
+     NUMBER(socket_streams, 1, 8)},
     {"NCCL_COMM_ID", NULL,
      "The address at which rank 0 listens for the rendezvous, so that no unique id has to be passed to the ranks.",
      TEXT(comm_id, "HOST:PORT or [IPV6]:PORT")},
@@ -122,7 +128,7 @@ const struct tutti_setting tutti_setting_table[] = {
      "The smallest transfer, in bytes, that a receiver may pull (CMA) from a sender that has several receivers or "
      "shares its CPU. With 0 the receiver pulls even where staging is faster.",
      NUMBER(pull_from, 0, INT_MAX)},
-    {"TUTTI_PULL_EXCHANGE_FROM", "524288",
+    {"TUTTI_PULL_EXCHANGE_FROM", "131072",
      "The smallest transfer, in bytes, that a receiver may pull (CMA) from a sender that has one receiver and is also "
      "receiving. With 0 the receiver pulls even where staging is faster.",
      NUMBER(pull_exchange_from, 0, INT_MAX)},
@@ -187,6 +193,10 @@ const struct tutti_setting tutti_setting_table[] = {
      CHOICE(fp8, fp8_encodings)},
     {"TUTTI_CPU_KERNELS", "auto", "The set of CPU reduce kernels to use. All sets give bit-identical results.",
      CHOICE(cpu_kernels, tutti_cpu_kernel_choices)},
+    {"TUTTI_CPU_THREADS", NULL,
+     "The threads, with the caller's, among which a rank shares a large reduction or copy of host buffers. If this is "
+     "not set, a rank uses up to 4 of the CPUs that are its own.",
+     NUMBER(cpu_threads, 1, TUTTI_MOST_THREADS)},
     {"NCCL_COMM_BLOCKING", NULL, "Overrides the blocking field of ncclConfig_t.", SWITCH(blocking)},
     {"TUTTI_TIMEOUT", "1800",
      "The seconds that init or a call may wait with no progress before it fails with ncclTimeout. 0 means no limit. "

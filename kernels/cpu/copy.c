@@ -6,15 +6,27 @@
 #if defined(__x86_64__)
 #include <emmintrin.h>
 
+enum { LINE = 64, BLOCK = 4 * LINE };
+
+/* All loads come first. A load that follows a non-temporal store with the same low address bits waits for that store,
+ * which makes a copy four times as slow when the target is just ahead of the source in its page. */
+static inline void stream(char *to, const char *from, size_t size) {
+    __m128i held[BLOCK / sizeof(__m128i)];
+#pragma GCC unroll 16
+    for (size_t i = 0; i < size / sizeof *held; i++)
+        held[i] = _mm_loadu_si128((const __m128i *)from + i);
+#pragma GCC unroll 16
+    for (size_t i = 0; i < size / sizeof *held; i++)
+        _mm_stream_si128((__m128i *)to + i, held[i]);
+}
+
 void tutti_copy_past_caches(char *to, const char *from, size_t size) {
-    enum { LINE = 64, PER_LINE = LINE / sizeof(__m128i) };
     size_t head = -(uintptr_t)to % LINE, done = head < size ? head : size;
     memcpy(to, from, done);
-    for (; size - done >= LINE; done += LINE) {
-#pragma GCC unroll 4
-        for (int i = 0; i < PER_LINE; i++)
-            _mm_stream_si128((__m128i *)(to + done) + i, _mm_loadu_si128((const __m128i *)(from + done) + i));
-    }
+    for (; size - done >= BLOCK; done += BLOCK)
+        stream(to + done, from + done, BLOCK);
+    for (; size - done >= LINE; done += LINE)
+        stream(to + done, from + done, LINE);
     _mm_sfence();
     memcpy(to + done, from + done, size - done);
 }

@@ -242,6 +242,10 @@ int64_t tutti_tcp_room(int fd) {
     return room > -unsent ? room : -unsent;
 }
 
+void tutti_tcp_poll_for_empty(int fd, bool enabled) {
+    set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, enabled);
+}
+
 bool tutti_tcp_is_delivering(int fd) {
     return describe(fd).tcpi_state == TCP_FIN_WAIT1;
 }

@@ -76,6 +76,8 @@ void tutti_tcp_acknowledge(int fd);
 /* Returns how many more bytes the peer's kernel will take even if its program reads nothing. The result is negative if
  * some bytes that were written are waiting for that program. */
 int64_t tutti_tcp_room(int fd);
+/* While this is enabled, the socket is writable only if it has sent all that it was given. */
+void tutti_tcp_poll_for_empty(int fd, bool enabled);
 /* Returns how many of the bytes that were written the peer's kernel has yet to acknowledge, or INT_MAX if unknown. */
 int tutti_tcp_unacknowledged(int fd);
 /* Replaces BBR, which is slow at very short round trips, with Reno. Returns false if it changed nothing. */

@@ -23,6 +23,17 @@ EXPORTED const int tuttiNetCloseEndsRequests = 1;
 /* Tutti prefers a vendor's plugin of the same file name to one that has this. */
 EXPORTED const int tuttiNetIsOwnPlugin = 1;
 
+#ifdef TUTTI_PLUGIN_socket
+#include "plugins/net-socket/socket.h"
+
+/* Lets Tutti sleep until a request's socket is ready. */
+EXPORTED __typeof__(tutti_net_find_socket) tuttiNetFindSocket;
+
+bool tuttiNetFindSocket(void *request, struct pollfd *socket) {
+    return tutti_net_find_socket(request, socket);
+}
+#endif
+
 /* Before version 11 there is no context and no finalize. So there is one for each traffic class, made when that is
  * first asked for, and kept. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

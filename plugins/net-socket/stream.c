@@ -5,6 +5,7 @@
 
 #include "plugins/common/descriptor.h"
 #include "plugins/common/host.h"
+#include "plugins/net-socket/socket.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -55,6 +56,7 @@ struct stream {
     /* These count the bytes of sends: posted, given to the kernel, and safe, which is what completes a send. */
     size_t queued, written, safe;
     bool is_confirmed, follows_large;
+    bool polls_for_empty; /* until the next send */
     int draining_fd; /* a confirmed sender's first socket after it has moved, until that is acknowledged; or -1 */
     int unacknowledged, idle_polls, distance_checks;
     size_t ahead_start, ahead_end;
@@ -296,6 +298,8 @@ ncclResult_t tutti_socket_stream_send(void *comm, void *data, size_t size, int t
                                  TUTTI_STREAM_MAX_MESSAGE);
     if (stream->failure)
         return stream->failure;
+    if (stream->polls_for_empty)
+        tutti_tcp_poll_for_empty(stream->end.fd, stream->polls_for_empty = false);
     struct request *posted = post(stream, data, size);
     if (posted) {
         posted->size = (uint32_t)size;
@@ -364,4 +368,17 @@ ncclResult_t tutti_socket_stream_test(void *handle, int *done, int *size) {
         *size = (int)request->size;
     request->stream = NULL;
     return ncclSuccess;
+}
+
+/* No poll shows an acknowledgement. One can show that the kernel holds nothing back any more. */
+bool tutti_net_find_socket(void *handle, struct pollfd *socket) {
+    const struct request *request = handle;
+    struct stream *stream = request->stream;
+    const bool awaits_room = request->done && stream->finished == stream->posted;
+    if (request->done && stream->is_confirmed)
+        return false;
+    if (awaits_room && !stream->polls_for_empty)
+        tutti_tcp_poll_for_empty(stream->end.fd, stream->polls_for_empty = true);
+    *socket = (struct pollfd){stream->end.fd, stream->end.sends ? POLLOUT : POLLIN, 0};
+    return true;
 }

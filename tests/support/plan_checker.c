@@ -87,11 +87,26 @@ static bool awaits_its_turn(const struct player *player, const struct tutti_step
     return false;
 }
 
+/* A fan-out's next element is written only when all its readers have taken the last. */
+static bool awaits_other_reader(const struct simulation *sim, const struct player *player,
+                                const struct tutti_step *step, const struct progress *at) {
+    const struct tutti_round *round = &player->member->plan.rounds[player->at.round];
+    for (int i = 0; i < round->step_count && step->fans_out && !is_buffered(sim, player, step->peer); i++) {
+        const struct tutti_step *other = &player->member->plan.steps[round->first_step + i];
+        if (other->fans_out && !is_buffered(sim, player, other->peer) &&
+            player->steps[i].done < at->done + !is_empty(connection_between(sim, player->rank, other->peer)))
+            return true;
+    }
+    return false;
+}
+
 static const char *advance_send(struct simulation *sim, const struct player *player, const struct tutti_step *step,
                                 struct progress *at) {
     struct connection *connection = connection_between(sim, player->rank, step->peer);
     const struct symbol symbol = *cell_at(player, &step->range, at);
     if (is_buffered(sim, player, step->peer) ? connection->slices == TUTTI_BUFFERED_SLICES : !is_empty(connection))
+        return NULL;
+    if (awaits_other_reader(sim, player, step, at))
         return NULL;
     if (is_empty(connection))
         connection->first = connection->end = 0;

@@ -22,7 +22,7 @@
 
 #define USAGE "usage: loop TEAM_FILE malloc|library|queued full|brief PATIENCE_SECONDS KIND BYTES [KIND BYTES ...]"
 
-enum { TOUCH_FROM_BYTES = 4096, FIRST_CELL_ARGUMENT = 5, LATE_CALLS = 11, WORKING_SET_BYTES = 4 << 20 };
+enum { TOUCH_FROM_BYTES = 4096, FIRST_CELL_ARGUMENT = 5, LATE_WARM_UPS = 100, LATE_CALLS = 11, WORKING_SET_BYTES = 4 << 20 };
 
 /* A cache line's round trip takes about 100 ns within a shared cache, and 400 ns or more between two. */
 #define FAR_FROM_SECONDS 220e-9
@@ -244,10 +244,10 @@ static double time_after_waits(const struct cell *cell) {
     double seconds[LATE_CALLS];
     struct call small = cell->call;
     small.count = small.count < 2 ? small.count : 2;
-    for (int i = -1; i < LATE_CALLS; i++) {
+    for (int i = -LATE_WARM_UPS; i < LATE_CALLS; i++) {
         write_input(cell);
         team_align();
-        if (rank == ranks - 1)
+        if (rank == ranks - 1 && i >= 0)
             be_late(cell);
         double start = team_now();
         library_call(&cell->call);

@@ -178,6 +178,13 @@ bool tutti_engine_sweep(struct tutti_engine *engine) {
     return moved;
 }
 
+void tutti_engine_list_wakers(struct tutti_engine *engine, struct tutti_wakers *wakers) {
+    pthread_mutex_lock(&engine->lock);
+    TUTTI_FOR_EACH (stream, &engine->busy, node)
+        tutti_stream_list_wakers(stream, wakers);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline) {
     if (entered == engine) /* a signal handler has called exit in the middle of a call */
         return true;

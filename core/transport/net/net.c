@@ -155,6 +155,18 @@ static enum tutti_progress advance(struct tutti_transport *transport, struct tut
     return progress;
 }
 
+/* A sender's streams are on the engine's list of busy ones. */
+static void list_wakers(struct tutti_transport *transport, const struct tutti_transfer *transfer,
+                        struct tutti_wakers *wakers) {
+    struct tutti_net *net = (struct tutti_net *)transport;
+    pthread_mutex_lock(&net->engine->lock);
+    if (transfer->conn->sends)
+        wakers->is_incomplete |= !net->streams[is_bulk(net, transfer)].is_busy;
+    else if (net->awaited)
+        tutti_stream_list_wakers(net->awaited, wakers);
+    pthread_mutex_unlock(&net->engine->lock);
+}
+
 /* ---- What the back ends ask for ---- */
 
 struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine, uint32_t conn_index) {
@@ -245,7 +257,7 @@ struct tutti_net *tutti_net_get(struct tutti_connection *conn) {
         free(net);
         return NULL;
     }
-    net->transport.advance = advance;
+    net->transport = (struct tutti_transport){.advance = advance, .list_wakers = list_wakers};
     net->engine = engine;
     net->streams[false].conn = net->streams[true].conn = conn;
     net->streams[true].is_bulk = true;

@@ -38,6 +38,8 @@ static inline bool tutti_engine_has_work(const struct tutti_engine *engine) {
     return atomic_load_explicit((const atomic_bool *)engine, memory_order_relaxed);
 }
 
+/* Adds what will wake the thread when a busy stream can go on. */
+void tutti_engine_list_wakers(struct tutti_engine *engine, struct tutti_wakers *wakers);
 /* Any thread may wait with this until all buffered sends have arrived. Returns false if one is lost, or at the
  * deadline. */
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline);

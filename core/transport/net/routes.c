@@ -80,6 +80,19 @@ static uint32_t narrow(uint32_t rails, uint32_t wanted) {
     return rails & wanted ? rails & wanted : rails;
 }
 
+/* A cloud caps each TCP flow. A large job has many flows anyway, and no descriptors to spare. */
+static uint32_t count_streams(const struct tutti_connection *conn) {
+    const struct tutti_peers *peers = conn->peer->peers;
+    const struct tutti_oob *oob = peers->oob;
+    if (!tutti_network_is_sockets(peers->network))
+        return 1;
+    if (peers->settings->socket_streams > 0)
+        return (uint32_t)peers->settings->socket_streams;
+    if (oob->peer_infos[oob->rank].domain == oob->peer_infos[conn->peer->rank].domain)
+        return 1;
+    return oob->nranks <= 16 ? 4 : oob->nranks <= 64 ? 2 : 1;
+}
+
 void tutti_routes_choose(const struct tutti_connection *conn, struct tutti_note *offer) {
     const struct tutti_peers *peers = conn->peer->peers;
     const struct tutti_nic_info *theirs = &peers->oob->peer_infos[conn->peer->rank].nics;
@@ -103,6 +116,8 @@ void tutti_routes_choose(const struct tutti_connection *conn, struct tutti_note 
                   conn->peer->rank, peers->network->name, offer->lane_count);
     if (!offer->is_bulk && (!offer->attempt || offer->is_probe))
         offer->lane_count = 1;
+    else if (offer->is_bulk) /* each device gets equally many */
+        offer->lane_count *= (uint32_t)tutti_max(count_streams(conn) / offer->lane_count, 1);
     /* A rank that has several devices starts with another one for each host. */
     for (uint32_t i = 0; i < offer->lane_count; i++) {
         int turn = host_of[peers->oob->rank] + host_of[conn->peer->rank] + (int)i;

@@ -128,6 +128,24 @@ bool tutti_stream_drive(struct tutti_stream *stream) {
     return moved;
 }
 
+/* A failover, and a plugin's need for more receives, are announced by notes, which wake nobody. */
+void tutti_stream_list_wakers(struct tutti_stream *stream, struct tutti_wakers *wakers) {
+    const struct tutti_plugin *plugin = plugin_of(stream);
+    const uint64_t end = tutti_min(stream->posted, stream->completed + stream->lane_count);
+    const bool can_tell =
+        plugin->find_socket && end > stream->completed && !stream->error && !stream->awaits_resume && !stream->next;
+    wakers->is_incomplete |= !can_tell;
+    wakers->needs_many_polls |= !plugin->find_socket;
+    for (uint64_t number = stream->completed; number < end && can_tell; number++) {
+        const struct tutti_message *message = tutti_stream_message(stream, number);
+        struct pollfd socket;
+        if (message->state == TUTTI_UNDER_WAY && plugin->find_socket(message->request, &socket))
+            tutti_wakers_add_socket(wakers, socket);
+        else
+            wakers->is_incomplete |= message->state != TUTTI_ARRIVED;
+    }
+}
+
 bool tutti_stream_may_still_write(struct tutti_stream *stream, uint32_t rails) {
     uint32_t pending = 0, given_up = 0;
     for (uint64_t number = stream->completed; number < stream->queued && stream->lane_count; number++) {

@@ -71,6 +71,8 @@ static inline bool tutti_stream_post(struct tutti_stream *stream) {
 }
 
 bool tutti_stream_drive(struct tutti_stream *stream);
+/* Adds the sockets of the requests that tutti_stream_drive tests. */
+void tutti_stream_list_wakers(struct tutti_stream *stream, struct tutti_wakers *wakers);
 void tutti_stream_retire(struct tutti_stream *stream);
 /* Registers the memory with all lanes. The cause of a failure is the plugin's last warning. */
 ncclResult_t tutti_stream_register(struct tutti_stream *stream, struct tutti_net_memory *memory);

@@ -40,10 +40,16 @@ static void explain_missing_table(void *library, struct tutti_plugin_file *file)
 }
 
 /* The symbol counts only if the plugin itself defines it, and not a library that the plugin depends on. */
+static void *find_own_symbol(void *library, const void *table, const char *symbol) {
+    void *found = dlsym(library, symbol);
+    Dl_info definer, plugin;
+    return found && dladdr(found, &definer) && dladdr(table, &plugin) && definer.dli_fbase == plugin.dli_fbase ? found
+                                                                                                               : NULL;
+}
+
 static bool declares(void *library, const void *table, const char *symbol) {
-    const int *flag = dlsym(library, symbol);
-    Dl_info declarer, plugin;
-    return flag && *flag && dladdr(flag, &declarer) && dladdr(table, &plugin) && declarer.dli_fbase == plugin.dli_fbase;
+    const int *flag = find_own_symbol(library, table, symbol);
+    return flag && *flag;
 }
 
 static void take_table(void *library, struct tutti_plugin_file *file) {
@@ -53,6 +59,7 @@ static void take_table(void *library, struct tutti_plugin_file *file) {
     while (plugin.version >= TUTTI_OLDEST_ABI && !(plugin.table = find_table(library, plugin.version)))
         plugin.version--;
     plugin.close_ends_requests = declares(library, plugin.table, "tuttiNetCloseEndsRequests");
+    *(void **)&plugin.find_socket = find_own_symbol(library, plugin.table, "tuttiNetFindSocket");
     file->is_own = declares(library, plugin.table, "tuttiNetIsOwnPlugin");
     const char *missing = plugin.table ? tutti_plugin_adapt(&plugin, false) : NULL;
     if (!plugin.table)

@@ -7,6 +7,7 @@
 
 #include "plugins/common/older_abis.h"
 
+#include <poll.h>
 #include <stdbool.h>
 
 enum { TUTTI_MAX_GROUPED_RECEIVES = 32 };
@@ -15,6 +16,8 @@ struct tutti_plugin {
     int version;
     const void *table;        /* the plugin's own ncclNet_vN_t; null if it did not load */
     bool close_ends_requests; /* it promises to leave a request's buffer alone once the comm is closed */
+    /* May be null. It gives the poll that shows when a request can go on, or returns false if none would. */
+    bool (*find_socket)(void *request, struct pollfd *socket);
     void *context;
     ncclNetCommConfig_v12_t config;
 

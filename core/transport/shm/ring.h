@@ -1,26 +1,35 @@
 /* The layout of the single-producer, single-consumer ring that the two ends of a shm connection share.
  *
- * The sender publishes frames in cells, and the receiver releases them in order. A frame's data travels by one of three
- * protocols. Staged (eager) data is copied into the ring's stage, or into the cell if it fits. With CMA, the receiver
- * pulls the data with process_vm_readv. Mapped data is read in place. The receiver may refuse the last two.
+ * The sender publishes frames in cells, and the receiver releases them in order. Staged (eager) data is copied into the
+ * ring's stage, or into the cell if it fits. Fanned data is copied once for several receivers (fan_out.h). With CMA,
+ * the receiver pulls the data with process_vm_readv. Mapped data is read in place. The receiver may refuse the last two.
  *
  * Only the receiver writes to its buffer. A sender that did could be stopped just before a store, and make it long
  * after the receiver's call had failed and returned. */
 #ifndef TUTTI_TRANSPORT_SHM_RING_H
 #define TUTTI_TRANSPORT_SHM_RING_H
 
-#include "core/transport/shm/costs.h"
+#include "core/transport/shm/choice.h"
 #include "core/transport/signature.h"
 
 #include <stdalign.h>
+#include <stdatomic.h>
 
-enum tutti_frame_kind { TUTTI_FRAME_INLINE, TUTTI_FRAME_STAGED, TUTTI_FRAME_CMA, TUTTI_FRAME_MAPPED };
+enum tutti_frame_kind {
+    TUTTI_FRAME_INLINE,
+    TUTTI_FRAME_STAGED,
+    TUTTI_FRAME_FANNED,
+    TUTTI_FRAME_CMA,
+    TUTTI_FRAME_MAPPED
+};
 
 enum {
     TUTTI_CELL_BYTES = 128, /* CPUs fetch lines in pairs, so this also keeps the two ends' counters apart */
-    TUTTI_CELL_COUNT = 64,
+    TUTTI_MOST_CELLS = 64,
     TUTTI_INLINE_BYTES = 96,
+    TUTTI_SHORT_BYTES = 2048, /* a transfer of up to this size is one frame */
     TUTTI_STAGE_ALIGNMENT = 64,
+    TUTTI_FAN_STAGE_BYTES = 512 * 1024,
 };
 
 /* A place says where data is in a block that the receiver maps. */
@@ -32,16 +41,17 @@ struct tutti_block_place {
 struct tutti_cell {
     /* The stamp is the frame's number, from 1. Its release store publishes the cell and the data. */
     alignas(TUTTI_CELL_BYTES) _Atomic uint32_t stamp;
-    uint16_t kind, inline_size;
+    uint8_t kind;
+    uint8_t timed_for; /* one more than the index of the choice whose trial this frame is in, or 0 */
+    uint16_t inline_size;
     struct tutti_envelope envelope;
     union {
         char bytes[TUTTI_INLINE_BYTES];
         struct {
             uint64_t size;
-            uint64_t position; /* in all that was ever staged */
+            uint64_t position; /* in all that was ever staged, or fanned out */
             char *address;     /* in the sender */
             struct tutti_block_place place;
-            uint8_t is_timed;
         };
     };
 };
@@ -51,19 +61,26 @@ struct tutti_ring {
     /* The sender writes these. Each CMA read also fetches the cookie, to prove that the pid is still the sender's. */
     alignas(TUTTI_CELL_BYTES) uint64_t cookie;
     void *cookie_address;
+    uint32_t cell_count;        /* in use: a power of two */
+    uint32_t fans_out;          /* the sender has passed its fan-out stage too */
     _Atomic uint32_t withdrawn; /* what was pulled or read in place may have changed meanwhile */
     _Atomic int32_t cpu;        /* where the sender last said that it ran */
 
+    /* Each end sleeps on its word (util/sleep.h). */
+    alignas(TUTTI_CELL_BYTES) _Atomic uint32_t receiver_sleeps;
+    _Atomic uint32_t sender_sleeps;
+
     /* The receiver writes these. The release store of released_frames publishes the rest. */
     alignas(TUTTI_CELL_BYTES) _Atomic uint64_t released_frames;
-    _Atomic uint64_t released_bytes;
+    _Atomic uint64_t released_bytes, released_fanned;
     _Atomic uint64_t refused_at; /* bytes of the transfer that had arrived */
-    _Atomic uint32_t refusals;   /* a bit per kind of frame, set for good */
     _Atomic uint64_t declined;   /* the number of the last mapped frame whose block alone was refused */
-    struct tutti_copy_cost pulling, unstaging;
+    _Atomic uint32_t refusals;   /* a bit per kind of frame, set for good */
+    _Atomic uint32_t timed_nanoseconds[TUTTI_CHOICES];
 
-    struct tutti_cell cells[TUTTI_CELL_COUNT];
-    char stage[]; /* a power of two of bytes */
+    /* Pages that are never touched take no memory, so a ring may use only some of its cells, and of its stage. */
+    struct tutti_cell cells[TUTTI_MOST_CELLS];
+    alignas(4096) char stage[]; /* a power of two of bytes */
 };
 
 static inline uint64_t tutti_stage_round_up(uint64_t bytes) {

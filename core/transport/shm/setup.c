@@ -13,6 +13,10 @@ static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) 
         .rank = peers->oob->rank,
         .peer = conn->peer->rank,
         .conn_index = (int)conn->conn_index,
+        .neighbours = tutti_host_size(peers->hosts, peers->hosts->host_of[peers->oob->rank]) - 1,
+        .is_collective = conn->conn_index == TUTTI_COLLECTIVE_CONN,
+        .common = &peers->shm,
+        .own_info = &peers->oob->peer_infos[peers->oob->rank],
         .may_pull = peers->settings->shm_pull && !peers->settings->p2p_disable,
         .may_map = peers->settings->shm_map && !peers->settings->p2p_disable,
         .settings = peers->settings,
@@ -22,12 +26,10 @@ static struct tutti_shm_ends describe_ends(const struct tutti_connection *conn) 
 }
 
 static bool offer(void *context, struct tutti_connection *conn, void *details) {
-    const struct tutti_peers *peers = conn->peer->peers;
     const struct tutti_shm_ends ends = describe_ends(conn);
-    if (tutti_connection_is_gpus(conn) ||
-        !tutti_peers_may_share_memory(&peers->oob->peer_infos[ends.rank], ends.peer_info))
+    if (tutti_connection_is_gpus(conn) || !tutti_peers_may_share_memory(ends.own_info, ends.peer_info))
         return false;
-    conn->prepared = tutti_shm_open_sender(ends, tutti_host_size(peers->hosts, peers->hosts->host_of[ends.rank]) - 1);
+    conn->prepared = tutti_shm_open_sender(ends);
     /* ECONNREFUSED means that the peer is on another host, or has gone. */
     if (!conn->prepared && errno != ECONNREFUSED)
         tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s", ends.rank,
