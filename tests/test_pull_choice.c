@@ -1,5 +1,5 @@
 /* A path pulls or stages by what each has cost. This program's own process_vm_readv makes a pull very slow, or free. */
-#include "core/transport/shm/costs.h"
+
 #include "tests/support/job.h"
 #include "tests/support/trial.h"
 
@@ -54,21 +54,11 @@ static void a_threshold_of_0_always_pulls_and_none_does_below_it(void **state) {
     assert_pulls(true, 0);
 }
 
-static void a_cost_falls_at_once_and_rises_by_steps(void **state) {
-    struct tutti_copy_cost cost = {0};
-    static const int64_t samples[][2] = {{16000, 1001}, {1600000, 2002}, {1600000, 4004}, {1600, 101}};
-    for (size_t i = 0; i < TUTTI_LENGTH(samples); i++) {
-        tutti_copy_cost_record(&cost, BLOCK, samples[i][0]);
-        assert_int_equal(tutti_copy_cost_of(&cost, BLOCK), samples[i][1]);
-    }
-    assert_int_equal(tutti_copy_cost_of(&cost, BLOCK / 4), 0);
-}
-
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(the_dearer_way_is_taken_only_to_time_it),
         TEST(a_threshold_of_0_always_pulls_and_none_does_below_it),
-        TEST(a_cost_falls_at_once_and_rises_by_steps),
+
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -103,17 +103,19 @@ ncclResult_t tutti_submit_collective(const char *function, struct tutti_operatio
 __attribute__((noinline)) static ncclResult_t submit_in_full(const char *function, const struct tutti_plain_call *call,
                                                              ncclComm_t comm, hipStream_t stream) {
     const struct tutti_call_form *form = &call->form;
-    struct tutti_operation operation = {.call = {form->count, form->collective, form->type, form->op, .root = form->root},
-                                        .input = call->input,
-                                        .output = call->output,
-                                        .head_start = call->head_start};
+    struct tutti_operation operation = {
+        .call = {form->count, form->collective, form->type, form->op, .root = form->root},
+        .input = call->input,
+        .output = call->output,
+        .head_start = call->head_start};
     return tutti_submit_collective(function, &operation, comm, stream, NULL);
 }
 
-static inline ncclResult_t submit_plain(const char *function, struct tutti_call_form form, const void *input, void *output,
-                                        ncclComm_t comm, hipStream_t stream) {
+static inline ncclResult_t submit_plain(const char *function, struct tutti_call_form form, const void *input,
+                                        void *output, ncclComm_t comm, hipStream_t stream) {
     struct tutti_plain_call call = {form, input, .output = output};
-    return !stream && tutti_submit_repetition(comm, &call) ? ncclSuccess : submit_in_full(function, &call, comm, stream);
+    return !stream && tutti_submit_repetition(comm, &call) ? ncclSuccess
+                                                           : submit_in_full(function, &call, comm, stream);
 }
 
 /* Makes the form of a call, in a function that has a parameter `datatype`. */
@@ -121,7 +123,8 @@ static inline ncclResult_t submit_plain(const char *function, struct tutti_call_
 
 ncclResult_t pncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                             ncclComm_t comm, hipStream_t stream) {
-    return submit_plain("ncclAllReduce", FORM(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), sendbuff, recvbuff, comm, stream);
+    return submit_plain("ncclAllReduce", FORM(TUTTI_ALL_REDUCE, .count = count, .op = (int)op), sendbuff, recvbuff,
+                        comm, stream);
 }
 TUTTI_EXPORT(ncclAllReduce);
 
@@ -135,13 +138,15 @@ TUTTI_EXPORT(ncclAllReduceWithBias);
 
 ncclResult_t pncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                          int root, ncclComm_t comm, hipStream_t stream) {
-    return submit_plain("ncclReduce", FORM(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root), sendbuff, recvbuff, comm, stream);
+    return submit_plain("ncclReduce", FORM(TUTTI_REDUCE, .count = count, .op = (int)op, .root = root), sendbuff,
+                        recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclReduce);
 
 ncclResult_t pncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype,
                                 ncclRedOp_t op, ncclComm_t comm, hipStream_t stream) {
-    return submit_plain("ncclReduceScatter", FORM(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op), sendbuff, recvbuff, comm, stream);
+    return submit_plain("ncclReduceScatter", FORM(TUTTI_REDUCE_SCATTER, .count = recvcount, .op = (int)op), sendbuff,
+                        recvbuff, comm, stream);
 }
 TUTTI_EXPORT(ncclReduceScatter);
 
@@ -153,7 +158,8 @@ TUTTI_EXPORT(ncclAllGather);
 
 ncclResult_t pncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                             ncclComm_t comm, hipStream_t stream) {
-    return submit_plain("ncclBroadcast", FORM(TUTTI_BROADCAST, .count = count, .root = root), sendbuff, recvbuff, comm, stream);
+    return submit_plain("ncclBroadcast", FORM(TUTTI_BROADCAST, .count = count, .root = root), sendbuff, recvbuff, comm,
+                        stream);
 }
 TUTTI_EXPORT(ncclBroadcast);
 
@@ -165,13 +171,15 @@ TUTTI_EXPORT(ncclBcast);
 
 ncclResult_t pncclGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype, int root,
                          ncclComm_t comm, hipStream_t stream) {
-    return submit_plain("ncclGather", FORM(TUTTI_GATHER, .count = sendcount, .root = root), sendbuff, recvbuff, comm, stream);
+    return submit_plain("ncclGather", FORM(TUTTI_GATHER, .count = sendcount, .root = root), sendbuff, recvbuff, comm,
+                        stream);
 }
 TUTTI_EXPORT(ncclGather);
 
 ncclResult_t pncclScatter(const void *sendbuff, void *recvbuff, size_t recvcount, ncclDataType_t datatype, int root,
                           ncclComm_t comm, hipStream_t stream) {
-    return submit_plain("ncclScatter", FORM(TUTTI_SCATTER, .count = recvcount, .root = root), sendbuff, recvbuff, comm, stream);
+    return submit_plain("ncclScatter", FORM(TUTTI_SCATTER, .count = recvcount, .root = root), sendbuff, recvbuff, comm,
+                        stream);
 }
 TUTTI_EXPORT(ncclScatter);
 

@@ -73,7 +73,8 @@ ncclResult_t tutti_comm_check_ready(ncclComm_t comm, const char *function);
 /* The same for a collective. If it is refused because of a deferred call, it still takes its sequence number. */
 ncclResult_t tutti_comm_check_collective(ncclComm_t comm, const char *function);
 
-/* Returns true only if tutti_comm_check_collective would succeed. It may return false where that is not plain to see. */
+/* Returns true only if tutti_comm_check_collective would succeed. It may return false where that is not plain to see.
+ */
 static inline bool tutti_comm_is_plainly_ready(ncclComm_t comm) {
     return comm && comm->magic == TUTTI_COMM_MAGIC && comm->fork_depth == tutti_fork_depth && !comm->death_reported &&
            !comm->deferral.is_running && !comm->deferral.needs_poll && !comm->pending && comm->control.joined &&

@@ -71,15 +71,16 @@ static ncclResult_t submit(struct tutti_group *group, tuttiRequest_t *request, t
         tutti_group_discard(group, result, tutti_last_error());
         return result;
     }
-    *made = (struct tuttiRequest){.queued = {.is_observed = request || callback, .may_be_helped = request && !callback, .on_end = announce},
-                                  .callback = callback,
-                                  .context = context,
-                                  .is_awaited = request,
-                                  .is_deferred = is_deferred,
-                                  .fork_depth = tutti_fork_depth,
-                                  .lock = PTHREAD_MUTEX_INITIALIZER,
-                                  .ended = PTHREAD_COND_INITIALIZER,
-                                  .result = ncclInProgress};
+    *made = (struct tuttiRequest){
+        .queued = {.is_observed = request || callback, .may_be_helped = request && !callback, .on_end = announce},
+        .callback = callback,
+        .context = context,
+        .is_awaited = request,
+        .is_deferred = is_deferred,
+        .fork_depth = tutti_fork_depth,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .ended = PTHREAD_COND_INITIALIZER,
+        .result = ncclInProgress};
     tutti_group_move(&made->group, group);
     TAILQ_INIT(&made->queued.batch.operations);
     TAILQ_CONCAT(&made->queued.batch.operations, &made->group.batch.operations, in_batch);

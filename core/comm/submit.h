@@ -10,8 +10,8 @@ ncclResult_t tutti_place_call(const char *function, ncclComm_t comm, struct tutt
 /* Runs an operation now, or adds it to the open group. `verdict` is the result of the argument checks. If it is an
  * error, the function returns it, and the open group will not run. */
 ncclResult_t tutti_submit(ncclComm_t comm, struct tutti_operation *operation, ncclResult_t verdict);
-/* Tries to run a call whose arguments have not been checked, as the repetition of an earlier one. If this returns false,
- * the call is to be submitted with the head start that it has been given. */
+/* Tries to run a call whose arguments have not been checked, as the repetition of an earlier one. If this returns
+ * false, the call is to be submitted with the head start that it has been given. */
 bool tutti_submit_repetition(ncclComm_t comm, struct tutti_plain_call *call);
 
 /* A call that needs a group runs between these two, and gets a group of its own unless one is open. The second takes

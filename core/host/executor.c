@@ -1,9 +1,9 @@
 #include "core/host/executor.h"
 
+#include "core/topo/cpus.h"
 #include "core/transport/connection.h"
 #include "core/transport/net/net.h"
 #include "core/transport/shm/fan_out.h"
-#include "core/topo/cpus.h"
 #include "plugins/common/array.h"
 
 enum { SCRATCH_ALIGNMENT = 64 };
@@ -30,7 +30,8 @@ static void hire_workers(struct tutti_executor *executor) {
     const struct tutti_oob *oob = executor->peers->oob;
     const int wanted = executor->peers->settings->cpu_threads;
     executor->has_counted_cpus = true;
-    executor->workers = tutti_workers_create(wanted > 0 ? wanted : tutti_cpus_to_use(oob->peer_infos, oob->nranks, oob->rank));
+    executor->workers =
+        tutti_workers_create(wanted > 0 ? wanted : tutti_cpus_to_use(oob->peer_infos, oob->nranks, oob->rank));
 }
 
 static char *locate(const struct tutti_executor *executor, const struct tutti_range *range,

@@ -21,7 +21,7 @@ struct tutti_executor {
     const struct tutti_cpu_kernels *kernels;
     struct tutti_workers *workers; /* null unless the rank has CPUs to spare, and has made a large call */
     bool has_counted_cpus;
-    struct tutti_shortcut *shortcuts; /* the fast path's; null until it is first tried */
+    struct tutti_shortcut *shortcuts;                              /* the fast path's; null until it is first tried */
     struct tutti_operation *last_collective, *(*last_messages)[2]; /* the scheduler's queues; the second is by rank */
     bool is_abandoned;
 

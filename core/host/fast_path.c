@@ -2,13 +2,14 @@
 #include "core/host/fast_path.h"
 
 #include "core/transport/connection.h"
+#include "core/transport/net/net.h"
 #include "core/transport/shm/fan_out.h"
 #include "core/transport/shm/receiver.h"
 #include "core/util/backoff.h"
 
 #include <sched.h>
 
-enum { MOST_POLLS = 256, OVERSUBSCRIBED_POLLS = 16, MOST_YIELDS = 2 };
+enum { MOST_POLLS = 256, MOST_NET_POLLS = 64, OVERSUBSCRIBED_POLLS = 16, MOST_YIELDS = 2 };
 
 enum outlook { NOTHING_TO_AWAIT, AWAITED_ELSEWHERE, AWAITED_ON_THIS_CPU };
 
@@ -61,6 +62,24 @@ static inline bool run_send(const struct tutti_leg *leg, const struct tutti_enve
     return true;
 }
 
+/* Returns false if the shortcut must stop at this leg. */
+static bool run_over_network(struct tutti_executor *executor, const struct tutti_leg *leg,
+                             const struct tutti_envelope *envelope, const char *data) {
+    struct tutti_engine *engine = executor->peers->engines[TUTTI_HOST_ENGINE];
+    if (leg->kind == TUTTI_LEG_SETTLE)
+        return !tutti_engine_has_work(engine) || !tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN);
+    if (leg->kind == TUTTI_LEG_NET_RECEIVE)
+        return (executor->inputs[leg->index] =
+                    tutti_net_await_short(leg->conn, &envelope->signature, leg->size,
+                                          executor->backend.context->oversubscribed ? 1 : MOST_NET_POLLS));
+    if (leg->kind == TUTTI_LEG_NET_RELEASE)
+        tutti_net_release_short(leg->conn);
+    else if (leg->conn->peer->has_left || !tutti_net_send_short(leg->conn, envelope, data, leg->size))
+        return false;
+    tutti_connection_count_transfer(leg->conn);
+    return true;
+}
+
 /* Returns the leg at which it has stopped. */
 static const struct tutti_leg *run(struct tutti_executor *executor, struct tutti_shortcut *shortcut,
                                    const struct tutti_plain_call *call, uint32_t sequence) {
@@ -110,6 +129,9 @@ static const struct tutti_leg *run(struct tutti_executor *executor, struct tutti
             break;
         case TUTTI_LEG_END:
             return leg;
+        default:
+            if (!run_over_network(executor, leg, &shortcut->envelope, data))
+                return leg;
         }
     }
 }
@@ -165,7 +187,8 @@ bool tutti_try_fast_path(struct tutti_operation *operation) {
         return false;
     if (!executor->shortcuts && !(executor->shortcuts = calloc(1 << TUTTI_SHORTCUT_BITS, sizeof *executor->shortcuts)))
         return false;
-    const struct tutti_plain_call plain = {tutti_operation_form(operation), operation->input, .output = operation->output};
+    const struct tutti_plain_call plain = {tutti_operation_form(operation), operation->input,
+                                           .output = operation->output};
     struct tutti_shortcut *shortcut = find_slot(executor, &plain.form);
     if (!(is_for(shortcut, executor, &plain.form) && shortcut->in_place == call->in_place) &&
         !tutti_shortcut_compile(shortcut, operation))

@@ -1,4 +1,4 @@
-/* The fast path bypasses the executor for small collectives: rounds of short messages, over shm connections that are
+/* The fast path bypasses the executor for small collectives: rounds of short messages, over connections that are
  * already open. It writes the same frames as the executor, so ranks need not agree on taking it.
  *
  * A call's plan is compiled once into a *shortcut*, in which every connection, offset and size has been looked up. */
@@ -9,7 +9,7 @@
 
 enum tutti_leg_kind {
     TUTTI_LEG_SEND,
-    TUTTI_LEG_FAN_OUT,      /* writes the data of the round's fanned sends */
+    TUTTI_LEG_FAN_OUT, /* writes the data of the round's fanned sends */
     TUTTI_LEG_FANNED_SEND,
     TUTTI_LEG_LOG,          /* follows the first round's sends, and so costs no time while data is in flight */
     TUTTI_LEG_LOOK,         /* at the rings of the round's sources, which are among the `size` legs that follow */
@@ -18,6 +18,10 @@ enum tutti_leg_kind {
     TUTTI_LEG_COPY,
     TUTTI_LEG_REDUCE,
     TUTTI_LEG_RELEASE,
+    TUTTI_LEG_NET_SEND,
+    TUTTI_LEG_NET_RECEIVE,
+    TUTTI_LEG_NET_RELEASE,
+    TUTTI_LEG_SETTLE, /* the executor takes over if the call must wait for its sends */
     TUTTI_LEG_END,
 };
 

@@ -15,7 +15,8 @@ static bool scales_inputs(enum tutti_fold fold) {
 }
 
 /* The kernels take one partial result. More are folded into one first, in pieces that stay in the cache. */
-__attribute__((noinline)) static void reduce_several_partials(const struct tutti_executor *executor, struct tutti_reduction job, int partials) {
+__attribute__((noinline)) static void reduce_several_partials(const struct tutti_executor *executor,
+                                                              struct tutti_reduction job, int partials) {
     uint64_t folded[PIECE_ELEMENTS];
     const void **inputs = executor->inputs;
     unsigned size_log2 = tutti_type_log2(job.type), partial_log2 = tutti_partial_log2(job.type);
@@ -49,8 +50,8 @@ static uint64_t as_scalar(float value) {
 
 /* Partial results that are as narrow as the elements differ from inputs only in being scaled already. So this is a
  * scaled sum in which their factor is 1. An average's factor keeps a narrow sum finite, and the end divides by it. */
-__attribute__((noinline)) static void reduce_with_narrow_partials(const struct tutti_executor *executor, struct tutti_reduction job,
-                                        int partials) {
+__attribute__((noinline)) static void reduce_with_narrow_partials(const struct tutti_executor *executor,
+                                                                  struct tutti_reduction job, int partials) {
     const bool is_average = job.fold == TUTTI_FOLD_AVERAGE, divides = is_average && !job.output_is_partial;
     const float scale = tutti_average_scale(job.ranks);
     float sums[PIECE_ELEMENTS];
@@ -118,7 +119,8 @@ struct tutti_step_reduction tutti_describe_reduction(const struct tutti_operatio
         .first_is_partial = partials > 0,
         .output_is_partial = step->range.partial,
     };
-    const bool are_like_inputs = tutti_partial_log2(call->type) == tutti_type_log2(call->type) && !scales_inputs(job.fold);
+    const bool are_like_inputs =
+        tutti_partial_log2(call->type) == tutti_type_log2(call->type) && !scales_inputs(job.fold);
     if (plan->widest_log2 < tutti_partial_log2(call->type) && (partials || job.output_is_partial))
         return (struct tutti_step_reduction){job, partials, TUTTI_NARROW_PARTIALS};
     return (struct tutti_step_reduction){job, partials,
@@ -135,8 +137,8 @@ void tutti_run_reduction(const struct tutti_executor *executor, struct tutti_ste
     else if (reduction->way == TUTTI_SEVERAL_PARTIALS)
         reduce_several_partials(executor, *job, reduction->partials);
     else if (executor->workers && job->count > PIECE_ELEMENTS && job->input_count <= MOST_SHARED_INPUTS)
-        tutti_workers_run(executor->workers, reduce_part, &(struct shared_reduction){executor->kernels, job}, job->count,
-                          (size_t)1 << tutti_type_log2(job->type));
+        tutti_workers_run(executor->workers, reduce_part, &(struct shared_reduction){executor->kernels, job},
+                          job->count, (size_t)1 << tutti_type_log2(job->type));
     else
         tutti_cpu_reduce(executor->kernels, job);
 }

@@ -1,5 +1,6 @@
 /* Compiles a small call's plan into a shortcut. */
 #include "core/host/fast_path.h"
+#include "core/transport/net/net.h"
 #include "core/transport/shm/sender.h"
 #include "plugins/common/array.h"
 
@@ -8,15 +9,22 @@ struct compiler {
     const struct tutti_operation *operation;
     const struct tutti_plan *plan;
     struct tutti_head_start reached;
-    bool has_failed;
+    bool uses_network, has_failed;
 };
 
-/* Returns the connection for collectives, which must be open and use shared memory. */
-static struct tutti_connection *find_connection(struct compiler *compiler, int rank, bool sends) {
+/* Gives the leg its connection, which must be open. Over the network it becomes the other kind of leg. */
+static struct tutti_leg connect_leg(struct compiler *compiler, struct tutti_leg leg, int rank,
+                                    enum tutti_leg_kind over_network) {
     struct tutti_peer *peer = tutti_executor_of(compiler->operation)->peers->by_rank[rank];
-    struct tutti_connection *conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][sends] : NULL;
-    compiler->has_failed |= !conn || !conn->transport || conn->via != TUTTI_VIA_SHM;
-    return conn;
+    leg.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][leg.kind == TUTTI_LEG_SEND] : NULL;
+    if (!leg.conn || !leg.conn->transport) {
+        compiler->has_failed = true;
+    } else if (leg.conn->via == TUTTI_VIA_NET) {
+        leg.kind = over_network;
+        compiler->uses_network = true;
+        compiler->has_failed |= !tutti_net_is_short(leg.conn, leg.size);
+    }
+    return leg;
 }
 
 static void add_leg(struct compiler *compiler, struct tutti_leg leg) {
@@ -42,8 +50,8 @@ static struct tutti_leg describe_range(const struct compiler *compiler, enum tut
 
 static void add_send(struct compiler *compiler, const struct tutti_step *step, bool *has_fanned_out) {
     struct tutti_leg leg = describe_range(compiler, TUTTI_LEG_SEND, &step->range, step->count);
-    leg.conn = find_connection(compiler, step->peer, true);
-    if (!compiler->has_failed && step->fans_out && leg.size > TUTTI_INLINE_BYTES &&
+    leg = connect_leg(compiler, leg, step->peer, TUTTI_LEG_NET_SEND);
+    if (!compiler->has_failed && leg.kind == TUTTI_LEG_SEND && step->fans_out && leg.size > TUTTI_INLINE_BYTES &&
         tutti_sender_of(leg.conn->transport)->fan) {
         leg.kind = TUTTI_LEG_FAN_OUT;
         if (!*has_fanned_out)
@@ -58,11 +66,11 @@ static void add_task(struct compiler *compiler, const struct tutti_step *step) {
     struct tutti_shortcut *shortcut = compiler->shortcut;
     const struct tutti_source *sources = &compiler->plan->sources[step->first_source];
     for (int i = 0; i < step->source_count; i++) {
-        struct tutti_leg leg =
-            sources[i].peer == TUTTI_LOCAL
-                ? describe_range(compiler, TUTTI_LEG_LOCAL_SOURCE, &sources[i].range, step->count)
-                : (struct tutti_leg){TUTTI_LEG_RECEIVE, .conn = find_connection(compiler, sources[i].peer, false),
-                                     .size = step->count << tutti_range_log2(compiler->plan, &sources[i].range)};
+        struct tutti_leg leg = {TUTTI_LEG_RECEIVE,
+                                .size = step->count << tutti_range_log2(compiler->plan, &sources[i].range)};
+        leg = sources[i].peer == TUTTI_LOCAL
+                  ? describe_range(compiler, TUTTI_LEG_LOCAL_SOURCE, &sources[i].range, step->count)
+                  : connect_leg(compiler, leg, sources[i].peer, TUTTI_LEG_NET_RECEIVE);
         leg.index = i;
         add_leg(compiler, leg);
     }
@@ -78,8 +86,8 @@ static void add_task(struct compiler *compiler, const struct tutti_step *step) {
         add_leg(compiler, leg);
     for (int i = 0; i < step->source_count; i++)
         if (sources[i].peer != TUTTI_LOCAL)
-            add_leg(compiler,
-                    (struct tutti_leg){TUTTI_LEG_RELEASE, .conn = find_connection(compiler, sources[i].peer, false)});
+            add_leg(compiler, connect_leg(compiler, (struct tutti_leg){.kind = TUTTI_LEG_RELEASE}, sources[i].peer,
+                                          TUTTI_LEG_NET_RELEASE));
 }
 
 /* All sends go first, since the other steps may overwrite their data. */
@@ -118,6 +126,9 @@ bool tutti_shortcut_compile(struct tutti_shortcut *shortcut, const struct tutti_
     shortcut->sizes[TUTTI_INPUT] = shortcut->sizes[TUTTI_OUTPUT] = 0;
     for (; compiler.reached.rounds < plan->round_count && !compiler.has_failed; compiler.reached.rounds++)
         add_round(&compiler, &plan->rounds[compiler.reached.rounds]);
+    compiler.reached.rounds--;
+    if (compiler.uses_network)
+        add_leg(&compiler, (struct tutti_leg){.kind = TUTTI_LEG_SETTLE});
     add_leg(&compiler, (struct tutti_leg){.kind = TUTTI_LEG_END});
     if (compiler.has_failed || !plan->round_count)
         return false;

@@ -8,8 +8,8 @@ static const struct tutti_link_figures between_gpus = {.round = 3, .message = 0.
 enum { GPU_LINKS = 7 };
 /* Talking to this many peers at once over a network halves the bandwidth. */
 enum { CONGESTING_PEERS = 32 };
-/* How much faster a rank reduces a source that it has than it moves one between ranks. */
-enum { REDUCING_SPEEDUP = 5 };
+/* How much faster a rank reduces a source that it has than it moves one between ranks, if that fits a core's cache. */
+enum { REDUCING_SPEEDUP = 5, CACHED_BYTES = 512 << 10 };
 /* How much slower rounds and messages over shared memory are when oversubscribed ranks find the CPU's caches cold. */
 enum { SLOWDOWN_BY_SWITCHES = 6 };
 /* Up to this many ranks, reductions are in rank order and round once, unless NCCL_ALGO allows none that does. */
@@ -81,7 +81,8 @@ static double price_repeated_reducing(const struct model *model) {
     double size = model->topology->nranks, bytes = model->bytes * (size - 1) * (size - 1) / size;
     if (model->call->collective != TUTTI_ALL_REDUCE || model->topology->on_gpu)
         return 0;
-    return price_copying(model, bytes * (1 << (tutti_partial_log2(type) - tutti_type_log2(type))) / REDUCING_SPEEDUP);
+    const double widened = bytes * (1 << (tutti_partial_log2(type) - tutti_type_log2(type)));
+    return price_copying(model, larger(widened / REDUCING_SPEEDUP, model->bytes > CACHED_BYTES ? bytes : 0));
 }
 
 /* Prices rounds in which a rank sends `bytes` to each of `size` - 1 others, of which `near` are on its host. */
@@ -246,7 +247,8 @@ static double price_call(const struct model *model, enum tutti_algorithm algorit
         return price_on_rails(model, algorithm);
     switch (size == 1 ? TUTTI_DIRECT : algorithm) {
     case TUTTI_DIRECT:
-        if (call->collective == TUTTI_BROADCAST && !topology->on_gpu && (!topology->networked || topology->hosts_are_caches))
+        if (call->collective == TUTTI_BROADCAST && !topology->on_gpu &&
+            (!topology->networked || topology->hosts_are_caches))
             return price_fanning_out(model);
         return price_fan_to_all(model, 1, model->bytes, rooted ? size : 1) + price_repeated_reducing(model);
     case TUTTI_TWO_SHOT:

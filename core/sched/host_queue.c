@@ -119,12 +119,13 @@ static bool is_brief(const struct tutti_batch *batch) {
            tutti_count_bytes(only) <= BRIEF_BYTES / tutti_max(peers, 1);
 }
 
-/* The submitter works until it would have to wait. */
+/* The submitter waits no longer than it would take to wake the thread, and to be woken by it. */
 static void begin_at_once(struct tutti_host_queue *queue, struct tutti_queued_batch *queued) {
     const struct tutti_scheduler *scheduler = &queue->scheduler;
+    const int64_t deadline = tutti_real_time() + 30 * TUTTI_MICROSECOND;
     do
         take_turn(queue);
-    while (TAILQ_EMPTY(&scheduler->ended) && !scheduler->backoff.since && !queue->has_incoming);
+    while (TAILQ_EMPTY(&scheduler->ended) && tutti_real_time() < deadline);
     stop_helping(queue, queued);
 }
 
@@ -137,8 +138,8 @@ ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_q
         if (result)
             tutti_context_release(queue->context);
     }
-    const bool helps = !result && queued->may_be_helped && !queue->pending && !queue->is_driving && !queue->has_helper &&
-                       is_brief(&queued->batch);
+    const bool helps = !result && queued->may_be_helped && !queue->pending && !queue->is_driving &&
+                       !queue->has_helper && is_brief(&queued->batch);
     if (!result) {
         tutti_batch_note_start(&queued->batch);
         TAILQ_INSERT_TAIL(&queue->incoming, &queued->batch, node);

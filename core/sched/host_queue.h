@@ -10,10 +10,11 @@
 
 struct tutti_queued_batch {
     struct tutti_batch batch;
-    bool is_observed; /* the program will be told its result */
+    bool is_observed;   /* the program will be told its result */
     bool may_be_helped; /* its on_end may run on the thread that submits or awaits it, and does not free it */
-    bool has_ended;   /* under the queue's lock */
-    /* Runs on the queue's thread, unless the batch is helped. Another thread may already have acquired the communicator. */
+    bool has_ended;     /* under the queue's lock */
+    /* Runs on the queue's thread, unless the batch is helped. Another thread may already have acquired the
+     * communicator. */
     void (*on_end)(struct tutti_queued_batch *queued);
 };
 
@@ -28,14 +29,15 @@ struct tutti_host_queue {
     struct tutti_alarm alarm;
     TAILQ_HEAD(, tutti_batch) incoming;
     atomic_bool has_helper, has_incoming; /* these and the next change under the lock, and are also read without it */
-    atomic_int pending;             /* batches */
-    atomic_bool has_unseen_failure; /* a batch that was not observed has failed */
+    atomic_int pending;                   /* batches */
+    atomic_bool has_unseen_failure;       /* a batch that was not observed has failed */
 };
 
 void tutti_host_queue_init(struct tutti_host_queue *queue, struct tutti_context *context);
 /* After an error the batch is not queued, and on_end is not called. */
 ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
-/* Drives the scheduler until a batch that may be helped has ended. It returns early if another thread is helping, or another batch ends.
+/* Drives the scheduler until a batch that may be helped has ended. It returns early if another thread is helping, or
+ * another batch ends.
  */
 void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
 /* Waits until nothing is pending. */

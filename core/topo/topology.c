@@ -65,7 +65,8 @@ static bool find_caches(struct tutti_topology *topology, const struct tutti_peer
         knows_nodes &= info->numa_node >= 0;
     }
     return topology->on_gpu || topology->networked || !(knows_caches || knows_nodes) ||
-           tutti_hosts_build_in_key_order(&topology->caches, topology->nranks, knows_caches ? cache_key : node_key, infos);
+           tutti_hosts_build_in_key_order(&topology->caches, topology->nranks, knows_caches ? cache_key : node_key,
+                                          infos);
 }
 
 void tutti_topology_group_by_cache(struct tutti_topology *topology) {

@@ -1,9 +1,9 @@
 /* Puts a waiting thread to sleep until a peer wakes it. A peer in shared memory does so through a futex word, and a
  * socket through poll.
  *
- * The sleeper raises its word, goes on polling for a moment, and sleeps if the word is still raised. The waker publishes
- * its work and then looks at the word. No fence lies between those two, since it would slow every small call. The moment
- * of polling is far longer than a CPU can hold a store back, and every sleep has a time limit besides. */
+ * The sleeper raises its word, goes on polling for a moment, and sleeps if the word is still raised. The waker
+ * publishes its work and then looks at the word. No fence lies between those two, since it would slow every small call.
+ * The moment of polling is far longer than a CPU can hold a store back, and every sleep has a time limit besides. */
 #ifndef TUTTI_UTIL_SLEEP_H
 #define TUTTI_UTIL_SLEEP_H
 

@@ -57,7 +57,7 @@ struct stream {
     size_t queued, written, safe;
     bool is_confirmed, follows_large;
     bool polls_for_empty; /* until the next send */
-    int draining_fd; /* a confirmed sender's first socket after it has moved, until that is acknowledged; or -1 */
+    int draining_fd;      /* a confirmed sender's first socket after it has moved, until that is acknowledged; or -1 */
     int unacknowledged, idle_polls, distance_checks;
     size_t ahead_start, ahead_end;
     char ahead[];

@@ -48,16 +48,21 @@ static size_t moved(ssize_t result) {
 /* A piece at a time in both directions, so that the kernel's copies of it stay in the caches. */
 void library_call(const struct call *call) {
     static float arrived[PIECE_BYTES / sizeof(float)];
+    const struct bare_exchange exchange = bare_describe(call, bare_rank);
     int end = ends[bare_rank];
     for (size_t first = 0; first < call->count; first += PIECE_BYTES / sizeof(float)) {
-        const float *input = (const float *)call->input + first;
-        size_t bytes = bare_min(PIECE_BYTES, (call->count - first) * sizeof(float)), sent = 0, received = 0;
-        while (sent < bytes || received < bytes) {
+        const size_t bytes = bare_min(PIECE_BYTES, (call->count - first) * sizeof(float));
+        size_t sent = exchange.sent ? 0 : bytes, received = exchange.target ? 0 : bytes;
+        float *landing = exchange.addend || !exchange.target ? arrived : exchange.target + first;
+        for (bool has_kept = false; sent < bytes || received < bytes; has_kept = true) {
             if (sent < bytes)
-                sent += moved(send(end, (const char *)input + sent, bytes - sent, MSG_DONTWAIT));
+                sent += moved(send(end, (const char *)(exchange.sent + first) + sent, bytes - sent, MSG_DONTWAIT));
+            if (!has_kept)
+                bare_keep(&exchange, first, bytes / sizeof(float));
             if (received < bytes)
-                received += moved(recv(end, (char *)arrived + received, bytes - received, MSG_DONTWAIT));
+                received += moved(recv(end, (char *)landing + received, bytes - received, MSG_DONTWAIT));
         }
-        bare_sum((float *)call->output + first, input, arrived, bytes / sizeof(float));
+        if (exchange.addend)
+            bare_take(&exchange, arrived, first, bytes / sizeof(float));
     }
 }

@@ -209,14 +209,14 @@ class Floor(Contestant):
     """Not a peer: what two ranks can do with no library."""
 
     name = "Floor"
-    collectives = ("allreduce",)
     counts_in_ratio = False
     setup_group = "bench"
 
     def build(self) -> None:
         for way in ("staged", "mapped", "socket"):
             # Like the libraries, it may sum with all that the CPU has.
-            compile_loop("cc", Path(f"{self.program}-{way}"), ["pair.c", "bare.c", f"bare_{way}.c"], "-march=native")
+            sources = ["pair.c", "bare.c", f"bare_{way}.c"]
+            compile_loop("cc", Path(f"{self.program}-{way}"), sources, "kernels/cpu/copy.c", "-march=native")
 
     def version(self) -> str:
         return "bare loops"

@@ -14,6 +14,7 @@ struct call {
     void *input, *output; /* the same buffer in a broadcast, since MPI has no other kind */
     size_t count;         /* as both APIs take it: of one block, where a buffer holds a block per rank */
     int root;
+    bool is_far; /* the CPUs share no cache. Only the floors are told. */
     /* Only Tutti's all-reduce is asked for these. */
     enum element element;
     int pieces;   /* unless 0, the buffer of floats is divided among this many calls */

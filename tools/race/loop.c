@@ -22,7 +22,13 @@
 
 #define USAGE "usage: loop TEAM_FILE malloc|library|queued full|brief PATIENCE_SECONDS KIND BYTES [KIND BYTES ...]"
 
-enum { TOUCH_FROM_BYTES = 4096, FIRST_CELL_ARGUMENT = 5, LATE_WARM_UPS = 100, LATE_CALLS = 11, WORKING_SET_BYTES = 4 << 20 };
+enum {
+    TOUCH_FROM_BYTES = 4096,
+    FIRST_CELL_ARGUMENT = 5,
+    LATE_WARM_UPS = 100,
+    LATE_CALLS = 11,
+    WORKING_SET_BYTES = 4 << 20
+};
 
 /* A cache line's round trip takes about 100 ns within a shared cache, and 400 ns or more between two. */
 #define FAR_FROM_SECONDS 220e-9
@@ -288,6 +294,7 @@ static enum distance judge(double trip_seconds) {
 
 /* A batch counts only if the CPUs are as far apart after it as they were before. */
 static void measure(struct cell *cell, enum distance distance) {
+    cell->call.is_far = distance == FAR;
     check_results(cell);
     const double before = team_round_trip();
     const double seconds = cell->kind->waits  ? cpu_time_per_second_of_waiting(cell)

@@ -14,6 +14,7 @@ SHOWN_PREFIXES = ("NCCL_", "TUTTI_", "OMPI_MCA_", "UCX_", "UCC_", "MPIR_CVAR_")
 RACE_LEGEND = (
     "The ratio is the fastest peer's time over Tutti's, so above 1 Tutti is faster.",
     "Intel MPI has a ratio of its own. The floor is a bare loop with no library around it. Neither counts as a peer.",
+    "The ratio at best is that of the floor or of Tutti, whichever is faster in the cell.",
     "Where a buffer holds a block per rank, blocks are rounded down to whole floats, but have at least one.",
 )
 SECRETS = ("TUTTI_JOB_KEY", "TUTTI_UNIQUE_ID")
@@ -69,6 +70,8 @@ def table(title: str, tutti: Times, peers: dict[str, Times], others: dict[str, T
     """The others are shown, and do not count in the ratio."""
     ratio_columns = {"Ratio": ratios(tutti, peers)}
     ratio_columns |= {f"Ratio to {name}": ratios(tutti, {name: others[name]}) for name in others if name != "Floor"}
+    at_best = {cell: min(time, tutti[cell]) for cell, time in others.get("Floor", {}).items()}
+    ratio_columns["Ratio at best"] = ratios(at_best, peers)
     ratio_columns = {name: column for name, column in ratio_columns.items() if column}
     columns = {"Tutti": tutti, **peers, **others}
     rows = [

@@ -82,33 +82,61 @@ ssize_t tutti_eager_write(struct tutti_net *net, const struct tutti_envelope *en
     return (ssize_t)bytes;
 }
 
-static const char *refuse(struct tutti_net *net, const char *problem) {
-    tutti_transport_fail(&net->transport, problem);
+static const struct record *next_record(struct tutti_net *net) {
+    return (const struct record *)(tutti_stream_message(net->streams, net->streams->retired)->data + net->offset);
+}
+
+/* Returns false if the oldest message is not from this job. */
+static bool open_message(struct tutti_net *net) {
+    char *data = tutti_stream_message(net->streams, net->streams->retired)->data;
+    if (net->offset)
+        return true;
+    if (!tutti_secrets_match((const struct tutti_secret *)data, secret_of(net)))
+        return false;
+    memset(data, 0, FIRST_RECORD); /* so that this message cannot pass for the next */
+    net->offset = FIRST_RECORD;
+    return true;
+}
+
+/* Returns what is wrong with the next record, which is to have `bytes` of a transfer of `size`; or null. */
+static const char *find_damage(struct tutti_net *net, size_t size, size_t bytes) {
+    const struct tutti_message *message = tutti_stream_message(net->streams, net->streams->retired);
+    const struct record *record = next_record(net);
+    const size_t end = net->offset + sizeof *record + record->bytes;
+    if (record->size != size || record->bytes != bytes || end > message->size ||
+        (record->next && (record->next != padded(end) || record->next + sizeof *record > message->size)))
+        return "the plugin delivered a damaged header";
+    if (!record->next && message->arrived_size != TUTTI_SIZE_UNKNOWN && (size_t)message->arrived_size != end)
+        return "the plugin delivered a message of another size than was sent";
     return NULL;
 }
 
-const char *tutti_eager_read(struct tutti_net *net, struct tutti_transfer *transfer, size_t *bytes) {
-    const struct tutti_message *message = tutti_stream_message(net->streams, net->streams->retired);
-    if (!net->offset) {
-        if (!tutti_secrets_match((const struct tutti_secret *)message->data, secret_of(net)))
-            return refuse(net, "the plugin delivered a message that is not from this job");
-        memset(message->data, 0, FIRST_RECORD); /* so that this message cannot pass for the next */
-        net->offset = FIRST_RECORD;
-    }
-    const struct record *record = (const struct record *)(message->data + net->offset);
-    const size_t end = net->offset + sizeof *record + record->bytes;
-    if (!tutti_transport_accept_envelope(&net->transport, transfer, &record->envelope))
-        return NULL;
-    *bytes = tutti_min(*bytes, tutti_eager_payload(net->engine));
-    if (record->size != transfer->size || record->bytes != *bytes || end > message->size ||
-        (record->next && (record->next != padded(end) || record->next + sizeof *record > message->size)))
-        return refuse(net, "the plugin delivered a damaged header");
-    if (!record->next && message->arrived_size != TUTTI_SIZE_UNKNOWN && (size_t)message->arrived_size != end)
-        return refuse(net, "the plugin delivered a message of another size than was sent");
+const char *tutti_eager_take(struct tutti_net *net) {
+    const struct record *record = next_record(net);
     net->last = record->envelope;
     net->offset = record->next;
     net->is_last_record = !record->next;
     return (const char *)(record + 1);
+}
+
+const char *tutti_eager_read(struct tutti_net *net, struct tutti_transfer *transfer, size_t *bytes) {
+    const char *problem = "the plugin delivered a message that is not from this job";
+    *bytes = tutti_min(*bytes, tutti_eager_payload(net->engine));
+    if (open_message(net)) {
+        if (!tutti_transport_accept_envelope(&net->transport, transfer, &next_record(net)->envelope))
+            return NULL;
+        if (!(problem = find_damage(net, transfer->size, *bytes)))
+            return tutti_eager_take(net);
+    }
+    tutti_transport_fail(&net->transport, problem);
+    return NULL;
+}
+
+const char *tutti_eager_peek(struct tutti_net *net, const struct tutti_signature *signature, size_t size) {
+    return open_message(net) && tutti_signatures_match(&next_record(net)->envelope.signature, signature) &&
+                   !find_damage(net, size, size)
+               ? (const char *)(next_record(net) + 1)
+               : NULL;
 }
 
 void tutti_eager_refill(struct tutti_net *net) {

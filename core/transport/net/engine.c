@@ -171,6 +171,10 @@ static bool sweep(struct tutti_engine *engine, bool drains) {
     return any_moved;
 }
 
+bool tutti_engine_sweep_entered(struct tutti_engine *engine) {
+    return sweep(engine, false);
+}
+
 bool tutti_engine_sweep(struct tutti_engine *engine) {
     tutti_engine_enter(engine);
     bool moved = sweep(engine, false);

@@ -86,6 +86,8 @@ static inline bool tutti_stream_is_forsaken(const struct tutti_stream *stream) {
 /* Entering takes the lock, and heeds the notes that have come. */
 void tutti_engine_enter(struct tutti_engine *engine);
 void tutti_engine_leave(struct tutti_engine *engine);
+/* This is tutti_engine_sweep for a thread that has entered. */
+bool tutti_engine_sweep_entered(struct tutti_engine *engine);
 /* Puts the stream on the busy list if it has work that no transfer will do, and else takes it off. */
 void tutti_engine_watch(struct tutti_stream *stream);
 /* Any thread may hand the engine a note for one of its connections. */
@@ -113,6 +115,9 @@ void tutti_eager_flush(struct tutti_net *net);
 /* Checks the next record, which has arrived, against the transfer, of which *bytes are to come in records. Returns its
  * data and sets *bytes to their number, or returns null after a failure. */
 const char *tutti_eager_read(struct tutti_net *net, struct tutti_transfer *transfer, size_t *bytes);
+/* These two do that in steps, for a transfer of one record. The first returns null where reading would fail. */
+const char *tutti_eager_peek(struct tutti_net *net, const struct tutti_signature *signature, size_t size);
+const char *tutti_eager_take(struct tutti_net *net);
 /* Lets go of the record that was read, and keeps receives posted. */
 void tutti_eager_refill(struct tutti_net *net);
 

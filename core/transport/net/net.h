@@ -66,6 +66,15 @@ bool tutti_net_expect(struct tutti_transfer *transfer, bool can_wait);
 bool tutti_net_add_coalesced(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
                              size_t size);
 void tutti_net_flush(struct tutti_connection *conn);
+/* The fast path moves a short message as one record, between transfers (short.c). If that cannot be done soon, the
+ * second and the third change nothing and return false or null. An ordinary transfer then does it, or reports the
+ * error. The send is detached. The data that has come stays valid until it is released. */
+bool tutti_net_is_short(const struct tutti_connection *conn, size_t size);
+bool tutti_net_send_short(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
+                          size_t size);
+const char *tutti_net_await_short(struct tutti_connection *conn, const struct tutti_signature *signature, size_t size,
+                                  int polls);
+void tutti_net_release_short(struct tutti_connection *conn);
 /* Returns ncclInProgress until the stream is open, and then whether its devices take the memory, which may be null. The
  * cause of a refusal is the plugin's last warning. A stream whose peer has left may never open. Any thread may call it.
  */

@@ -167,10 +167,12 @@ void tutti_network_load(const struct tutti_network_request *request, const char 
         (own_only ? tutti_plugin_file_load_own : tutti_plugin_file_load)(item, request->settings->net_abi, file);
         tutti_unlock(TUTTI_LOCK_ENVIRONMENT);
     } else {
-        *file = (struct tutti_plugin_file){
-            .plugin = {.version = TUTTI_NEWEST_ABI, .table = &tutti_net_socket, .close_ends_requests = true, .find_socket = tutti_net_find_socket},
-            .exists = true,
-            .origin = "built in"};
+        *file = (struct tutti_plugin_file){.plugin = {.version = TUTTI_NEWEST_ABI,
+                                                      .table = &tutti_net_socket,
+                                                      .close_ends_requests = true,
+                                                      .find_socket = tutti_net_find_socket},
+                                           .exists = true,
+                                           .origin = "built in"};
         tutti_plugin_adapt(&file->plugin, false);
     }
 }

@@ -61,7 +61,7 @@ static int find_next_trial(const struct tutti_choice *choice, const struct tutti
 }
 
 float tutti_choice_end_trial(struct tutti_choice *choice, const struct tutti_choice_terms *terms,
-                            uint32_t receivers_total) {
+                             uint32_t receivers_total) {
     const float cost = find_cost(choice, terms, (float)(receivers_total - choice->receivers_total) + 1);
     choice->receivers_total = receivers_total;
     if (!choice->best_cost || cost < choice->best_cost) {

@@ -67,6 +67,6 @@ void tutti_choice_note_frame(struct tutti_choice *choice, const struct tutti_cho
 /* Ends a trial whose last timed frame has been released. `receivers_total` is the nanoseconds that the receiver has
  * ever spent on this choice's timed frames, and may have wrapped. Returns the nanoseconds that a byte took. */
 float tutti_choice_end_trial(struct tutti_choice *choice, const struct tutti_choice_terms *terms,
-                            uint32_t receivers_total);
+                             uint32_t receivers_total);
 
 #endif

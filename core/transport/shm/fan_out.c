@@ -126,12 +126,11 @@ static struct tutti_sender *find_member(const struct tutti_transfer *transfer) {
     if (!transfer->fans_out || !conn->transport || conn->via != TUTTI_VIA_SHM || transfer->size <= TUTTI_INLINE_BYTES)
         return NULL;
     struct tutti_sender *sender = tutti_sender_of(conn->transport);
-    const bool is_lent =
-        !transfer->must_copy && transfer->size >= TUTTI_SMALLEST_CHOSEN &&
-        ((!(sender->forbidden >> TUTTI_FRAME_CMA & 1) && !sender->ends.settings->pull_from) ||
-         (!(sender->forbidden >> TUTTI_FRAME_MAPPED & 1) &&
-          tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data, transfer->size,
-                                &(struct tutti_block_place){0})));
+    const bool is_lent = !transfer->must_copy && transfer->size >= TUTTI_SMALLEST_CHOSEN &&
+                         ((!(sender->forbidden >> TUTTI_FRAME_CMA & 1) && !sender->ends.settings->pull_from) ||
+                          (!(sender->forbidden >> TUTTI_FRAME_MAPPED & 1) &&
+                           tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data, transfer->size,
+                                                 &(struct tutti_block_place){0})));
     return sender->fan && !is_lent ? sender : NULL;
 }
 

@@ -77,7 +77,8 @@ static bool has_bounce(struct tutti_receiver *receiver, const struct tutti_worke
     if (receiver->bounce)
         return true;
     receiver->bounce_size = (size_t)BOUNCE_PER_THREAD * (size_t)tutti_workers_threads(workers);
-    receiver->bounce_size = tutti_min(receiver->bounce_size, ALL_BOUNCES / tutti_max((size_t)receiver->ends.neighbours, 1));
+    receiver->bounce_size =
+        tutti_min(receiver->bounce_size, ALL_BOUNCES / tutti_max((size_t)receiver->ends.neighbours, 1));
     receiver->bounce_size = tutti_max(receiver->bounce_size / SMALLEST_BOUNCE, 1) * SMALLEST_BOUNCE;
     return (receiver->bounce = aligned_alloc(TUTTI_STAGE_ALIGNMENT, receiver->bounce_size));
 }

@@ -45,8 +45,8 @@ static inline const char *tutti_frame_data(const struct tutti_receiver *receiver
     return stage && cell->kind <= TUTTI_FRAME_FANNED && cell->size <= size - offset ? stage + offset : NULL;
 }
 
-/* Returns the data of a frame that has come, if it is the whole of that message, or else null. An ordinary transfer then
- * takes the frame, or reports the error. The data stays valid until the frame is released. */
+/* Returns the data of a frame that has come, if it is the whole of that message, or else null. An ordinary transfer
+ * then takes the frame, or reports the error. The data stays valid until the frame is released. */
 static inline const char *tutti_shm_peek_short(const struct tutti_receiver *receiver,
                                                const struct tutti_signature *signature, size_t size) {
     const struct tutti_cell *cell = receiver->cell;

@@ -2,7 +2,8 @@
  *
  * The sender publishes frames in cells, and the receiver releases them in order. Staged (eager) data is copied into the
  * ring's stage, or into the cell if it fits. Fanned data is copied once for several receivers (fan_out.h). With CMA,
- * the receiver pulls the data with process_vm_readv. Mapped data is read in place. The receiver may refuse the last two.
+ * the receiver pulls the data with process_vm_readv. Mapped data is read in place. The receiver may refuse the last
+ * two.
  *
  * Only the receiver writes to its buffer. A sender that did could be stopped just before a store, and make it long
  * after the receiver's call had failed and returned. */

@@ -200,7 +200,8 @@ enum tutti_progress tutti_sender_advance(struct tutti_transport *transport, stru
     bool is_certain = false;
     struct tutti_block_place place;
     const enum tutti_frame_kind zero_copy = find_zero_copy(sender, transfer, &place, &is_certain);
-    struct tutti_pick pick = {.terms = {transfer->size, sender->window, zero_copy, transfer->load == TUTTI_SENDER_FREE, 1}};
+    struct tutti_pick pick = {
+        .terms = {transfer->size, sender->window, zero_copy, transfer->load == TUTTI_SENDER_FREE, 1}};
     if (!is_certain)
         tutti_sender_pick(sender, find_use(transfer), &pick);
     if (pick.protocol == TUTTI_ZERO_COPY) {

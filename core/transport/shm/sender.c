@@ -11,7 +11,8 @@ enum {
     LARGEST_STAGE = 512 * 1024,
     SMALLEST_STAGE = 64 * 1024,
     ALL_STAGES = 4 * 1024 * 1024, /* for one connection index, unless each stage is the smallest */
-    /* A stage at first uses only a window, which is its share of this. So a rank's memory does not grow with its peers. */
+    /* A stage at first uses only a window, which is its share of this. So a rank's memory does not grow with its peers.
+     */
     ALL_WINDOWS = 1024 * 1024,
     SMALLEST_WINDOW = 2 * TUTTI_SHORT_BYTES,
     /* With more neighbours than this, a ring has only as many cells as fit its first page. */
@@ -24,7 +25,8 @@ static void trim(struct tutti_transport *transport) {
     struct tutti_sender *sender = tutti_sender_of(transport);
     tutti_sender_read_releases(sender);
     const size_t unread = tutti_min(sender->staged_bytes - sender->released_bytes, sender->stage_size);
-    const size_t start = unread ? sender->staged_bytes & (sender->stage_size - 1) : 0, idle = sender->stage_size - unread;
+    const size_t start = unread ? sender->staged_bytes & (sender->stage_size - 1) : 0,
+                 idle = sender->stage_size - unread;
     const size_t before_end = tutti_min(idle, sender->stage_size - start);
     tutti_memory_advise(sender->ring->stage + start, before_end, MADV_REMOVE);
     tutti_memory_advise(sender->ring->stage, idle - before_end, MADV_REMOVE);
