@@ -302,20 +302,17 @@ static void race_reports_medians_against_the_fastest_peer(void **state) {
     assert_string_equal(read_file(scratch_path("order")), "T\nA\nB\nB\nA\nT\nT\nA\nB\n");
 }
 
-static void times_are_also_compared_at_equal_distances_between_the_cpus(void **state) {
-    write_file(
-        scratch_path("script.py"),
-        "import distance\n"
-        "cell = distance.Cell('allreduce', 8)\n"
-        "def rounds(*each): return [distance.Round({cell: time}, {cell: two}) for time, *two in each]\n"
-        "tutti = rounds((1, .1, .1), (5, .5, .5), (5, .5, .5), (90, .1, .5))\n"
-        "print(distance.compare(tutti, {'A': rounds((3, .1, .1), (3, .1, .1), (10, .5, .5))}))\n"
-        "print(distance.compare(tutti[:1], {'A': rounds((3, .1, .12))}) or 'steady')\n"
-        "for peer in (rounds(*[(3, .1, .1)] * 5, (10, .5, .5)), rounds((3, .1, .1), *[(10, .5, .5)] * 2),\n"
-        "             rounds(*[(3, .1, .1)] * 2), rounds((7, .1, .5))):\n"
-        "    print(*(f'{each[cell]:g}' for each in distance.comparable_medians({'T': tutti, 'A': peer}).values()))\n");
-    struct outcome outcome = run_shell("PYTHONPATH=tools/race python3 -B ~/script.py");
-    assert_contains(outcome.out, "near, 3.00 over 1 cells; far, 2.00 over 1 cells.\nsteady\n1 3\n5 10\n1 3\n5 7\n");
+static void a_cell_counts_only_if_every_peer_was_timed_at_that_distance(void **state) {
+    write_file(scratch_path("script.py"),
+               "import pathlib, race\n"
+               "from contestants import Gloo, IntelMpi, Tutti\n"
+               "cells = [race.Cell(name, 8) for name in ('allreduce', 'broadcast', 'reducescatter')]\n"
+               "def timed(kind, *near): return kind(pathlib.Path()), [{'near': {cells[i]: 1 for i in near}}]\n"
+               "samples = dict([timed(Tutti, 0, 1, 2), timed(Gloo, 0), timed(IntelMpi, 1)])\n"
+               "for times in race.comparable_medians(samples, cells, 'near').values():\n"
+               "    print([cell.collective for cell in times])\n");
+    assert_string_equal(run_shell("PYTHONPATH=tools/race python3 -B ~/script.py").out,
+                        "['allreduce', 'reducescatter']\n['allreduce']\n[]\n");
 }
 
 static void report_and_plot_count_only_the_peers_that_have_a_cell(void **state) {
@@ -324,25 +321,27 @@ static void report_and_plot_count_only_the_peers_that_have_a_cell(void **state) 
         "import plot, report, xml.dom.minidom\n"
         "sums, gathers = report.Cell('allreduce', 8), report.Cell('allgather', 60)\n"
         "tutti, peers = {sums: 2, gathers: 4}, {'A': {sums: 6, gathers: 3}, 'B': {sums: 4}}\n"
-        "print(report.table('Title', tutti, peers, {sums: 1}))\n"
-        "print(report.table('Alone', tutti, {}))\n"
+        "print(report.table('Title', tutti, peers, {'Floor': {sums: 1}}))\n"
+        "print(report.table('Alone', tutti, {}, {}))\n"
         "ratios = {'A & B': report.ratios(tutti, peers)}\n"
         "print(report.cells_behind(ratios))\n"
         "print(len(xml.dom.minidom.parseString(plot.draw(ratios)).getElementsByTagName('polyline')), 'lines')\n");
     struct outcome outcome = run_shell("PYTHONPATH=tools/race python3 -B ~/script.py");
     assert_succeeded(outcome);
-    assert_contains(outcome.out, "| allreduce | 8 B | 2.00 | 6.00 | 4.00 | 1.00 | 2.00 |\n");
-    assert_contains(outcome.out, "| allgather | 60 B | 4.00 | 3.00 | - | - | 0.75 |\n");
+    assert_contains(outcome.out, "| allreduce | 8 B | 2.00 | 6.00 | 4.00 | 1.00 | 2.00 | 4.00 |\n");
+    assert_contains(outcome.out, "| allgather | 60 B | 4.00 | 3.00 | - | - | 0.75 | - |\n");
     assert_contains(outcome.out, "| allreduce | 8 B | 2.00 |\n");
     assert_contains(outcome.out, "---: |\n| A & B | allgather | 60 B | 0.750 |\n2 lines\n");
 }
 
-static void bare_loops_sum_correctly(void **state) {
+static void bare_loops_give_right_results(void **state) {
     static const char *const loops[] = {"staged", "mapped", "socket"};
     for (size_t i = 0; i < sizeof loops / sizeof *loops; i++) {
         struct outcome outcome = run_shell("r=tools/race; cc -I. -D_GNU_SOURCE $r/loop.c $r/team.c $r/pair.c $r/bare.c "
-                                           "$r/bare_%s.c -o ~/loop &&\n"
-                                           "~/loop ~/team%zu library brief allreduce 4 allreduce 600004",
+                                           "$r/bare_%s.c kernels/cpu/copy.c -o ~/loop &&\n"
+                                           "~/loop ~/team%zu library brief 0 $(printf '%%s 4 %%s 600004 ' "
+                                           "allreduce reducescatter allgather broadcast alltoall "
+                                           "reducescatter allgather broadcast alltoall allreduce)",
                                            loops[i], i);
         assert_succeeded(outcome);
         assert_contains(outcome.out, "time allreduce 600004 ");
@@ -369,9 +368,9 @@ int main(int argc, char **argv) {
         TEST(ci_ends_with_the_tests_that_failed),
         TEST(timing_loop_checks_results_before_and_after),
         TEST(race_reports_medians_against_the_fastest_peer),
-        TEST(times_are_also_compared_at_equal_distances_between_the_cpus),
+        TEST(a_cell_counts_only_if_every_peer_was_timed_at_that_distance),
         TEST(report_and_plot_count_only_the_peers_that_have_a_cell),
-        TEST(bare_loops_sum_correctly),
+        TEST(bare_loops_give_right_results),
     };
     return RUN_TESTS(tests, argc, argv);
 }

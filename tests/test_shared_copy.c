@@ -1,4 +1,5 @@
 /* A copy between mapped buffers, when one end is held up. Page faults hold a rank at a chosen point of its work. */
+#include "core/comm/comm.h"
 #include "tests/support/forked.h"
 #include "tests/support/job.h"
 #include "tests/support/trial.h"
@@ -47,6 +48,7 @@ static ncclResult_t transfer(struct rank *self) {
 
 /* Also opens the connection. */
 static void make_buffer(struct rank *self) {
+    self->comm->context.oversubscribed = true; /* an idle sender would try staging too */
     assert_ok(tuttiMemAllocHost((void **)&buffer, BYTES));
     assert_ok(transfer(self));
     memset(buffer, self->rank == SENDER ? SENT : 0, BYTES);

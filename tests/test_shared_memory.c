@@ -143,6 +143,7 @@ static int count_peers_blocks(void) {
 /* After the first round, a descriptor that was passed would be refused, and the transfer would fall back. */
 static void go_round_many_blocks(struct rank *self) {
     unsigned char *blocks[MANY_BLOCKS];
+    self->comm->context.oversubscribed = true; /* an idle sender would try staging too */
     for (int turn = 0; turn < 3 * MANY_BLOCKS; turn++) {
         unsigned char **block = &blocks[turn % MANY_BLOCKS];
         if (turn < MANY_BLOCKS)

@@ -1,4 +1,4 @@
-/* Rounds of random traffic between two hosts, each with one mishap at a random moment. SOAK_ROUNDS sets how many. Ranks
+/* Rounds of random traffic on one host or two, each with one mishap at a random moment. SOAK_ROUNDS sets how many. Ranks
  * that finish their traffic end in a random way, without waiting for each other. */
 #include "core/comm/comm.h"
 #include "tests/support/fabric.h"
@@ -41,7 +41,8 @@ static struct round {
     enum transport transport;
     int nranks, victim, second_victim, delay;
     int devices, latency_us; /* of the model fabric */
-    bool awaits_probe;
+    bool awaits_probe, has_one_host;
+    int cpu_threads;
     enum ending endings[MOST_RANKS];
     struct network_pair pair;
     _Atomic double struck_at, slowest;
@@ -119,7 +120,8 @@ static void note_time(double seconds) {
 }
 
 static void enter_host(struct rank *self) {
-    network_pair_enter_as_host(&now->pair, self->rank % 2);
+    network_pair_enter_as_host(&now->pair, now->has_one_host ? 0 : self->rank % 2);
+    setenv("TUTTI_CPU_THREADS", format_text("%d", now->cpu_threads), 1);
     setenv("TUTTI_HOST_TIMEOUT", now->mishap == LOSS ? "30" : "4", 1);
     if (now->mishap == FREEZE)
         setenv("TUTTI_TIMEOUT", format_text("%d", FROZEN_TIMEOUT), 1);
@@ -163,6 +165,15 @@ static ncclResult_t replay(struct graph *graph, ncclComm_t comm, int nranks) {
     return result;
 }
 
+static ncclResult_t agree_on_end(ncclComm_t comm, int *over, bool is_queued) {
+    tuttiRequest_t request;
+    if (!is_queued)
+        return ncclAllReduce(over, over, 1, ncclInt32, ncclMin, comm, NULL);
+    assert_ok(ncclGroupStart());
+    ncclAllReduce(over, over, 1, ncclInt32, ncclMin, comm, NULL);
+    return tuttiGroupEndQueued(&request, NULL, NULL) ?: tuttiRequestWait(request);
+}
+
 /* Until it fails, or all have heard that the mishap is over. The last call is a random one. */
 static ncclResult_t make_traffic(ncclComm_t comm, bool ends) {
     uint64_t state = now->seed;
@@ -175,7 +186,9 @@ static ncclResult_t make_traffic(ncclComm_t comm, bool ends) {
         struct trial_form form = draw_trial(&state, nranks, now->mishap == LOSS ? LARGEST_UNDER_LOSS : LARGEST);
         form.exact = true;
         over = now->over;
-        result = ncclAllReduce(&over, &over, 1, ncclInt32, ncclMin, comm, NULL);
+        if ((int)random_below(&state, 30) == comm->rank) /* long enough for the others to fall asleep */
+            usleep(15000);
+        result = agree_on_end(comm, &over, !random_below(&state, 3));
         if (!result && on_gpu && random_below(&state, 2))
             result = replay(&graph, comm, nranks);
         if (!result && random_below(&state, 2))
@@ -284,6 +297,8 @@ static void draw_round(uint64_t *state, int number) {
     now->delay = (int)random_below(state, 50000);
     for (int rank = 0; rank < now->nranks; rank++)
         now->endings[rank] = (enum ending)random_below(state, ENDINGS);
+    now->cpu_threads = 1 + (int)random_below(state, 3);
+    now->has_one_host = now->mishap <= FREEZE && !random_below(state, 3);
     if (now->mishap != DEVICE_CUT)
         return;
     now->devices = 2 + (int)random_below(state, 3);

@@ -69,6 +69,7 @@ static void cycle_on_host(struct rank *self) {
 }
 
 static void the_host_gives_its_rings_and_slots_back(void **state) {
+    setenv("NCCL_ALGO", "Direct", 1); /* in place, it copies all that it sends */
     setenv("TUTTI_SHM_PULL", "0", 1);
     on_both_transports(2, cycle_on_host, NULL);
 }

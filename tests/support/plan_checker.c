@@ -87,26 +87,11 @@ static bool awaits_its_turn(const struct player *player, const struct tutti_step
     return false;
 }
 
-/* A fan-out's next element is written only when all its readers have taken the last. */
-static bool awaits_other_reader(const struct simulation *sim, const struct player *player,
-                                const struct tutti_step *step, const struct progress *at) {
-    const struct tutti_round *round = &player->member->plan.rounds[player->at.round];
-    for (int i = 0; i < round->step_count && step->fans_out && !is_buffered(sim, player, step->peer); i++) {
-        const struct tutti_step *other = &player->member->plan.steps[round->first_step + i];
-        if (other->fans_out && !is_buffered(sim, player, other->peer) &&
-            player->steps[i].done < at->done + !is_empty(connection_between(sim, player->rank, other->peer)))
-            return true;
-    }
-    return false;
-}
-
 static const char *advance_send(struct simulation *sim, const struct player *player, const struct tutti_step *step,
                                 struct progress *at) {
     struct connection *connection = connection_between(sim, player->rank, step->peer);
     const struct symbol symbol = *cell_at(player, &step->range, at);
     if (is_buffered(sim, player, step->peer) ? connection->slices == TUTTI_BUFFERED_SLICES : !is_empty(connection))
-        return NULL;
-    if (awaits_other_reader(sim, player, step, at))
         return NULL;
     if (is_empty(connection))
         connection->first = connection->end = 0;
@@ -208,17 +193,35 @@ static size_t write_limit(const struct player *player, const struct tutti_round 
     return limit;
 }
 
+static bool is_fanned_out(const struct simulation *sim, const struct player *player, const struct tutti_step *step) {
+    return step->fans_out && !is_buffered(sim, player, step->peer);
+}
+
+/* How many elements all readers of the round's fan-out have taken. Only the next one may be written. */
+static size_t count_fanned_out(const struct simulation *sim, const struct player *player,
+                               const struct tutti_round *round) {
+    size_t taken = SIZE_MAX;
+    for (int i = 0; round->fans_out && i < round->step_count; i++) {
+        const struct tutti_step *step = &player->member->plan.steps[round->first_step + i];
+        const size_t done = player->steps[i].done;
+        if (is_fanned_out(sim, player, step))
+            taken = tutti_min(taken, done - (done && !is_empty(connection_between(sim, player->rank, step->peer))));
+    }
+    return taken;
+}
+
 /* Moves each step of the rank's round on by at most one element. */
 static const char *take_turn(struct simulation *sim, struct player *player) {
     const struct tutti_plan *plan = &player->member->plan;
     const struct tutti_round *round = &plan->rounds[player->at.round];
     const char *fault = player->in_round ? NULL : begin_round(sim, player, round);
-    size_t limit = write_limit(player, round);
+    size_t limit = write_limit(player, round), fanned_out = count_fanned_out(sim, player, round);
     bool waits = false;
     for (int i = 0; !fault && i < round->step_count; i++) {
         const struct tutti_step *step = &plan->steps[round->first_step + i];
         struct progress *at = &player->steps[i];
-        if (at->done < at->total && awaits_its_turn(player, step, at)) {
+        if (at->done < at->total &&
+            ((at->done > fanned_out && is_fanned_out(sim, player, step)) || awaits_its_turn(player, step, at))) {
             waits = true;
         } else if (step->action == TUTTI_SEND && at->total) {
             fault = at->done < at->total ? advance_send(sim, player, step, at) : NULL;
