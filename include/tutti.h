@@ -36,9 +36,9 @@ typedef struct tuttiRequest *tuttiRequest_t;
  * call no function of the library except ncclGetLastError. */
 typedef void (*tuttiCallback_t)(void *context, ncclResult_t result);
 
-/* Ends a group like ncclGroupEnd, but hands it to its communicator's host queue and returns at once. The group may hold
- * only one communicator's calls on host buffers. The buffers belong to the queue until the group has finished. The
- * groups in a queue advance together, as the calls of one group do. `request` and `callback` may be null. After an
+/* Ends a group like ncclGroupEnd, but hands it to its communicator's host queue and does not wait for peers. The group
+ * may hold only one communicator's calls on host buffers. The buffers belong to the queue until the group has finished.
+ * The groups in a queue advance together, as the calls of one group do. `request` and `callback` may be null. After an
  * error there is no request, and the callback does not run. A later call that cannot be queued, such as a split, first
  * waits for the queue to empty. */
 ncclResult_t tuttiGroupEndQueued(tuttiRequest_t *request, tuttiCallback_t callback, void *context);

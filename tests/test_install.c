@@ -281,7 +281,8 @@ static void library_is_a_good_guest(void **state) {
         if (!strstr(*plugin, "-ofi.so"))
             assert_string_equal(calls_that_take_over(*plugin), "");
         assert_string_equal(inspect("nm -D --defined-only", *plugin, "sed 's/.* //; s/ncclNetPlugin_//'"),
-                            "v10\nv11\nv12\nv8\nv9\ntuttiNetCloseEndsRequests\ntuttiNetIsOwnPlugin\n");
+                            format_text("v10\nv11\nv12\nv8\nv9\ntuttiNetCloseEndsRequests\n%stuttiNetIsOwnPlugin\n",
+                                        strstr(*plugin, "-socket.so") ? "tuttiNetFindSocket\n" : ""));
         assert_contains(inspect("readelf -d", *plugin, "grep FLAGS"), "NODELETE");
     }
     globfree(&plugins);

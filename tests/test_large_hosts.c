@@ -115,6 +115,13 @@ static void send_before_receiving(struct rank *self) {
     enum { MESSAGES = 8, BYTES = 16 * KIB };
     static char data[BYTES];
     self->comm->peers.shm.widened_bytes = (size_t)100 * MIB;
+    for (int lap = 0; lap < 2 * *(const int *)self->argument && self->rank < 2; lap++) {
+        assert_ok(self->rank ? ncclRecv(data, BYTES, ncclInt8, 0, self->comm, NULL)
+                             : ncclSend(data, BYTES, ncclInt8, 1, self->comm, NULL));
+        assert_ok(self->rank ? ncclSend(data, BYTES, ncclInt8, 0, self->comm, NULL)
+                             : ncclRecv(data, BYTES, ncclInt8, 1, self->comm, NULL));
+    }
+    meet(self);
     for (int turn = 0; turn < 3 * 2 * MESSAGES && self->rank < 2; turn++) {
         const bool sends = turn / MESSAGES % 2 == 0;
         memset(data, sends ? turn + 1 : 0, BYTES);
@@ -126,7 +133,29 @@ static void send_before_receiving(struct rank *self) {
 }
 
 static void a_narrow_stage_still_buffers_small_sends(void **state) {
-    run_ranks(18, send_before_receiving);
+    setenv("TUTTI_TIMEOUT", "20", 1);
+    for (int earlier_laps = 0; earlier_laps < 2; earlier_laps++)
+        run_ranks(18, send_before_receiving, .argument = &earlier_laps);
+}
+
+/* Pss counts half of a page for each of a ring's ends. */
+static void let_all_talk(struct rank *self) {
+    enum { BLOCK = 24 * KIB, MOST_KIB = 3200 };
+    char *input = calloc(2 * (size_t)self->nranks, BLOCK), *output = input + (size_t)self->nranks * BLOCK;
+    long kib = 0;
+    for (int lap = 0; lap < 3; lap++)
+        assert_ok(ncclAllToAll(input, output, BLOCK, ncclInt8, self->comm, NULL));
+    meet(self);
+    for (const char *at = read_file("/proc/self/smaps"); (at = strstr(at, "/memfd:tutti-")); at++)
+        kib += strtol(strstr(at, "\nPss:") + strlen("\nPss:"), NULL, 10);
+    assert_in_range(kib, 512, MOST_KIB);
+    meet(self);
+    free(input);
+}
+
+static void a_ranks_shared_memory_does_not_grow_with_its_peers(void **state) {
+    setenv("NCCL_ALGO", "Direct", 1);
+    run_ranks(SANITIZED ? 16 : 56, let_all_talk);
 }
 
 static void put_rank_0_on_node_0(struct rank *self) {
@@ -177,6 +206,19 @@ static void an_all_reduce_crosses_between_caches_and_nodes_as_seldom_as_a_ring_c
     run_ranks(12, count_what_leaves_the_cache, .before = deal_to_caches);
 }
 
+static void count_frames_between_caches(struct rank *self) {
+    uint64_t frames = 0;
+    run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclBfloat16, ncclAvg, .count = 4, .exact = true}, self->comm);
+    for (int peer = 0; peer < self->nranks; peer++)
+        frames += peer % 4 != self->rank % 4 ? connection_with(self, peer, true)->finished : 0;
+    assert_int_equal(frames, self->rank < 4 ? 3 : 0);
+}
+
+static void only_leaders_talk_to_other_caches_in_a_small_all_reduce(void **state) {
+    setenv("NCCL_ALGO", "TwoLevel", 1);
+    run_ranks(14, count_frames_between_caches, .before = deal_to_caches);
+}
+
 static void run_grouped_trials(struct rank *self) {
     assert_true(self->comm->host->plans.topology.hosts_are_caches);
     run_random_trials(self->comm, 16, 100000);
@@ -196,8 +238,10 @@ int main(int argc, char **argv) {
         TEST(a_reader_of_earlier_data_neither_holds_a_fan_out_up_nor_loses_its_data),
         TEST(the_reader_that_holds_a_fan_out_up_is_named),
         TEST(a_narrow_stage_still_buffers_small_sends),
+        TEST(a_ranks_shared_memory_does_not_grow_with_its_peers),
         TEST(a_ring_is_placed_on_its_readers_node),
         TEST(an_all_reduce_crosses_between_caches_and_nodes_as_seldom_as_a_ring_can),
+        TEST(only_leaders_talk_to_other_caches_in_a_small_all_reduce),
         TEST(plans_by_cache_are_right_with_caches_of_unequal_size),
     };
     return RUN_TESTS(tests, argc, argv);

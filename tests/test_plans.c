@@ -45,6 +45,7 @@ static void check_if_it_fits(struct plan_case spec, void (*check)(struct plan_ca
     spec.way = tutti_needs_whole_ranges(spec.algorithm) ? UNPIPELINED : random_below(&chance, 3);
     spec.rails_are_shuffled = random_below(&chance, 2);
     spec.narrow_partials = random_below(&chance, 2);
+    spec.nodes_are_caches = spec.way == UNPIPELINED && !spec.narrow_partials && !spec.batch_invariant;
     struct tutti_topology topology = plan_topology(&spec);
     if (tutti_plan_fits(&spec.call, &topology, spec.algorithm))
         check(&spec);
@@ -223,6 +224,7 @@ static size_t most_scratch(const struct plan_case *spec, const struct tutti_plan
 static void check_size(struct plan_case *spec) {
     static const size_t counts[] = {0, 50000, ((size_t)1 << 31) + 1, ((size_t)1 << 32) + 5, ((size_t)1 << 50) - 1};
     size_t pieces[SYMBOL_MAX_RANKS] = {0};
+    spec->nodes_are_caches = false; /* a small all-reduce would be another algorithm */
     for (size_t i = 0; i < TUTTI_LENGTH(counts); i++) {
         struct tutti_topology topology = plan_topology(spec);
         spec->call.count = counts[i];

@@ -178,6 +178,23 @@ static void blocks_beyond_the_share_of_mappings_are_copied(void **state) {
     run_child(go_round_under_a_low_limit, NULL);
 }
 
+/* Most of these are staged in trials. The last buffer is lent, and its receiver then maps all that was posted. */
+static void send_from_new_blocks(struct rank *self) {
+    void *block = NULL;
+    self->comm->context.oversubscribed = false;
+    for (int turn = 0; turn <= MANY_BLOCKS; turn++) {
+        assert_ok(ncclMemFree(block));
+        assert_ok(tuttiMemAllocHost(&block, BLOCK_BYTES));
+        self->comm->context.oversubscribed = turn == MANY_BLOCKS;
+        assert_ok(ncclBcast(block, BLOCK_BYTES, ncclUint8, 0, self->comm, NULL));
+    }
+    assert_in_range(count_peers_blocks(), self->rank, 10);
+}
+
+static void a_block_that_is_staged_is_not_posted(void **state) {
+    run_ranks(2, send_from_new_blocks);
+}
+
 static void repeat_small_calls(struct rank *self) {
     static const unsigned calls[] = {SYS_read, SYS_sendmsg, SYS_sendto, SYS_recvmsg, SYS_process_vm_readv, SYS_mmap};
     int input[256] = {0}, output[256];
@@ -240,6 +257,7 @@ int main(int argc, char **argv) {
         TEST(buffers_may_be_many_and_be_freed_and_made_again),
         TEST(each_of_many_blocks_is_mapped_once),
         TEST(blocks_beyond_the_share_of_mappings_are_copied),
+        TEST(a_block_that_is_staged_is_not_posted),
         TEST(small_calls_need_no_io_and_no_more_memory),
         TEST(copies_past_the_caches_keep_every_byte),
         TEST(ranks_that_share_cpus_learn_where_their_senders_run),

@@ -1,5 +1,5 @@
-/* Rounds of random traffic on one host or two, each with one mishap at a random moment. SOAK_ROUNDS sets how many. Ranks
- * that finish their traffic end in a random way, without waiting for each other. */
+/* Rounds of random traffic on one host or two, each with one mishap at a random moment. SOAK_ROUNDS sets how many.
+ * Ranks that finish their traffic end in a random way, without waiting for each other. */
 #include "core/comm/comm.h"
 #include "tests/support/fabric.h"
 #include "tests/support/forked.h"

@@ -6,6 +6,7 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 enum { BYTES = 8 << 20, MOST_DESCRIPTORS = 256 };
@@ -14,6 +15,11 @@ static struct network_pair pair;
 
 static void enter_host(struct rank *self) {
     network_pair_enter_as_host(&pair, self->rank);
+}
+
+static void enter_with_few_descriptors(struct rank *self) {
+    enter_host(self);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){48, 48}), 0);
 }
 
 static void count_flows(struct rank *self) {
@@ -34,6 +40,7 @@ static void streams_share_the_data_evenly_between_hosts(void **state) {
         skip();
     pair = network_pair_create();
     run_ranks(2, count_flows, .before = enter_host, .argument = &(int){4});
+    run_ranks(2, count_flows, .before = enter_with_few_descriptors, .argument = &(int){1});
     setenv("TUTTI_SOCKET_STREAMS", "8", 1);
     run_ranks(2, count_flows, .before = enter_host, .argument = &(int){8});
     setenv("TUTTI_SOCKET_STREAMS", "1", 1);

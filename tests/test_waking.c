@@ -1,4 +1,5 @@
-/* A sleeper is woken, not timed. Here a sleep that has all its wakers has no time limit, so a lost wake-up is a hang. */
+/* A sleeper is woken, not timed. Here a sleep that has all its wakers has no time limit, so a lost wake-up is a hang.
+ */
 #include "core/util/clock.h"
 #include "core/util/sleep.h"
 #include "tests/support/forked.h"

@@ -57,7 +57,9 @@ static int count_workers(void) {
 static void reduce_with_workers(struct rank *self) {
     assert_comm_works(self->comm);
     assert_int_equal(count_workers(), 0);
-    run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclBfloat16, .count = 500001, .mapped = UINT64_MAX}, self->comm);
+    run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclBfloat16, .count = 500001, .mapped = UINT64_MAX,
+                                   .exact = getenv("NCCL_ALGO")},
+              self->comm);
     assert_int_equal(count_workers(), THREADS - 1);
     run_random_trials(self->comm, 30, 1 << 20);
 }

@@ -46,6 +46,7 @@ bool tutti_submit_repetition(ncclComm_t comm, struct tutti_plain_call *call) {
         comm->queue.pending || atomic_exchange_explicit(&comm->context.busy, true, memory_order_acquire))
         return false;
     const bool has_run =
+        !tutti_health_result(&comm->health) && /* or the last owner may have closed the connections just now */
         comm->host->table->repeat(comm->host, call, atomic_load_explicit(&comm->sequence, memory_order_relaxed) + 1);
     if (has_run)
         tutti_comm_next_sequence(comm);

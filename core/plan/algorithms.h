@@ -51,6 +51,9 @@ void tutti_all_reduce_chain(struct tutti_builder *b);
 void tutti_reduce_chain(struct tutti_builder *b);
 void tutti_reduce_scatter_chain(struct tutti_builder *b);
 
+/* In leaders.c, the hosts are the caches of one host. It takes TwoLevel's place if tutti_plan_has_leaders says so. */
+void tutti_all_reduce_by_leaders(struct tutti_builder *b);
+
 /* The algorithms in all_to_all.c and rail_all_to_all.c serve all-to-all-v too, except that it is never forwarded. */
 void tutti_all_to_all_direct(struct tutti_builder *b);
 void tutti_all_to_all_pairwise(struct tutti_builder *b);

@@ -102,11 +102,12 @@ static double price_fan_to_all(const struct model *model, double rounds, double 
     return price_fan(model, rounds, topology->nranks, near, bytes, sharers);
 }
 
-/* The root copies its data once, while all others read it. It publishes each frame to each of them. */
+/* The root copies its data once, while all others read it, from memory if they are far. It publishes each frame to each
+ * of them. */
 static double price_fanning_out(const struct model *model) {
     const double readers = model->topology->nranks - 1, frames = larger(model->bytes / FANNED_FRAME_BYTES, 1);
     return price_flat(model, (struct work){readers > 0, readers * frames, .peers = 1, .sharers = (readers + 1) / 2}) +
-           price_flat(model, (struct work){.bytes = readers ? model->bytes : 0, .peers = 1});
+           price_copying(model, readers ? model->bytes : 0);
 }
 
 static struct work count_ring(const struct model *model, double size) {
@@ -185,6 +186,8 @@ static double price_all_reduce_on_rails(const struct model *model, enum tutti_al
     const int hosts = model->topology->hosts.count;
     const double rails = model->topology->hosts.smallest, share = model->bytes / rails;
     const double partial = model->partial_bytes / rails, hops = hosts - 1;
+    if (tutti_plan_has_leaders(model->call, model->topology, algorithm))
+        return price_in_host(model, 2, model->bytes) + price_trips(model, 1, hops, hops * model->partial_bytes);
     if (algorithm == TUTTI_RING)
         return price_in_host(model, 2 * hosts, share / hosts) +
                price_trips(model, 2 * hops, 2 * hops, (partial + share) * hops / hosts);

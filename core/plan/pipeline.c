@@ -15,6 +15,14 @@ bool tutti_plan_has_levels(const struct tutti_call *call, const struct tutti_top
     return hosts->count > 1 && (algorithm == TUTTI_RING || algorithm == TUTTI_TREE || algorithm >= TUTTI_TWO_LEVEL);
 }
 
+/* Up to this size, sharing the data out among a cache's ranks takes longer than it saves. */
+bool tutti_plan_has_leaders(const struct tutti_call *call, const struct tutti_topology *topology,
+                            enum tutti_algorithm algorithm) {
+    enum { MOST_BYTES = 1024 };
+    return topology->hosts_are_caches && algorithm == TUTTI_TWO_LEVEL && call->collective == TUTTI_ALL_REDUCE &&
+           call->count <= (size_t)MOST_BYTES >> tutti_partial_log2(call->type);
+}
+
 /* A host's inputs are always summed in float32, so a flat plan has narrow partial sums only if each rank is a host. */
 static unsigned find_widest_log2(const struct tutti_call *call, const struct tutti_topology *topology,
                                  enum tutti_algorithm algorithm) {

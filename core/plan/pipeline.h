@@ -22,6 +22,8 @@ struct tutti_slicing {
 /* Returns true if the algorithm takes the hosts into account on this topology. */
 bool tutti_plan_has_levels(const struct tutti_call *call, const struct tutti_topology *topology,
                            enum tutti_algorithm algorithm);
+bool tutti_plan_has_leaders(const struct tutti_call *call, const struct tutti_topology *topology,
+                            enum tutti_algorithm algorithm);
 struct tutti_slicing tutti_plan_slicing(const struct tutti_call *call, const struct tutti_topology *topology,
                                         enum tutti_algorithm algorithm, size_t slice_bytes);
 /* Rearranges a host plan's rounds into stages. */

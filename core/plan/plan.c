@@ -164,6 +164,8 @@ bool tutti_plan_build(struct tutti_plan *plan, const struct tutti_call *call, in
     if (topology->batch_invariant && call->collective == TUTTI_REDUCE_SCATTER &&
         (has_levels || algorithm == TUTTI_RING))
         fill_in = tutti_reduce_scatter_chain;
+    if (has_levels && tutti_plan_has_leaders(call, topology, algorithm))
+        fill_in = tutti_all_reduce_by_leaders;
     fill_in(&(struct tutti_builder){.plan = plan,
                                     .call = call,
                                     .rank = rank,

@@ -100,11 +100,14 @@ static struct tutti_context *find_failed(const struct tutti_scheduler *scheduler
 
 static int64_t sleep_until_woken(struct tutti_scheduler *scheduler, bool oversubscribed) {
     struct tutti_wakers wakers = {.alarm = scheduler->alarm};
+    bool all_can_list = true;
     TUTTI_FOR_EACH (operation, &scheduler->active, in_scheduler) {
-        if (!operation->backend->table->list_wakers)
-            return tutti_backoff_wait(&scheduler->backoff, oversubscribed);
-        operation->backend->table->list_wakers(operation, &wakers);
+        all_can_list &= operation->backend->table->list_wakers != NULL;
+        if (operation->backend->table->list_wakers)
+            operation->backend->table->list_wakers(operation, &wakers);
     }
+    if (!all_can_list)
+        return tutti_backoff_wait(&scheduler->backoff, oversubscribed);
     TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
         if (tutti_engine_has_work(context->peers->engines[TUTTI_HOST_ENGINE]))
             tutti_engine_list_wakers(context->peers->engines[TUTTI_HOST_ENGINE], &wakers);

@@ -86,7 +86,8 @@ enum tutti_progress { TUTTI_IDLE, TUTTI_MOVED, TUTTI_FAILED };
 struct tutti_transport {
     /* Does a bounded amount of work, and never waits. */
     enum tutti_progress (*advance)(struct tutti_transport *transport, struct tutti_transfer *transfer);
-    /* Adds what will wake the thread when a transfer that has just been idle can go on. */
+    /* Adds what will wake the thread when a transfer that has just been idle can go on. It is called once the
+     * wait has become long, and the transport may then also give the transfer more room. */
     void (*list_wakers)(struct tutti_transport *transport, const struct tutti_transfer *transfer,
                         struct tutti_wakers *wakers);
     /* Frees the transport. From then on nothing relies on the data of an unfinished transfer, or writes to it. It is

@@ -24,7 +24,7 @@ static void raise_word(struct tutti_wakers *wakers, _Atomic uint32_t *word) {
 }
 
 void tutti_wakers_add_word(struct tutti_wakers *wakers, _Atomic uint32_t *word) {
-    if (wakers->word_count == (lacks_waitv ? 1 : TUTTI_MOST_WORDS))
+    if (wakers->word_count >= (lacks_waitv ? 1 : TUTTI_MOST_WORDS))
         wakers->is_incomplete = true;
     else
         raise_word(wakers, wakers->words[wakers->word_count++] = word);

@@ -25,7 +25,7 @@ struct tutti_wakers {
     struct tutti_alarm *alarm; /* or null */
     bool is_incomplete;        /* something is awaited that will not wake the thread */
     bool needs_many_polls;     /* as some network plugins do to get anywhere */
-    bool must_poll;            /* a word has only now been raised */
+    bool must_poll;            /* a word has only now been raised, or something has just come */
     int word_count, socket_count;
     _Atomic uint32_t *words[TUTTI_MOST_WORDS + 1];
     struct pollfd sockets[TUTTI_MOST_SOCKETS + 1];

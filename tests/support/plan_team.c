@@ -15,6 +15,7 @@ struct tutti_topology plan_topology(const struct plan_case *spec) {
                                    .sizes = {spec->slice_bytes, .window = spec->way ? TUTTI_FULL_WINDOW : 1},
                                    .on_gpu = spec->way == ON_GPU,
                                    .batch_invariant = spec->batch_invariant,
+                                   .hosts_are_caches = spec->nodes_are_caches,
                                    .narrow_partials = spec->narrow_partials};
 }
 

@@ -14,7 +14,7 @@ struct plan_case {
     uint64_t in_place;    /* a bit per rank, modulo 64, since ranks may differ in this */
     size_t slice_bytes;
     enum { UNPIPELINED, PIPELINED, ON_GPU } way; /* in the last two, slice_bytes is the network's piece */
-    bool narrow_partials;
+    bool narrow_partials, nodes_are_caches;
     bool rails_are_shuffled; /* a rank's place on its host is not its local index */
     uint64_t seed;
 };

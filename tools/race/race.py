@@ -14,6 +14,7 @@ import late
 import plot
 import report
 import rounds
+import streams
 from contestants import PEERS, Contestant, Floor, OpenMpi, OpenMpi5, Tutti
 from course import (
     COLLECTIVES,
@@ -72,6 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--sweep", action="store_true", help=f"time {len(SWEEP_SIZES)} sizes briefly, and list where Tutti is behind")
     mode("--extras", action="store_true", help="in place of the race: in-place calls, 16-bit types, groups and waiting")
+    mode("--streams", action="store_true", help="likewise: TCP streams on a link that limits each flow; needs root")
     mode("--torch", action="store_true", help="likewise: PyTorch's all-reduce and a training step, against Gloo")
     mode("--sbcast", action="store_true", help="likewise: `tutti bcast` against sbcast on a test cluster; needs root")
     arguments = parser.parse_args()
@@ -79,7 +81,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if not all(time >= 0 for time in (arguments.patience, *arguments.late)):
         parser.error("--late and --patience take times from 0 up")
-    if arguments.plot and (arguments.extras or arguments.torch or arguments.sbcast or not arguments.peers):
+    if arguments.plot and (
+        arguments.extras or arguments.streams or arguments.torch or arguments.sbcast or not arguments.peers
+    ):
         parser.error("--plot needs a race with a peer")
     if arguments.plot and not arguments.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {arguments.plot.parent}")
@@ -158,6 +162,9 @@ def main() -> None:
     if arguments.extras:
         preamble = report.preamble(prepare([tutti]), method.rounds)
         print(preamble, extras.measure(tutti, arguments.sizes, method), sep="\n\n")
+    elif arguments.streams:
+        subprocess.run(["tools/setup", "test"], stdout=sys.stderr, check=True)
+        print(report.preamble(prepare([tutti]), method.rounds), streams.measure(tutti, method), sep="\n\n")
     elif arguments.torch or arguments.sbcast:
         subprocess.run(["tools/setup", "integration"], stdout=sys.stderr, check=True)
         prepare([tutti])

@@ -105,9 +105,18 @@ static inline void settle_in(struct tutti_engine *engine) {
         heed_mail(engine);
 }
 
-void tutti_engine_enter(struct tutti_engine *engine) {
+void tutti_engine_lock(struct tutti_engine *engine) {
     entered = engine;
     pthread_mutex_lock(&engine->lock);
+}
+
+void tutti_engine_unlock(struct tutti_engine *engine) {
+    pthread_mutex_unlock(&engine->lock);
+    entered = NULL;
+}
+
+void tutti_engine_enter(struct tutti_engine *engine) {
+    tutti_engine_lock(engine);
     settle_in(engine);
 }
 
@@ -122,8 +131,7 @@ void tutti_engine_leave(struct tutti_engine *engine) {
     engine->is_awake |= wakes;
     if (!engine->completes_locally)
         tutti_network_hold_warnings(engine->peers->network, false);
-    pthread_mutex_unlock(&engine->lock);
-    entered = NULL;
+    tutti_engine_unlock(engine);
     if (wakes)
         tutti_engine_wake(engine);
 }
@@ -183,10 +191,10 @@ bool tutti_engine_sweep(struct tutti_engine *engine) {
 }
 
 void tutti_engine_list_wakers(struct tutti_engine *engine, struct tutti_wakers *wakers) {
-    pthread_mutex_lock(&engine->lock);
+    tutti_engine_lock(engine);
     TUTTI_FOR_EACH (stream, &engine->busy, node)
         tutti_stream_list_wakers(stream, wakers);
-    pthread_mutex_unlock(&engine->lock);
+    tutti_engine_unlock(engine);
 }
 
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline) {
@@ -303,7 +311,7 @@ void tutti_engine_trim(struct tutti_engine *engine) {
 }
 
 void tutti_engine_close(struct tutti_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
+    tutti_engine_lock(engine);
     TUTTI_FOR_EACH (net, &engine->nets, node)
         if (!engine->is_closed)
             tutti_net_close(net);

@@ -83,6 +83,9 @@ static inline bool tutti_stream_is_forsaken(const struct tutti_stream *stream) {
            (!stream->is_bulk || conn->peer->counts.transfers[conn->conn_index][false] >= conn->net->through_bulk);
 }
 
+/* These two are for a look that changes nothing. */
+void tutti_engine_lock(struct tutti_engine *engine);
+void tutti_engine_unlock(struct tutti_engine *engine);
 /* Entering takes the lock, and heeds the notes that have come. */
 void tutti_engine_enter(struct tutti_engine *engine);
 void tutti_engine_leave(struct tutti_engine *engine);

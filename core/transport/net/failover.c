@@ -200,7 +200,7 @@ static void keep_as_next(struct tutti_stream *stream, struct tutti_note *note) {
 
 /* A failover tries more lanes than the stream needs, since it does not know which devices work. */
 static void close_spare_lanes(const struct tutti_stream *stream, struct tutti_note *note) {
-    int wanted = stream->is_bulk ? peers_of(stream)->settings->net_devices : 1;
+    int wanted = !stream->is_bulk ? 1 : stream->is_probing ? TUTTI_MAX_LANES : peers_of(stream)->settings->net_devices;
     for (uint32_t i = 0; i < note->lane_count; i++) {
         if (!note->comms[i] || wanted-- > 0)
             continue;

@@ -159,24 +159,26 @@ static enum tutti_progress advance(struct tutti_transport *transport, struct tut
 static void list_wakers(struct tutti_transport *transport, const struct tutti_transfer *transfer,
                         struct tutti_wakers *wakers) {
     struct tutti_net *net = (struct tutti_net *)transport;
-    pthread_mutex_lock(&net->engine->lock);
+    tutti_engine_lock(net->engine);
     if (transfer->conn->sends)
         wakers->is_incomplete |= !net->streams[is_bulk(net, transfer)].is_busy;
+    else if (net->awaited && net->awaited->retired < net->awaited->completed) /* by the engine's thread, just now */
+        wakers->must_poll = true;
     else if (net->awaited)
         tutti_stream_list_wakers(net->awaited, wakers);
-    pthread_mutex_unlock(&net->engine->lock);
+    tutti_engine_unlock(net->engine);
 }
 
 /* ---- What the back ends ask for ---- */
 
 struct tutti_connection *tutti_engine_find_unsettled(struct tutti_engine *engine, uint32_t conn_index) {
     struct tutti_connection *found = NULL;
-    pthread_mutex_lock(&engine->lock);
+    tutti_engine_lock(engine);
     TUTTI_FOR_EACH (stream, &engine->busy, node)
         if (!found && stream->conn->sends && stream->conn->conn_index == conn_index &&
             !is_settled(stream->conn->net, stream) && !tutti_stream_is_forsaken(stream))
             found = stream->conn;
-    pthread_mutex_unlock(&engine->lock);
+    tutti_engine_unlock(engine);
     return found;
 }
 
@@ -231,13 +233,13 @@ ncclResult_t tutti_net_register(struct tutti_connection *conn, bool is_bulk_stre
 struct tutti_connection *tutti_engine_next_stuck(struct tutti_engine *engine) {
     if (!engine->has_stuck)
         return NULL;
-    pthread_mutex_lock(&engine->lock);
+    tutti_engine_lock(engine);
     struct tutti_net *net = TUTTI_POP(&engine->stuck, in_stuck);
     bool is_stuck = net->is_stuck = net->streams[true].nudged > net->expected_count;
     if (is_stuck)
         TAILQ_INSERT_TAIL(&engine->stuck, net, in_stuck);
     engine->has_stuck = !TAILQ_EMPTY(&engine->stuck);
-    pthread_mutex_unlock(&engine->lock);
+    tutti_engine_unlock(engine);
     return is_stuck ? net->streams->conn : NULL;
 }
 

@@ -3,6 +3,10 @@
 #include "core/transport/net/engine.h"
 #include "plugins/common/handshake.h"
 
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
 enum { ADDRESSES = TUTTI_MAX_INTERFACES };
 enum prospect { OWN_ADDRESS_TOO, NO_ROUTE, ROUTED };
 
@@ -80,6 +84,15 @@ static uint32_t narrow(uint32_t rails, uint32_t wanted) {
     return rails & wanted ? rails & wanted : rails;
 }
 
+/* A process may have many communicators. The lowest free descriptor shows how many it has in use. */
+static bool has_descriptors_to_spare(const struct tutti_oob *oob) {
+    struct rlimit limit;
+    const int lowest_free = fcntl(oob->loop.doorbell, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (lowest_free >= 0)
+        close(lowest_free);
+    return lowest_free >= 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)lowest_free < limit.rlim_cur / 4;
+}
+
 /* A cloud caps each TCP flow. A large job has many flows anyway, and no descriptors to spare. */
 static uint32_t count_streams(const struct tutti_connection *conn) {
     const struct tutti_peers *peers = conn->peer->peers;
@@ -88,7 +101,7 @@ static uint32_t count_streams(const struct tutti_connection *conn) {
         return 1;
     if (peers->settings->socket_streams > 0)
         return (uint32_t)peers->settings->socket_streams;
-    if (oob->peer_infos[oob->rank].domain == oob->peer_infos[conn->peer->rank].domain)
+    if (oob->peer_infos[oob->rank].domain == oob->peer_infos[conn->peer->rank].domain || !has_descriptors_to_spare(oob))
         return 1;
     return oob->nranks <= 16 ? 4 : oob->nranks <= 64 ? 2 : 1;
 }

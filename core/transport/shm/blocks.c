@@ -48,20 +48,29 @@ static struct posted_block *find_posted(struct tutti_shm_blocks *blocks, const c
     return posted || !block ? posted : tutti_handle_add(&blocks->posted, &block->region);
 }
 
-bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends, const char *data,
-                           size_t size, struct tutti_block_place *place) {
+static struct posted_block *find_wanted(struct tutti_shm_blocks *blocks, const char *data, size_t size) {
     if (!atomic_load_explicit(&tutti_memory_blocks.count, memory_order_relaxed))
-        return false;
+        return NULL;
     tutti_lock(TUTTI_LOCK_MEMORY);
     struct posted_block *posted = find_posted(blocks, data, size);
     tutti_unlock(TUTTI_LOCK_MEMORY); /* the program does not free a block while it sends from it */
+    return posted && !posted->is_declined ? posted : NULL;
+}
+
+bool tutti_shm_blocks_can_post(struct tutti_shm_blocks *blocks, const char *data, size_t size) {
+    return find_wanted(blocks, data, size);
+}
+
+bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends, const char *data,
+                           size_t size, struct tutti_block_place *place) {
+    struct posted_block *posted = find_wanted(blocks, data, size);
     if (!posted)
         return false;
     const struct tutti_memory_block *block = (const struct tutti_memory_block *)posted->handle.region;
     struct tutti_fd_name name = {ends->rank, (int16_t)ends->conn_index, .block = block->region.range.serial};
     posted->is_posted = posted->is_posted || !tutti_fd_socket_post(ends->peer_info, ends->peer, name, block->fd);
     *place = (struct tutti_block_place){name.block, (uint64_t)block->fd, (uint64_t)(data - block->region.start)};
-    return posted->is_posted && !posted->is_declined;
+    return posted->is_posted;
 }
 
 void tutti_shm_blocks_note_declined(struct tutti_shm_blocks *blocks, const char *data) {

@@ -16,8 +16,9 @@ struct tutti_shm_blocks {
     void *by_slot;                    /* at the receiver: a tsearch tree of its mappings */
 };
 
-/* The sender calls these two. The first describes a range, which the receiver must then locate. It returns false if the
- * range is in no block, if the block cannot be posted, or if the receiver has declined it. */
+/* The sender calls these three. The first returns false if the range is in no block, or if the receiver has declined
+ * that. The second describes the range, which the receiver must then locate. It also fails if the posting does. */
+bool tutti_shm_blocks_can_post(struct tutti_shm_blocks *blocks, const char *data, size_t size);
 bool tutti_shm_blocks_post(struct tutti_shm_blocks *blocks, const struct tutti_shm_ends *ends, const char *data,
                            size_t size, struct tutti_block_place *place);
 void tutti_shm_blocks_note_declined(struct tutti_shm_blocks *blocks, const char *data);

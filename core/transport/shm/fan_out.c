@@ -75,7 +75,8 @@ static bool has_room(struct tutti_fan *fan, uint64_t end, bool *outsider) {
     TUTTI_FOR_EACH (reader, &fan->readers, in_fan) {
         const uint64_t needed = find_needed(reader);
         fan->released = tutti_min(fan->released, needed);
-        *outsider |= is_in_the_way(needed, end) && reader->fan_next == TUTTI_NOT_IN_FAN;
+        reader->holds_fan_up = is_in_the_way(needed, end);
+        *outsider |= reader->holds_fan_up && reader->fan_next == TUTTI_NOT_IN_FAN;
     }
     return !is_in_the_way(fan->released, end);
 }
@@ -100,6 +101,7 @@ static void publish(struct tutti_sender *sender, struct tutti_cell *cell, const 
     cell->size = size;
     cell->position = position;
     sender->fanned_to = position + size;
+    sender->holds_fan_up = false;
     tutti_sender_publish(sender, cell, envelope, TUTTI_FRAME_FANNED, timed_for);
 }
 
@@ -129,8 +131,7 @@ static struct tutti_sender *find_member(const struct tutti_transfer *transfer) {
     const bool is_lent = !transfer->must_copy && transfer->size >= TUTTI_SMALLEST_CHOSEN &&
                          ((!(sender->forbidden >> TUTTI_FRAME_CMA & 1) && !sender->ends.settings->pull_from) ||
                           (!(sender->forbidden >> TUTTI_FRAME_MAPPED & 1) &&
-                           tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data, transfer->size,
-                                                 &(struct tutti_block_place){0})));
+                           tutti_shm_blocks_can_post(&sender->blocks, transfer->data, transfer->size)));
     return sender->fan && !is_lent ? sender : NULL;
 }
 
@@ -185,8 +186,7 @@ size_t tutti_fan_send(struct tutti_sender *sender, struct tutti_transfer *transf
         sender->fan_next = TUTTI_NOT_IN_FAN;
         transfer->fans_out = false;
     } else if (!size) {
-        transfer->is_held_up =
-            !is_in_the_way(find_needed(sender), fan->copied_to + tutti_protocol_frame_bytes(TUTTI_CACHED_LONG));
+        transfer->is_held_up = !sender->holds_fan_up;
     }
     return size;
 }

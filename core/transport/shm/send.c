@@ -43,8 +43,10 @@ static size_t make_room(struct tutti_sender *sender, size_t size) {
             if (sender->released_frames != sender->frames)
                 return 0;
         }
-        if (stage_offset(sender) + wanted > sender->window)
+        if (stage_offset(sender) + wanted > sender->window) {
             sender->staged_bytes += sender->stage_size - stage_offset(sender);
+            tutti_sender_read_releases(sender);
+        }
     }
     size = tutti_min(tutti_min(size, sender->window / 2), sender->window - stage_offset(sender));
     return is_released(sender, sender->staged_bytes + size - sender->stage_size) ? size : 0;
@@ -117,14 +119,13 @@ static bool allows(const struct tutti_sender *sender, enum tutti_frame_kind kind
 
 /* Returns the kind of frame by which the receiver could read the rest of the transfer in place, or 0. */
 static enum tutti_frame_kind find_zero_copy(struct tutti_sender *sender, const struct tutti_transfer *transfer,
-                                            struct tutti_block_place *place, bool *is_certain) {
+                                            bool *is_certain) {
     const struct tutti_settings *settings = sender->ends.settings;
     const int pull_from = transfer->load == TUTTI_SENDER_BUSY ? settings->pull_exchange_from : settings->pull_from;
     if (transfer->must_copy || transfer->size < (transfer->idle ? SMALLEST_MAPPED_IF_IDLE : SMALLEST_MAPPED))
         return 0;
     if (allows(sender, TUTTI_FRAME_MAPPED) &&
-        tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data + transfer->done,
-                              transfer->size - transfer->done, place)) {
+        tutti_shm_blocks_can_post(&sender->blocks, transfer->data + transfer->done, transfer->size - transfer->done)) {
         *is_certain = !transfer->idle || transfer->reduced; /* only an idle sender's copy may be worth making */
         return TUTTI_FRAME_MAPPED;
     }
@@ -198,16 +199,17 @@ enum tutti_progress tutti_sender_advance(struct tutti_transport *transport, stru
     }
 
     bool is_certain = false;
-    struct tutti_block_place place;
-    const enum tutti_frame_kind zero_copy = find_zero_copy(sender, transfer, &place, &is_certain);
+    const enum tutti_frame_kind zero_copy = find_zero_copy(sender, transfer, &is_certain);
     struct tutti_pick pick = {
         .terms = {transfer->size, sender->window, zero_copy, transfer->load == TUTTI_SENDER_FREE, 1}};
     if (!is_certain)
         tutti_sender_pick(sender, find_use(transfer), &pick);
+    if (pick.protocol == TUTTI_ZERO_COPY && zero_copy == TUTTI_FRAME_MAPPED &&
+        !tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data + transfer->done,
+                               transfer->size - transfer->done, &cell->place))
+        pick = (struct tutti_pick){.protocol = TUTTI_CACHED_LONG};
     if (pick.protocol == TUTTI_ZERO_COPY) {
         sender->zero_copy = zero_copy;
-        if (zero_copy == TUTTI_FRAME_MAPPED)
-            cell->place = place;
         return lend(sender, transfer, cell, &pick);
     }
     const size_t size =

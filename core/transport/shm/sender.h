@@ -26,6 +26,7 @@ struct tutti_sender {
     TAILQ_ENTRY(tutti_sender) in_fan;
     /* These are positions in the fan-out stage: the end of the last frame, and the start of the next, if one is due. */
     uint64_t fanned_to, fan_next;
+    bool holds_fan_up; /* its receiver was in the way when room was last sought */
 
     uint64_t sent_bytes, copied_bytes; /* for tools/scale; short messages are not counted */
 };
@@ -36,7 +37,11 @@ static inline struct tutti_sender *tutti_sender_of(struct tutti_transport *trans
 
 static inline void tutti_sender_read_releases(struct tutti_sender *sender) {
     sender->released_frames = atomic_load_explicit(&sender->ring->released_frames, memory_order_acquire);
-    sender->released_bytes = atomic_load_explicit(&sender->ring->released_bytes, memory_order_acquire);
+    /* The receiver does not release what was skipped at the end of a lap. */
+    sender->released_bytes = sender->released_frames == sender->frames
+                                 ? sender->staged_bytes
+                                 : tutti_max(sender->released_bytes,
+                                             atomic_load_explicit(&sender->ring->released_bytes, memory_order_acquire));
 }
 
 /* Returns the next cell, or null if it is in use. The receiver's counters are read only when what is known of them is
