@@ -311,7 +311,7 @@ static void measure(struct cell *cell, enum distance distance) {
                after * 1e6);
 }
 
-/* A hypervisor may place the CPUs anew after a pause. All ranks count the same probes, and so end together. */
+/* All ranks count the same probes, and so end together. */
 static void measure_all(struct cell *cells, int count, double patience_seconds) {
     const double pause = 1e-3;
     for (int tries = 0; tries < MOST_TRIES * count;) {
@@ -328,7 +328,7 @@ static void measure_all(struct cell *cells, int count, double patience_seconds) 
         else if (everywhere == (NEAR | FAR) || (patience_seconds -= pause) < 0)
             return;
         else
-            usleep((useconds_t)(pause * 1e6));
+            team_pause(distance == FAR);
     }
 }
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import median
 from typing import Literal
@@ -13,6 +13,7 @@ from typing import Literal
 from course import DISTANCES, Cell, Distance, Times
 
 SECONDS_PER_CELL_AT_MOST = 60
+ENOUGH_SAMPLES = 2
 
 Pace = Literal["full", "brief"]
 
@@ -35,7 +36,7 @@ class Method:
     pairs: list[tuple[int, ...]]
     """Of CPUs."""
     patience: float = 0
-    """The seconds for which each launch waits for a distance that it has not had."""
+    """The seconds for which each launch waits for a distance that it has too few samples of."""
     pace: Pace = "full"
 
 
@@ -75,13 +76,18 @@ def run_loop(launch: Launch, cells: list[Cell], method: Method, cpus: tuple[int,
     }
 
 
+def has_both_distances(rounds: list[Round], cells: list[Cell]) -> bool:
+    return all(sum(cell in each[at] for each in rounds) >= ENOUGH_SAMPLES for cell in cells for at in DISTANCES)
+
+
 def run(entries: dict[Launch, list[Cell]], method: Method) -> dict[Launch, list[Round]]:
     """The launches take turns, in changing order, so that a slow spell costs all of them alike."""
     samples: dict[Launch, list[Round]] = defaultdict(list)
     for number in range(1, method.rounds + 1):
         print(f"round {number} of {method.rounds}", file=sys.stderr)
         for launch in entries if number % 2 else reversed(entries):
-            samples[launch] += (run_loop(launch, entries[launch], method, cpus) for cpus in method.pairs)
+            its_method = replace(method, patience=0) if has_both_distances(samples[launch], entries[launch]) else method
+            samples[launch] += (run_loop(launch, entries[launch], its_method, cpus) for cpus in method.pairs)
     return samples
 
 

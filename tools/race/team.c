@@ -4,12 +4,15 @@
 
 #include <err.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 100000 };
@@ -17,6 +20,7 @@ enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 100000 };
 static struct member {
     alignas(CACHE_LINE) atomic_long arrivals;
     alignas(CACHE_LINE) atomic_long ball;
+    alignas(CACHE_LINE) atomic_int wake_ups;
     alignas(CACHE_LINE) double values[TEAM_MAX_VALUES];
 } * members;
 static int own_rank, team_size;
@@ -109,4 +113,22 @@ static double play_rallies(void) {
 double team_round_trip(void) {
     meet();
     return team_sum_of_maxima(&(double){team_size > 1 && own_rank < 2 ? play_rallies() : 0}, 1);
+}
+
+/* Linux tends to run a woken thread beside a waker that is about to sleep, and a virtual CPU is such a thread. */
+void team_pause(bool to_come_near) {
+    static int pauses;
+    atomic_int *wake_ups = &members->wake_ups;
+    if (!to_come_near) {
+        usleep(1000);
+    } else if (pauses++, own_rank) {
+        while (*wake_ups < pauses)
+            syscall(SYS_futex, wake_ups, FUTEX_WAIT, pauses - 1, NULL);
+    } else {
+        for (const double end = team_now() + 500e-6; team_now() < end;)
+            continue;
+        *wake_ups = pauses;
+        syscall(SYS_futex, wake_ups, FUTEX_WAKE, INT32_MAX);
+        usleep(400);
+    }
 }

@@ -3,6 +3,7 @@
 #ifndef TUTTI_RACE_TEAM_H
 #define TUTTI_RACE_TEAM_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <time.h>
 
@@ -18,6 +19,8 @@ void team_stand_aside(void);
 double team_sum_of_maxima(const double *values, size_t count);
 /* Returns on all ranks how many seconds a cache line takes from rank 0 to rank 1 and back, or 0 for a lone rank. */
 double team_round_trip(void);
+/* Idles for about a millisecond, after which a hypervisor may place the CPUs anew. */
+void team_pause(bool to_come_near);
 
 /* These two give seconds. */
 static inline double team_read_clock(clockid_t clock) {
