@@ -17,7 +17,7 @@ static struct tutti_leg connect_leg(struct compiler *compiler, struct tutti_leg 
                                     enum tutti_leg_kind over_network) {
     struct tutti_peer *peer = tutti_executor_of(compiler->operation)->peers->by_rank[rank];
     leg.conn = peer ? &peer->conns[TUTTI_COLLECTIVE_CONN][leg.kind == TUTTI_LEG_SEND] : NULL;
-    if (!leg.conn || !leg.conn->transport) {
+    if (!leg.conn || !leg.conn->transport || (leg.conn->via != TUTTI_VIA_SHM && leg.conn->via != TUTTI_VIA_NET)) {
         compiler->has_failed = true;
     } else if (leg.conn->via == TUTTI_VIA_NET) {
         leg.kind = over_network;

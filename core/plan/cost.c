@@ -6,6 +6,8 @@
 /* Typical of xGMI, and not measured. A GPU has a link to each of GPU_LINKS others. */
 static const struct tutti_link_figures between_gpus = {.round = 3, .message = 0.05, .byte = 2.2e-5};
 enum { GPU_LINKS = 7 };
+/* How much longer a round and a byte take between caches than within one, on AMD's servers. */
+enum { FAR_ROUND = 3, FAR_BYTE = 2 };
 /* Talking to this many peers at once over a network halves the bandwidth. */
 enum { CONGESTING_PEERS = 32 };
 /* How much faster a rank reduces a source that it has than it moves one between ranks, if that fits a core's cache. */
@@ -44,15 +46,18 @@ static double larger(double a, double b) {
  * memory also lasts until each rank has been scheduled. Over a network, the work per message hides that wait. */
 static double price(const struct model *model, bool over_network, struct work work) {
     const struct tutti_topology *topology = model->topology;
-    const struct tutti_link_figures *link = over_network       ? &topology->network
-                                            : topology->on_gpu ? &between_gpus
-                                                               : &topology->shared_memory;
+    const struct tutti_link_figures near = topology->shared_memory,
+                                    between_caches = {near.round * FAR_ROUND, near.message, near.byte * FAR_BYTE};
+    const struct tutti_link_figures *link = over_network && topology->hosts_are_caches ? &between_caches
+                                            : over_network                             ? &topology->network
+                                            : topology->on_gpu                         ? &between_gpus
+                                                                                       : &topology->shared_memory;
     double peers = larger(work.peers, 1);
     double congestion = over_network       ? 1 + (peers - 1) / CONGESTING_PEERS
                         : topology->on_gpu ? larger(1 / peers, 1.0 / GPU_LINKS)
                                            : 1;
     double contention = topology->on_gpu ? 1 : larger(topology->ranks_per_cpu / larger(work.sharers, 1), 1);
-    bool takes_turns = link == &topology->shared_memory && topology->ranks_per_cpu > 1;
+    bool takes_turns = (link == &topology->shared_memory || link == &between_caches) && topology->ranks_per_cpu > 1;
     double slowdown = takes_turns ? SLOWDOWN_BY_SWITCHES : 1, turns = takes_turns ? topology->ranks_per_cpu : 1;
     double copying = over_network && topology->prices_the_wire && !topology->on_gpu ? topology->shared_memory.byte : 0;
     double moving = link->byte * congestion;

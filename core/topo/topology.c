@@ -70,11 +70,7 @@ static bool find_caches(struct tutti_topology *topology, const struct tutti_peer
 }
 
 void tutti_topology_group_by_cache(struct tutti_topology *topology) {
-    /* How much longer a round and a byte take between caches than within one, on AMD's servers. */
-    enum { FAR_ROUND = 3, FAR_BYTE = 2 };
-    const struct tutti_link_figures near = topology->shared_memory;
     topology->hosts = topology->rails.hosts = topology->caches;
-    topology->network = (struct tutti_link_figures){near.round * FAR_ROUND, near.message, near.byte * FAR_BYTE};
     topology->sizes.window = 1; /* shared memory does not buffer a pipeline's slices */
     topology->knows_speed = topology->prices_the_wire = topology->keeps_to_rails = false;
     topology->networked = topology->hosts_are_caches = true;

@@ -103,7 +103,8 @@ const struct tutti_setting tutti_setting_table[] = {
      "microseconds.",
      NUMBER(socket_reno_us, 0, INT_MAX)},
     {"TUTTI_SOCKET_STREAMS", NULL,
-     "The TCP connections over which a rank receives a peer's large transfers. If this is not set, a job of up to 16 "
+     "The TCP connections over which a rank receives a peer's large transfers. If this is not set, a communicator of "
+     "up to 16 "
      "ranks uses 4 between hosts, one of up to 64 uses 2, and a larger one uses 1.",
      NUMBER(socket_streams, 1, 8)},
     {"NCCL_COMM_ID", NULL,

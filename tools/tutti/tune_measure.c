@@ -95,7 +95,7 @@ static void force_pulling(ncclComm_t comm, const struct tutti_call *call, int pu
 
 /* The threshold is the one that loses least over all sizes. */
 ncclResult_t measure_pulling(struct tuning *tuning) {
-    const struct tutti_topology *topology = &tuning->comm->host->plans.topology;
+    const struct tutti_topology *topology = &tuning->comm->topology;
     size_t block = tutti_power_of_two_up_to((int)(tuning->largest / (size_t)topology->nranks) | 1);
     double gain = 0, best_gain = 0;
     int threshold = INT_MAX;

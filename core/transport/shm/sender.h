@@ -28,7 +28,7 @@ struct tutti_sender {
     uint64_t fanned_to, fan_next;
     bool holds_fan_up; /* its receiver was in the way when room was last sought */
 
-    uint64_t sent_bytes, copied_bytes; /* for tools/scale; short messages are not counted */
+    uint64_t sent_bytes, copied_bytes; /* for tools/scale. The fast path's messages are not counted. */
 };
 
 static inline struct tutti_sender *tutti_sender_of(struct tutti_transport *transport) {
