@@ -44,7 +44,7 @@ enum tutti_progress tutti_task_advance(struct tutti_executor *executor, struct t
     for (int i = 0; i < step->source_count; i++) {
         executor->inputs[i] = task->sources[i].view;
         executor->scalars[i] = task->sources[i].envelope.scalar;
-        remote_count += task->sources[i].conn != NULL;
+        remote_count += executor->plan->sources[step->first_source + i].peer != TUTTI_LOCAL;
         is_timed |= task->sources[i].is_timed;
     }
     const int64_t start = is_timed ? tutti_real_time() : 0;

@@ -18,7 +18,7 @@ enum { BLOCK_BYTES = 32 << 10, LAPS = 9 };
 static ncclComm_t comm;
 static int rank, nranks;
 static bool is_bound;
-static int input[MOST_RANKS * BLOCK_BYTES / sizeof(int)], output[TUTTI_LENGTH(input)];
+static int input[(size_t)MOST_RANKS * BLOCK_BYTES / sizeof(int)], output[TUTTI_LENGTH(input)];
 
 void pretend_affinity(struct tutti_peer_info *info) __asm__("__wrap_tutti_cpus_read_affinity");
 void pretend_place(const char *sysfs, struct tutti_peer_info *info) __asm__("__wrap_tutti_cpus_locate");

@@ -23,7 +23,7 @@ def measure(tutti: Tutti, method: rounds.Method) -> str:
         )
         for streams in ("1", "2", "", "8")
     }
-    samples = rounds.run(dict.fromkeys(launches.values(), [CELL]), method)
+    samples = rounds.run({launch: [CELL] for launch in launches.values()}, method)
     rows = []
     for name, launch in launches.items():
         time = median(times[CELL] for each in samples[launch] for times in each.values() if CELL in times)

@@ -78,7 +78,7 @@ struct tutti_transport *tutti_shm_open_sender(struct tutti_shm_ends ends) {
     if (!sender)
         return NULL;
     *sender = (struct tutti_sender){
-        .transport = {tutti_sender_advance, tutti_sender_list_wakers, close_sender, trim},
+        .transport = {tutti_sender_advance, tutti_sender_list_wakers, close_sender, .trim = trim},
         .ends = ends,
         .stage_size = find_share(LARGEST_STAGE, SMALLEST_STAGE, ALL_STAGES, ends.neighbours),
         .window = find_share(LARGEST_STAGE, SMALLEST_WINDOW, ALL_WINDOWS, ends.neighbours),
