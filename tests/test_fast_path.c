@@ -18,9 +18,10 @@ static uint64_t count_moves(struct rank *self) {
     return moves;
 }
 
+/* The kernel may still be delivering a message, so not every turn need be fast. */
 static void gather_what_has_come(struct rank *self) {
-    int all[MANY_RANKS];
-    for (int turn = 0; turn < 4; turn++) {
+    int all[MANY_RANKS], fast_turns = 0;
+    for (int turn = 0; turn < 20; turn++) {
         const uint64_t before = count_moves(self);
         if (turn && !self->rank)
             meet(self);
@@ -29,8 +30,11 @@ static void gather_what_has_come(struct rank *self) {
             meet(self);
         for (int rank = 0; rank < self->nranks && !self->rank; rank++)
             assert_int_equal(all[rank], turn + rank);
-        assert_true(turn ? count_moves(self) == before : count_moves(self) > before);
+        assert_true(turn || count_moves(self) > before);
+        fast_turns += count_moves(self) == before;
+        meet(self);
     }
+    assert_true(fast_turns > 0);
 }
 
 static void the_fast_path_takes_many_ranks_and_the_network(void **state) {

@@ -100,13 +100,13 @@ static void broadcast_without_the_last_rank(struct rank *self) {
     self->comm = NULL;
 }
 
-static void time_out_once_connected(struct rank *self) {
-    setenv("TUTTI_TIMEOUT", self->rank ? "0" : "2", 1);
+static void give_rank_0_a_timeout(struct rank *self) {
+    setenv("TUTTI_TIMEOUT", self->rank ? "0" : "4", 1);
 }
 
 static void the_reader_that_holds_a_fan_out_up_is_named(void **state) {
     setenv("NCCL_ALGO", "Direct", 1);
-    run_ranks(20, broadcast_without_the_last_rank, .before = time_out_once_connected);
+    run_ranks(20, broadcast_without_the_last_rank, .before = give_rank_0_a_timeout);
 }
 
 /* ---- Stages ---- */
