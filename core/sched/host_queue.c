@@ -3,8 +3,12 @@
 #include "plugins/common/descriptor.h"
 
 void tutti_host_queue_init(struct tutti_host_queue *queue, struct tutti_context *context) {
-    *queue = (struct tutti_host_queue){context, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
-                                       .incoming = TAILQ_HEAD_INITIALIZER(queue->incoming), .alarm.doorbell = -1};
+    *queue = (struct tutti_host_queue){context,
+                                       PTHREAD_MUTEX_INITIALIZER,
+                                       PTHREAD_COND_INITIALIZER,
+                                       PTHREAD_COND_INITIALIZER,
+                                       .incoming = TAILQ_HEAD_INITIALIZER(queue->incoming),
+                                       .alarm.doorbell = -1};
     tutti_scheduler_init(&queue->scheduler);
 }
 
@@ -66,7 +70,7 @@ static void *serve_host_queue(void *argument) {
     pthread_mutex_lock(&queue->lock);
     while (!queue->stopping) {
         if (queue->has_helper || !has_work(queue)) {
-            pthread_cond_wait(&queue->changed, &queue->lock);
+            pthread_cond_wait(&queue->needed, &queue->lock);
             continue;
         }
         queue->is_driving = true;
@@ -87,7 +91,7 @@ static void stop_helping(struct tutti_host_queue *queue, struct tutti_queued_bat
     pthread_mutex_lock(&queue->lock);
     queue->has_helper = false;
     if (has_work(queue))
-        pthread_cond_broadcast(&queue->changed);
+        pthread_cond_signal(&queue->needed);
     pthread_mutex_unlock(&queue->lock);
 }
 
@@ -150,7 +154,7 @@ ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_q
         else if (queue->is_driving || queue->has_helper)
             tutti_alarm_ring(&queue->alarm);
         else
-            pthread_cond_broadcast(&queue->changed);
+            pthread_cond_signal(&queue->needed);
     }
     pthread_mutex_unlock(&queue->lock);
     if (helps)
@@ -171,7 +175,7 @@ void tutti_host_queue_stop(struct tutti_host_queue *queue) {
     pthread_mutex_lock(&queue->lock);
     bool started = queue->started;
     queue->stopping = true;
-    pthread_cond_broadcast(&queue->changed);
+    pthread_cond_signal(&queue->needed);
     pthread_mutex_unlock(&queue->lock);
     if (started)
         pthread_join(queue->thread, NULL);

@@ -21,7 +21,7 @@ struct tutti_queued_batch {
 struct tutti_host_queue {
     struct tutti_context *context;
     pthread_mutex_t lock;
-    pthread_cond_t changed;
+    pthread_cond_t needed, changed; /* the queue's thread waits on the first, and all others on the second */
     pthread_t thread;
     bool started, stopping;
     bool is_driving;                  /* the queue's thread */
