@@ -42,6 +42,25 @@ static void messages_arrive_in_order_with_their_sizes(void **state) {
     assert_int_equal(count_descriptors(), descriptors);
 }
 
+/* The padding before and after the data depends on its size, and on its place in a page. */
+static void a_message_from_any_address_arrives_alone_and_whole(void **state) {
+    enum { PAGE = 4096, LONGEST = 3 * PAGE };
+    static char sent[PAGE + LONGEST], received[LONGEST + 1];
+    struct socket_link link = socket_link_open();
+    for (size_t i = 0; i < sizeof sent; i++)
+        sent[i] = (char)(i % 251 + 1);
+    for (size_t offset = 0; offset < PAGE; offset++) {
+        const size_t length = PAGE - 40 + offset * 2 + offset / 7 % 2;
+        int size = -1;
+        memset(received, 0, sizeof received);
+        void *send = socket_link_send(&link, sent + offset, length);
+        assert_int_equal(wait_for_request(socket_link_receive(&link, received, LONGEST), &size), ncclSuccess);
+        assert_int_equal(wait_for_request(send, NULL), ncclSuccess);
+        assert_true((size_t)size == length && memcmp(received, sent + offset, length) == 0 && !received[length]);
+    }
+    socket_link_close(&link);
+}
+
 static void pass_messages_over_ipv6(void *argument) {
     assert_true(isolate_network());
     setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 1);
@@ -288,6 +307,7 @@ static void real_interfaces_come_before_virtual_ones_and_a_typo_lists_them(void 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(messages_arrive_in_order_with_their_sizes),
+        TEST(a_message_from_any_address_arrives_alone_and_whole),
         TEST(ipv6_works_too),
         TEST(a_full_queue_says_not_yet_and_requests_may_be_tested_in_any_order),
         TEST(a_message_that_does_not_fit_is_an_error),

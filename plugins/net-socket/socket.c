@@ -11,7 +11,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-#define PROTOCOL "TuttiS4"
+#define PROTOCOL "TuttiS5"
 enum { UNKNOWN_SPEED_MBPS = 10000, RENO_WITHIN_US = 20 };
 
 struct device {

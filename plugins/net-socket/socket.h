@@ -9,6 +9,9 @@
 /* The core reaches the linked-in copy by this name. */
 extern const ncclNet_v12_t tutti_net_socket;
 
+/* A send's tag selects nothing. This one hints that the receive's buffer starts on a cache line. */
+#define TUTTI_SOCKET_TAG_FOR_ALIGNED INT32_MIN
+
 /* Gives the poll that shows when a request that has just been tested can go on. Returns false if none would. */
 bool tutti_net_find_socket(void *request, struct pollfd *socket);
 

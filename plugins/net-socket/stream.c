@@ -1,6 +1,7 @@
-/* On the wire a message is its size as 32 bits, then its bytes. A receive takes one buffer, so tags select nothing
- * and are not sent. In place of a size, NOTICE comes before one of pairing's notices. A stream whose sends
- * wait for their acknowledgements starts with CONFIRMED. */
+/* On the wire a message is its size as 32 bits, then its bytes, padded to a multiple of ALIGNMENT. In a large message
+ * 16 bits follow the size, which say how far from the start the data begins. A receive takes one buffer, so tags select
+ * nothing and are not sent. In place of a size, NOTICE comes before one of pairing's notices. A stream whose sends wait
+ * for their acknowledgements starts with CONFIRMED. */
 #include "plugins/net-socket/stream.h"
 
 #include "plugins/common/descriptor.h"
@@ -16,6 +17,14 @@
  * since the kernel takes longer to read a list of pieces than it takes to copy these. */
 enum { READ_AHEAD_BYTES = 8192, SMALL_BYTES = 4096 };
 
+/* The kernel's copies are sensitive to where data lies in its pages, which it fills without gaps, from the start if
+ * they are free. So padding places a large message's data. On AMD's CPUs, the sender's copy takes twice as long if its
+ * target is up to ALIASING bytes further into a page than its source. Within one machine the receiver copies from the
+ * same pages, and that is slow unless source and target lie alike within ALIGNMENT bytes. */
+enum { ALIGNMENT = 32, ALIASING = 256, PAGE_BYTES = 4096, SHORTEST_LEAD = sizeof(uint32_t) + sizeof(uint16_t) };
+/* This much of a page may hold a small message that went just before. */
+enum { FORERUNNER_BYTES = 128, LONGEST_LEAD = SHORTEST_LEAD + ALIGNMENT + ALIASING + FORERUNNER_BYTES };
+
 /* Unless it is paired, the receiver holds acknowledgements back. It sends one before a new connection's window of 10
  * packets is full, and when it has nothing else to do. */
 enum { READS_PER_ACKNOWLEDGEMENT = 8, IDLE_POLLS = 64 };
@@ -26,6 +35,8 @@ enum { LARGE_BYTES = 32 << 10 };
 
 /* A connection's first messages soon show how short its round trip can be. */
 enum { DISTANCE_CHECKS = 32 };
+
+_Static_assert(sizeof(uint32_t) + sizeof(struct tutti_pairing_notice) <= ALIGNMENT, "a notice is padded to that");
 
 #define NOTICE UINT32_MAX
 #define CONFIRMED (UINT32_MAX - 1)
@@ -38,8 +49,9 @@ struct request {
     char *data;
     size_t capacity;
     uint32_t size;
-    size_t moved; /* of the prefix and the data together */
-    size_t end;   /* of a send, in the stream */
+    uint16_t lead; /* the bytes on the wire before the data */
+    size_t moved;  /* of all its bytes on the wire */
+    size_t end;    /* of a send, in the stream */
     bool done;
 };
 
@@ -110,26 +122,40 @@ static bool moved_bytes(struct stream *stream, ssize_t result) {
     return false;
 }
 
-/* Sends the prefix and the data, apart from their first `moved` bytes. */
-static ssize_t send_rest(int fd, uint32_t prefix, const char *data, size_t size, size_t moved) {
-    char joined[sizeof prefix + SMALL_BYTES];
-    if (size <= SMALL_BYTES) {
-        memcpy(joined, &prefix, sizeof prefix);
-        if (size)
-            memcpy(joined + sizeof prefix, data, size);
-        return send(fd, joined + moved, sizeof prefix + size - moved, MSG_NOSIGNAL);
-    }
-    if (moved >= sizeof prefix)
-        return send(fd, data + moved - sizeof prefix, sizeof prefix + size - moved, MSG_NOSIGNAL);
-    struct iovec parts[] = {{(char *)&prefix + moved, sizeof prefix - moved}, {(char *)data, size}};
-    return sendmsg(fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
+static size_t size_on_wire(const struct request *request) {
+    return ((size_t)request->lead + request->size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+}
+
+/* Sends the prefix, the data and zeros up to `total` bytes, apart from the first `moved`. */
+static ssize_t send_small(int fd, uint32_t prefix, const char *data, size_t size, size_t total, size_t moved) {
+    char joined[sizeof prefix + SMALL_BYTES + ALIGNMENT];
+    memcpy(joined, &prefix, sizeof prefix);
+    if (size)
+        memcpy(joined + sizeof prefix, data, size);
+    memset(joined + sizeof prefix + size, 0, ALIGNMENT);
+    return send(fd, joined + moved, total - moved, MSG_NOSIGNAL);
+}
+
+static ssize_t send_large(int fd, const struct request *request) {
+    static const char zeros[ALIGNMENT];
+    unsigned char lead[LONGEST_LEAD] = {0};
+    memcpy(lead, &request->size, sizeof request->size);
+    memcpy(lead + sizeof request->size, &request->lead, sizeof request->lead);
+    struct iovec parts[] = {{lead, request->lead},
+                            {request->data, request->size},
+                            {(char *)zeros, size_on_wire(request) - request->lead - request->size}};
+    size_t first = 0, skipped = request->moved;
+    for (; first < 2 && skipped >= parts[first].iov_len; first++)
+        skipped -= parts[first].iov_len;
+    parts[first] = (struct iovec){(char *)parts[first].iov_base + skipped, parts[first].iov_len - skipped};
+    return sendmsg(fd, &(struct msghdr){.msg_iov = &parts[first], .msg_iovlen = 3 - first}, MSG_NOSIGNAL);
 }
 
 static bool send_notice(struct stream *stream) {
-    ssize_t sent =
-        send_rest(stream->end.fd, NOTICE, (const char *)&stream->notice, sizeof stream->notice, stream->notice_moved);
+    ssize_t sent = send_small(stream->end.fd, NOTICE, (const char *)&stream->notice, sizeof stream->notice, ALIGNMENT,
+                              stream->notice_moved);
     stream->notice_moved += moved_bytes(stream, sent) ? (size_t)sent : 0;
-    if (stream->notice_moved < sizeof(uint32_t) + sizeof stream->notice)
+    if (stream->notice_moved < ALIGNMENT)
         return false;
     if (stream->is_confirmed && stream->notice.step == TUTTI_PAIRING_MOVE)
         stream->draining_fd = stream->end.fd;
@@ -145,12 +171,14 @@ static bool send_notice(struct stream *stream) {
 static bool advance_send(struct stream *stream, struct request *request) {
     if (stream->notice.step && !send_notice(stream))
         return false;
-    ssize_t sent = send_rest(stream->end.fd, request->size, request->data, request->size, request->moved);
+    ssize_t sent = request->size > SMALL_BYTES ? send_large(stream->end.fd, request)
+                                               : send_small(stream->end.fd, request->size, request->data, request->size,
+                                                            size_on_wire(request), request->moved);
     if (!moved_bytes(stream, sent))
         return false;
     request->moved += (size_t)sent;
     stream->written += (size_t)sent;
-    return request->moved == sizeof request->size + request->size;
+    return request->moved == size_on_wire(request);
 }
 
 static void acknowledge_sparingly(struct stream *stream, bool has_read) {
@@ -180,12 +208,20 @@ static void acknowledge_message(struct stream *stream, size_t size) {
     tutti_tcp_acknowledge(stream->end.fd);
 }
 
+/* The read-ahead buffer is empty. It takes the padding after a large message, which then needs no call of its own. */
 static size_t read_socket(struct stream *stream, char *into, size_t room) {
-    ssize_t got = recv(stream->end.fd, into, room, 0);
+    struct iovec parts[] = {{into, room}, {stream->ahead, ALIGNMENT}};
+    ssize_t got = into == stream->ahead
+                      ? recv(stream->end.fd, into, room, 0)
+                      : recvmsg(stream->end.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
     if (!moved_bytes(stream, got) && stream->failure)
         return 0;
     acknowledge_sparingly(stream, got > 0);
-    return got > 0 ? (size_t)got : 0;
+    if (got <= (ssize_t)room)
+        return got > 0 ? (size_t)got : 0;
+    stream->ahead_start = 0;
+    stream->ahead_end = (size_t)got - room;
+    return room;
 }
 
 /* Reads up to `wanted` bytes, which is not 0, and returns how many. What comes beyond them is kept for later. */
@@ -213,6 +249,12 @@ static bool read_all(struct stream *stream, void *into, size_t start, size_t end
     return true;
 }
 
+static bool note_damage(struct stream *stream) {
+    stream->failure =
+        TUTTI_PLUGIN_FAIL(ncclRemoteError, "the stream from %s is damaged", tutti_address_format(&stream->peer).text);
+    return false;
+}
+
 /* Heeds the notices that come before it. */
 static bool read_prefix(struct stream *stream, struct request *request) {
     while (read_all(stream, &request->size, 0, sizeof request->size, &request->moved)) {
@@ -223,14 +265,13 @@ static bool read_prefix(struct stream *stream, struct request *request) {
         }
         if (request->size != NOTICE)
             return true;
-        if (!read_all(stream, &stream->notice, 0, sizeof stream->notice, &stream->notice_moved))
+        if (!read_all(stream, &stream->notice, 0, sizeof stream->notice, &stream->notice_moved) ||
+            !read_all(stream, (char[ALIGNMENT]){0}, sizeof stream->notice, ALIGNMENT - sizeof request->size,
+                      &stream->notice_moved))
             return false;
         request->moved = stream->notice_moved = 0;
-        if (!tutti_end_heed(&stream->end, &stream->notice)) {
-            stream->failure = TUTTI_PLUGIN_FAIL(ncclRemoteError, "the stream from %s is damaged",
-                                                tutti_address_format(&stream->peer).text);
-            return false;
-        }
+        if (!tutti_end_heed(&stream->end, &stream->notice))
+            return note_damage(stream);
         if (stream->end.is_paired)
             TUTTI_PLUGIN_LOG(NCCL_LOG_INFO, "the streams to and from %s share a socket",
                              tutti_address_format(&stream->peer).text);
@@ -238,8 +279,21 @@ static bool read_prefix(struct stream *stream, struct request *request) {
     return false;
 }
 
+static bool read_lead(struct stream *stream, struct request *request) {
+    char padding[LONGEST_LEAD];
+    if (request->size <= SMALL_BYTES) {
+        request->lead = sizeof request->size;
+        return true;
+    }
+    if (!read_all(stream, &request->lead, sizeof request->size, SHORTEST_LEAD, &request->moved))
+        return false;
+    if (request->lead < SHORTEST_LEAD || request->lead > LONGEST_LEAD)
+        return note_damage(stream);
+    return read_all(stream, padding, SHORTEST_LEAD, request->lead, &request->moved);
+}
+
 static bool advance_receive(struct stream *stream, struct request *request) {
-    const size_t prefix = sizeof request->size;
+    char padding[ALIGNMENT];
     if (!read_prefix(stream, request))
         return false;
     if (request->size > request->capacity) {
@@ -248,7 +302,11 @@ static bool advance_receive(struct stream *stream, struct request *request) {
                               request->size, tutti_address_format(&stream->peer).text, request->capacity);
         return false;
     }
-    if (!read_all(stream, request->data, prefix, prefix + request->size, &request->moved))
+    if (!read_lead(stream, request))
+        return false;
+    const size_t data_end = (size_t)request->lead + request->size;
+    if (!read_all(stream, request->data, request->lead, data_end, &request->moved) ||
+        !read_all(stream, padding, data_end, size_on_wire(request), &request->moved))
         return false;
     if (stream->is_confirmed)
         acknowledge_message(stream, request->size);
@@ -290,6 +348,13 @@ static void replace_bbr_if_near(struct stream *stream) {
                          tutti_address_format(&stream->peer).text);
 }
 
+/* Ranks allocate alike, so without a hint the receiver's buffer most likely lies as this one does. */
+static uint16_t choose_lead(const void *data, int tag) {
+    const uintptr_t source = (uintptr_t)data, target = tag == TUTTI_SOCKET_TAG_FOR_ALIGNED ? 0 : source;
+    const size_t lead = SHORTEST_LEAD + (target - SHORTEST_LEAD) % ALIGNMENT, zone = FORERUNNER_BYTES + ALIASING;
+    return (uint16_t)((lead + FORERUNNER_BYTES - source) % PAGE_BYTES < zone ? lead + zone : lead);
+}
+
 ncclResult_t tutti_socket_stream_send(void *comm, void *data, size_t size, int tag, void *memory, void *profile,
                                       void **request) {
     struct stream *stream = comm;
@@ -303,7 +368,8 @@ ncclResult_t tutti_socket_stream_send(void *comm, void *data, size_t size, int t
     struct request *posted = post(stream, data, size);
     if (posted) {
         posted->size = (uint32_t)size;
-        posted->end = stream->queued += sizeof posted->size + size;
+        posted->lead = size > SMALL_BYTES ? choose_lead(data, tag) : sizeof posted->size;
+        posted->end = stream->queued += size_on_wire(posted);
         replace_bbr_if_near(stream);
         if (stream->posted - stream->finished == 1) {
             stream->notice = tutti_end_next_notice(&stream->end);

@@ -112,9 +112,10 @@ enum tutti_progress tutti_bulk_send(struct tutti_net *net, struct tutti_transfer
         return TUTTI_IDLE;
     const size_t offset = transfer->size - pieces->left;
     const bool insists = transfer->is_slice || !held;
-    const struct tutti_message *message = queue_piece(net, pieces, insists);
+    struct tutti_message *message = queue_piece(net, pieces, insists);
     if (!message)
         return insists ? tutti_transport_fail(&net->transport, no_slot) : TUTTI_IDLE;
+    message->lands_in_slot = transfer->reduced;
     if (message->is_pooled) {
         memcpy(message->data, transfer->data + offset, message->size);
         transfer->done += message->size;

@@ -1,5 +1,7 @@
 #include "core/transport/net/engine.h"
 
+#include "plugins/net-socket/socket.h"
+
 /* Every version of the ABI takes this many requests on a comm. More would only lengthen the device's queue. */
 enum { MOST_POSTED = 8 };
 
@@ -51,8 +53,10 @@ static ncclResult_t post(struct tutti_stream *stream, struct tutti_lane *lane, s
         return result;
     if (!stream->handles)
         stream->handles = message->mhandle ? TUTTI_HANDLES_REAL : TUTTI_HANDLES_NULL;
+    const bool hints = message->lands_in_slot && plugin->find_socket && tutti_engine_of(stream->conn)->is_sockets;
     if (stream->conn->sends)
-        return plugin->isend(plugin, lane->comm, message->data, message->size, 0, message->mhandle, &message->request);
+        return plugin->isend(plugin, lane->comm, message->data, message->size, hints ? TUTTI_SOCKET_TAG_FOR_ALIGNED : 0,
+                             message->mhandle, &message->request);
     return plugin->irecv(plugin, lane->comm, 1, &(void *){message->data}, &(size_t){message->size}, &(int){0},
                          &message->mhandle, &message->request);
 }

@@ -16,6 +16,7 @@ struct tutti_message {
     size_t size;                     /* of a receive, its room */
     struct tutti_net_memory *memory; /* null if the plugin needs no registration */
     bool is_pooled;                  /* `data` is a slot, which goes back to its pool with the message */
+    bool lands_in_slot;              /* a send whose receive is pooled */
     enum { TUTTI_UNDER_WAY, TUTTI_FLUSHING, TUTTI_ARRIVED, TUTTI_LOST } state;
     int arrived_size;
     void *request, *mhandle;
