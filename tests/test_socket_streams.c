@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 enum { BYTES = 8 << 20, MOST_DESCRIPTORS = 256 };
 
@@ -19,7 +20,9 @@ static void enter_host(struct rank *self) {
 
 static void enter_with_few_descriptors(struct rank *self) {
     enter_host(self);
-    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){48, 48}), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){MOST_DESCRIPTORS, MOST_DESCRIPTORS}), 0);
+    while (dup(STDERR_FILENO) < MOST_DESCRIPTORS / 2)
+        continue;
 }
 
 static void count_flows(struct rank *self) {
