@@ -37,8 +37,7 @@ void tutti_host_queue_init(struct tutti_host_queue *queue, struct tutti_context 
 /* After an error the batch is not queued, and on_end is not called. */
 ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
 /* Drives the scheduler until a batch that may be helped has ended. It returns early if another thread is helping, or
- * another batch ends.
- */
+ * if another batch ends. */
 void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
 /* Waits until nothing is pending. */
 void tutti_host_queue_drain(struct tutti_host_queue *queue);

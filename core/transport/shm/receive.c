@@ -199,7 +199,8 @@ struct tutti_transport *tutti_shm_open_receiver(struct tutti_shm_ends ends) {
     struct tutti_receiver *receiver = malloc(sizeof *receiver);
     if (!receiver)
         return NULL;
-    *receiver = (struct tutti_receiver){.transport = {advance, list_wakers, close_receiver, .trim = trim}, .ends = ends};
+    *receiver =
+        (struct tutti_receiver){.transport = {advance, list_wakers, close_receiver, .trim = trim}, .ends = ends};
     if (take_ring(receiver))
         return &receiver->transport;
     close_receiver(&receiver->transport);
