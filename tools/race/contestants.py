@@ -213,10 +213,13 @@ class Floor(Contestant):
     setup_group = "bench"
 
     def build(self) -> None:
+        # Like the libraries, it may work with all that the CPU has. The loop may not: how fast that writes the input
+        # decides how much of it stays in the caches.
         for way in ("staged", "mapped", "socket"):
-            # Like the libraries, it may sum with all that the CPU has.
-            sources = ["pair.c", "bare.c", f"bare_{way}.c"]
-            compile_loop("cc", Path(f"{self.program}-{way}"), sources, "kernels/cpu/copy.c", "-march=native")
+            work = Path(f"{self.program}-{way}.o")
+            sources = [SOURCES / "bare.c", SOURCES / f"bare_{way}.c", "kernels/cpu/copy.c"]
+            subprocess.run(["cc", "-std=c11", *FLAGS, "-march=native", "-r", *sources, "-o", work], check=True)
+            compile_loop("cc", work.with_suffix(""), ["pair.c"], work)
 
     def version(self) -> str:
         return "bare loops"
