@@ -1,5 +1,6 @@
 /* Kernels for x86-64 with AVX2 and F16C. */
 #define VECTOR_BYTES 32
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/vector.h"
 
 #include <immintrin.h>
@@ -31,6 +32,25 @@ INLINE vec load_half(const void *from) {
 
 INLINE void store_half(void *to, vec value) {
     _mm_storeu_si128(to, _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* A vector that is put together in memory cannot be loaded until the stores have retired, so it is built in a register.
+ * Narrow elements do without that, to keep the code small. */
+#define HAS_SHORT
+INLINE vec load_short(const void *from, size_t count, size_t size) {
+    vec value = {0};
+    if (size >= sizeof(int))
+        return (vec)_mm256_maskload_epi32(from, (__m256i)((vec_i32){0, 1, 2, 3, 4, 5, 6, 7} < (int)(count * size / 4)));
+    memcpy(&value, from, count * size);
+    return value;
+}
+
+/* A masked store would be slow on AMD's CPUs. */
+INLINE void store_short(void *to, vec value, size_t count, size_t size) {
+    if (size < sizeof(int) || count * size > 2 * sizeof(uint64_t))
+        memcpy(to, &value, count * size);
+    else
+        tutti_copy_short(to, (const char *)&value, count * size);
 }
 
 #define HAS_ANY_SET

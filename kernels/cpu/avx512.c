@@ -29,10 +29,17 @@ INLINE void store_half(void *to, vec value) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph((__m512)value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-#define HAS_COPY_SHORT
-INLINE void copy_short(void *to, const void *from, size_t bytes) {
-    __mmask64 mask = ~(uint64_t)0 >> (VECTOR_BYTES - bytes);
-    _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+INLINE __mmask64 mask_of(size_t bytes) {
+    return ~(uint64_t)0 >> (VECTOR_BYTES - bytes);
+}
+
+#define HAS_SHORT
+INLINE vec load_short(const void *from, size_t count, size_t size) {
+    return (vec)_mm512_maskz_loadu_epi8(mask_of(count * size), from);
+}
+
+INLINE void store_short(void *to, vec value, size_t count, size_t size) {
+    _mm512_mask_storeu_epi8(to, mask_of(count * size), (__m512i)value);
 }
 
 #define HAS_ANY_SET

@@ -29,9 +29,15 @@ INLINE void store_half(void *to, vec value) {
 }
 #endif
 
-#ifndef HAS_COPY_SHORT
-INLINE void copy_short(void *to, const void *from, size_t bytes) {
-    memcpy(to, from, bytes);
+#ifndef HAS_SHORT
+INLINE vec load_short(const void *from, size_t count, size_t size) {
+    vec value = {0};
+    memcpy(&value, from, count * size);
+    return value;
+}
+
+INLINE void store_short(void *to, vec value, size_t count, size_t size) {
+    memcpy(to, &value, count * size);
 }
 #endif
 

@@ -44,8 +44,7 @@ INLINE vec load_at(enum element element, struct small_float fp8, const char *buf
     const char *from = buffer + (span.first + (size_t)v * lanes_of(element)) * size_of(element);
     if (!span.tail)
         return load(element, fp8, from);
-    vec padded = {0};
-    copy_short(&padded, from, span.tail * size_of(element));
+    const vec padded = load_short(from, span.tail, size_of(element));
     return load(element, fp8, &padded);
 }
 
@@ -54,7 +53,7 @@ INLINE void store_at(enum element element, struct small_float fp8, char *buffer,
     vec padded = {0};
     store(element, fp8, span.tail ? (void *)&padded : to, value);
     if (span.tail)
-        copy_short(to, &padded, span.tail * size_of(element));
+        store_short(to, padded, span.tail, size_of(element));
 }
 
 /* `scales` is null, or has an average's factor for each lane. */

@@ -3,11 +3,12 @@
  * An instruction set's file includes this, then defines the primitives below, then includes kernel.h. Those marked
  * optional have a portable form, which HAS_* turns off.
  *
- *   widen_8, widen_16      load unsigned integers of that width, one for each 32-bit lane
- *   narrow_8, narrow_16    store lanes, which fit, at that width
- *   load_half, store_half  optional (HAS_HALF): the same between float16 and float32
- *   is_any_set             optional (HAS_ANY_SET): whether a comparison held in any lane
- *   copy_short             optional (HAS_COPY_SHORT): memcpy of at most one vector */
+ *   widen_8, widen_16        load unsigned integers of that width, one for each 32-bit lane
+ *   narrow_8, narrow_16      store lanes, which fit, at that width
+ *   load_half, store_half    optional (HAS_HALF): the same between float16 and float32
+ *   is_any_set               optional (HAS_ANY_SET): whether a comparison held in any lane
+ *   load_short, store_short  optional (HAS_SHORT): move `count` elements of `size` bytes, from 1 to a vector of them.
+ *                            The rest of a loaded vector is zeros. */
 #ifndef TUTTI_KERNELS_CPU_VECTOR_H
 #define TUTTI_KERNELS_CPU_VECTOR_H
 
