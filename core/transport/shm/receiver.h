@@ -63,7 +63,7 @@ static inline void tutti_shm_release_frame(struct tutti_receiver *receiver) {
                               memory_order_release);
     else if (cell->kind == TUTTI_FRAME_FANNED)
         atomic_store_explicit(&ring->released_fanned, cell->position + cell->size, memory_order_release);
-    receiver->cell = &ring->cells[++receiver->frames & (receiver->cell_count - 1)];
+    receiver->cell = &ring->cells[tutti_cell_index(++receiver->frames, receiver->cell_count)];
     atomic_store_explicit(&ring->released_frames, receiver->frames, memory_order_release);
     tutti_wake_sleeper(&ring->sender_sleeps);
 }

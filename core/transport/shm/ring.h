@@ -84,6 +84,13 @@ struct tutti_ring {
     alignas(4096) char stage[]; /* a power of two of bytes */
 };
 
+/* Frames take the cells in the order of the triangular numbers, which visits each once. In plain order, the receiver's
+ * CPU would prefetch cells just before the sender writes them. */
+static inline size_t tutti_cell_index(uint64_t frame, size_t cell_count) {
+    const size_t place = frame & (cell_count - 1);
+    return place * (place + 1) / 2 & (cell_count - 1);
+}
+
 static inline uint64_t tutti_stage_round_up(uint64_t bytes) {
     return (bytes + TUTTI_STAGE_ALIGNMENT - 1) & ~(uint64_t)(TUTTI_STAGE_ALIGNMENT - 1);
 }

@@ -169,7 +169,7 @@ static enum tutti_progress await_return(struct tutti_sender *sender, struct tutt
     tutti_sender_read_releases(sender);
     if (sender->released_frames != sender->frames)
         return TUTTI_IDLE;
-    size_t end = transfer->done + ring->cells[(sender->frames - 1) & (sender->cell_count - 1)].size;
+    size_t end = transfer->done + ring->cells[tutti_cell_index(sender->frames - 1, sender->cell_count)].size;
     sender->forbidden |= atomic_load_explicit(&ring->refusals, memory_order_relaxed);
     if (atomic_load_explicit(&ring->declined, memory_order_relaxed) == sender->frames) {
         tutti_shm_blocks_note_declined(&sender->blocks, transfer->data + transfer->done);

@@ -52,7 +52,7 @@ static inline struct tutti_cell *tutti_sender_next_cell(struct tutti_sender *sen
         if (sender->frames - sender->released_frames == sender->cell_count)
             return NULL;
     }
-    return &sender->ring->cells[sender->frames & (sender->cell_count - 1)];
+    return &sender->ring->cells[tutti_cell_index(sender->frames, sender->cell_count)];
 }
 
 static inline void tutti_sender_publish(struct tutti_sender *sender, struct tutti_cell *cell,
