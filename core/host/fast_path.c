@@ -65,9 +65,6 @@ static inline bool run_send(const struct tutti_leg *leg, const struct tutti_enve
 /* Returns false if the shortcut must stop at this leg. */
 static bool run_over_network(struct tutti_executor *executor, const struct tutti_leg *leg,
                              const struct tutti_envelope *envelope, const char *data) {
-    struct tutti_engine *engine = executor->peers->engines[TUTTI_HOST_ENGINE];
-    if (leg->kind == TUTTI_LEG_SETTLE)
-        return !tutti_engine_has_work(engine) || !tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN);
     if (leg->kind == TUTTI_LEG_NET_RECEIVE)
         return (executor->inputs[leg->index] =
                     tutti_net_await_short(leg->conn, &envelope->signature, leg->size,
@@ -81,7 +78,7 @@ static bool run_over_network(struct tutti_executor *executor, const struct tutti
 }
 
 /* Returns the leg at which it has stopped. */
-static const struct tutti_leg *run(struct tutti_executor *executor, struct tutti_shortcut *shortcut,
+static const struct tutti_leg *run_legs(struct tutti_executor *executor, struct tutti_shortcut *shortcut,
                                    const struct tutti_plain_call *call, uint32_t sequence) {
     const uintptr_t buffers[] = {(uintptr_t)call->input, (uintptr_t)call->output, 0, (uintptr_t)executor->scratch};
     struct tutti_context *context = executor->backend.context;
@@ -127,6 +124,7 @@ static const struct tutti_leg *run(struct tutti_executor *executor, struct tutti
             tutti_shm_release_frame(tutti_receiver_of(leg->conn->transport));
             tutti_connection_count_transfer(leg->conn);
             break;
+        case TUTTI_LEG_SETTLE:
         case TUTTI_LEG_END:
             return leg;
         default:
@@ -134,6 +132,18 @@ static const struct tutti_leg *run(struct tutti_executor *executor, struct tutti
                 return leg;
         }
     }
+}
+
+static inline const struct tutti_leg *run(struct tutti_executor *executor, struct tutti_shortcut *shortcut,
+                                          const struct tutti_plain_call *call, uint32_t sequence) {
+    if (!shortcut->uses_network)
+        return run_legs(executor, shortcut, call, sequence);
+    struct tutti_engine *engine = executor->peers->engines[TUTTI_HOST_ENGINE];
+    tutti_engine_enter(engine);
+    const struct tutti_leg *leg = run_legs(executor, shortcut, call, sequence);
+    tutti_engine_leave(engine);
+    return leg + (leg->kind == TUTTI_LEG_SETTLE &&
+                  !(tutti_engine_has_work(engine) && tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN)));
 }
 
 static inline struct tutti_shortcut *find_slot(const struct tutti_executor *executor,

@@ -37,7 +37,7 @@ struct tutti_leg {
 struct tutti_shortcut {
     struct tutti_call_form form; /* its count is 0 while there is no shortcut */
     unsigned generation;         /* of the plan cache */
-    bool in_place;
+    bool in_place, uses_network;
     size_t sizes[2];      /* of the input and the output, as far as this rank uses them */
     uintptr_t distance;   /* from the input to the output, if the call is in place */
     uintptr_t misaligned; /* the address bits that must be 0 */

@@ -9,7 +9,7 @@ struct compiler {
     const struct tutti_operation *operation;
     const struct tutti_plan *plan;
     struct tutti_head_start reached;
-    bool uses_network, has_failed;
+    bool has_failed;
 };
 
 /* Gives the leg its connection, which must be open. Over the network it becomes the other kind of leg. */
@@ -21,8 +21,10 @@ static struct tutti_leg connect_leg(struct compiler *compiler, struct tutti_leg 
         compiler->has_failed = true;
     } else if (leg.conn->via == TUTTI_VIA_NET) {
         leg.kind = over_network;
-        compiler->uses_network = true;
+        compiler->shortcut->uses_network = true;
         compiler->has_failed |= !tutti_net_is_short(leg.conn, leg.size);
+    } else {
+        compiler->has_failed |= leg.size > TUTTI_SHORT_BYTES;
     }
     return leg;
 }
@@ -118,16 +120,19 @@ bool tutti_shortcut_compile(struct tutti_shortcut *shortcut, const struct tutti_
     struct tutti_executor *executor = tutti_executor_of(operation);
     const struct tutti_call *call = &operation->call;
     const struct tutti_plan *plan = tutti_plan_cache_get(&executor->backend.plans, call);
-    if (!plan || plan->largest_step > TUTTI_SHORT_BYTES || plan->passes > 1 || plan->depth ||
+    const struct tutti_topology *topology = &executor->backend.plans.topology;
+    const size_t largest = topology->hosts.count > 1 ? topology->sizes.eager : TUTTI_SHORT_BYTES;
+    if (!plan || plan->largest_step > largest || plan->passes > 1 || plan->depth ||
         !tutti_executor_make_room(executor, plan))
         return false;
     struct compiler compiler = {shortcut, operation, .plan = plan};
     shortcut->form.count = shortcut->leg_count = shortcut->reduction_count = 0;
+    shortcut->uses_network = false;
     shortcut->sizes[TUTTI_INPUT] = shortcut->sizes[TUTTI_OUTPUT] = 0;
     for (; compiler.reached.rounds < plan->round_count && !compiler.has_failed; compiler.reached.rounds++)
         add_round(&compiler, &plan->rounds[compiler.reached.rounds]);
     compiler.reached.rounds--;
-    if (compiler.uses_network)
+    if (shortcut->uses_network)
         add_leg(&compiler, (struct tutti_leg){.kind = TUTTI_LEG_SETTLE});
     add_leg(&compiler, (struct tutti_leg){.kind = TUTTI_LEG_END});
     if (compiler.has_failed || !plan->round_count)

@@ -9,8 +9,8 @@ struct record {
     uint32_t next; /* the offset of the message's next record, or 0 */
 };
 
-enum { FIRST_RECORD = sizeof(struct tutti_secret), CACHE_LINE = 64 };
-_Static_assert(FIRST_RECORD + sizeof(struct record) <= CACHE_LINE, "a slot has one line more than its data");
+enum { FIRST_RECORD = sizeof(struct tutti_secret), FIRST_DATA = FIRST_RECORD + sizeof(struct record), CACHE_LINE = 64 };
+_Static_assert(FIRST_DATA <= CACHE_LINE, "a slot has one line more than its data");
 
 static size_t padded(size_t size) {
     return (size + 7) / 8 * 8;
@@ -82,6 +82,16 @@ ssize_t tutti_eager_write(struct tutti_net *net, const struct tutti_envelope *en
     return (ssize_t)bytes;
 }
 
+bool tutti_eager_bypass(struct tutti_net *net, const struct tutti_envelope *envelope, const char *data, size_t size) {
+    if (net->slot || size > tutti_eager_payload(net->engine) || !tutti_stream_can_bypass(net->streams))
+        return false;
+    char *slot = memcpy(net->slots.region.start, secret_of(net), FIRST_RECORD);
+    *(struct record *)(slot + FIRST_RECORD) = (struct record){*envelope, size, (uint32_t)size, 0};
+    net->last = *envelope;
+    tutti_stream_send_parts(net->streams, (struct tutti_message){slot, FIRST_DATA, .memory = &net->slots}, data, size);
+    return true;
+}
+
 static const struct record *next_record(struct tutti_net *net) {
     return (const struct record *)(tutti_stream_message(net->streams, net->streams->retired)->data + net->offset);
 }
@@ -137,6 +147,28 @@ const char *tutti_eager_peek(struct tutti_net *net, const struct tutti_signature
                    !find_damage(net, size, size)
                ? (const char *)(next_record(net) + 1)
                : NULL;
+}
+
+enum tutti_socket_sight tutti_eager_peek_bypass(struct tutti_net *net, const struct tutti_signature *signature,
+                                                size_t size, const char **data) {
+    const char *message;
+    const enum tutti_socket_sight sight = tutti_stream_peek(net->streams, FIRST_DATA + size, &message);
+    if (sight != TUTTI_SOCKET_SEES_IT)
+        return sight;
+    const struct record *record = (const struct record *)(message + FIRST_RECORD);
+    if (!tutti_secrets_match((const struct tutti_secret *)message, secret_of(net)) ||
+        !tutti_signatures_match(&record->envelope.signature, signature) || record->size != size ||
+        record->bytes != size || record->next)
+        return TUTTI_SOCKET_SEES_OTHER;
+    net->seen = message;
+    *data = message + FIRST_DATA;
+    return sight;
+}
+
+void tutti_eager_skip(struct tutti_net *net) {
+    const struct record *record = (const struct record *)(net->seen + FIRST_RECORD);
+    net->last = record->envelope;
+    tutti_stream_skip(net->streams, net->seen + FIRST_DATA + record->size);
 }
 
 void tutti_eager_refill(struct tutti_net *net) {

@@ -32,6 +32,7 @@ struct tutti_net {
     char *slot;                    /* a sender's that is being filled */
     size_t offset; /* of the last record in that slot; or of the next in a receiver's oldest, and 0 at its start */
     bool is_last_record;        /* a receiver has read its oldest slot to the end */
+    const char *seen;           /* the message that the fast path has found through the bypass; or null */
     struct tutti_stream *shown; /* the receive is viewing this stream's oldest message */
 
     struct tutti_pool_user pool_user;
@@ -48,6 +49,7 @@ struct tutti_engine {
     bool is_for_gpu;
     bool is_sockets;        /* the receiver's kernel buffers, so receives are not posted far ahead */
     bool completes_locally; /* a send needs no trip to complete, so the call waits for that */
+    bool can_bypass;        /* that, and the sockets are the built-in ones; see stream.h */
 
     pthread_mutex_t lock;         /* of what follows, and of all its connections */
     TAILQ_HEAD(, tutti_net) nets; /* they stay until the engine is freed, even if it is closed */
@@ -86,9 +88,6 @@ static inline bool tutti_stream_is_forsaken(const struct tutti_stream *stream) {
 /* These two are for a look that changes nothing. */
 void tutti_engine_lock(struct tutti_engine *engine);
 void tutti_engine_unlock(struct tutti_engine *engine);
-/* Entering takes the lock, and heeds the notes that have come. */
-void tutti_engine_enter(struct tutti_engine *engine);
-void tutti_engine_leave(struct tutti_engine *engine);
 /* This is tutti_engine_sweep for a thread that has entered. */
 bool tutti_engine_sweep_entered(struct tutti_engine *engine);
 /* Puts the stream on the busy list if it has work that no transfer will do, and else takes it off. */
@@ -113,6 +112,8 @@ size_t tutti_eager_slot_bytes(const struct tutti_engine *engine);
 /* Writes a record of up to `bytes`, for a transfer of `size`. Returns how many it took, or -1 if there is no room. */
 ssize_t tutti_eager_write(struct tutti_net *net, const struct tutti_envelope *envelope, size_t size, const char *data,
                           size_t bytes);
+/* Sends a whole transfer as one message through the bypass. Returns false if it cannot take that. */
+bool tutti_eager_bypass(struct tutti_net *net, const struct tutti_envelope *envelope, const char *data, size_t size);
 /* Queues the slot that is being filled, if there is one. */
 void tutti_eager_flush(struct tutti_net *net);
 /* Checks the next record, which has arrived, against the transfer, of which *bytes are to come in records. Returns its
@@ -121,6 +122,10 @@ const char *tutti_eager_read(struct tutti_net *net, struct tutti_transfer *trans
 /* These two do that in steps, for a transfer of one record. The first returns null where reading would fail. */
 const char *tutti_eager_peek(struct tutti_net *net, const struct tutti_signature *signature, size_t size);
 const char *tutti_eager_take(struct tutti_net *net);
+/* These two read such a transfer through the bypass, if it is a message by itself. */
+enum tutti_socket_sight tutti_eager_peek_bypass(struct tutti_net *net, const struct tutti_signature *signature,
+                                                size_t size, const char **data);
+void tutti_eager_skip(struct tutti_net *net);
 /* Lets go of the record that was read, and keeps receives posted. */
 void tutti_eager_refill(struct tutti_net *net);
 

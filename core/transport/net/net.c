@@ -55,8 +55,10 @@ static bool has_settled(struct tutti_net *net, const struct tutti_transfer *tran
 
 static enum tutti_progress queue_eager(struct tutti_net *net, struct tutti_transfer *transfer) {
     const size_t left = transfer->size - transfer->done;
-    ssize_t taken = tutti_eager_write(net, &transfer->envelope, transfer->size,
-                                      left ? transfer->data + transfer->done : NULL, left);
+    const char *data = left ? transfer->data + transfer->done : NULL;
+    const ssize_t taken = !transfer->more && !transfer->done && tutti_eager_bypass(net, &transfer->envelope, data, left)
+                              ? (ssize_t)left
+                              : tutti_eager_write(net, &transfer->envelope, transfer->size, data, left);
     if (taken < 0)
         return TUTTI_IDLE;
     transfer->started = true;

@@ -31,6 +31,9 @@ void tutti_engine_free(struct tutti_engine *engine);
 void tutti_engine_trim(struct tutti_engine *engine);
 void tutti_engine_deregister(struct tutti_engine *engine, struct tutti_net_memory *memory);
 
+/* Entering takes the engine's lock, and heeds the notes that have come. */
+void tutti_engine_enter(struct tutti_engine *engine);
+void tutti_engine_leave(struct tutti_engine *engine);
 /* Works on the busy streams, and returns whether anything moved. */
 bool tutti_engine_sweep(struct tutti_engine *engine);
 
@@ -68,7 +71,8 @@ bool tutti_net_add_coalesced(struct tutti_connection *conn, const struct tutti_e
 void tutti_net_flush(struct tutti_connection *conn);
 /* The fast path moves a short message as one record, between transfers (short.c). If that cannot be done soon, the
  * second and the third change nothing and return false or null. An ordinary transfer then does it, or reports the
- * error. The send is detached. The data that has come stays valid until it is released. */
+ * error. The send is detached. The data that has come stays valid until it is released. The caller of the last three has
+ * entered the engine, and does not leave it before that. */
 bool tutti_net_is_short(const struct tutti_connection *conn, size_t size);
 bool tutti_net_send_short(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
                           size_t size);

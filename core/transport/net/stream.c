@@ -1,7 +1,5 @@
 #include "core/transport/net/engine.h"
 
-#include "plugins/net-socket/socket.h"
-
 /* Every version of the ABI takes this many requests on a comm. More would only lengthen the device's queue. */
 enum { MOST_POSTED = 8 };
 
@@ -130,6 +128,37 @@ bool tutti_stream_drive(struct tutti_stream *stream) {
     if (stream->is_broken || stream->next || stream->is_asking || stream->probe_at)
         tutti_stream_steer(stream);
     return moved;
+}
+
+/* No failover will ask for such a message again. A receiver always has one receive posted. */
+bool tutti_stream_can_bypass(const struct tutti_stream *stream) {
+    return tutti_engine_of(stream->conn)->can_bypass && stream->lane_count == 1 && stream->handles && !stream->error &&
+           !stream->has_failed && !stream->is_busy && stream->retired == stream->completed &&
+           stream->posted == stream->queued && stream->queued - stream->completed == !stream->conn->sends;
+}
+
+static void count_bypassed(struct tutti_stream *stream) {
+    stream->queued++;
+    stream->posted++;
+    stream->completed++;
+    stream->retired++;
+}
+
+void tutti_stream_send_parts(struct tutti_stream *stream, struct tutti_message head, const void *body, size_t size) {
+    head.request = tutti_socket_send_parts(stream->lanes->comm, head.data, head.size, body, size);
+    if (!head.request) {
+        count_bypassed(stream);
+        return;
+    }
+    head.size += size;
+    tutti_stream_queue(stream, head);
+    stream->posted++;
+}
+
+void tutti_stream_skip(struct tutti_stream *stream, const char *end) {
+    tutti_socket_skip(stream->lanes->comm, end);
+    *tutti_stream_message(stream, stream->queued) = *tutti_stream_message(stream, stream->retired);
+    count_bypassed(stream);
 }
 
 /* A failover, and a plugin's need for more receives, are announced by notes, which wake nobody. */

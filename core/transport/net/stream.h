@@ -8,6 +8,7 @@
 
 #include "core/transport/net/memory.h"
 #include "core/transport/net/note.h"
+#include "plugins/net-socket/socket.h"
 
 enum { TUTTI_STREAM_DEPTH = 16, TUTTI_SIZE_UNKNOWN = -1 /* some plugins never say */ };
 
@@ -84,6 +85,20 @@ bool tutti_stream_may_still_write(struct tutti_stream *stream, uint32_t rails);
 /* Closes the lanes. The messages that have not arrived may then be posted again. */
 void tutti_stream_close_lanes(struct tutti_stream *stream);
 void tutti_stream_close(struct tutti_stream *stream);
+
+/* ---- The bypass, with which a message on the built-in sockets needs no request. It is for the eager stream. ---- */
+
+/* Returns whether the next message may take it. The other functions require that. */
+bool tutti_stream_can_bypass(const struct tutti_stream *stream);
+/* Sends the message with a body behind it, for which it has room. The body is not needed afterwards. */
+void tutti_stream_send_parts(struct tutti_stream *stream, struct tutti_message head, const void *body, size_t size);
+
+/* These are tutti_socket_peek and tutti_socket_skip. The caller holds the lock from the one to the other. */
+static inline enum tutti_socket_sight tutti_stream_peek(struct tutti_stream *stream, size_t size, const char **data) {
+    return tutti_socket_peek(stream->lanes->comm, size, data);
+}
+
+void tutti_stream_skip(struct tutti_stream *stream, const char *end);
 
 /* ---- failover.c ---- */
 
