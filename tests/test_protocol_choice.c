@@ -39,23 +39,55 @@ static void the_cheapest_protocol_is_used_and_a_change_is_noticed(void **state) 
     static prices near = {{0, 120}, {30, 30}, {60, 80}, {35, 35}, {55, 75}};
     static prices pulling = {{0, 50}, {30, 30}, {60, 80}, {35, 35}, {55, 75}};
     enum { GIB_OF_FRAMES = 65536 };
-    struct connection conn = {.terms = {MIB, MIB / 2, true, false, 1}, .receivers_total = UINT32_MAX - 1000};
+    struct connection conn = {.terms = {MIB, MIB / 2, true, .readers = 1}, .receivers_total = UINT32_MAX - 1000};
     conn.choice.receivers_total = conn.receivers_total;
     assert_in_range(run_frames(&conn, far, GIB_OF_FRAMES, TUTTI_STREAMED_LONG), 97, 99);
     assert_in_range(run_frames(&conn, near, GIB_OF_FRAMES, TUTTI_CACHED), 55, 99);
     assert_in_range(run_frames(&conn, near, GIB_OF_FRAMES, TUTTI_CACHED), 97, 99);
     assert_in_range(run_frames(&conn, pulling, GIB_OF_FRAMES, TUTTI_ZERO_COPY), 55, 99);
 
-    conn = (struct connection){.terms = {MIB, MIB / 2, false, false, 1}};
+    conn = (struct connection){.terms = {MIB, MIB / 2, false, .readers = 1}};
     assert_in_range(run_frames(&conn, pulling, GIB_OF_FRAMES, TUTTI_CACHED), 97, 99);
 }
 
 static void ends_that_overlap_cost_as_much_as_the_slower(void **state) {
     static prices price = {{0, 100}, {70, 70}, {90, 90}, {75, 75}, {90, 90}};
-    struct connection exchange = {.terms = {MIB, MIB / 2, true, false, 1}}, one_way = exchange;
+    struct connection exchange = {.terms = {MIB, MIB / 2, true, .readers = 1}}, one_way = exchange;
     one_way.terms.overlaps = true;
     assert_in_range(run_frames(&exchange, price, 10000, TUTTI_ZERO_COPY), 90, 100);
     assert_in_range(run_frames(&one_way, price, 10000, TUTTI_CACHED), 90, 100);
+}
+
+static void near_ends_never_stream(void **state) {
+    static prices price = {{0, 180}, {150, 100}, {60, 80}, {140, 90}, {55, 75}};
+    for (enum tutti_protocol protocol = TUTTI_STREAMED; protocol < TUTTI_PROTOCOLS; protocol++) {
+        struct connection conn = {.terms = {MIB, MIB / 2, false, .readers = 1, .is_near = true}};
+        const int share = run_frames(&conn, price, 1000, protocol);
+        assert_in_range(share, protocol == TUTTI_CACHED_LONG ? 80 : 0, protocol == TUTTI_CACHED_LONG ? 100 : 0);
+    }
+}
+
+static void the_distance_follows_most_misses_and_has_its_own_choices(void **state) {
+    static const struct {
+        int nanoseconds, count;
+        bool is_near;
+    } misses[] = {{40, 3, false}, {130, 3, false}, {40, 3, false},  {40, 1, true}, {5000, 3, true},
+                  {60, 1, true},  {130, 1, true},  {130, 1, false}, {-10, 4, true}};
+    struct tutti_distance distance = {0};
+    for (size_t i = 0; i < TUTTI_LENGTH(misses); i++) {
+        for (int miss = 0; miss < misses[i].count; miss++)
+            tutti_distance_note_miss(&distance, misses[i].nanoseconds);
+        assert_int_equal(distance.is_near, misses[i].is_near);
+    }
+    bool is_taken[TUTTI_CHOICES] = {0};
+    for (int i = 0; i < TUTTI_CHOICES; i++) {
+        const struct tutti_choice_terms terms = {(size_t)16 * KIB << i % 4 * 3, .allows_zero_copy = i & 4,
+                                                 .is_near = i & 8};
+        const int index = tutti_choice_index(i / 16, &terms);
+        assert_in_range(index, 0, TUTTI_CHOICES - 1);
+        assert_false(is_taken[index]);
+        is_taken[index] = true;
+    }
 }
 
 static bool pulls_are_slow;
@@ -91,7 +123,7 @@ static const char *assert_pulls(enum tutti_collective collective, size_t fewest_
 }
 
 static void a_slow_pull_is_made_only_to_time_it(void **state) {
-    static const char *const timed[] = {"zero-copy", "cached", "streamed", "long"};
+    static const char *const timed[] = {"zero-copy", "cached", "long"};
     pulls_are_slow = true;
     setenv("NCCL_DEBUG", "TRACE", 1);
     const char *log = assert_pulls(TUTTI_REDUCE_SCATTER, 1, 3);
@@ -114,6 +146,8 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(the_cheapest_protocol_is_used_and_a_change_is_noticed),
         TEST(ends_that_overlap_cost_as_much_as_the_slower),
+        TEST(near_ends_never_stream),
+        TEST(the_distance_follows_most_misses_and_has_its_own_choices),
         TEST(a_slow_pull_is_made_only_to_time_it),
         TEST(a_threshold_of_0_always_pulls_and_none_does_below_it),
     };

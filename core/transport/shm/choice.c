@@ -6,6 +6,16 @@ enum { FEWEST_TIMED_BYTES = 128 << 10, MOST_TIMED_BYTES = 1 << 20, TIMED_TRANSFE
 /* A winner is used for this many times the bytes of the trials, and twice as long after each further win. */
 enum { FIRST_STRETCH = 8, MOST_DOUBLINGS = 3 };
 
+/* Such a miss takes up to 80 ns within a cache, and at least 110 ns between two. On a CPU where it lies between, both
+ * distances get their trials. */
+void tutti_distance_note_miss(struct tutti_distance *distance, int64_t nanoseconds) {
+    enum { FASTEST_FAR_MISS = 95, MOST_DOUBT = 3 };
+    const bool seems_near = nanoseconds < FASTEST_FAR_MISS;
+    distance->doubt += seems_near != distance->is_near ? 1 : distance->doubt ? -1 : 0;
+    if (distance->doubt > MOST_DOUBT)
+        *distance = (struct tutti_distance){.is_near = seems_near};
+}
+
 static void begin_trial(struct tutti_choice *choice, const struct tutti_choice_terms *terms, int protocol) {
     choice->phase = TUTTI_WARMING;
     choice->protocol = (uint8_t)protocol;
@@ -50,14 +60,15 @@ static float find_cost(const struct tutti_choice *choice, const struct tutti_cho
     return (sending > receiving ? sending + share * receiving : receiving + share * sending) / bytes;
 }
 
-/* Longer frames are tried only for the better kind of store, and only if they would be longer. */
+/* Between near ends, streaming can seem faster than it is: it takes memory bandwidth from what else the two do. Longer
+ * frames are tried only for the better kind of store, and only if they would be longer. */
 static int find_next_trial(const struct tutti_choice *choice, const struct tutti_choice_terms *terms) {
-    if (choice->protocol < TUTTI_STREAMED)
+    if (choice->protocol < (terms->is_near ? TUTTI_CACHED : TUTTI_STREAMED))
         return choice->protocol + 1;
     const size_t frame = tutti_protocol_frame_bytes(TUTTI_CACHED);
     if (choice->protocol > TUTTI_STREAMED || terms->size <= frame || terms->lap <= 2 * frame)
         return TUTTI_PROTOCOLS;
-    return choice->best == TUTTI_CACHED ? TUTTI_CACHED_LONG : TUTTI_STREAMED_LONG;
+    return choice->best == TUTTI_CACHED || terms->is_near ? TUTTI_CACHED_LONG : TUTTI_STREAMED_LONG;
 }
 
 float tutti_choice_end_trial(struct tutti_choice *choice, const struct tutti_choice_terms *terms,

@@ -30,9 +30,10 @@ static inline size_t tutti_protocol_frame_bytes(enum tutti_protocol protocol) {
     return protocol >= TUTTI_CACHED_LONG ? 64 << 10 : 16 << 10;
 }
 
-/* Transfers share a choice if they have the same use and size class, and the same protocols to choose from. */
+/* Transfers share a choice if they have the same use, size class and distance, and the same protocols to choose from.
+ * So a rank that moves between caches finds the winner for its new place ready. */
 enum tutti_use { TUTTI_ONE_WAY, TUTTI_EXCHANGED, TUTTI_REDUCED, TUTTI_FANNED_OUT, TUTTI_USES };
-enum { TUTTI_SIZE_CLASSES = 4, TUTTI_CHOICES = 2 * TUTTI_USES * TUTTI_SIZE_CLASSES, TUTTI_SMALLEST_CHOSEN = 4096 };
+enum { TUTTI_SIZE_CLASSES = 4, TUTTI_CHOICES = 4 * TUTTI_USES * TUTTI_SIZE_CLASSES, TUTTI_SMALLEST_CHOSEN = 4096 };
 
 /* This is what a choice must know of the transfer at hand. */
 struct tutti_choice_terms {
@@ -40,11 +41,21 @@ struct tutti_choice_terms {
     bool allows_zero_copy;
     bool overlaps; /* the two ends do nothing else, and have a CPU each, so the slower one sets the pace */
     int readers;   /* that share the sender's copy */
+    bool is_near;
 };
+
+/* This says whether the two ends share a cache. It starts as zeros. */
+struct tutti_distance {
+    bool is_near;
+    int doubt; /* by how many the last misses that disagree outnumber those that agree */
+};
+
+/* Takes the time of a miss on a line that the other end has written. */
+void tutti_distance_note_miss(struct tutti_distance *distance, int64_t nanoseconds);
 
 static inline int tutti_choice_index(enum tutti_use use, const struct tutti_choice_terms *terms) {
     const int size_class = (terms->size >= 32 << 10) + (terms->size >= 256 << 10) + (terms->size >= 4 << 20);
-    return (2 * (int)use + terms->allows_zero_copy) * TUTTI_SIZE_CLASSES + size_class;
+    return (4 * (int)use + 2 * terms->is_near + terms->allows_zero_copy) * TUTTI_SIZE_CLASSES + size_class;
 }
 
 /* A choice starts as zeros. */

@@ -156,7 +156,8 @@ void tutti_fan_begin(struct tutti_transfer *transfers, int count) {
 static size_t copy_piece(struct tutti_fan *fan, const struct tutti_transfer *transfer, struct tutti_pick *pick) {
     const bool only_sends = transfer->load == TUTTI_SENDER_BOTTLENECK;
     bool outsider = false;
-    pick->terms = (struct tutti_choice_terms){transfer->size, STAGE_BYTES, false, only_sends, fan->member_count};
+    pick->terms =
+        (struct tutti_choice_terms){transfer->size, STAGE_BYTES, false, only_sends, .readers = fan->member_count};
     tutti_sender_pick(fan->leader, TUTTI_FANNED_OUT, pick);
     const size_t size = tutti_min(tutti_min(transfer->size - transfer->done, bytes_before_end(fan->copied_to)),
                                   tutti_protocol_frame_bytes(pick->protocol));

@@ -20,6 +20,7 @@ static enum tutti_progress pass_frame(struct tutti_receiver *receiver, struct tu
         atomic_fetch_add_explicit(&receiver->ring->timed_nanoseconds[choice], (uint32_t)transfer->time_taken,
                                   memory_order_relaxed);
     receiver->holds_frame = false;
+    atomic_store_explicit(&receiver->ring->beacon, (uint32_t)receiver->frames, memory_order_relaxed);
     tutti_shm_release_frame(receiver);
     return TUTTI_MOVED;
 }

@@ -59,6 +59,9 @@ struct tutti_cell {
 _Static_assert(sizeof(struct tutti_cell) == TUTTI_CELL_BYTES, "the cell has padding");
 
 struct tutti_ring {
+    /* The receiver changes this with each frame of a transfer. The sender reads it only to time the cache miss. */
+    alignas(TUTTI_CELL_BYTES) _Atomic uint32_t beacon;
+
     /* The sender writes these. Each CMA read also fetches the cookie, to prove that the pid is still the sender's. */
     alignas(TUTTI_CELL_BYTES) uint64_t cookie;
     void *cookie_address;

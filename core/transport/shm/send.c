@@ -74,6 +74,20 @@ bool tutti_shm_stage_short(struct tutti_sender *sender, struct tutti_cell *cell,
 
 /* ---- Choosing the protocol ---- */
 
+/* The load's address depends on the clock, whose top bit is 0. Otherwise the CPU would often load before it is read. */
+static void probe_distance(struct tutti_sender *sender) {
+    enum { PROBE_INTERVAL = 512 * 1024 };
+    if (sender->sent_bytes < sender->next_probe)
+        return;
+    const int64_t start = tutti_real_time();
+    const uint32_t beacon = atomic_load_explicit(&sender->ring->beacon + ((uint64_t)start >> 63), memory_order_relaxed);
+    const int64_t end = tutti_real_time(), clock_cost = tutti_real_time() - end;
+    if (beacon != sender->beacon)
+        tutti_distance_note_miss(&sender->distance, end - start - clock_cost);
+    sender->next_probe = sender->sent_bytes + (beacon == sender->beacon || sender->distance.doubt ? 1 : PROBE_INTERVAL);
+    sender->beacon = beacon;
+}
+
 static void try_to_end_trial(struct tutti_sender *sender, int index, const struct tutti_choice_terms *terms) {
     static const char *const names[] = {"zero-copy", "cached", "streamed", "long cached", "long streamed"};
     struct tutti_choice *choice = &sender->choices[index];
@@ -88,11 +102,13 @@ static void try_to_end_trial(struct tutti_sender *sender, int index, const struc
 }
 
 void tutti_sender_pick(struct tutti_sender *sender, enum tutti_use use, struct tutti_pick *pick) {
-    const int index = tutti_choice_index(use, &pick->terms);
     pick->protocol = TUTTI_CACHED;
     if (pick->terms.size < TUTTI_SMALLEST_CHOSEN ||
         (!sender->choices && !(sender->choices = calloc(TUTTI_CHOICES, sizeof *sender->choices))))
         return;
+    probe_distance(sender);
+    pick->terms.is_near = sender->distance.is_near;
+    const int index = tutti_choice_index(use, &pick->terms);
     struct tutti_choice *choice = &sender->choices[index];
     if (choice->phase == TUTTI_AWAITING_RECEIVER)
         try_to_end_trial(sender, index, &pick->terms);

@@ -21,6 +21,9 @@ struct tutti_sender {
     struct tutti_shm_blocks blocks;
     enum tutti_frame_kind zero_copy; /* the kind of frame by which the receiver is reading our data, or 0 */
     struct tutti_choice *choices;    /* null until the first large transfer */
+    uint64_t next_probe;             /* the `sent_bytes` at which the distance is measured again */
+    uint32_t beacon;                 /* as last read */
+    struct tutti_distance distance;
 
     struct tutti_fan *fan; /* or null */
     TAILQ_ENTRY(tutti_sender) in_fan;
@@ -28,7 +31,7 @@ struct tutti_sender {
     uint64_t fanned_to, fan_next;
     bool holds_fan_up; /* its receiver was in the way when room was last sought */
 
-    uint64_t sent_bytes, copied_bytes; /* for tools/scale. The fast path's messages are not counted. */
+    uint64_t sent_bytes, copied_bytes; /* the second is for tools/scale. The fast path's messages are not counted. */
 };
 
 static inline struct tutti_sender *tutti_sender_of(struct tutti_transport *transport) {
