@@ -100,6 +100,7 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
     send->detaches = is_stable || send->must_copy || send->size <= executor->backend.plans.topology.sizes.eager;
     send->reduced = step->reduced;
     send->load = judge_load(executor, step);
+    send->is_fresh = step->range.buffer != TUTTI_INPUT && !step->fans_out;
     send->fans_out = step->fans_out;
     if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
         if (executor->coalesced_calls < 0)

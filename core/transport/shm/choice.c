@@ -4,7 +4,7 @@
 
 enum { FEWEST_TIMED_BYTES = 128 << 10, MOST_TIMED_BYTES = 1 << 20, TIMED_TRANSFERS = 4 };
 /* A winner is used for this many times the bytes of the trials, and twice as long after each further win. */
-enum { FIRST_STRETCH = 8, MOST_DOUBLINGS = 3 };
+enum { FIRST_STRETCH = 32, MOST_DOUBLINGS = 1 };
 
 /* Such a miss takes up to 80 ns within a cache, and at least 110 ns between two. On a CPU where it lies between, both
  * distances get their trials. */
@@ -50,9 +50,12 @@ void tutti_choice_note_frame(struct tutti_choice *choice, const struct tutti_cho
         (int64_t)tutti_min(tutti_max(TIMED_TRANSFERS * terms->size, FEWEST_TIMED_BYTES), MOST_TIMED_BYTES);
 }
 
-/* Where the ends overlap, the faster one still adds its time for the first frame or the last. */
+/* Where the ends overlap, the faster one still adds its time for the first frame or the last. If a far receiver
+ * reads fresh data in place, the sender's next write must take each line back, at about the same cost and untimed. */
 static float find_cost(const struct tutti_choice *choice, const struct tutti_choice_terms *terms, float receiving) {
     const float sending = (float)choice->senders_time, bytes = (float)choice->timed_bytes;
+    if (choice->protocol == TUTTI_ZERO_COPY && terms->is_fresh && !terms->is_near)
+        receiving *= 2;
     if (!terms->overlaps)
         return (sending / (float)terms->readers + receiving) / bytes;
     const float share =

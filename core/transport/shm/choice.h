@@ -32,7 +32,15 @@ static inline size_t tutti_protocol_frame_bytes(enum tutti_protocol protocol) {
 
 /* Transfers share a choice if they have the same use, size class and distance, and the same protocols to choose from.
  * So a rank that moves between caches finds the winner for its new place ready. */
-enum tutti_use { TUTTI_ONE_WAY, TUTTI_EXCHANGED, TUTTI_REDUCED, TUTTI_FANNED_OUT, TUTTI_USES };
+enum tutti_use {
+    TUTTI_ONE_WAY,
+    TUTTI_EXCHANGED,
+    TUTTI_REDUCED,
+    TUTTI_FRESH,
+    TUTTI_FRESH_REDUCED,
+    TUTTI_FANNED_OUT,
+    TUTTI_USES
+};
 enum { TUTTI_SIZE_CLASSES = 4, TUTTI_CHOICES = 4 * TUTTI_USES * TUTTI_SIZE_CLASSES, TUTTI_SMALLEST_CHOSEN = 4096 };
 
 /* This is what a choice must know of the transfer at hand. */
@@ -42,6 +50,7 @@ struct tutti_choice_terms {
     bool overlaps; /* the two ends do nothing else, and have a CPU each, so the slower one sets the pace */
     int readers;   /* that share the sender's copy */
     bool is_near;
+    bool is_fresh; /* the sender has just written the data, and will write there again */
 };
 
 /* This says whether the two ends share a cache. It starts as zeros. */

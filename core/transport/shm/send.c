@@ -142,7 +142,8 @@ static enum tutti_frame_kind find_zero_copy(struct tutti_sender *sender, const s
         return 0;
     if (allows(sender, TUTTI_FRAME_MAPPED) &&
         tutti_shm_blocks_can_post(&sender->blocks, transfer->data + transfer->done, transfer->size - transfer->done)) {
-        *is_certain = !transfer->idle || transfer->reduced; /* only an idle sender's copy may be worth making */
+        /* A copy may be worth making if it costs nothing, or if it takes the data out of a far cache. */
+        *is_certain = !(transfer->idle && !transfer->reduced) && !(transfer->is_fresh && !sender->distance.is_near);
         return TUTTI_FRAME_MAPPED;
     }
     if (!allows(sender, TUTTI_FRAME_CMA) || transfer->load == TUTTI_SENDER_FREE || transfer->size < (size_t)pull_from)
@@ -152,6 +153,8 @@ static enum tutti_frame_kind find_zero_copy(struct tutti_sender *sender, const s
 }
 
 static enum tutti_use find_use(const struct tutti_transfer *transfer) {
+    if (transfer->is_fresh)
+        return transfer->reduced ? TUTTI_FRESH_REDUCED : TUTTI_FRESH;
     return transfer->reduced ? TUTTI_REDUCED : transfer->load == TUTTI_SENDER_FREE ? TUTTI_ONE_WAY : TUTTI_EXCHANGED;
 }
 
@@ -216,10 +219,12 @@ enum tutti_progress tutti_sender_advance(struct tutti_transport *transport, stru
 
     bool is_certain = false;
     const enum tutti_frame_kind zero_copy = find_zero_copy(sender, transfer, &is_certain);
-    struct tutti_pick pick = {
-        .terms = {transfer->size, sender->window, zero_copy, transfer->load == TUTTI_SENDER_FREE, 1}};
+    struct tutti_pick pick = {.terms = {transfer->size, sender->window, zero_copy, transfer->load == TUTTI_SENDER_FREE,
+                                        .readers = 1, .is_fresh = transfer->is_fresh}};
     if (!is_certain)
         tutti_sender_pick(sender, find_use(transfer), &pick);
+    else if (transfer->is_fresh)
+        probe_distance(sender);
     if (pick.protocol == TUTTI_ZERO_COPY && zero_copy == TUTTI_FRAME_MAPPED &&
         !tutti_shm_blocks_post(&sender->blocks, &sender->ends, transfer->data + transfer->done,
                                transfer->size - transfer->done, &cell->place))
