@@ -79,7 +79,7 @@ static bool run_over_network(struct tutti_executor *executor, const struct tutti
 
 /* Returns the leg at which it has stopped. */
 static const struct tutti_leg *run_legs(struct tutti_executor *executor, struct tutti_shortcut *shortcut,
-                                   const struct tutti_plain_call *call, uint32_t sequence) {
+                                        const struct tutti_plain_call *call, uint32_t sequence) {
     const uintptr_t buffers[] = {(uintptr_t)call->input, (uintptr_t)call->output, 0, (uintptr_t)executor->scratch};
     struct tutti_context *context = executor->backend.context;
     uint64_t fan_position = 0;

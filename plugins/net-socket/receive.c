@@ -42,7 +42,8 @@ static void acknowledge_message(struct stream *stream, size_t size) {
     if (!is_awaited)
         return;
     move_read_ahead(stream, 0);
-    ssize_t got = recv(stream->end.fd, stream->ahead + stream->ahead_end, stream->ahead_capacity - stream->ahead_end, 0);
+    ssize_t got =
+        recv(stream->end.fd, stream->ahead + stream->ahead_end, stream->ahead_capacity - stream->ahead_end, 0);
     stream->ahead_end += got > 0 ? (size_t)got : 0;
     stream->unacknowledged = 0;
     tutti_tcp_acknowledge(stream->end.fd);
@@ -217,8 +218,8 @@ static int find_whole_message(const struct stream *stream, size_t size) {
 enum tutti_socket_sight tutti_socket_peek(void *comm, size_t size, const char **data) {
     struct stream *stream = comm;
     const size_t longest = pad(LONGEST_LEAD + size);
-    if (stream->failure || stream->is_confirmed || stream->finished == stream->posted || oldest_request(stream)->moved ||
-        (longest > stream->ahead_capacity && !widen_read_ahead(stream, longest)))
+    if (stream->failure || stream->is_confirmed || stream->finished == stream->posted ||
+        oldest_request(stream)->moved || (longest > stream->ahead_capacity && !widen_read_ahead(stream, longest)))
         return TUTTI_SOCKET_SEES_OTHER;
     int lead = find_whole_message(stream, size);
     if (!lead) {

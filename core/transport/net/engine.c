@@ -26,19 +26,20 @@ struct tutti_engine *tutti_engine_create(struct tutti_peers *peers, const struct
     bool is_sockets = tutti_network_is_sockets(peers->network);
     bool completes_locally = is_sockets && peers->network->device_count == 1;
     if (engine)
-        *engine = (struct tutti_engine){.peers = peers,
-                                        .topology = topology,
-                                        .is_for_gpu = is_for_gpu,
-                                        .is_sockets = is_sockets,
-                                        .completes_locally = completes_locally,
-                                        .can_bypass = completes_locally && peers->network->plugin.table == &tutti_net_socket,
-                                        .lock = PTHREAD_MUTEX_INITIALIZER,
-                                        .nets = TAILQ_HEAD_INITIALIZER(engine->nets),
-                                        .busy = TAILQ_HEAD_INITIALIZER(engine->busy),
-                                        .stuck = TAILQ_HEAD_INITIALIZER(engine->stuck),
-                                        .mail_lock = PTHREAD_MUTEX_INITIALIZER,
-                                        .woken = PTHREAD_COND_INITIALIZER,
-                                        .mail = TAILQ_HEAD_INITIALIZER(engine->mail)};
+        *engine =
+            (struct tutti_engine){.peers = peers,
+                                  .topology = topology,
+                                  .is_for_gpu = is_for_gpu,
+                                  .is_sockets = is_sockets,
+                                  .completes_locally = completes_locally,
+                                  .can_bypass = completes_locally && peers->network->plugin.table == &tutti_net_socket,
+                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .nets = TAILQ_HEAD_INITIALIZER(engine->nets),
+                                  .busy = TAILQ_HEAD_INITIALIZER(engine->busy),
+                                  .stuck = TAILQ_HEAD_INITIALIZER(engine->stuck),
+                                  .mail_lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .woken = PTHREAD_COND_INITIALIZER,
+                                  .mail = TAILQ_HEAD_INITIALIZER(engine->mail)};
     return engine;
 }
 

@@ -71,8 +71,8 @@ bool tutti_net_add_coalesced(struct tutti_connection *conn, const struct tutti_e
 void tutti_net_flush(struct tutti_connection *conn);
 /* The fast path moves a short message as one record, between transfers (short.c). If that cannot be done soon, the
  * second and the third change nothing and return false or null. An ordinary transfer then does it, or reports the
- * error. The send is detached. The data that has come stays valid until it is released. The caller of the last three has
- * entered the engine, and does not leave it before that. */
+ * error. The send is detached. The data that has come stays valid until it is released. The caller of the last three
+ * has entered the engine, and does not leave it before that. */
 bool tutti_net_is_short(const struct tutti_connection *conn, size_t size);
 bool tutti_net_send_short(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
                           size_t size);

@@ -16,9 +16,9 @@ static bool is_sound(const struct tutti_stream *stream) {
 bool tutti_net_send_short(struct tutti_connection *conn, const struct tutti_envelope *envelope, const void *data,
                           size_t size) {
     struct tutti_net *net = net_of(conn);
-    const bool is_sent = net->streams->lane_count && is_sound(net->streams) && is_sound(&net->streams[true]) &&
-                         (tutti_eager_bypass(net, envelope, data, size) ||
-                          tutti_eager_write(net, envelope, size, data, size) >= 0);
+    const bool is_sent =
+        net->streams->lane_count && is_sound(net->streams) && is_sound(&net->streams[true]) &&
+        (tutti_eager_bypass(net, envelope, data, size) || tutti_eager_write(net, envelope, size, data, size) >= 0);
     tutti_eager_flush(net);
     if (net->streams->completed < net->streams->queued) {
         tutti_stream_drive(net->streams);
