@@ -1,5 +1,6 @@
 /* Small calls that are repeated, and so take shortcuts. */
 #include "core/comm/comm.h"
+#include "core/host/fast_path.h"
 #include "tests/support/job.h"
 #include "tests/support/random.h"
 #include "tests/support/trial.h"
@@ -7,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MANY_RANKS = 20, COUNT = 8 };
+enum { MANY_RANKS = 20, COUNT = 8, MEDIUM_COUNT = 4096 };
 
 /* The executor counts its moves, and the fast path does not. */
 static uint64_t count_moves(struct rank *self) {
@@ -20,16 +21,19 @@ static uint64_t count_moves(struct rank *self) {
 
 /* The kernel may still be delivering a message, so not every turn need be fast. */
 static void gather_what_has_come(struct rank *self) {
-    int all[MANY_RANKS], fast_turns = 0;
+    static int all[2 * MEDIUM_COUNT], own[MEDIUM_COUNT];
+    const size_t count = *(const size_t *)self->argument;
+    int fast_turns = 0;
     for (int turn = 0; turn < 20; turn++) {
         const uint64_t before = count_moves(self);
+        own[count - 1] = turn + self->rank;
         if (turn && !self->rank)
             meet(self);
-        assert_ok(ncclGather(&(int){turn + self->rank}, all, 1, ncclInt32, 0, self->comm, NULL));
+        assert_ok(ncclGather(own, all, count, ncclInt32, 0, self->comm, NULL));
         if (turn && self->rank)
             meet(self);
         for (int rank = 0; rank < self->nranks && !self->rank; rank++)
-            assert_int_equal(all[rank], turn + rank);
+            assert_int_equal(all[(rank + 1) * count - 1], turn + rank);
         assert_true(turn || count_moves(self) > before);
         fast_turns += count_moves(self) == before;
         meet(self);
@@ -38,7 +42,12 @@ static void gather_what_has_come(struct rank *self) {
 }
 
 static void the_fast_path_takes_many_ranks_and_the_network(void **state) {
-    on_both_transports(MANY_RANKS, gather_what_has_come, NULL);
+    on_both_transports(MANY_RANKS, gather_what_has_come, &(size_t){1});
+}
+
+static void the_fast_path_takes_longer_messages_over_the_network(void **state) {
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+    run_ranks(2, gather_what_has_come, .argument = &(size_t){MEDIUM_COUNT});
 }
 
 static void repeat_with_late_ranks(struct rank *self) {
@@ -75,6 +84,29 @@ static void make_shortcut(struct rank *self, int *input, int *output) {
         assert_ok(sum(self, input, output));
         assert_int_equal(output[COUNT - 1], turn * self->nranks);
     }
+}
+
+static int count_shortcuts(struct rank *self) {
+    const struct tutti_shortcut *shortcuts = ((struct tutti_executor *)self->comm->host)->shortcuts;
+    int count = 0;
+    for (int i = 0; i < TUTTI_DRAFT_SHORTCUT; i++)
+        count += shortcuts[i].form.count != 0;
+    return count;
+}
+
+/* These calls are short enough for the network, and too long for shared memory. Some have the shortcut's slot. */
+static void make_calls_without_shortcuts(struct rank *self) {
+    static int input[MEDIUM_COUNT], output[MEDIUM_COUNT];
+    make_shortcut(self, input, output);
+    assert_int_equal(count_shortcuts(self), 1);
+    for (size_t count = MEDIUM_COUNT - 4 * TUTTI_DRAFT_SHORTCUT; count < MEDIUM_COUNT; count++)
+        assert_ok(ncclAllReduce(input, output, count, ncclInt32, ncclSum, self->comm, NULL));
+    assert_int_equal(count_shortcuts(self), 1);
+}
+
+static void a_call_that_gets_no_shortcut_evicts_none(void **state) {
+    setenv("NCCL_ALGO", "Direct", 1);
+    run_ranks(4, make_calls_without_shortcuts, .before = enter_node_of_two);
 }
 
 static void repeat_wrongly(struct rank *self) {
@@ -125,6 +157,8 @@ static void two_shortcuts_that_do_not_match_are_an_error(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(the_fast_path_takes_many_ranks_and_the_network),
+        TEST(the_fast_path_takes_longer_messages_over_the_network),
+        TEST(a_call_that_gets_no_shortcut_evicts_none),
         TEST(the_executor_goes_on_from_any_round_of_a_shortcut),
         TEST(a_repeated_call_is_checked_like_a_first_one),
         TEST(two_shortcuts_that_do_not_match_are_an_error),

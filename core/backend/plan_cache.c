@@ -20,10 +20,9 @@ static uint64_t pack_form(const struct tutti_call *call) {
 }
 
 const struct tutti_plan *tutti_plan_cache_get(struct tutti_plan_cache *cache, const struct tutti_call *call) {
-    const uint64_t mixer = 0x9e3779b97f4a7c15; /* 2^64 over the golden ratio */
     uint64_t form = pack_form(call);
     struct tutti_cached_plan *entry =
-        &cache->entries[(form * mixer + call->count) * mixer >> (64 - TUTTI_PLAN_CACHE_BITS)];
+        &cache->entries[(form * TUTTI_HASH_MIXER + call->count) * TUTTI_HASH_MIXER >> (64 - TUTTI_PLAN_CACHE_BITS)];
     if (entry->form == form && entry->count == call->count)
         return &entry->plan;
     entry->form = 0;

@@ -11,11 +11,10 @@ struct tutti_cached_program {
 
 /* This runs in every launch, so it takes a vector at a time. A program is a whole number of them. */
 static size_t hash(const struct tutti_gpu_bytes *program) {
-    const uint64_t mixer = 0x9e3779b97f4a7c15; /* 2^64 over the golden ratio */
     uint64_t sum = 0, words[2];
     for (size_t offset = 0; offset < program->size; offset += sizeof words) {
         memcpy(words, program->data + offset, sizeof words);
-        sum = ((sum ^ sum >> 32) + words[0] * mixer + words[1]) * mixer;
+        sum = ((sum ^ sum >> 32) + words[0] * TUTTI_HASH_MIXER + words[1]) * TUTTI_HASH_MIXER;
     }
     return sum >> (64 - INDEX_BITS);
 }

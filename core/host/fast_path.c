@@ -141,6 +141,8 @@ static inline const struct tutti_leg *run(struct tutti_executor *executor, struc
     struct tutti_engine *engine = executor->peers->engines[TUTTI_HOST_ENGINE];
     tutti_engine_enter(engine);
     const struct tutti_leg *leg = run_legs(executor, shortcut, call, sequence);
+    if (tutti_engine_has_work(engine)) /* its thread may never find the lock free between such calls */
+        tutti_engine_sweep_entered(engine);
     tutti_engine_leave(engine);
     return leg + (leg->kind == TUTTI_LEG_SETTLE &&
                   !(tutti_engine_has_work(engine) && tutti_engine_find_unsettled(engine, TUTTI_COLLECTIVE_CONN)));
@@ -148,9 +150,8 @@ static inline const struct tutti_leg *run(struct tutti_executor *executor, struc
 
 static inline struct tutti_shortcut *find_slot(const struct tutti_executor *executor,
                                                const struct tutti_call_form *form) {
-    const uint64_t mixer = 0x9e3779b97f4a7c15; /* 2^64 over the golden ratio */
     const uint64_t kind = (unsigned)form->collective + 16 * (unsigned)form->type + 256 * (unsigned)form->op;
-    const uint64_t hash = (form->count + (kind << 32)) * mixer >> (64 - TUTTI_SHORTCUT_BITS);
+    const uint64_t hash = (form->count + (kind << 32)) * TUTTI_HASH_MIXER >> (64 - TUTTI_SHORTCUT_BITS);
     return &executor->shortcuts[(hash + (unsigned)form->root) % (1 << TUTTI_SHORTCUT_BITS)];
 }
 
@@ -195,14 +196,19 @@ bool tutti_try_fast_path(struct tutti_operation *operation) {
         call->selection || call->channel_limit || operation->copies_input || operation->copies_output ||
         operation->prepare || operation->head_start.sends || operation->head_start.is_logged)
         return false;
-    if (!executor->shortcuts && !(executor->shortcuts = calloc(1 << TUTTI_SHORTCUT_BITS, sizeof *executor->shortcuts)))
+    if (!executor->shortcuts && !(executor->shortcuts = calloc(TUTTI_DRAFT_SHORTCUT + 1, sizeof *executor->shortcuts)))
         return false;
     const struct tutti_plain_call plain = {tutti_operation_form(operation), operation->input,
                                            .output = operation->output};
     struct tutti_shortcut *shortcut = find_slot(executor, &plain.form);
-    if (!(is_for(shortcut, executor, &plain.form) && shortcut->in_place == call->in_place) &&
-        !tutti_shortcut_compile(shortcut, operation))
-        return false;
+    if (!is_for(shortcut, executor, &plain.form) || shortcut->in_place != call->in_place) {
+        struct tutti_shortcut *draft = &executor->shortcuts[TUTTI_DRAFT_SHORTCUT];
+        if (!tutti_shortcut_compile(draft, operation))
+            return false;
+        const struct tutti_shortcut evicted = *shortcut;
+        *shortcut = *draft;
+        *draft = evicted;
+    }
     const struct tutti_leg *leg = run(executor, shortcut, &plain, operation->sequence);
     operation->head_start = leg->reached;
     return leg->kind == TUTTI_LEG_END;

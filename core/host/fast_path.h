@@ -49,7 +49,8 @@ struct tutti_shortcut {
     size_t leg_count, reduction_count, leg_capacity, reduction_capacity;
 };
 
-enum { TUTTI_SHORTCUT_BITS = 6 };
+/* An executor's shortcuts are a hash table, and then a draft. So a compilation that fails evicts nothing. */
+enum { TUTTI_SHORTCUT_BITS = 6, TUTTI_DRAFT_SHORTCUT = 1 << TUTTI_SHORTCUT_BITS };
 
 /* Returns false if the operation cannot have a shortcut, or not yet. */
 bool tutti_shortcut_compile(struct tutti_shortcut *shortcut, const struct tutti_operation *operation);

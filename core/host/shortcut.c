@@ -126,7 +126,7 @@ bool tutti_shortcut_compile(struct tutti_shortcut *shortcut, const struct tutti_
         !tutti_executor_make_room(executor, plan))
         return false;
     struct compiler compiler = {shortcut, operation, .plan = plan};
-    shortcut->form.count = shortcut->leg_count = shortcut->reduction_count = 0;
+    shortcut->leg_count = shortcut->reduction_count = 0;
     shortcut->uses_network = false;
     shortcut->sizes[TUTTI_INPUT] = shortcut->sizes[TUTTI_OUTPUT] = 0;
     for (; compiler.reached.rounds < plan->round_count && !compiler.has_failed; compiler.reached.rounds++)
@@ -150,7 +150,7 @@ bool tutti_shortcut_compile(struct tutti_shortcut *shortcut, const struct tutti_
 }
 
 void tutti_shortcuts_free(struct tutti_shortcut *shortcuts) {
-    for (size_t i = 0; shortcuts && i < 1 << TUTTI_SHORTCUT_BITS; i++) {
+    for (size_t i = 0; shortcuts && i <= TUTTI_DRAFT_SHORTCUT; i++) {
         free(shortcuts[i].legs);
         free(shortcuts[i].reductions);
     }

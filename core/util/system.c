@@ -1,6 +1,7 @@
 #include "core/util/system.h"
 
 #include "core/util/log.h"
+#include "core/util/terms.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
@@ -18,10 +19,9 @@ ncclResult_t tutti_random(void *bytes, size_t size) {
 }
 
 uint64_t tutti_hash(uint64_t seed, const void *bytes, size_t size) {
-    const uint64_t odd_multiplier = 0x9e3779b97f4a7c15;
-    uint64_t hash = (seed + size + 1) * odd_multiplier;
+    uint64_t hash = (seed + size + 1) * TUTTI_HASH_MIXER;
     for (size_t i = 0; i < size; i++) {
-        hash = (hash ^ ((const uint8_t *)bytes)[i]) * odd_multiplier;
+        hash = (hash ^ ((const uint8_t *)bytes)[i]) * TUTTI_HASH_MIXER;
         hash ^= hash >> 29;
     }
     return hash;

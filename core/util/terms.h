@@ -8,6 +8,9 @@
 
 enum { TUTTI_MAX_RANKS = 1 << 19 };
 
+/* Hashes multiply by this, which is 2^64 over the golden ratio. */
+#define TUTTI_HASH_MIXER UINT64_C(0x9e3779b97f4a7c15)
+
 enum tutti_collective {
     TUTTI_ALL_REDUCE,
     TUTTI_REDUCE,

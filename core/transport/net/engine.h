@@ -88,8 +88,6 @@ static inline bool tutti_stream_is_forsaken(const struct tutti_stream *stream) {
 /* These two are for a look that changes nothing. */
 void tutti_engine_lock(struct tutti_engine *engine);
 void tutti_engine_unlock(struct tutti_engine *engine);
-/* This is tutti_engine_sweep for a thread that has entered. */
-bool tutti_engine_sweep_entered(struct tutti_engine *engine);
 /* Puts the stream on the busy list if it has work that no transfer will do, and else takes it off. */
 void tutti_engine_watch(struct tutti_stream *stream);
 /* Any thread may hand the engine a note for one of its connections. */

@@ -34,8 +34,9 @@ void tutti_engine_deregister(struct tutti_engine *engine, struct tutti_net_memor
 /* Entering takes the engine's lock, and heeds the notes that have come. */
 void tutti_engine_enter(struct tutti_engine *engine);
 void tutti_engine_leave(struct tutti_engine *engine);
-/* Works on the busy streams, and returns whether anything moved. */
+/* These work on the busy streams, and return whether anything moved. The second is for a thread that has entered. */
 bool tutti_engine_sweep(struct tutti_engine *engine);
+bool tutti_engine_sweep_entered(struct tutti_engine *engine);
 
 static inline bool tutti_engine_has_work(const struct tutti_engine *engine) {
     return atomic_load_explicit((const atomic_bool *)engine, memory_order_relaxed);
