@@ -17,6 +17,7 @@ struct span {
     int vectors;
     size_t tail;
     bool even_and_odd; /* see load_even_or_odd; never set with partial results */
+    size_t ahead;      /* how many bytes further on the inputs are prefetched */
 };
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): v is being declared */
@@ -26,10 +27,28 @@ INLINE size_t lanes_of(enum element element) {
     return VECTOR_BYTES / size_of(accumulator_of(element));
 }
 
+/* A CPU's own prefetching does not reach far enough for data in a far cache. It must stay within the inputs, since a
+ * peer may be about to write what follows. */
+enum { PREFETCH_BYTES = 2048, LINE_BYTES = 64 };
+
+INLINE struct span whole_span(enum element element, const struct tutti_reduction *job, size_t first,
+                              bool even_and_odd) {
+    const size_t last = first + UNROLL * lanes_of(element) + PREFETCH_BYTES / size_of(element);
+    return (struct span){first, UNROLL, .even_and_odd = even_and_odd, .ahead = last <= job->count ? PREFETCH_BYTES : 0};
+}
+
+/* Returns the address of a span's byte. */
+INLINE const char *prefetch_beyond(enum element element, const char *buffer, struct span span, size_t offset) {
+    const char *at = buffer + span.first * size_of(element) + offset;
+    if (!span.tail && offset % LINE_BYTES == 0)
+        __builtin_prefetch(at + span.ahead);
+    return at;
+}
+
 /* A bfloat16 is the top half of a float32. So two vectors can take the even and the odd elements, with no shuffle. */
 INLINE vec load_even_or_odd(const char *buffer, struct span span, int v) {
     vec pairs;
-    memcpy(&pairs, buffer + span.first * size_of(BF16) + (size_t)(v / 2) * VECTOR_BYTES, sizeof pairs);
+    memcpy(&pairs, prefetch_beyond(BF16, buffer, span, (size_t)(v / 2) * VECTOR_BYTES), sizeof pairs);
     return v % 2 ? pairs & 0xffff0000 : pairs << 16;
 }
 
@@ -41,7 +60,7 @@ INLINE void store_even_and_odd(char *buffer, struct span span, int v, vec even, 
 INLINE vec load_at(enum element element, struct small_float fp8, const char *buffer, struct span span, int v) {
     if (span.even_and_odd)
         return load_even_or_odd(buffer, span, v);
-    const char *from = buffer + (span.first + (size_t)v * lanes_of(element)) * size_of(element);
+    const char *from = prefetch_beyond(element, buffer, span, (size_t)v * lanes_of(element) * size_of(element));
     if (!span.tail)
         return load(element, fp8, from);
     const vec padded = load_short(from, span.tail, size_of(element));
@@ -180,9 +199,9 @@ INLINE void reduce(enum element element, enum tutti_fold fold, const struct tutt
     size_t first = 0;
     if (element == BF16 && !job.first_is_partial && !job.output_is_partial)
         for (; job.count - first >= UNROLL * lanes; first += UNROLL * lanes)
-            reduce_span(element, fold, fp8, &job, scale, (struct span){first, UNROLL, .even_and_odd = true});
+            reduce_span(element, fold, fp8, &job, scale, whole_span(element, &job, first, true));
     for (; job.count - first >= UNROLL * lanes; first += UNROLL * lanes)
-        reduce_span(element, fold, fp8, &job, scale, (struct span){first, UNROLL, .tail = 0});
+        reduce_span(element, fold, fp8, &job, scale, whole_span(element, &job, first, false));
     for (; first < job.count; first += lanes)
         reduce_span(element, fold, fp8, &job, scale,
                     (struct span){first, 1, .tail = job.count - first < lanes ? job.count - first : lanes});
