@@ -21,13 +21,13 @@ SECRETS = ("TUTTI_JOB_KEY", "TUTTI_UNIQUE_ID")
 
 
 def name_cpu() -> str:
-    """A hypervisor may blur the model's name, but leaves its numbers, from which the compiler knows the design."""
+    """A hypervisor may blur the model's name, but leaves its numbers. The compiler names the closest design it knows."""
     facts = dict(
         re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     )
     options = subprocess.getoutput("cc -march=native -Q --help=target")
     details = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
-    details += re.findall(r"^\s*-march=\s+(\S+)", options, re.MULTILINE)
+    details += [f"to the compiler {name}" for name in re.findall(r"^\s*-march=\s+(\S+)", options, re.MULTILINE)]
     return f"{facts.get('model name', platform.machine())} ({', '.join(details)})"
 
 
