@@ -34,11 +34,13 @@ static inline size_t tutti_frame_size(const struct tutti_cell *cell) {
     return cell->kind == TUTTI_FRAME_INLINE ? cell->inline_size : cell->size;
 }
 
-/* Returns the next frame's data, or null unless a cell or a stage holds all of it. */
+/* Returns the next frame's data, or null unless a cell, an annex or a stage holds all of it. */
 static inline const char *tutti_frame_data(const struct tutti_receiver *receiver) {
     const struct tutti_cell *cell = receiver->cell;
+    if (cell->kind == TUTTI_FRAME_INLINE && cell->inline_size <= TUTTI_INLINE_BYTES)
+        return cell->bytes;
     if (cell->kind == TUTTI_FRAME_INLINE)
-        return cell->inline_size <= TUTTI_INLINE_BYTES ? cell->bytes : NULL;
+        return cell->inline_size <= TUTTI_SHORT_BYTES ? tutti_cell_annex(receiver->ring, cell) : NULL;
     const bool is_staged = cell->kind == TUTTI_FRAME_STAGED;
     const char *stage = is_staged ? receiver->ring->stage : receiver->fan_mapping.start;
     const size_t size = is_staged ? receiver->stage_size : TUTTI_FAN_STAGE_BYTES, offset = cell->position & (size - 1);

@@ -1,9 +1,9 @@
 /* The layout of the single-producer, single-consumer ring that the two ends of a shm connection share.
  *
- * The sender publishes frames in cells, and the receiver releases them in order. Staged (eager) data is copied into the
- * ring's stage, or into the cell if it fits. Fanned data is copied once for several receivers (fan_out.h). With CMA,
- * the receiver pulls the data with process_vm_readv. Mapped data is read in place. The receiver may refuse the last
- * two.
+ * The sender publishes frames in cells, and the receiver releases them in order. Inline data is copied into the cell,
+ * or into the cell's annex. Staged (eager) data is copied into the ring's stage. Fanned data is copied once for several
+ * receivers (fan_out.h). With CMA, the receiver pulls the data with process_vm_readv. Mapped data is read in place. The
+ * receiver may refuse the last two.
  *
  * Only the receiver writes to its buffer. A sender that did could be stopped just before a store, and make it long
  * after the receiver's call had failed and returned. */
@@ -84,14 +84,19 @@ struct tutti_ring {
 
     /* Pages that are never touched take no memory, so a ring may use only some of its cells, and of its stage. */
     struct tutti_cell cells[TUTTI_MOST_CELLS];
-    alignas(4096) char stage[]; /* a power of two of bytes */
+    alignas(4096) char annexes[TUTTI_MOST_CELLS][TUTTI_SHORT_BYTES];
+    char stage[]; /* a power of two of bytes */
 };
 
 /* Frames take the cells in the order of the triangular numbers, which visits each once. In plain order, the receiver's
- * CPU would prefetch cells just before the sender writes them. */
+ * CPU would prefetch cells and annexes just before the sender writes them. */
 static inline size_t tutti_cell_index(uint64_t frame, size_t cell_count) {
     const size_t place = frame & (cell_count - 1);
     return place * (place + 1) / 2 & (cell_count - 1);
+}
+
+static inline char *tutti_cell_annex(struct tutti_ring *ring, const struct tutti_cell *cell) {
+    return ring->annexes[cell - ring->cells];
 }
 
 static inline uint64_t tutti_stage_round_up(uint64_t bytes) {

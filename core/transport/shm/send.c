@@ -61,8 +61,15 @@ static void publish_staged(struct tutti_sender *sender, struct tutti_cell *cell,
 }
 
 /* The next message is likely to be as long. Taking its lines from the receiver now keeps that off its critical path. */
-bool tutti_shm_stage_short(struct tutti_sender *sender, struct tutti_cell *cell, const struct tutti_envelope *envelope,
-                           const void *data, size_t size) {
+bool tutti_shm_send_beside_cell(struct tutti_sender *sender, struct tutti_cell *cell,
+                                const struct tutti_envelope *envelope, const void *data, size_t size) {
+    if (sender->uses_annexes) {
+        memcpy(tutti_cell_annex(sender->ring, cell), data, size);
+        cell->inline_size = (uint16_t)size;
+        tutti_sender_publish(sender, cell, envelope, TUTTI_FRAME_INLINE, 0);
+        tutti_prefetch_for_writing(sender->ring->annexes[tutti_cell_index(sender->frames, sender->cell_count)], size);
+        return true;
+    }
     if (!make_room(sender, size))
         return false;
     memcpy(sender->ring->stage + stage_offset(sender), data, size);

@@ -18,6 +18,7 @@ enum {
     /* With more neighbours than this, a ring has only as many cells as fit its first page. */
     FEW_NEIGHBOURS = 32,
     FEW_CELLS = 16,
+    MOST_NEIGHBOURS_FOR_ANNEXES = 8, /* with more, short messages take the stage, which needs less memory */
 };
 
 /* Punches holes in the ring's file, around the data that the receiver has yet to read. */
@@ -30,6 +31,8 @@ static void trim(struct tutti_transport *transport) {
     const size_t before_end = tutti_min(idle, sender->stage_size - start);
     tutti_memory_advise(sender->ring->stage + start, before_end, MADV_REMOVE);
     tutti_memory_advise(sender->ring->stage, idle - before_end, MADV_REMOVE);
+    if (sender->released_frames == sender->frames)
+        tutti_memory_advise(*sender->ring->annexes, sizeof sender->ring->annexes, MADV_REMOVE);
 }
 
 static void close_sender(struct tutti_transport *transport) {
@@ -83,6 +86,7 @@ struct tutti_transport *tutti_shm_open_sender(struct tutti_shm_ends ends) {
         .stage_size = find_share(LARGEST_STAGE, SMALLEST_STAGE, ALL_STAGES, ends.neighbours),
         .window = find_share(LARGEST_STAGE, SMALLEST_WINDOW, ALL_WINDOWS, ends.neighbours),
         .cell_count = ends.neighbours > FEW_NEIGHBOURS ? FEW_CELLS : TUTTI_MOST_CELLS,
+        .uses_annexes = ends.neighbours <= MOST_NEIGHBOURS_FOR_ANNEXES,
         .forbidden = (unsigned)!ends.may_pull << TUTTI_FRAME_CMA | (unsigned)!ends.may_map << TUTTI_FRAME_MAPPED,
         .fan_next = TUTTI_NOT_IN_FAN,
     };

@@ -14,6 +14,7 @@ struct tutti_sender {
     uint64_t released_frames, released_bytes; /* as last read */
     size_t stage_size, window;                /* the second is how much of the stage is in use */
     uint32_t cell_count;
+    bool uses_annexes;
     unsigned forbidden; /* a bit per kind of frame */
 
     struct tutti_shm_ends ends;
@@ -68,15 +69,15 @@ static inline void tutti_sender_publish(struct tutti_sender *sender, struct tutt
     tutti_wake_sleeper(&sender->ring->receiver_sleeps);
 }
 
-bool tutti_shm_stage_short(struct tutti_sender *sender, struct tutti_cell *cell, const struct tutti_envelope *envelope,
-                           const void *data, size_t size);
+bool tutti_shm_send_beside_cell(struct tutti_sender *sender, struct tutti_cell *cell,
+                                const struct tutti_envelope *envelope, const void *data, size_t size);
 
 /* Sends up to TUTTI_SHORT_BYTES as one frame. Returns false if that cannot be done at once. */
 static inline bool tutti_shm_send_short(struct tutti_sender *sender, const struct tutti_envelope *envelope,
                                         const void *data, size_t size) {
     struct tutti_cell *cell = tutti_sender_next_cell(sender);
     if (!cell || size > TUTTI_INLINE_BYTES)
-        return cell && tutti_shm_stage_short(sender, cell, envelope, data, size);
+        return cell && tutti_shm_send_beside_cell(sender, cell, envelope, data, size);
     tutti_copy_short(cell->bytes, data, size);
     cell->inline_size = (uint16_t)size;
     tutti_sender_publish(sender, cell, envelope, TUTTI_FRAME_INLINE, 0);
