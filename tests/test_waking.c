@@ -1,7 +1,7 @@
 /* A sleeper is woken, not timed. Here a sleep that has all its wakers has no time limit, so a lost wake-up is a hang.
  */
-#include "core/util/clock.h"
-#include "core/util/sleep.h"
+#include "core/comm/comm.h"
+#include "core/util/backoff.h"
 #include "tests/support/forked.h"
 #include "tests/support/job.h"
 #include "tests/support/random.h"
@@ -159,15 +159,17 @@ static void a_thread_that_waits_for_a_request_takes_the_queues_place(void **stat
     on_both_transports(2, wait_in_the_queues_place, NULL);
 }
 
-/* A rank sleeps after 4 ms for each rank on its CPU. The pauses end at about the moment when the others drop off. */
+/* The pauses end at about the moment when the others drop off. A round of them takes 80 ms. */
 static void come_as_the_others_fall_asleep(struct rank *self) {
-    const int yielding_us = 4000 * (self->nranks > 2 && sysconf(_SC_NPROCESSORS_ONLN) == 2 ? 2 : 1);
+    const struct tutti_backend *host = self->comm->host;
+    const int64_t yielding_us =
+        tutti_yield_time(host->context->oversubscribed, (int)host->plans.topology.ranks_per_cpu) / TUTTI_MICROSECOND;
     const char *wanted = getenv("SOAK_ROUNDS");
     uint64_t state = test_seed();
     begin_night(self);
-    for (long turns = wanted ? 20 * strtol(wanted, NULL, 10) : 60; turns; turns--) {
+    for (int64_t turns = (wanted ? strtol(wanted, NULL, 10) : 6) * 80000 / yielding_us; turns; turns--) {
         const struct trial_form form = draw_trial(&state, self->nranks, random_below(&state, 4) ? 2000 : 1 << 20);
-        const double end = seconds_now() + 1e-6 * (yielding_us - 50 + (double)random_below(&state, 400));
+        const double end = seconds_now() + 1e-6 * ((double)yielding_us - 50 + (double)random_below(&state, 400));
         for (bool is_late = (int)random_below(&state, (uint64_t)self->nranks) == self->rank; is_late;)
             is_late = seconds_now() < end;
         run_trial(&form, self->comm);

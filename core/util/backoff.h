@@ -3,6 +3,7 @@
 #ifndef TUTTI_UTIL_BACKOFF_H
 #define TUTTI_UTIL_BACKOFF_H
 
+#include "core/util/clock.h"
 #include "core/util/sleep.h"
 
 /* Tells the CPU that the thread is spinning. Call it between two polls. */
@@ -22,6 +23,12 @@ struct tutti_backoff {
      * timers of many sleepers would take the CPU from the few ranks that have work. */
     int sharers;
 };
+
+/* Returns how long a wait yields before it sleeps. Waking a sleeper takes up to 50 us on a busy hypervisor. So a thread
+ * with a CPU of its own yields until the caches have gone cold, which costs the next call more than that. */
+static inline int64_t tutti_yield_time(bool oversubscribed, int sharers) {
+    return TUTTI_MILLISECOND * (oversubscribed ? 4 * (sharers > 1 ? sharers : 1) : 25);
+}
 
 /* Call it after each poll that made no progress. An oversubscribed thread does not spin. Returns roughly how long the
  * wait has lasted, in nanoseconds, or 0 for the first few polls. */

@@ -8,7 +8,7 @@ import rounds
 from contestants import Contestant, Tutti
 from course import DISTANCES, SETTINGS, Cell, Setting, format_size
 
-MILLISECONDS = [0, 1, 5, 20, 100]
+MILLISECONDS = [0, 1, 5, 20, 30, 100]
 BYTES = 64 << 10
 WAYS = ("sleep", "compute")
 LATE_SETTINGS = {
