@@ -51,12 +51,14 @@ static void cycle_on_host(struct rank *self) {
     const bool has_rings = !getenv("NCCL_SHM_DISABLE");
     int *ints = malloc(COUNT * sizeof *ints);
     for (int cycle = 0; cycle < 2; cycle++) {
+        for (int turn = 0; turn < 64; turn++) /* these use the cells' annexes */
+            sum_on_host(self, ints, 256);
         sum_on_host(self, ints, COUNT);
         const long before = resident(has_rings ? "tutti-ring" : " 00:00 0");
         assert_ok(suspend(self->comm));
         const long after = resident(has_rings ? "tutti-ring" : " 00:00 0");
-        if (has_rings) /* two rings, each with its cells and 512 KiB for data */
-            assert_true(before >= 1024 && after <= 32);
+        if (has_rings) /* two rings, each with its cells, 128 KiB of annexes and 512 KiB of stage */
+            assert_true(before >= 1280 && after <= 32);
         else if (!SANITIZED) /* the pools' slots */
             assert_true(before - after >= 256);
         assert_int_equal(statistic(self->comm, ncclStatGpuMemSuspended), 1);
@@ -74,18 +76,19 @@ static void the_host_gives_its_rings_and_slots_back(void **state) {
     on_both_transports(2, cycle_on_host, NULL);
 }
 
-/* The second message wraps around the ring's end. */
+/* The second message wraps around the stage's end, and the third lies in an annex. */
 static void send_across_suspension(struct rank *self) {
     static char bytes[384 * KIB];
-    for (int message = 1; message <= 2; message++) {
-        memset(bytes, self->rank ? 0 : message, sizeof bytes);
+    for (int message = 1; message <= 3; message++) {
+        const size_t size = message < 3 ? sizeof bytes : KIB;
+        memset(bytes, self->rank ? 0 : message, size);
         if (!self->rank)
-            assert_ok(ncclSend(bytes, sizeof bytes, ncclChar, 1, self->comm, NULL));
+            assert_ok(ncclSend(bytes, size, ncclChar, 1, self->comm, NULL));
         assert_ok(suspend(self->comm));
         assert_ok(ncclCommResume(self->comm));
         if (self->rank)
-            assert_ok(ncclRecv(bytes, sizeof bytes, ncclChar, 0, self->comm, NULL));
-        for (size_t i = 0; i < sizeof bytes; i++)
+            assert_ok(ncclRecv(bytes, size, ncclChar, 0, self->comm, NULL));
+        for (size_t i = 0; i < size; i++)
             assert_int_equal(bytes[i], message);
     }
 }
