@@ -67,8 +67,8 @@ static void near_ends_never_stream(void **state) {
     }
 }
 
-static void fresh_data_that_is_read_from_afar_costs_twice(void **state) {
-    static prices price = {{0, 100}, {90, 90}, {70, 70}, {95, 95}, {75, 75}};
+static void fresh_data_that_is_read_from_afar_costs_thrice(void **state) {
+    static prices price = {{0, 60}, {90, 90}, {70, 70}, {95, 95}, {75, 75}};
     for (int i = 0; i < 4; i++) {
         struct connection conn = {.terms = {MIB, MIB / 2, true, .readers = 1, .is_near = i & 1, .is_fresh = i & 2}};
         assert_in_range(run_frames(&conn, price, 10000, i == 2 ? TUTTI_STREAMED : TUTTI_ZERO_COPY), 90, 100);
@@ -155,7 +155,7 @@ int main(int argc, char **argv) {
         TEST(the_cheapest_protocol_is_used_and_a_change_is_noticed),
         TEST(ends_that_overlap_cost_as_much_as_the_slower),
         TEST(near_ends_never_stream),
-        TEST(fresh_data_that_is_read_from_afar_costs_twice),
+        TEST(fresh_data_that_is_read_from_afar_costs_thrice),
         TEST(the_distance_follows_most_misses_and_has_its_own_choices),
         TEST(a_slow_pull_is_made_only_to_time_it),
         TEST(a_threshold_of_0_always_pulls_and_none_does_below_it),

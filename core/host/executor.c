@@ -82,6 +82,14 @@ static enum tutti_sender_load judge_load(const struct tutti_executor *executor, 
     return round->receive_count ? TUTTI_SENDER_BUSY : TUTTI_SENDER_FREE;
 }
 
+static bool outgrows_caches(const struct tutti_executor *executor) {
+    const struct tutti_call *call = &executor->operation->call;
+    bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||
+                      call->collective == TUTTI_ALL_TO_ALL;
+    size_t bytes = tutti_count_bytes(executor->operation) * (has_blocks ? executor->backend.plans.topology.nranks : 1);
+    return bytes >= (size_t)executor->peers->settings->uncached_from;
+}
+
 /* Over the network, a send need not hold its round up if its data stays, or is copied. */
 static bool add_send(struct tutti_executor *executor, const struct tutti_step *step, const struct tutti_slice *slice,
                      bool gated) {
@@ -100,7 +108,8 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
     send->detaches = is_stable || send->must_copy || send->size <= executor->backend.plans.topology.sizes.eager;
     send->reduced = step->reduced;
     send->load = judge_load(executor, step);
-    send->is_fresh = step->range.buffer != TUTTI_INPUT && !step->fans_out;
+    send->is_fresh = !step->fans_out && (step->range.buffer == TUTTI_SCRATCH ||
+                                         (step->range.buffer != TUTTI_INPUT && !outgrows_caches(executor)));
     send->fans_out = step->fans_out;
     if (conn && executor->coalesced_calls && conn->transport && conn->via == TUTTI_VIA_NET) {
         if (executor->coalesced_calls < 0)
@@ -113,11 +122,7 @@ static bool add_send(struct tutti_executor *executor, const struct tutti_step *s
 
 /* Non-temporal stores suit only the last round, since the results of earlier rounds are read again. */
 static bool writes_past_caches(const struct tutti_executor *executor) {
-    const struct tutti_call *call = &executor->operation->call;
-    bool has_blocks = call->collective == TUTTI_ALL_GATHER || call->collective == TUTTI_GATHER ||
-                      call->collective == TUTTI_ALL_TO_ALL;
-    size_t bytes = tutti_count_bytes(executor->operation) * (has_blocks ? executor->backend.plans.topology.nranks : 1);
-    return bytes >= (size_t)executor->peers->settings->uncached_from && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
+    return outgrows_caches(executor) && executor->plan->algorithm <= TUTTI_TWO_SHOT &&
            executor->at.round == executor->plan->round_count - 1;
 }
 

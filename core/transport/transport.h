@@ -36,7 +36,7 @@ struct tutti_transfer {
     bool finished;
 
     /* These matter only over shared memory. */
-    bool is_fresh;   /* a send to one reader, of data that this call has written */
+    bool is_fresh;   /* a send to one reader, of data that this call has written and that will stay in the caches */
     bool fans_out;   /* a send whose data goes to other peers too (shm/fan_out.h) */
     bool is_held_up; /* such a send that waits for another of its readers */
     bool is_timed;   /* a receive whose caller adds the time that it spends on `view` to `time_taken` */

@@ -51,11 +51,11 @@ void tutti_choice_note_frame(struct tutti_choice *choice, const struct tutti_cho
 }
 
 /* Where the ends overlap, the faster one still adds its time for the first frame or the last. If a far receiver
- * reads fresh data in place, the sender's next write must take each line back, at about the same cost and untimed. */
+ * reads fresh data in place, the sender's next write must take each line back, which is untimed and twice as slow. */
 static float find_cost(const struct tutti_choice *choice, const struct tutti_choice_terms *terms, float receiving) {
     const float sending = (float)choice->senders_time, bytes = (float)choice->timed_bytes;
     if (choice->protocol == TUTTI_ZERO_COPY && terms->is_fresh && !terms->is_near)
-        receiving *= 2;
+        receiving *= 3;
     if (!terms->overlaps)
         return (sending / (float)terms->readers + receiving) / bytes;
     const float share =
