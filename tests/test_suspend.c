@@ -93,6 +93,26 @@ static void send_across_suspension(struct rank *self) {
     }
 }
 
+static void suspend_with_a_tiny_message_unread(struct rank *self) {
+    char bytes[KIB] = {0};
+    for (int turn = 0; turn < 64; turn++)
+        assert_ok(self->rank ? ncclRecv(bytes, KIB, ncclChar, 0, self->comm, NULL)
+                             : ncclSend(bytes, KIB, ncclChar, 1, self->comm, NULL));
+    meet(self);
+    if (!self->rank)
+        assert_ok(ncclSend(bytes, 1, ncclChar, 1, self->comm, NULL));
+    assert_ok(suspend(self->comm));
+    meet(self);
+    assert_in_range(resident("tutti-ring"), 1, 64);
+    assert_ok(ncclCommResume(self->comm));
+    if (self->rank)
+        assert_ok(ncclRecv(bytes, 1, ncclChar, 0, self->comm, NULL));
+}
+
+static void an_unread_message_in_a_cell_holds_no_annex(void **state) {
+    run_ranks(2, suspend_with_a_tiny_message_unread);
+}
+
 static void a_host_message_that_is_not_yet_received_survives(void **state) {
     setenv("TUTTI_SHM_PULL", "0", 1);
     run_ranks(2, send_across_suspension);
@@ -538,6 +558,7 @@ static void endings_free_everything(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(the_host_gives_its_rings_and_slots_back),
+        TEST(an_unread_message_in_a_cell_holds_no_annex),
         TEST(a_host_message_that_is_not_yet_received_survives),
         TEST(misuse_is_refused_and_harms_nothing),
         TEST(a_rank_that_makes_another_call_or_none_is_an_error),

@@ -13,7 +13,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
                "Tutti needs a 64-bit little-endian host");
 
-enum { TUTTI_WIRE_VERSION = 9, TUTTI_HOST_BYTES = 44, TUTTI_CPU_WORDS = 16 };
+enum { TUTTI_WIRE_VERSION = 10, TUTTI_HOST_BYTES = 44, TUTTI_CPU_WORDS = 16 };
 
 struct tutti_secret {
     uint64_t words[2];

@@ -184,11 +184,11 @@ static bool take_ring(struct tutti_receiver *receiver) {
     const struct tutti_shm_ends *ends = &receiver->ends;
     struct tutti_mapping *mapping = &receiver->ring_mapping, *fan = &receiver->fan_mapping;
     struct tutti_fd_name name = {ends->peer, (int16_t)ends->conn_index, .writable = true};
-    if (!tutti_fd_socket_take(ends->fd_socket, name, mapping) || mapping->size <= sizeof *receiver->ring)
+    if (!tutti_fd_socket_take(ends->fd_socket, name, mapping) || mapping->size <= tutti_ring_bytes(0))
         return false;
     receiver->ring = (struct tutti_ring *)mapping->start;
     receiver->cell = receiver->ring->cells;
-    receiver->stage_size = mapping->size - sizeof *receiver->ring;
+    receiver->stage_size = mapping->size - tutti_ring_bytes(0);
     receiver->cell_count = receiver->ring->cell_count;
     name = (struct tutti_fd_name){ends->peer, (int16_t)ends->conn_index, .block = TUTTI_FAN_STAGE_BLOCK};
     return receiver->cell_count - 1 < TUTTI_MOST_CELLS &&

@@ -40,7 +40,8 @@ static inline const char *tutti_frame_data(const struct tutti_receiver *receiver
     if (cell->kind == TUTTI_FRAME_INLINE && cell->inline_size <= TUTTI_INLINE_BYTES)
         return cell->bytes;
     if (cell->kind == TUTTI_FRAME_INLINE)
-        return cell->inline_size <= TUTTI_SHORT_BYTES ? tutti_cell_annex(receiver->ring, cell) : NULL;
+        return cell->inline_size <= TUTTI_SHORT_BYTES ? tutti_cell_annex(receiver->ring, receiver->stage_size, cell)
+                                                      : NULL;
     const bool is_staged = cell->kind == TUTTI_FRAME_STAGED;
     const char *stage = is_staged ? receiver->ring->stage : receiver->fan_mapping.start;
     const size_t size = is_staged ? receiver->stage_size : TUTTI_FAN_STAGE_BYTES, offset = cell->position & (size - 1);

@@ -29,6 +29,7 @@ enum {
     TUTTI_MOST_CELLS = 64,
     TUTTI_INLINE_BYTES = 96,
     TUTTI_SHORT_BYTES = 2048, /* a transfer of up to this size is one frame */
+    TUTTI_ALL_ANNEXES = TUTTI_MOST_CELLS * TUTTI_SHORT_BYTES,
     TUTTI_STAGE_ALIGNMENT = 64,
     TUTTI_FAN_STAGE_BYTES = 512 * 1024,
 };
@@ -84,8 +85,7 @@ struct tutti_ring {
 
     /* Pages that are never touched take no memory, so a ring may use only some of its cells, and of its stage. */
     struct tutti_cell cells[TUTTI_MOST_CELLS];
-    alignas(4096) char annexes[TUTTI_MOST_CELLS][TUTTI_SHORT_BYTES];
-    char stage[]; /* a power of two of bytes */
+    alignas(4096) char stage[]; /* a power of two of bytes, and then an annex for each cell */
 };
 
 /* Frames take the cells in the order of the triangular numbers, which visits each once. In plain order, the receiver's
@@ -95,8 +95,12 @@ static inline size_t tutti_cell_index(uint64_t frame, size_t cell_count) {
     return place * (place + 1) / 2 & (cell_count - 1);
 }
 
-static inline char *tutti_cell_annex(struct tutti_ring *ring, const struct tutti_cell *cell) {
-    return ring->annexes[cell - ring->cells];
+static inline size_t tutti_ring_bytes(size_t stage_size) {
+    return sizeof(struct tutti_ring) + stage_size + TUTTI_ALL_ANNEXES;
+}
+
+static inline char *tutti_cell_annex(struct tutti_ring *ring, size_t stage_size, const struct tutti_cell *cell) {
+    return ring->stage + stage_size + (cell - ring->cells) * TUTTI_SHORT_BYTES;
 }
 
 static inline uint64_t tutti_stage_round_up(uint64_t bytes) {

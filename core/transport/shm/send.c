@@ -64,10 +64,11 @@ static void publish_staged(struct tutti_sender *sender, struct tutti_cell *cell,
 bool tutti_shm_send_beside_cell(struct tutti_sender *sender, struct tutti_cell *cell,
                                 const struct tutti_envelope *envelope, const void *data, size_t size) {
     if (sender->uses_annexes) {
-        memcpy(tutti_cell_annex(sender->ring, cell), data, size);
+        memcpy(tutti_cell_annex(sender->ring, sender->stage_size, cell), data, size);
         cell->inline_size = (uint16_t)size;
         tutti_sender_publish(sender, cell, envelope, TUTTI_FRAME_INLINE, 0);
-        tutti_prefetch_for_writing(sender->ring->annexes[tutti_cell_index(sender->frames, sender->cell_count)], size);
+        const struct tutti_cell *next = tutti_sender_cell(sender, sender->frames);
+        tutti_prefetch_for_writing(tutti_cell_annex(sender->ring, sender->stage_size, next), size);
         return true;
     }
     if (!make_room(sender, size))
@@ -195,7 +196,7 @@ static enum tutti_progress await_return(struct tutti_sender *sender, struct tutt
     tutti_sender_read_releases(sender);
     if (sender->released_frames != sender->frames)
         return TUTTI_IDLE;
-    size_t end = transfer->done + ring->cells[tutti_cell_index(sender->frames - 1, sender->cell_count)].size;
+    size_t end = transfer->done + tutti_sender_cell(sender, sender->frames - 1)->size;
     sender->forbidden |= atomic_load_explicit(&ring->refusals, memory_order_relaxed);
     if (atomic_load_explicit(&ring->declined, memory_order_relaxed) == sender->frames) {
         tutti_shm_blocks_note_declined(&sender->blocks, transfer->data + transfer->done);

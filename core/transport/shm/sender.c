@@ -21,6 +21,15 @@ enum {
     MOST_NEIGHBOURS_FOR_ANNEXES = 8, /* with more, short messages take the stage, which needs less memory */
 };
 
+static bool has_unread_annex(const struct tutti_sender *sender) {
+    for (uint64_t frame = sender->released_frames; frame < sender->frames; frame++) {
+        const struct tutti_cell *cell = tutti_sender_cell(sender, frame);
+        if (cell->kind == TUTTI_FRAME_INLINE && cell->inline_size > TUTTI_INLINE_BYTES)
+            return true;
+    }
+    return false;
+}
+
 /* Punches holes in the ring's file, around the data that the receiver has yet to read. */
 static void trim(struct tutti_transport *transport) {
     struct tutti_sender *sender = tutti_sender_of(transport);
@@ -31,8 +40,8 @@ static void trim(struct tutti_transport *transport) {
     const size_t before_end = tutti_min(idle, sender->stage_size - start);
     tutti_memory_advise(sender->ring->stage + start, before_end, MADV_REMOVE);
     tutti_memory_advise(sender->ring->stage, idle - before_end, MADV_REMOVE);
-    if (sender->released_frames == sender->frames)
-        tutti_memory_advise(*sender->ring->annexes, sizeof sender->ring->annexes, MADV_REMOVE);
+    if (!has_unread_annex(sender))
+        tutti_memory_advise(sender->ring->stage + sender->stage_size, TUTTI_ALL_ANNEXES, MADV_REMOVE);
 }
 
 static void close_sender(struct tutti_transport *transport) {
@@ -42,7 +51,7 @@ static void close_sender(struct tutti_transport *transport) {
         atomic_exchange(&sender->ring->withdrawn, 1);
     tutti_fan_leave(sender);
     if (sender->ring)
-        munmap(sender->ring, sizeof *sender->ring + sender->stage_size);
+        munmap(sender->ring, tutti_ring_bytes(sender->stage_size));
     tutti_shm_blocks_release(&sender->blocks);
     free(sender->choices);
     free(sender);
@@ -51,7 +60,7 @@ static void close_sender(struct tutti_transport *transport) {
 static int share_ring(struct tutti_sender *sender) {
     const struct tutti_shm_ends *ends = &sender->ends;
     int fd;
-    size_t size = sizeof *sender->ring + sender->stage_size;
+    size_t size = tutti_ring_bytes(sender->stage_size);
     sender->ring = tutti_memory_create("tutti-ring", size, &fd);
     if (!sender->ring)
         return errno;

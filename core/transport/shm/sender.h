@@ -48,6 +48,10 @@ static inline void tutti_sender_read_releases(struct tutti_sender *sender) {
                                              atomic_load_explicit(&sender->ring->released_bytes, memory_order_acquire));
 }
 
+static inline struct tutti_cell *tutti_sender_cell(const struct tutti_sender *sender, uint64_t frame) {
+    return &sender->ring->cells[tutti_cell_index(frame, sender->cell_count)];
+}
+
 /* Returns the next cell, or null if it is in use. The receiver's counters are read only when what is known of them is
  * not enough. */
 static inline struct tutti_cell *tutti_sender_next_cell(struct tutti_sender *sender) {
@@ -56,7 +60,7 @@ static inline struct tutti_cell *tutti_sender_next_cell(struct tutti_sender *sen
         if (sender->frames - sender->released_frames == sender->cell_count)
             return NULL;
     }
-    return &sender->ring->cells[tutti_cell_index(sender->frames, sender->cell_count)];
+    return tutti_sender_cell(sender, sender->frames);
 }
 
 static inline void tutti_sender_publish(struct tutti_sender *sender, struct tutti_cell *cell,
