@@ -23,8 +23,11 @@ static inline void stream(char *to, const char *from, size_t size) {
 void tutti_copy_past_caches(char *to, const char *from, size_t size) {
     size_t head = -(uintptr_t)to % LINE, done = head < size ? head : size;
     memcpy(to, from, done);
-    for (; size - done >= BLOCK; done += BLOCK)
+    for (; size - done >= BLOCK; done += BLOCK) {
+        for (size_t line = 0; line < BLOCK && size - done >= BLOCK + TUTTI_PREFETCH_BYTES; line += LINE)
+            __builtin_prefetch(from + done + TUTTI_PREFETCH_BYTES + line);
         stream(to + done, from + done, BLOCK);
+    }
     for (; size - done >= LINE; done += LINE)
         stream(to + done, from + done, LINE);
     _mm_sfence();

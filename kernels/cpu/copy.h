@@ -5,6 +5,10 @@
 #include <stddef.h>
 #include <string.h>
 
+/* Copies and reductions prefetch this far ahead. A CPU's own prefetching is too short for memory or a far cache. They
+ * stay within their inputs, since a peer may be about to write what follows. */
+enum { TUTTI_PREFETCH_BYTES = 2048 };
+
 /* Copies with non-temporal stores, which need not fetch the destination from memory or from another core's cache. As
  * with memcpy, later stores are ordered after the copy. */
 void tutti_copy_past_caches(char *to, const char *from, size_t size);

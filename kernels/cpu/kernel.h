@@ -3,11 +3,12 @@
 #ifndef TUTTI_KERNELS_CPU_KERNEL_H
 #define TUTTI_KERNELS_CPU_KERNEL_H
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/elements.h"
 
 extern const struct tutti_cpu_kernels KERNEL_SET;
 
-enum { UNROLL = 4 };
+enum { UNROLL = 4, LINE_BYTES = 64 };
 /* float32 holds the sum of this many of the largest 16-bit floats exactly, so their average needs no cap. */
 enum { MOST_RANKS_WITHOUT_DRIFT = 8192 };
 
@@ -27,17 +28,14 @@ INLINE size_t lanes_of(enum element element) {
     return VECTOR_BYTES / size_of(accumulator_of(element));
 }
 
-/* A CPU's own prefetching does not reach far enough for data in a far cache. It must stay within the inputs, since a
- * peer may be about to write what follows. */
-enum { PREFETCH_BYTES = 2048, LINE_BYTES = 64 };
-
 INLINE struct span whole_span(enum element element, const struct tutti_reduction *job, size_t first,
                               bool even_and_odd) {
-    const size_t last = first + UNROLL * lanes_of(element) + PREFETCH_BYTES / size_of(element);
-    return (struct span){first, UNROLL, .even_and_odd = even_and_odd, .ahead = last <= job->count ? PREFETCH_BYTES : 0};
+    const size_t last = first + UNROLL * lanes_of(element) + TUTTI_PREFETCH_BYTES / size_of(element);
+    return (struct span){first, UNROLL, .even_and_odd = even_and_odd,
+                         .ahead = last <= job->count ? TUTTI_PREFETCH_BYTES : 0};
 }
 
-/* Returns the address of a span's byte. */
+/* Returns the address of a span's byte, and prefetches once for each line. */
 INLINE const char *prefetch_beyond(enum element element, const char *buffer, struct span span, size_t offset) {
     const char *at = buffer + span.first * size_of(element) + offset;
     if (!span.tail && offset % LINE_BYTES == 0)
