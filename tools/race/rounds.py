@@ -13,7 +13,6 @@ from typing import Literal
 from course import DISTANCES, Cell, Distance, Times
 
 SECONDS_PER_CELL_AT_MOST = 60
-ENOUGH_SAMPLES = 2
 
 Pace = Literal["full", "brief"]
 
@@ -76,8 +75,9 @@ def run_loop(launch: Launch, cells: list[Cell], method: Method, cpus: tuple[int,
     }
 
 
-def has_both_distances(rounds: list[Round], cells: list[Cell]) -> bool:
-    return all(sum(cell in each[at] for each in rounds) >= ENOUGH_SAMPLES for cell in cells for at in DISTANCES)
+def has_enough(rounds: list[Round], cells: list[Cell], method: Method) -> bool:
+    """Each cell should be timed at both distances in most of the rounds."""
+    return all(sum(cell in each[at] for each in rounds) > method.rounds // 2 for cell in cells for at in DISTANCES)
 
 
 def run(entries: dict[Launch, list[Cell]], method: Method) -> dict[Launch, list[Round]]:
@@ -86,7 +86,7 @@ def run(entries: dict[Launch, list[Cell]], method: Method) -> dict[Launch, list[
     for number in range(1, method.rounds + 1):
         print(f"round {number} of {method.rounds}", file=sys.stderr)
         for launch in entries if number % 2 else reversed(entries):
-            its_method = replace(method, patience=0) if has_both_distances(samples[launch], entries[launch]) else method
+            its_method = replace(method, patience=0) if has_enough(samples[launch], entries[launch], method) else method
             samples[launch] += (run_loop(launch, entries[launch], its_method, cpus) for cpus in method.pairs)
     return samples
 
