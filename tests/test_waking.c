@@ -18,11 +18,16 @@ enum { MOST_RANKS = 4, LARGE = 48 << 20, FUTEX_WAITV_CALL = 449 };
 static struct shared { atomic_int sleeps[MOST_RANKS]; } * shared;
 static int own_rank;
 static _Atomic pthread_t last_sleeper;
+static int64_t *noted_limit; /* if set, a sleep only notes its limit, and so is all CPU time */
 
 void really_sleep(struct tutti_wakers *wakers, int64_t longest) __asm__("__real_tutti_sleep_until_woken");
 void sleep_for_good(struct tutti_wakers *wakers, int64_t longest) __asm__("__wrap_tutti_sleep_until_woken");
 
 void sleep_for_good(struct tutti_wakers *wakers, int64_t longest) {
+    if (noted_limit) {
+        *noted_limit = longest;
+        return;
+    }
     last_sleeper = pthread_self();
     shared->sleeps[own_rank] += !wakers->is_incomplete;
     really_sleep(wakers, wakers->is_incomplete ? longest : 3600 * TUTTI_SECOND);
@@ -182,12 +187,26 @@ static void no_wake_up_is_lost_in_random_calls(void **state) {
         on_both_transports(nranks, come_as_the_others_fall_asleep, NULL);
 }
 
+static void naps_that_take_too_much_cpu_give_way_to_longer_sleeps(void **state) {
+    struct tutti_backoff backoff = {.since = tutti_now() - TUTTI_SECOND};
+    int64_t limit = 0;
+    noted_limit = &limit;
+    tutti_backoff_sleep(&backoff, false, &(struct tutti_wakers){0});
+    const int64_t nap = limit;
+    for (int turn = 0; turn < 1000000 && limit == nap; turn++)
+        tutti_backoff_sleep(&backoff, false, &(struct tutti_wakers){0});
+    noted_limit = NULL;
+    assert_int_equal(nap, 100 * TUTTI_MICROSECOND);
+    assert_int_equal(limit, 10 * TUTTI_MILLISECOND);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_late_rank_wakes_its_receiver_and_its_sender),
         TEST(a_rank_sleeps_on_several_peers_with_or_without_futex_waitv),
         TEST(a_new_group_wakes_the_host_queue),
         TEST(a_thread_that_waits_for_a_request_takes_the_queues_place),
+        TEST(naps_that_take_too_much_cpu_give_way_to_longer_sleeps),
         TEST(no_wake_up_is_lost_in_random_calls),
     };
     return RUN_TESTS(tests, argc, argv);

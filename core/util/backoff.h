@@ -6,6 +6,8 @@
 #include "core/util/clock.h"
 #include "core/util/sleep.h"
 
+#include <pthread.h>
+
 /* Tells the CPU that the thread is spinning. Call it between two polls. */
 static inline void tutti_relax(void) {
 #if defined(__x86_64__)
@@ -19,6 +21,8 @@ static inline void tutti_relax(void) {
 struct tutti_backoff {
     unsigned polls, sleepy_polls;
     int64_t since, polls_until;
+    pthread_t napper;     /* a wait may pass to another thread */
+    int64_t first_credit; /* the time less a multiple of that thread's CPU time, at its first nap */
     /* The number of ranks that share a CPU, if it is known. Such ranks yield for longer before they sleep, since the
      * timers of many sleepers would take the CPU from the few ranks that have work. */
     int sharers;
