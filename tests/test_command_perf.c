@@ -207,6 +207,13 @@ static void bad_arguments_name_their_cause(void **state) {
     assert_usage_errors("perf", cases, TUTTI_LENGTH(cases));
 }
 
+static void the_complaints_of_several_threads_stay_whole(void **state) {
+    for (int turn = 0; turn < 40; turn++) {
+        const char *errors = run_with_tutti("tutti perf reduce -t 8 -r 9").err;
+        assert_int_equal(count_occurrences(errors, "tutti perf: -r 9 is not a rank: the last is 7\n"), 8);
+    }
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(the_table_has_the_columns_of_nccl_tests),
@@ -227,6 +234,7 @@ int main(int argc, char **argv) {
         TEST(buffers_that_do_not_fit_are_an_error),
         TEST(a_list_picks_its_collectives),
         TEST(bad_arguments_name_their_cause),
+        TEST(the_complaints_of_several_threads_stay_whole),
     };
     return RUN_TESTS(tests, argc, argv);
 }

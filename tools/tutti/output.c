@@ -26,9 +26,12 @@ static void write_escaped_line(FILE *stream, const char *format, va_list argumen
     free(text);
 }
 
+/* Ranks that are threads may all complain at once. */
 static void write_complaint(const char *format, va_list arguments) {
+    flockfile(stderr);
     fprintf(stderr, "%s: ", command);
     write_escaped_line(stderr, format, arguments);
+    funlockfile(stderr);
 }
 
 #define WITH_ARGUMENTS(call)                                                                                           \
