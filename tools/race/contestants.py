@@ -217,7 +217,7 @@ class Floor(Contestant):
         # decides how much of it stays in the caches.
         for way in ("staged", "mapped", "socket"):
             work = Path(f"{self.program}-{way}.o")
-            sources = [SOURCES / "bare.c", SOURCES / f"bare_{way}.c", "kernels/cpu/copy.c"]
+            sources = [SOURCES / "bare.c", SOURCES / f"bare_{way}.c", Path("kernels/cpu/copy.c")]
             subprocess.run(["cc", "-std=c11", *FLAGS, "-march=native", "-r", *sources, "-o", work], check=True)
             compile_loop("cc", work.with_suffix(""), ["pair.c"], work)
 

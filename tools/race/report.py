@@ -21,7 +21,7 @@ SECRETS = ("TUTTI_JOB_KEY", "TUTTI_UNIQUE_ID")
 
 
 def name_cpu() -> str:
-    """A hypervisor may blur the model's name, but leaves its numbers. The compiler names the closest design it knows."""
+    """A hypervisor may blur the model's name, but not its numbers. The compiler names the closest design it knows."""
     facts = dict(
         re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     )
