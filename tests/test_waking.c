@@ -164,7 +164,7 @@ static void a_thread_that_waits_for_a_request_takes_the_queues_place(void **stat
     on_both_transports(2, wait_in_the_queues_place, NULL);
 }
 
-/* The pauses end at about the moment when the others drop off. A round of them takes 80 ms. */
+/* The pauses end at about the moment when the others drop off. */
 static void come_as_the_others_fall_asleep(struct rank *self) {
     const struct tutti_backend *host = self->comm->host;
     const int64_t yielding_us =
@@ -172,7 +172,7 @@ static void come_as_the_others_fall_asleep(struct rank *self) {
     const char *wanted = getenv("SOAK_ROUNDS");
     uint64_t state = test_seed();
     begin_night(self);
-    for (int64_t turns = (wanted ? strtol(wanted, NULL, 10) : 6) * 80000 / yielding_us; turns; turns--) {
+    for (long turns = wanted ? 20 * strtol(wanted, NULL, 10) : 60; turns; turns--) {
         const struct trial_form form = draw_trial(&state, self->nranks, random_below(&state, 4) ? 2000 : 1 << 20);
         const double end = seconds_now() + 1e-6 * ((double)yielding_us - 50 + (double)random_below(&state, 400));
         for (bool is_late = (int)random_below(&state, (uint64_t)self->nranks) == self->rank; is_late;)
