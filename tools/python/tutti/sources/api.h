@@ -11,7 +11,8 @@
     each(ncclCommRevoke) each(ncclGroupStart) each(ncclGroupEnd) each(tuttiGroupEndQueued) each(ncclAllReduce)         \
     each(ncclReduce) each(ncclReduceScatter) each(ncclAllGather) each(ncclBroadcast) each(ncclGather)                  \
     each(ncclScatter) each(ncclAllToAll) each(ncclAllToAllv) each(ncclSend) each(ncclRecv) each(ncclCommAbort)        \
-    each(tuttiCommTestGpu)
+    each(tuttiCommTestGpu) each(tuttiRequestTest) each(tuttiRequestWait) each(ncclCommSplit) each(ncclCommShrink)      \
+    each(ncclCommGrow) each(ncclCommGetUniqueId) each(tuttiCommGetFailedRanks) each(tuttiCommDump)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the name is being declared */
