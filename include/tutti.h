@@ -64,6 +64,10 @@ ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count);
  * after a failure. The replay of a graph counts only once it has failed. */
 ncclResult_t tuttiCommTestGpu(ncclComm_t comm);
 
+/* Sets what this rank's messages and `tutti status` call the communicator, and each of its ranks. `jobRanks` has, by
+ * rank, the numbers that the ranks have in the whole job. A null pointer keeps what there is. It is not collective. */
+ncclResult_t tuttiCommSetNames(ncclComm_t comm, const char *name, const int *jobRanks);
+
 /* Gives every rank's recent calls and current waits, as JSON text that the caller must free(). It is not collective:
  * any thread may call it, even while a call hangs or after a failure. A rank that does not answer within a second is
  * shown as silent. */

@@ -2,6 +2,7 @@
 #include "core/comm/init.h"
 
 #include "core/api/api.h"
+#include "core/launcher/job.h"
 #include "core/ras/ras.h"
 
 ncclResult_t pncclGetUniqueId(ncclUniqueId *uniqueId) {
@@ -33,6 +34,7 @@ static ncclResult_t init_rank(const char *function, ncclComm_t *comm, int nranks
                               const ncclUniqueId *ids, const char *ids_name, const ncclConfig_t *config,
                               const tuttiOptions_t *own) {
     struct tutti_options options = tutti_default_options(&tutti_ras);
+    options.job_rank = tutti_job_own_rank();
     struct tutti_group *group = tutti_group_enter();
     ncclResult_t result = check_output(function, "comm", comm);
     if (!result && !(result = tutti_check_pointer(ids, function, ids_name)))

@@ -39,6 +39,10 @@ ncclResult_t tuttiCommTestGpu(ncclComm_t comm) {
     return TUTTI_KEPT_OPEN(comm, "tuttiCommTestGpu", tutti_comm_test_gpu(comm));
 }
 
+ncclResult_t tuttiCommSetNames(ncclComm_t comm, const char *name, const int *jobRanks) {
+    return TUTTI_KEPT_OPEN(comm, "tuttiCommSetNames", tutti_comm_set_names(comm, name, jobRanks));
+}
+
 ncclResult_t tuttiCommDump(ncclComm_t comm, char **json) {
     ncclResult_t result = tutti_check_pointer(json, "tuttiCommDump", "json");
     return result ? result : TUTTI_KEPT_OPEN(comm, "tuttiCommDump", tutti_flight_recorder_dump(comm, json));

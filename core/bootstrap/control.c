@@ -122,7 +122,10 @@ static void on_closed(void *owner, struct tutti_oob_connection *connection, int 
         if (!has_other_connection(oob, connection))
             NOTIFY_NEWEST_FIRST(control, on_peer_gone, connection->rank, true);
     } else if (connection->greeted) {
-        tutti_health_fail(oob->health, ncclRemoteError, "rank %d (%s) %s: %s", connection->rank, connection->host,
+        struct tutti_rank_name name = tutti_oob_is_peer(oob, connection)
+                                          ? tutti_oob_name(oob, connection->rank)
+                                          : tutti_name_rank(connection->rank, connection->host, 0);
+        tutti_health_fail(oob->health, ncclRemoteError, "%s %s: %s", name.text,
                           was_closed           ? "died during init"
                           : error == ETIMEDOUT ? "went silent for TUTTI_HOST_TIMEOUT, so its host or its link is down"
                                                : "can no longer be reached",

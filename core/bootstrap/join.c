@@ -1,6 +1,7 @@
 #include "core/bootstrap/join.h"
 
 #include "core/bootstrap/fixed_rendezvous.h"
+#include "core/bootstrap/names.h"
 #include "core/bootstrap/peer_info.h"
 #include "plugins/common/descriptor.h"
 
@@ -108,6 +109,8 @@ static void take_peer_infos(struct tutti_oob *oob, const void *payload) {
     memcpy(oob->peer_infos, payload, peer_infos_bytes(oob));
     for (struct tutti_peer_info *info = oob->peer_infos; info < oob->peer_infos + oob->nranks; info++)
         info->host[sizeof info->host - 1] = info->network[sizeof info->network - 1] = '\0';
+    tutti_job_ranks_settle(oob->peer_infos, oob->nranks, oob->health);
+    tutti_health_set_rank(oob->health, tutti_job_rank(&oob->peer_infos[oob->rank]));
     forward_peer_infos(oob);
     tutti_peer_infos_check(oob->peer_infos, oob->nranks, oob->health);
 }

@@ -1,5 +1,6 @@
 #include "core/bootstrap/oob.h"
 
+#include "core/bootstrap/names.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
@@ -88,8 +89,8 @@ void tutti_oob_fail_to_reach(struct tutti_oob *oob, int rank, const struct tutti
 
 struct tutti_rank_name tutti_oob_name(const struct tutti_oob *oob, int rank) {
     struct tutti_rank_name name = {""};
-    tutti_append(name.text, sizeof name.text, "rank %d", rank);
     if (oob->peer_infos)
-        tutti_append(name.text, sizeof name.text, " (%s)", oob->peer_infos[rank].host);
+        return tutti_peer_name(&oob->peer_infos[rank], rank);
+    tutti_append(name.text, sizeof name.text, "rank %d", rank);
     return name;
 }

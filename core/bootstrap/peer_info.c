@@ -1,5 +1,6 @@
 #include "core/bootstrap/peer_info.h"
 
+#include "core/bootstrap/names.h"
 #include "core/util/system.h"
 
 #include <string.h>
@@ -31,8 +32,10 @@ void tutti_peer_info_fill(struct tutti_peer_info *info, const struct tutti_setti
         .algorithms_hash = (uint32_t)tutti_hash(0, settings->algorithms, sizeof settings->algorithms),
         .links_hash = tutti_hash(tutti_hash(0, &settings->shm_link, sizeof settings->shm_link), &settings->net_link,
                                  sizeof settings->net_link),
-        .deterministic = (uint16_t)settings->deterministic,
-        .fp8 = (uint16_t)settings->fp8,
+        .deterministic = (uint8_t)settings->deterministic,
+        .fp8 = (uint8_t)settings->fp8,
+        .job_rank = TUTTI_NO_RANK,
+        .pid = getpid(),
     };
     tutti_host_name(info->host, sizeof info->host);
     snprintf(info->network, sizeof info->network, "%s", network);
@@ -52,11 +55,10 @@ void tutti_peer_infos_check(const struct tutti_peer_info *peer_infos, int nranks
                                                                             : NULL;
         if (strcasecmp(info->network, first->network) != 0)
             tutti_health_fail(
-                health, ncclInvalidUsage,
-                "rank 0 (%s) uses the network %s, but rank %d (%s) uses %s. Check NCCL_NET_PLUGIN and NCCL_NET",
-                first->host, first->network, rank, info->host, info->network);
+                health, ncclInvalidUsage, "%s uses the network %s, but %s uses %s. Check NCCL_NET_PLUGIN and NCCL_NET",
+                tutti_peer_name(first, 0).text, first->network, tutti_peer_name(info, rank).text, info->network);
         else if (setting)
-            tutti_health_fail(health, ncclInvalidUsage, "rank 0 (%s) and rank %d (%s) have different values of %s",
-                              first->host, rank, info->host, setting);
+            tutti_health_fail(health, ncclInvalidUsage, "%s and %s have different values of %s",
+                              tutti_peer_name(first, 0).text, tutti_peer_name(info, rank).text, setting);
     }
 }

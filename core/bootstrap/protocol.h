@@ -13,7 +13,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
                "Tutti needs a 64-bit little-endian host");
 
-enum { TUTTI_WIRE_VERSION = 10, TUTTI_HOST_BYTES = 44, TUTTI_CPU_WORDS = 16 };
+enum { TUTTI_WIRE_VERSION = 11, TUTTI_HOST_BYTES = 44, TUTTI_CPU_WORDS = 16 };
 
 struct tutti_secret {
     uint64_t words[2];
@@ -34,7 +34,7 @@ struct tutti_nic_info {
     uint16_t most_devices, keeps_to_rails; /* TUTTI_NET_DEVICES, and whether NCCL_CROSS_NIC is 0 */
 };
 
-/* Every rank learns this about every other rank at init, as with NCCL's ncclPeerInfo. */
+/* Every rank learns this about every other rank at init, as with NCCL's ncclPeerInfo. Only the job rank changes. */
 struct tutti_peer_info {
     struct tutti_contact contact;
     uint64_t fd_socket; /* the hash in its Unix socket's name; 0 if it shares no memory */
@@ -48,11 +48,14 @@ struct tutti_peer_info {
     struct tutti_nic_info nics;
     uint32_t algorithms_hash;
     int16_t numa_node, cache; /* from topo/; each is -1 if it is not known */
-    uint16_t deterministic, fp8;
+    uint8_t deterministic, fp8;
+    uint16_t has_parent; /* its job rank comes from the communicator that this one was made from */
+    int32_t job_rank;    /* see names.h; -1 if it claims none */
+    int32_t pid;
     char host[TUTTI_HOST_BYTES];
     char network[32];
 };
-_Static_assert(sizeof(struct tutti_peer_info) == 336, "the peer info has padding");
+_Static_assert(sizeof(struct tutti_peer_info) == 344, "the peer info has padding");
 
 /* Each layer that has messages numbers them from its own multiple of TUTTI_MESSAGES_PER_LAYER. */
 enum { TUTTI_MESSAGES_PER_LAYER = 16, TUTTI_MESSAGE_TYPES = 4 * TUTTI_MESSAGES_PER_LAYER };

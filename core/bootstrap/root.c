@@ -1,6 +1,7 @@
 #include "core/bootstrap/root.h"
 
 #include "core/bootstrap/event_loop.h"
+#include "core/bootstrap/names.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
@@ -147,8 +148,8 @@ static bool take_infos(struct tutti_root *root, const struct tutti_check_in *in,
         memcpy(&info, infos, sizeof info);
         info.host[sizeof info.host - 1] = '\0';
         if (has_come(gathering, rank) || !info.contact.address.family)
-            return fail(root, ncclInvalidUsage, "rank %d joined twice, from %s and from %s", rank, kept->host,
-                        info.host);
+            return fail(root, ncclInvalidUsage, "rank %d joined twice, from %s (pid %d) and from %s (pid %d)", rank,
+                        kept->host, kept->pid, info.host, info.pid);
         *kept = info;
         gathering->info_count++;
     }
@@ -223,8 +224,8 @@ static void on_closed(void *owner, struct tutti_oob_connection *connection, int 
     if (!gathering->infos || rank == TUTTI_RPC_CLIENT)
         return;
     if (rank >= gathering->first_rank && rank < gathering->end_rank && has_come(gathering, rank))
-        fail(root, ncclRemoteError, "rank %d (%s) died during init: %s", rank,
-             gathering->infos[rank - gathering->first_rank].host, tutti_errno_text(error));
+        fail(root, ncclRemoteError, "%s died during init: %s",
+             tutti_peer_name(&gathering->infos[rank - gathering->first_rank], rank).text, tutti_errno_text(error));
     else
         fail(root, ncclRemoteError, "the rendezvous at %s lost a connection: %s",
              tutti_address_format(&connection->contact.address).text, tutti_errno_text(error));

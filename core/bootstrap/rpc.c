@@ -1,11 +1,13 @@
 #include "core/bootstrap/rpc.h"
 
 #include "core/bootstrap/event_loop.h"
+#include "core/util/health.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
 #include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { ASKED_AT_ONCE = 64, MOST_RETRIES = 3 };
 #define CHECK_INTERVAL (20 * TUTTI_MILLISECOND)
@@ -162,7 +164,8 @@ void tutti_rpc_tell_root(const struct tutti_contact *root, int rank, ncclResult_
     char host[TUTTI_HOST_BYTES], cause[TUTTI_MESSAGE_BYTES];
     tutti_host_name(host, sizeof host);
     snprintf(cause, sizeof cause, "%s", reason);
-    tutti_append(failure.message, sizeof failure.message, "rank %d (%s) failed in init: %s", rank, host, cause);
+    tutti_append(failure.message, sizeof failure.message, "%s failed in init: %s",
+                 tutti_name_rank(rank, host, getpid()).text, cause);
     if (tutti_rpc_run(&(struct tutti_rpc){.infos = &(struct tutti_peer_info){.contact = *root},
                                           .end = 1,
                                           .type = TUTTI_FAILURE,

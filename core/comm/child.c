@@ -1,11 +1,26 @@
 #include "core/comm/child.h"
 
+#include "core/bootstrap/names.h"
 #include "core/comm/profiling.h"
 #include "core/util/backoff.h"
 
 /* When a rank leaves because the join failed, its loss may be seen before the reason for the failure arrives. */
 #define WAIT_AFTER_LOSS (100 * TUTTI_MILLISECOND)
 #define ORPHAN_TIME (500 * TUTTI_MILLISECOND)
+
+ncclResult_t tutti_child_create(ncclComm_t parent, const struct tutti_options *options, uint64_t id, const char *origin,
+                                ncclComm_t *created) {
+    struct tutti_options inherited = *options;
+    inherited.has_parent = true;
+    inherited.job_rank = tutti_job_rank(&parent->control.oob.peer_infos[parent->rank]);
+    ncclResult_t result = tutti_comm_create(&inherited, id, parent->device, created);
+    if (!result && (!*options->comm_name || strcmp(options->comm_name, parent->options.comm_name) == 0)) {
+        struct tutti_comm_name name = tutti_health_name(&parent->health);
+        snprintf(name.origin, sizeof name.origin, "%s", origin);
+        tutti_health_set_name(&(*created)->health, &name);
+    }
+    return result;
+}
 
 void *tutti_child_add(struct tutti_group *group, const struct tutti_child_table *table, size_t size, ncclComm_t parent,
                       ncclComm_t comm) {
@@ -45,6 +60,16 @@ ncclResult_t tutti_child_join(struct tutti_child *child) {
     return tutti_comm_join(child->comm, &args);
 }
 
+/* An abort of the parent frees its peer infos, and is this rank's own doing. */
+struct tutti_rank_name tutti_child_name_member(const struct tutti_child *child, int rank) {
+    struct tutti_rank_name name = {"this rank"};
+    if (rank < child->parent->nranks && tutti_comm_try_keep_open(child->parent)) {
+        name = tutti_oob_name(&child->parent->control.oob, rank);
+        tutti_comm_allow_close(child->parent);
+    }
+    return name;
+}
+
 void tutti_child_watch_members(struct tutti_child *child) {
     ncclComm_t parent = child->parent;
     int rank = 0;
@@ -56,8 +81,8 @@ void tutti_child_watch_members(struct tutti_child *child) {
         child->loss_seen_at = tutti_now();
     else if (tutti_now() - child->loss_seen_at > WAIT_AFTER_LOSS)
         tutti_health_fail(&child->comm->health, ncclRemoteError,
-                          "%s: rank %d of the old communicator has died or left it, and is needed in the new",
-                          child->table->function, rank < parent->nranks ? rank : parent->rank);
+                          "%s: %s has died or left the old communicator, and is needed in the new",
+                          child->table->function, tutti_child_name_member(child, rank).text);
 }
 
 /* Returns at the first failure, since the other joins may be waiting for the rank that failed. If a rank dies before it

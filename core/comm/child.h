@@ -37,6 +37,9 @@ struct tutti_child {
     char reason[TUTTI_MESSAGE_BYTES];
 };
 
+/* Creates a child's communicator. Unless it has a name of its own, messages call it by `origin` and the parent's. */
+ncclResult_t tutti_child_create(ncclComm_t parent, const struct tutti_options *options, uint64_t id, const char *origin,
+                                ncclComm_t *created);
 /* Adds a child of `size` bytes, with all the parent's ranks as members. Returns null after reporting a failure. */
 void *tutti_child_add(struct tutti_group *group, const struct tutti_child_table *table, size_t size, ncclComm_t parent,
                       ncclComm_t comm);
@@ -44,6 +47,8 @@ void *tutti_child_add(struct tutti_group *group, const struct tutti_child_table 
 ncclResult_t tutti_child_start_root(struct tutti_child *child);
 /* Starts the join at child->rendezvous, with the rank and the size in child->args. */
 ncclResult_t tutti_child_join(struct tutti_child *child);
+/* Names one of the parent's ranks, even if another thread is ending the parent. */
+struct tutti_rank_name tutti_child_name_member(const struct tutti_child *child, int rank);
 /* Fails the child once the parent has lost one of the child's members. It can serve as a table's `watch`. */
 void tutti_child_watch_members(struct tutti_child *child);
 

@@ -1,6 +1,7 @@
 #include "core/comm/comm.h"
 
 #include "core/bootstrap/fixed_rendezvous.h"
+#include "core/bootstrap/names.h"
 #include "core/bootstrap/peer_info.h"
 #include "core/bootstrap/rpc.h"
 #include "core/comm/profiling.h"
@@ -63,7 +64,10 @@ static void flush_trace(void *context, enum tutti_leave how) {
 static ncclResult_t equip(ncclComm_t comm, int device) {
     static const struct tutti_service topology_service = {.on_peer_infos = learn_topology};
     static const struct tutti_service trace_service = {.advance = try_to_flush_trace, .on_leave = flush_trace};
+    struct tutti_comm_name name = {0};
+    memcpy(name.given, comm->options.comm_name, sizeof name.given);
     tutti_health_init(&comm->health);
+    tutti_health_set_name(&comm->health, &name);
     comm->peers = (struct tutti_peers){&comm->control.oob, &comm->settings,       &comm->network,
                                        &comm->registry,    &comm->topology.hosts, .first_dead = TUTTI_NO_RANK};
     comm->context = (struct tutti_context){&comm->peers, &comm->health, &comm->settings, .control = &comm->control};
@@ -129,6 +133,8 @@ static ncclResult_t start_control(ncclComm_t comm, const struct tutti_join_args 
     tutti_cpus_locate("/sys", &info);
     TUTTI_ON_GPU(comm, describe, &info);
     info.contact = control->oob.loop.contact;
+    info.job_rank = comm->options.job_rank;
+    info.has_parent = comm->options.has_parent;
     ncclResult_t result = tutti_peers_open(
         &comm->peers, (const struct tutti_topology *[]){&comm->topology, comm->gpu ? &comm->gpu_topology : NULL},
         &info);
@@ -152,7 +158,7 @@ ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args
     comm->rank = args->rank;
     comm->nranks = args->nranks;
     comm->control.root = args->root;
-    tutti_health_set_rank(&comm->health, comm->rank, *comm->options.comm_name ? comm->options.comm_name : NULL);
+    tutti_health_set_rank(&comm->health, comm->options.has_parent ? comm->options.job_rank : comm->rank);
     struct tutti_rendezvous rendezvous = *args->rendezvous_list;
     struct tutti_join_args hosted = *args;
     if (rendezvous.origin == TUTTI_FROM_COMM_ID && args->rank == 0) {
@@ -169,6 +175,19 @@ ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args
         tutti_rpc_tell_root(&args->rendezvous_list[tutti_join_own_root(args)].root, comm->rank, result,
                             tutti_last_error());
     tutti_context_release(&comm->context);
+    return result;
+}
+
+ncclResult_t tutti_comm_set_names(ncclComm_t comm, const char *given, const int *job_ranks) {
+    struct tutti_comm_name name = {0};
+    ncclResult_t result =
+        job_ranks ? tutti_job_ranks_set(comm->control.oob.peer_infos, comm->nranks, job_ranks) : ncclSuccess;
+    if (!result && job_ranks)
+        tutti_health_set_rank(&comm->health, job_ranks[comm->rank]);
+    if (!result && given) {
+        tutti_append(name.given, sizeof name.given, "%s", given);
+        tutti_health_set_name(&comm->health, &name);
+    }
     return result;
 }
 

@@ -32,10 +32,10 @@ struct ncclComm {
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     /* If a shrink or a grow makes the communicator in the background, this is its state until the program is told. */
     _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;
-    uint32_t revoked_splits; /* made so far, which is the same on all ranks */
-    uint64_t id;             /* the same on all ranks, and no secret */
-    void *operators;         /* a tsearch tree, by id */
-    void *ras;               /* the state of ras/, which options.ras has attached */
+    uint32_t splits, revoked_splits; /* made so far, which is the same on all ranks */
+    uint64_t id;                     /* the same on all ranks, and no secret */
+    void *operators;                 /* a tsearch tree, by id */
+    void *ras;                       /* the state of ras/, which options.ras has attached */
 
     struct tutti_options options;
     struct tutti_settings settings;
@@ -60,6 +60,9 @@ struct ncclComm {
 ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id, int device, ncclComm_t *created);
 /* Starts to join the other ranks. A failure is also recorded in the communicator's health. */
 ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args);
+
+/* Implements tuttiCommSetNames. The caller keeps the communicator open. */
+ncclResult_t tutti_comm_set_names(ncclComm_t comm, const char *given, const int *job_ranks);
 
 /* Returns true if a group that runs in the background uses the communicator. */
 bool tutti_comm_is_pending(ncclComm_t comm);

@@ -30,6 +30,8 @@ struct tutti_options {
     int traffic_class;
     int max_ctas; /* 0 if not given */
     int timeout;  /* -1 if not given */
+    int job_rank; /* what the rank claims as its number in the job, or -1 */
+    bool has_parent;
     bool host_only, always_blocks;
     bool forgoes_graph_mixing;        /* the program has promised not to mix graphs with other calls */
     int rma_contexts, rma_signals;    /* for one-sided calls */
@@ -37,8 +39,13 @@ struct tutti_options {
 };
 
 static inline struct tutti_options tutti_default_options(const struct tutti_ras_table *ras) {
-    return (struct tutti_options){ras,           .blocking = true,  .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF,
-                                  .timeout = -1, .rma_contexts = 1, .rma_signals = 1};
+    return (struct tutti_options){ras,
+                                  .blocking = true,
+                                  .traffic_class = NCCL_NET_TRAFFIC_CLASS_UNDEF,
+                                  .timeout = -1,
+                                  .job_rank = TUTTI_NO_RANK,
+                                  .rma_contexts = 1,
+                                  .rma_signals = 1};
 }
 
 /* These check a struct of any version, and copy its fields. If `given` is null, the options stay as they are. */

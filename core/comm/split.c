@@ -47,8 +47,8 @@ static void join(struct split *split) {
     if (result)
         tutti_health_escalate(&child->parent->health, result);
     if (child->comm && !child->rendezvous.root.address.family)
-        tutti_health_fail(&child->comm->health, ncclRemoteError,
-                          "rank %d of the parent could not start the rendezvous for a split", child->leader);
+        tutti_health_fail(&child->comm->health, ncclRemoteError, "%s could not start the rendezvous for a split",
+                          tutti_child_name_member(child, child->leader).text);
 }
 
 static ncclResult_t take_step_in_band(struct tutti_child *child, int step) {
@@ -134,10 +134,13 @@ ncclResult_t tutti_split_add(struct tutti_group *group, ncclComm_t parent, uint3
     static const struct tutti_child_table out_of_band = {"ncclCommSplit", false, take_step_out_of_band,
                                                          tutti_child_watch_members, NULL};
     const bool revoked = parent->revoked;
+    const uint64_t id = tutti_hash(parent->id + number, &color, sizeof color);
+    char origin[sizeof parent->health.name.origin];
+    snprintf(origin, sizeof origin, "split %u (color %d)", ++parent->splits, color);
     ncclResult_t result =
         color == NCCL_SPLIT_NOCOLOR
             ? ncclSuccess
-            : tutti_comm_create(options, tutti_hash(parent->id + number, &color, sizeof color), parent->device, child);
+            : TUTTI_KEPT_OPEN(parent, "ncclCommSplit", tutti_child_create(parent, options, id, origin, child));
     if (result)
         return result;
     struct split *split = tutti_child_add(group, revoked ? &out_of_band : &in_band, sizeof *split, parent, *child);

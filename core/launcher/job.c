@@ -97,6 +97,14 @@ ncclResult_t tutti_job_number(const char *name, int64_t least, int64_t most, int
     return *problem ? TUTTI_FAIL(ncclInvalidArgument, "%s", problem) : ncclSuccess;
 }
 
+int tutti_job_own_rank(void) {
+    char problem[PROBLEM_BYTES] = "";
+    for (int i = 0; i < DESCRIPTIONS; i++)
+        if (is_set(descriptions[i].rank))
+            return (int)read_number(descriptions[i].rank, 0, TUTTI_MAX_RANKS - 1, problem);
+    return TUTTI_NO_RANK;
+}
+
 static void note_missing(struct reading *reading, const char *name) {
     tutti_append(reading->missing, sizeof reading->missing, "%s%s", *reading->missing ? ", " : "", name);
 }

@@ -28,6 +28,9 @@ struct tutti_job {
  * but the environment does not say how to reach the others. */
 ncclResult_t tutti_job_find(const struct tutti_settings *settings, struct tutti_job *job);
 
+/* Returns the rank that the innermost launcher has given the process, or -1. It reports nothing. */
+int tutti_job_own_rank(void);
+
 /* Parses an environment variable as a number from `least` to `most`. The number is -1 if the variable is unset. */
 ncclResult_t tutti_job_number(const char *name, int64_t least, int64_t most, int64_t *number);
 

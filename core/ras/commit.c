@@ -64,8 +64,8 @@ static ncclResult_t fail_for(const struct tutti_child *child, enum tutti_objecti
     if (objection == TUTTI_LEFT_BEHIND)
         return TUTTI_FAIL(ncclInvalidUsage, "%s: ranks that are to be excluded have gone on without %s. %s",
                           child->table->function, name.text, override);
-    return TUTTI_FAIL(ncclRemoteError, "%s: %s of the old communicator %s, and is needed in the new",
-                      child->table->function, name.text, objection ? "could not join" : "has died or left it");
+    return TUTTI_FAIL(ncclRemoteError, "%s: %s %s, and is needed in the new", child->table->function, name.text,
+                      objection ? "of the old communicator could not join" : "has died or left the old communicator");
 }
 
 /* Sends TUTTI_WENT_ON to each neighbour, unless it is below `listed` and goes on. A stopped rank finds the message when

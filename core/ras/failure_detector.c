@@ -101,7 +101,7 @@ static ncclResult_t report_death_if_idle(ncclComm_t comm) {
         (tutti_ras_of(comm)->detector.idle_mark != comm->context.call_log.length + 1 || is_at_work(comm)))
         return ncclSuccess;
     char message[TUTTI_MESSAGE_BYTES] = "";
-    tutti_append(message, sizeof message, "%s: %s", comm->health.who,
+    tutti_append(message, sizeof message, "%s: %s", tutti_health_speaker(&comm->health).text,
                  tutti_departure_describe(&comm->peers, comm->peers.first_dead, TUTTI_DIED).text);
     tutti_set_last_error(message);
     comm->death_reported = true;

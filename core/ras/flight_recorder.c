@@ -1,5 +1,6 @@
 #include "core/ras/ras.h"
 
+#include "core/bootstrap/names.h"
 #include "core/util/json.h"
 
 enum { CALLS_SHOWN = 64 };
@@ -54,8 +55,9 @@ static void take_call_log(void *context, int rank, enum tutti_reply reply, const
     bool answered = reply == TUTTI_ANSWERED && size == sizeof(struct tutti_call_log_copy);
     if (!file)
         return;
-    fprintf(file, "{\"rank\": %d, \"host\": ", rank);
-    tutti_json_write_text(file, dump->comm->control.oob.peer_infos[rank].host);
+    const struct tutti_peer_info *info = &dump->comm->control.oob.peer_infos[rank];
+    fprintf(file, "{\"rank\": %d, \"job_rank\": %d, \"pid\": %d, \"host\": ", rank, tutti_job_rank(info), info->pid);
+    tutti_json_write_text(file, info->host);
     fprintf(file, ", \"state\": \"%s\"", answered ? "present" : reply == TUTTI_GONE ? "gone" : "silent");
     if (answered)
         write_call_log(file, payload);
@@ -74,7 +76,7 @@ static char *join_texts(const struct dump *dump) {
     if (!file)
         return NULL;
     fprintf(file, "{\"rank\": %d, \"name\": ", comm->rank);
-    tutti_json_write_text(file, comm->options.comm_name);
+    tutti_json_write_text(file, tutti_health_name(&comm->health).given);
     fputs(", \"error\": ", file);
     if (tutti_health_result(&comm->health))
         tutti_json_write_text(file, comm->health.message);

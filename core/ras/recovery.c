@@ -5,7 +5,7 @@
 
 #define COMPARISON_INTERVAL TUTTI_SECOND
 #define COMPARISON_PATIENCE (100 * TUTTI_MILLISECOND)
-#define LISTS_DIFFER "ncclCommShrink: ranks %d and %d were given different lists of ranks to exclude"
+#define LISTS_DIFFER "ncclCommShrink: %s and %s were given different lists of ranks to exclude"
 
 static bool on_went_on(void *comm, struct tutti_oob_connection *from, const void *payload, size_t size) {
     tutti_ras_of(comm)->recovery.successor = from->rank;
@@ -82,14 +82,18 @@ static ncclResult_t take_shrink_step(struct tutti_child *child, int step) {
                                               leader, leader + 1, &value, sizeof value))))
         return result;
     child->rendezvous.root = value.root;
-    return value.root.address.family ? tutti_child_join(child)
-                                     : TUTTI_FAIL(ncclInvalidUsage, LISTS_DIFFER, leader, own);
+    return value.root.address.family
+               ? tutti_child_join(child)
+               : TUTTI_FAIL(ncclInvalidUsage, LISTS_DIFFER, tutti_child_name_member(child, leader).text,
+                            tutti_child_name_member(child, own).text);
 }
 
 static void compare_terms(void *context, int rank, enum tutti_reply reply, const void *payload, size_t size) {
     const struct tutti_child *child = context;
     if (size == sizeof(struct shrink_value) && ((const struct shrink_value *)payload)->terms != child->args.terms)
-        tutti_health_fail(&child->comm->health, ncclInvalidUsage, LISTS_DIFFER, rank, child->parent->rank);
+        tutti_health_fail(&child->comm->health, ncclInvalidUsage, LISTS_DIFFER,
+                          tutti_child_name_member(child, rank).text,
+                          tutti_child_name_member(child, child->parent->rank).text);
 }
 
 /* Ranks whose lists give them different leaders never reach the same root, so neighbours compare their lists. */
@@ -146,7 +150,7 @@ ncclResult_t tutti_shrink_add(struct tutti_group *group, ncclComm_t parent, cons
         return TUTTI_OUT_OF_MEMORY("a shrink");
     for (int rank = 0; rank < parent->nranks; rank++)
         generations[rank] = excluded[rank] ? 0 : ++tutti_ras_of(parent)->recovery.shrinks_with[rank];
-    ncclResult_t result = tutti_comm_create(options, id, parent->device, child);
+    ncclResult_t result = tutti_child_create(parent, options, id, "a shrunk communicator", child);
     struct shrink *shrink = result ? NULL : tutti_child_add(group, &table, sizeof *shrink, parent, *child);
     if (!shrink)
         return result ? result : ncclSystemError;
@@ -226,7 +230,7 @@ ncclResult_t tutti_grow_add(struct tutti_group *group, ncclComm_t parent, int nr
                                                    tutti_commit};
     struct tutti_rendezvous rendezvous = {0};
     ncclResult_t result = id ? tutti_id_unpack(id, &parent->settings, &rendezvous) : ncclSuccess;
-    if (result || (result = tutti_comm_create(options, name_next_grow(parent), parent->device, child)))
+    if (result || (result = tutti_child_create(parent, options, name_next_grow(parent), "a grown communicator", child)))
         return result;
     struct tutti_key key = {TUTTI_KEY_GROWTH, tutti_ras_of(parent)->recovery.growths++, 0};
     struct grow *grow = tutti_child_add(group, &table, sizeof *grow, parent, *child);

@@ -119,7 +119,7 @@ static void judge(ncclComm_t comm, const struct tutti_waits *waits, int64_t *war
     } else if (settings->stall_warning && seconds >= settings->stall_warning && *warned_of != waits->since) {
         *warned_of = waits->since;
         describe_stall(comm, waits, settings->stall_warning, "TUTTI_STALL_WARNING", text);
-        tutti_log(NCCL_LOG_WARN, "%s: %s", comm->health.who, text);
+        tutti_log(NCCL_LOG_WARN, "%s: %s", tutti_health_speaker(&comm->health).text, text);
     }
 }
 

@@ -2,19 +2,58 @@
 
 #include "core/util/system.h"
 
+#include <unistd.h>
+
 void tutti_health_init(struct tutti_health *health) {
-    *health = (struct tutti_health){.doorbell = -1, .who = "a new rank"};
+    *health = (struct tutti_health){.doorbell = -1, .job_rank = -1};
     pthread_mutex_init(&health->lock, NULL);
 }
 
-void tutti_health_set_rank(struct tutti_health *health, int rank, const char *comm_name) {
+void tutti_health_set_rank(struct tutti_health *health, int job_rank) {
+    pthread_mutex_lock(&health->lock);
+    health->job_rank = job_rank;
+    pthread_mutex_unlock(&health->lock);
+}
+
+void tutti_health_set_name(struct tutti_health *health, const struct tutti_comm_name *name) {
+    pthread_mutex_lock(&health->lock);
+    health->name = *name;
+    pthread_mutex_unlock(&health->lock);
+}
+
+struct tutti_comm_name tutti_health_name(struct tutti_health *health) {
+    pthread_mutex_lock(&health->lock);
+    struct tutti_comm_name name = health->name;
+    pthread_mutex_unlock(&health->lock);
+    return name;
+}
+
+struct tutti_title tutti_comm_title(const struct tutti_comm_name *name) {
+    struct tutti_title title = {""};
+    tutti_append(title.text, sizeof title.text, "%s", name->origin);
+    if (*name->given)
+        tutti_append(title.text, sizeof title.text, "%s'%s'", *name->origin ? " from " : "", name->given);
+    return title;
+}
+
+struct tutti_rank_name tutti_name_rank(int rank, const char *host, int pid) {
+    struct tutti_rank_name name = {""};
+    tutti_append(name.text, sizeof name.text, pid ? "rank %d (%s, pid %d)" : "rank %d (%s)", rank, host, pid);
+    return name;
+}
+
+struct tutti_speaker tutti_health_speaker(struct tutti_health *health) {
+    struct tutti_speaker speaker = {""};
     char host[48];
     tutti_host_name(host, sizeof host);
     pthread_mutex_lock(&health->lock);
-    snprintf(health->who, sizeof health->who, "rank %d (%s)", rank, host);
-    if (comm_name)
-        tutti_append(health->who, sizeof health->who, " of '%s'", comm_name);
+    const int rank = health->job_rank;
+    const struct tutti_title title = tutti_comm_title(&health->name);
     pthread_mutex_unlock(&health->lock);
+    tutti_append(speaker.text, sizeof speaker.text, "%s%s%s",
+                 rank < 0 ? "a new rank" : tutti_name_rank(rank, host, getpid()).text, *title.text ? " of " : "",
+                 title.text);
+    return speaker;
 }
 
 void tutti_health_set_doorbell(struct tutti_health *health, int doorbell) {
@@ -52,9 +91,9 @@ void tutti_health_adopt(struct tutti_health *health, ncclResult_t result, const 
 
 void tutti_health_fail(struct tutti_health *health, ncclResult_t result, const char *format, ...) {
     char message[TUTTI_MESSAGE_BYTES];
-    pthread_mutex_lock(&health->lock);
-    size_t used = (size_t)snprintf(message, sizeof message, "%s: ", health->who);
-    pthread_mutex_unlock(&health->lock);
+    if (tutti_health_result(health))
+        return;
+    size_t used = (size_t)snprintf(message, sizeof message, "%s: ", tutti_health_speaker(health).text);
     TUTTI_FORMAT(message + used, sizeof message - used, format);
     tutti_health_adopt(health, result, message);
 }

@@ -9,20 +9,47 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+/* What messages call a communicator. Either part may be empty. */
+struct tutti_comm_name {
+    char origin[40]; /* of a child with no name of its own: "split 2 (color 1)" */
+    char given[64];  /* by the program, to it or to an ancestor */
+};
+
+struct tutti_rank_name {
+    char text[96];
+};
+
+struct tutti_title {
+    char text[120];
+};
+
+struct tutti_speaker {
+    char text[sizeof(struct tutti_rank_name) + sizeof(struct tutti_title)];
+};
+
 struct tutti_health {
     atomic_int result;
     atomic_bool printed;
     atomic_bool acknowledged; /* the program has been given an error, or has ended the calls itself */
     pthread_mutex_t lock;
-    _Atomic uint64_t *release;         /* set to 1 with `acknowledged`, so that failed kernels exit; or null */
-    int doorbell;                      /* rung at a failure, to wake the thread that tells the peers; or -1 */
-    char who[128];                     /* "rank 3 (node7)" */
+    _Atomic uint64_t *release; /* set to 1 with `acknowledged`, so that failed kernels exit; or null */
+    int doorbell;              /* rung at a failure, to wake the thread that tells the peers; or -1 */
+    int job_rank;              /* -1 before the join. This and the next are under the lock. */
+    struct tutti_comm_name name;
     char message[TUTTI_MESSAGE_BYTES]; /* fixed once result is set. It starts with the rank that saw the failure. */
 };
 
 void tutti_health_init(struct tutti_health *health);
-/* comm_name may be null. */
-void tutti_health_set_rank(struct tutti_health *health, int rank, const char *comm_name);
+void tutti_health_set_rank(struct tutti_health *health, int job_rank);
+void tutti_health_set_name(struct tutti_health *health, const struct tutti_comm_name *name);
+struct tutti_comm_name tutti_health_name(struct tutti_health *health);
+/* Gives "rank 3 (node7, pid 4321) of 'data'", with which this rank's messages start. */
+struct tutti_speaker tutti_health_speaker(struct tutti_health *health);
+/* Gives "'data'", "split 2 (color 1) from 'world'", or nothing. */
+struct tutti_title tutti_comm_title(const struct tutti_comm_name *name);
+/* A pid of 0 is left out. */
+struct tutti_rank_name tutti_name_rank(int rank, const char *host, int pid);
+
 void tutti_health_set_doorbell(struct tutti_health *health, int doorbell);
 void tutti_health_set_release(struct tutti_health *health, _Atomic uint64_t *release);
 /* Records that the program knows of the failure, which lets failed kernels stop holding their streams. */
