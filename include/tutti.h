@@ -44,8 +44,14 @@ typedef void (*tuttiCallback_t)(void *context, ncclResult_t result);
 ncclResult_t tuttiGroupEndQueued(tuttiRequest_t *request, tuttiCallback_t callback, void *context);
 /* Returns ncclInProgress, or the group's result once it has finished. */
 ncclResult_t tuttiRequestTest(tuttiRequest_t request);
+/* The same, but first waits for the group, for up to about this long. */
+ncclResult_t tuttiRequestTestWithin(tuttiRequest_t request, unsigned milliseconds);
 /* Waits for the group, frees the request, and returns the result. The communicator may have been destroyed already. */
 ncclResult_t tuttiRequestWait(tuttiRequest_t request);
+
+/* Counts a collective that this rank does not make, as the library counts one with a bad argument. A binding that
+ * checks arguments itself calls this, so that the peers' call cannot be paired with this rank's next. */
+ncclResult_t tuttiCommRejectCollective(ncclComm_t comm);
 
 /* Allocates page-aligned host memory that ranks on the same host access without a copy. Free it with ncclMemFree. */
 ncclResult_t tuttiMemAllocHost(void **ptr, size_t size);

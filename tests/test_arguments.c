@@ -147,6 +147,21 @@ static void a_rejected_init_does_not_use_up_its_id(void **state) {
     run_ranks(1, init_badly, .joins_by_itself = true);
 }
 
+static void reject_in_a_binding(struct rank *self) {
+    int value = 1;
+    assert_invalid(tuttiCommRejectCollective(NULL), "the communicator is null");
+    assert_ok(tuttiCommRejectCollective(self->comm));
+    assert_comm_works(self->comm);
+    meet(self);
+    if (self->rank == 0)
+        assert_ok(tuttiCommRejectCollective(self->comm));
+    assert_error(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, self->comm, NULL), ncclInvalidUsage, "AllReduce");
+}
+
+static void a_collective_that_a_binding_rejects_counts(void **state) {
+    run_ranks(2, reject_in_a_binding);
+}
+
 static void ask_badly(struct rank *self) {
     int number;
     void *memory = &number;
@@ -182,6 +197,7 @@ int main(int argc, char **argv) {
         TEST(bad_calls_leave_the_communicator_usable_and_the_buffers_untouched),
         TEST(an_operator_belongs_to_its_communicator_and_type),
         TEST(a_rejected_init_does_not_use_up_its_id),
+        TEST(a_collective_that_a_binding_rejects_counts),
         TEST(queries_memory_and_registration_check_their_arguments),
     };
     return RUN_TESTS(tests, argc, argv);

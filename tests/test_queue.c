@@ -58,6 +58,27 @@ static void a_queued_call_runs_while_the_program_is_elsewhere(void **state) {
     on_both_transports(2, overlap, NULL);
 }
 
+static void test_with_patience(struct rank *self) {
+    int value = 1;
+    tuttiRequest_t request = NULL;
+    if (self->rank == 0) {
+        request = QUEUE(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, self->comm, NULL));
+        const double start = seconds_now();
+        assert_int_equal(tuttiRequestTestWithin(request, 30), ncclInProgress);
+        assert_true(seconds_now() - start >= 0.03);
+    }
+    meet(self);
+    if (self->rank == 1)
+        request = QUEUE(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, self->comm, NULL));
+    assert_ok(tuttiRequestTestWithin(request, UINT_MAX));
+    assert_int_equal(value, 2);
+    assert_ok(tuttiRequestWait(request));
+}
+
+static void a_test_can_wait_for_a_while(void **state) {
+    on_both_transports(2, test_with_patience, NULL);
+}
+
 /* All draw the same calls, but each rank decides for itself which to queue and when to wait. */
 static void mix_ways(struct rank *self) {
     enum { CALLS = 120, MOST_PENDING = 8 };
@@ -287,6 +308,7 @@ static void a_communicator_can_keep_off_the_gpu(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_queued_call_runs_while_the_program_is_elsewhere),
+        TEST(a_test_can_wait_for_a_while),
         TEST(queued_and_direct_calls_mix_and_keep_their_order),
         TEST(a_pending_message_holds_up_nothing_else),
         TEST(a_death_or_an_abort_ends_every_request),

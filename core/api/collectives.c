@@ -192,6 +192,13 @@ TUTTI_EXPORT(ncclAllToAll);
 extern __typeof__(pncclAllToAll) pncclAlltoAll __attribute__((alias("pncclAllToAll")));
 TUTTI_EXPORT(ncclAlltoAll);
 
+ncclResult_t tuttiCommRejectCollective(ncclComm_t comm) {
+    ncclResult_t result = tutti_comm_check_collective(comm, "tuttiCommRejectCollective");
+    if (!result)
+        tutti_comm_next_sequence(comm);
+    return result;
+}
+
 static ncclResult_t submit_message(const char *function, struct tutti_operation *operation, ncclComm_t comm,
                                    hipStream_t stream) {
     struct tutti_extent extent;

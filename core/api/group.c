@@ -27,7 +27,12 @@ ncclResult_t tuttiGroupEndQueued(tuttiRequest_t *request, tuttiCallback_t callba
 
 ncclResult_t tuttiRequestTest(tuttiRequest_t request) {
     ncclResult_t result = tutti_check_pointer(request, "tuttiRequestTest", "request");
-    return result ? result : tutti_request_test(request);
+    return result ? result : tutti_request_test(request, 0);
+}
+
+ncclResult_t tuttiRequestTestWithin(tuttiRequest_t request, unsigned milliseconds) {
+    ncclResult_t result = tutti_check_pointer(request, "tuttiRequestTestWithin", "request");
+    return result ? result : tutti_request_test(request, milliseconds * TUTTI_MILLISECOND);
 }
 
 ncclResult_t tuttiRequestWait(tuttiRequest_t request) {

@@ -114,12 +114,18 @@ ncclResult_t tutti_request_defer(struct tutti_group *group) {
     return result ? result : ncclInProgress;
 }
 
-static ncclResult_t learn_result(tuttiRequest_t request, bool waits) {
+/* The deadline is in real time, or 0 not to wait. */
+static ncclResult_t learn_result(tuttiRequest_t request, int64_t deadline) {
     if (request->fork_depth != tutti_fork_depth)
         return TUTTI_FAIL(ncclInvalidUsage, "the request was made before a fork, and is the parent's");
+    if (deadline && request->comm && request->queued.may_be_helped)
+        tutti_host_queue_help(&request->comm->queue, &request->queued, deadline);
+    const struct timespec end = {deadline / TUTTI_SECOND, deadline % TUTTI_SECOND};
     pthread_mutex_lock(&request->lock);
-    while (waits && request->result == ncclInProgress)
-        pthread_cond_wait(&request->ended, &request->lock);
+    for (bool waits = deadline; waits && request->result == ncclInProgress;)
+        waits =
+            !(deadline == TUTTI_NEVER ? pthread_cond_wait(&request->ended, &request->lock)
+                                      : pthread_cond_clockwait(&request->ended, &request->lock, CLOCK_MONOTONIC, &end));
     ncclResult_t result = request->result;
     pthread_mutex_unlock(&request->lock);
     if (result && result != ncclInProgress) {
@@ -129,14 +135,12 @@ static ncclResult_t learn_result(tuttiRequest_t request, bool waits) {
     return result;
 }
 
-ncclResult_t tutti_request_test(tuttiRequest_t request) {
-    return learn_result(request, false);
+ncclResult_t tutti_request_test(tuttiRequest_t request, int64_t patience) {
+    return learn_result(request, patience ? tutti_real_time() + patience : 0);
 }
 
 ncclResult_t tutti_request_wait(tuttiRequest_t request) {
-    if (request->comm && request->queued.may_be_helped && request->fork_depth == tutti_fork_depth)
-        tutti_host_queue_help(&request->comm->queue, &request->queued);
-    ncclResult_t result = learn_result(request, true);
+    ncclResult_t result = learn_result(request, TUTTI_NEVER);
     discard(request);
     return result;
 }

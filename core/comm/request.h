@@ -13,8 +13,8 @@ ncclResult_t tutti_request_submit(struct tutti_group *group, tuttiRequest_t *req
                                   void *context);
 /* Queues a group that has operations as its communicator's deferred call. Returns ncclInProgress, or an error. */
 ncclResult_t tutti_request_defer(struct tutti_group *group);
-/* These do what tuttiRequestTest and tuttiRequestWait do. */
-ncclResult_t tutti_request_test(tuttiRequest_t request);
+/* These do what tuttiRequestTestWithin and tuttiRequestWait do. */
+ncclResult_t tutti_request_test(tuttiRequest_t request, int64_t patience);
 ncclResult_t tutti_request_wait(tuttiRequest_t request);
 
 #endif

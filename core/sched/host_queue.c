@@ -95,7 +95,7 @@ static void stop_helping(struct tutti_host_queue *queue, struct tutti_queued_bat
     pthread_mutex_unlock(&queue->lock);
 }
 
-void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_batch *queued) {
+void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_batch *queued, int64_t deadline) {
     struct tutti_scheduler *scheduler = &queue->scheduler;
     pthread_mutex_lock(&queue->lock);
     if (queued->has_ended || queue->has_helper) {
@@ -109,7 +109,7 @@ void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_b
         pthread_cond_wait(&queue->changed, &queue->lock);
     const bool has_ended = queued->has_ended;
     pthread_mutex_unlock(&queue->lock);
-    while (!has_ended && TAILQ_EMPTY(&scheduler->ended))
+    while (!has_ended && TAILQ_EMPTY(&scheduler->ended) && (deadline == TUTTI_NEVER || tutti_real_time() < deadline))
         take_turn(queue);
     stop_helping(queue, queued);
 }

@@ -36,9 +36,9 @@ struct tutti_host_queue {
 void tutti_host_queue_init(struct tutti_host_queue *queue, struct tutti_context *context);
 /* After an error the batch is not queued, and on_end is not called. */
 ncclResult_t tutti_host_queue_add(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
-/* Drives the scheduler until a batch that may be helped has ended. It returns early if another thread is helping, or
- * if another batch ends. */
-void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_batch *queued);
+/* Drives the scheduler until a batch that may be helped has ended. It returns early if another thread is helping,
+ * if another batch ends, or at the deadline, which is in real time. */
+void tutti_host_queue_help(struct tutti_host_queue *queue, struct tutti_queued_batch *queued, int64_t deadline);
 /* Waits until nothing is pending. */
 void tutti_host_queue_drain(struct tutti_host_queue *queue);
 /* Ends the queue's thread. The caller has acquired the communicator for good. */
