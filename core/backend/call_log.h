@@ -19,7 +19,8 @@ enum { TUTTI_ENTRY_WORDS = sizeof(struct tutti_call_entry) / sizeof(uint64_t) };
 
 struct tutti_waits {
     int64_t since;
-    int count; /* of which only the first TUTTI_MAX_WAITS are listed */
+    int count;     /* of which only the first TUTTI_MAX_WAITS are listed */
+    int has_brief; /* a GPU also has waits that are too young to count */
     struct tutti_call_entry entries[TUTTI_MAX_WAITS];
 };
 

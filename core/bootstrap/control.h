@@ -35,7 +35,7 @@ struct tutti_service {
     void (*at_exit)(void *owner);
 };
 
-enum { TUTTI_MAX_SERVICES = 12 };
+enum { TUTTI_MAX_SERVICES = 14 };
 
 /* The communicator owns this struct, which starts as all zeros. */
 struct tutti_control {

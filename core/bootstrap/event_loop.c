@@ -185,8 +185,13 @@ static bool take_greeting(struct tutti_event_loop *loop, struct tutti_oob_connec
     struct greeting greeting;
     memcpy(&greeting, connection->in.data + connection->in.start, sizeof greeting);
     connection->in.start += sizeof greeting;
+    struct tutti_secret *secret = &connection->contact.secret, half = {{secret->words[0], 0}};
+    if (!connection->outgoing && greeting.rank == TUTTI_RPC_CLIENT && tutti_secrets_match(&greeting.secret, &half)) {
+        connection->is_observer = true;
+        *secret = half; /* for the greeting in return */
+    }
     if (memcmp(greeting.magic, greeting_magic, sizeof greeting_magic) != 0 ||
-        !tutti_secrets_match(&greeting.secret, &connection->contact.secret))
+        !tutti_secrets_match(&greeting.secret, secret))
         return false;
     if (greeting.version != TUTTI_WIRE_VERSION) {
         tutti_warn_once("dropped a peer with wire version %u, not %d: run one version of Tutti on all ranks",
@@ -212,7 +217,8 @@ static bool deliver(struct tutti_event_loop *loop, struct tutti_oob_connection *
     struct message_header header;
     while (connection->greeted && !connection->dropped && in->end - in->start >= sizeof header) {
         memcpy(&header, in->data + in->start, sizeof header);
-        if (header.size > TUTTI_MAX_MESSAGE_BYTES)
+        if (header.size > TUTTI_MAX_MESSAGE_BYTES ||
+            (connection->is_observer && header.type != TUTTI_SHOW_STATUS && header.type != TUTTI_SHOW_CARDS))
             return false;
         if (in->end - in->start < sizeof header + header.size + padding(header.size))
             break;

@@ -23,6 +23,7 @@ struct tutti_oob_connection {
     int rank;                     /* the other end's, or TUTTI_NO_RANK */
     struct tutti_contact contact; /* of the end that listened */
     bool outgoing, greeted, dropped;
+    bool is_observer;  /* see observer.h */
     bool is_connected; /* the other host has accepted it */
     bool has_joined;   /* the other end had finished its init when it greeted; the owner may learn of that later */
     enum { TUTTI_CLOSES_AT_ONCE, TUTTI_LINGERS, TUTTI_AWAITS_LAST_ACK } ending;

@@ -72,6 +72,11 @@ enum tutti_bootstrap_message {
     TUTTI_PING,       /* an empty RPC, which any control thread answers */
     TUTTI_ANSWER,     /* the reply to an RPC */
     TUTTI_NOT_YET,    /* empty, in place of the reply: too many clients are waiting, so ask again later */
+    /* An observer may send only the first two of these. */
+    TUTTI_SHOW_STATUS, /* empty */
+    TUTTI_SHOW_CARDS,  /* the communicator, as uint64_t. A root answers it too. */
+    TUTTI_STATUS,      /* the reply to the first, which ras/ defines */
+    TUTTI_CARDS,       /* struct tutti_cards */
 };
 
 struct tutti_check_in {

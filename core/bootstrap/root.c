@@ -1,7 +1,7 @@
 #include "core/bootstrap/root.h"
 
-#include "core/bootstrap/event_loop.h"
 #include "core/bootstrap/names.h"
+#include "core/bootstrap/observer.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
@@ -201,6 +201,13 @@ static void check_in(struct tutti_root *root, struct tutti_oob_connection *from,
         broadcast_peer_infos(root, gathering->infos);
 }
 
+/* The first root learns of other roots' ranks only in the end, so each root shows its own. */
+static void show_cards(const struct gathering *gathering, struct tutti_oob_connection *to, uint64_t comm) {
+    const int first = gathering->first_rank;
+    const int end = gathering->infos ? first_rank_of(gathering->terms.root_index + 1, &gathering->terms) : first;
+    tutti_cards_send(to, tutti_cards_make(comm, gathering->infos, first, end - first));
+}
+
 static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload,
                        size_t size) {
     struct tutti_root *root = owner;
@@ -214,6 +221,8 @@ static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t 
         broadcast_peer_infos(root, payload);
     } else if (type == TUTTI_CHECK_OUT) {
         tutti_loop_drop(from);
+    } else if (type == TUTTI_SHOW_CARDS && size == sizeof(uint64_t)) {
+        show_cards(&root->gathering, from, *(const uint64_t *)payload);
     }
 }
 

@@ -37,8 +37,10 @@ static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutt
 }
 
 void tutti_gpu_add_long_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
-    if (tutti_now() - since < LONG_WAIT)
+    if (tutti_now() - since < LONG_WAIT) {
+        waits->has_brief = true;
         return;
+    }
     for (int i = 0; i < tutti_waits_listed(waits); i++)
         if (waits->entries[i].peer == entry.peer && waits->entries[i].sends == entry.sends)
             return;
@@ -62,6 +64,7 @@ static void read_watch(struct tutti_gpu *gpu, struct tutti_gpu_connection *conn,
     struct tutti_signature call = read_signature(watch->own);
     /* A report may be read while it changes, so it counts only when it has stayed the same. */
     if (!waiting || !wait->since || frame != wait->frame || !tutti_signatures_match(&call, &wait->call)) {
+        waits->has_brief |= waiting;
         wait->call = call;
         wait->since = waiting ? tutti_now() : 0;
         wait->frame = frame;

@@ -38,7 +38,7 @@ static bool take_note(struct tutti_gpu_connection *conn, int mark, struct tutti_
     const struct tutti_gpu *gpu = conn->gpu;
     const struct tutti_signature call = {.count = 1, .collective = TUTTI_ALL_GATHER, .op = (uint32_t)mark};
     struct tutti_backoff backoff = {0};
-    struct tutti_waits waits = {tutti_now(), 1, {{call, .peer = conn->peer->rank}}};
+    struct tutti_waits waits = {tutti_now(), 1, .entries = {{call, .peer = conn->peer->rank}}};
     bool is_long = false;
     while (!conn->has_note && !tutti_health_result(gpu->health)) {
         if (conn->peer->has_hung_up && !conn->has_note)

@@ -4,6 +4,7 @@
 #include "core/ras/agreement.h"
 
 #include "core/ras/kvs.h"
+#include "core/ras/status.h"
 
 /* This is the state of one call to decide or settle. */
 struct poll {
@@ -72,7 +73,7 @@ static ncclResult_t ask(struct poll *poll, struct tutti_key key, int first, int 
     rpc.cancelled[1] = poll->agreement->cancelled;
     rpc.take = take;
     rpc.context = poll;
-    ncclResult_t result = tutti_rpc_run(&rpc);
+    ncclResult_t result = tutti_status_run_rpc(comm, poll->agreement->function, &rpc);
     if (poll->met_silence)
         comm->control.saw_silence = true;
     return result ? result : poll->result;

@@ -55,10 +55,8 @@ static bool on_report(void *owner, struct tutti_oob_connection *from, const void
 
 /* An aborting rank reports its own last sequence number, so its bound holds for every kind of collective. */
 static bool was_missed(const struct tutti_departure_report *bound, const struct tutti_signature *call) {
-    bool needs_all =
-        call->count && !tutti_has_root((enum tutti_collective)call->collective) && call->collective <= TUTTI_ALL_TO_ALL;
     return bound->how && is_after(call->sequence, bound->last_collective) &&
-           (bound->how == TUTTI_DIED ? needs_all : !tutti_has_peer(call->collective));
+           (bound->how == TUTTI_DIED ? tutti_needs_all_ranks(call) : !tutti_has_peer(call->collective));
 }
 
 static bool is_at_work(ncclComm_t comm) {

@@ -186,7 +186,7 @@ ncclResult_t tutti_kvs_get(ncclComm_t comm, ncclComm_t child, const char *functi
     rpc.cancelled[1] = child ? &child->context.ended : NULL;
     rpc.take = take_value;
     rpc.context = &get;
-    ncclResult_t result = tutti_rpc_run(&rpc);
+    ncclResult_t result = tutti_status_run_rpc(comm, function, &rpc);
     return result || get.failed_rank == TUTTI_NO_RANK ? result
                                                       : tutti_kvs_fail(comm, function, get.failed_rank, get.failure);
 }

@@ -3,13 +3,11 @@
 /* In this order, the control thread reports a dead rank before it reports a timeout. The on_leave hooks run in reverse,
  * so peers hear of a mismatch before they hear of an abort. */
 static ncclResult_t attach(ncclComm_t comm) {
-    static const struct tutti_service *const services[] = {&tutti_failure_detector_service,
-                                                           &tutti_link_check_service,
-                                                           &tutti_watchdog_service,
-                                                           &tutti_flight_recorder_service,
-                                                           &tutti_recovery_service,
-                                                           &tutti_kvs_service,
-                                                           NULL};
+    static const struct tutti_service *const services[] = {
+        &tutti_failure_detector_service, &tutti_link_check_service,
+        &tutti_watchdog_service,         &tutti_flight_recorder_service,
+        &tutti_recovery_service,         &tutti_kvs_service,
+        &tutti_status_service,           NULL};
     struct tutti_ras *ras = comm->ras = calloc(1, sizeof *ras);
     if (!ras)
         return TUTTI_OUT_OF_MEMORY("a communicator");

@@ -9,6 +9,7 @@
 #include "core/ras/kvs.h"
 #include "core/ras/link_check.h"
 #include "core/ras/recovery.h"
+#include "core/ras/status.h"
 #include "core/ras/watchdog.h"
 
 struct tutti_ras {
@@ -17,6 +18,7 @@ struct tutti_ras {
     struct tutti_watchdog watchdog;
     struct tutti_kvs kvs;
     struct tutti_recovery recovery;
+    struct tutti_status status;
 };
 
 enum {
@@ -32,6 +34,12 @@ enum {
 };
 
 extern const struct tutti_ras_table tutti_ras;
+
+/* Returns true if no rank can finish the call before all have begun it. */
+static inline bool tutti_needs_all_ranks(const struct tutti_signature *call) {
+    return call->count && !tutti_has_root((enum tutti_collective)call->collective) &&
+           call->collective <= TUTTI_ALL_TO_ALL;
+}
 
 static inline struct tutti_ras *tutti_ras_of(ncclComm_t comm) {
     return comm->ras;

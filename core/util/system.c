@@ -47,6 +47,18 @@ bool tutti_read_line(char *line, size_t size, const char *path_format, ...) {
     return is_read;
 }
 
+/* The file reads "PID (NAME) STATE PARENT ...", where NAME may hold anything. */
+struct tutti_process_stat tutti_process_stat(const char *process) {
+    char path[64], text[256] = "";
+    snprintf(path, sizeof path, "/proc/%s/stat", process);
+    FILE *file = fopen(path, "re");
+    const char *name_end = file ? memrchr(text, ')', fread(text, 1, sizeof text - 4, file)) : NULL;
+    if (file)
+        fclose(file);
+    return name_end ? (struct tutti_process_stat){name_end[2], (int)strtol(name_end + 3, NULL, 10)}
+                    : (struct tutti_process_stat){0};
+}
+
 struct thread_body {
     void *(*run)(void *);
     void *argument;

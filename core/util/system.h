@@ -17,6 +17,13 @@ void tutti_host_name(char *name, size_t size);
 /* Reads the first line of a small file, such as one in /proc or /sys. Returns false if there is none. */
 __attribute__((format(printf, 3, 4))) bool tutti_read_line(char *line, size_t size, const char *path_format, ...);
 
+/* Both members are 0 if the process is gone. `process` is a pid, or "self". */
+struct tutti_process_stat {
+    char state; /* of its main thread */
+    int parent;
+};
+struct tutti_process_stat tutti_process_stat(const char *process);
+
 /* Starts a thread with all signals blocked, since signals belong to the program. */
 ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 /* Returns true if tutti_thread_start started the calling thread. */
@@ -30,6 +37,7 @@ void tutti_doorbell_clear(int doorbell);
 /* A forked child finds these locks unlocked. A thread that takes several must take them in this order. */
 enum tutti_lock {
     TUTTI_LOCK_CONTROLS,
+    TUTTI_LOCK_STATUS,
     TUTTI_LOCK_PENDING,
     TUTTI_LOCK_COLOCATED,
     TUTTI_LOCK_KERNELS,

@@ -4,6 +4,7 @@
 
 int run_command(int argc, char **argv);
 int exec_command(int argc, char **argv);
+int status_command(int argc, char **argv);
 int perf_command(int argc, char **argv);
 int stress_command(int argc, char **argv);
 int bcast_command(int argc, char **argv);

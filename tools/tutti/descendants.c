@@ -1,11 +1,12 @@
 #include "tools/tutti/descendants.h"
 
+#include "core/util/system.h"
+
 #include <dirent.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,25 +19,12 @@ static bool proc_is_ours(void) {
     return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
 }
 
-/* 0 if the process is gone or has no parent. */
-static pid_t parent_of(pid_t pid) {
-    char path[32], status[256] = "";
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-    size_t length = fread(status, 1, sizeof status - 1, file);
-    fclose(file);
-    /* "PID (NAME) S PARENT ...", where NAME may hold anything. */
-    const char *name_end = memrchr(status, ')', length);
-    return name_end ? (pid_t)strtol(name_end + strlen(") S"), NULL, 10) : 0;
-}
-
-/* 1 for a child, 2 for a grandchild and so on; 0 for any other process. */
-static int generation_of(pid_t pid) {
+int count_generations(pid_t ancestor, pid_t pid) {
     for (int generation = 1; pid > 0 && generation <= MAX_GENERATIONS; generation++) {
-        pid = parent_of(pid);
-        if (pid == getpid())
+        char name[16];
+        snprintf(name, sizeof name, "%d", pid);
+        pid = tutti_process_stat(name).parent;
+        if (pid == ancestor)
             return generation;
     }
     return 0;
@@ -49,7 +37,7 @@ int signal_descendants(int signal_number) {
     int children = 0;
     for (const struct dirent *entry; (entry = readdir(proc));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        int generation = generation_of(pid);
+        int generation = count_generations(getpid(), pid);
         if (generation && kill(pid, signal_number) == 0 && generation == 1)
             children++;
     }

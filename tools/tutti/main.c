@@ -18,6 +18,7 @@ static const struct {
 } subcommands[] = {
     {"run", "start a program's ranks on this host", run_command, false},
     {"exec", "run a command with Tutti in place of its RCCL or NCCL", exec_command, false},
+    {"status", "explain what a running job is waiting for", status_command, false},
     {"perf", "time and check a collective over a range of sizes", perf_command, true},
     {"stress", "look for ordering faults between GPUs with random calls", stress_command, true},
     {"bcast", "copy a file or a tree to every node of a job", bcast_command, true},
