@@ -33,7 +33,7 @@ static void json_has_the_whole_diagnosis(void **state) {
     const char *expression =
         "d['culprits'] == [{'state': 'present', 'ranks': [11], 'holds_up': [10, 12]}], d['deadlocks'] + d['failures'], "
         "*[(b['call'], b['number'], b['communicator'], *b['ranks'], *b['waiting_for'], b['seconds'] > 0) for b in "
-        "d['blocked']], d['ranks'][1]['pid'], d['ranks'][1]['last_call']['number'], "
+        "d['blocked']], d['ranks'][1]['pid'], d['ranks'][1]['last_calls'][0]['number'], "
         "d['communicators'][0]['name'] == 'a \"name\"\\n\\033[2J\\\\ \\ufffd'";
     await_output(through_python("--json", "cat", expression),
                  format_text("True [[][]] ('AllReduce', 2, 1, 10, 12, 11, True) %d 1 True\n", pid_of(1)));

@@ -112,6 +112,22 @@ static void all_ranks_add_to_one_trace(void **state) {
     assert_contains(evaluate("trace.json", "[e['args']['name'] for e in d if 'process' in e['name']]"), "'rank 2 (");
 }
 
+static void call_in_reversed_order(struct rank *self) {
+    ncclComm_t reversed;
+    assert_ok(ncclCommSplit(self->comm, 0, -self->rank, &reversed, NULL));
+    assert_ok(ncclBcast(&(int){0}, 1, ncclInt32, 0, reversed, NULL));
+    assert_ok(ncclCommDestroy(reversed));
+}
+
+static void a_rank_has_one_row_for_all_its_communicators(void **state) {
+    setenv("TUTTI_TRACE", scratch_path("trace.json"), 1);
+    run_ranks(2, call_in_reversed_order);
+    assert_string_equal(evaluate("trace.json",
+                                 "len({(e['pid'], e['args']['name']) for e in d if 'process' in e['name']}), "
+                                 "sorted({e['args']['name'] for e in d if 'thread' in e['name']})"),
+                        "2 ['communicator', 'split 1 (color 0)']");
+}
+
 static void call_and_be_killed(struct rank *self) {
     assert_comm_works(self->comm);
     while (!strstr(read_file(scratch_path("trace.json")), "\n]\n"))
@@ -157,6 +173,7 @@ int main(int argc, char **argv) {
         TEST(a_dump_shows_every_rank_while_a_call_hangs_and_after),
         TEST(a_dump_has_the_last_calls_of_the_others),
         TEST(all_ranks_add_to_one_trace),
+        TEST(a_rank_has_one_row_for_all_its_communicators),
         TEST(a_trace_outlives_a_kill_and_spares_other_files),
         TEST(calls_are_kept_while_the_trace_is_locked_and_no_rank_is_stopped_by_it),
     };

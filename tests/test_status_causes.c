@@ -90,6 +90,19 @@ static void waits_are_followed_across_communicators(void **state) {
     assert_contains(text, "with 3 communicators");
 }
 
+static void stop_calling_after_two_groups(struct rank *self) {
+    ncclComm_t other = split(self, "other", 0);
+    assert_ok(sum(other) ?: sum(self->comm));
+    if (self->rank == 0)
+        sum(other);
+}
+
+static void calls_that_may_each_be_the_last_are_all_shown(void **state) {
+    start_stuck_ranks(2, stop_calling_after_two_groups);
+    await_status("Rank 1 *\n  Its last calls, by communicator:\n    AllReduce #1 " SUM " of 'other', *\n"
+                 "    AllReduce #3 " SUM " of communicator 1, *");
+}
+
 /* Rank 4 is in the first group and makes no call, which must not hide the deadlock. */
 static void call_in_opposite_orders(struct rank *self) {
     ncclComm_t first = split(self, "first", 0), second = split(self, "second", self->rank / 4);
@@ -156,7 +169,7 @@ static void a_rank_that_stays_away_from_a_recovery(void **state) {
                  place_of(1));
 }
 
-/* Each eighth rank is late for its group of eight, and the first group is the largest. */
+/* Each eighth rank is late for its group of eight, which has its own communicator. */
 static void be_late_in_each_group(struct rank *self) {
     ncclComm_t group = split(self, "tensor", self->rank / 8);
     if (self->rank % 8 != 1)
@@ -254,6 +267,7 @@ int main(int argc, char **argv) {
         TEST(a_stopped_rank_even_when_it_is_the_one_asked),
         TEST(a_dead_rank),
         TEST(waits_are_followed_across_communicators),
+        TEST(calls_that_may_each_be_the_last_are_all_shown),
         TEST(two_groups_in_opposite_orders),
         TEST(a_circle_of_receives_fits_on_a_screen),
         TEST(a_circle_of_queued_calls_may_yet_be_broken),

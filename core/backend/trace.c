@@ -1,5 +1,6 @@
 #include "core/backend/trace.h"
 
+#include "core/bootstrap/names.h"
 #include "core/util/json.h"
 #include "plugins/common/descriptor.h"
 
@@ -21,10 +22,10 @@ struct tutti_trace {
     const struct tutti_oob *oob;
     int fd;
     uint32_t track;
-    const char *comm_name;
     int64_t clock_offset; /* to the wall clock, which hosts have in common */
     pthread_mutex_t lock; /* of the rest */
     bool named;
+    int row; /* the trace's "pid": one more than the job rank, as it was when the names were written */
     int count;
     struct event {
         struct tutti_call_entry call;
@@ -65,14 +66,16 @@ static const char *append(int fd, const char *text, size_t size) {
     return "it cannot be written";
 }
 
-static void write_names(FILE *file, const struct tutti_trace *trace) {
-    int rank = trace->oob->rank;
-    fprintf(file, ",\n{\"name\": \"process_name\", \"ph\": \"M\", \"pid\": %d, \"args\": {\"name\": ", rank + 1);
+static void write_names(FILE *file, struct tutti_trace *trace) {
+    const int rank = trace->oob->rank;
+    const struct tutti_comm_name name = tutti_health_name(trace->oob->health);
+    const struct tutti_title title = tutti_comm_title(&name);
+    trace->row = tutti_job_rank(&trace->oob->peer_infos[rank]) + 1;
+    fprintf(file, ",\n{\"name\": \"process_name\", \"ph\": \"M\", \"pid\": %d, \"args\": {\"name\": ", trace->row);
     tutti_json_write_text(file, tutti_oob_name(trace->oob, rank).text);
-    fprintf(file,
-            "}},\n{\"name\": \"thread_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %u, \"args\": {\"name\": ", rank + 1,
-            trace->track);
-    tutti_json_write_text(file, *trace->comm_name ? trace->comm_name : "communicator");
+    fprintf(file, "}},\n{\"name\": \"thread_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %u, \"args\": {\"name\": ",
+            trace->row, trace->track);
+    tutti_json_write_text(file, *name.origin ? title.text : *name.given ? name.given : "communicator");
     fputs("}}", file);
 }
 
@@ -82,8 +85,8 @@ static void write_event(FILE *file, const struct tutti_trace *trace, const struc
     fprintf(file,
             ",\n{\"name\": \"%s\", \"ph\": \"X\", \"pid\": %d, \"tid\": %u, \"ts\": %" PRId64 ".%03d, \"dur\": %" PRId64
             ".%03d, \"args\": {",
-            tutti_signature_name(&event->call.signature), trace->oob->rank + 1, trace->track, start / 1000,
-            (int)(start % 1000), length / 1000, (int)(length % 1000));
+            tutti_signature_name(&event->call.signature), trace->row, trace->track, start / 1000, (int)(start % 1000),
+            length / 1000, (int)(length % 1000));
     tutti_signature_write_json(file, &event->call.signature);
     if (tutti_has_peer(event->call.signature.collective))
         fprintf(file, ", \"%s\": %d", event->call.sends ? "to" : "from", event->call.peer);
@@ -135,7 +138,7 @@ void tutti_trace_add(struct tutti_trace *trace, struct tutti_call_entry call, in
     pthread_mutex_unlock(&trace->lock);
 }
 
-ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
+ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id,
                               struct tutti_trace **opened) {
     char path[PATH_MAX];
     struct timespec wall;
@@ -152,7 +155,6 @@ ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, 
     trace->oob = oob;
     trace->fd = fd;
     trace->track = (uint32_t)(tutti_hash(comm_id, &oob->rank, sizeof oob->rank) >> 40) + TUTTI_MAX_RANKS + 1;
-    trace->comm_name = comm_name;
     trace->clock_offset = wall.tv_sec * TUTTI_SECOND + wall.tv_nsec - tutti_real_time();
     pthread_mutex_init(&trace->lock, NULL);
     *opened = trace;

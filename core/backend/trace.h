@@ -8,7 +8,7 @@
 
 struct tutti_trace;
 
-ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id, const char *comm_name,
+ncclResult_t tutti_trace_open(const char *pattern, const struct tutti_oob *oob, uint64_t comm_id,
                               struct tutti_trace **opened);
 /* The thread that runs calls records one with this. The times are from tutti_real_time. */
 void tutti_trace_add(struct tutti_trace *trace, struct tutti_call_entry call, int64_t start, int64_t end,

@@ -139,8 +139,7 @@ static ncclResult_t start_control(ncclComm_t comm, const struct tutti_join_args 
         &comm->peers, (const struct tutti_topology *[]){&comm->topology, comm->gpu ? &comm->gpu_topology : NULL},
         &info);
     if (!result && comm->settings.trace)
-        result = tutti_trace_open(comm->settings.trace, &control->oob, comm->id, comm->options.comm_name,
-                                  &comm->context.trace);
+        result = tutti_trace_open(comm->settings.trace, &control->oob, comm->id, &comm->context.trace);
     if (result)
         return result;
     tutti_log(NCCL_LOG_INFO, "rank %d of %d uses the network %s (%s) and the %s kernels", comm->rank, comm->nranks,

@@ -34,10 +34,8 @@ static struct blocked_call *enter_call(struct diagnosis *diagnosis, struct list 
         call = &APPEND(diagnosis->calls);
         *call = model;
         call->comm = member->comm;
-        call->shortest_wait = waited;
     }
     call->is_queued |= model.is_queued;
-    call->shortest_wait = tutti_earlier(call->shortest_wait, waited);
     call->longest_wait = tutti_later(call->longest_wait, waited);
     list_append(&call->waiters, member->rank->index);
     return call;

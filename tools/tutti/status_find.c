@@ -22,7 +22,8 @@ static ino_t find_network(int folder, const char *path) {
     return fstatat(folder, path, &about, 0) == 0 ? about.st_ino : 0;
 }
 
-static void read_file(struct search *search, int descriptors, const char *name, pid_t pid, bool is_wanted) {
+/* Returns false if the file leads nowhere. */
+static bool read_file(struct search *search, int descriptors, const char *name, pid_t pid, bool is_wanted) {
     struct tutti_status_file file = {0};
     const int fd = openat(descriptors, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     const ssize_t size = fd < 0 ? 0 : pread(fd, &file, sizeof file, 0);
@@ -31,16 +32,16 @@ static void read_file(struct search *search, int descriptors, const char *name, 
     if (is_wanted && size > 0 && file.wire_version != TUTTI_WIRE_VERSION)
         search->other_version = pid;
     if (size != sizeof file || file.wire_version != TUTTI_WIRE_VERSION)
-        return;
+        return false;
     const bool is_local = find_network(descriptors, "../ns/net") == search->own_network;
     if (!is_local && tutti_address_is_loopback(&file.cards->address)) {
         search->other_network = is_wanted ? pid : search->other_network;
-        return;
+        return false;
     }
     struct process *process = survey_add_card(search->survey, file.cards, is_local);
     process->local_pid = is_local ? pid : 0;
     if (!is_wanted)
-        return;
+        return true;
     search->found++;
     process->is_wanted = true;
     if (is_local && file.link_local_interface)
@@ -51,9 +52,10 @@ static void read_file(struct search *search, int descriptors, const char *name, 
         peer->is_wanted = true;
         unite_jobs(process, peer);
     }
+    return true;
 }
 
-/* Returns an errno value. */
+/* One file is enough, since each of a process's listeners answers for all of it. Returns an errno value. */
 static int search_process(struct search *search, pid_t pid, bool is_wanted) {
     static const char status_file[] = "/memfd:" TUTTI_STATUS_FILE " (deleted)";
     char path[32];
@@ -64,8 +66,8 @@ static int search_process(struct search *search, pid_t pid, bool is_wanted) {
     for (const struct dirent *entry; (entry = readdir(descriptors));) {
         char target[sizeof status_file + 1] = "";
         if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof status_file) > 0 &&
-            strcmp(target, status_file) == 0)
-            read_file(search, dirfd(descriptors), entry->d_name, pid, is_wanted);
+            strcmp(target, status_file) == 0 && read_file(search, dirfd(descriptors), entry->d_name, pid, is_wanted))
+            break;
     }
     closedir(descriptors);
     return 0;

@@ -60,9 +60,9 @@ static struct list only_ranks(const struct graph *graph, struct list vertices) {
 /* ---- Culprits ---- */
 
 static const struct member *find_member(const struct comm *comm, const struct rank *rank) {
-    FOR_EACH_MEMBER (member, comm)
-        if (member->process && member->rank == rank)
-            return member;
+    for (size_t i = 0; i < rank->members_count; i++)
+        if (rank->members[i]->comm == comm)
+            return rank->members[i];
     return NULL;
 }
 
@@ -110,27 +110,6 @@ static void find_culprits(const struct graph *graph) {
         diagnosis->culprits[i].held_up = only_ranks(graph, find_dependents(graph, &diagnosis->culprits[i].ranks));
     if (diagnosis->culprits_count)
         qsort(diagnosis->culprits, diagnosis->culprits_count, sizeof *diagnosis->culprits, compare_culprits);
-}
-
-const struct tutti_signature *infer_last_call(const struct survey *survey, const struct rank *rank,
-                                              const struct comm **comm) {
-    const struct tutti_comm_status *best = NULL;
-    for (size_t i = 0; i < survey->comms_count; i++) {
-        if (!survey->comms[i]->ordinal || !find_member(survey->comms[i], rank))
-            continue;
-        FOR_EACH_MEMBER (member, survey->comms[i]) {
-            const struct tutti_comm_status *status = member->status;
-            if (!status || !status->made_by_all.sequence)
-                continue;
-            if (!best ||
-                (best->comm == status->comm ? is_before(best->made_by_all.sequence, status->made_by_all.sequence)
-                                            : status->active_since < best->active_since)) {
-                best = status;
-                *comm = survey->comms[i];
-            }
-        }
-    }
-    return best ? &best->made_by_all : NULL;
 }
 
 /* ---- Deadlocks ---- */

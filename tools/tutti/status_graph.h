@@ -15,7 +15,7 @@ struct blocked_call {
     struct tutti_call_entry entry; /* of any other call */
     bool is_queued;                /* in a host queue or on a GPU, so the program may be doing something else */
     bool has_both_directions;
-    int64_t shortest_wait, longest_wait;
+    int64_t longest_wait;
     struct list waiters, awaited;
     struct list absent; /* from an init, by their numbers in the communicator */
 };
@@ -52,10 +52,6 @@ struct diagnosis {
 struct diagnosis diagnose(const struct survey *survey);
 void diagnosis_free(struct diagnosis *diagnosis);
 
-/* Returns the last call that a rank which does not answer is known to have made, and sets its communicator; or null. */
-const struct tutti_signature *infer_last_call(const struct survey *survey, const struct rank *rank,
-                                              const struct comm **comm);
-
 /* ---- status_calls.c ---- */
 
 void list_blocked_calls(struct diagnosis *diagnosis, const struct comm *comm);
@@ -78,6 +74,9 @@ void print_json(const struct diagnosis *diagnosis, int samples);
 struct tutti_title name_comm(const struct comm *comm);
 /* Returns the call with its root's number in the job. */
 struct tutti_signature in_job_terms(const struct comm *comm, struct tutti_signature call);
+/* Returns the last call that a member has made. If it does not answer, that is the last that its peers know it to have
+ * made. The call is numbered 0 if there is none. */
+struct tutti_call_entry find_last_call(const struct member *member);
 /* Returns null if it is not known. */
 const char *describe_main_thread(const struct process *process);
 

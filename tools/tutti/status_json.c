@@ -23,24 +23,26 @@ static void print_call(const struct comm *comm, struct tutti_signature call) {
     printf(", \"communicator\": %d", comm->ordinal);
 }
 
-static void print_rank(const struct survey *survey, const struct rank *rank, int samples) {
+static void print_rank(const struct rank *rank, int samples) {
     const struct process *process = rank->process;
-    const struct comm *comm = rank->latest ? rank->latest->comm : NULL;
-    const struct tutti_signature *call = rank->latest      ? &rank->latest->status->last_call.signature
-                                         : process->status ? NULL
-                                                           : infer_last_call(survey, rank, &comm);
     printf("{\"rank\": %d, \"host\": ", rank->number);
     print_json_string(process->card.host);
     printf(", \"pid\": %d, \"state\": \"%s\"", process->card.pid, presences[presence_of(process)]);
     if (describe_main_thread(process))
         printf(", \"main_thread\": \"%s\"", describe_main_thread(process));
-    if (call) {
-        fputs(", \"last_call\": {", stdout);
-        print_call(comm, *call);
-        if (rank->latest)
-            printf(", \"seconds_ago\": %d", (int)(rank->latest->status->active_since / TUTTI_SECOND));
+    fputs(", \"last_calls\": [", stdout);
+    for (size_t i = 0, shown = 0; i < rank->members_count; i++) {
+        const struct member *member = rank->members[i];
+        const struct tutti_signature call = find_last_call(member).signature;
+        if (!call.sequence)
+            continue;
+        printf("%s{", comma(shown++));
+        print_call(member->comm, call);
+        if (member->status)
+            printf(", \"seconds_ago\": %d", (int)(member->status->active_since / TUTTI_SECOND));
         putchar('}');
     }
+    putchar(']');
     if (samples)
         printf(", \"times_last\": %d", rank->times_last);
     putchar('}');
@@ -123,7 +125,7 @@ void print_json(const struct diagnosis *diagnosis, int samples) {
     fputs("], \"ranks\": [", stdout);
     for (size_t i = 0; i < survey->ranks_count; i++) {
         fputs(comma(i), stdout);
-        print_rank(survey, survey->ranks[i], samples);
+        print_rank(survey->ranks[i], samples);
     }
     puts("]}");
 }

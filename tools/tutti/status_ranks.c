@@ -63,9 +63,7 @@ static void add_ranks(struct survey *survey, struct comm *comm) {
                                  : (int)(member - comm->members);
         struct rank *rank = member->rank =
             find_rank(survey, member->process, job_rank, has_joined ? comm->nranks + 1 : 1);
-        if (member->status && member->status->last_call.signature.sequence &&
-            (!rank->latest || member->status->active_since < rank->latest->status->active_since))
-            rank->latest = member;
+        APPEND(rank->members) = member;
     }
 }
 
@@ -73,6 +71,14 @@ static int compare_ranks(const void *a, const void *b) {
     const struct rank *one = *(struct rank *const *)a, *other = *(struct rank *const *)b;
     return one->number != other->number ? one->number - other->number
                                         : one->process->card.pid - other->process->card.pid;
+}
+
+static int compare_members(const void *a, const void *b) {
+    const struct member *one = *(const struct member *const *)a, *other = *(const struct member *const *)b;
+    if (!has_made_a_call(one) || !has_made_a_call(other))
+        return has_made_a_call(other) - has_made_a_call(one);
+    return (one->status->active_since > other->status->active_since) -
+           (one->status->active_since < other->status->active_since);
 }
 
 static bool is_listed(const struct process *process) {
@@ -85,7 +91,7 @@ static bool is_listed(const struct process *process) {
 void list_ranks(struct survey *survey) {
     for (size_t i = 0; i < survey->ranks_count; i++) {
         survey->ranks[i]->comm_size = 0;
-        survey->ranks[i]->latest = NULL;
+        survey->ranks[i]->members_count = 0;
     }
     survey->ranks_count = 0;
     survey->open_comms = 0;
@@ -113,6 +119,10 @@ void list_ranks(struct survey *survey) {
     }
     if (survey->ranks_count)
         qsort(survey->ranks, survey->ranks_count, sizeof(struct rank *), compare_ranks);
-    for (size_t i = 0; i < survey->ranks_count; i++)
-        survey->ranks[i]->index = i;
+    for (size_t i = 0; i < survey->ranks_count; i++) {
+        struct rank *rank = survey->ranks[i];
+        rank->index = i;
+        if (rank->members_count)
+            qsort(rank->members, rank->members_count, sizeof(struct member *), compare_members);
+    }
 }

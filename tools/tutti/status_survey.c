@@ -278,8 +278,10 @@ bool survey_open(struct survey *survey) {
 
 static void free_process(void *item) {
     struct process *process = item;
-    for (size_t i = 0; i < process->ranks_count; i++)
+    for (size_t i = 0; i < process->ranks_count; i++) {
+        free(process->ranks[i]->members);
         free(process->ranks[i]);
+    }
     free(process->ranks);
     free(process->contacts);
     free(process->status);

@@ -30,12 +30,13 @@ enum presence { PRESENT, STOPPED, SILENT, UNREACHABLE, GONE };
 /* A rank of the job is a process, or one of its threads. Its process owns it. */
 struct rank {
     struct process *process;
-    int thread;                  /* its job rank if the process has several ranks, or else -1 */
-    int number;                  /* its job rank in its largest communicator */
-    int comm_size;               /* of that one */
-    size_t index;                /* in the survey's list */
-    const struct member *latest; /* where it has made its last call, or null */
-    int times_last;              /* with --watch */
+    int thread;                    /* its job rank if the process has several ranks, or else -1 */
+    int number;                    /* its job rank in its largest communicator */
+    int comm_size;                 /* of that one */
+    size_t index;                  /* in the survey's list */
+    int times_last;                /* with --watch */
+    const struct member **members; /* in its open communicators, the one with the newest call first */
+    size_t members_count, members_capacity;
 };
 
 struct member {
@@ -96,11 +97,15 @@ bool find_processes(struct survey *survey, pid_t pid);
 void list_ranks(struct survey *survey);
 struct comm *find_comm(const struct survey *survey, uint64_t id);
 
+static inline bool has_made_a_call(const struct member *member) {
+    return member->status && member->status->last_call.signature.sequence;
+}
+
 static inline bool is_before(uint32_t sequence, uint32_t other) {
     return (int32_t)(sequence - other) < 0;
 }
 
-#define FOR_EACH_MEMBER(member, comm)                                                                                  \
-    for (struct member *member = (comm)->members; (member) < (comm)->members + (comm)->nranks; (member)++)
+#define FOR_EACH_MEMBER(each, comm)                                                                                    \
+    for (struct member * (each) = (comm)->members; (each) < (comm)->members + (comm)->nranks; (each)++)
 
 #endif

@@ -5,6 +5,7 @@
 #include <ctype.h>
 
 enum { MOST_CULPRITS = 3, MOST_DEADLOCKS = 2, MOST_STEPS = 6, MOST_FAILURES = 2, MOST_CALLS = 8, MOST_LATE = 3 };
+enum { MOST_LAST_CALLS = 4 };
 /* A rank's calls are dated to within a second. */
 #define RECENT (2 * TUTTI_SECOND)
 
@@ -97,44 +98,63 @@ static void print_wait(const struct survey *survey, const struct blocked_call *c
     finish(&line);
 }
 
-static bool are_alike(const struct blocked_call *one, const struct blocked_call *other) {
-    return !one->function == !other->function && one->entry.signature.collective == other->entry.signature.collective &&
-           one->is_queued == other->is_queued && (!is_message(one) || one->entry.sends == other->entry.sends);
+enum folding { APART, BY_NAME_AND_KIND, BY_KIND };
+
+static bool are_alike(const struct blocked_call *one, const struct blocked_call *other, enum folding folding) {
+    return one == other ||
+           (folding != APART && (folding == BY_KIND || strcmp(one->comm->name.given, other->comm->name.given) == 0) &&
+            !one->function == !other->function &&
+            one->entry.signature.collective == other->entry.signature.collective &&
+            one->is_queued == other->is_queued && (!is_message(one) || one->entry.sends == other->entry.sends));
 }
 
-/* Prints the calls that have not been shown. If they are many, each line stands for all of one kind. */
-static void print_waits(const struct diagnosis *diagnosis, bool *is_shown) {
-    size_t left = 0, lines = 0;
-    for (size_t i = 0; i < diagnosis->calls_count; i++)
-        left += !is_shown[i];
-    const bool folds = left > MOST_CALLS;
-    if (left)
-        puts(left < diagnosis->calls_count ? "Also blocked:" : "Blocked:");
-    for (size_t i = 0; i < diagnosis->calls_count && lines < MOST_CALLS; i++) {
-        if (is_shown[i])
-            continue;
-        struct blocked_call sum = diagnosis->calls[i];
-        size_t count = 0;
-        sum.waiters = sum.awaited = (struct list){0};
-        for (size_t j = i; j < (folds ? diagnosis->calls_count : i + 1); j++) {
-            const struct blocked_call *call = &diagnosis->calls[j];
-            if (is_shown[j] || !are_alike(&sum, call))
-                continue;
-            is_shown[j] = true;
-            count++;
-            sum.longest_wait = tutti_later(sum.longest_wait, call->longest_wait);
-            list_extend(&sum.waiters, &call->waiters);
-            list_extend(&sum.awaited, &call->awaited);
-        }
-        list_sort(&sum.waiters);
-        print_wait(diagnosis->survey, &sum, count - 1);
-        lines++;
-        left -= count;
-        free(sum.waiters.items);
-        free(sum.awaited.items);
+/* Lists the call that stands for each line, and stops once they are too many. */
+static struct list choose_lines(const struct diagnosis *diagnosis, const bool *is_shown, enum folding folding) {
+    struct list lines = {0};
+    for (size_t i = 0; i < diagnosis->calls_count && lines.items_count <= MOST_CALLS; i++) {
+        bool has_line = is_shown[i];
+        FOR_EACH_ITEM (line, &lines)
+            has_line |= are_alike(&diagnosis->calls[line], &diagnosis->calls[i], folding);
+        if (!has_line)
+            list_append(&lines, i);
     }
-    if (left)
-        printf("  and %zu more calls, which --json lists\n", left);
+    return lines;
+}
+
+static void print_like_waits(const struct diagnosis *diagnosis, const bool *is_shown, const struct blocked_call *first,
+                             enum folding folding) {
+    struct blocked_call sum = *first;
+    size_t count = 0;
+    sum.waiters = sum.awaited = (struct list){0};
+    for (size_t i = 0; i < diagnosis->calls_count; i++) {
+        const struct blocked_call *call = &diagnosis->calls[i];
+        if (is_shown[i] || !are_alike(first, call, folding))
+            continue;
+        count++;
+        sum.longest_wait = tutti_later(sum.longest_wait, call->longest_wait);
+        list_extend(&sum.waiters, &call->waiters);
+        list_extend(&sum.awaited, &call->awaited);
+    }
+    list_sort(&sum.waiters);
+    print_wait(diagnosis->survey, &sum, count - 1);
+    free(sum.waiters.items);
+    free(sum.awaited.items);
+}
+
+/* Prints the calls that have not been shown, and folds them no more than it must. */
+static void print_waits(const struct diagnosis *diagnosis, const bool *is_shown) {
+    enum folding folding = APART;
+    struct list lines;
+    for (; (lines = choose_lines(diagnosis, is_shown, folding)).items_count > MOST_CALLS && folding < BY_KIND;
+         folding++)
+        free(lines.items);
+    if (lines.items_count)
+        puts(diagnosis->deadlocks_count ? "Also blocked:" : "Blocked:");
+    FOR_EACH_ITEM (line, &lines)
+        print_like_waits(diagnosis, is_shown, &diagnosis->calls[line], folding);
+    if (lines.items_count > MOST_CALLS)
+        puts("  and perhaps more, which --json lists");
+    free(lines.items);
 }
 
 /* ---- Causes ---- */
@@ -180,51 +200,53 @@ static void add_omission(struct line *line, const struct culprits *culprits) {
 }
 
 static void add_last_call(struct line *line, const struct member *member) {
-    const struct tutti_call_entry *call = &member->status->last_call;
-    add_call(line, member->comm, call->signature);
-    if (tutti_has_peer(call->signature.collective) && call->peer >= 0 && call->peer < member->comm->nranks &&
-        member->comm->members[call->peer].process)
-        ADD(line, " %s rank %d", call->sends ? "to" : "from", member->comm->members[call->peer].rank->number);
-    ADD(line, " of %s, ", name_comm(member->comm).text);
-    if (member->status->active_since < RECENT)
-        ADD(line, "a moment ago.");
-    else
-        ADD(line, "%d s ago.", (int)(member->status->active_since / TUTTI_SECOND));
+    const struct tutti_call_entry call = find_last_call(member);
+    const struct comm *comm = member->comm;
+    add_call(line, comm, call.signature);
+    if (tutti_has_peer(call.signature.collective) && call.peer >= 0 && call.peer < comm->nranks &&
+        comm->members[call.peer].process)
+        ADD(line, " %s rank %d", call.sends ? "to" : "from", comm->members[call.peer].rank->number);
+    ADD(line, " of %s", name_comm(comm).text);
+    if (member->status && member->status->active_since < RECENT)
+        ADD(line, ", a moment ago");
+    else if (member->status)
+        ADD(line, ", %d s ago", (int)(member->status->active_since / TUTTI_SECOND));
 }
 
-/* Calls of two communicators within a second of each other cannot be put in order, so both are shown. */
+/* Calls of different communicators that are close in time cannot be put in order, so each may be the last. */
+static size_t choose_last_calls(const struct rank *rank, const struct member *here, const struct member **chosen) {
+    size_t count = 0;
+    if (here && find_last_call(here).signature.sequence)
+        chosen[count++] = here;
+    for (size_t i = 0; i < rank->members_count && count < MOST_LAST_CALLS; i++) {
+        const struct member *member = rank->members[i];
+        if (member != here && find_last_call(member).signature.sequence &&
+            (!member->status || member->status->active_since < rank->members[0]->status->active_since + RECENT))
+            chosen[count++] = member;
+    }
+    return count;
+}
+
 static void print_doings(const struct survey *survey, const struct culprits *culprits) {
     const struct rank *rank = first_of(survey, &culprits->ranks);
-    const struct member *here = culprits->member, *latest = rank->latest;
+    const struct member *chosen[MOST_LAST_CALLS];
+    const size_t count = choose_last_calls(rank, culprits->member, chosen);
+    const char *known = culprits->presence == PRESENT ? "" : " known";
     struct line line = {""};
     char whose[32] = "Its";
     if (culprits->ranks.items_count > 1)
         snprintf(whose, sizeof whose, "Rank %d's", rank->number);
-    if (culprits->presence != PRESENT) {
-        const struct comm *comm;
-        const struct tutti_signature *call = infer_last_call(survey, rank, &comm);
-        if (!call)
-            return;
-        ADD(&line, "  %s last known call was ", whose);
-        add_call(&line, comm, *call);
-        ADD(&line, " of %s.", name_comm(comm).text);
-        finish(&line);
-        return;
-    }
-    const bool has_called_here = here->status && here->status->last_call.signature.sequence;
-    if (has_called_here) {
-        ADD(&line, "  %s last call%s was ", whose, latest == here ? "" : " there");
-        add_last_call(&line, here);
-        finish(&line);
-    }
-    if (latest && latest != here) {
-        ADD(&line, "  %s last call%s was ", whose, has_called_here ? " elsewhere" : "");
-        add_last_call(&line, latest);
+    if (count > 1)
+        printf("  %s last%s calls, by communicator:\n", whose, known);
+    for (size_t i = 0; i < count; i++) {
+        ADD(&line, count > 1 ? "    " : "  %s last%s call was ", whose, known);
+        add_last_call(&line, chosen[i]);
+        ADD(&line, "%s", count > 1 ? "" : ".");
         finish(&line);
     }
     if (describe_main_thread(rank->process))
         printf("  %s main thread is %s%s.\n", whose, describe_main_thread(rank->process),
-               latest ? "" : ", and it has made no call yet");
+               count ? "" : ", and it has made no call yet");
 }
 
 static void print_culprits(const struct survey *survey, const struct culprits *culprits) {
@@ -245,16 +267,18 @@ static void print_culprits(const struct survey *survey, const struct culprits *c
         add_omission(&line, culprits);
     ADD(&line, ".");
     finish(&line);
-    print_doings(survey, culprits);
 }
 
 static void print_all_culprits(const struct diagnosis *diagnosis) {
     struct list others = {0};
-    for (size_t i = 0; i < diagnosis->culprits_count; i++)
+    for (size_t i = 0; i < diagnosis->culprits_count; i++) {
         if (i < MOST_CULPRITS)
             print_culprits(diagnosis->survey, &diagnosis->culprits[i]);
         else
             list_extend(&others, &diagnosis->culprits[i].ranks);
+        if (i == 0)
+            print_doings(diagnosis->survey, diagnosis->culprits);
+    }
     if (others.items_count)
         printf("Also late or missing: %s.\n", name_ranks(diagnosis->survey, &others).text);
     free(others.items);

@@ -1,4 +1,4 @@
-/* The names that the text and the JSON share. */
+/* What the text and the JSON share. */
 #include "tools/tutti/status_graph.h"
 
 struct tutti_title name_comm(const struct comm *comm) {
@@ -12,6 +12,19 @@ struct tutti_signature in_job_terms(const struct comm *comm, struct tutti_signat
     if (tutti_has_root(call.collective) && (int)call.root < comm->nranks && comm->members[call.root].process)
         call.root = (uint32_t)comm->members[call.root].rank->number;
     return call;
+}
+
+struct tutti_call_entry find_last_call(const struct member *member) {
+    struct tutti_call_entry known = {0};
+    if (member->status)
+        return member->status->last_call;
+    FOR_EACH_MEMBER (peer, member->comm) {
+        const struct tutti_signature *call = peer->status ? &peer->status->made_by_all : NULL;
+        if (call && call->sequence &&
+            (!known.signature.sequence || is_before(known.signature.sequence, call->sequence)))
+            known.signature = *call;
+    }
+    return known;
 }
 
 const char *describe_main_thread(const struct process *process) {
