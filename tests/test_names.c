@@ -80,6 +80,22 @@ static void a_replacement_has_the_number_of_the_rank_that_left(void **state) {
     run_ranks(RANKS, shrink_and_grow);
 }
 
+static void shrink_without_rank_two(struct rank *self) {
+    ncclComm_t shrunk;
+    share_pids(self);
+    if (self->rank == 0)
+        assert_error(ncclCommShrink(self->comm, (int[]){1}, 1, &shrunk, NULL, NCCL_SHRINK_DEFAULT), ncclTimeout,
+                     format_text("%s of a shrunk communicator: init waited 2 s (TUTTI_TIMEOUT), and of 2 ranks these "
+                                 "never came: %s",
+                                 name_of(0, 0), name_of(2, 2)));
+    meet(self);
+}
+
+static void a_shrink_names_the_rank_that_never_came(void **state) {
+    setenv("TUTTI_TIMEOUT", "2", 1);
+    run_ranks(3, shrink_without_rank_two);
+}
+
 /* The launcher's number is the argument's first entry, plus the rank times its second. */
 static void join_under_a_launcher(struct rank *self) {
     const int *numbering = self->argument, first = numbering[1] ? numbering[0] : 0, step = numbering[1] ?: 1;
@@ -116,9 +132,8 @@ static void a_program_gives_its_own_names(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(ranks_keep_their_numbers_in_a_split),
-        TEST(a_replacement_has_the_number_of_the_rank_that_left),
-        TEST(the_launchers_numbers_count_if_they_differ),
+        TEST(ranks_keep_their_numbers_in_a_split),     TEST(a_replacement_has_the_number_of_the_rank_that_left),
+        TEST(a_shrink_names_the_rank_that_never_came), TEST(the_launchers_numbers_count_if_they_differ),
         TEST(a_program_gives_its_own_names),
     };
     return RUN_TESTS(tests, argc, argv);

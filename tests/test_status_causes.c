@@ -1,4 +1,5 @@
 /* `tutti status` names the cause of each kind of hang in its first lines. In the patterns, * stands for any text. */
+#include "core/comm/comm.h"
 #include "tests/support/gpu.h"
 #include "tests/support/isolation.h"
 #include "tests/support/stuck_job.h"
@@ -169,6 +170,18 @@ static void a_rank_that_stays_away_from_a_recovery(void **state) {
                  place_of(1));
 }
 
+/* Rank 1 is left out, so rank 3 would be the new communicator's rank 2. */
+static void shrink_without_rank_three(struct rank *self) {
+    ncclComm_t shrunk;
+    if (self->rank % 2 == 0)
+        ncclCommShrink(self->comm, (int[]){1}, 1, &shrunk, NULL, NCCL_SHRINK_DEFAULT);
+}
+
+static void a_rank_that_stays_away_from_a_shrink(void **state) {
+    start_stuck_ranks(4, shrink_without_rank_three);
+    await_status("Rank %s holds up ranks 0, 2: it has not called init of a shrunk communicator.\n*", place_of(3));
+}
+
 /* Each eighth rank is late for its group of eight, which has its own communicator. */
 static void be_late_in_each_group(struct rank *self) {
     ncclComm_t group = split(self, "tensor", self->rank / 8);
@@ -201,6 +214,22 @@ static void kernels_that_wait_for_a_rank(void **state) {
     use_simulator("hip6");
     start_stuck_ranks(3, sum_on_gpus, .before = enter_gpu, .argument = &(bool){false});
     await_status("Rank %s holds up ranks 0, 2: it has not called AllReduce #2 " GPU_SUM " of 'other'.\n*", place_of(1));
+}
+
+static void queue_behind_other_work(struct rank *self) {
+    static _Atomic int closed_gate;
+    int *ints = gpu_ints(1, 1);
+    assert_ok(sum_on(gpu_stream, self->comm, ints, 1) ?: await_gpu(self->comm));
+    if (self->rank == 1)
+        simulator(sim_add_gate)(gpu_stream, &closed_gate);
+    assert_ok(sum_on(gpu_stream, self->comm, ints, 1));
+}
+
+static void a_gpu_that_has_not_reached_the_call(void **state) {
+    use_simulator("hip6");
+    start_stuck_ranks(2, queue_behind_other_work, .before = enter_gpu);
+    await_status("Rank %s holds up rank 0: it has queued AllReduce #2 *, but other work comes before that on the GPU.*",
+                 place_of(1));
 }
 
 /* Both ranks have made both calls, so only the kernels know the order. */
@@ -261,6 +290,39 @@ static void a_host_that_cannot_be_reached(void **state) {
     network_pair_destroy(&pair);
 }
 
+/* The control connections go on working. */
+static void lose_the_data(struct rank *self) {
+    const int own_port = self->comm->control.oob.peer_infos[0].contact.address.port;
+    const int peer_port = self->comm->control.oob.peer_infos[1].contact.address.port;
+    const bool *is_message = self->argument;
+    static int values[1 << 22];
+    assert_ok(sum(self->comm));
+    meet(self);
+    if (self->rank == 0)
+        drop_packets(&pair, format_text("tcp sport != { %d, %d } tcp dport != { %d, %d }", own_port, peer_port,
+                                        own_port, peer_port));
+    meet(self);
+    if (!*is_message)
+        sum(self->comm);
+    else if (self->rank)
+        ncclRecv(values, TUTTI_LENGTH(values), ncclInt32, 0, self->comm, NULL);
+    else
+        ncclSend(values, TUTTI_LENGTH(values), ncclInt32, 1, self->comm, NULL);
+}
+
+static void lost_data_is_no_deadlock(void **state) {
+    require_packet_filter();
+    setenv("TUTTI_HOST_TIMEOUT", "600", 1);
+    for (int is_message = 0; is_message < 2; is_message++) {
+        pair = network_pair_create();
+        start_stuck_ranks(2, lose_the_data, .before = enter_a_host, .argument = &(bool){is_message});
+        await_output(format_text("%s tutti status %d", network_pair_prefix(&pair, 0), pid_of(0)),
+                     format_text("No rank is missing from %s #*, but no data moves for rank*. Check the network.\n*",
+                                 is_message ? "SendRecv" : "AllReduce"));
+        network_pair_destroy(&pair);
+    }
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_rank_that_leaves_out_a_call),
@@ -273,11 +335,14 @@ int main(int argc, char **argv) {
         TEST(a_circle_of_queued_calls_may_yet_be_broken),
         TEST(a_rank_that_never_comes_to_init),
         TEST(a_rank_that_stays_away_from_a_recovery),
+        TEST(a_rank_that_stays_away_from_a_shrink),
         TEST(like_ranks_are_folded),
         TEST(kernels_that_wait_for_a_rank),
+        TEST(a_gpu_that_has_not_reached_the_call),
         TEST(kernels_in_opposite_orders),
         TEST(waits_are_followed_across_hosts),
         TEST(a_host_that_cannot_be_reached),
+        TEST(lost_data_is_no_deadlock),
     };
     return RUN_TESTS(tests, argc, argv);
 }

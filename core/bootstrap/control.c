@@ -57,7 +57,10 @@ static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t 
             tutti_loop_cut(from);
     } else if (type == TUTTI_FAILURE) {
         struct tutti_failure failure = tutti_loop_read_failure(from, payload, size);
-        tutti_health_adopt(control->oob.health, (ncclResult_t)failure.result, failure.message);
+        if (from == control->join.root && failure.result == ncclTimeout) /* a root does not know what it is making */
+            tutti_health_fail(control->oob.health, ncclTimeout, "%s", failure.message);
+        else
+            tutti_health_adopt(control->oob.health, (ncclResult_t)failure.result, failure.message);
     } else if (type == TUTTI_HELLO) {
         from->has_joined = true;
     } else if (!tutti_join_on_message(&control->join, from, type, payload, size) &&

@@ -1,7 +1,6 @@
 #include "core/bootstrap/root.h"
 
 #include "core/bootstrap/names.h"
-#include "core/bootstrap/observer.h"
 #include "core/util/system.h"
 #include "plugins/common/descriptor.h"
 
@@ -29,6 +28,7 @@ struct tutti_root {
     bool lasting, served;
     struct tutti_job_id job; /* if its starter knew none, the first that a rank shows */
     struct gathering gathering;
+    struct tutti_cards *_Atomic expected; /* or null */
     atomic_bool stopping;
     atomic_int exited_rank;
     atomic_int references;         /* the thread, and the starter */
@@ -43,6 +43,11 @@ static int first_rank_of(int root_index, const struct tutti_check_in *terms) {
 
 static bool has_come(const struct gathering *gathering, int rank) {
     return gathering->infos[rank - gathering->first_rank].contact.address.family != 0;
+}
+
+static const struct tutti_card *find_expected(const struct tutti_root *root, int rank) {
+    const struct tutti_cards *expected = root->expected;
+    return expected && rank < expected->count ? &expected->list[rank] : NULL;
 }
 
 static void end_gathering(struct tutti_root *root) {
@@ -202,10 +207,15 @@ static void check_in(struct tutti_root *root, struct tutti_oob_connection *from,
 }
 
 /* The first root learns of other roots' ranks only in the end, so each root shows its own. */
-static void show_cards(const struct gathering *gathering, struct tutti_oob_connection *to, uint64_t comm) {
+static void show_cards(const struct tutti_root *root, struct tutti_oob_connection *to, uint64_t comm) {
+    const struct gathering *gathering = &root->gathering;
     const int first = gathering->first_rank;
     const int end = gathering->infos ? first_rank_of(gathering->terms.root_index + 1, &gathering->terms) : first;
-    tutti_cards_send(to, tutti_cards_make(comm, gathering->infos, first, end - first));
+    struct tutti_cards *cards = tutti_cards_make(comm, gathering->infos, first, end - first);
+    for (int rank = first; cards && rank < end; rank++)
+        if (!has_come(gathering, rank) && find_expected(root, rank))
+            cards->list[rank - first] = *find_expected(root, rank);
+    tutti_cards_send(to, cards);
 }
 
 static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload,
@@ -222,7 +232,7 @@ static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t 
     } else if (type == TUTTI_CHECK_OUT) {
         tutti_loop_drop(from);
     } else if (type == TUTTI_SHOW_CARDS && size == sizeof(uint64_t)) {
-        show_cards(&root->gathering, from, *(const uint64_t *)payload);
+        show_cards(root, from, *(const uint64_t *)payload);
     }
 }
 
@@ -251,6 +261,12 @@ static void fail_for_absentees(struct tutti_root *root) {
             tutti_append(list, sizeof list, " and more");
             break;
         }
+        const struct tutti_card *card = find_expected(root, rank);
+        if (card) {
+            tutti_append(list, sizeof list, "%s%s", *list ? ", " : "",
+                         tutti_name_rank(card->job_rank, card->host, card->pid).text);
+            continue;
+        }
         int first = rank;
         while (rank + 1 < gathering->end_rank && !has_come(gathering, rank + 1))
             rank++;
@@ -274,8 +290,10 @@ static void check_for_absentees(struct tutti_root *root) {
 }
 
 static void drop_reference(struct tutti_root *root) {
-    if (atomic_fetch_sub(&root->references, 1) == 1)
-        free(root);
+    if (atomic_fetch_sub(&root->references, 1) > 1)
+        return;
+    free(root->expected);
+    free(root);
 }
 
 static bool is_sending(const struct tutti_event_loop *loop) {
@@ -338,6 +356,18 @@ ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struc
 ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struct tutti_job_id *job,
                                       struct tutti_root **started) {
     return start(contact, false, job, started);
+}
+
+/* Without the memory, messages have only the ranks' new numbers. */
+void tutti_root_expect(struct tutti_root *root, const struct tutti_peer_info *parent, int nranks, const bool *members) {
+    struct tutti_cards *cards = tutti_cards_make(0, parent, 0, nranks);
+    if (!cards)
+        return;
+    cards->count = 0;
+    for (int rank = 0; rank < nranks; rank++)
+        if (!members || members[rank])
+            cards->list[cards->count++] = cards->list[rank];
+    root->expected = cards;
 }
 
 static void wake(struct tutti_root *root) {

@@ -6,7 +6,7 @@
 #ifndef TUTTI_BOOTSTRAP_ROOT_H
 #define TUTTI_BOOTSTRAP_ROOT_H
 
-#include "core/bootstrap/protocol.h"
+#include "core/bootstrap/observer.h"
 
 struct tutti_root;
 
@@ -15,6 +15,9 @@ ncclResult_t tutti_root_start(struct tutti_contact *contact, bool lasting, struc
 /* Starts a root for one communicator of one job. It turns other jobs' ranks away, which does not disturb the rest. */
 ncclResult_t tutti_root_start_for_job(struct tutti_contact *contact, const struct tutti_job_id *job,
                                       struct tutti_root **started);
+/* Says who a child's first ranks will be: the ranks of the parent that `members` marks, or all if that is null. The
+ * root can then name those that have not come. Call it once, before any rank is told of the root. */
+void tutti_root_expect(struct tutti_root *root, const struct tutti_peer_info *parent, int nranks, const bool *members);
 /* Stops the root and frees it. Null is ignored. */
 void tutti_root_stop(struct tutti_root *root);
 /* Detaches the root, which frees itself once it has served its communicator. */

@@ -72,6 +72,9 @@ static ncclResult_t take_shrink_step(struct tutti_child *child, int step) {
     const int own = child->parent->rank, leader = child->leader;
     ncclResult_t result = step == 0 && leader == own ? tutti_child_start_root(child) : ncclSuccess;
     struct shrink_value value = {child->rendezvous.root, child->args.terms};
+    if (step == 0 && child->args.root)
+        tutti_root_expect(child->args.root, child->parent->control.oob.peer_infos, child->parent->nranks,
+                          child->members);
     if (step == 0) {
         ncclResult_t stored = tutti_kvs_put_for_each(child->parent, TUTTI_KEY_SHRINK, shrink->generations, &value,
                                                      result ? 0 : sizeof value);
@@ -196,8 +199,9 @@ ncclResult_t tutti_grow_invite(ncclComm_t parent, ncclUniqueId *id) {
         tutti_root_stop(recovery->invitation_root);
         recovery->invitation_root = NULL;
         ncclResult_t result = tutti_contact_beside(&parent->control.oob.loop.contact.address, &put.value);
-        if (!result && !(result = tutti_root_start(&put.value, false, &root)) && !(result = tutti_rpc_run(&rpc)) &&
-            reply != TUTTI_ANSWERED)
+        if (!result && !(result = tutti_root_start(&put.value, false, &root)))
+            tutti_root_expect(root, parent->control.oob.peer_infos, parent->nranks, NULL);
+        if (!result && !(result = tutti_rpc_run(&rpc)) && reply != TUTTI_ANSWERED)
             result = tutti_kvs_fail(parent, "ncclCommGetUniqueId", 0, reply);
         if (result) {
             tutti_root_stop(root);

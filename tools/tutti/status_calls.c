@@ -104,7 +104,7 @@ static void settle(struct blocked_call *call) {
         const struct member *member = &call->comm->members[rank];
         if (!member->process && call->function == init)
             list_append(&call->absent, (size_t)rank);
-        else if (call->function == init ? !member->process->status : !member->status || has_yet_to_call(member, call))
+        else if (!member->status || has_yet_to_call(member, call))
             list_append(&peers, (size_t)rank);
     }
     FOR_EACH_ITEM (rank, &peers) {

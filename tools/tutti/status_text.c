@@ -185,7 +185,7 @@ static void add_omission(struct line *line, const struct culprits *culprits) {
     const struct blocked_call *call = culprits->call;
     const char *has = by_count(&culprits->ranks, "it has", "they have");
     const bool has_called = !call->function && !is_message(call) && !has_yet_to_call(culprits->member, call);
-    if (!culprits->member->status)
+    if (!culprits->member->status && !call->function)
         ADD(line, ": %s destroyed %s, and so left out ", has, name_comm(call->comm).text);
     else if (is_message(call))
         ADD(line, ": %s not made the %s for ", has, call->entry.sends ? "receive" : "send");
