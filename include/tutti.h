@@ -31,6 +31,10 @@ ncclResult_t tuttiCommInitFromEnvOptions(ncclComm_t *comm, const tuttiOptions_t 
 ncclResult_t tuttiCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                const tuttiOptions_t *options);
 
+/* Changes this rank's timeout for the communicator's calls, in seconds, or 0 for no limit. A call that is waiting
+ * already has the whole new time. Any thread may call it. Communicators made from this one do not inherit it. */
+ncclResult_t tuttiCommSetTimeout(ncclComm_t comm, int seconds);
+
 typedef struct tuttiRequest *tuttiRequest_t;
 /* A callback runs on the queue's thread or, for an empty group, at once on the caller's. It must not block, and may
  * call no function of the library except ncclGetLastError. */

@@ -281,6 +281,24 @@ static void a_timeout_can_be_a_communicators_own_and_is_inherited(void **state) 
     run_ranks(2, wait_too_long, .joins_by_itself = true);
 }
 
+static void wait_with_a_shorter_timeout(struct rank *self) {
+    int value = 0;
+    assert_error(tuttiCommSetTimeout(self->comm, -1), ncclInvalidArgument, "must be 0 or more");
+    if (self->rank == 0) {
+        tuttiRequest_t request = QUEUE(ncclRecv(&value, 1, ncclInt32, 1, self->comm, NULL));
+        assert_int_equal(tuttiRequestTestWithin(request, 1000), ncclInProgress);
+        const int64_t start = tutti_real_time();
+        assert_ok(tuttiCommSetTimeout(self->comm, 1));
+        assert_error(tuttiRequestWait(request), ncclTimeout, "for 1 s (the timeout that the program set)");
+        assert_true(tutti_real_time() - start >= TUTTI_SECOND);
+    }
+    meet(self);
+}
+
+static void a_new_timeout_counts_from_when_it_is_set(void **state) {
+    run_ranks(2, wait_with_a_shorter_timeout);
+}
+
 static void join_with_and_without_a_gpu(void *argument) {
     tuttiOptions_t options = TUTTI_OPTIONS_INITIALIZER;
     for (; options.hostOnly < 2; options.hostOnly++) {
@@ -317,6 +335,7 @@ int main(int argc, char **argv) {
         TEST(a_call_that_has_ended_waits_for_nobody),
         TEST(what_cannot_be_queued_is_refused),
         TEST(a_timeout_can_be_a_communicators_own_and_is_inherited),
+        TEST(a_new_timeout_counts_from_when_it_is_set),
         TEST(a_communicator_can_keep_off_the_gpu),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -43,6 +43,18 @@ ncclResult_t tuttiCommSetNames(ncclComm_t comm, const char *name, const int *job
     return TUTTI_KEPT_OPEN(comm, "tuttiCommSetNames", tutti_comm_set_names(comm, name, jobRanks));
 }
 
+static ncclResult_t set_timeout(ncclComm_t comm, int seconds) {
+    if (seconds < 0)
+        return TUTTI_FAIL(ncclInvalidArgument, "tuttiCommSetTimeout: seconds is %d, but must be 0 or more", seconds);
+    comm->timeout_set_at = tutti_now();
+    comm->later_timeout = seconds;
+    return ncclSuccess;
+}
+
+ncclResult_t tuttiCommSetTimeout(ncclComm_t comm, int seconds) {
+    return TUTTI_KEPT_OPEN(comm, "tuttiCommSetTimeout", set_timeout(comm, seconds));
+}
+
 ncclResult_t tuttiCommDump(ncclComm_t comm, char **json) {
     ncclResult_t result = tutti_check_pointer(json, "tuttiCommDump", "json");
     return result ? result : TUTTI_KEPT_OPEN(comm, "tuttiCommDump", tutti_flight_recorder_dump(comm, json));

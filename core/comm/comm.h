@@ -29,6 +29,8 @@ struct ncclComm {
     atomic_bool death_reported;     /* the program has been told of a dead rank, so further calls fail */
     atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */
     atomic_bool finalized, suspended;
+    _Atomic int64_t timeout_set_at; /* by tuttiCommSetTimeout, which stores it before the next field; or 0 */
+    atomic_int later_timeout;
     bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
     /* If a shrink or a grow makes the communicator in the background, this is its state until the program is told. */
     _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;

@@ -113,8 +113,12 @@ static void judge(ncclComm_t comm, const struct tutti_waits *waits, int64_t *war
     const struct tutti_settings *settings = &comm->settings;
     int64_t seconds = (tutti_now() - waits->since) / TUTTI_SECOND;
     char text[TUTTI_MESSAGE_BYTES];
-    if (settings->timeout && seconds >= settings->timeout && is_timed(comm, waits)) {
-        describe_stall(comm, waits, settings->timeout, "TUTTI_TIMEOUT", text);
+    const int later_timeout = comm->later_timeout; /* read first, so that it is never newer than its time */
+    const int64_t set_at = comm->timeout_set_at;
+    const int timeout = set_at ? later_timeout : is_timed(comm, waits) ? settings->timeout : 0;
+    if (timeout && seconds >= timeout && (!set_at || (tutti_now() - set_at) / TUTTI_SECOND >= timeout)) {
+        const bool is_own = set_at || comm->options.timeout >= 0;
+        describe_stall(comm, waits, timeout, is_own ? "the timeout that the program set" : "TUTTI_TIMEOUT", text);
         tutti_health_fail(&comm->health, ncclTimeout, "%s", text);
     } else if (settings->stall_warning && seconds >= settings->stall_warning && *warned_of != waits->since) {
         *warned_of = waits->since;

@@ -12,7 +12,8 @@
     each(ncclReduce) each(ncclReduceScatter) each(ncclAllGather) each(ncclBroadcast) each(ncclGather)                  \
     each(ncclScatter) each(ncclAllToAll) each(ncclAllToAllv) each(ncclSend) each(ncclRecv) each(ncclCommAbort)        \
     each(tuttiCommTestGpu) each(tuttiRequestTest) each(tuttiRequestWait) each(ncclCommSplit) each(ncclCommShrink)      \
-    each(ncclCommGrow) each(ncclCommGetUniqueId) each(tuttiCommGetFailedRanks) each(tuttiCommDump) each(tuttiCommSetNames)
+    each(ncclCommGrow) each(ncclCommGetUniqueId) each(tuttiCommGetFailedRanks) each(tuttiCommDump)                      \
+    each(tuttiCommSetNames) each(tuttiRequestTestWithin) each(tuttiCommSetTimeout) each(tuttiCommRejectCollective)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the name is being declared */
