@@ -145,7 +145,7 @@ static bool show_status(void *owner, struct tutti_oob_connection *from, const vo
     tutti_unlock(TUTTI_LOCK_STATUS);
     if (!reply)
         return false;
-    reply->main_thread = tutti_process_stat("self").state;
+    reply->main_thread = (unsigned char)tutti_process_stat("self").state;
     tutti_loop_send(from, TUTTI_STATUS, reply, size);
     free(reply);
     return true;

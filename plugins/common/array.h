@@ -8,7 +8,8 @@
 
 /* Makes room for `count` items, and zeroes the new ones. Returns false, and changes nothing, if memory ran out. */
 #define TUTTI_RESERVE(items, capacity, count)                                                                          \
-    ((size_t)(count) <= (capacity) || tutti_array_grow(&(items), &(capacity), (size_t)(count), sizeof *(items)))
+    ((size_t)(count) <= (capacity) ||                                                                                  \
+     tutti_array_grow(&(items), &(capacity), (size_t)(count), sizeof(__typeof__(*(items)))))
 
 static inline bool tutti_array_grow(void *place_of_items, size_t *capacity, size_t count, size_t item_size) {
     size_t doubled = 2 * *capacity + 4, wanted = count > doubled ? count : doubled, bytes;

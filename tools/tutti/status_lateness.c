@@ -48,7 +48,8 @@ static void judge_comm(const struct comm *comm, bool *is_late, bool *is_waiting)
         is_late[member->rank->index] |= (front && is_before(sequence, front->before.collective)) ||
                                         (gpu_waits && member->before.was_idle_on_gpu && !waits_on_gpu(member->status));
         is_waiting[member->rank->index] |=
-            keeps_waiting_on_gpu(member) || (member->status->is_in_call && is_before(back->status->sequence, sequence));
+            keeps_waiting_on_gpu(member) ||
+            (back && member->status->is_in_call && is_before(back->status->sequence, sequence));
     }
 }
 

@@ -216,12 +216,13 @@ static void add_last_call(struct line *line, const struct member *member) {
 /* Calls of different communicators that are close in time cannot be put in order, so each may be the last. */
 static size_t choose_last_calls(const struct rank *rank, const struct member *here, const struct member **chosen) {
     size_t count = 0;
+    const int64_t newest = rank->members_count && rank->members[0]->status ? rank->members[0]->status->active_since : 0;
     if (here && find_last_call(here).signature.sequence)
         chosen[count++] = here;
     for (size_t i = 0; i < rank->members_count && count < MOST_LAST_CALLS; i++) {
         const struct member *member = rank->members[i];
         if (member != here && find_last_call(member).signature.sequence &&
-            (!member->status || member->status->active_since < rank->members[0]->status->active_since + RECENT))
+            (!member->status || member->status->active_since < newest + RECENT))
             chosen[count++] = member;
     }
     return count;
