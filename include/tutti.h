@@ -57,6 +57,16 @@ ncclResult_t tuttiRequestWait(tuttiRequest_t request);
  * checks arguments itself calls this, so that the peers' call cannot be paired with this rank's next. */
 ncclResult_t tuttiCommRejectCollective(ncclComm_t comm);
 
+#define TUTTI_ANY_SOURCE (-1)
+
+/* These are ncclSend and ncclRecv with a tag, for host buffers. A tag is not negative, and 0 is that of ncclSend and
+ * ncclRecv. Messages with one sender and one tag arrive in order, and others may be received in any order. A message
+ * goes to the earliest receive that can take it. A receive's `peer` may be TUTTI_ANY_SOURCE, which means any other
+ * rank. `source` may be null. It gets the sender's rank before the call or its group is complete. */
+ncclResult_t tuttiSendTagged(const void *buffer, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm);
+ncclResult_t tuttiRecvTagged(void *buffer, size_t count, ncclDataType_t type, int peer, int tag, int *source,
+                             ncclComm_t comm);
+
 /* Allocates page-aligned host memory that ranks on the same host access without a copy. Free it with ncclMemFree. */
 ncclResult_t tuttiMemAllocHost(void **ptr, size_t size);
 

@@ -141,6 +141,27 @@ static void a_new_group_wakes_the_host_queue(void **state) {
     on_both_transports(2, ask_through_a_sleeping_queue, NULL);
 }
 
+/* Rank 0 sleeps on any source, and then rank 1 sleeps until its large message is asked for. */
+static void sleep_in_tagged_calls(struct rank *self) {
+    enum { SIZE = 100000 };
+    static char buffer[SIZE];
+    for (int turn = 0; turn < 5; turn++) { /* the first two open the connections */
+        const int tag = turn % 2 || turn == 4, sleeper = turn == 4;
+        buffer[SIZE - 1] = (char)(self->rank * (turn + 1));
+        begin_night(self);
+        if (turn >= 2 && self->rank != sleeper)
+            await_sleep(sleeper);
+        assert_ok(self->rank ? tuttiSendTagged(buffer, SIZE, ncclInt8, 0, tag, self->comm)
+                             : tuttiRecvTagged(buffer, SIZE, ncclInt8, TUTTI_ANY_SOURCE, tag, NULL, self->comm));
+        assert_int_equal(buffer[SIZE - 1], turn + 1);
+    }
+}
+
+static void a_tagged_call_is_woken_by_its_peer(void **state) {
+    share();
+    on_both_transports(2, sleep_in_tagged_calls, NULL);
+}
+
 static void wait_in_the_queues_place(struct rank *self) {
     int value = 7 * self->rank;
     assert_ok(tuttiRequestWait(queue_message(self, &value, self->rank)));
@@ -205,6 +226,7 @@ int main(int argc, char **argv) {
         TEST(a_late_rank_wakes_its_receiver_and_its_sender),
         TEST(a_rank_sleeps_on_several_peers_with_or_without_futex_waitv),
         TEST(a_new_group_wakes_the_host_queue),
+        TEST(a_tagged_call_is_woken_by_its_peer),
         TEST(a_thread_that_waits_for_a_request_takes_the_queues_place),
         TEST(naps_that_take_too_much_cpu_give_way_to_longer_sleeps),
         TEST(no_wake_up_is_lost_in_random_calls),

@@ -14,6 +14,9 @@ struct tutti_backend {
     struct tutti_context *context;
     struct tutti_plan_cache plans; /* the communicator sets it up when the topology is known */
     int device;                    /* its number, or -1 */
+    /* A receive with tag 0 cannot be numbered while it, or an earlier one, has yet to find its source. The scheduler
+     * *holds* such receives in this queue. When the back end finishes the first, it starts again as a plain receive. */
+    struct tutti_operation *last_held;
 };
 
 /* This says how a device runs a collective. */

@@ -28,10 +28,19 @@ struct tutti_plain_call {
     struct tutti_head_start head_start;
 };
 
+/* This is the matching layer's state for a message (host/matcher.h). It starts as zeros, apart from `source`. */
+struct tutti_match {
+    int *source; /* for a receive from any source to write to; or null */
+    TAILQ_ENTRY(tutti_operation) node;
+    uint64_t offer; /* its number on the link, once the message has been offered */
+    int64_t death_seen_at;
+    bool is_writing; /* it is in its link's queue */
+};
+
 struct tutti_operation {
     struct tutti_backend *backend;
     struct tutti_call call;
-    uint32_t sequence; /* the scheduler numbers a send or a receive */
+    uint32_t sequence; /* the scheduler numbers a send or a receive, unless it has a tag (signature.h) */
     const void *input, *bias;
     void *output;
     /* A pre-multiplied sum's factor is one element. It is read from `scalar_at` at the start, or else is `scalar`. */
@@ -44,7 +53,7 @@ struct tutti_operation {
     hipEvent_t launch_event; /* may be null. It is recorded just before the kernel. */
     uint64_t profiler_tag;
     struct tutti_call_profile *profile; /* or null */
-    int peer;                           /* of a send or a receive */
+    int peer;                           /* of a send or a receive; negative until any source is found */
     bool sends;
     bool skipped;  /* it is empty, and only takes its place in the order of calls */
     bool is_probe; /* it is only placed, to learn where such a call would run */
@@ -56,6 +65,7 @@ struct tutti_operation {
 
     /* These belong to the scheduler, except that the back end sets `finished`. */
     bool is_alone, finished;
+    bool is_held; /* see tutti_backend.last_held */
     struct tutti_batch *batch;
     TAILQ_ENTRY(tutti_operation) in_batch, in_scheduler; /* before it runs, a group may use the second */
     struct tutti_operation **queue;                      /* see tutti_backend_table.find_queue */
@@ -66,6 +76,7 @@ struct tutti_operation {
     struct tutti_head_start head_start;
     union {
         struct tutti_transfer transfer;
+        struct tutti_match match;
         TAILQ_ENTRY(tutti_operation) in_backend;
     };
 };

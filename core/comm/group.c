@@ -83,7 +83,7 @@ ncclResult_t tutti_group_add(struct tutti_group *group, ncclComm_t comm, const s
     ncclResult_t result = copy ? use_member(member, operation->call.op == TUTTI_SPLIT_MARK) : ncclSystemError;
     if (result)
         return result;
-    if (!member->first_sequence)
+    if (!member->first_sequence && tutti_is_collective(operation))
         member->first_sequence = operation->sequence;
     *copy = *operation;
     TAILQ_INSERT_TAIL(&group->batch.operations, copy, in_batch);
@@ -115,16 +115,21 @@ ncclResult_t tutti_group_finish_tasks(struct tutti_group *group, ncclResult_t re
     return result;
 }
 
-/* The earlier operation of a pair carries out the copy. */
+/* The earlier operation of a pair carries out the copy. Only a message with a tag has a `sequence` yet. */
 static ncclResult_t pair_with_self(const struct tutti_operations *messages) {
-    /* The search for an unpaired receive starts at the first of these, and that for a send at the second. */
+    /* The search for an unpaired plain receive starts at the first of these, and that for a send at the second. */
     struct tutti_operation *unpaired[2] = {TAILQ_FIRST(messages), TAILQ_FIRST(messages)};
     TUTTI_FOR_EACH (first, messages, in_scheduler) {
         if (first->finished)
             continue;
-        struct tutti_operation *second = unpaired[!first->sends];
-        while (second && second->sends == first->sends)
+        struct tutti_operation *second = first->sequence ? first : unpaired[!first->sends];
+        while (second && (second->sends == first->sends || second->sequence != first->sequence || second->finished))
             second = TAILQ_NEXT(second, in_scheduler);
+        if (!second && first->sequence)
+            return TUTTI_FAIL(ncclInvalidUsage,
+                              "rank %d %s itself with tag %u, which needs the matching %s in the same group",
+                              first->peer, first->sends ? "sends to" : "receives from", first->sequence - 1,
+                              first->sends ? "tuttiRecvTagged" : "tuttiSendTagged");
         if (!second)
             return TUTTI_FAIL(ncclInvalidUsage, "rank %d %s itself, which needs the matching %s in the same group",
                               first->peer, first->sends ? "sends to" : "receives from",
@@ -137,6 +142,8 @@ static ncclResult_t pair_with_self(const struct tutti_operations *messages) {
         first->input = (first->sends ? first : second)->input;
         first->output = (first->sends ? second : first)->output;
         second->finished = true;
+        if (first->sequence)
+            continue;
         unpaired[first->sends] = TAILQ_NEXT(first, in_scheduler);
         unpaired[second->sends] = TAILQ_NEXT(second, in_scheduler);
     }

@@ -1,7 +1,9 @@
-/* The host back end's table. A collective goes to the executor, and a send or a receive is one transfer. */
+/* The host back end's table. A collective goes to the executor, and a plain send or receive is one transfer. A
+ * message with a tag or any source goes to the matcher. */
 #include "core/host/backend.h"
 
 #include "core/host/fast_path.h"
+#include "core/host/matcher.h"
 #include "core/mem/allocation.h"
 #include "core/transport/connection.h"
 
@@ -42,6 +44,7 @@ static void free_executor(struct tutti_backend *backend) {
     for (size_t i = 0; i < TUTTI_LENGTH(owned); i++)
         free(owned[i]);
     tutti_shortcuts_free(executor->shortcuts);
+    tutti_matcher_free(executor->matcher);
     tutti_workers_free(executor->workers);
     tutti_plan_cache_free(&backend->plans);
     free(executor);
@@ -74,6 +77,10 @@ void tutti_describe_message(struct tutti_operation *operation) {
     operation->transfer.size = tutti_count_bytes(operation);
 }
 
+static bool is_matchers(const struct tutti_operation *message) {
+    return message->call.op || message->is_held;
+}
+
 static enum tutti_progress start(struct tutti_operation *operation) {
     bool oversubscribed = operation->backend->context->oversubscribed;
     operation->started = true;
@@ -87,6 +94,8 @@ static enum tutti_progress start(struct tutti_operation *operation) {
         operation->finished = true;
         return TUTTI_MOVED;
     }
+    if (is_matchers(operation))
+        return tutti_matcher_start(operation);
     tutti_describe_message(operation);
     /* The batch's last send on the connection waits for them all. */
     operation->transfer.detaches = operation->successor && operation->successor->batch == operation->batch;
@@ -100,6 +109,8 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
         return start(operation);
     if (tutti_is_collective(operation))
         return tutti_executor_advance(tutti_executor_of(operation));
+    if (is_matchers(operation))
+        return tutti_matcher_advance(operation);
     const struct tutti_connection *conn = operation->transfer.conn;
     if (operation->successor && !operation->sends && conn->transport && conn->via == TUTTI_VIA_NET)
         tutti_look_ahead_of_message(operation);
@@ -122,11 +133,19 @@ static const struct tutti_transfer *find_waiting(const struct tutti_operation *o
 }
 
 static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
+    if (!tutti_is_collective(operation) && is_matchers(operation)) {
+        tutti_matcher_list_waits(operation, waits);
+        return;
+    }
     for (const struct tutti_transfer *transfer = NULL; (transfer = find_waiting(operation, transfer));)
         tutti_waits_add(waits, tutti_operation_entry(operation, transfer->conn->peer->rank, transfer->conn->sends));
 }
 
 static void list_wakers(struct tutti_operation *operation, struct tutti_wakers *wakers) {
+    if (!tutti_is_collective(operation) && is_matchers(operation)) {
+        tutti_matcher_list_wakers(operation, wakers);
+        return;
+    }
     for (const struct tutti_transfer *transfer = NULL; (transfer = find_waiting(operation, transfer));)
         if (!tutti_transfer_must_wait(transfer))
             tutti_transfer_list_wakers(transfer, wakers);

@@ -23,6 +23,7 @@ struct tutti_executor {
     bool has_counted_cpus;
     struct tutti_shortcut *shortcuts;                              /* the fast path's; null until it is first tried */
     struct tutti_operation *last_collective, *(*last_messages)[2]; /* the scheduler's queues; the second is by rank */
+    struct tutti_matcher *matcher;                                 /* null until a message has a tag, or any source */
     bool is_abandoned;
 
     /* These describe the collective in progress. */

@@ -14,9 +14,11 @@ static void show_both(const struct tutti_oob *oob, int peer, const struct tutti_
                                                                         : "");
 }
 
+/* Only the matching layer knows which messages with tags belong together. */
 static bool is_counterpart(const struct tutti_call_entry *own, int peer, const struct tutti_call_entry *peer_call) {
     if (own->signature.sequence != peer_call->signature.sequence ||
-        is_message(&own->signature) != is_message(&peer_call->signature))
+        is_message(&own->signature) != is_message(&peer_call->signature) || tutti_signature_has_tag(&own->signature) ||
+        tutti_signature_has_tag(&peer_call->signature))
         return false;
     return !is_message(&own->signature) || (own->peer == peer && own->sends != peer_call->sends);
 }

@@ -34,7 +34,7 @@ static void count_down(struct tutti_scheduler *scheduler, struct tutti_batch *ba
     TAILQ_INSERT_TAIL(&scheduler->ended, batch, node);
 }
 
-static void number_and_log(struct tutti_context *context, struct tutti_operation *operation) {
+static inline void number_and_log(struct tutti_context *context, struct tutti_operation *operation) {
     const bool is_message = operation->call.collective == TUTTI_SEND_RECV;
     bool has_peer = is_message && operation->peer != operation->backend->plans.rank;
     struct tutti_peer *peer = has_peer ? tutti_peers_get(context->peers, operation->peer) : NULL;
@@ -42,6 +42,30 @@ static void number_and_log(struct tutti_context *context, struct tutti_operation
         operation->sequence = ++peer->conns[TUTTI_SEND_RECV_CONN][operation->sends].messages;
     if ((peer || !is_message) && !operation->head_start.is_logged)
         tutti_call_log_add(&context->call_log, tutti_operation_entry(operation, operation->peer, operation->sends));
+}
+
+static inline void enqueue(struct tutti_scheduler *scheduler, struct tutti_operation *operation,
+                           struct tutti_operation **queue) {
+    operation->queue = queue;
+    if (queue && *queue)
+        (*queue)->successor = operation;
+    else
+        TAILQ_INSERT_TAIL(&scheduler->active, operation, in_scheduler);
+    if (queue)
+        *queue = operation;
+}
+
+/* Returns false if the message is a plain one after all. The back end logs those with tags. */
+__attribute__((noinline)) static bool add_unnumbered(struct tutti_scheduler *scheduler, struct tutti_batch *batch,
+                                                     struct tutti_operation *message) {
+    const bool is_tagged = message->call.op && message->sequence > 1;
+    if (message->peer == message->backend->plans.rank || (!is_tagged && message->sends))
+        return false;
+    message->is_held = !is_tagged;
+    message->batch = batch;
+    batch->unfinished++;
+    enqueue(scheduler, message, is_tagged ? NULL : &message->backend->last_held);
+    return true;
 }
 
 void tutti_scheduler_add(struct tutti_scheduler *scheduler, struct tutti_batch *batch) {
@@ -53,19 +77,16 @@ void tutti_scheduler_add(struct tutti_scheduler *scheduler, struct tutti_batch *
         if (!context->is_scheduled)
             TAILQ_INSERT_TAIL(&scheduler->contexts, context, in_scheduler);
         context->is_scheduled = true;
+        if (operation->call.collective == TUTTI_SEND_RECV && (operation->call.op || backend->last_held) &&
+            add_unnumbered(scheduler, batch, operation))
+            continue;
         number_and_log(context, operation);
         if (operation->finished || operation->skipped)
             continue;
 
         operation->batch = batch;
         batch->unfinished++;
-        operation->queue = backend->table->find_queue ? backend->table->find_queue(operation) : NULL;
-        if (operation->queue && *operation->queue)
-            (*operation->queue)->successor = operation;
-        else
-            TAILQ_INSERT_TAIL(&scheduler->active, operation, in_scheduler);
-        if (operation->queue)
-            *operation->queue = operation;
+        enqueue(scheduler, operation, backend->table->find_queue ? backend->table->find_queue(operation) : NULL);
     }
     count_down(scheduler, batch);
 }
@@ -79,6 +100,21 @@ static struct tutti_operation *retire(struct tutti_scheduler *scheduler, struct 
     struct tutti_operation *next = TAILQ_NEXT(operation, in_scheduler);
     TAILQ_REMOVE(&scheduler->active, operation, in_scheduler);
     count_down(scheduler, operation->batch);
+    return next;
+}
+
+/* Retires a held receive, and adds it again as the plain one that it has turned out to be. */
+__attribute__((noinline)) static struct tutti_operation *release(struct tutti_scheduler *scheduler,
+                                                                 struct tutti_operation *receive) {
+    receive->batch->unfinished += !receive->skipped;
+    number_and_log(receive->backend->context, receive);
+    struct tutti_operation *next = retire(scheduler, receive);
+    if (receive->skipped)
+        return next;
+    receive->is_held = receive->started = receive->finished = false;
+    receive->successor = NULL;
+    receive->transfer = (struct tutti_transfer){0};
+    enqueue(scheduler, receive, receive->backend->table->find_queue(receive));
     return next;
 }
 
@@ -158,7 +194,9 @@ static struct tutti_context *take_turn(struct tutti_scheduler *scheduler) {
         if (progress == TUTTI_FAILED)
             return operation->backend->context;
         moved |= progress == TUTTI_MOVED || operation->finished;
-        operation = operation->finished ? retire(scheduler, operation) : TAILQ_NEXT(operation, in_scheduler);
+        operation = !operation->finished ? TAILQ_NEXT(operation, in_scheduler)
+                    : operation->is_held ? release(scheduler, operation)
+                                         : retire(scheduler, operation);
     }
     return moved || TAILQ_EMPTY(&scheduler->active) ? note_progress(scheduler) : wait_for_peers(scheduler);
 }

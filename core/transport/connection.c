@@ -70,6 +70,10 @@ enum tutti_progress tutti_transfer_listen(struct tutti_transfer *transfer, bool 
     const bool is_open = conn->transport;
     const enum tutti_progress progress =
         is_open ? conn->transport->advance(conn->transport, transfer) : tutti_connection_open(conn);
+    if (progress == TUTTI_FAILED && is_open && transfer->probes && !conn->transport->problem) {
+        transfer->finished = true; /* no message has a probe's signature, and a transport keeps what does not match */
+        return TUTTI_MOVED;
+    }
     if (progress == TUTTI_FAILED && is_open) {
         tutti_peers_await_cause(conn->peer->peers, conn->peer->rank);
         *has_ended = has_died(conn->peer) || has_peer_closed(conn, false);

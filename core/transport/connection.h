@@ -52,7 +52,7 @@ static inline void tutti_transfer_list_wakers(const struct tutti_transfer *trans
 }
 
 /* Advances a receive that the peer may never send. If the peer has left without sending it, that is no failure, and
- * sets *has_ended. */
+ * sets *has_ended. One that `probes` is otherwise zeros, and finishes once any transfer has come, without taking it. */
 enum tutti_progress tutti_transfer_listen(struct tutti_transfer *transfer, bool *has_ended);
 
 #endif

@@ -35,20 +35,24 @@ struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank) {
     }
     peer->peers = peers;
     peer->rank = rank;
-    for (uint32_t i = 0; i < 2 * TUTTI_CONNS_PER_PEER; i++)
-        peer->conns[i / 2][i % 2] = (struct tutti_connection){.peer = peer, .conn_index = i / 2, .sends = i % 2};
+    for (uint32_t i = 0; i < 2 * TUTTI_CONNS_PER_PEER; i++) {
+        const uint8_t engine = (uint8_t)(i / 2 == TUTTI_TAGGED_CONN ? TUTTI_HOST_ENGINE : i / 2 / TUTTI_CONN_KINDS);
+        peer->conns[i / 2][i % 2] =
+            (struct tutti_connection){.peer = peer, .conn_index = i / 2, .sends = i % 2, .engine = engine};
+    }
     if (atomic_compare_exchange_strong(&peers->by_rank[rank], &earlier, peer))
         return peer;
     free(peer);
     return earlier;
 }
 
-static void for_each_connection(struct tutti_peers *peers, int first, int end,
+static void for_each_connection(struct tutti_peers *peers, enum tutti_engine_number engine,
                                 void (*action)(struct tutti_connection *)) {
     for (int rank = 0; rank < peers->oob->nranks; rank++) {
         struct tutti_peer *peer = peers->by_rank[rank];
-        for (int i = 2 * first; peer && i < 2 * end; i++)
-            action(&peer->conns[i / 2][i % 2]);
+        for (int i = 0; peer && i < 2 * TUTTI_CONNS_PER_PEER; i++)
+            if (peer->conns[i / 2][i % 2].engine == engine)
+                action(&peer->conns[i / 2][i % 2]);
     }
 }
 
@@ -68,10 +72,8 @@ static void close_connection(struct tutti_connection *conn) {
 }
 
 void tutti_peers_abandon(struct tutti_peers *peers, enum tutti_engine_number number) {
-    const int first = (int)number * TUTTI_CONN_KINDS;
     tutti_engine_close(peers->engines[number]);
-    for_each_connection(peers, first, (int)tutti_min((size_t)first + TUTTI_CONN_KINDS, TUTTI_CONNS_PER_PEER),
-                        close_own_transports);
+    for_each_connection(peers, number, close_own_transports);
 }
 
 static void trim_connection(struct tutti_connection *conn) {
@@ -80,7 +82,7 @@ static void trim_connection(struct tutti_connection *conn) {
 }
 
 void tutti_peers_trim(struct tutti_peers *peers) {
-    for_each_connection(peers, 0, TUTTI_CONN_KINDS, trim_connection);
+    for_each_connection(peers, TUTTI_HOST_ENGINE, trim_connection);
     tutti_fan_trim(peers->shm.fan);
     tutti_engine_trim(peers->engines[TUTTI_HOST_ENGINE]);
 }
@@ -106,7 +108,8 @@ void tutti_peers_close(struct tutti_peers *peers) {
         return;
     if (peers->connector)
         tutti_connector_stop(peers->connector);
-    for_each_connection(peers, 0, TUTTI_CONNS_PER_PEER, close_connection);
+    for (enum tutti_engine_number engine = 0; engine < TUTTI_ENGINES; engine++)
+        for_each_connection(peers, engine, close_connection);
     tutti_fan_free(peers->shm.fan);
     for (int i = 0; i < TUTTI_ENGINES; i++) {
         if (peers->engines[i])
@@ -160,6 +163,13 @@ static bool on_goodbye(void *peers, struct tutti_oob_connection *from, const voi
     return true;
 }
 
+static bool on_credit(void *peers, struct tutti_oob_connection *from, const void *bytes, size_t size) {
+    struct tutti_peer *peer = tutti_peers_get(peers, from->rank);
+    if (peer)
+        peer->credit += *(const uint64_t *)bytes;
+    return true;
+}
+
 static void on_peer_gone(void *peers, int rank, bool died) {
     tutti_peers_note_departure(peers, rank, died ? NULL : &(struct tutti_transfer_counts){0});
 }
@@ -181,6 +191,7 @@ const struct tutti_service tutti_peers_service = {
     .handlers = (const struct tutti_handler[]){{TUTTI_SETUP, false, sizeof(struct tutti_setup), tutti_setup_on_message},
                                                {TUTTI_GOODBYE, false, sizeof(struct tutti_transfer_counts), on_goodbye},
                                                {TUTTI_NOTE, false, sizeof(struct tutti_note), tutti_note_on_message},
+                                               {TUTTI_CREDIT, false, sizeof(uint64_t), on_credit},
                                                {0}},
     .advance = note_hang_ups,
     .on_peer_gone = on_peer_gone,

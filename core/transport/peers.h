@@ -14,12 +14,14 @@
 
 /* The connection index is NCCL's connIndex. Collectives and point-to-point messages have a connection each, so they
  * never queue behind each other. The GPU has the same two from TUTTI_CONN_KINDS on, which always use the network.
- * One-sided calls have the last. An index divided by TUTTI_CONN_KINDS is the number of its network engine. */
+ * One-sided calls have the next, and host messages with a tag other than 0 the last. To the network, an odd index is
+ * for messages. */
 enum tutti_conn_index {
     TUTTI_COLLECTIVE_CONN,
     TUTTI_SEND_RECV_CONN,
     TUTTI_CONN_KINDS,
     TUTTI_RMA_CONN = 2 * TUTTI_CONN_KINDS,
+    TUTTI_TAGGED_CONN,
     TUTTI_CONNS_PER_PEER
 };
 enum tutti_engine_number { TUTTI_HOST_ENGINE, TUTTI_GPU_ENGINE, TUTTI_RMA_ENGINE, TUTTI_ENGINES };
@@ -44,6 +46,7 @@ struct tutti_connection {
     uint32_t conn_index;
     bool sends;
     uint8_t via;         /* enum tutti_via */
+    uint8_t engine;      /* enum tutti_engine_number */
     uint32_t sent_ahead; /* transfers that were coalesced into an earlier one's message */
     uint32_t messages;   /* point-to-point messages that have been numbered */
     struct {
@@ -63,7 +66,7 @@ struct tutti_connection {
 };
 
 static inline bool tutti_connection_is_gpus(const struct tutti_connection *conn) {
-    return conn->conn_index / TUTTI_CONN_KINDS == TUTTI_GPU_ENGINE;
+    return conn->engine == TUTTI_GPU_ENGINE;
 }
 
 /* A departure says how a rank has left. A rank that sends no goodbye counts as dead. */
@@ -80,6 +83,7 @@ enum {
     TUTTI_GOODBYE,                          /* struct tutti_transfer_counts */
     TUTTI_NOTE,                             /* struct tutti_note */
     TUTTI_PUTS_FOLLOW,                      /* empty; the sender is about to use its TUTTI_RMA_CONN */
+    TUTTI_CREDIT,                           /* uint64_t; see tutti_peer.credit */
 };
 
 struct tutti_peer {
@@ -93,6 +97,7 @@ struct tutti_peer {
      * that dial each other at once have two control connections. */
     atomic_bool has_hung_up;
     TAILQ_ENTRY(tutti_peer) in_leaving;
+    _Atomic uint64_t credit; /* all the room that the peer has given back, in its buffer for tagged messages */
 };
 
 struct tutti_peers {

@@ -34,19 +34,25 @@ const char *tutti_signature_name(const struct tutti_signature *signature) {
 
 void tutti_signature_write_json(FILE *file, const struct tutti_signature *signature) {
     fprintf(file, "\"call\": \"%s\", \"number\": %u, \"count\": %zu, \"type\": \"%s\", \"on_gpu\": %s",
-            tutti_signature_name(signature), signature->sequence, (size_t)signature->count,
-            NAME_OF(tutti_type_names, signature->type), signature->on_gpu ? "true" : "false");
+            tutti_signature_name(signature), tutti_signature_has_tag(signature) ? 0 : signature->sequence,
+            (size_t)signature->count, NAME_OF(tutti_type_names, signature->type), signature->on_gpu ? "true" : "false");
     if (tutti_reduces(signature->collective))
         fprintf(file, ", \"op\": \"%s\"", NAME_OF(tutti_op_names, signature->op));
     if (tutti_has_root(signature->collective))
         fprintf(file, ", \"root\": %d", (int)signature->root);
+    if (tutti_signature_has_tag(signature))
+        fprintf(file, ", \"tag\": %u, \"any_source\": %s", signature->sequence - 1,
+                tutti_signature_is_any_source(signature) ? "true" : "false");
 }
 
 struct tutti_call_text tutti_signature_describe(const struct tutti_signature *signature) {
     struct tutti_call_text call = {""};
     const size_t size = sizeof call.text;
     tutti_append(call.text, size, "%s", tutti_signature_name(signature));
-    if (signature->sequence) /* a message to oneself has none */
+    if (tutti_signature_has_tag(signature))
+        tutti_append(call.text, size, "%s with tag %u",
+                     tutti_signature_is_any_source(signature) ? " from any rank" : "", signature->sequence - 1);
+    else if (signature->sequence) /* a message to oneself has none */
         tutti_append(call.text, size, " #%u", signature->sequence);
     if (signature->op >= TUTTI_SUSPEND_MARK || (tutti_is_one_sided(signature->collective) && !signature->count))
         return call;

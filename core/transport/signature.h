@@ -13,6 +13,9 @@
 
 /* These values of `op` mark the exchanges inside calls that change a communicator. */
 enum { TUTTI_SUSPEND_MARK = 10, TUTTI_RESUME_MARK, TUTTI_WINDOW_MARK, TUTTI_SPLIT_MARK };
+/* These values of a message's `op` mark one with a tag other than 0, and a receive that has yet to find its source.
+ * Such a message has no number, and its `sequence` is one more than its tag. */
+enum { TUTTI_TAGGED_MARK = 1, TUTTI_ANY_SOURCE_MARK };
 #define TUTTI_MAX_COUNT (((size_t)1 << 48) - 1)
 enum { TUTTI_HIGHEST_CHANNEL_LIMIT = 63 };
 
@@ -35,6 +38,15 @@ _Static_assert(sizeof(struct tutti_envelope) == 24, "the envelope has padding");
 
 static inline bool tutti_signatures_match(const struct tutti_signature *a, const struct tutti_signature *b) {
     return memcmp(a, b, sizeof *a) == 0;
+}
+
+static inline bool tutti_signature_has_tag(const struct tutti_signature *signature) {
+    return signature->collective == TUTTI_SEND_RECV && signature->op;
+}
+
+/* Such a receive lists a wait for each rank that could send, and any one of them would end it. */
+static inline bool tutti_signature_is_any_source(const struct tutti_signature *signature) {
+    return signature->collective == TUTTI_SEND_RECV && signature->op == TUTTI_ANY_SOURCE_MARK;
 }
 
 /* Expresses the bytes of a call that only moves data as elements of `type`, which a peer may have sent. Any other

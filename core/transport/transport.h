@@ -33,6 +33,7 @@ struct tutti_transfer {
     bool reduced;   /* a send whose receiver reduces it */
     bool idle;      /* a send whose rank has nothing else to do */
     bool uncached;  /* a receive whose data is to be written past the caches */
+    bool probes;    /* a receive that only finds out whether anything has come (tutti_transfer_listen) */
     bool finished;
 
     /* These matter only over shared memory. */

@@ -70,7 +70,7 @@ struct tutti_engine {
 };
 
 static inline struct tutti_engine *tutti_engine_of(const struct tutti_connection *conn) {
-    return conn->peer->peers->engines[conn->conn_index / TUTTI_CONN_KINDS];
+    return conn->peer->peers->engines[conn->engine];
 }
 
 static inline uint32_t tutti_common_rails(const struct tutti_connection *conn) {

@@ -61,11 +61,11 @@ static void offer(struct tutti_stream *stream, bool is_probe) {
 /* If another stream to the peer has left its devices, a new one starts with a failover rather than with a timeout. */
 void tutti_stream_open(struct tutti_stream *stream) {
     const struct tutti_connection *conn = stream->conn;
-    const uint32_t first = conn->conn_index - conn->conn_index % TUTTI_CONN_KINDS;
     if (stream->attempts)
         return;
-    for (uint32_t i = 0; i < 2 * TUTTI_CONN_KINDS && first + i / 2 < TUTTI_CONNS_PER_PEER; i++) {
-        const struct tutti_net *net = conn->peer->conns[first + i / 2][true].net;
+    for (uint32_t i = 0; i < 2 * TUTTI_CONNS_PER_PEER; i++) {
+        const struct tutti_connection *sibling = &conn->peer->conns[i / 2][true];
+        const struct tutti_net *net = sibling->engine == conn->engine ? sibling->net : NULL;
         const struct tutti_stream *other = net ? &net->streams[i % 2] : NULL;
         if (other && other->avoided && !other->has_failed) {
             stream->avoided |= other->avoided;

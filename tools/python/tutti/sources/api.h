@@ -13,7 +13,8 @@
     each(ncclScatter) each(ncclAllToAll) each(ncclAllToAllv) each(ncclSend) each(ncclRecv) each(ncclCommAbort)        \
     each(tuttiCommTestGpu) each(tuttiRequestTest) each(tuttiRequestWait) each(ncclCommSplit) each(ncclCommShrink)      \
     each(ncclCommGrow) each(ncclCommGetUniqueId) each(tuttiCommGetFailedRanks) each(tuttiCommDump)                      \
-    each(tuttiCommSetNames) each(tuttiRequestTestWithin) each(tuttiCommSetTimeout) each(tuttiCommRejectCollective)
+    each(tuttiCommSetNames) each(tuttiRequestTestWithin) each(tuttiCommSetTimeout) each(tuttiCommRejectCollective)     \
+    each(tuttiSendTagged) each(tuttiRecvTagged)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the name is being declared */
