@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define ODD_NAME "a \"name\"\n\033[2J\\ \xff"
@@ -86,6 +87,46 @@ static void watching_ends_with_the_job(void **state) {
     struct outcome outcome =
         run_with_tutti("tutti status --watch %d | (read -r line; kill -9 %d; cat)", parent, parent);
     assert_contains(outcome.out, "\nThe job has ended.\n");
+}
+
+static void init_again_on_request(struct rank *self) {
+    while (access(scratch_path("end"), F_OK) != 0)
+        usleep(1000);
+    assert_ok(ncclCommDestroy(self->comm));
+    usleep(300 * 1000);
+    assert_ok(ncclCommInitRank(&self->comm, self->nranks, share_new_id(self, 0), self->rank));
+    assert_ok(tuttiCommSetNames(self->comm, "second", NULL));
+    if (self->rank)
+        assert_comm_works(self->comm);
+}
+
+static void watching_outlasts_a_time_with_no_communicator(void **state) {
+    start_stuck_ranks(2, init_again_on_request);
+    await_status("No rank is blocked. Seen: 2 ranks *");
+    assert_succeeded(run_with_tutti("%s | (read -r line; touch end; grep -q second)", status_command_line("--watch")));
+}
+
+static void use_up_descriptors(struct rank *self) {
+    struct rlimit limit;
+    assert_comm_works(self->comm);
+    meet(self);
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    limit.rlim_cur = 256;
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    while (self->rank && dup(STDERR_FILENO) >= 0)
+        ;
+    meet(self);
+    if (!self->rank)
+        assert_comm_works(self->comm);
+}
+
+static void a_rank_with_no_free_descriptor_answers_and_goes_on(void **state) {
+    start_stuck_ranks(2, use_up_descriptors);
+    await_status("Rank 1 (*) holds up rank 0: *");
+    await_output(format_text("tutti status %d", pid_of(1)), "Rank 1 (*) holds up rank 0: *");
+    assert_succeeded(
+        run_with_tutti("%s | (read -r line; %s)", status_command_line("--watch"), status_command_line("")));
+    await_status("Rank 1 (*) holds up rank 0: *");
 }
 
 /* In a pid namespace, where the jobs of other tests are not seen. */
@@ -198,6 +239,8 @@ int main(int argc, char **argv) {
         TEST(watching_finds_the_rank_that_is_most_often_last),
         TEST(watching_finds_it_on_gpus),
         TEST(watching_ends_with_the_job),
+        TEST(watching_outlasts_a_time_with_no_communicator),
+        TEST(a_rank_with_no_free_descriptor_answers_and_goes_on),
         TEST(no_pid_is_needed_for_the_only_job),
         TEST(another_user_is_refused),
         TEST(a_process_that_cannot_be_asked_is_explained),

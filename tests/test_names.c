@@ -80,6 +80,32 @@ static void a_replacement_has_the_number_of_the_rank_that_left(void **state) {
     run_ranks(RANKS, shrink_and_grow);
 }
 
+/* Ranks 2 and 3 are split off twice, and then take in rank 1. */
+static void grow_a_subgroup(struct rank *self) {
+    ncclComm_t half, pair, grown;
+    ncclUniqueId id = {0};
+    share_pids(self);
+    setenv("RANK", format_text("%d", self->rank), 1);
+    assert_ok(ncclCommSplit(self->comm, self->rank / 2, 0, &half, NULL));
+    assert_ok(ncclCommSplit(half, 0, 0, &pair, NULL));
+    if (self->rank == 2)
+        assert_ok(ncclCommGetUniqueId(pair, &id));
+    id = share_id(self, 2, id);
+    if (self->rank)
+        assert_ok(ncclCommGrow(self->rank > 1 ? pair : NULL, 3, &id, self->rank > 1 ? -1 : 2, &grown, NULL));
+    meet(self);
+    const char *message = self->rank ? lose_last_rank(grown) : NULL;
+    if (self->rank == 3)
+        assert_contains(message, format_text("of a grown communicator of split 1 (color 0) of split 1 (color 1): %s ",
+                                             name_of(1, 1)));
+    assert_ok(ncclCommDestroy(pair));
+    assert_ok(ncclCommDestroy(half));
+}
+
+static void a_new_rank_keeps_its_launchers_number(void **state) {
+    run_ranks(RANKS, grow_a_subgroup);
+}
+
 static void shrink_without_rank_two(struct rank *self) {
     ncclComm_t shrunk;
     share_pids(self);
@@ -132,9 +158,9 @@ static void a_program_gives_its_own_names(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(ranks_keep_their_numbers_in_a_split),     TEST(a_replacement_has_the_number_of_the_rank_that_left),
-        TEST(a_shrink_names_the_rank_that_never_came), TEST(the_launchers_numbers_count_if_they_differ),
-        TEST(a_program_gives_its_own_names),
+        TEST(ranks_keep_their_numbers_in_a_split),        TEST(a_replacement_has_the_number_of_the_rank_that_left),
+        TEST(a_new_rank_keeps_its_launchers_number),      TEST(a_shrink_names_the_rank_that_never_came),
+        TEST(the_launchers_numbers_count_if_they_differ), TEST(a_program_gives_its_own_names),
     };
     return RUN_TESTS(tests, argc, argv);
 }

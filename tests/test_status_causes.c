@@ -4,6 +4,7 @@
 #include "tests/support/isolation.h"
 #include "tests/support/stuck_job.h"
 
+#include <netinet/in.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -141,6 +142,88 @@ static void a_circle_of_receives_fits_on_a_screen(void **state) {
 static void a_circle_of_queued_calls_may_yet_be_broken(void **state) {
     start_stuck_ranks(2, receive_in_a_circle, .argument = &(bool){true});
     await_status("Deadlock: *, which is queued, to receive from rank 0\n  A program * may yet make the call*");
+}
+
+static void exchange_unevenly(struct rank *self) {
+    static char large[1 << 24], small[100];
+    if (self->rank)
+        return;
+    ncclGroupStart();
+    ncclSend(large, sizeof large, ncclInt8, 1, self->comm, NULL);
+    ncclRecv(small, sizeof small, ncclInt8, 2, self->comm, NULL);
+    ncclGroupEnd();
+}
+
+static void each_peer_of_a_group_owes_its_own_message(void **state) {
+    start_stuck_ranks(3, exchange_unevenly);
+    await_status("Rank 1 (*: it has not made the receive for SendRecv #1 (16777216 bytes) *\n"
+                 "Rank 2 (*: it has not made the send for SendRecv #1 (100 bytes) *");
+}
+
+/* Rank 1 waits for rank 0, but rank 2 could still end rank 0's wait. */
+static void receive_from_any(struct rank *self) {
+    int value;
+    if (self->rank == 0)
+        tuttiRecvTagged(&value, 1, ncclInt32, TUTTI_ANY_SOURCE, 7, NULL, self->comm);
+    if (self->rank == 1)
+        receive_from(self->comm, 0);
+}
+
+static void a_receive_from_any_rank_is_stuck_only_if_all_are(void **state) {
+    start_stuck_ranks(3, receive_from_any);
+    await_status("Rank 2 (*) holds up ranks 0-1: it has not made the send for SendRecv from any rank with tag 7 *");
+    start_stuck_ranks(2, receive_from_any);
+    await_status("Deadlock: rank 0 in communicator 1 -> rank 1 in communicator 1 -> rank 0\n*");
+}
+
+/* Threads 1 and 2 make a communicator of their own, in which they are ranks 0 and 1. */
+static void number_threads_differently(struct rank *self) {
+    const ncclUniqueId id = share_new_id(self, 1);
+    ncclComm_t pair = self->comm;
+    if (self->rank)
+        assert_ok(ncclCommInitRank(&pair, 2, id, self->rank - 1));
+    if (self->rank != 1)
+        sum(pair);
+}
+
+static void a_thread_is_one_rank_in_unrelated_communicators(void **state) {
+    start_stuck_ranks(3, number_threads_differently, .threads = true);
+    await_status("Rank 1 (*) holds up ranks 0, 2: *Seen: 3 ranks *");
+}
+
+static void sleep_after_starting_an_init(struct rank *self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    const ncclUniqueId id = share_new_id(self, 0);
+    ncclComm_t other;
+    config.blocking = 0;
+    if (self->rank == 0)
+        ncclCommInitRankConfig(&other, 2, id, 0, &config);
+    else
+        sum(self->comm);
+}
+
+static void an_init_in_the_background_excuses_no_rank(void **state) {
+    start_stuck_ranks(2, sleep_after_starting_an_init);
+    await_status("Rank %s holds up rank 1: *The init of communicator 2 lacks its rank 1 of 2.\n*", place_of(0));
+}
+
+static void join_without_a_root(struct rank *self) {
+    ncclUniqueId id;
+    assert_ok(ncclGetUniqueId(&id));
+    ncclCommInitRank(&self->comm, 4, id, self->rank + 1);
+}
+
+/* The port is bound and does not listen, so it stays nobody's. */
+static void ranks_whose_root_never_comes_are_one_job(void **state) {
+    struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    const int holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    assert_int_equal(bind(holder, (struct sockaddr *)&address, sizeof address), 0);
+    assert_int_equal(getsockname(holder, (struct sockaddr *)&address, &(socklen_t){sizeof address}), 0);
+    setenv("NCCL_COMM_ID", format_text("127.0.0.1:%d", ntohs(address.sin_port)), 1);
+    start_stuck_ranks(3, join_without_a_root, .joins_by_itself = true, .makes_no_id = true);
+    await_output(format_text("tutti status %d", pid_of(2)),
+                 "The init of communicator 1 lacks its rank 0 of 4, as far as can be seen from this host.\n*");
+    close(holder);
 }
 
 static void join_without_rank_one(struct rank *self) {
@@ -333,6 +416,11 @@ int main(int argc, char **argv) {
         TEST(two_groups_in_opposite_orders),
         TEST(a_circle_of_receives_fits_on_a_screen),
         TEST(a_circle_of_queued_calls_may_yet_be_broken),
+        TEST(each_peer_of_a_group_owes_its_own_message),
+        TEST(a_receive_from_any_rank_is_stuck_only_if_all_are),
+        TEST(a_thread_is_one_rank_in_unrelated_communicators),
+        TEST(an_init_in_the_background_excuses_no_rank),
+        TEST(ranks_whose_root_never_comes_are_one_job),
         TEST(a_rank_that_never_comes_to_init),
         TEST(a_rank_that_stays_away_from_a_recovery),
         TEST(a_rank_that_stays_away_from_a_shrink),

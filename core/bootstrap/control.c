@@ -47,6 +47,15 @@ static bool dispatch(struct tutti_control *control, struct tutti_oob_connection 
     return is_ignored;
 }
 
+static struct tutti_rank_name name_sender(const struct tutti_oob *oob, const struct tutti_oob_connection *connection) {
+    struct tutti_rank_name name = {""};
+    if (tutti_oob_is_peer(oob, connection))
+        return tutti_oob_name(oob, connection->rank);
+    tutti_append(name.text, sizeof name.text, "the new communicator's rank %d (%s)", connection->rank,
+                 connection->host);
+    return name;
+}
+
 static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t type, const void *payload,
                        size_t size) {
     struct tutti_control *control = owner;
@@ -67,8 +76,8 @@ static void on_message(void *owner, struct tutti_oob_connection *from, uint32_t 
                !(control->has_peer_infos && tutti_oob_is_peer(&control->oob, from) &&
                  dispatch(control, from, type, payload, size))) {
         tutti_health_fail(control->oob.health, ncclInternalError,
-                          "rank %d sent a control message that makes no sense (type %d, %zu bytes)", from->rank,
-                          (int)type, size);
+                          "%s sent a control message that makes no sense (type %d, %zu bytes)",
+                          name_sender(&control->oob, from).text, (int)type, size);
     }
 }
 
@@ -125,10 +134,7 @@ static void on_closed(void *owner, struct tutti_oob_connection *connection, int 
         if (!has_other_connection(oob, connection))
             NOTIFY_NEWEST_FIRST(control, on_peer_gone, connection->rank, true);
     } else if (connection->greeted) {
-        struct tutti_rank_name name = tutti_oob_is_peer(oob, connection)
-                                          ? tutti_oob_name(oob, connection->rank)
-                                          : tutti_name_rank(connection->rank, connection->host, 0);
-        tutti_health_fail(oob->health, ncclRemoteError, "%s %s: %s", name.text,
+        tutti_health_fail(oob->health, ncclRemoteError, "%s %s: %s", name_sender(oob, connection).text,
                           was_closed           ? "died during init"
                           : error == ETIMEDOUT ? "went silent for TUTTI_HOST_TIMEOUT, so its host or its link is down"
                                                : "can no longer be reached",
@@ -217,7 +223,8 @@ static void *serve(void *argument) {
         tutti_health_fail(oob->health, ncclRemoteError, "gave up during init");
     /* This rank may have failed before it reached the root, whose ranks would then wait for it. */
     if (!control->join.placed && tutti_health_result(oob->health) == ncclSystemError)
-        tutti_rpc_tell_root(&control->join.rendezvous.root, oob->rank, ncclSystemError, oob->health->message);
+        tutti_rpc_tell_root(&control->join.rendezvous.root, tutti_health_rank(oob->health), ncclSystemError,
+                            oob->health->message);
     leave(control);
     return NULL;
 }

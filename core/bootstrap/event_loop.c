@@ -280,16 +280,39 @@ static void sweep(struct tutti_event_loop *loop) {
     }
 }
 
+/* The caller may be an observer, which must not fail a job that is at its limit. Returns false if nothing can go. */
+static bool free_a_descriptor(struct tutti_event_loop *loop) {
+    if (loop->spare >= 0) {
+        tutti_fd_close(loop->spare);
+        loop->spare = -1;
+        return true;
+    }
+    TUTTI_FOR_EACH (connection, &loop->connections, node) {
+        if (connection->is_observer) {
+            tutti_loop_cut(connection);
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool has_caller(const struct tutti_event_loop *loop) {
+    return poll(&(struct pollfd){.fd = loop->listener, .events = POLLIN}, 1, 0) > 0;
+}
+
 static ncclResult_t accept_some(struct tutti_event_loop *loop) {
     for (int i = 0; i < ACCEPTS_PER_POLL && loop->listener >= 0; i++) {
         int fd = tutti_tcp_accept(loop->listener);
-        if (fd < 0 && errno == EAGAIN)
+        const int error = fd < 0 ? errno : 0;
+        /* The kernel reports the lack of a descriptor before it looks for a connection. */
+        if (error == EAGAIN || ((error == EMFILE || error == ENFILE) && (!has_caller(loop) || free_a_descriptor(loop))))
             break;
         struct tutti_oob_connection *connection =
             fd < 0 ? NULL : add_connection(loop, fd, &loop->contact, TUTTI_NO_RANK);
         if (!connection)
             return TUTTI_FAIL(ncclSystemError, "cannot accept a connection at %s: %s",
-                              tutti_address_format(&loop->contact.address).text, tutti_errno_text(errno));
+                              tutti_address_format(&loop->contact.address).text,
+                              tutti_errno_text(error ? error : ENOMEM));
         receive(loop, connection);
     }
     return ncclSuccess;
@@ -371,7 +394,7 @@ ncclResult_t tutti_loop_poll(struct tutti_event_loop *loop, int64_t deadline) {
 
 ncclResult_t tutti_loop_open(struct tutti_event_loop *loop, const struct tutti_contact *contact, int rank,
                              const struct tutti_loop_handler *handler, void *owner) {
-    *loop = (struct tutti_event_loop){.handler = handler, .owner = owner, .rank = rank, .listener = -1};
+    *loop = (struct tutti_event_loop){.handler = handler, .owner = owner, .rank = rank, .listener = -1, .spare = -1};
     TAILQ_INIT(&loop->connections);
     if (contact)
         loop->contact = *contact;

@@ -57,7 +57,8 @@ struct tutti_event_loop {
     bool has_joined;    /* the addresses have worked, so a missing route is taken for a flap */
     bool out_of_memory; /* a connection was closed for it, so its other end thinks this one gone */
     int listener;
-    int doorbell;                                   /* any thread may ring it to end tutti_loop_poll */
+    int spare;    /* the owner's, or -1. If descriptors run out, the loop closes it to accept a connection. */
+    int doorbell; /* any thread may ring it to end tutti_loop_poll */
     TAILQ_HEAD(, tutti_oob_connection) connections; /* newest first */
     struct pollfd *polled;
     size_t polled_capacity;

@@ -14,7 +14,8 @@ static bool take(uint8_t *taken, int job_rank) {
     return true;
 }
 
-/* The new ranks of a grow get the lowest free numbers, so a replacement has that of the rank which it replaces. */
+/* A grow's new rank keeps its launcher's number if that is free. Otherwise it gets the lowest free one, which for a
+ * replacement is that of the rank which it replaces. */
 void tutti_job_ranks_settle(struct tutti_peer_info *infos, int nranks, struct tutti_health *health) {
     uint8_t *taken = calloc(TUTTI_MAX_RANKS / 8, 1);
     bool is_child = false, are_distinct = true;
@@ -27,14 +28,16 @@ void tutti_job_ranks_settle(struct tutti_peer_info *infos, int nranks, struct tu
     for (int rank = 0; rank < nranks; rank++)
         if (!is_child || infos[rank].has_parent)
             are_distinct &= take(taken, infos[rank].job_rank);
-    for (int rank = 0, lowest_free = 0; rank < nranks; rank++) {
-        if (!are_distinct) {
+    for (int rank = 0; rank < nranks; rank++)
+        if (!are_distinct)
             infos[rank].job_rank = rank;
-        } else if (is_child && !infos[rank].has_parent) {
-            while (!take(taken, lowest_free))
-                lowest_free++;
+        else if (is_child && !infos[rank].has_parent && !take(taken, infos[rank].job_rank))
+            infos[rank].job_rank = TUTTI_NO_RANK;
+    for (int rank = 0, lowest_free = 0; rank < nranks; rank++) {
+        while (infos[rank].job_rank == TUTTI_NO_RANK && !take(taken, lowest_free))
+            lowest_free++;
+        if (infos[rank].job_rank == TUTTI_NO_RANK)
             infos[rank].job_rank = lowest_free;
-        }
     }
     free(taken);
 }

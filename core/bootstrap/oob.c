@@ -91,6 +91,6 @@ struct tutti_rank_name tutti_oob_name(const struct tutti_oob *oob, int rank) {
     struct tutti_rank_name name = {""};
     if (oob->peer_infos)
         return tutti_peer_name(&oob->peer_infos[rank], rank);
-    tutti_append(name.text, sizeof name.text, "rank %d", rank);
+    tutti_append(name.text, sizeof name.text, "the new communicator's rank %d", rank);
     return name;
 }

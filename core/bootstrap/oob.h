@@ -44,7 +44,7 @@ static inline bool tutti_oob_is_live_peer(const struct tutti_oob *oob, const str
     return tutti_oob_is_peer(oob, connection) && tutti_oob_connection_is_live(connection);
 }
 
-/* A rank's name in messages is "rank 5 (node7, pid 4321)", or just "rank 5" before the peer infos have arrived. */
+/* A rank's name in messages is "rank 5 (node7, pid 4321)", once the peer infos have arrived. */
 struct tutti_rank_name tutti_oob_name(const struct tutti_oob *oob, int rank);
 
 #endif

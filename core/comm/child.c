@@ -15,8 +15,11 @@ ncclResult_t tutti_child_create(ncclComm_t parent, const struct tutti_options *o
     inherited.job_rank = tutti_job_rank(&parent->control.oob.peer_infos[parent->rank]);
     ncclResult_t result = tutti_comm_create(&inherited, id, parent->device, created);
     if (!result && (!*options->comm_name || strcmp(options->comm_name, parent->options.comm_name) == 0)) {
-        struct tutti_comm_name name = tutti_health_name(&parent->health);
-        snprintf(name.origin, sizeof name.origin, "%s", origin);
+        const struct tutti_comm_name parents = tutti_health_name(&parent->health);
+        struct tutti_comm_name name = parents;
+        const char *splits = strstr(parents.origin, "split"); /* which tell it from its cousins */
+        *name.origin = '\0';
+        tutti_append(name.origin, sizeof name.origin, "%s%s%s", origin, splits ? " of " : "", splits ? splits : "");
         tutti_health_set_name(&(*created)->health, &name);
     }
     return result;

@@ -10,6 +10,8 @@
 #include "core/topo/cpus.h"
 #include "core/transport/plugin/folders.h"
 
+#include <unistd.h>
+
 static void announce_version(const struct tutti_settings *settings) {
     static atomic_bool announced;
     if (settings->debug != NCCL_LOG_WARN && !atomic_exchange(&announced, true))
@@ -93,6 +95,7 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
     if (!comm)
         return TUTTI_OUT_OF_MEMORY("a communicator");
     comm->options = *options;
+    comm->options.thread = options->thread ? options->thread : gettid();
     comm->id = id;
     comm->references = 1;
     ncclResult_t result = start_network(comm);
@@ -171,8 +174,8 @@ ncclResult_t tutti_comm_join(ncclComm_t comm, const struct tutti_join_args *args
     if (result)
         tutti_health_escalate(&comm->health, result);
     if (result && has_root)
-        tutti_rpc_tell_root(&args->rendezvous_list[tutti_join_own_root(args)].root, comm->rank, result,
-                            tutti_last_error());
+        tutti_rpc_tell_root(&args->rendezvous_list[tutti_join_own_root(args)].root, tutti_health_rank(&comm->health),
+                            result, tutti_last_error());
     tutti_context_release(&comm->context);
     return result;
 }

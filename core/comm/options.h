@@ -32,6 +32,7 @@ struct tutti_options {
     int timeout;  /* -1 if not given */
     int job_rank; /* what the rank claims as its number in the job, or -1 */
     bool has_parent;
+    int thread; /* the one that made the communicator or its oldest ancestor; 0 until then */
     bool host_only, always_blocks;
     bool forgoes_graph_mixing;        /* the program has promised not to mix graphs with other calls */
     int rma_contexts, rma_signals;    /* for one-sided calls */

@@ -73,7 +73,8 @@ static ncclResult_t ask(struct poll *poll, struct tutti_key key, int first, int 
     rpc.cancelled[1] = poll->agreement->cancelled;
     rpc.take = take;
     rpc.context = poll;
-    ncclResult_t result = tutti_status_run_rpc(comm, poll->agreement->function, &rpc);
+    ncclResult_t result =
+        poll->agreement->members ? tutti_rpc_run(&rpc) : tutti_status_run_rpc(comm, poll->agreement->function, &rpc);
     if (poll->met_silence)
         comm->control.saw_silence = true;
     return result ? result : poll->result;

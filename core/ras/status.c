@@ -17,14 +17,38 @@ static struct tutti_card own_card(ncclComm_t comm, bool has_peer_infos) {
     return card;
 }
 
+/* Ids repeat under NCCL_COMM_ID, but each listener has its own secret. */
+static uint64_t identify(ncclComm_t comm, bool has_joined) {
+    const struct tutti_contact *first =
+        has_joined ? &comm->control.oob.peer_infos[0].contact : &comm->control.join.check_in.first_root;
+    return tutti_hash(first->secret.words[0], &first->address.port, sizeof first->address.port);
+}
+
 /* The peers are those 1, 2, 4... ranks ahead, so that some are on other hosts. The thread blocks SIGXFSZ. */
-static void write_file(ncclComm_t comm, const struct tutti_status *status) {
-    struct tutti_status_file file = {
-        TUTTI_WIRE_VERSION, tutti_link_local_interface, {own_card(comm, status->has_filed_peers)}};
-    for (int i = 0; status->has_filed_peers && 1 << i < comm->nranks; i++)
+static void write_file(ncclComm_t comm, bool has_joined) {
+    struct tutti_status_file file = {TUTTI_WIRE_VERSION,
+                                     tutti_link_local_interface,
+                                     has_joined ? 0 : identify(comm, false),
+                                     {own_card(comm, has_joined)}};
+    for (int i = 0; has_joined && 1 << i < comm->nranks; i++)
         file.cards[i + 1] = tutti_card_of(&comm->control.oob.peer_infos[(comm->rank + (1 << i)) % comm->nranks]);
-    if (status->file < 0 || pwrite(status->file, &file, sizeof file, 0) != sizeof file)
+    if (pwrite(comm->control.oob.loop.spare, &file, sizeof file, 0) != sizeof file)
         tutti_log(NCCL_LOG_INFO, "`tutti status` cannot find rank %d: %s", comm->rank, tutti_errno_text(errno));
+}
+
+/* The file is the event loop's spare descriptor. Once that has been used, there is a new one only after an observer. */
+static void keep_file(ncclComm_t comm, struct tutti_status *status) {
+    struct tutti_event_loop *loop = &comm->control.oob.loop;
+    const bool makes_file = loop->spare < 0 && status->wants_file;
+    if (makes_file) {
+        tutti_fd_reserve_standard();
+        loop->spare = tutti_fd_adopt(memfd_create(TUTTI_STATUS_FILE, MFD_CLOEXEC));
+        status->wants_file = loop->spare < 0 && (errno == EMFILE || errno == ENFILE);
+    }
+    if (loop->spare >= 0 && (makes_file || status->has_filed_peers != comm->control.joined)) {
+        status->has_filed_peers = comm->control.joined;
+        write_file(comm, status->has_filed_peers);
+    }
 }
 
 static void note_activity(struct tutti_status *status) {
@@ -43,9 +67,7 @@ static void enlist(ncclComm_t comm, struct tutti_status *status) {
     status->active_since = tutti_now();
     TAILQ_INSERT_TAIL(&listed, status, node);
     tutti_unlock(TUTTI_LOCK_STATUS);
-    tutti_fd_reserve_standard();
-    status->file = tutti_fd_adopt(memfd_create(TUTTI_STATUS_FILE, MFD_CLOEXEC));
-    write_file(comm, status);
+    status->wants_file = true;
 }
 
 /* Calls read no clock. The watchdog wakes the thread each second, which dates them closely enough. */
@@ -54,10 +76,7 @@ static int64_t advance(void *owner) {
     struct tutti_status *status = &tutti_ras_of(comm)->status;
     if (!status->comm)
         enlist(comm, status);
-    if (comm->control.has_peer_infos && !status->has_filed_peers) {
-        status->has_filed_peers = true;
-        write_file(comm, status);
-    }
+    keep_file(comm, status);
     tutti_lock(TUTTI_LOCK_STATUS);
     note_activity(status);
     tutti_unlock(TUTTI_LOCK_STATUS);
@@ -65,20 +84,15 @@ static int64_t advance(void *owner) {
 }
 
 static void delist(void *owner, enum tutti_leave how) {
-    struct tutti_status *status = &tutti_ras_of(owner)->status;
+    ncclComm_t comm = owner;
+    struct tutti_status *status = &tutti_ras_of(comm)->status;
     if (!status->comm)
         return;
     tutti_lock(TUTTI_LOCK_STATUS);
     TAILQ_REMOVE(&listed, status, node);
     tutti_unlock(TUTTI_LOCK_STATUS);
-    tutti_fd_close(status->file);
-}
-
-/* Ids repeat under NCCL_COMM_ID, but each listener has its own secret. */
-static uint64_t identify(ncclComm_t comm, bool has_peer_infos) {
-    const struct tutti_contact *first =
-        has_peer_infos ? &comm->control.oob.peer_infos[0].contact : &comm->control.join.check_in.first_root;
-    return tutti_hash(first->secret.words[0], &first->address.port, sizeof first->address.port);
+    tutti_fd_close(comm->control.oob.loop.spare);
+    comm->control.oob.loop.spare = -1;
 }
 
 /* A rank cannot finish a call without a root before all ranks have begun it. */
@@ -107,7 +121,7 @@ static void describe(struct tutti_status *status, struct tutti_comm_status *out)
     note_activity(status);
     tutti_call_log_read(&comm->context.call_log, &log);
     const int64_t now = tutti_now();
-    out->comm = identify(comm, has_peer_infos);
+    out->comm = identify(comm, has_joined);
     out->own = own_card(comm, has_peer_infos);
     if (!has_peer_infos)
         out->root = tutti_card_of(&(struct tutti_peer_info){.contact = control->join.rendezvous.root});
@@ -117,7 +131,9 @@ static void describe(struct tutti_status *status, struct tutti_comm_status *out)
     out->sequence = comm->sequence;
     out->has_joined = has_joined;
     out->is_in_call = comm->context.busy;
-    out->has_queued_calls = comm->queue.pending > 0;
+    out->has_queued_calls = comm->queue.pending > 0 || !comm->options.blocking;
+    out->thread = comm->options.thread;
+    out->device = comm->device;
     out->active_since = now - status->active_since;
     if (log.first < log.end)
         out->last_call = *tutti_call_log_at(&log, log.end - 1);
@@ -133,7 +149,9 @@ static void describe(struct tutti_status *status, struct tutti_comm_status *out)
 }
 
 static bool show_status(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {
+    ncclComm_t comm = owner;
     int count = 0;
+    tutti_ras_of(comm)->status.wants_file = comm->control.oob.loop.spare < 0;
     tutti_lock(TUTTI_LOCK_STATUS);
     TUTTI_FOR_EACH (status, &listed, node)
         count++;
@@ -145,7 +163,7 @@ static bool show_status(void *owner, struct tutti_oob_connection *from, const vo
     tutti_unlock(TUTTI_LOCK_STATUS);
     if (!reply)
         return false;
-    reply->main_thread = (unsigned char)tutti_process_stat("self").state;
+    reply->main_thread = (unsigned char)tutti_process_stat(0).state;
     tutti_loop_send(from, TUTTI_STATUS, reply, size);
     free(reply);
     return true;
@@ -156,7 +174,7 @@ static bool show_cards(void *owner, struct tutti_oob_connection *from, const voi
     ncclComm_t found = NULL;
     tutti_lock(TUTTI_LOCK_STATUS);
     TUTTI_FOR_EACH (status, &listed, node)
-        if (status->comm->control.has_peer_infos && identify(status->comm, true) == wanted)
+        if (status->comm->control.has_peer_infos && identify(status->comm, status->comm->control.joined) == wanted)
             found = status->comm;
     struct tutti_cards *cards =
         tutti_cards_make(wanted, found ? found->control.oob.peer_infos : NULL, 0, found ? found->nranks : 0);

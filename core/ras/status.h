@@ -17,6 +17,7 @@ enum { TUTTI_CARDS_ON_FILE = 24 };
 /* The first member must stay in every version. */
 struct tutti_status_file {
     uint32_t wire_version, link_local_interface;
+    uint64_t init;                                /* the communicator, until the rank has joined it; then 0 */
     struct tutti_card cards[TUTTI_CARDS_ON_FILE]; /* its own first; the unused ones are zeros */
 };
 
@@ -29,13 +30,15 @@ struct tutti_rpc_wait {
 
 /* A reply has this for each communicator. Each `since` in it says how long ago that was. */
 struct tutti_comm_status {
-    uint64_t comm; /* the same on all its ranks. It is made from a secret, and must not be shown. */
+    uint64_t comm; /* the same on all ranks in its init, and on all that have joined. It must not be shown. */
     struct tutti_card own;
     struct tutti_card root; /* only its address and key, and only until the peer infos have arrived */
     struct tutti_comm_name name;
     int32_t rank, nranks;
-    uint32_t sequence; /* of the last collective that it has called */
-    uint8_t has_joined, has_failed, is_in_call, has_queued_calls;
+    int32_t thread, device; /* as in the communicator */
+    uint32_t sequence;      /* of the last collective that it has called */
+    uint8_t has_joined, has_failed, is_in_call;
+    uint8_t has_queued_calls;           /* or is non-blocking, so that the program need not be waiting when a call is */
     int64_t active_since;               /* its last call, to within a second, or else the start of its init */
     struct tutti_call_entry last_call;  /* numbered 0 if there is none */
     struct tutti_signature made_by_all; /* the last call that it knows all ranks to have made, or numbered 0 */
@@ -54,9 +57,8 @@ struct tutti_process_status {
 /* Other control threads read this, under TUTTI_LOCK_STATUS. */
 struct tutti_status {
     TAILQ_ENTRY(tutti_status) node;
-    ncclComm_t comm; /* null until it is listed */
-    int file;
-    bool has_filed_peers;
+    ncclComm_t comm;                  /* null until it is listed */
+    bool wants_file, has_filed_peers; /* these two belong to its own thread */
     uint64_t calls_seen;
     int64_t active_since;
     struct tutti_rpc_wait rpc_wait;
@@ -64,7 +66,7 @@ struct tutti_status {
 
 extern const struct tutti_service tutti_status_service;
 
-/* Runs an RPC that waits for other ranks to make a call, and shows observers that wait. */
+/* Runs an RPC that waits for its whole range of ranks to make a call, and shows observers that wait. */
 ncclResult_t tutti_status_run_rpc(ncclComm_t comm, const char *function, const struct tutti_rpc *rpc);
 
 #endif

@@ -15,6 +15,13 @@ void tutti_health_set_rank(struct tutti_health *health, int job_rank) {
     pthread_mutex_unlock(&health->lock);
 }
 
+int tutti_health_rank(struct tutti_health *health) {
+    pthread_mutex_lock(&health->lock);
+    const int job_rank = health->job_rank;
+    pthread_mutex_unlock(&health->lock);
+    return job_rank;
+}
+
 void tutti_health_set_name(struct tutti_health *health, const struct tutti_comm_name *name) {
     pthread_mutex_lock(&health->lock);
     health->name = *name;
@@ -46,10 +53,9 @@ struct tutti_speaker tutti_health_speaker(struct tutti_health *health) {
     struct tutti_speaker speaker = {""};
     char host[48];
     tutti_host_name(host, sizeof host);
-    pthread_mutex_lock(&health->lock);
-    const int rank = health->job_rank;
-    const struct tutti_title title = tutti_comm_title(&health->name);
-    pthread_mutex_unlock(&health->lock);
+    const int rank = tutti_health_rank(health);
+    const struct tutti_comm_name name = tutti_health_name(health);
+    const struct tutti_title title = tutti_comm_title(&name);
     tutti_append(speaker.text, sizeof speaker.text, "%s%s%s",
                  rank < 0 ? "a new rank" : tutti_name_rank(rank, host, getpid()).text, *title.text ? " of " : "",
                  title.text);

@@ -11,7 +11,7 @@
 
 /* What messages call a communicator. Either part may be empty. */
 struct tutti_comm_name {
-    char origin[40]; /* of a child with no name of its own: "split 2 (color 1)" */
+    char origin[96]; /* of a child with no name of its own: "split 2 (color 1)" */
     char given[64];  /* by the program, to it or to an ancestor */
 };
 
@@ -20,7 +20,7 @@ struct tutti_rank_name {
 };
 
 struct tutti_title {
-    char text[120];
+    char text[176];
 };
 
 struct tutti_speaker {
@@ -41,6 +41,7 @@ struct tutti_health {
 
 void tutti_health_init(struct tutti_health *health);
 void tutti_health_set_rank(struct tutti_health *health, int job_rank);
+int tutti_health_rank(struct tutti_health *health);
 void tutti_health_set_name(struct tutti_health *health, const struct tutti_comm_name *name);
 struct tutti_comm_name tutti_health_name(struct tutti_health *health);
 /* Gives "rank 3 (node7, pid 4321) of 'data'", with which this rank's messages start. */

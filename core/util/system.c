@@ -48,9 +48,9 @@ bool tutti_read_line(char *line, size_t size, const char *path_format, ...) {
 }
 
 /* The file reads "PID (NAME) STATE PARENT ...", where NAME may hold anything. */
-struct tutti_process_stat tutti_process_stat(const char *process) {
+struct tutti_process_stat tutti_process_stat(int pid) {
     char path[64], text[256] = "";
-    snprintf(path, sizeof path, "/proc/%s/stat", process);
+    snprintf(path, sizeof path, pid ? "/proc/%d/stat" : "/proc/self/stat", pid);
     FILE *file = fopen(path, "re");
     const char *name_end = file ? memrchr(text, ')', fread(text, 1, sizeof text - 4, file)) : NULL;
     if (file)

@@ -17,12 +17,12 @@ void tutti_host_name(char *name, size_t size);
 /* Reads the first line of a small file, such as one in /proc or /sys. Returns false if there is none. */
 __attribute__((format(printf, 3, 4))) bool tutti_read_line(char *line, size_t size, const char *path_format, ...);
 
-/* Both members are 0 if the process is gone. `process` is a pid, or "self". */
+/* Both members are 0 if the process is gone. A pid of 0 means this one. */
 struct tutti_process_stat {
     char state; /* of its main thread */
     int parent;
 };
-struct tutti_process_stat tutti_process_stat(const char *process);
+struct tutti_process_stat tutti_process_stat(int pid);
 
 /* Starts a thread with all signals blocked, since signals belong to the program. */
 ncclResult_t tutti_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

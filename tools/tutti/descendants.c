@@ -21,9 +21,7 @@ static bool proc_is_ours(void) {
 
 int count_generations(pid_t ancestor, pid_t pid) {
     for (int generation = 1; pid > 0 && generation <= MAX_GENERATIONS; generation++) {
-        char name[16];
-        snprintf(name, sizeof name, "%d", pid);
-        pid = tutti_process_stat(name).parent;
+        pid = tutti_process_stat(pid).parent;
         if (pid == ancestor)
             return generation;
     }

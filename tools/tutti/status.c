@@ -61,7 +61,7 @@ static void pause_after(int64_t sample_time) {
 
 static int watch(struct survey *survey, const struct request *request) {
     int64_t next_report = tutti_real_time() + REPORT_INTERVAL;
-    for (int samples = 1; survey->ranks_count && !ferror(stdout); samples++) {
+    for (int samples = 1; (survey->ranks_count || find_processes_again(survey)) && !ferror(stdout); samples++) {
         const int64_t start = tutti_real_time();
         if (!survey_ask(survey, PATIENCE))
             return EXIT_FAILURE;

@@ -15,6 +15,13 @@ bool has_yet_to_call(const struct member *member, const struct blocked_call *cal
     return is_collective(call) && member->status && is_before(member->status->sequence, call->entry.signature.sequence);
 }
 
+struct tutti_call_entry find_wait_for(const struct blocked_call *call, const struct member *member) {
+    TUTTI_FOR_EACH_WAIT (wait, call->member->status)
+        if (tutti_has_peer(wait->signature.collective) && wait->peer == member - member->comm->members)
+            return *wait;
+    return call->entry;
+}
+
 /* `shared` lists the communicator's calls that several ranks may be in. */
 static struct blocked_call *enter_call(struct diagnosis *diagnosis, struct list *shared, const struct member *member,
                                        struct blocked_call model, int64_t waited) {
@@ -34,8 +41,9 @@ static struct blocked_call *enter_call(struct diagnosis *diagnosis, struct list 
         call = &APPEND(diagnosis->calls);
         *call = model;
         call->comm = member->comm;
+        call->member = member;
     }
-    call->is_queued |= model.is_queued;
+    call->is_queued |= model.is_queued || member->status->has_queued_calls;
     call->longest_wait = tutti_later(call->longest_wait, waited);
     list_append(&call->waiters, member->rank->index);
     return call;
@@ -59,8 +67,7 @@ static void add_waits(struct diagnosis *diagnosis, struct list *shared, const st
     size_t messages = SIZE_MAX;
     for (const struct tutti_call_entry *wait = waits->entries; wait < waits->entries + tutti_waits_listed(waits);
          wait++) {
-        const struct blocked_call model = {.entry = *wait,
-                                           .is_queued = waiter == TUTTI_DEVICE || member->status->has_queued_calls};
+        const struct blocked_call model = {.entry = *wait, .is_queued = waiter == TUTTI_DEVICE};
         if (is_collective(&model)) {
             list_append(&enter_call(diagnosis, shared, member, model, waits->since)->awaited, (size_t)wait->peer);
             continue;
@@ -69,7 +76,12 @@ static void add_waits(struct diagnosis *diagnosis, struct list *shared, const st
             messages = (size_t)(enter_call(diagnosis, NULL, member, model, waits->since) - diagnosis->calls);
         struct blocked_call *call = &diagnosis->calls[messages];
         call->has_both_directions |= wait->sends != call->entry.sends;
-        if (!is_matched(member, wait))
+        if (tutti_signature_is_any_source(&wait->signature) && !call->is_any_source) {
+            call->is_any_source = true;
+            FOR_EACH_MEMBER (sender, member->comm) /* not all of them are listed */
+                if (sender->status || (sender->process && presence_of(sender->process) != GONE))
+                    list_append(&call->awaited, (size_t)(sender - member->comm->members));
+        } else if (!is_matched(member, wait))
             list_append(&call->awaited, (size_t)wait->peer);
     }
 }
@@ -92,7 +104,13 @@ static void add_member(struct diagnosis *diagnosis, struct list *shared, const s
         add_waits(diagnosis, shared, member, (enum tutti_waiter)waiter);
 }
 
-/* A peer that has made the call, and is not blocked in it, may just have come. It counts only if no rank is missing. */
+/* Returns true if a member that the call waits for may have done its part a moment ago. */
+static bool may_have_arrived(const struct member *member, const struct blocked_call *call) {
+    return call->function == init ? member->process->status != NULL
+                                  : is_collective(call) && member->status && !has_yet_to_call(member, call);
+}
+
+/* Ranks that may have arrived count only if no other is missing. */
 static void settle(struct blocked_call *call) {
     const bool needs_all =
         call->function == init || (is_collective(call) && tutti_needs_all_ranks(&call->entry.signature));
@@ -110,9 +128,7 @@ static void settle(struct blocked_call *call) {
     FOR_EACH_ITEM (rank, &peers) {
         const struct member *member = &call->comm->members[rank];
         if (member->process && !list_has(&call->waiters, member->rank->index))
-            list_append(is_collective(call) && member->status && !has_yet_to_call(member, call) ? &arrived
-                                                                                                : &call->awaited,
-                        member->rank->index);
+            list_append(may_have_arrived(member, call) ? &arrived : &call->awaited, member->rank->index);
     }
     if (!call->awaited.items_count)
         list_extend(&call->awaited, &arrived);

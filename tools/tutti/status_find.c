@@ -40,6 +40,7 @@ static bool read_file(struct search *search, int descriptors, const char *name, 
     }
     struct process *process = survey_add_card(search->survey, file.cards, is_local);
     process->local_pid = is_local ? pid : 0;
+    process->init = file.init;
     if (!is_wanted)
         return true;
     search->found++;
@@ -90,6 +91,29 @@ static void explain_absence(const struct search *search, pid_t pid, int error) {
         complain("process %d and its descendants have no communicator", pid);
 }
 
+/* Until a root has answered, nothing else links the ranks of an init. */
+static void want_fellow_joiners(const struct survey *survey) {
+    for (size_t i = 0; i < survey->processes_count; i++) {
+        const struct process *wanted = survey->processes[i];
+        for (size_t j = 0; wanted->is_wanted && wanted->init && j < survey->processes_count; j++)
+            survey->processes[j]->is_wanted |= survey->processes[j]->init == wanted->init;
+    }
+}
+
+bool find_processes_again(struct survey *survey) {
+    struct search search = {survey, .own_network = find_network(AT_FDCWD, "/proc/self/ns/net")};
+    bool is_any_alive = false;
+    for (size_t i = 0; i < survey->processes_count; i++) {
+        const pid_t pid = survey->processes[i]->is_wanted ? survey->processes[i]->local_pid : 0;
+        const char state = tutti_process_stat(pid).state;
+        if (!pid || !state || state == 'Z')
+            continue;
+        is_any_alive = true;
+        search_process(&search, pid, true);
+    }
+    return is_any_alive;
+}
+
 bool find_processes(struct survey *survey, pid_t pid) {
     struct search search = {survey, .own_network = find_network(AT_FDCWD, "/proc/self/ns/net")};
     const int error = pid ? search_process(&search, pid, true) : 0;
@@ -107,6 +131,7 @@ bool find_processes(struct survey *survey, pid_t pid) {
             search_process(&search, other, !pid || count_generations(pid, other));
     }
     closedir(proc);
+    want_fellow_joiners(survey);
     if (!search.found)
         explain_absence(&search, pid, error);
     return search.found;

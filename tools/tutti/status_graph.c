@@ -16,8 +16,10 @@ static struct graph make_graph(struct diagnosis *diagnosis) {
     struct graph graph = {diagnosis, rank_count, size, allocate(size, sizeof(struct list)),
                           allocate(size, sizeof(struct list))};
     for (size_t call = 0; call < diagnosis->calls_count; call++) {
+        /* A non-blocking init or recovery is meant to go on beside the program's other calls. */
         FOR_EACH_ITEM (rank, &diagnosis->calls[call].waiters)
-            add_edge(&graph, rank, rank_count + call);
+            if (!diagnosis->calls[call].function || !diagnosis->calls[call].is_queued)
+                add_edge(&graph, rank, rank_count + call);
         FOR_EACH_ITEM (rank, &diagnosis->calls[call].awaited)
             add_edge(&graph, rank_count + call, rank);
     }
@@ -70,10 +72,18 @@ static struct tutti_signature last_call_of(const struct member *member) {
     return member && member->status ? member->status->last_call.signature : (struct tutti_signature){0};
 }
 
+static bool owe_the_same(const struct culprits *one, const struct culprits *other) {
+    const struct tutti_call_entry waits[] = {find_wait_for(one->call, one->member),
+                                             find_wait_for(other->call, other->member)};
+    return !tutti_has_peer(one->call->entry.signature.collective) ||
+           (waits[0].sends == waits[1].sends && tutti_signatures_match(&waits[0].signature, &waits[1].signature));
+}
+
 static bool are_alike(const struct culprits *one, const struct culprits *other) {
     const struct tutti_signature calls[] = {last_call_of(one->member), last_call_of(other->member)};
     return one->presence == other->presence &&
-           (one->presence != PRESENT || (one->call == other->call && tutti_signatures_match(calls, calls + 1)));
+           (one->presence != PRESENT ||
+            (one->call == other->call && owe_the_same(one, other) && tutti_signatures_match(calls, calls + 1)));
 }
 
 static void add_culprit(const struct graph *graph, const struct rank *rank) {
@@ -106,13 +116,22 @@ static void find_culprits(const struct graph *graph) {
     for (size_t rank = 0; rank < graph->rank_count; rank++)
         if (!graph->out[rank].items_count)
             add_culprit(graph, diagnosis->survey->ranks[rank]);
-    for (size_t i = 0; i < diagnosis->culprits_count; i++)
-        diagnosis->culprits[i].held_up = only_ranks(graph, find_dependents(graph, &diagnosis->culprits[i].ranks));
+    for (size_t i = 0; i < diagnosis->culprits_count; i++) {
+        struct culprits *culprits = &diagnosis->culprits[i];
+        culprits->held_up = only_ranks(graph, find_dependents(graph, &culprits->ranks));
+        if (culprits->call)
+            list_extend(&culprits->held_up, &culprits->call->waiters);
+        list_sort(&culprits->held_up);
+    }
     if (diagnosis->culprits_count)
         qsort(diagnosis->culprits, diagnosis->culprits_count, sizeof *diagnosis->culprits, compare_culprits);
 }
 
 /* ---- Deadlocks ---- */
+
+static bool is_binding(const struct blocked_call *call) {
+    return !call->is_queued && !call->is_any_source;
+}
 
 /* Marks the vertices from which a path leads round a cycle of calls that block their programs. */
 static void mark_certain(const struct graph *graph, bool *is_stuck) {
@@ -121,7 +140,7 @@ static void mark_certain(const struct graph *graph, bool *is_stuck) {
     for (size_t vertex = 0; vertex < graph->size; vertex++) {
         ways_on[vertex] = graph->out[vertex].items_count;
         is_stuck[vertex] = ways_on[vertex] && (vertex < graph->rank_count ||
-                                               !graph->diagnosis->calls[vertex - graph->rank_count].is_queued);
+                                               is_binding(&graph->diagnosis->calls[vertex - graph->rank_count]));
         if (!is_stuck[vertex])
             list_append(&freed, vertex);
     }

@@ -15,6 +15,8 @@ struct blocked_call {
     struct tutti_call_entry entry; /* of any other call */
     bool is_queued;                /* in a host queue or on a GPU, so the program may be doing something else */
     bool has_both_directions;
+    bool is_any_source;          /* any one of the ranks that it waits for would end it */
+    const struct member *member; /* of the first waiter */
     int64_t longest_wait;
     struct list waiters, awaited;
     struct list absent; /* from an init, by their numbers in the communicator */
@@ -55,6 +57,8 @@ void diagnosis_free(struct diagnosis *diagnosis);
 /* ---- status_calls.c ---- */
 
 void list_blocked_calls(struct diagnosis *diagnosis, const struct comm *comm);
+/* Returns the wait of a call's first waiter that concerns a rank, since its messages differ. */
+struct tutti_call_entry find_wait_for(const struct blocked_call *call, const struct member *member);
 /* Returns true if the member has answered, and has yet to make that collective call. */
 bool has_yet_to_call(const struct member *member, const struct blocked_call *call);
 

@@ -25,21 +25,42 @@ static void find_threads(const struct comm *comm) {
         processes[i] = comm->members[i].process;
     qsort(processes, (size_t)comm->nranks, sizeof(struct process *), compare_processes);
     for (int i = 1; i < comm->nranks; i++)
-        if (processes[i] && processes[i] == processes[i - 1])
-            processes[i]->has_threads = true;
+        if (processes[i] && processes[i] == processes[i - 1] && !processes[i]->thread_key)
+            processes[i]->thread_key = BY_THREAD;
     free(processes);
 }
 
+static int read_key(const struct tutti_comm_status *status, enum thread_key key) {
+    return key == BY_THREAD ? status->thread : key == BY_DEVICE ? status->device : status->own.job_rank;
+}
+
+static bool has_equal_keys(const struct tutti_process_status *status, enum thread_key key) {
+    for (const struct tutti_comm_status *one = status->comms; one < status->comms + status->comm_count; one++)
+        for (const struct tutti_comm_status *other = status->comms; other < one; other++)
+            if (one->comm == other->comm && read_key(one, key) == read_key(other, key))
+                return true;
+    return false;
+}
+
+/* Job ranks come last, since communicators that are not related may number a process's threads differently. */
+static void choose_thread_key(struct process *process) {
+    while (process->status && process->thread_key && process->thread_key < BY_JOB_RANK &&
+           has_equal_keys(process->status, process->thread_key))
+        process->thread_key++;
+}
+
 /* Adds the rank to the survey's list if it is not there, and numbers it if no larger communicator has. */
-static struct rank *find_rank(struct survey *survey, struct process *process, int job_rank, int comm_size) {
-    const int thread = process->has_threads ? job_rank : -1;
+static struct rank *find_rank(struct survey *survey, struct process *process, const struct tutti_comm_status *status,
+                              int job_rank, int comm_size) {
+    const enum thread_key key = status || !process->thread_key ? process->thread_key : BY_JOB_RANK;
+    const int thread = !key ? 0 : status ? read_key(status, key) : job_rank;
     struct rank *rank = NULL;
     for (size_t i = 0; i < process->ranks_count; i++)
-        if (process->ranks[i]->thread == thread)
+        if (process->ranks[i]->thread_key == key && process->ranks[i]->thread == thread)
             rank = process->ranks[i];
     if (!rank) {
         rank = APPEND(process->ranks) = allocate(1, sizeof *rank);
-        *rank = (struct rank){process, .thread = thread};
+        *rank = (struct rank){process, key, .thread = thread};
     }
     if (!rank->comm_size)
         APPEND(survey->ranks) = rank;
@@ -58,11 +79,11 @@ static void add_ranks(struct survey *survey, struct comm *comm) {
     FOR_EACH_MEMBER (member, comm) {
         if (!member->process)
             continue;
-        const int job_rank = has_joined || (member->process->has_threads && member->job_rank >= 0)
+        const int job_rank = has_joined || (member->process->thread_key && member->job_rank >= 0)
                                  ? member->job_rank
                                  : (int)(member - comm->members);
         struct rank *rank = member->rank =
-            find_rank(survey, member->process, job_rank, has_joined ? comm->nranks + 1 : 1);
+            find_rank(survey, member->process, member->status, job_rank, has_joined ? comm->nranks + 1 : 1);
         APPEND(rank->members) = member;
     }
 }
@@ -108,6 +129,8 @@ void list_ranks(struct survey *survey) {
             find_threads(survey->comms[i]);
         }
     }
+    for (size_t i = 0; i < survey->processes_count; i++)
+        choose_thread_key(survey->processes[i]);
     for (size_t i = 0; i < survey->comms_count; i++)
         if (survey->comms[i]->ordinal)
             add_ranks(survey, survey->comms[i]);
@@ -115,7 +138,7 @@ void list_ranks(struct survey *survey) {
     for (size_t i = 0; i < survey->processes_count; i++) {
         struct process *process = survey->processes[i];
         if (process->is_wanted && process->connection && !process->status && !is_listed(process))
-            find_rank(survey, process, process->card.job_rank, 1);
+            find_rank(survey, process, NULL, process->card.job_rank, 1);
     }
     if (survey->ranks_count)
         qsort(survey->ranks, survey->ranks_count, sizeof(struct rank *), compare_ranks);

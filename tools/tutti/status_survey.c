@@ -134,13 +134,15 @@ static void take_comm(struct survey *survey, size_t index, const struct tutti_co
         comm = APPEND(survey->comms) = allocate(1, sizeof *comm);
         *comm = (struct comm){status->comm, status->nranks,
                               .members = allocate((size_t)status->nranks, sizeof *comm->members)};
-        comm->lacks_root = status->root.address.family;
+        comm->informant = process;
+        comm->lacks_root = !status->has_joined;
         FOR_EACH_MEMBER (member, comm)
             member->comm = comm;
         enter(&survey->comm_tree, comm);
     }
     if (status->rank >= comm->nranks)
         return;
+    unite_jobs(comm->informant, process);
     add_member(survey, process, &comm->members[status->rank], &status->own);
     if (status->root.address.family) {
         ask_root(survey, process, index, comm, &status->root);
@@ -175,7 +177,7 @@ static bool take_cards(struct survey *survey, struct process *informant, const s
     if (!comm || cards->first_rank < 0 || cards->count > comm->nranks - cards->first_rank ||
         size - sizeof *cards != (size_t)cards->count * sizeof *cards->list)
         return false;
-    comm->has_cards = cards->count > 0;
+    comm->has_cards = cards->count == comm->nranks && !comm->asked_roots.items_count;
     comm->lacks_root &= cards->count != comm->nranks;
     for (int i = 0; i < cards->count; i++)
         add_member(survey, informant, &comm->members[cards->first_rank + i], &cards->list[i]);
@@ -228,12 +230,6 @@ static bool ask_the_rest(struct survey *survey) {
     return waits;
 }
 
-static bool is_stopped(pid_t pid) {
-    char name[16];
-    snprintf(name, sizeof name, "%d", pid);
-    return tutti_process_stat(name).state == 'T';
-}
-
 bool survey_ask(struct survey *survey, int64_t patience) {
     const int64_t start = tutti_real_time(), glance = 20 * TUTTI_MILLISECOND;
     bool has_glanced = false;
@@ -252,7 +248,7 @@ bool survey_ask(struct survey *survey, int64_t patience) {
         has_glanced = true;
         for (size_t i = 0; i < survey->processes_count; i++)
             if (survey->processes[i]->local_pid && !survey->processes[i]->status)
-                survey->processes[i]->is_stopped = is_stopped(survey->processes[i]->local_pid);
+                survey->processes[i]->is_stopped = tutti_process_stat(survey->processes[i]->local_pid).state == 'T';
     } while (!survey->error && ask_the_rest(survey) && tutti_real_time() < start + patience);
     for (size_t i = 0; i < survey->processes_count; i++)
         survey->processes[i]->is_overdue = survey->processes[i]->questions > 0;

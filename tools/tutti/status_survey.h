@@ -6,13 +6,17 @@
 #include "core/ras/status.h"
 #include "tools/tutti/status_list.h"
 
+/* What tells the ranks of one process apart. Each is tried if the one before is the same for two of a communicator. */
+enum thread_key { HAS_ONE_RANK, BY_THREAD, BY_DEVICE, BY_JOB_RANK };
+
 /* A process that the survey has heard of. The survey owns it. */
 struct process {
     struct tutti_card card;
-    bool is_wanted;   /* it belongs to the job that the user has asked about */
-    pid_t local_pid;  /* if /proc shows it in this network namespace; or 0 */
-    bool is_stopped;  /* as /proc says */
-    bool has_threads; /* several of its threads are ranks of one communicator */
+    bool is_wanted;  /* it belongs to the job that the user has asked about */
+    pid_t local_pid; /* if /proc shows it in this network namespace; or 0 */
+    bool is_stopped; /* as /proc says */
+    enum thread_key thread_key;
+    uint64_t init; /* the communicator that its file says it is joining, or 0 */
     bool was_refused, is_overdue;
     struct process *same_job; /* a step towards the one that stands for its job; or null */
     /* It listens once for each communicator. These are the listeners that have not been tried. */
@@ -30,7 +34,8 @@ enum presence { PRESENT, STOPPED, SILENT, UNREACHABLE, GONE };
 /* A rank of the job is a process, or one of its threads. Its process owns it. */
 struct rank {
     struct process *process;
-    int thread;                    /* its job rank if the process has several ranks, or else -1 */
+    enum thread_key thread_key;
+    int thread;                    /* its value */
     int number;                    /* its job rank in its largest communicator */
     int comm_size;                 /* of that one */
     size_t index;                  /* in the survey's list */
@@ -55,6 +60,7 @@ struct comm {
     uint64_t id;
     int nranks;
     struct member *members;
+    struct process *informant; /* the first that told of it */
     struct tutti_comm_name name;
     int ordinal;             /* among those that are open, from 1; or 0 if no rank has it any more */
     bool has_cards;          /* some are asked for, or have come */
@@ -90,6 +96,8 @@ enum presence presence_of(const struct process *process);
 /* Adds this user's processes on this host. Those that are `pid` or its descendants are wanted, or all if it is 0.
  * Returns false after complaining if there is none. */
 bool find_processes(struct survey *survey, pid_t pid);
+/* Looks for new communicators in the wanted processes of this host. Returns false if they have all ended. */
+bool find_processes_again(struct survey *survey);
 
 /* ---- status_ranks.c ---- */
 

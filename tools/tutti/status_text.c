@@ -182,7 +182,9 @@ static void print_deadlock(const struct diagnosis *diagnosis, const struct deadl
 }
 
 static void add_omission(struct line *line, const struct culprits *culprits) {
-    const struct blocked_call *call = culprits->call;
+    struct blocked_call owed = *culprits->call, *call = &owed;
+    if (is_message(call))
+        owed.entry = find_wait_for(call, culprits->member);
     const char *has = by_count(&culprits->ranks, "it has", "they have");
     const bool has_called = !call->function && !is_message(call) && !has_yet_to_call(culprits->member, call);
     if (!culprits->member->status && !call->function)
