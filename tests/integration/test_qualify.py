@@ -30,7 +30,7 @@ def site(tmp_path_factory):
     run(f'cd "{folder}" && mkdir nightly && tar -czf nightly/dist-gfx90a-7.9.0a1.tar.gz {tree.name}')
     run("scontrol create reservation=ours start=now duration=60 users=root nodes=n3 flags=flex")
     options = f'--cache "{folder}/cache" --nightly "{folder}/nightly" --rocm-version 7.9 --gpu-family gfx90a'
-    options += " --build-option 'cflags=-O0 -g0'"
+    options += " --build-option 'cflags=-O1 -g0'"
     provision = f"{QUALIFY} provision {options} --partition all --reservation ours"
     output = run(f"{provision} & {provision} && wait $!", seconds=400)
     run("scontrol delete reservation=ours")
