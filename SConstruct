@@ -77,6 +77,8 @@ env.Replace(
     LINKCOMSTR="link $TARGET",
     SHLINKCOMSTR="link $TARGET",
 )
+if sanitizer != "none":  # reports need only line numbers, and the rest takes a fifth of the compiler's time
+    env.Append(CCFLAGS=["-g1"])
 env.Append(CCFLAGS=env.Split(env["cflags"]) + (["-Werror"] if env["werror"] else []))
 env.Append(CCFLAGS=env["SANITIZER_FLAGS"], LINKFLAGS=env["SANITIZER_FLAGS"])
 Export("env")

@@ -149,6 +149,9 @@ static void long_suites_and_those_with_a_minus_are_left_out(void **state) {
     assert_string_equal(run_shell("PATH=$HOME/bin:$PATH '%s' -a", copy_script("tools/test")).out,
                         "build/tests/test_ab build/tests/test_b\n");
     assert_string_equal(run_shell("PATH=$HOME/bin:$PATH ~/tools/test long_c").out, "build/tests/test_long_c\n");
+    const struct outcome only_built = run_shell("PATH=$HOME/bin:$PATH ~/tools/test --build");
+    assert_succeeded(only_built);
+    assert_string_equal(only_built.out, "");
 }
 
 /* ---- The test runner ---- */
@@ -216,10 +219,12 @@ static void runner_ends_a_program_and_its_children_at_the_time_limit(void **stat
 
 static struct outcome run_ci(const char *demo, const char *lint) {
     stand_in("tools/demo", demo);
+    stand_in("tools/setup", "");
+    stand_in("tools/testing/in-spare-time", "exec \"$@\"");
     stand_in("tools/bench", "");
     stand_in("tools/scale", "");
     stand_in("tools/test", "echo \"test: CI=$CI $SCONSFLAGS$*\"; echo '10 passed, 0 failed'");
-    stand_in("tools/integration", "echo '100 passed, 0 failed'");
+    stand_in("tools/integration", "touch ~/integrated; echo '100 passed, 0 failed'");
     stand_in("tools/fuzz", "echo '1 passed, 0 failed'");
     stand_in("tools/lint", lint);
     return run_shell("CI= SCONSFLAGS= bash '%s'", copy_script(".ci/run"));
@@ -229,19 +234,38 @@ static void ci_adds_up_its_stages(void **state) {
     struct outcome outcome = run_ci("", "echo '5 passed, 0 failed'");
     assert_succeeded(outcome);
     assert_contains(outcome.out, "test: CI=true werror=1\n");
-    assert_contains(outcome.out, "test: CI=true sanitize=address -scripts\n");
+    assert_contains(outcome.out, "test: CI=true sanitize=address -scripts ");
     assert_contains(outcome.out, "test: CI=true sanitize=thread ");
-    assert_string_equal(last_line(outcome.out), "149 passed, 0 failed\n");
+    assert_string_equal(last_line(outcome.out), "150 passed, 0 failed\n");
+}
+
+/* Two builds in one folder would damage each other. The linter here ends only once a later stage has run. */
+static void ci_lints_beside_its_stages_and_awaits_the_sanitizers_builds(void **state) {
+    struct outcome outcome = run_ci("", "until [ -e ~/integrated ]; do sleep 0.01; done; echo '5 passed, 0 failed'");
+    assert_succeeded(outcome);
+    const char *built = strstr(outcome.out, "test: CI=true --build sanitize=thread\n");
+    assert_non_null(built);
+    assert_contains(built, "test: CI=true sanitize=address ");
+}
+
+static void spare_time_is_the_lowest_priority_and_lowers_no_other_process(void **state) {
+    const char *show_session = "cat /proc/self/autogroup 2>/dev/null || echo nice 19";
+    const char *own_session = run_shell("%s", show_session).out;
+    struct outcome outcome = run_shell("tools/testing/in-spare-time sh -c 'chrt -p $$; %s; exit 3'", show_session);
+    assert_status(outcome, 3);
+    assert_contains(outcome.out, "SCHED_IDLE");
+    assert_contains(outcome.out, "nice 19");
+    assert_string_equal(run_shell("%s", show_session).out, own_session);
 }
 
 static void ci_fails_with_any_stage(void **state) {
     static const struct {
         const char *demo, *lint, *total;
     } cases[] = {
-        {"exit 1", "echo '5 passed, 0 failed'", "148 passed, 1 failed\n"},
-        {"", "echo '3 passed, 2 failed'", "147 passed, 2 failed\n"},
-        {"", "echo '5 passed, 0 failed'; exit 1", "149 passed, 1 failed\n"},
-        {"", "echo no closing line", "144 passed, 1 failed\n"},
+        {"exit 1", "echo '5 passed, 0 failed'", "149 passed, 1 failed\n"},
+        {"", "echo '3 passed, 2 failed'", "148 passed, 2 failed\n"},
+        {"", "echo '5 passed, 0 failed'; exit 1", "150 passed, 1 failed\n"},
+        {"", "echo no closing line", "145 passed, 1 failed\n"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         struct outcome outcome = run_ci(cases[i].demo, cases[i].lint);
@@ -252,7 +276,7 @@ static void ci_fails_with_any_stage(void **state) {
 
 static void ci_ends_with_the_tests_that_failed(void **state) {
     struct outcome outcome = run_ci("", "echo 'FAIL suite\n | ok 1 - good\n | not ok 2 - bad\n1 passed, 1 failed'");
-    assert_contains(outcome.out, "Failed: tools/lint\nFAIL suite\n | not ok 2 - bad\n145 passed, 1 failed\n");
+    assert_contains(outcome.out, "Failed: tools/lint\nFAIL suite\n | not ok 2 - bad\n146 passed, 1 failed\n");
 }
 
 /* ---- tools/bench ---- */
@@ -364,6 +388,8 @@ int main(int argc, char **argv) {
         TEST(runner_fails_a_program_that_ends_badly),
         TEST(runner_ends_a_program_and_its_children_at_the_time_limit),
         TEST(ci_adds_up_its_stages),
+        TEST(ci_lints_beside_its_stages_and_awaits_the_sanitizers_builds),
+        TEST(spare_time_is_the_lowest_priority_and_lowers_no_other_process),
         TEST(ci_fails_with_any_stage),
         TEST(ci_ends_with_the_tests_that_failed),
         TEST(timing_loop_checks_results_before_and_after),

@@ -15,12 +15,27 @@ from pathlib import Path
 
 from verdict import Verdict, judge
 
-PROGRAMS_AT_ONCE = 2
+BUSY_AT_ONCE = 2
+ASLEEP_AT_ONCE = 2
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 2
-SLOW = ("test_plans", "test_rdma_guest")  # these start first, or they would be left running alone at the end
-# These run beside the others, and are not counted among them.
-MOSTLY_ASLEEP = ("test_deadlines", "test_exhaustion", "test_one_job")
+# These start first, or they would be left running alone at the end.
+SLOW = ("test_exhaustion", "test_plans", "test_rdma_guest")
+# These spend most of their time waiting for deadlines, so they run beside the others.
+MOSTLY_ASLEEP = (
+    "test_command_check_net",
+    "test_deadlines",
+    "test_diagnosis",
+    "test_endings",
+    "test_exhaustion",
+    "test_failures",
+    "test_gpu_endings",
+    "test_gpu_hold",
+    "test_one_job",
+    "test_recovery",
+    "test_rendezvous",
+    "test_watchdog",
+)
 
 interrupted = threading.Event()
 
@@ -92,7 +107,7 @@ def show(finished: Run) -> None:
 
 
 def run_all(programs: list[Path], limit: float) -> list[Run]:
-    busy, asleep = ThreadPoolExecutor(PROGRAMS_AT_ONCE), ThreadPoolExecutor(1)
+    busy, asleep = ThreadPoolExecutor(BUSY_AT_ONCE), ThreadPoolExecutor(ASLEEP_AT_ONCE)
     try:
         futures = [
             (asleep if program.name in MOSTLY_ASLEEP else busy).submit(run, program, limit)
