@@ -109,6 +109,17 @@ def check_an_array_may_be_used_twice_or_donated():
             np.testing.assert_array_equal(jax.jit(function, donate_argnums=0)(x), expected, name)
 
 
+def check_a_call_on_a_buffer_does_not_overtake():
+    """Rank 0's first call is still behind its products when it makes the second."""
+
+    def late(x):
+        return tj.all_reduce(lax.fori_loop(0, 100, lambda _, y: y @ x, x)[0, :1])
+
+    first = tj.all_reduce(jnp.ones(1)).block_until_ready() if RANK else jax.jit(late)(jnp.eye(300))
+    assert tj.world().all_reduce(np.full(1, 10, np.float32)) == 20
+    assert first == 2
+
+
 def check_errors_name_their_cause():
     with raises(ValueError, "needs a first axis of 2"):
         tj.reduce_scatter(jnp.ones(3))

@@ -1,5 +1,6 @@
 """Installing the Python package in each way, into an environment that has no framework."""
 
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -14,8 +15,16 @@ JOIN = """
 import sys, tutti
 with tutti.Communicator() as comm:
     assert not {"torch", "jax"} & set(sys.modules)
-    sys.stdout.write(f"{tutti.__version__} has {comm.size} ranks\\n")
+    sys.stdout.write(f"{tutti.__version__} has {len(comm.all_gather(b'x'))} ranks\\n")
 """
+TYPED = """
+import tutti
+comm = tutti.Communicator()
+name: str = comm.rank
+name = comm.all_gather(b"", out=bytearray())
+comm.all_reduce(bytearray(), "total")
+"""
+PLUGIN = "/site-packages/tutti/lib/tutti/librccl-net-socket.so"
 
 
 @pytest.fixture(autouse=True)
@@ -24,16 +33,25 @@ def environment(in_own_folder):
 
 
 def assert_works():
-    output = run('tutti run -n 2 -- venv/bin/python -c "$JOIN"', JOIN=JOIN, NCCL_NET_PLUGIN="socket", NCCL_DEBUG="INFO")
+    """With nothing on the PATH but the environment."""
+    settings = {"JOIN": JOIN, "NCCL_NET_PLUGIN": "socket", "NCCL_DEBUG": "INFO"}
+    output = run('PATH=$PWD/venv/bin tutti run -n 2 -- python -c "$JOIN"', **settings)
     assert output.count(f"{run('tutti --version').split()[1]} has 2 ranks") == 2
-    assert output.count("/site-packages/tutti/lib/tutti/librccl-net-socket.so)") == 2
+    assert output.count(f"{PLUGIN})") == 2
+    output = run("PATH=$PWD/venv/bin tutti run -n 2 -- tutti perf all_reduce -b 8 -e 8", **settings)
+    assert output.count(PLUGIN.replace("/lib/", "/bin/../lib/")) + output.count(f"{PLUGIN})") == 2
 
 
 def test_from_the_folder():
     run(f"{PIP} install {BUILT} {PACKAGE}")
     assert_works()
     assert "No module named 'torch'" in run("venv/bin/python -c 'import tutti.torch'", status=1)
-    run(f"{PIP} uninstall -y tutti && ! ls venv/lib/*/site-packages/tutti*")
+    run(f"{PIP} uninstall -y tutti && ! ls venv/lib/*/site-packages/tutti* && ! ls venv/bin/tutti")
+
+
+def test_the_command_passes_on_its_status_and_ignores_no_more_signals_than_the_librarys():
+    rank = "run -n 1 -- sh -c 'grep SigIgn /proc/self/status; exit 3'"
+    assert run(f"{SITE}/bin/tutti {rank}", 3, PYTHONPATH=SITE).split()[:2] == run(f"tutti {rank}", 3).split()[:2]
 
 
 def test_from_a_wheel_that_was_made_from_a_source_distribution():
@@ -44,14 +62,18 @@ def test_from_a_wheel_that_was_made_from_a_source_distribution():
 
 @pytest.mark.parametrize(
     "options",
-    ["--no-index -C gpu_targets=none -C 'cflags=-O0 -g0'", f"--no-build-isolation {BUILT}"],
+    ["--no-index -C gpu_targets=none -C 'cflags=-O1 -g0'", f"--no-build-isolation {BUILT}"],
     ids=["isolated", "not"],
 )
-def test_from_a_git_url(options):
+def test_from_a_git_url_with_only_a_c_compiler_and_scons(options):
+    Path("path").mkdir()
+    for tool in "cc", "as", "ld", "ar", "ranlib", "strip", "scons", "git", "sh":
+        Path("path", tool).symlink_to(shutil.which(tool))
     files = "git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read -T -"
     run(f"mkdir copy && (cd {ROOT} && {files}) | tar -x -C copy")
     run("cd copy && git init -q && git add . && git -c user.name=test -c user.email=test@example.org commit -qm all")
-    run(f"{PIP} install {options} 'git+file://{Path.cwd()}/copy#subdirectory=tools/python'", seconds=400)
+    url = f"git+file://{Path.cwd()}/copy#subdirectory=tools/python"
+    run(f"PATH=$PWD/path {PIP} install {options} '{url}'", seconds=400)
     assert_works()
 
 
@@ -71,17 +93,17 @@ def test_a_framework_that_the_build_can_see_needs_no_compiler_later():
 
 def test_the_librarys_symbols_are_hidden():
     symbols = run(f"nm -D --defined-only --format=just-symbols {SITE}/tutti/lib/libtutti-python.so")
-    assert symbols.split() == ["tutti_python_api", "tutti_python_version"]
+    assert symbols.split() == ["tutti_python_api", "tutti_python_set_up", "tutti_python_version"]
     assert "ccl" not in run(f"readelf -d {SITE}/tutti/lib/libtutti-python.so")
 
 
 def test_it_is_typed():
-    Path("user.py").write_text("import tutti\nname: str = tutti.Communicator().rank\n")
+    Path("user.py").write_text(TYPED)
     run(f"{PIP} install {BUILT} {PACKAGE}")
     # On the path of Python, a package counts as installed, and is read only if it says that it is typed.
-    assert 'expression has type "int"' in run(
-        "PYTHONPATH=$(echo $PWD/venv/lib/*.12/site-packages) mypy user.py", status=1
-    )
+    output = run("PYTHONPATH=$(echo $PWD/venv/lib/*.12/site-packages) mypy user.py", status=1)
+    for words in 'expression has type "int"', "user.py:5: error: ", 'of "all_reduce"', "Found 3 errors":
+        assert words in output
 
 
 def test_the_manuals_communicator_and_its_errors():

@@ -27,7 +27,7 @@ VERSION = re.findall(r'TUTTI_VERSION "(.*)"', (LIBRARY / "include/tutti.h").read
 METADATA = f"""Metadata-Version: 2.1
 Name: tutti
 Version: {VERSION}
-Summary: Tutti's collective communication, for PyTorch and JAX
+Summary: Tutti's collective communication, for NumPy, PyTorch and JAX
 Requires-Python: >=3.10
 Provides-Extra: torch
 Requires-Dist: torch>=2.10; extra == "torch"
@@ -72,12 +72,15 @@ def assemble(package: Path, prefix: Path) -> None:
     shutil.copytree(HERE / "tutti", package, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(prefix / "include/rccl", package / "sources/rccl")
     shutil.copy(prefix / "include/tutti.h", package / "sources")
-    # The library looks for plugins in the folder "tutti" beside it.
+    # The library looks for plugins in the folder "tutti" beside it, and the command in ../lib/tutti.
     (package / "lib/tutti").mkdir(parents=True)
     for plugin in prefix.glob("lib/tutti/librccl-net-*.so"):
         shutil.copy(plugin, package / "lib/tutti")
-    command = [*shlex.split(os.environ.get("CC", "cc")), "-shared", "-fPIC", "-O2", "-s", f"-I{package}/sources"]
-    inputs = [str(HERE / "library.c"), str(prefix / "lib/libtutti.a"), "-lm", "-ldl", "-pthread"]
+    (package / "bin").mkdir()
+    subprocess.run(["strip", "-o", package / "bin/tutti", prefix / "bin/tutti"], check=True)
+    command = [*shlex.split(os.environ.get("CC", "cc")), "-shared", "-fPIC", "-fvisibility=hidden", "-O2", "-s"]
+    command += ["-std=gnu11", f"-I{package}/sources"]
+    inputs = [*sorted(map(str, HERE.glob("native/*.c"))), str(prefix / "lib/libtutti.a"), "-lm", "-ldl", "-pthread"]
     output = ["-Wl,--exclude-libs,ALL,-z,nodelete", "-o", str(package / "lib/libtutti-python.so")]
     subprocess.run([*command, *inputs, *output], check=True)
     # For the frameworks that this build can see. Any other extension is built at its first import.
@@ -85,12 +88,11 @@ def assemble(package: Path, prefix: Path) -> None:
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
-    name, information = f"tutti-{VERSION}-{TAG}.whl", f"tutti-{VERSION}.dist-info"
+    name = f"tutti-{VERSION}-{TAG}.whl"
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         assemble(root / "tutti", build_library(config_settings or {}))
-        (root / information).mkdir()
-        (root / information / "METADATA").write_text(METADATA)
+        information = prepare_metadata_for_build_wheel(folder)
         (root / information / "WHEEL").write_text(f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {TAG}\n")
         record = []
         with zipfile.ZipFile(Path(wheel_directory) / name, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as wheel:
@@ -107,6 +109,7 @@ def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: S
     folder = Path(metadata_directory) / f"tutti-{VERSION}.dist-info"
     folder.mkdir()
     (folder / "METADATA").write_text(METADATA)
+    (folder / "entry_points.txt").write_text("[console_scripts]\ntutti = tutti._command:main\n")
     return folder.name
 
 
@@ -116,7 +119,7 @@ def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
 
     top = f"tutti-{VERSION}"
     with tarfile.open(Path(sdist_directory) / f"{top}.tar.gz", "w:gz") as archive:
-        for name in ("pyproject.toml", "tutti_build.py", "library.c", "tutti"):
+        for name in ("pyproject.toml", "tutti_build.py", "native", "tutti"):
             archive.add(HERE / name, f"{top}/{name}", filter=without_caches)
         for name in LIBRARY_PARTS:
             archive.add(LIBRARY / name, f"{top}/library/{name}", filter=without_caches)

@@ -8,7 +8,7 @@ import enum
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tutti import _library
+from tutti._communicator import Communicator, Op, framework_barriers
 from tutti._extensions import jax_recipe, obtain
-from tutti._library import Communicator
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter", "world"]
-
-Op = Literal["sum", "prod", "max", "min", "mean"]
 
 # In the order of ncclRedOp_t and ncclDataType_t.
 _OPS = ("sum", "prod", "max", "min", "mean")
@@ -165,7 +163,7 @@ def _batch(arguments: Sequence[jax.Array], axes: Sequence[int], **parameters: An
 _handler = ctypes.CDLL(str(obtain(jax_recipe())))
 ctypes.c_void_p.in_dll(_handler, "tutti_jax_api").value = _library.API_ADDRESS
 jax.ffi.register_ffi_target("tutti", jax.ffi.pycapsule(_handler.tutti_jax_handler), platform="cpu")
-_library.before_closing.append(jax.effects_barrier)
+framework_barriers.append(jax.effects_barrier)
 
 for _allowed in (
     effects.ordered_effects,
