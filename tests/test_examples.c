@@ -52,7 +52,7 @@ static void all_reduce_says_why_a_call_failed(void **state) {
 }
 
 static void the_troubleshooting_page_quotes_real_messages_in_order(void **state) {
-    const char *messages = "grep '^| `' docs/troubleshooting.md | cut -d'|' -f2";
+    const char *messages = "sed -n '/^## Messages/,$p' docs/troubleshooting.md | grep '^| `' | cut -d'|' -f2";
     const char *source =
         run_shell("cat core/*/*.[ch] core/*/*/*.c plugins/*/*.c | tr -d '\\n' | sed 's/\" *\"//g'").out;
     char *quoted = run_shell("%s | grep -o '`[^`]*`' | tr -d '`'", messages).out;
