@@ -106,6 +106,19 @@ static void a_new_rank_keeps_its_launchers_number(void **state) {
     run_ranks(RANKS, grow_a_subgroup);
 }
 
+static void broadcast_in_the_second_pair(struct rank *self) {
+    ncclComm_t pair;
+    int value = 0;
+    assert_ok(ncclCommSplit(self->comm, self->rank / 2, 0, &pair, NULL));
+    if (self->rank == 3)
+        assert_error(ncclBcast(&value, 1, ncclInt32, 0, pair, NULL), ncclRemoteError, ", root 2)");
+    ncclCommDestroy(pair);
+}
+
+static void a_root_has_its_number_in_the_job(void **state) {
+    run_ranks(RANKS, broadcast_in_the_second_pair);
+}
+
 static void shrink_without_rank_two(struct rank *self) {
     ncclComm_t shrunk;
     share_pids(self);
@@ -158,9 +171,10 @@ static void a_program_gives_its_own_names(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(ranks_keep_their_numbers_in_a_split),        TEST(a_replacement_has_the_number_of_the_rank_that_left),
-        TEST(a_new_rank_keeps_its_launchers_number),      TEST(a_shrink_names_the_rank_that_never_came),
-        TEST(the_launchers_numbers_count_if_they_differ), TEST(a_program_gives_its_own_names),
+        TEST(ranks_keep_their_numbers_in_a_split),     TEST(a_replacement_has_the_number_of_the_rank_that_left),
+        TEST(a_new_rank_keeps_its_launchers_number),   TEST(a_root_has_its_number_in_the_job),
+        TEST(a_shrink_names_the_rank_that_never_came), TEST(the_launchers_numbers_count_if_they_differ),
+        TEST(a_program_gives_its_own_names),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -89,8 +89,8 @@ static ncclResult_t check_exchange(struct tutti_group *group, ncclComm_t comm, s
     if (result)
         return result;
     if (call->sent.counts[comm->rank] != call->received.counts[comm->rank])
-        return TUTTI_FAIL(ncclInvalidArgument, "%s: rank %d sends itself %zu elements, but expects %zu", function,
-                          comm->rank, call->sent.counts[comm->rank], call->received.counts[comm->rank]);
+        return TUTTI_FAIL(ncclInvalidArgument, "%s: this rank sends itself %zu elements, but expects %zu", function,
+                          call->sent.counts[comm->rank], call->received.counts[comm->rank]);
     /* An unused pointer may be anything, so it decides the back end only if neither buffer is used. */
     bool reads = input.start < input.end, writes = output.start < output.end;
     if (!reads && writes)

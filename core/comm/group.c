@@ -127,18 +127,17 @@ static ncclResult_t pair_with_self(const struct tutti_operations *messages) {
             second = TAILQ_NEXT(second, in_scheduler);
         if (!second && first->sequence)
             return TUTTI_FAIL(ncclInvalidUsage,
-                              "rank %d %s itself with tag %u, which needs the matching %s in the same group",
-                              first->peer, first->sends ? "sends to" : "receives from", first->sequence - 1,
+                              "this rank %s itself with tag %u, which needs the matching %s in the same group",
+                              first->sends ? "sends to" : "receives from", first->sequence - 1,
                               first->sends ? "tuttiRecvTagged" : "tuttiSendTagged");
         if (!second)
-            return TUTTI_FAIL(ncclInvalidUsage, "rank %d %s itself, which needs the matching %s in the same group",
-                              first->peer, first->sends ? "sends to" : "receives from",
-                              first->sends ? "ncclRecv" : "ncclSend");
+            return TUTTI_FAIL(ncclInvalidUsage, "this rank %s itself, which needs the matching %s in the same group",
+                              first->sends ? "sends to" : "receives from", first->sends ? "ncclRecv" : "ncclSend");
         struct tutti_signature one = tutti_operation_entry(first, 0, false).signature,
                                other = tutti_operation_entry(second, 0, false).signature;
         if (!tutti_calls_match(&one, &other))
-            return TUTTI_FAIL(ncclInvalidUsage, "rank %d's send to itself and its receive differ: %s and %s",
-                              first->peer, tutti_signature_describe(&one).text, tutti_signature_describe(&other).text);
+            return TUTTI_FAIL(ncclInvalidUsage, "this rank's send to itself and its receive differ: %s and %s",
+                              tutti_signature_describe(&one).text, tutti_signature_describe(&other).text);
         first->input = (first->sends ? first : second)->input;
         first->output = (first->sends ? second : first)->output;
         second->finished = true;

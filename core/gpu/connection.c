@@ -34,7 +34,8 @@ void tutti_gpu_connection_add(struct tutti_gpu *gpu, int rank, enum tutti_conn_i
     struct tutti_gpu_connection *conn =
         peer ? calloc(1, sizeof *conn + gpu->kernel.channels * sizeof *conn->waits) : NULL;
     if (!conn) {
-        tutti_health_fail(gpu->health, ncclSystemError, "out of memory for the GPU's connection with rank %d", rank);
+        tutti_health_fail(gpu->health, ncclSystemError, "out of memory for the GPU's connection with %s",
+                          tutti_oob_name(gpu->peers->oob, rank).text);
         return;
     }
     conn->gpu = gpu;

@@ -18,11 +18,11 @@ static void fail_for(struct tutti_gpu *gpu, int rank, const struct tutti_gpu_wat
                           "%s has other data in its send buffer than this rank reads there, in %s. The buffer was "
                           "written during the call, or was mapped anew after it had been registered or captured. "
                           "NCCL_GRAPH_REGISTER=0 copies a graph's buffers",
-                          tutti_oob_name(gpu->peers->oob, rank).text, tutti_signature_describe(&own).text);
+                          tutti_oob_name(gpu->peers->oob, rank).text, tutti_call_describe(gpu->peers->oob, &own).text);
     } else {
         tutti_peers_await_cause(gpu->peers, rank);
         tutti_health_fail(gpu->health, ncclRemoteError, "%s gave up while its data was being read, in %s",
-                          tutti_oob_name(gpu->peers->oob, rank).text, tutti_signature_describe(&own).text);
+                          tutti_oob_name(gpu->peers->oob, rank).text, tutti_call_describe(gpu->peers->oob, &own).text);
     }
 }
 

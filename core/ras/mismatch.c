@@ -7,8 +7,8 @@ static bool is_message(const struct tutti_signature *signature) {
 static void show_both(const struct tutti_oob *oob, int peer, const struct tutti_signature *own,
                       const struct tutti_signature *other) {
     tutti_health_fail(oob->health, ncclInvalidUsage, "the ranks' calls differ: this rank called %s, but %s called %s%s",
-                      tutti_signature_describe(own).text, tutti_oob_name(oob, peer).text,
-                      tutti_signature_describe(other).text,
+                      tutti_call_describe(oob, own).text, tutti_oob_name(oob, peer).text,
+                      tutti_call_describe(oob, other).text,
                       own->on_gpu != other->on_gpu ? ". One has host buffers, and the other GPU buffers"
                       : own->on_gpu && own->sequence != other->sequence ? ". If graphs are replayed, check their order"
                                                                         : "");
@@ -58,7 +58,7 @@ void tutti_mismatch_check(const struct tutti_oob *oob, const struct tutti_call_l
     else if (!own && !is_message(&peer_call->signature) && surrounds(call_log, peer_call->signature.sequence))
         tutti_health_fail(oob->health, ncclInvalidUsage,
                           "the ranks' calls differ: %s called %s, but this rank's call of that number was rejected",
-                          tutti_oob_name(oob, peer).text, tutti_signature_describe(&peer_call->signature).text);
+                          tutti_oob_name(oob, peer).text, tutti_call_describe(oob, &peer_call->signature).text);
 }
 
 /* Returns a receive's signature with the program's own count and type, if the call log still has the call. */

@@ -80,7 +80,7 @@ static void describe_stall(ncclComm_t comm, const struct tutti_waits *waits, int
     struct tutti_blockers blockers = {0};
     *text = '\0';
     tutti_append(text, size, "%s made no progress for %d s (%s), waiting",
-                 tutti_signature_describe(&waits->entries->signature).text, seconds, setting);
+                 tutti_call_describe(oob, &waits->entries->signature).text, seconds, setting);
     for (int i = 0; i < waits->count && i < PEERS_NAMED; i++)
         tutti_append(text, size, "%s %s %s", i ? "," : "", waits->entries[i].sends ? "to send to" : "to receive from",
                      tutti_oob_name(oob, waits->entries[i].peer).text);
@@ -97,7 +97,7 @@ static void describe_stall(ncclComm_t comm, const struct tutti_waits *waits, int
         else if (!blocker->last_call.sequence)
             tutti_append(text, size, "which has made no call");
         else
-            tutti_append(text, size, "whose last call was %s", tutti_signature_describe(&blocker->last_call).text);
+            tutti_append(text, size, "whose last call was %s", tutti_call_describe(oob, &blocker->last_call).text);
     }
 }
 

@@ -21,7 +21,7 @@ struct tutti_departure_text tutti_departure_describe(const struct tutti_peers *p
 void tutti_departure_fail(const struct tutti_peers *peers, int rank, enum tutti_departure how,
                           const struct tutti_signature *call) {
     tutti_health_fail(peers->oob->health, ncclRemoteError, "%s%s%s", tutti_departure_describe(peers, rank, how).text,
-                      call ? ", without its part in " : "", call ? tutti_signature_describe(call).text : "");
+                      call ? ", without its part in " : "", call ? tutti_call_describe(peers->oob, call).text : "");
 }
 
 void tutti_peer_fail_for_leaving(const struct tutti_peer *peer, const struct tutti_signature *call) {

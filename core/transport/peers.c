@@ -30,7 +30,8 @@ ncclResult_t tutti_peers_open(struct tutti_peers *peers, const struct tutti_topo
 struct tutti_peer *tutti_peers_add(struct tutti_peers *peers, int rank) {
     struct tutti_peer *peer = calloc(1, sizeof *peer), *earlier = NULL;
     if (!peer) {
-        tutti_health_fail(peers->oob->health, ncclSystemError, "out of memory for the connections to rank %d", rank);
+        tutti_health_fail(peers->oob->health, ncclSystemError, "out of memory for the connections to %s",
+                          tutti_oob_name(peers->oob, rank).text);
         return NULL;
     }
     peer->peers = peers;

@@ -150,7 +150,7 @@ void tutti_peers_await_cause(struct tutti_peers *peers, int rank);
 /* The control thread records with this that a rank has left. `counts` is null for a rank that has died. */
 void tutti_peers_note_departure(struct tutti_peers *peers, int rank, const struct tutti_transfer_counts *counts);
 
-/* The text reads "rank 5 (node7) aborted its communicator". It also names an earlier death, which may be the cause. */
+/* The text reads "RANK aborted its communicator". It also names an earlier death, which may be the cause. */
 struct tutti_departure_text {
     char text[320];
 };

@@ -1,5 +1,6 @@
 #include "core/transport/signature.h"
 
+#include "core/bootstrap/names.h"
 #include "core/util/log.h"
 
 /* A peer's signature may hold anything. */
@@ -71,4 +72,11 @@ struct tutti_call_text tutti_signature_describe(const struct tutti_signature *si
         tutti_append(call.text, size, ", maxCTAs %d", (int)signature->channel_limit);
     tutti_append(call.text, size, "%s%s)", signature->on_gpu ? ", on a GPU" : "", signature->fnuz ? " with FNUZ" : "");
     return call;
+}
+
+struct tutti_call_text tutti_call_describe(const struct tutti_oob *oob, const struct tutti_signature *signature) {
+    struct tutti_signature call = *signature;
+    if (tutti_has_root(call.collective) && (int)call.root < oob->nranks)
+        call.root = (uint32_t)tutti_job_rank(&oob->peer_infos[call.root]);
+    return tutti_signature_describe(&call);
 }

@@ -6,6 +6,7 @@
 #ifndef TUTTI_TRANSPORT_SIGNATURE_H
 #define TUTTI_TRANSPORT_SIGNATURE_H
 
+#include "core/bootstrap/oob.h"
 #include "core/util/terms.h"
 
 #include <stdio.h>
@@ -68,6 +69,8 @@ struct tutti_call_text {
     char text[160];
 };
 struct tutti_call_text tutti_signature_describe(const struct tutti_signature *signature);
+/* The same, with the root's number in the job. */
+struct tutti_call_text tutti_call_describe(const struct tutti_oob *oob, const struct tutti_signature *signature);
 const char *tutti_signature_name(const struct tutti_signature *signature);
 /* Writes the signature as members of a JSON object, without the braces. */
 void tutti_signature_write_json(FILE *file, const struct tutti_signature *signature);

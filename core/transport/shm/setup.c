@@ -32,8 +32,8 @@ static bool offer(void *context, struct tutti_connection *conn, void *details) {
     conn->prepared = tutti_shm_open_sender(ends);
     /* ECONNREFUSED means that the peer is on another host, or has gone. */
     if (!conn->prepared && errno != ECONNREFUSED)
-        tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s", ends.rank,
-                        tutti_errno_text(errno));
+        tutti_warn_once("rank %d cannot share memory, and uses the network instead: %s",
+                        tutti_health_rank(conn->peer->peers->oob->health), tutti_errno_text(errno));
     return conn->prepared;
 }
 
@@ -47,7 +47,7 @@ static enum tutti_outcome accept_offer(void *context, struct tutti_connection *c
     }
     tutti_warn_once("rank %d cannot map a peer's memory, and uses the network instead. Check its limits on open "
                     "files and address space",
-                    ends.rank);
+                    tutti_health_rank(conn->peer->peers->oob->health));
     return TUTTI_REFUSED;
 }
 
