@@ -86,7 +86,7 @@ def check_a_handler_that_returns_lets_the_wait_go_on():
 def check_a_handler_may_close():
     with new_communicator() as comm, handling(comm.close):
         signal_the_wait(comm, signal.SIGUSR1)
-        with raises(tutti.Error, "rank 0" if RANK else "closed during the call"):
+        with raises(tutti.Error, "aborted the communicator" if RANK else "closed during the call"):
             comm.barrier() if RANK else wait_for_ever(comm)
 
 
@@ -113,7 +113,7 @@ def check_a_wait_holds_its_buffer_but_not_the_gil_and_close_ends_it():
     if RANK == 1:
         comm.recv(out, PEER)
         control.barrier()
-        with raises(tutti.Error, "rank 0"), comm:
+        with raises(tutti.Error, "aborted the communicator"), comm:
             comm.barrier()
         return
     with ThreadPoolExecutor() as pool:
