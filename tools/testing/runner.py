@@ -23,17 +23,14 @@ GRACE_SECONDS = 2
 SLOW = ("test_exhaustion", "test_plans", "test_rdma_guest")
 # These spend most of their time waiting for deadlines, so they run beside the others.
 MOSTLY_ASLEEP = (
-    "test_command_check_net",
+    "test_command_run",
     "test_deadlines",
     "test_diagnosis",
-    "test_endings",
     "test_exhaustion",
     "test_failures",
     "test_gpu_endings",
-    "test_gpu_hold",
     "test_one_job",
     "test_recovery",
-    "test_rendezvous",
     "test_watchdog",
 )
 
