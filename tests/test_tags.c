@@ -200,6 +200,15 @@ static void a_rank_matches_its_own_messages_by_tag(void **state) {
 
 /* ---- Buffering ---- */
 
+static void assert_room_for_two(struct rank *self) {
+    static char buffer[LARGEST_BUFFERED];
+    meet(self);
+    for (int tag = 3; self->rank == 0 && tag < 5; tag++)
+        assert_ok(tuttiSendTagged(buffer, sizeof buffer, ncclInt8, 1, tag, self->comm));
+    for (int tag = 4; self->rank == 1 && tag > 2; tag--)
+        assert_ok(tuttiRecvTagged(buffer, sizeof buffer, ncclInt8, 0, tag, NULL, self->comm));
+}
+
 /* Rank 1 reads all that rank 0 writes, since it waits for the last message. It must not buffer them all. */
 static void flood(struct rank *self) {
     enum { COUNT = 100, INTS = LARGEST_BUFFERED / sizeof(int) };
@@ -222,18 +231,32 @@ static void flood(struct rank *self) {
         assert_ok(self->rank ? tuttiRecvTagged(buffers[i], INTS, ncclInt32, 0, 1, NULL, self->comm)
                              : tuttiRequestWait(requests[i]));
         assert_int_equal(buffers[i][INTS - 1], i);
+        if (i == 1 || i == COUNT - 1)
+            assert_room_for_two(self);
     }
-    while (self->rank == 0 && !self->comm->peers.by_rank[1]->credit)
-        usleep(1000);
-    for (int tag = 3; self->rank == 0 && tag < 5; tag++) /* there is room again */
-        assert_ok(tuttiSendTagged(buffers, INTS, ncclInt32, 1, tag, self->comm));
-    for (int tag = 4; self->rank == 1 && tag > 2; tag--)
-        assert_ok(tuttiRecvTagged(buffers, INTS, ncclInt32, 0, tag, NULL, self->comm));
     free(buffers);
 }
 
 static void a_full_buffer_holds_up_no_other_tag(void **state) {
     on_both_transports(2, flood, NULL);
+}
+
+/* No buffer ever holds more than a few messages, but the ranks use up credit faster than it returns. */
+static void send_before_receiving(struct rank *self) {
+    static int buffer[LARGEST_BUFFERED / sizeof(int)];
+    const int next = (self->rank + 1) % self->nranks, previous = (self->rank + self->nranks - 1) % self->nranks;
+    for (int i = 0; i < 1000; i++) {
+        *buffer = i;
+        assert_ok(tuttiSendTagged(buffer, sizeof buffer, ncclInt8, next, 1, self->comm));
+        assert_ok(tuttiRecvTagged(buffer, sizeof buffer, ncclInt8, previous, 1, NULL, self->comm));
+        assert_int_equal(*buffer, i);
+    }
+}
+
+static void a_small_send_never_waits_for_its_receive_while_there_is_room(void **state) {
+    setenv("TUTTI_TIMEOUT", "5", 1);
+    for (int nranks = 2; nranks < 4; nranks++)
+        on_both_transports(nranks, send_before_receiving, NULL);
 }
 
 static void overtake_a_large_message(struct rank *self) {
@@ -451,6 +474,7 @@ int main(int argc, char **argv) {
         TEST(no_sender_starves),
         TEST(a_rank_matches_its_own_messages_by_tag),
         TEST(a_full_buffer_holds_up_no_other_tag),
+        TEST(a_small_send_never_waits_for_its_receive_while_there_is_room),
         TEST(a_large_message_waits_at_its_sender),
         TEST(any_source_hears_ranks_that_have_left_and_fails_when_all_have),
         TEST(a_blocked_call_notices_that_its_peer_is_gone),

@@ -32,7 +32,8 @@ struct tutti_plain_call {
 struct tutti_match {
     int *source; /* for a receive from any source to write to; or null */
     TAILQ_ENTRY(tutti_operation) node;
-    uint64_t offer; /* its number on the link, once the message has been offered */
+    uint64_t offer;             /* its number on the link, once the message has been offered */
+    uint64_t earlier_inquiries; /* of a send: those that its link had made when it started (transport/credit.h) */
     int64_t death_seen_at;
     bool is_writing; /* it is in its link's queue */
 };

@@ -8,6 +8,7 @@
 #include "core/gpu/backend.h"
 #include "core/host/backend.h"
 #include "core/topo/cpus.h"
+#include "core/transport/credit.h"
 #include "core/transport/plugin/folders.h"
 
 #include <unistd.h>
@@ -78,6 +79,7 @@ static ncclResult_t equip(ncclComm_t comm, int device) {
     if (comm->settings.trace)
         tutti_control_add_service(&comm->control, &trace_service, &comm->context);
     tutti_control_add_service(&comm->control, &tutti_peers_service, &comm->peers);
+    tutti_control_add_service(&comm->control, &tutti_credit_service, &comm->peers);
     ncclResult_t result = tutti_host_backend.create(&comm->context, -1, 0, &comm->host);
     if (!result)
         result = tutti_comm_load_profiler(comm);

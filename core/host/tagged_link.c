@@ -1,8 +1,9 @@
 #include "core/host/tagged_link.h"
 
 #include "core/transport/connection.h"
+#include "core/transport/credit.h"
 
-enum { EAGER = 1, OFFER, GRANT, DATA };
+enum { UNDECIDED, EAGER, OFFER, GRANT, DATA };
 /* Every network connection takes the largest eager message without a round trip. A message also costs credit for what
  * holds it, so that empty ones are bounded too. */
 enum { LARGEST_EAGER = 8 * 1024, BUFFER_BYTES = 256 * 1024, OVERHEAD = 96 };
@@ -55,16 +56,30 @@ static void await_turn(struct tutti_tagged_link *link, struct tutti_operation *o
 }
 
 void tutti_tagged_link_send(struct tutti_tagged_link *link, struct tutti_operation *send) {
+    send->match.earlier_inquiries = link->inquiries;
     await_turn(link, send);
+}
+
+/* Only one inquiry is under way at a time, so that the answers come in order. */
+static void inquire(struct tutti_tagged_link *link, uint64_t answers) {
+    if (link->inquiries > answers)
+        return;
+    link->inquiries++;
+    tutti_oob_post(link->peer->peers->oob, link->peer->rank, TUTTI_CREDIT_INQUIRY, NULL, 0);
 }
 
 static uint64_t choose_kind(struct tutti_tagged_link *link, struct tutti_operation *operation) {
     const size_t size = tutti_count_bytes(operation);
     if (operation->match.offer)
         return operation->sends ? DATA : GRANT;
-    if (size <= LARGEST_EAGER && link->spent + size + OVERHEAD <= link->peer->credit + BUFFER_BYTES) {
+    const uint64_t answers = link->peer->answers; /* read first, so that the credit is no older */
+    if (size <= LARGEST_EAGER && link->spent + size + OVERHEAD <= tutti_credit_of(link->peer) + BUFFER_BYTES) {
         link->spent += size + OVERHEAD;
         return EAGER;
+    }
+    if (size <= LARGEST_EAGER && answers <= operation->match.earlier_inquiries) {
+        inquire(link, answers);
+        return UNDECIDED;
     }
     operation->match.offer = ++link->offers;
     return OFFER;
@@ -74,6 +89,8 @@ static uint64_t choose_kind(struct tutti_tagged_link *link, struct tutti_operati
 static void begin_writing(struct tutti_tagged_link *link, struct tutti_operation *operation) {
     struct tutti_link_side *out = &link->out;
     const uint64_t kind = choose_kind(link, operation);
+    if (kind == UNDECIDED)
+        return;
     out->header = (struct tutti_tagged_header){
         {tutti_operation_signature(operation), operation->given_type}, operation->match.offer, kind};
     begin_header(out, &link->peer->conns[TUTTI_TAGGED_CONN][true]);
@@ -98,13 +115,16 @@ enum tutti_progress tutti_tagged_link_write(struct tutti_tagged_link *link) {
     struct tutti_link_side *out = &link->out;
     if (!operation)
         return TUTTI_IDLE;
-    if (!out->transfer.conn)
-        begin_writing(link, operation);
-    if (link->peer->has_left && !out->transfer.started) { /* the transfer's own error would not name the call */
+    /* The transfer's own error would not name the call. */
+    if (link->peer->has_left && !(out->transfer.conn && out->transfer.started)) {
         const struct tutti_signature call = tutti_operation_entry(operation, 0, false).signature;
         tutti_peer_fail_for_leaving(link->peer, &call);
         return TUTTI_FAILED;
     }
+    if (!out->transfer.conn)
+        begin_writing(link, operation);
+    if (!out->transfer.conn)
+        return TUTTI_IDLE;
     const enum tutti_progress progress = tutti_transfer_advance(&out->transfer);
     if (out->transfer.finished && !out->is_at_data && count_data(&out->header)) {
         const bool oversubscribed = operation->backend->context->oversubscribed;
@@ -121,6 +141,7 @@ enum tutti_progress tutti_tagged_link_write(struct tutti_tagged_link *link) {
 /* ---- Reading ---- */
 
 static void give_credit(struct tutti_tagged_link *link, size_t size) {
+    link->peer->freed += size + OVERHEAD;
     link->owed += size + OVERHEAD;
     if (link->owed < BUFFER_BYTES / 2 || link->peer->has_left)
         return;
@@ -206,6 +227,8 @@ enum tutti_progress tutti_tagged_link_read(struct tutti_tagged_link *link, struc
 void tutti_tagged_link_list_wakers(const struct tutti_tagged_link *link, struct tutti_wakers *wakers) {
     if (link->out.transfer.conn)
         tutti_transfer_list_wakers(&link->out.transfer, wakers);
+    else /* the answer to an inquiry wakes nobody */
+        wakers->is_incomplete |= !TAILQ_EMPTY(&link->writing);
     if (link->in.transfer.conn && !link->has_ended)
         tutti_transfer_list_wakers(&link->in.transfer, wakers);
 }

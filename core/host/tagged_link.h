@@ -8,9 +8,9 @@
  *                  <-----    GRANT
  *   DATA, data     ----->    into the receive's buffer
  *
- * A small message is eager while the sender has credit for the receiver's buffer. So a receiver can always take the
- * next header, and no message waits behind one that has no receive. Credit returns over the control connection, which
- * the sender hears without making a call.
+ * A small message is eager if the sender has credit for the receiver's buffer (transport/credit.h). So a receiver can
+ * always take the next header, and no message waits behind one that has no receive. A small message is offered only
+ * if an inquiry since its call has found the buffer full, since ranks that all send before they receive would deadlock.
  *
  * Both ends advance the link while they have a call with the other. No function waits, and failures go to the
  * communicator's health. */
@@ -46,8 +46,8 @@ struct tutti_tagged_link {
     } in, out;
     struct tutti_operations writing, offered, granted; /* they await their turn, a GRANT, and DATA */
     struct tutti_arrival *filling;
-    uint64_t offers;
-    uint64_t spent, owed; /* credit: all that this rank has used, and what it has yet to give back */
+    uint64_t offers, inquiries;
+    uint64_t spent, owed; /* credit: all that this rank has used, and what it has yet to give back unasked */
 };
 
 /* Returns null if memory ran out. */

@@ -83,7 +83,9 @@ enum {
     TUTTI_GOODBYE,                          /* struct tutti_transfer_counts */
     TUTTI_NOTE,                             /* struct tutti_note */
     TUTTI_PUTS_FOLLOW,                      /* empty; the sender is about to use its TUTTI_RMA_CONN */
-    TUTTI_CREDIT,                           /* uint64_t; see tutti_peer.credit */
+    TUTTI_CREDIT,                           /* uint64_t; more room (credit.h) */
+    TUTTI_CREDIT_INQUIRY,                   /* empty */
+    TUTTI_CREDIT_ANSWER,                    /* uint64_t; tutti_peer.freed */
 };
 
 struct tutti_peer {
@@ -97,7 +99,11 @@ struct tutti_peer {
      * that dial each other at once have two control connections. */
     atomic_bool has_hung_up;
     TAILQ_ENTRY(tutti_peer) in_leaving;
-    _Atomic uint64_t credit; /* all the room that the peer has given back, in its buffer for tagged messages */
+
+    /* These are for credit.h. */
+    _Atomic uint64_t credit;                   /* all the room that the peer has given back unasked */
+    _Atomic uint64_t answered_credit, answers; /* its last answer, which the store to the count publishes */
+    _Atomic uint64_t freed;                    /* all the room that this rank has freed for the peer */
 };
 
 struct tutti_peers {
