@@ -30,7 +30,8 @@ struct tutti_plain_call {
 
 /* This is the matching layer's state for a message (host/matcher.h). It starts as zeros, apart from `source`. */
 struct tutti_match {
-    int *source; /* for a receive from any source to write to; or null */
+    struct tutti_connection *no_conn; /* stays null, so that such a message's `transfer.conn` is */
+    int *source;                      /* for a receive from any source to write to; or null */
     TAILQ_ENTRY(tutti_operation) node;
     uint64_t offer;             /* its number on the link, once the message has been offered */
     uint64_t earlier_inquiries; /* of a send: those that its link had made when it started (transport/credit.h) */

@@ -77,8 +77,19 @@ void tutti_describe_message(struct tutti_operation *operation) {
     operation->transfer.size = tutti_count_bytes(operation);
 }
 
-static bool is_matchers(const struct tutti_operation *message) {
-    return message->call.op || message->is_held;
+/* Only a plain message with another rank has a connection, so one test keeps all others off its path. */
+static bool is_plain(const struct tutti_operation *message) {
+    return message->transfer.conn;
+}
+
+__attribute__((noinline)) static enum tutti_progress start_other_message(struct tutti_operation *message) {
+    const bool is_matchers = message->call.op || message->is_held;
+    if (message->peer != message->backend->plans.rank)
+        return is_matchers ? tutti_matcher_start(message) : TUTTI_FAILED; /* find_queue has run out of memory */
+    if (message->call.count)
+        memmove(message->output, message->input, tutti_count_bytes(message));
+    message->finished = true;
+    return TUTTI_MOVED;
 }
 
 static enum tutti_progress start(struct tutti_operation *operation) {
@@ -88,20 +99,14 @@ static enum tutti_progress start(struct tutti_operation *operation) {
         operation->prepare(operation->argument);
     if (tutti_is_collective(operation))
         return tutti_executor_start(tutti_executor_of(operation), operation);
-    if (operation->peer == operation->backend->plans.rank) {
-        if (operation->call.count)
-            memmove(operation->output, operation->input, tutti_count_bytes(operation));
-        operation->finished = true;
-        return TUTTI_MOVED;
-    }
-    if (is_matchers(operation))
-        return tutti_matcher_start(operation);
+    if (!is_plain(operation))
+        return start_other_message(operation);
     tutti_describe_message(operation);
     /* The batch's last send on the connection waits for them all. */
     operation->transfer.detaches = operation->successor && operation->successor->batch == operation->batch;
     operation->transfer.load = oversubscribed ? TUTTI_SENDER_OVERLOADED : TUTTI_SENDER_FREE;
     operation->transfer.idle = operation->is_alone && !oversubscribed;
-    return operation->transfer.conn ? TUTTI_MOVED : TUTTI_FAILED;
+    return TUTTI_MOVED;
 }
 
 static enum tutti_progress advance(struct tutti_operation *operation) {
@@ -109,7 +114,7 @@ static enum tutti_progress advance(struct tutti_operation *operation) {
         return start(operation);
     if (tutti_is_collective(operation))
         return tutti_executor_advance(tutti_executor_of(operation));
-    if (is_matchers(operation))
+    if (!is_plain(operation))
         return tutti_matcher_advance(operation);
     const struct tutti_connection *conn = operation->transfer.conn;
     if (operation->successor && !operation->sends && conn->transport && conn->via == TUTTI_VIA_NET)
@@ -133,7 +138,7 @@ static const struct tutti_transfer *find_waiting(const struct tutti_operation *o
 }
 
 static void list_waits(struct tutti_operation *operation, struct tutti_waits *waits) {
-    if (!tutti_is_collective(operation) && is_matchers(operation)) {
+    if (!tutti_is_collective(operation) && !is_plain(operation)) {
         tutti_matcher_list_waits(operation, waits);
         return;
     }
@@ -142,7 +147,7 @@ static void list_waits(struct tutti_operation *operation, struct tutti_waits *wa
 }
 
 static void list_wakers(struct tutti_operation *operation, struct tutti_wakers *wakers) {
-    if (!tutti_is_collective(operation) && is_matchers(operation)) {
+    if (!tutti_is_collective(operation) && !is_plain(operation)) {
         tutti_matcher_list_wakers(operation, wakers);
         return;
     }
