@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { ANY = TUTTI_ANY_SOURCE, LARGEST_BUFFERED = 8 << 10, BUFFER_BYTES = 256 << 10, LARGE = 1 << 20 };
@@ -310,6 +311,99 @@ static void any_source_hears_ranks_that_have_left_and_fails_when_all_have(void *
         on_both_transports(4, send_and_leave, &tag);
 }
 
+/* Rank 3 is no neighbour of rank 0, and rank 5 has left before its messages are read and their credit returns. */
+static void hear_strangers(struct rank *self) {
+    static int buffer[1024];
+    const int count = *(const int *)self->argument;
+    for (int i = 0; self->rank == 5 && i < count; i++) {
+        *buffer = i;
+        assert_ok(tuttiSendTagged(buffer, 1024, ncclInt32, 0, 1 + i, self->comm));
+    }
+    if (self->rank == 3 || self->rank == 5)
+        leave(self);
+    if (self->rank == 6) {
+        assert_ok(ncclCommAbort(self->comm));
+        self->comm = NULL;
+    }
+    if (self->rank == 0 && count > 8) {
+        tuttiRequest_t request = QUEUE(tuttiRecvTagged(buffer, 1, ncclInt32, ANY, 999, NULL, self->comm));
+        meet(self);
+        assert_ok(tuttiRequestWait(request));
+    } else {
+        meet(self);
+    }
+    if (self->rank == 1 && count > 8)
+        send_int(self, 0, 0, 999);
+    for (int i = count; self->rank == 0 && i--;) {
+        assert_ok(tuttiRecvTagged(buffer, 1024, ncclInt32, ANY, 1 + i, NULL, self->comm));
+        assert_int_equal(*buffer, i);
+    }
+    if (self->rank == 0)
+        assert_error(tuttiRecvTagged(buffer, 1, ncclInt32, ANY, count > 8, NULL, self->comm), ncclRemoteError,
+                     "all other ranks have left");
+}
+
+static void buffered_messages_outlive_their_sender(void **state) {
+    on_both_transports(8, hear_strangers, &(int){4});
+    on_both_transports(8, hear_strangers, &(int){60});
+}
+
+/* Rank 1 has one message in its buffer, and one still on the connection. */
+static void suspend_with_messages(struct rank *self) {
+    static int buffer[LARGEST_BUFFERED / sizeof(int)];
+    const size_t count = TUTTI_LENGTH(buffer);
+    for (int tag = 1; tag <= 3; tag++) {
+        buffer[count - 1] = tag;
+        if (self->rank == 0)
+            assert_ok(tuttiSendTagged(buffer, count, ncclInt32, 1, tag, self->comm));
+        else if (tag == 2)
+            assert_ok(tuttiRecvTagged(buffer, count, ncclInt32, 0, tag, NULL, self->comm));
+    }
+    assert_ok(ncclCommSuspend(self->comm, NCCL_SUSPEND_MEM));
+    assert_error(tuttiRecvTagged(buffer, count, ncclInt32, ANY, 1, NULL, self->comm), ncclInvalidUsage, "suspended");
+    assert_ok(ncclCommResume(self->comm));
+    for (int tag = 1; self->rank == 1 && tag <= 3; tag += 2) {
+        assert_ok(tuttiRecvTagged(buffer, count, ncclInt32, ANY, tag, NULL, self->comm));
+        assert_int_equal(buffer[count - 1], tag);
+    }
+    meet(self);
+}
+
+static void buffered_messages_survive_a_suspension(void **state) {
+    on_both_transports(2, suspend_with_messages, NULL);
+}
+
+/* Rank 0 has every kind of pending call. Afterwards, rank 1's calls must not reach their buffers. */
+static void end_pending_calls(struct rank *self) {
+    enum { CALLS = 5 };
+    static const int peers[CALLS] = {1, ANY, ANY, 1, 1}, pending_tags[CALLS] = {1, 2, 0, 0, 3};
+    const bool revokes = *(const bool *)self->argument;
+    char *buffer = mmap(NULL, LARGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int *source = (int *)buffer;
+    tuttiRequest_t requests[CALLS];
+    for (int i = 0; self->rank == 0 && i < CALLS; i++)
+        requests[i] = QUEUE(
+            i == CALLS - 1 ? tuttiSendTagged(buffer, LARGE, ncclInt8, 1, pending_tags[i], self->comm)
+                           : tuttiRecvTagged(buffer, LARGE, ncclInt8, peers[i], pending_tags[i], source, self->comm));
+    if (self->rank == 0) {
+        await_waits(self, CALLS - 1); /* the held receive behind any source lists none */
+        assert_ok(revokes ? ncclCommRevoke(self->comm, 0) : ncclCommAbort(self->comm));
+        self->comm = revokes ? self->comm : NULL;
+        for (int i = 0; i < CALLS; i++)
+            assert_int_not_equal(tuttiRequestWait(requests[i]), ncclSuccess);
+        munmap(buffer, LARGE);
+    }
+    meet(self);
+    if (self->rank == 1)
+        assert_int_not_equal(tuttiRecvTagged(buffer, LARGE, ncclInt8, 0, 3, NULL, self->comm), ncclSuccess);
+    meet(self);
+}
+
+static void an_abort_or_a_revoke_ends_every_pending_call(void **state) {
+    on_both_transports(2, end_pending_calls, &(bool){false});
+    on_both_transports(2, end_pending_calls, &(bool){true});
+}
+
 struct stall {
     bool sends;
     int peer, tag;
@@ -477,6 +571,9 @@ int main(int argc, char **argv) {
         TEST(a_small_send_never_waits_for_its_receive_while_there_is_room),
         TEST(a_large_message_waits_at_its_sender),
         TEST(any_source_hears_ranks_that_have_left_and_fails_when_all_have),
+        TEST(buffered_messages_outlive_their_sender),
+        TEST(buffered_messages_survive_a_suspension),
+        TEST(an_abort_or_a_revoke_ends_every_pending_call),
         TEST(a_blocked_call_notices_that_its_peer_is_gone),
         TEST(any_source_lists_its_peers_only_while_it_waits),
         TEST(a_blocked_call_times_out),
