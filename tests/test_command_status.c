@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -209,14 +210,12 @@ static void a_card_allows_only_questions_and_is_not_shown(void **state) {
 }
 
 static void fork_a_worker(struct rank *self) {
-    struct outcome outcome = {0};
     const pid_t worker = fork();
-    if (!worker)
+    if (!worker) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
         pause();
-    do
-        outcome = run_with_tutti("tutti status %d", worker);
-    while (!outcome.status);
-    assert_refused(outcome, "have no communicator");
+    }
+    await_output(format_text("! tutti status %d 2>&1", worker), "*have no communicator*");
     kill(worker, SIGKILL);
     assert_ok(ncclCommDestroy(self->comm));
     self->comm = NULL;

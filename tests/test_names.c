@@ -82,7 +82,7 @@ static void a_replacement_has_the_number_of_the_rank_that_left(void **state) {
 
 /* Ranks 2 and 3 are split off twice, and then take in rank 1. */
 static void grow_a_subgroup(struct rank *self) {
-    ncclComm_t half, pair, grown;
+    ncclComm_t half, pair, grown = NULL;
     ncclUniqueId id = {0};
     share_pids(self);
     setenv("RANK", format_text("%d", self->rank), 1);
