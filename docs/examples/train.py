@@ -3,8 +3,6 @@
 import torch
 import torch.distributed as dist
 
-import tutti.torch  # noqa: F401
-
 dist.init_process_group("tutti")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -17,6 +17,7 @@ BUILD = ROOT / "build"
 EXAMPLE = BUILD / "examples/all_reduce"
 SITE = BUILD / "integration/site"
 TORCHRUN = f"{sys.executable} -m torch.distributed.run"
+PYTHON_OF_TORCH = {"2.10": sys.executable, "2.14": BUILD / "frameworks-latest/bin/python"}
 
 needs_cluster = pytest.mark.skipif(
     "slurm-cluster" not in os.environ.get("SLURM_CONF", ""), reason="it needs tests/slurm-cluster, and so root"

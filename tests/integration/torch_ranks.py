@@ -105,6 +105,9 @@ def check_gather_and_scatter(make, call):
     outputs = [make(9) for _ in RANKS] if RANK == 1 else None
     call(dist.gather, make(RANK), outputs, 1)
     all_same(outputs or [], [make(rank) for rank in RANKS if RANK == 1])
+    if hasattr(dist, "gather_single"):
+        call(dist.gather_single, make(RANK), output := make(9, 6 * SIZE) if RANK == 1 else None, 1)
+        all_same(output.chunk(SIZE) if RANK == 1 else [], outputs or [])
     call(dist.scatter, output := make(9), outputs, 1)
     same(output, make(RANK))
 
@@ -243,14 +246,16 @@ def check_a_callback_may_wait_for_another_call():
 
 
 def check_what_is_unsupported_is_named():
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
     for kind, words, call in [
-        (NotImplementedError, "ReduceOp.BXOR on Int", lambda: dist.all_reduce(data(0, torch.int32), ReduceOp.BXOR)),
-        (NotImplementedError, "sparse", lambda: dist.all_reduce(data(0).to_sparse())),
-        (NotImplementedError, "any source", lambda: dist.recv(data(0))),
-        (NotImplementedError, "tags", lambda: dist.send(data(0), NEXT, tag=4)),
+        (NotImplementedError, "ReduceOp.BXOR on Float", lambda: dist.all_reduce(data(0), ReduceOp.BXOR)),
+        (NotImplementedError, "only with ReduceOp.SUM", lambda: dist.all_reduce(data(0).to_sparse(), ReduceOp.MAX)),
+        (NotImplementedError, "only in an all-reduce", lambda: backend.broadcast(data(0).to_sparse(), 0)),
+        (ValueError, "has no rank -1", lambda: dist.group.WORLD.recv([data(0)], -1, 0)),
+        (ValueError, "the tag is 2147483647", lambda: dist.send(data(0), NEXT, tag=2**31 - 1)),
         (ValueError, "needs 90", lambda: dist.all_gather_into_tensor(data(0), data(0))),
         (ValueError, "do not share 6 rows", lambda: dist.all_to_all_single(data(0), data(0), [1, 1, 1])),
-        (NotImplementedError, "tags", lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, data(0), NEXT, tag=1)])),
+        (ValueError, "the tag is -1", lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, data(0), NEXT, tag=-1)])),
     ]:
         with raises(kind, "tutti", words):
             call()

@@ -34,6 +34,12 @@ Requires-Dist: torch>=2.10; extra == "torch"
 Provides-Extra: jax
 Requires-Dist: jax>=0.10; extra == "jax"
 """
+ENTRY_POINTS = """[console_scripts]
+tutti = tutti._command:main
+
+[torch.backends]
+tutti = tutti._torch_autoload:autoload
+"""
 TAG = "py3-none-" + sysconfig.get_platform().replace("-", "_")
 
 Settings = dict[str, str] | None
@@ -109,7 +115,7 @@ def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: S
     folder = Path(metadata_directory) / f"tutti-{VERSION}.dist-info"
     folder.mkdir()
     (folder / "METADATA").write_text(METADATA)
-    (folder / "entry_points.txt").write_text("[console_scripts]\ntutti = tutti._command:main\n")
+    (folder / "entry_points.txt").write_text(ENTRY_POINTS)
     return folder.name
 
 

@@ -67,7 +67,7 @@ def compile_into(recipe: Recipe, folder: Path) -> Path:
         subprocess.run([*recipe.command, "-o", partial], capture_output=True, text=True, check=True)
         partial.replace(target)
     except (OSError, subprocess.CalledProcessError) as error:
-        detail = error.stderr[-4000:] if isinstance(error, subprocess.CalledProcessError) else error
+        detail = error.stderr[:4000] if isinstance(error, subprocess.CalledProcessError) else error
         raise ImportError(
             f"cannot compile Tutti's extension for {recipe.name}. It needs a compiler and Python's headers; "
             f"`python -m tutti` builds it ahead of time on a machine that has them.\n{detail}"

@@ -1,10 +1,11 @@
-// The c10d backend. It has a communicator for host memory, and makes one for the GPU when it first meets a tensor
-// there.
-#include "torch_calls.hpp"
+// The c10d backend, and a group's life: how it is made, changed and ended. It has a communicator for host memory, and
+// makes one for the GPU when it first meets a tensor there.
+#include "torch_operations.hpp"
+#include "torch_rendezvous.hpp"
 
 #include <c10/core/DeviceGuard.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <c10/util/bit_cast.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/utils/pybind.h>
 
 #include <dlfcn.h>
@@ -12,8 +13,8 @@
 namespace tutti {
 namespace {
 
-using c10d::OpType;
-using Pending = c10::intrusive_ptr<c10d::Work>;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 // Through PyTorch's stable C interface, which has this name in ROCm builds too. So no GPU header is needed.
 hipStream_t current_stream(at::Device device) {
@@ -29,278 +30,184 @@ hipStream_t current_stream(at::Device device) {
     return static_cast<hipStream_t>(stream);
 }
 
-template <typename Item> const Item &only(const std::vector<Item> &items) {
-    TORCH_CHECK_NOT_IMPLEMENTED(items.size() == 1, "tutti supports one tensor for each process, and not ",
-                                items.size());
-    return items.front();
-}
-
-void check_tag(int tag) {
-    TORCH_CHECK_NOT_IMPLEMENTED(tag == 0, "tutti does not support tags: messages between two ranks match in order");
-}
-
-class Backend : public c10d::Backend {
+class Backend : public Operations {
   public:
-    Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, int timeout)
-        : c10d::Backend(rank, size), store(std::move(store)), timeout(timeout), host(join("tutti/host", true)) {
+    Backend(ncclComm_t comm, int rank, StorePtr store, Names given, int timeout)
+        : Operations(rank, int(given.job_ranks.size()), comm) {
+        settle(std::move(store), std::move(given));
+        setTimeout(std::chrono::seconds(timeout));
+    }
+
+    static BackendPtr join(const StorePtr &store, int rank, const Names &names, int timeout) {
+        ncclComm_t comm = Rendezvous(*store, names, rank, true).join(timeout);
         // No rank may go on to another group of this name while the id can still be read.
-        ncclResult_t result = api->ncclAllReduce(&rank, &rank, 1, ncclInt32, ncclMax, host, nullptr);
-        std::exception_ptr failure = describe(result);
-        if (failure) {
-            api->ncclCommDestroy(host);
+        int any = 0;
+        if (std::exception_ptr failure = describe(api->ncclAllReduce(&any, &any, 1, ncclInt32, ncclMax, comm, {}))) {
+            api->ncclCommDestroy(comm);
             std::rethrow_exception(failure);
         }
+        return c10::make_intrusive<Backend>(comm, rank, store, names, timeout);
     }
 
     // A failure on the host has been printed, and has left no stream to run on.
     ~Backend() override {
         if (std::exception_ptr failure = close_gpu(false))
             end_process(failure);
-        close_host();
+        host->close();
+    }
+
+    // A shrink or a grow makes the backend before PyTorch makes its group.
+    void settle(StorePtr in, Names given) {
+        host->use_beside([&](ncclComm_t comm) { return given.give_to(comm); });
+        std::lock_guard lock(mutex);
+        store = std::move(in);
+        pg_desc_ = given.description;
+        pg_uid_ = given.uid;
+        current_names = std::make_shared<const Names>(std::move(given));
+    }
+
+    // ProcessGroup::splitGroup gives the description and then the name, after the split.
+    void setGroupUid(const std::string &uid) override {
+        settle(store, {pg_desc_, uid, names()->job_ranks});
     }
 
     const std::string getBackendName() const override {
         return "tutti";
     }
 
+    c10::intrusive_ptr<Options> getBackendOptions() override {
+        auto options = c10::make_intrusive<Options>("tutti", std::chrono::seconds(host->timeout));
+        std::shared_ptr<const Names> known = names();
+        options->group_name = known->uid;
+        options->global_ranks_in_group.assign(known->job_ranks.begin(), known->job_ranks.end());
+        return options;
+    }
+
+    int timeout() const {
+        return host->timeout;
+    }
+
+    void setTimeout(Milliseconds time) override {
+        TORCH_CHECK_VALUE(time.count() >= 0, "tutti: the timeout is ", time.count(), " ms, but must be 0 or more");
+        host->apply_timeout(host->timeout = round_up(time));
+        if (std::shared_ptr<Gpu> known = find_gpu())
+            known->set_timeout(host->timeout);
+    }
+
     void shutdown() override {
-        std::exception_ptr on_gpu = close_gpu(false), on_host = close_host();
+        std::exception_ptr on_gpu = close_gpu(false), on_host = host->close();
         check(on_gpu ? on_gpu : on_host);
     }
 
-    // A revoke would also end the peers' calls that need nothing more of this rank, so it is only for calls to end
-    // here.
     void abort() override {
-        is_aborted = true;
-        bool is_in_call = !std::unique_lock(submitting, std::try_to_lock);
-        if (is_in_call || !unfinished.await([](const Work &) { return true; }, std::chrono::seconds(0)))
-            revoke_host();
-        if (std::shared_ptr<Gpu> known = is_in_call ? find_gpu() : nullptr)
+        host->interrupt();
+        if (std::shared_ptr<Gpu> known = std::unique_lock(launching, std::try_to_lock) ? nullptr : find_gpu())
             known->revoke();
         close_gpu(true);
-        close_host();
+        host->close();
     }
 
-    Pending allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
-        return submit(OpType::ALLREDUCE, "tutti:all_reduce", options.asyncOp,
-                      [&](Calls calls) { calls.all_reduce(only(tensors), options.reduceOp); });
-    }
+    // ---- Groups that are made from this one ----
 
-    Pending allreduce_coalesced(Tensors &tensors, const c10d::AllreduceCoalescedOptions &options) override {
-        return submit(OpType::ALLREDUCE_COALESCED, "tutti:all_reduce", options.asyncOp, [&](Calls calls) {
-            for (const at::Tensor &tensor : tensors)
-                calls.all_reduce(tensor, options.reduceOp);
-        });
-    }
-
-    Pending broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override {
-        return submit(OpType::BROADCAST, "tutti:broadcast", options.asyncOp, [&](Calls calls) {
-            calls.broadcast(only(tensors), only(tensors), int(options.rootRank), false);
-        });
-    }
-
-    Pending reduce(Tensors &tensors, const c10d::ReduceOptions &options) override {
-        return submit(OpType::REDUCE, "tutti:reduce", options.asyncOp, [&](Calls calls) {
-            calls.reduce(only(tensors), only(tensors), options.reduceOp, int(options.rootRank));
-        });
-    }
-
-    Pending allgather(std::vector<Tensors> &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
-        return submit(OpType::ALLGATHER, "tutti:all_gather", options.asyncOp,
-                      [&](Calls calls) { calls.all_gather(only(outputs), only(inputs)); });
-    }
-
-    Pending _allgather_base(at::Tensor &output, at::Tensor &input, const c10d::AllgatherOptions &options) override {
-        return submit(OpType::_ALLGATHER_BASE, "tutti:all_gather", options.asyncOp,
-                      [&](Calls calls) { calls.all_gather(output, input); });
-    }
-
-    Pending allgather_coalesced(std::vector<Tensors> &outputs, Tensors &inputs,
-                                const c10d::AllgatherOptions &options) override {
-        return submit(OpType::ALLGATHER_COALESCED, "tutti:all_gather", options.asyncOp,
-                      [&](Calls calls) { calls.all_gather(outputs, inputs); });
-    }
-
-    Pending allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
-                                            const c10d::AllgatherOptions &options) override {
-        return submit(OpType::COALESCED, "tutti:all_gather", options.asyncOp,
-                      [&](Calls calls) { calls.all_gather_each(outputs, inputs); });
-    }
-
-    Pending reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
-                           const c10d::ReduceScatterOptions &options) override {
-        return submit(OpType::REDUCE_SCATTER, "tutti:reduce_scatter", options.asyncOp,
-                      [&](Calls calls) { calls.reduce_scatter(only(outputs), only(inputs), options.reduceOp); });
-    }
-
-    Pending _reduce_scatter_base(at::Tensor &output, at::Tensor &input,
-                                 const c10d::ReduceScatterOptions &options) override {
-        return submit(OpType::_REDUCE_SCATTER_BASE, "tutti:reduce_scatter", options.asyncOp,
-                      [&](Calls calls) { calls.reduce_scatter(output, input, options.reduceOp); });
-    }
-
-    Pending reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
-                                            const c10d::ReduceScatterOptions &options) override {
-        return submit(OpType::COALESCED, "tutti:reduce_scatter", options.asyncOp, [&](Calls calls) {
-            check_pairs(outputs.size(), inputs.size());
-            for (size_t i = 0; i < inputs.size(); i++)
-                calls.reduce_scatter(outputs[i], inputs[i], options.reduceOp);
-        });
-    }
-
-    Pending gather(std::vector<Tensors> &outputs, Tensors &inputs, const c10d::GatherOptions &options) override {
-        return submit(OpType::GATHER, "tutti:gather", options.asyncOp,
-                      [&](Calls calls) { calls.gather(outputs, only(inputs), int(options.rootRank)); });
-    }
-
-    Pending scatter(Tensors &outputs, std::vector<Tensors> &inputs, const c10d::ScatterOptions &options) override {
-        return submit(OpType::SCATTER, "tutti:scatter", options.asyncOp,
-                      [&](Calls calls) { calls.scatter(only(outputs), inputs, int(options.rootRank)); });
-    }
-
-    Pending alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &output_splits,
-                          std::vector<int64_t> &input_splits, const c10d::AllToAllOptions &options) override {
-        return submit(OpType::ALLTOALL_BASE, "tutti:all_to_all", options.asyncOp,
-                      [&](Calls calls) { calls.all_to_all(output, output_splits, input, input_splits); });
-    }
-
-    Pending alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) override {
-        return submit(OpType::ALLTOALL, "tutti:all_to_all", options.asyncOp,
-                      [&](Calls calls) { calls.all_to_all(outputs, inputs); });
-    }
-
-    Pending send(Tensors &tensors, int peer, int tag) override {
-        return submit(OpType::SEND, "tutti:send", true, [&](Calls calls) {
-            check_tag(tag);
-            calls.send(only(tensors), peer);
-        });
-    }
-
-    Pending recv(Tensors &tensors, int peer, int tag) override {
-        return submit(OpType::RECV, "tutti:recv", true, [&](Calls calls) {
-            check_tag(tag);
-            calls.receive(only(tensors), peer);
-        });
-    }
-
-    Pending recvAnysource(Tensors &, int) override {
-        C10_THROW_ERROR(NotImplementedError, "tutti does not support receiving from any source: give src");
-    }
-
-    Pending barrier(const c10d::BarrierOptions &options) override {
-        if (std::shared_ptr<Gpu> known = find_gpu())
-            known->await(known->record_event(), kNoTimeout);
-        unfinished.await([](const Work &work) { return work.has_copies() && !work.has_messages; });
-        return submit(OpType::BARRIER, "tutti:barrier", options.asyncOp,
-                      [](Calls calls) { calls.all_reduce(at::zeros({1}, at::kByte), c10d::ReduceOp::MAX); });
-    }
-
-    bool supportsCoalescing() const override {
+    bool supportsSplitting() const override {
         return true;
     }
 
-    void startCoalescing() override {
-        coalescing = {serial, c10::make_intrusive<Work>(rank_, OpType::COALESCED, nullptr, unfinished), false};
+    // Only the new group's ranks take part. The store that PyTorch offers is of no use, since its prefix depends on how
+    // many groups each rank has.
+    BackendPtr split(const StorePtr &, const std::vector<int> &ranks,
+                     const c10::intrusive_ptr<Options> &options) override {
+        for (int rank : ranks)
+            check_peer(rank);
+        auto own = std::find(ranks.begin(), ranks.end(), rank_);
+        if (own == ranks.end())
+            return nullptr;
+        std::string prefix = c10::str("split/", std::hash<std::string>()(c10::Join(",", ranks)), "/", splits[ranks]++);
+        return join(c10::make_intrusive<c10d::PrefixStore>(prefix, store), int(own - ranks.begin()),
+                    names()->select(ranks, ":split"), round_up(options->timeout));
     }
 
-    Pending endCoalescing() override {
-        TORCH_CHECK(coalescing.backend == serial, "tutti: no coalescing block is open, or a call in it has failed");
-        return start(std::exchange(coalescing, {}).work, true);
+    bool supportsShrinking() const override {
+        return true;
+    }
+
+    BackendPtr shrink(const std::vector<int64_t> &ranks, int flags,
+                      const c10::intrusive_ptr<Options> &options) override {
+        std::vector<int> excluded, staying;
+        excluded.reserve(ranks.size());
+        for (int64_t rank : ranks)
+            excluded.push_back(check_peer(rank));
+        std::sort(excluded.begin(), excluded.end());
+        for (int rank = 0; rank < size_; rank++)
+            if (!std::binary_search(excluded.begin(), excluded.end(), rank))
+                staying.push_back(rank);
+        if (flags & NCCL_SHRINK_ABORT)
+            host->revoke();
+        else
+            await_gpu();
+        ncclComm_t smaller = nullptr;
+        host->use_alone([&](ncclComm_t comm) {
+            return api->ncclCommShrink(comm, excluded.data(), int(excluded.size()), &smaller, nullptr, flags);
+        });
+        int rank = int(std::find(staying.begin(), staying.end(), rank_) - staying.begin());
+        return c10::make_intrusive<Backend>(smaller, rank, c10::make_intrusive<c10d::PrefixStore>("shrunk", store),
+                                            names()->select(staying, ":shrunk"),
+                                            options ? round_up(options->timeout) : timeout());
+    }
+
+    std::vector<int> list_failed_ranks() {
+        std::vector<int> ranks(size_);
+        int count = 0;
+        host->use_beside([&](ncclComm_t comm) { return api->tuttiCommGetFailedRanks(comm, ranks.data(), &count); });
+        ranks.resize(count);
+        return ranks;
+    }
+
+    ncclUniqueId invite() {
+        ncclUniqueId id;
+        host->use_alone([&](ncclComm_t comm) { return api->ncclCommGetUniqueId(comm, &id); });
+        return id;
+    }
+
+    BackendPtr grow(int size) {
+        ncclComm_t larger = nullptr;
+        host->use_alone([&](ncclComm_t comm) { return api->ncclCommGrow(comm, size, nullptr, -1, &larger, nullptr); });
+        return make_grown(larger, rank_, size, host->timeout);
+    }
+
+    static BackendPtr make_grown(ncclComm_t comm, int rank, int size, int timeout) {
+        Names names{"default_pg", "", std::vector<int>(size)};
+        std::iota(names.job_ranks.begin(), names.job_ranks.end(), 0);
+        return c10::make_intrusive<Backend>(comm, rank, nullptr, names, timeout);
     }
 
   private:
-    struct Coalescing {
-        uint64_t backend; // by its serial number, since an abandoned block outlives it
-        c10::intrusive_ptr<Work> work;
-        bool has_collectives;
-    };
-    static inline thread_local Coalescing coalescing;
-    static inline std::atomic<uint64_t> last_serial;
-
-    ncclComm_t join(const std::string &key, bool host_only) const {
-        ncclUniqueId id;
-        tuttiOptions_t options = {sizeof options, timeout, host_only, /*blocking=*/1};
-        if (rank_ == 0) {
-            ncclResult_t made = api->ncclGetUniqueId(&id);
-            store->set(key, std::vector<uint8_t>(id.internal, id.internal + (made ? 1 : sizeof id)));
-            check(made);
-        } else {
-            std::vector<uint8_t> bytes = store->get(key);
-            TORCH_CHECK_WITH(DistBackendError, bytes.size() == sizeof id, "tutti: rank 0 could not make an id");
-            std::memcpy(&id, bytes.data(), sizeof id);
-        }
-        ncclComm_t comm = nullptr;
-        ncclResult_t result = api->tuttiCommInitRank(&comm, size_, id, rank_, &options);
-        if (rank_ == 0)
-            store->deleteKey(key);
-        check(result);
-        return comm;
-    }
-
-    template <typename Gather> Pending submit(OpType type, const char *title, bool is_async, Gather gather) {
-        c10::NoGradGuard no_gradients;
-        if (coalescing.backend == serial) {
-            Coalescing open = std::exchange(coalescing, {});
-            open.has_collectives |= !c10d::isP2POp(type);
-            if (open.has_collectives && open.work->device)
-                keep_order(open.work, gather);
-            gather(Calls{*open.work, rank_, size_});
-            return (coalescing = std::move(open)).work;
-        }
-        auto work = c10::make_intrusive<Work>(rank_, type, title, unfinished);
-        gather(Calls{*work, rank_, size_});
-        return start(work, is_async);
-    }
-
-    // The inputs of a work may be copied before any of its calls has run. So if a block's next call uses a result of
-    // the calls before it, those run now.
-    template <typename Gather> void keep_order(c10::intrusive_ptr<Work> &block, Gather gather) {
-        auto make_work = [&] { return c10::make_intrusive<Work>(rank_, OpType::COALESCED, nullptr, unfinished); };
-        auto next = make_work();
-        gather(Calls{*next, rank_, size_});
-        if (!next->uses_results_of(*block))
-            return;
-        TORCH_CHECK_NOT_IMPLEMENTED(!block->has_messages, "tutti does not support a call that uses an earlier one's "
-                                                          "result in a coalescing block with messages");
-        start(std::exchange(block, make_work()), false);
-    }
-
-    Pending start(const c10::intrusive_ptr<Work> &work, bool is_async) {
-        std::lock_guard lock(submitting);
-        TORCH_CHECK_WITH(DistBackendError, host && !is_aborted, "tutti: the process group has been shut down");
-        if (work->device && !work->device->is_cpu())
-            start_on_gpu(*work, *work->device);
-        else if (!is_async)
-            work->run(host);
-        else
-            queue(work);
-        return work;
-    }
-
-    void queue(const c10::intrusive_ptr<Work> &work) {
-        Work::queue(work, host);
-        unfinished.add(work);
+    std::shared_ptr<const Names> names() const override {
+        std::lock_guard lock(mutex);
+        return current_names;
     }
 
     std::shared_ptr<Gpu> find_gpu() {
-        std::lock_guard lock(ending);
+        std::lock_guard lock(mutex);
         return gpu;
     }
 
-    void revoke_host() {
-        std::lock_guard lock(ending);
-        if (host)
-            api->ncclCommRevoke(host, 0);
+    void await_gpu() override {
+        if (std::shared_ptr<Gpu> known = find_gpu())
+            known->await(known->record_event(), kNoTimeout);
     }
 
-    void start_on_gpu(Work &work, at::Device device) {
+    void start_on_gpu(Work &work, at::Device device) override {
+        std::lock_guard lock(launching);
+        host->check_open();
         hipStream_t stream = current_stream(device);
         c10::DeviceGuard guard(device);
         if (!gpu) {
             TORCH_CHECK_NOT_IMPLEMENTED(size_ <= 2 || !c10d::isP2POp(work.retrieveOpType()),
                                         "tutti needs a group's first call on a GPU to be one that all its ranks make");
-            std::shared_ptr<Gpu> joined = Gpu::adopt(join("tutti/gpu", false), device);
-            std::lock_guard lock(ending);
+            ncclComm_t comm = Rendezvous(*store, *names(), rank_, false).join(host->timeout);
+            std::shared_ptr<Gpu> joined = Gpu::adopt(comm, device);
+            std::lock_guard other(mutex);
             gpu = joined;
         }
         TORCH_CHECK_NOT_IMPLEMENTED(device == gpu->device,
@@ -309,50 +216,65 @@ class Backend : public c10d::Backend {
         work.launch(gpu, stream);
     }
 
-    // These two give a failure that the program has not had.
+    // Gives a failure that the program has not had.
     std::exception_ptr close_gpu(bool aborts) {
         std::shared_ptr<Gpu> known = find_gpu();
         if (!known)
             return nullptr;
-        std::lock_guard lock(submitting);
+        std::lock_guard lock(launching);
         return known->end(aborts);
     }
 
-    // Waits for what is pending, with no lock, so that an abort can end that. But a receive may never be matched.
-    std::exception_ptr close_host() {
-        bool can_copy = Py_IsInitialized();
-        unfinished.await([&](const Work &work) { return work.source < 0 && (can_copy || !work.has_copies()); });
-        if (!unfinished.await([](const Work &work) { return work.source >= 0; }, std::chrono::seconds(1)))
-            revoke_host();
-        std::lock_guard lock(submitting);
-        std::lock_guard other(ending);
-        unfinished.unseen->note(describe(api->ncclCommDestroy(std::exchange(host, nullptr))));
-        return unfinished.unseen->take();
-    }
-
-    const c10::intrusive_ptr<c10d::Store> store;
-    const int timeout;
-    const uint64_t serial = ++last_serial;
-    Unfinished unfinished;
-    // A communicator takes calls from one thread at a time. An abort must not wait for that thread.
-    std::mutex submitting, ending;
-    std::atomic<bool> is_aborted = false;
-    ncclComm_t host;
-    std::shared_ptr<Gpu> gpu; // set under both locks
+    std::mutex launching;     // the GPU's communicator takes calls from one thread at a time
+    mutable std::mutex mutex; // never held for long
+    StorePtr store;
+    std::shared_ptr<const Names> current_names;
+    std::shared_ptr<Gpu> gpu;               // set under both locks
+    std::map<std::vector<int>, int> splits; // how many there have been, by their ranks
 };
 
-c10::intrusive_ptr<c10d::Backend> create_backend(uintptr_t table, c10::intrusive_ptr<c10d::Store> store, int rank,
-                                                 int size, int timeout) {
-    api = reinterpret_cast<const tutti_api *>(table); // NOLINT(performance-no-int-to-ptr)
-    return c10::make_intrusive<Backend>(std::move(store), rank, size, timeout);
+Backend &as_tutti(const BackendPtr &backend) {
+    auto *own = dynamic_cast<Backend *>(backend.get());
+    TORCH_CHECK_TYPE(own, "tutti: the backend is not one of Tutti's");
+    return *own;
+}
+
+// The id travels as a list of numbers, since making a Python `bytes` would need the GIL.
+using IdBytes = std::array<uint8_t, sizeof(ncclUniqueId)>;
+
+IdBytes invite(const BackendPtr &backend) {
+    return c10::bit_cast<IdBytes>(as_tutti(backend).invite());
+}
+
+BackendPtr accept_invitation(const IdBytes &id, int rank, int size, int timeout) {
+    ncclComm_t comm = nullptr;
+    check(init_rank(&comm, c10::bit_cast<ncclUniqueId>(id), rank, size, timeout, true));
+    return Backend::make_grown(comm, rank, size, timeout);
+}
+
+BackendPtr create(const std::optional<BackendPtr> &made, const StorePtr &store, int rank, int timeout,
+                  const std::string &description, const std::string &uid, const std::vector<int> &job_ranks) {
+    const Names names{description, uid, job_ranks};
+    if (!made)
+        return Backend::join(store, rank, names, timeout);
+    as_tutti(*made).settle(store, names);
+    return *made;
 }
 
 } // namespace
 } // namespace tutti
 
 PYBIND11_MODULE(tutti_torch, module) {
+    using namespace tutti;
     using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
-    module.def("create_backend", &tutti::create_backend, WithoutGil());
-    module.def(
-        "finish_notifying", [] { tutti::Notifiers::get().finish_jobs(); }, WithoutGil());
+    auto define = [&](const char *name, auto function) { module.def(name, function, WithoutGil()); };
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    define("use_library", [](uintptr_t table) { api = reinterpret_cast<const tutti_api *>(table); });
+    define("create", create);
+    define("list_failed_ranks", [](const BackendPtr &backend) { return as_tutti(backend).list_failed_ranks(); });
+    define("timeout_of", [](const BackendPtr &backend) { return as_tutti(backend).timeout(); });
+    define("invite", invite);
+    define("grow", [](const BackendPtr &backend, int size) { return as_tutti(backend).grow(size); });
+    define("accept_invitation", accept_invitation);
+    define("finish_notifying", [] { Notifiers::get().finish_jobs(); });
 }

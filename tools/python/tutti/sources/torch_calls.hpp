@@ -2,13 +2,9 @@
 #ifndef TUTTI_PYTHON_TORCH_CALLS_HPP
 #define TUTTI_PYTHON_TORCH_CALLS_HPP
 
-#include "torch_work.hpp"
-
-#include <torch/csrc/distributed/c10d/Types.hpp>
+#include "torch_reductions.hpp"
 
 namespace tutti {
-
-using Tensors = std::vector<at::Tensor>;
 
 inline std::optional<ncclDataType_t> native_type(at::ScalarType type) {
     static constexpr std::pair<at::ScalarType, ncclDataType_t> types[] = {
@@ -27,12 +23,12 @@ struct Buffer {
     explicit Buffer(const at::Tensor &tensor)
         : data(tensor.data_ptr()), type(native_type(tensor.scalar_type()).value_or(ncclUint8)),
           per_element(native_type(tensor.scalar_type()) ? 1 + tensor.is_complex() : tensor.element_size()),
-          count(tensor.numel() * per_element) {
+          count(tensor.numel() * per_element), bytes(tensor.nbytes()) {
     }
 
     void *data;
     ncclDataType_t type;
-    size_t per_element, count;
+    size_t per_element, count, bytes;
 };
 
 struct Reduction {
@@ -44,10 +40,10 @@ struct Reduction {
         TORCH_CHECK_VALUE(kind <= Op::PREMUL_SUM, "tutti: ", int(kind), " is no ReduceOp");
         bool adds = kind == Op::SUM || kind == Op::AVG || kind == Op::PREMUL_SUM;
         bool is_bitwise = kind == Op::BAND || kind == Op::BOR || kind == Op::BXOR;
-        bool supported = element == at::kBool           ? kind != Op::AVG && kind < Op::BXOR
+        bool supported = element == at::kBool           ? kind != Op::AVG && kind != Op::PREMUL_SUM
                          : c10::isComplexType(element)  ? adds
                          : c10::isFloatingType(element) ? !is_bitwise
-                                                        : !is_bitwise && kind != Op::PREMUL_SUM;
+                                                        : kind != Op::PREMUL_SUM;
         TORCH_CHECK_NOT_IMPLEMENTED(supported, "tutti does not support ReduceOp.", names[kind], " on ", element);
         if (element == at::kBool)
             op = kind == Op::SUM || kind == Op::MAX || kind == Op::BOR ? ncclMax : ncclMin;
@@ -57,7 +53,9 @@ struct Reduction {
                  : kind == Op::PRODUCT ? ncclProd
                  : kind == Op::MIN     ? ncclMin
                                        : ncclMax;
-        if (!native_type(element))
+        if (is_bitwise && (element != at::kBool || kind == Op::BXOR))
+            bitwise = kind;
+        else if (!native_type(element))
             type = c10::isFloatingType(element) ? at::kFloat : at::kInt;
         if (kind == Op::PREMUL_SUM)
             factor = static_cast<const c10d::NCCLPreMulSumSupplement *>(given.supplement_.get());
@@ -74,6 +72,7 @@ struct Reduction {
 
     at::ScalarType type; // in which it is done
     ncclRedOp_t op;
+    std::optional<c10d::ReduceOp::RedOpType> bitwise; // in place of `op`
     const c10d::NCCLPreMulSumSupplement *factor = nullptr;
 };
 
@@ -140,9 +139,17 @@ struct Calls {
         check_types(model, tensors);
     }
 
+    BitwiseReduction bitwise(const Reduction &reduction) const {
+        return {work, rank, size, *reduction.bitwise, reduction.type};
+    }
+
     void all_reduce(const at::Tensor &tensor, const c10d::ReduceOp &given) const {
+        if (tensor.is_sparse())
+            return SparseSum::add_to(work, size, tensor, given);
         Reduction reduction(given, tensor.scalar_type());
         auto [from, to] = read_and_write(reduction.prepare(work, tensor), tensor);
+        if (reduction.bitwise)
+            return bitwise(reduction).reduce(from.data, to.data, from.bytes, BitwiseReduction::EVERY_RANK);
         work.add([from = from, to = to, op = reduction.op](auto... where) {
             return api->ncclAllReduce(from.data, to.data, to.count, to.type, op, where...);
         });
@@ -152,6 +159,10 @@ struct Calls {
         Reduction reduction(given, input.scalar_type());
         at::Tensor ready = reduction.prepare(work, input);
         auto [from, to] = rank == root ? read_and_write(ready, output) : read_only(ready);
+        if (reduction.bitwise) {
+            TORCH_CHECK_VALUE(root >= 0 && root < size, "tutti: the root is ", root, ", in a group of ", size);
+            return bitwise(reduction).reduce(from.data, to.data, from.bytes, root);
+        }
         work.add([from = from, to = to, op = reduction.op, root](auto... where) {
             return api->ncclReduce(from.data, to.data, from.count, from.type, op, root, where...);
         });
@@ -236,6 +247,8 @@ struct Calls {
         check_count(input, size * output.numel());
         Reduction reduction(given, input.scalar_type());
         auto [from, to] = read_and_write(reduction.prepare(work, input), output, -rank * output.numel());
+        if (reduction.bitwise)
+            return bitwise(reduction).reduce_scatter(from.data, to.data, to.bytes);
         work.add([from = from, to = to, op = reduction.op](auto... where) {
             return api->ncclReduceScatter(from.data, to.data, to.count, to.type, op, where...);
         });
@@ -263,6 +276,15 @@ struct Calls {
         Buffer from = read(input);
         void *to = rank == root ? work.write_joined(outputs[0]).data_ptr() : nullptr;
         work.add([=](auto... where) { return api->ncclGather(from.data, to, from.count, from.type, root, where...); });
+    }
+
+    void gather(const at::Tensor &output, const at::Tensor &input, int root) const {
+        if (rank == root)
+            check_gathering(output, input);
+        auto [from, to] = rank == root ? read_and_write(input, output, rank * input.numel()) : read_only(input);
+        work.add([from = from, to = to, root](auto... where) {
+            return api->ncclGather(from.data, to.data, from.count, from.type, root, where...);
+        });
     }
 
     void scatter(const at::Tensor &output, const std::vector<Tensors> &inputs, int root) const {
@@ -325,18 +347,28 @@ struct Calls {
         all_to_all(Buffer(work.write_joined(outputs)), received, read(join(work, inputs)), sent);
     }
 
-    void send(const at::Tensor &tensor, int peer) const {
+    void admit_message(const at::Tensor &tensor, int peer, int tag) const {
+        TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_cpu() || (tag == 0 && peer != TUTTI_ANY_SOURCE),
+                                    "tutti supports tags, and receiving from any source, only for CPU tensors");
         work.has_messages = true;
-        work.add([peer, from = read(tensor)](auto... where) {
-            return api->ncclSend(from.data, from.count, from.type, peer, where...);
+    }
+
+    void send(const at::Tensor &tensor, int peer, int tag) const {
+        admit_message(tensor, peer, tag);
+        work.add([=, is_on_gpu = !tensor.is_cpu(), from = read(tensor)](auto comm, auto stream) {
+            return is_on_gpu ? api->ncclSend(from.data, from.count, from.type, peer, comm, stream)
+                             : api->tuttiSendTagged(from.data, from.count, from.type, peer, tag, comm);
         });
     }
 
-    void receive(const at::Tensor &tensor, int peer) const {
-        work.has_messages = true;
+    void receive(const at::Tensor &tensor, int peer, int tag) const {
+        work.may_be_abandoned = true;
         work.source = peer;
-        work.add([peer, to = write(tensor)](auto... where) {
-            return api->ncclRecv(to.data, to.count, to.type, peer, where...);
+        int *source = peer == TUTTI_ANY_SOURCE ? &work.source : nullptr;
+        admit_message(tensor, peer, tag);
+        work.add([=, is_on_gpu = !tensor.is_cpu(), to = write(tensor)](auto comm, auto stream) {
+            return is_on_gpu ? api->ncclRecv(to.data, to.count, to.type, peer, comm, stream)
+                             : api->tuttiRecvTagged(to.data, to.count, to.type, peer, tag, source, comm);
         });
     }
 };

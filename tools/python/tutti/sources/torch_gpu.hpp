@@ -94,6 +94,12 @@ class Gpu {
         return event;
     }
 
+    void set_timeout(int seconds) {
+        std::lock_guard lock(mutex);
+        if (comm)
+            check(api->tuttiCommSetTimeout(comm, seconds));
+    }
+
     void revoke() {
         std::lock_guard lock(mutex);
         if (!comm)

@@ -33,6 +33,13 @@ class Ranges {
         });
     }
 
+    size_t count_bytes() const {
+        size_t bytes = 0;
+        for (auto [end, begin] : begins)
+            bytes += end - begin;
+        return bytes;
+    }
+
   private:
     using Extent = std::pair<uintptr_t, uintptr_t>;
 
