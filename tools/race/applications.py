@@ -1,4 +1,4 @@
-"""Races in what people run: PyTorch's all-reduce against Gloo's, and a file's broadcast against sbcast."""
+"""Races in what people run: PyTorch's calls against Gloo's, and a file's broadcast against sbcast."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import report
 import rounds
@@ -14,6 +15,39 @@ from course import CPUS, format_size
 
 PYTHON = Path("build/frameworks/bin/python").absolute()
 FILE_MEGABYTES = 1000
+
+
+class TorchCell(NamedTuple):
+    call: str
+    size: int
+    async_op: bool
+    tutti: float
+    gloo: float
+
+    @property
+    def title(self) -> str:
+        if self.call == "step":
+            return "A training step"
+        return f"{self.call} of {format_size(self.size)}" if self.size else self.call
+
+    @property
+    def ratio(self) -> float:
+        return self.gloo / self.tutti
+
+
+def report_against_gloo(version: str, cells: list[TorchCell]) -> str:
+    figures: dict[str, list[str]] = {}
+    for cell in sorted(cells, key=lambda cell: cell.async_op):
+        times = map(report.format_time, (cell.tutti, cell.gloo))
+        figures.setdefault(cell.title, []).extend([*times, f"{cell.ratio:.2f}"])
+    heading = ["Case", "Tutti", "Gloo", "Ratio", "Tutti, async_op", "Gloo, async_op", "Ratio"]
+    rows = [[title, *row, *["-"] * (len(heading) - 1 - len(row))] for title, row in figures.items()]
+    worst = min(cells, key=lambda cell: cell.ratio)
+    verdict = (
+        f"Tutti is behind in {sum(cell.ratio < 1 for cell in cells)} of {len(cells)} cells. "
+        f"The lowest ratio is {worst.ratio:.2f}: {worst.title}{', with async_op' if worst.async_op else ''}."
+    )
+    return f"{report.markdown(f'PyTorch {version}, unpinned', heading, rows)}\n\n{verdict}"
 
 
 def race_gloo(out: Path, round_count: int) -> str:
@@ -25,15 +59,7 @@ def race_gloo(out: Path, round_count: int) -> str:
         torchrun = [str(PYTHON), "-m", "torch.distributed.run", f"--nproc-per-node={CPUS}", "--master-addr=127.0.0.1"]
         command = [*rounds.isolation(), *torchrun, "tools/race/with_torch.py", str(round_count)]
         result = json.loads(subprocess.check_output(command, env=os.environ | variables).splitlines()[-1])
-    rows = [
-        [
-            "A training step" if case == "step" else f"all_reduce of {format_size(int(case))}",
-            *(report.format_time(time) for time in (ours, result["gloo"][case])),
-            f"{result['gloo'][case] / ours:.2f}",
-        ]
-        for case, ours in result["tutti"].items()
-    ]
-    return report.markdown(f"PyTorch {result['version']}, unpinned", ["Case", "Tutti", "Gloo", "Ratio"], rows)
+    return report_against_gloo(result["version"], [TorchCell(*cell) for cell in result["cells"]])
 
 
 def race_sbcast(out: Path, round_count: int) -> str:

@@ -74,7 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     mode("--sweep", action="store_true", help=f"time {len(SWEEP_SIZES)} sizes briefly, and list where Tutti is behind")
     mode("--extras", action="store_true", help="in place of the race: in-place calls, 16-bit types, groups and waiting")
     mode("--streams", action="store_true", help="likewise: TCP streams on a link that limits each flow; needs root")
-    mode("--torch", action="store_true", help="likewise: PyTorch's all-reduce and a training step, against Gloo")
+    mode("--torch", action="store_true", help="likewise: PyTorch's common calls and a training step, against Gloo")
     mode("--sbcast", action="store_true", help="likewise: `tutti bcast` against sbcast on a test cluster; needs root")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
