@@ -32,7 +32,7 @@ ncclResult_t tuttiCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId
                                const tuttiOptions_t *options);
 
 /* Changes this rank's timeout for the communicator's calls, in seconds, or 0 for no limit. A call that is waiting
- * already has the whole new time. Any thread may call it. Communicators made from this one do not inherit it. */
+ * already has the whole new time. Any thread may call it. Communicators made from this one inherit it. */
 ncclResult_t tuttiCommSetTimeout(ncclComm_t comm, int seconds);
 
 typedef struct tuttiRequest *tuttiRequest_t;
@@ -48,7 +48,7 @@ typedef void (*tuttiCallback_t)(void *context, ncclResult_t result);
 ncclResult_t tuttiGroupEndQueued(tuttiRequest_t *request, tuttiCallback_t callback, void *context);
 /* Returns ncclInProgress, or the group's result once it has finished. */
 ncclResult_t tuttiRequestTest(tuttiRequest_t request);
-/* The same, but first waits for the group, for up to about this long. */
+/* The same, but first waits for the group, for up to about this long. Several threads may do so at once. */
 ncclResult_t tuttiRequestTestWithin(tuttiRequest_t request, unsigned milliseconds);
 /* Waits for the group, frees the request, and returns the result. The communicator may have been destroyed already. */
 ncclResult_t tuttiRequestWait(tuttiRequest_t request);

@@ -6,6 +6,7 @@
 #include "tests/support/random.h"
 #include "tests/support/trial.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,6 +78,34 @@ static void test_with_patience(struct rank *self) {
 
 static void a_test_can_wait_for_a_while(void **state) {
     on_both_transports(2, test_with_patience, NULL);
+}
+
+static void *test_until_ended(void *request) {
+    assert_ok(tuttiRequestTestWithin(request, UINT_MAX));
+    return NULL;
+}
+
+/* The first test gives the threads time to fall asleep. */
+static void test_on_several_threads(struct rank *self) {
+    int value = 1;
+    pthread_t threads[4];
+    if (self->rank == 1)
+        meet(self);
+    tuttiRequest_t request = QUEUE(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, self->comm, NULL));
+    for (size_t i = 0; i < sizeof threads / sizeof *threads; i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, test_until_ended, request), 0);
+    if (self->rank == 0) {
+        assert_int_equal(tuttiRequestTestWithin(request, 100), ncclInProgress);
+        meet(self);
+    }
+    for (size_t i = 0; i < sizeof threads / sizeof *threads; i++)
+        pthread_join(threads[i], NULL);
+    assert_ok(tuttiRequestWait(request));
+    assert_int_equal(value, 2);
+}
+
+static void all_threads_that_test_a_request_are_woken(void **state) {
+    run_ranks(2, test_on_several_threads);
 }
 
 /* All draw the same calls, but each rank decides for itself which to queue and when to wait. */
@@ -299,6 +328,22 @@ static void a_new_timeout_counts_from_when_it_is_set(void **state) {
     run_ranks(2, wait_with_a_shorter_timeout);
 }
 
+/* Rank 1 stays away. Under the default timeout, rank 0 would wait for half an hour. */
+static void recover_with_a_shorter_timeout(struct rank *self) {
+    int failed[2], count;
+    ncclComm_t shrunk;
+    assert_ok(tuttiCommSetTimeout(self->comm, 1));
+    if (self->rank == 0) {
+        assert_error(tuttiCommGetFailedRanks(self->comm, failed, &count), ncclTimeout, "within 1 s");
+        assert_error(ncclCommShrink(self->comm, NULL, 0, &shrunk, NULL, 0), ncclTimeout, "");
+    }
+    meet(self);
+}
+
+static void a_new_timeout_holds_in_recovery_and_for_children(void **state) {
+    run_ranks(2, recover_with_a_shorter_timeout);
+}
+
 static void join_with_and_without_a_gpu(void *argument) {
     tuttiOptions_t options = TUTTI_OPTIONS_INITIALIZER;
     for (; options.hostOnly < 2; options.hostOnly++) {
@@ -336,6 +381,8 @@ int main(int argc, char **argv) {
         TEST(what_cannot_be_queued_is_refused),
         TEST(a_timeout_can_be_a_communicators_own_and_is_inherited),
         TEST(a_new_timeout_counts_from_when_it_is_set),
+        TEST(a_new_timeout_holds_in_recovery_and_for_children),
+        TEST(all_threads_that_test_a_request_are_woken),
         TEST(a_communicator_can_keep_off_the_gpu),
     };
     return RUN_TESTS(tests, argc, argv);

@@ -12,6 +12,8 @@ ncclResult_t tutti_child_create(ncclComm_t parent, const struct tutti_options *o
                                 ncclComm_t *created) {
     struct tutti_options inherited = *options;
     inherited.has_parent = true;
+    if (parent->later_timeout >= 0)
+        inherited.timeout = parent->later_timeout;
     inherited.job_rank = tutti_job_rank(&parent->control.oob.peer_infos[parent->rank]);
     ncclResult_t result = tutti_comm_create(&inherited, id, parent->device, created);
     if (!result && (!*options->comm_name || strcmp(options->comm_name, parent->options.comm_name) == 0)) {

@@ -100,6 +100,7 @@ ncclResult_t tutti_comm_create(const struct tutti_options *options, uint64_t id,
     comm->options.thread = options->thread ? options->thread : gettid();
     comm->id = id;
     comm->references = 1;
+    comm->later_timeout = -1;
     ncclResult_t result = start_network(comm);
     if (!result) {
         tutti_options_override(options, &comm->settings);

@@ -29,9 +29,9 @@ struct ncclComm {
     atomic_bool death_reported;     /* the program has been told of a dead rank, so further calls fail */
     atomic_bool left_peers_waiting; /* a group that was to split it has failed on this rank */
     atomic_bool finalized, suspended;
-    _Atomic int64_t timeout_set_at; /* by tuttiCommSetTimeout, which stores it before the next field; or 0 */
-    atomic_int later_timeout;
-    bool skips_empty_calls; /* some rank has a GPU, and a call with no buffer does not show where it runs */
+    _Atomic int64_t timeout_set_at; /* by tuttiCommSetTimeout, which stores it before the next field */
+    atomic_int later_timeout;       /* or -1 */
+    bool skips_empty_calls;         /* some rank has a GPU, and a call with no buffer does not show where it runs */
     /* If a shrink or a grow makes the communicator in the background, this is its state until the program is told. */
     _Atomic enum tutti_commit_state { TUTTI_COMMIT_KNOWN, TUTTI_UNDECIDED, TUTTI_COMMITTED } commit_state;
     uint32_t splits, revoked_splits; /* made so far, which is the same on all ranks */
@@ -109,6 +109,11 @@ static inline void tutti_comm_allow_close(ncclComm_t comm) {
         }                                                                                                              \
         outcome;                                                                                                       \
     })
+
+/* Returns the timeout that holds now, in seconds, or 0 for none. */
+static inline int tutti_comm_timeout(ncclComm_t comm) {
+    return comm->later_timeout >= 0 ? comm->later_timeout : comm->settings.timeout;
+}
 
 /* Takes the sequence number for the next collective. */
 static inline uint32_t tutti_comm_next_sequence(ncclComm_t comm) {

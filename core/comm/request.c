@@ -44,7 +44,7 @@ static void announce(struct tutti_queued_batch *queued) {
     }
     pthread_mutex_lock(&request->lock);
     request->result = result;
-    pthread_cond_signal(&request->ended);
+    pthread_cond_broadcast(&request->ended);
     pthread_mutex_unlock(&request->lock);
 }
 

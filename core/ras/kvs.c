@@ -138,7 +138,7 @@ struct tutti_rpc tutti_kvs_request(ncclComm_t comm, const struct tutti_key *key,
                               .question = key,
                               .size = key ? sizeof *key : 0,
                               .host_timeout = comm->control.oob.loop.host_timeout,
-                              .patience = comm->settings.timeout * TUTTI_SECOND,
+                              .patience = tutti_comm_timeout(comm) * TUTTI_SECOND,
                               .cancelled = {&comm->context.ended}};
 }
 
@@ -146,7 +146,7 @@ ncclResult_t tutti_kvs_fail(ncclComm_t comm, const char *function, int rank, enu
     struct tutti_rank_name name = tutti_oob_name(&comm->control.oob, rank);
     if (reply == TUTTI_SILENT)
         return TUTTI_FAIL(ncclTimeout, "%s: %s did not make the call within %d s (TUTTI_TIMEOUT)", function, name.text,
-                          comm->settings.timeout);
+                          tutti_comm_timeout(comm));
     return TUTTI_FAIL(ncclRemoteError, "%s: %s %s", function, name.text,
                       reply == TUTTI_GONE          ? "has died, or no longer has the communicator"
                       : reply == TUTTI_UNREACHABLE ? "went silent for TUTTI_HOST_TIMEOUT"

@@ -114,7 +114,7 @@ static void judge(ncclComm_t comm, const struct tutti_waits *waits, int64_t *war
     int64_t seconds = (tutti_now() - waits->since) / TUTTI_SECOND;
     char text[TUTTI_MESSAGE_BYTES];
     const int later_timeout = comm->later_timeout; /* read first, so that it is never newer than its time */
-    const int64_t set_at = comm->timeout_set_at;
+    const int64_t set_at = later_timeout >= 0 ? comm->timeout_set_at : 0;
     const int timeout = set_at ? later_timeout : is_timed(comm, waits) ? settings->timeout : 0;
     if (timeout && seconds >= timeout && (!set_at || (tutti_now() - set_at) / TUTTI_SECOND >= timeout)) {
         const bool is_own = set_at || comm->options.timeout >= 0;
