@@ -187,6 +187,19 @@ def check_a_call_that_nobody_waits_for_ends_and_frees_its_tensor():
             dist.all_reduce(remaining.fill_(any(storage() is not None for storage in storages)))
 
 
+def check_many_futures_do_not_take_a_thread_each():
+    """Rank 0 asks for all its futures before the others begin."""
+    threads = len(os.listdir("/proc/self/task"))
+    if RANK:
+        dist.barrier(GLOO)
+    futures = [dist.all_reduce(torch.full([1], number), async_op=True).get_future() for number in range(100)]
+    if RANK == 0:
+        added = len(os.listdir("/proc/self/task")) - threads
+        dist.barrier(GLOO)
+    assert [future.wait()[0] for future in futures] == [SIZE * number for number in range(100)]
+    assert RANK or added < 10
+
+
 def check_a_monitored_barrier_names_the_missing_ranks_on_every_rank():
     group = dist.new_group([1, 2, 3], group_desc="workers")
     dist.monitored_barrier()

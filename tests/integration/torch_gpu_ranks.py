@@ -94,6 +94,27 @@ def check_an_aborted_call_has_failed():
     dist.barrier()
 
 
+def check_what_only_the_cpu_has_is_named():
+    group, _ = start_group()
+    for words, call in [
+        ("tags", lambda: dist.send(make_int(1), 1 - RANK, group, tag=1)),
+        ("any source", lambda: dist.recv(make_int(1), group=group)),
+        ("bitwise", lambda: dist.all_reduce(make_int(1), dist.ReduceOp.BXOR, group)),
+    ]:
+        with raises(NotImplementedError, words, "only for CPU tensors"):
+            call()
+    dist.destroy_process_group(group)
+
+
+def check_a_new_timeout_and_the_groups_name_reach_the_gpu():
+    group, _ = start_group()
+    if RANK == 0:
+        group.set_timeout(timedelta(seconds=1))
+        with raises(dist.DistBackendError, "no progress for 1 s", f"'group {group.group_name}'"):
+            dist.all_reduce(make_int(1), group=group, async_op=True).wait(timedelta(seconds=60))
+    dist.barrier()
+
+
 def check_a_clean_end_is_no_failure():
     group, work = start_group()
     dist.destroy_process_group(group)

@@ -1,6 +1,7 @@
 """Checks of test_torch.py on groups and PyTorch's tools for them, on each of four ranks."""
 
 import contextlib
+import os
 import types
 from datetime import timedelta
 from unittest import mock
@@ -15,6 +16,7 @@ import tutti.torch  # noqa: F401
 
 dist.init_process_group("tutti", timeout=timedelta(seconds=60))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
+del os.environ["RANK"]  # from which the library could guess a rank's number in the job by itself
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 IS_RECENT = torch.__version__ >= "2.14"
 
@@ -171,7 +173,7 @@ def check_a_group_that_is_bound_to_a_device():
     dist.barrier()
     dist.destroy_process_group()
     with mock.patch.multiple(torch.accelerator, current_accelerator=lambda **_: gpu, device_count=lambda: 1):
-        dist.init_process_group("cpu:tutti,cuda:tutti", device_id=gpu)
+        dist.init_process_group("cpu:tutti,cuda:tutti", rank=RANK, device_id=gpu)
     for group in (dist.new_group([0, 1]), dist.split_group(split_ranks=[[0, 1]])):
         assert RANK > 1 or (members(group) == [0, 1] and group.bound_device_id == gpu)
     assert members(dist.group.WORLD) == [0, 1, 2, 3]

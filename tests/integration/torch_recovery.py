@@ -16,10 +16,9 @@ import tutti.torch
 from tutti.torch import failed_ranks, grow_group, join_group
 
 FORK = multiprocessing.get_context("fork")
-TIMEOUT = timedelta(seconds=60)
 
 
-def job(ranks, spares=0, killed=(), level=dist.DebugLevel.OFF):
+def job(ranks, spares=0, killed=(), seconds=60, level=dist.DebugLevel.OFF):
     """The function gets a process's number and the store. The first processes are in the default group already."""
 
     def decorate(function):
@@ -29,7 +28,8 @@ def job(ranks, spares=0, killed=(), level=dist.DebugLevel.OFF):
             os.chdir(function.__name__)
             store = dist.FileStore("store")
             if number < ranks:
-                dist.init_process_group("tutti", store=store, rank=number, world_size=ranks, timeout=TIMEOUT)
+                timeout = timedelta(seconds=seconds)
+                dist.init_process_group("tutti", store=store, rank=number, world_size=ranks, timeout=timeout)
             function(number, store)
 
         @functools.wraps(function)
@@ -68,6 +68,11 @@ def lose(victim, number, group=None):
         members(number, group)
     assert failed_ranks(group) == [rank]
     return dist.shrink_group([rank], group, SHRINK_ABORT)
+
+
+def grow_by_one(store):
+    while not grow_group(store, 1):
+        time.sleep(0.01)
 
 
 def meet(number, group):
@@ -117,8 +122,7 @@ def check_recovery_at_the_debug_level_detail(number, store):
         while not failed_ranks():  # in a call, PyTorch's check through Gloo could wait for its whole timeout
             time.sleep(0.01)
         dist.shrink_group([1], shrink_flags=SHRINK_ABORT)
-        while not grow_group(store, 1):
-            time.sleep(0.01)
+        grow_by_one(store)
     assert members(number) == [0, 2, 3] and dist.group.WORLD._get_backend(torch.device("cpu")).wrapped_pg
     dist.barrier()
 
@@ -156,6 +160,24 @@ def check_the_group_grows_by_those_who_wait(number, store):
         assert grow_group(store, 2) == 1
     assert sorted(members(number, dist.new_group())) == [0, 1, 3, 4, 5]
     return dist.destroy_process_group()
+
+
+@job(ranks=2, spares=2, killed=(2,), seconds=3)
+def check_a_grow_can_be_tried_again_if_a_newcomer_has_died(number, store):
+    if number == 2:
+        dist.FileStore.wait = lambda *_: die()
+    if number == 3:
+        store.wait(["failed"])
+    if number >= 2:
+        join_group(store)
+    else:
+        with raises(dist.DistBackendError, "never came: 2"):
+            grow_by_one(store)
+        store.set("failed", "yes")
+        assert members(number) == [0, 1]
+        grow_by_one(store)
+    assert members(number) == [0, 1, 3]
+    dist.destroy_process_group()
 
 
 @job(ranks=1, spares=1)

@@ -17,14 +17,14 @@ class Host : public std::enable_shared_from_this<Host> {
     }
 
     void start(const WorkPtr &work, bool is_async) {
-        unfinished.collect();
+        const bool is_idle = unfinished.collect();
         std::unique_lock lock(submitting);
         check_open();
         work->started = true;
         if (must_wait(*work) || (is_async && work->has_steps))
             hold_back(work);
         else if (is_async)
-            check_start(is_brief(*work) ? Work::queue_as_request(work, comm) : Work::queue(work, comm));
+            check_start(suits_a_request(*work, is_idle) ? Work::queue_as_request(work, comm) : Work::queue(work, comm));
         else
             return run_here(*work);
         unfinished.add(work);
@@ -95,10 +95,10 @@ class Host : public std::enable_shared_from_this<Host> {
     std::atomic<int> timeout = 0; // the group's, in seconds
 
   private:
-    // Larger collectives are mostly gradients, which have futures and overlap with the program's own work.
-    static bool is_brief(const Work &work) {
+    // A request's future costs a thread. So collectives that are large or come in a row, as gradients do, get none.
+    static bool suits_a_request(const Work &work, bool is_idle) {
         constexpr size_t most_bytes = 256 << 10;
-        return !work.has_copies() && (!work.has_collectives || work.count_bytes() <= most_bytes);
+        return !work.has_copies() && (!work.has_collectives || (is_idle && work.count_bytes() <= most_bytes));
     }
 
     void check_start(ncclResult_t result) const {

@@ -22,8 +22,9 @@ inline constexpr Milliseconds FOREVER = std::chrono::hours(24 * 365 * 50);
 class Unfinished {
   public:
     void add(const WorkPtr &work);
-    // Lets go of the works that have ended although nobody has asked. Freeing their tensors may need the GIL.
-    void collect();
+    // Lets go of the works that have ended although nobody has asked. Freeing their tensors may need the GIL. True if
+    // all collectives have ended.
+    bool collect();
     // False if some have not ended in that time each. Errors are left to those who own the works.
     bool await(const std::function<bool(const Work &)> &matters, Milliseconds patience = FOREVER);
 
@@ -338,9 +339,11 @@ inline void Unfinished::add(const WorkPtr &work) {
     works.emplace_back(work);
 }
 
-inline void Unfinished::collect() {
+inline bool Unfinished::collect() {
+    bool is_idle = true;
     for (const WorkPtr &work : list_alive())
-        work->ends_within({});
+        is_idle &= work->ends_within({}) || !work->has_collectives;
+    return is_idle;
 }
 
 inline bool Unfinished::await(const std::function<bool(const Work &)> &matters, Milliseconds patience) {
