@@ -76,6 +76,26 @@ print(dist.group.WORLD.name(), dist.new_group(backend="tutti")._get_backend(torc
     assert "gloo tutti" in python(version, "program.py")
 
 
+def test_a_programs_own_module_named_tutti_is_left_alone():
+    Path("tutti.py").write_text("raise SystemExit('imported')")
+    Path("program.py").write_text("import torch; print('went on')")
+    assert "went on" in python("2.10", "program.py")
+
+
+def test_a_rank_that_exits_first_finishes_its_calls_in_several_steps():
+    """The peer comes later than other work is waited for at exit."""
+    Path("program.py").write_text("""
+import time, torch, torch.distributed as dist
+dist.init_process_group("tutti")
+time.sleep(6 * dist.get_rank())
+work = dist.all_reduce(bits := torch.full([100000], 1 << dist.get_rank()), dist.ReduceOp.BOR, async_op=True)
+if dist.get_rank():
+    work.wait()
+    print("bits", bits.unique().tolist())
+""")
+    assert "bits [3]" in python("2.10", f"{HERE}/torch_fork.py 2 program.py")
+
+
 @pytest.fixture(scope="module")
 def on_gpu(tmp_path_factory):
     """Runs torch_gpu_ranks.py, whose last step is to read a failed call's tensor, or to exit."""

@@ -73,6 +73,40 @@ def check_sparse_all_reduce():
             assert tensor.is_coalesced() and tensor.to_dense().equal(expected) and result.to_dense().equal(expected)
 
 
+def check_a_sparse_all_reduce_reads_its_tensor_after_earlier_calls():
+    """The second form of the earlier call has its result copied into place."""
+    for stride in (1, 2):
+        tensor = torch.sparse_coo_tensor([[0, 1, 2]], torch.ones(3), (4,))
+        if RANK == 0:
+            dist.barrier(GLOO)
+        earlier = dist.all_reduce(tensor._values()[::stride], async_op=True)
+        work = dist.all_reduce(tensor, async_op=True)
+        if RANK != 0:
+            time.sleep(0.05)  # for a step that did not wait to do its harm
+            dist.barrier(GLOO)
+        work.wait(), earlier.wait()
+        assert tensor.to_dense().tolist() == [SIZE**2, SIZE ** (3 - stride), SIZE**2, 0]
+
+
+def check_a_sparse_all_reduce_in_inference_mode():
+    with torch.inference_mode():
+        dist.all_reduce(tensor := sparse(0, 6), async_op=True).wait()
+        assert tensor.to_dense().equal(SIZE * sparse(0, 6).to_dense())
+
+
+def check_a_call_with_a_future_can_also_be_waited_for():
+    for _ in range(200):
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+        futures = [work.get_future() for work in works]
+        works[0].wait(), works[1].wait()
+        assert [future.wait()[0].item() for future in futures] == [SIZE, SIZE]
+
+
+def check_bitwise_reductions_with_different_roots_are_an_error():
+    with raises(dist.DistBackendError, "disagree", "root"):
+        dist.reduce(torch.ones(3, dtype=torch.int), NEXT, ReduceOp.BOR)
+
+
 def check_sparse_gradients_train_as_with_gloo():
     def train(group):
         torch.manual_seed(0)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import time
+import warnings
 from datetime import timedelta
 
 import torch
@@ -177,6 +178,24 @@ def check_a_grow_can_be_tried_again_if_a_newcomer_has_died(number, store):
         assert members(number) == [0, 1]
         grow_by_one(store)
     assert members(number) == [0, 1, 3]
+    dist.destroy_process_group()
+
+
+@job(ranks=2, spares=1)
+def check_an_old_groups_failure_does_not_stop_a_grow(number, store):
+    if number == 2:
+        join_group(store)
+    else:
+        group = dist.new_group()
+        if number == 0:
+            dist.isend(torch.ones(1 << 20), 1, group, tag=1)
+        dist.barrier()
+        if number == 1:
+            dist.destroy_process_group(group)
+        with warnings.catch_warnings(record=True) as caught:
+            grow_by_one(store)
+        assert ["nobody waited for" in str(each.message) for each in caught] == [True] * (number == 0)
+    assert members(number) == [0, 1, 2]
     dist.destroy_process_group()
 
 

@@ -38,7 +38,7 @@ ENTRY_POINTS = """[console_scripts]
 tutti = tutti._command:main
 
 [torch.backends]
-tutti = tutti._torch_autoload:autoload
+tutti = _tutti_autoload:autoload
 """
 TAG = "py3-none-" + sysconfig.get_platform().replace("-", "_")
 
@@ -98,6 +98,7 @@ def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         assemble(root / "tutti", build_library(config_settings or {}))
+        shutil.copy(HERE / "_tutti_autoload.py", root)
         information = prepare_metadata_for_build_wheel(folder)
         (root / information / "WHEEL").write_text(f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {TAG}\n")
         record = []
@@ -125,7 +126,7 @@ def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
 
     top = f"tutti-{VERSION}"
     with tarfile.open(Path(sdist_directory) / f"{top}.tar.gz", "w:gz") as archive:
-        for name in ("pyproject.toml", "tutti_build.py", "native", "tutti"):
+        for name in ("pyproject.toml", "tutti_build.py", "_tutti_autoload.py", "native", "tutti"):
             archive.add(HERE / name, f"{top}/{name}", filter=without_caches)
         for name in LIBRARY_PARTS:
             archive.add(LIBRARY / name, f"{top}/library/{name}", filter=without_caches)

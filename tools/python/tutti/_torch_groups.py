@@ -1,5 +1,6 @@
 """Makes Tutti's groups known to torch.distributed. This is all that depends on how PyTorch keeps its groups."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -76,6 +77,16 @@ def start_world(ready: Any, backend: str, store: dist.Store, device: torch.devic
             device_id=device,
         )
     return dist.group.WORLD
+
+
+def end_all() -> None:
+    """After a grow, an old group's failure must not keep this rank from the world that its peers have entered."""
+    for backend in filter(None, map(find_backend, c10d._world.pg_map)):
+        try:
+            backend.shutdown()
+        except dist.DistBackendError as error:
+            warnings.warn(f"a call that nobody waited for had failed: {error}", stacklevel=3)
+    dist.destroy_process_group()
 
 
 def replace_shrunk(old: dist.ProcessGroup, excluded: set[int], ready: Any) -> dist.ProcessGroup:

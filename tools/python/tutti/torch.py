@@ -80,7 +80,7 @@ def grow_group(store: dist.Store, most: int) -> int:
     if count:
         grown = extension.grow(backend, dist.get_world_size() + count)
         name, device = dist.get_backend(), dist.group.WORLD.bound_device_id
-        dist.destroy_process_group()
+        groups.end_all()
         groups.start_world(grown, name, _store_of_world(store, ticket), device)
     return count
 

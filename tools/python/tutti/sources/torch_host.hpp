@@ -143,7 +143,7 @@ class Host : public std::enable_shared_from_this<Host> {
         work->is_held_back = true;
         backlog.push_back(work);
         if (backlog.size() == 1)
-            Notifiers::get().post([host = shared_from_this(), work] { host->serve_backlog(work); });
+            Notifiers::get().post_for_peers([host = shared_from_this(), work] { host->serve_backlog(work); });
     }
 
     void serve_backlog(WorkPtr work) {

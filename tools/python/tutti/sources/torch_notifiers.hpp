@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -35,10 +36,20 @@ class Notifiers {
         changed.notify_one();
     }
 
+    // For a job that peers wait for, and that a group's timeout ends. The process does not exit before it has run.
+    void post_for_peers(std::function<void()> job) {
+        awaited_by_peers++;
+        post([this, job = std::move(job)] {
+            job();
+            awaited_by_peers--;
+        });
+    }
+
     // A thread that asks for the GIL while Python shuts down would end the process. So this comes first, and no job
     // starts from then on.
     void finish_jobs() {
         std::unique_lock lock(mutex);
+        idle.wait(lock, [this] { return !awaited_by_peers; });
         idle.wait_for(lock, std::chrono::seconds(5), [this] { return jobs.empty() && !busy; });
     }
 
@@ -66,6 +77,7 @@ class Notifiers {
     std::condition_variable changed, idle;
     std::deque<std::function<void()>> jobs;
     size_t threads = 0, busy = 0;
+    std::atomic<size_t> awaited_by_peers = 0;
 };
 
 } // namespace tutti

@@ -35,14 +35,14 @@ class BitwiseReduction {
     static constexpr int EVERY_RANK = -1;
 
     BitwiseReduction(Work &work, int rank, int size, c10d::ReduceOp::RedOpType op, at::ScalarType type)
-        : work(work), rank(rank), size(size), op(op) {
+        : work(work), rank(rank), size(size), op(op), type(type) {
         TORCH_CHECK_NOT_IMPLEMENTED(work.device->is_cpu(), "tutti has this bitwise operator only for CPU tensors");
-        compare_terms(work, size, {int64_t(op), int64_t(type)}, "the operator or the type of a bitwise reduction");
     }
 
     // With little data, every rank combines it all. Otherwise each combines a share, and hands that out.
     void reduce(void *from, void *to, size_t bytes, int root) const {
         constexpr size_t most_gathered = 64 << 10;
+        compare(root);
         const bool receives = root == EVERY_RANK || root == rank;
         if (bytes * size <= most_gathered) {
             at::Tensor rows = gather_rows(work, size, view(from, bytes));
@@ -67,10 +67,18 @@ class BitwiseReduction {
     }
 
     void reduce_scatter(void *from, void *to, size_t share_bytes) const {
+        compare(SCATTERED);
         work.then([to, rows = collect_share(from, even_layout(share_bytes)), self = *this] { self.combine(rows, to); });
     }
 
   private:
+    static constexpr int SCATTERED = -2;
+
+    void compare(int receiver) const {
+        compare_terms(work, size, {int64_t(op), int64_t(type), receiver},
+                      "the operator, the type or the root of a bitwise reduction");
+    }
+
     struct Layout {
         void add(size_t start, size_t count) {
             starts.push_back(start);
@@ -118,21 +126,34 @@ class BitwiseReduction {
     Work &work;
     int rank, size;
     c10d::ReduceOp::RedOpType op;
+    at::ScalarType type;
 };
 
 // Every rank gets all ranks' entries, and sums them in rank order.
 class SparseSum {
   public:
-    // The tensor is read in a step, since an earlier work may have yet to write it.
+    // An earlier work may have yet to write the tensor. So it is read only after a first collective, which the library
+    // puts behind the earlier ones, and after their copies.
     static void add_to(Work &work, int size, const at::Tensor &tensor, const c10d::ReduceOp &op) {
         TORCH_CHECK_NOT_IMPLEMENTED(op.op_ == c10d::ReduceOp::SUM && tensor.is_cpu(),
                                     "tutti reduces sparse tensors only with ReduceOp.SUM, and on the CPU");
         work.note_device(tensor);
         work.keep_result(tensor);
-        work.then([&work, size, tensor] { SparseSum(work, size, tensor).gather_counts(); });
+        gather_rows(work, size, at::zeros({1}, at::kByte));
+        work.then_await_earlier_copies();
+        then(work, tensor, [&work, size, tensor] { SparseSum(work, size, tensor).gather_counts(); });
     }
 
   private:
+    // A step may run on a thread with other modes than the caller's.
+    template <typename Step> static void then(Work &work, const at::Tensor &tensor, Step step) {
+        work.then([step, is_inference = tensor.is_inference()] {
+            c10::InferenceMode inference(is_inference);
+            c10::NoGradGuard no_gradients;
+            step();
+        });
+    }
+
     SparseSum(Work &work, int size, const at::Tensor &tensor)
         : work(work), size(size), tensor(tensor), own(tensor.coalesce()) {
     }
@@ -142,12 +163,12 @@ class SparseSum {
         compare_terms(work, size, {shape, own.sparse_dim(), int64_t(own.scalar_type())},
                       "the shape, the sparse dimensions or the type of a sparse tensor");
         at::Tensor counts = gather_rows(work, size, at::full({1}, own._nnz(), at::kLong));
-        work.then([counts, self = *this] { self.gather_entries(counts.const_data_ptr<int64_t>()); });
+        then(work, tensor, [counts, self = *this] { self.gather_entries(counts.const_data_ptr<int64_t>()); });
     }
 
     void gather_entries(const int64_t *counts) const {
         at::Tensor indices = gather_uneven(own._indices().t(), counts), values = gather_uneven(own._values(), counts);
-        work.then([indices, values, tensor = tensor] {
+        then(work, tensor, [indices, values, tensor = tensor] {
             overwrite(tensor,
                       at::_sparse_coo_tensor_unsafe(indices.t(), values, tensor.sizes(), tensor.options()).coalesce());
         });

@@ -27,12 +27,11 @@ class Unfinished {
     bool collect();
     // False if some have not ended in that time each. Errors are left to those who own the works.
     bool await(const std::function<bool(const Work &)> &matters, Milliseconds patience = FOREVER);
+    std::vector<WorkPtr> list_alive();
 
     const std::shared_ptr<UnseenFailure> unseen = std::make_shared<UnseenFailure>();
 
   private:
-    std::vector<WorkPtr> list_alive();
-
     std::mutex mutex;
     std::vector<c10::weak_intrusive_ptr<Work>> works;
 };
@@ -71,6 +70,13 @@ class Work : public c10d::Work, public Operands {
         if (!started)
             has_steps = true;
         steps.push_back(std::move(step));
+    }
+
+    // For a tensor with no range of addresses, which any earlier collective may write.
+    void then_await_earlier_copies() {
+        for (const WorkPtr &other : earlier.list_alive())
+            if (other->has_copies() && !other->has_messages)
+                then([other] { other->ends_within(FOREVER); });
     }
 
     // One of the backend's threads has a part in ending it.
