@@ -67,6 +67,17 @@ static void a_stopped_rank_even_when_it_is_the_one_asked(void **state) {
     await_status("Ranks 0-3 (rank 0 on *, pid %d) are stopped.\n*", pid_of(0));
 }
 
+static void stop_after_a_call(struct rank *self) {
+    assert_ok(sum(self->comm));
+    if (self->rank)
+        raise(SIGSTOP);
+}
+
+static void a_stopped_rank_that_nobody_waits_for(void **state) {
+    start_stuck_ranks(2, stop_after_a_call);
+    await_status("Rank %s is stopped.\n  Its last known call was AllReduce #1 *\nNo rank is blocked. *", place_of(1));
+}
+
 static void a_dead_rank(void **state) {
     start_stuck_ranks(3, leave_out_a_call, .argument = &(int){SIGKILL});
     await_status("Rank %s has died or left.\n  Its last known call was AllReduce #1 " SUM " of 'world'.\n"
@@ -410,6 +421,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_rank_that_leaves_out_a_call),
         TEST(a_stopped_rank_even_when_it_is_the_one_asked),
+        TEST(a_stopped_rank_that_nobody_waits_for),
         TEST(a_dead_rank),
         TEST(waits_are_followed_across_communicators),
         TEST(calls_that_may_each_be_the_last_are_all_shown),

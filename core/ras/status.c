@@ -96,7 +96,7 @@ static void delist(void *owner, enum tutti_leave how) {
 }
 
 /* A rank cannot finish a call without a root before all ranks have begun it. */
-static struct tutti_signature find_call_made_by_all(const struct tutti_call_log_copy *log) {
+static struct tutti_signature find_call_made_by_all(const struct tutti_call_log_copy *log, bool has_finished_all) {
     uint32_t unfinished = 0;
     TUTTI_FOR_EACH_WAIT (wait, log)
         if (!unfinished && !tutti_has_peer(wait->signature.collective))
@@ -106,7 +106,7 @@ static struct tutti_signature find_call_made_by_all(const struct tutti_call_log_
         if (tutti_has_peer(call->collective))
             continue;
         if (!unfinished && !call->on_gpu)
-            unfinished = call->sequence;
+            unfinished = call->sequence + has_finished_all;
         if (unfinished && (int32_t)(unfinished - call->sequence) > 0 && tutti_needs_all_ranks(call))
             return *call;
     }
@@ -137,7 +137,6 @@ static void describe(struct tutti_status *status, struct tutti_comm_status *out)
     out->active_since = now - status->active_since;
     if (log.first < log.end)
         out->last_call = *tutti_call_log_at(&log, log.end - 1);
-    out->made_by_all = find_call_made_by_all(&log);
     for (int waiter = 0; waiter < TUTTI_WAITER_COUNT; waiter++) {
         out->waits[waiter] = log.waits[waiter];
         out->waits[waiter].since = now - log.waits[waiter].since;
@@ -146,6 +145,7 @@ static void describe(struct tutti_status *status, struct tutti_comm_status *out)
     out->rpc_wait.since = now - status->rpc_wait.since;
     if ((out->has_failed = tutti_health_result(&comm->health) != ncclSuccess))
         memcpy(out->failure, comm->health.message, sizeof out->failure);
+    out->made_by_all = find_call_made_by_all(&log, !out->is_in_call && !out->has_failed); /* both read after the log */
 }
 
 static bool show_status(void *owner, struct tutti_oob_connection *from, const void *payload, size_t size) {

@@ -32,6 +32,7 @@ class Batches(Dataset):
         return torch.full([8], float(step + RANK))
 
 
+torch.manual_seed(0)
 model = DistributedDataParallel(torch.nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 for step, batch in enumerate(DataLoader(Batches(), num_workers=1)):
