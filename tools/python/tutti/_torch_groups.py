@@ -81,9 +81,10 @@ def start_world(ready: Any, backend: str, store: dist.Store, device: torch.devic
 
 def end_all() -> None:
     """After a grow, an old group's failure must not keep this rank from the world that its peers have entered."""
-    for backend in filter(None, map(find_backend, c10d._world.pg_map)):
+    for group in c10d._world.pg_map:
         try:
-            backend.shutdown()
+            if backend := find_backend(group):
+                backend.shutdown()
         except dist.DistBackendError as error:
             warnings.warn(f"a call that nobody waited for had failed: {error}", stacklevel=3)
     dist.destroy_process_group()
