@@ -65,6 +65,10 @@ static void a_stopped_rank_even_when_it_is_the_one_asked(void **state) {
     for (int rank = 0; rank < 4; rank++)
         kill(pid_of(rank), SIGSTOP);
     await_status("Ranks 0-3 (rank 0 on *, pid %d) are stopped.\n*", pid_of(0));
+    /* The questions that they could not answer have done them no harm. */
+    for (int rank = 0; rank < 4; rank++)
+        kill(pid_of(rank), SIGCONT);
+    assert_lacks(await_status("Rank %s holds up ranks 0-1, 3: it has not called *", place_of(2)), "failed");
 }
 
 static void stop_after_a_call(struct rank *self) {

@@ -142,12 +142,14 @@ static int64_t sleep_until_woken(struct tutti_scheduler *scheduler, bool oversub
         if (operation->backend->table->list_wakers)
             operation->backend->table->list_wakers(operation, &wakers);
     }
-    if (!all_can_list)
-        return tutti_backoff_wait(&scheduler->backoff, oversubscribed);
     TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
-        if (tutti_engine_has_work(context->peers->engines[TUTTI_HOST_ENGINE]))
+        if (all_can_list && tutti_engine_has_work(context->peers->engines[TUTTI_HOST_ENGINE]))
             tutti_engine_list_wakers(context->peers->engines[TUTTI_HOST_ENGINE], &wakers);
-    return tutti_backoff_sleep(&scheduler->backoff, oversubscribed, &wakers);
+    const int64_t waited = all_can_list ? tutti_backoff_sleep(&scheduler->backoff, oversubscribed, &wakers)
+                                        : tutti_backoff_wait(&scheduler->backoff, oversubscribed);
+    TUTTI_FOR_EACH (context, &scheduler->contexts, in_scheduler)
+        tutti_engine_end_sleep(context->peers->engines[TUTTI_HOST_ENGINE]);
+    return waited;
 }
 
 /* This and the next two functions return a communicator that has failed, or null. */

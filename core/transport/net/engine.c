@@ -166,6 +166,8 @@ static bool sweep(struct tutti_engine *engine, bool drains) {
         return false;
     TUTTI_FOR_EACH_SAFE (stream, &engine->busy, node) {
         const struct tutti_connection *conn = stream->conn;
+        if (stream->sleep > engine->sleeps)
+            continue;
         bool moved = tutti_stream_drive(stream);
         bool is_message = conn->conn_index % TUTTI_CONN_KINDS == TUTTI_SEND_RECV_CONN;
         if (conn->sends && stream->has_failed)
@@ -198,6 +200,15 @@ void tutti_engine_list_wakers(struct tutti_engine *engine, struct tutti_wakers *
     TUTTI_FOR_EACH (stream, &engine->busy, node)
         tutti_stream_list_wakers(stream, wakers);
     tutti_engine_unlock(engine);
+}
+
+void tutti_engine_sleep_on(struct tutti_stream *stream, struct tutti_wakers *wakers) {
+    stream->sleep = tutti_engine_of(stream->conn)->sleeps + 1;
+    tutti_stream_list_wakers(stream, wakers);
+}
+
+void tutti_engine_end_sleep(struct tutti_engine *engine) {
+    engine->sleeps++;
 }
 
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline) {

@@ -57,6 +57,7 @@ struct tutti_engine {
     struct tutti_pool pools[TUTTI_CONN_KINDS][2];
     struct tutti_handle_cache buffers; /* under the registry's lock */
     bool is_closed, is_awake;
+    _Atomic uint64_t sleeps; /* that calls have ended. Only the thread that runs calls writes it, without the lock. */
     TAILQ_HEAD(, tutti_net) stuck; /* the receiving connections whose senders may be stuck with pieces */
     atomic_bool has_stuck;
 
@@ -90,6 +91,9 @@ void tutti_engine_lock(struct tutti_engine *engine);
 void tutti_engine_unlock(struct tutti_engine *engine);
 /* Puts the stream on the busy list if it has work that no transfer will do, and else takes it off. */
 void tutti_engine_watch(struct tutti_stream *stream);
+/* Adds a receiving stream's wakers. The engine's thread then leaves the stream alone until the sleep has ended, since a
+ * socket that it emptied would wake nobody. */
+void tutti_engine_sleep_on(struct tutti_stream *stream, struct tutti_wakers *wakers);
 /* Any thread may hand the engine a note for one of its connections. */
 void tutti_engine_post(struct tutti_connection *conn, struct tutti_note *note);
 

@@ -167,7 +167,7 @@ static void list_wakers(struct tutti_transport *transport, const struct tutti_tr
     else if (net->awaited && net->awaited->retired < net->awaited->completed) /* by the engine's thread, just now */
         wakers->must_poll = true;
     else if (net->awaited)
-        tutti_stream_list_wakers(net->awaited, wakers);
+        tutti_engine_sleep_on(net->awaited, wakers);
     tutti_engine_unlock(net->engine);
 }
 

@@ -44,6 +44,8 @@ static inline bool tutti_engine_has_work(const struct tutti_engine *engine) {
 
 /* Adds what will wake the thread when a busy stream can go on. */
 void tutti_engine_list_wakers(struct tutti_engine *engine, struct tutti_wakers *wakers);
+/* Call it after every sleep for which a transfer has listed its wakers. */
+void tutti_engine_end_sleep(struct tutti_engine *engine);
 /* Any thread may wait with this until all buffered sends have arrived. Returns false if one is lost, or at the
  * deadline. */
 bool tutti_engine_drain(struct tutti_engine *engine, int64_t deadline);

@@ -29,6 +29,7 @@ struct tutti_stream {
     struct tutti_connection *conn;
     bool is_bulk;
     bool has_failed; /* for good */
+    uint64_t sleep;  /* the number of the last in which a call has slept on it, from 1 */
     bool is_busy;    /* it is on the engine's list, through `node` */
     TAILQ_ENTRY(tutti_stream) node;
     uint64_t queued, posted, completed, retired;
