@@ -57,9 +57,13 @@ static int count_workers(void) {
 static void reduce_with_workers(struct rank *self) {
     assert_comm_works(self->comm);
     assert_int_equal(count_workers(), 0);
-    run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclBfloat16, .count = 500001, .mapped = UINT64_MAX,
-                                   .exact = getenv("NCCL_ALGO")},
-              self->comm);
+    /* How large the pieces of a call are depends on how its data arrives, and a small one is not shared. */
+    for (int calls = 0, fewest = 0; calls < 30 && !fewest; calls++) {
+        run_trial(&(struct trial_form){TUTTI_ALL_REDUCE, ncclBfloat16, .count = 500001, .mapped = UINT64_MAX,
+                                       .exact = getenv("NCCL_ALGO")},
+                  self->comm);
+        assert_ok(ncclAllReduce(&(int){count_workers()}, &fewest, 1, ncclInt32, ncclMin, self->comm, NULL));
+    }
     assert_int_equal(count_workers(), THREADS - 1);
     run_random_trials(self->comm, 30, 1 << 20);
 }
