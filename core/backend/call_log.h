@@ -4,9 +4,13 @@
 #define TUTTI_BACKEND_CALL_LOG_H
 
 #include "core/transport/signature.h"
+#include "core/util/clock.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+
+/* A wait goes into the call log once it has lasted this long, and again at this interval. */
+#define TUTTI_LONG_WAIT (100 * TUTTI_MILLISECOND)
 
 enum { TUTTI_CALL_LOG_LENGTH = 256, TUTTI_MAX_WAITS = 16 };
 

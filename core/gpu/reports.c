@@ -1,8 +1,6 @@
 /* The proxy reads here what kernels report about their connections. */
 #include "core/gpu/gpu.h"
 
-#define LONG_WAIT (100 * TUTTI_MILLISECOND)
-
 static struct tutti_signature read_signature(const uint64_t *words) {
     struct tutti_signature signature;
     memcpy(&signature, (uint64_t[]){tutti_gpu_load(&words[0]), tutti_gpu_load(&words[1])}, sizeof signature);
@@ -37,7 +35,7 @@ static bool has_peer_closed(const struct tutti_gpu_connection *conn, struct tutt
 }
 
 void tutti_gpu_add_long_wait(struct tutti_waits *waits, struct tutti_call_entry entry, int64_t since) {
-    if (tutti_now() - since < LONG_WAIT) {
+    if (tutti_now() - since < TUTTI_LONG_WAIT) {
         waits->has_brief = true;
         return;
     }

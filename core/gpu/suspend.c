@@ -5,7 +5,6 @@
 
 /* A kernel that gives up for another reason has said so within this time. */
 #define TIME_TO_REPORT TUTTI_SECOND
-#define LONG_WAIT (100 * TUTTI_MILLISECOND)
 
 #define FOR_EACH_CONNECTION_IN_HOST(conn, gpu)                                                                         \
     for (struct tutti_gpu_connection **at = (gpu)->connections.open, *(conn);                                          \
@@ -43,7 +42,7 @@ static bool take_note(struct tutti_gpu_connection *conn, int mark, struct tutti_
     while (!conn->has_note && !tutti_health_result(gpu->health)) {
         if (conn->peer->has_hung_up && !conn->has_note)
             tutti_peer_fail_for_leaving(conn->peer, &call);
-        if (tutti_backoff_wait(&backoff, true) >= LONG_WAIT && !is_long) {
+        if (tutti_backoff_wait(&backoff, true) >= TUTTI_LONG_WAIT && !is_long) {
             is_long = true;
             tutti_context_set_waits(gpu->backend.context, TUTTI_CALLER, &waits);
         }

@@ -6,20 +6,16 @@
 #define IDLE_TIME (400 * TUTTI_MILLISECOND)
 #define IDLE_CHECK_INTERVAL (100 * TUTTI_MILLISECOND)
 
-static bool is_after(uint32_t sequence, uint32_t other) {
-    return (int32_t)(sequence - other) > 0;
-}
-
 static void lower_bound(ncclComm_t comm, struct tutti_departure_report report) {
     struct tutti_failure_detector *detector = &tutti_ras_of(comm)->detector;
     struct tutti_departure_report *bound = &detector->bounds[report.how == TUTTI_DIED];
     if (report.how == TUTTI_DIED && !bound->how) {
         uint32_t own = comm->sequence;
-        report.last_collective = is_after(report.last_collective, own) ? own : report.last_collective;
+        report.last_collective = tutti_is_before(own, report.last_collective) ? own : report.last_collective;
         detector->active_at = tutti_now();
         comm->peers.first_dead = report.rank;
     }
-    if (bound->how && !is_after(bound->last_collective, report.last_collective))
+    if (bound->how && !tutti_is_before(report.last_collective, bound->last_collective))
         return;
     *bound = report;
     /* A rank that has sent this one anything has a control connection with it, whose closing gives more detail. */
@@ -55,7 +51,7 @@ static bool on_report(void *owner, struct tutti_oob_connection *from, const void
 
 /* An aborting rank reports its own last sequence number, so its bound holds for every kind of collective. */
 static bool was_missed(const struct tutti_departure_report *bound, const struct tutti_signature *call) {
-    return bound->how && is_after(call->sequence, bound->last_collective) &&
+    return bound->how && tutti_is_before(bound->last_collective, call->sequence) &&
            (bound->how == TUTTI_DIED ? tutti_needs_all_ranks(call) : !tutti_has_peer(call->collective));
 }
 

@@ -107,7 +107,7 @@ static struct tutti_signature find_call_made_by_all(const struct tutti_call_log_
             continue;
         if (!unfinished && !call->on_gpu)
             unfinished = call->sequence + has_finished_all;
-        if (unfinished && (int32_t)(unfinished - call->sequence) > 0 && tutti_needs_all_ranks(call))
+        if (unfinished && tutti_is_before(call->sequence, unfinished) && tutti_needs_all_ranks(call))
             return *call;
     }
     return (struct tutti_signature){0};

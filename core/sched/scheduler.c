@@ -4,8 +4,6 @@
 
 /* A wait shorter than this is no cause to look for trouble. */
 #define SUSPICIOUS_WAIT (200 * TUTTI_MICROSECOND)
-/* The watchdog is told of a wait that lasts this long, and again at this interval. */
-#define LONG_WAIT (100 * TUTTI_MILLISECOND)
 /* A non-blocking call keeps its thread for this long. Starting another thread costs a small part of that. */
 #define HURRIED_TIME TUTTI_MILLISECOND
 #define WORK_AFTER_FAILURE (100 * TUTTI_MILLISECOND)
@@ -160,7 +158,7 @@ static struct tutti_context *wait_for_peers(struct tutti_scheduler *scheduler) {
     int64_t waited = tutti_backoff_is_sleepy(&scheduler->backoff)
                          ? sleep_until_woken(scheduler, oversubscribed)
                          : tutti_backoff_wait(&scheduler->backoff, oversubscribed);
-    if (waited >= scheduler->told_after + LONG_WAIT) {
+    if (waited >= scheduler->told_after + TUTTI_LONG_WAIT) {
         scheduler->told_after = waited;
         tell_watchdogs(scheduler);
     }

@@ -8,7 +8,7 @@
 
 #include "core/transport/peers.h"
 
-/* This service of the control thread handles inquiries and their answers. Its owner is a struct tutti_peers. */
+/* This service of the control thread handles credit, inquiries and answers. Its owner is a struct tutti_peers. */
 extern const struct tutti_service tutti_credit_service;
 
 /* Returns all the room that the peer is known to have freed. */

@@ -164,13 +164,6 @@ static bool on_goodbye(void *peers, struct tutti_oob_connection *from, const voi
     return true;
 }
 
-static bool on_credit(void *peers, struct tutti_oob_connection *from, const void *bytes, size_t size) {
-    struct tutti_peer *peer = tutti_peers_get(peers, from->rank);
-    if (peer)
-        peer->credit += *(const uint64_t *)bytes;
-    return true;
-}
-
 static void on_peer_gone(void *peers, int rank, bool died) {
     tutti_peers_note_departure(peers, rank, died ? NULL : &(struct tutti_transfer_counts){0});
 }
@@ -192,7 +185,6 @@ const struct tutti_service tutti_peers_service = {
     .handlers = (const struct tutti_handler[]){{TUTTI_SETUP, false, sizeof(struct tutti_setup), tutti_setup_on_message},
                                                {TUTTI_GOODBYE, false, sizeof(struct tutti_transfer_counts), on_goodbye},
                                                {TUTTI_NOTE, false, sizeof(struct tutti_note), tutti_note_on_message},
-                                               {TUTTI_CREDIT, false, sizeof(uint64_t), on_credit},
                                                {0}},
     .advance = note_hang_ups,
     .on_peer_gone = on_peer_gone,

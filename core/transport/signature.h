@@ -37,6 +37,11 @@ struct tutti_envelope {
 };
 _Static_assert(sizeof(struct tutti_envelope) == 24, "the envelope has padding");
 
+/* Sequence numbers wrap round. */
+static inline bool tutti_is_before(uint32_t sequence, uint32_t other) {
+    return (int32_t)(sequence - other) < 0;
+}
+
 static inline bool tutti_signatures_match(const struct tutti_signature *a, const struct tutti_signature *b) {
     return memcmp(a, b, sizeof *a) == 0;
 }

@@ -45,7 +45,7 @@ struct tutti_title tutti_comm_title(const struct tutti_comm_name *name) {
 
 struct tutti_rank_name tutti_name_rank(int rank, const char *host, int pid) {
     struct tutti_rank_name name = {""};
-    tutti_append(name.text, sizeof name.text, pid ? "rank %d (%s, pid %d)" : "rank %d (%s)", rank, host, pid);
+    tutti_append(name.text, sizeof name.text, "rank %d (%s, pid %d)", rank, host, pid);
     return name;
 }
 

@@ -48,7 +48,7 @@ struct tutti_comm_name tutti_health_name(struct tutti_health *health);
 struct tutti_speaker tutti_health_speaker(struct tutti_health *health);
 /* Gives "'data'", "split 2 (color 1) from 'world'", or nothing. */
 struct tutti_title tutti_comm_title(const struct tutti_comm_name *name);
-/* A pid of 0 is left out. */
+/* Gives "rank 3 (node7, pid 4321)". */
 struct tutti_rank_name tutti_name_rank(int rank, const char *host, int pid);
 
 void tutti_health_set_doorbell(struct tutti_health *health, int doorbell);

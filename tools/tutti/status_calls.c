@@ -2,9 +2,6 @@
 #include "core/ras/ras.h"
 #include "tools/tutti/status_graph.h"
 
-/* Ranks report no shorter wait in a call. */
-#define LONG_WAIT (100 * TUTTI_MILLISECOND)
-
 static const char init[] = "init";
 
 static bool is_collective(const struct blocked_call *call) {
@@ -12,7 +9,8 @@ static bool is_collective(const struct blocked_call *call) {
 }
 
 bool has_yet_to_call(const struct member *member, const struct blocked_call *call) {
-    return is_collective(call) && member->status && is_before(member->status->sequence, call->entry.signature.sequence);
+    return is_collective(call) && member->status &&
+           tutti_is_before(member->status->sequence, call->entry.signature.sequence);
 }
 
 struct tutti_call_entry find_wait_for(const struct blocked_call *call, const struct member *member) {
@@ -89,7 +87,7 @@ static void add_waits(struct diagnosis *diagnosis, struct list *shared, const st
 static void add_member(struct diagnosis *diagnosis, struct list *shared, const struct member *member) {
     const struct tutti_comm_status *status = member->status;
     const struct tutti_rpc_wait *rpc = &status->rpc_wait;
-    if (*rpc->function && rpc->since >= LONG_WAIT) {
+    if (*rpc->function && rpc->since >= TUTTI_LONG_WAIT) {
         struct blocked_call *call =
             enter_call(diagnosis, shared, member, (struct blocked_call){.function = rpc->function}, rpc->since);
         for (int rank = rpc->first; rank < rpc->end; rank++)
@@ -98,7 +96,7 @@ static void add_member(struct diagnosis *diagnosis, struct list *shared, const s
     }
     if (status->has_failed)
         return;
-    if (!status->has_joined && status->active_since >= LONG_WAIT)
+    if (!status->has_joined && status->active_since >= TUTTI_LONG_WAIT)
         enter_call(diagnosis, shared, member, (struct blocked_call){.function = init}, status->active_since);
     for (int waiter = 0; waiter < TUTTI_WAITER_COUNT; waiter++)
         add_waits(diagnosis, shared, member, (enum tutti_waiter)waiter);

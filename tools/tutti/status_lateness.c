@@ -36,20 +36,21 @@ static void judge_comm(const struct comm *comm, bool *is_late, bool *is_waiting)
         if (!is_working(member))
             continue;
         gpu_waits |= keeps_waiting_on_gpu(member);
-        if (member->before.collective && (!front || is_before(front->before.collective, member->before.collective)))
+        if (member->before.collective &&
+            (!front || tutti_is_before(front->before.collective, member->before.collective)))
             front = member;
-        if (!back || is_before(member->status->sequence, back->status->sequence))
+        if (!back || tutti_is_before(member->status->sequence, back->status->sequence))
             back = member;
     }
     FOR_EACH_MEMBER (member, comm) {
         if (!is_working(member))
             continue;
         const uint32_t sequence = member->status->sequence;
-        is_late[member->rank->index] |= (front && is_before(sequence, front->before.collective)) ||
+        is_late[member->rank->index] |= (front && tutti_is_before(sequence, front->before.collective)) ||
                                         (gpu_waits && member->before.was_idle_on_gpu && !waits_on_gpu(member->status));
         is_waiting[member->rank->index] |=
             keeps_waiting_on_gpu(member) ||
-            (back && member->status->is_in_call && is_before(back->status->sequence, sequence));
+            (back && member->status->is_in_call && tutti_is_before(back->status->sequence, sequence));
     }
 }
 

@@ -109,10 +109,6 @@ static inline bool has_made_a_call(const struct member *member) {
     return member->status && member->status->last_call.signature.sequence;
 }
 
-static inline bool is_before(uint32_t sequence, uint32_t other) {
-    return (int32_t)(sequence - other) < 0;
-}
-
 #define FOR_EACH_MEMBER(each, comm)                                                                                    \
     for (struct member * (each) = (comm)->members; (each) < (comm)->members + (comm)->nranks; (each)++)
 

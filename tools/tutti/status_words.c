@@ -21,7 +21,7 @@ struct tutti_call_entry find_last_call(const struct member *member) {
     FOR_EACH_MEMBER (peer, member->comm) {
         const struct tutti_signature *call = peer->status ? &peer->status->made_by_all : NULL;
         if (call && call->sequence &&
-            (!known.signature.sequence || is_before(known.signature.sequence, call->sequence)))
+            (!known.signature.sequence || tutti_is_before(known.signature.sequence, call->sequence)))
             known.signature = *call;
     }
     return known;
